@@ -1,0 +1,129 @@
+//! What an engine needs from whatever carries its packets.
+
+use crate::Peer;
+use crate::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use crate::proto::Table;
+use crate::ring::ClaimState;
+use crate::wire::{Header, Region};
+
+/// Why a peer can no longer be talked to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// It closed in good order.
+    #[error("has left the job")]
+    Left,
+    /// It ended without closing.
+    #[error("died")]
+    Died,
+    /// No connection to it could be made.
+    #[error("is unreachable")]
+    Unreachable,
+    /// It sent something that no correct peer would.
+    #[error("broke the protocol")]
+    Malformed,
+}
+
+impl Fault {
+    /// In the order of their codes.
+    pub(crate) const ALL: &'static [Fault] =
+        &[Fault::Left, Fault::Died, Fault::Unreachable, Fault::Malformed];
+}
+
+/// How a packet's payload should travel. A lane with only one way ignores this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Carry {
+    /// As one unit with the header.
+    Inline,
+    /// Through the lane's buffer.
+    Copied,
+}
+
+/// What became of a packet that was handed to an [`Inbox`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Intake {
+    /// It was consumed.
+    Taken,
+    /// It was consumed, and no receive is left. More packets are welcome, but one that stays in
+    /// the lane until the next poll may save a copy.
+    Enough,
+    /// There is no room for it yet. Offer it again in a later poll, before any that follow it.
+    Later,
+    /// It made no sense, and its sender has been failed. Drop the connection.
+    Broken,
+}
+
+/// The engine, as a [`Fabric`] sees it while polling.
+pub trait Inbox {
+    /// Takes the next packet of `from`. Its header is in `front`, and its payload is either the
+    /// rest of `front` or all of `back`.
+    fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake;
+
+    /// Fails everything that involves `peer`. Deliver what it did send first.
+    fn lost(&mut self, peer: Peer, fault: Fault);
+}
+
+/// Carries packets to peers reliably and in order. No method may block.
+///
+/// Three methods make a working fabric. The others add copies straight between buffers.
+pub trait Fabric {
+    /// Sends one packet, connecting first if need be. Returns `false` if it cannot yet; the engine
+    /// tries again after a poll. The payload is not used once this returns.
+    #[must_use]
+    fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool;
+
+    /// Hands over the packets that have arrived, and reports the peers that have been lost.
+    fn poll(&mut self, inbox: &mut impl Inbox);
+
+    /// The protocols by which `data` would go to `to`.
+    fn table(&mut self, to: Peer, data: &SendBuffer) -> &Table;
+
+    /// A receive now waits for `from`, so its loss must be noticed.
+    #[inline]
+    fn expect(&mut self, from: Peer) {
+        let _ = from;
+    }
+
+    /// Describes `buffer` so that `peer` can copy to or from it.
+    fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {
+        let _ = (peer, buffer);
+        None
+    }
+
+    /// Fills `room` from `offset` bytes into a region of `peer`. After `false`, which may come
+    /// part-way, the engine has the whole message sent in packets.
+    #[must_use]
+    fn read(&mut self, peer: Peer, region: &Region, offset: u64, room: ReceiveBuffer) -> bool {
+        let _ = (peer, region, offset, room);
+        false
+    }
+
+    /// Opens an offer for `sender` to [`write`](Fabric::write) part of its message, and returns
+    /// the ticket. The engine has at most [`CLAIMS`](crate::ring::CLAIMS) open, and gives each a
+    /// `slot` below that number which no other open one has.
+    fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
+        let _ = (sender, slot);
+        None
+    }
+
+    /// How an offer stands, after taking it back if `withdraw` and it is still open. It must stay
+    /// `Taken` for as long as the sender may be writing.
+    fn offer_state(&mut self, sender: Peer, ticket: u32, withdraw: bool) -> ClaimState {
+        let _ = (sender, ticket, withdraw);
+        ClaimState::Void
+    }
+
+    /// Takes the offer of `receiver` if it is still open, copies `data` to `offset` bytes into its
+    /// region, and settles the offer.
+    fn write(
+        &mut self,
+        receiver: Peer,
+        ticket: u32,
+        region: &Region,
+        offset: u64,
+        data: SendBuffer,
+    ) {
+        let _ = (receiver, ticket, region, offset, data);
+    }
+}

@@ -1,0 +1,289 @@
+//! What each packet does. Nothing here sends: replies are queued for after the poll.
+
+use super::request::{End, Marks, Request, Stage};
+use super::stash::Stashed;
+use super::state::State;
+use super::{Fault, Inbox, Intake};
+use crate::memory::Foreign;
+use crate::table::{Full, Handle, NONE, Storage, Table};
+use crate::tag::Envelope;
+use crate::wire::{Announce, Done, Flags, Malformed, Packet, Pull, Share};
+use crate::{Context, Peer};
+
+/// Why a packet was not consumed.
+enum Refusal {
+    Full,
+    Malformed,
+}
+
+impl From<Full> for Refusal {
+    fn from(_: Full) -> Self {
+        Refusal::Full
+    }
+}
+
+impl From<Malformed> for Refusal {
+    fn from(_: Malformed) -> Self {
+        Refusal::Malformed
+    }
+}
+
+fn require(condition: bool) -> Result<(), Malformed> {
+    if condition { Ok(()) } else { Err(Malformed) }
+}
+
+impl<S: Storage> Inbox for State<S> {
+    #[inline(always)]
+    fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
+        let parsed = Packet::parse(front, back);
+        if let Ok((Packet::Whole(header), payload)) = parsed
+            && self.peers.get(from).is_some_and(|peer| peer.fault.is_none())
+            && let envelope = (Envelope {
+                context: Context(header.lead.argument()),
+                source: from,
+                tag: header.tag.get(),
+            })
+            && let Some(index) = self.posted.find(&envelope)
+        {
+            self.posted.remove(index);
+            let request = &mut self.requests[index];
+            request.end =
+                if payload.len() <= request.buffer.len() { End::Done } else { End::Truncated };
+            request.part = request.buffer.len() as u64;
+            { request.buffer }.fill(payload);
+            (request.stage, request.peer) = (Stage::Ended, from);
+            (request.tag, request.length) = (envelope.tag, payload.len() as u64);
+            if request.marks.contains(Marks::DETACHED) {
+                self.requests.free(index);
+            }
+            self.refund(from, payload.len() as u64);
+            self.stirred = true;
+            return if self.posted.is_empty() { Intake::Enough } else { Intake::Taken };
+        }
+        self.other_packet(from, front, back)
+    }
+
+    fn lost(&mut self, peer: Peer, fault: Fault) {
+        self.lose(peer, fault);
+    }
+}
+
+impl<S: Storage> State<S> {
+    #[inline(never)]
+    fn other_packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
+        let awaited = !self.posted.is_empty();
+        match self.handle(from, front, back) {
+            Ok(more) => {
+                self.stirred = true;
+                if more || !awaited || !self.posted.is_empty() {
+                    Intake::Taken
+                } else {
+                    Intake::Enough
+                }
+            }
+            Err(Refusal::Full) => Intake::Later,
+            Err(Refusal::Malformed) => {
+                self.dropped += 1;
+                self.lose(from, Fault::Malformed);
+                Intake::Broken
+            }
+        }
+    }
+
+    /// Returns whether the packet's message has more to come.
+    fn handle(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Result<bool, Refusal> {
+        let peer = self.peer(from)?;
+        require(peer.fault.is_none())?;
+        let assembling = peer.assembling;
+        let envelope =
+            |context: u32, tag: u64| Envelope { context: Context(context), source: from, tag };
+        let (packet, payload) = Packet::parse(front, back)?;
+        match packet {
+            Packet::Whole(header) => {
+                let envelope = envelope(header.lead.argument(), header.tag.get());
+                let index = self.begin_eager(envelope, payload.len() as u64, payload)?;
+                return self.assemble(index, payload);
+            }
+            Packet::First(header) => {
+                require(assembling == NONE && payload.len() as u64 <= header.length.get())?;
+                let envelope = envelope(header.lead.argument(), header.tag.get());
+                let index = self.begin_eager(envelope, header.length.get(), payload)?;
+                self.peer(from)?.assembling = index;
+                return self.assemble(index, payload);
+            }
+            Packet::Next(_) => {
+                require(assembling != NONE)?;
+                return self.assemble(assembling, payload);
+            }
+            Packet::Data(header) => {
+                let index = self.owned(from, header.receive.get()).ok_or(Malformed)?;
+                let request = &mut self.requests[index];
+                require(request.stage == Stage::Pulled && payload.len() <= request.buffer.len())?;
+                request.buffer.fill(payload);
+                if request.buffer.is_empty() {
+                    self.finish(index);
+                }
+            }
+            Packet::Announce(header) => {
+                self.note(envelope(header.lead.argument(), header.tag.get()), header)?
+            }
+            Packet::Pull(header) => self.pulled(from, header)?,
+            Packet::Share(header) => self.shared(from, header)?,
+            Packet::Done(header) => self.answered(from, header)?,
+            Packet::Revoke(header) => self.revoked(from, Handle(header.send.get())),
+            Packet::Credit(header) => {
+                let window = i64::from(self.window);
+                let peer = self.peer(from)?;
+                peer.credit = peer.credit.saturating_add_unsigned(header.bytes.get()).min(window);
+            }
+        }
+        Ok(false)
+    }
+
+    /// The index of a request that `peer` has named, if it is live and is about that peer.
+    fn owned(&self, peer: Peer, handle: u64) -> Option<u32> {
+        let handle = Handle(handle);
+        self.requests.get(handle).filter(|request| request.peer == peer).map(|_| handle.index())
+    }
+
+    /// The index of an announced send that `peer` has named.
+    fn announced(&self, peer: Peer, handle: u64) -> Result<u32, Malformed> {
+        let index = self.owned(peer, handle).ok_or(Malformed)?;
+        require(matches!(
+            self.requests[index].stage,
+            Stage::Announced | Stage::Revoking | Stage::Writing
+        ))?;
+        Ok(index)
+    }
+
+    /// The receive for a new message, fitted to it, or else a new record in the unexpected queue
+    /// at stage `unexpected`.
+    fn arrive(&mut self, envelope: Envelope, length: u64, unexpected: Stage) -> Result<u32, Full> {
+        let index = match self.posted.find(&envelope) {
+            Some(index) => index,
+            // Half of a fixed table is kept for the receives that will empty the other half.
+            None if self.unexpected.len() >= <S::Requests<Request>>::LIMIT.div_ceil(2) => {
+                return Err(Full);
+            }
+            None => {
+                let index = self.request(envelope.source)?.0.index();
+                self.unexpected
+                    .insert(index, envelope)
+                    .inspect_err(|_| self.requests.free(index))?;
+                (self.requests[index].stage, self.requests[index].stashed) =
+                    (unexpected, Stashed::EMPTY);
+                index
+            }
+        };
+        let request = &mut self.requests[index];
+        (request.peer, request.tag, request.length, request.offset) =
+            (envelope.source, envelope.tag, length, 0);
+        if request.stage == Stage::Posted {
+            request.fit();
+        }
+        Ok(index)
+    }
+
+    fn begin_eager(
+        &mut self,
+        envelope: Envelope,
+        length: u64,
+        payload: Foreign<'_>,
+    ) -> Result<u32, Full> {
+        if self.posted.find(&envelope).is_none() {
+            self.stash.reserve(payload.len())?;
+        }
+        let index = self.arrive(envelope, length, Stage::Stashed)?;
+        if self.requests[index].stage == Stage::Posted {
+            self.shift(index, Stage::Assembling);
+            self.refund(envelope.source, length);
+        }
+        Ok(index)
+    }
+
+    fn assemble(&mut self, index: u32, payload: Foreign<'_>) -> Result<bool, Refusal> {
+        let request = &mut self.requests[index];
+        require(payload.len() as u64 <= request.length - request.offset)?;
+        if request.stage == Stage::Stashed {
+            self.stash.reserve(payload.len())?;
+            self.stash.append(&mut request.stashed, payload);
+        } else {
+            request.buffer.fill(payload);
+        }
+        request.offset += payload.len() as u64;
+        let Request { peer, stage, offset, length, .. } = *request;
+        if offset < length {
+            return Ok(true);
+        }
+        let peer = self.peer(peer)?;
+        if peer.assembling == index {
+            peer.assembling = NONE;
+        }
+        if stage == Stage::Assembling {
+            self.finish(index);
+        }
+        Ok(false)
+    }
+
+    fn note(&mut self, envelope: Envelope, header: &Announce) -> Result<(), Full> {
+        let index = self.arrive(envelope, header.length.get(), Stage::Noted)?;
+        let request = &mut self.requests[index];
+        (request.remote, request.region, request.flags) =
+            (Handle(header.send.get()), header.region, header.lead.flags());
+        if request.stage == Stage::Posted {
+            self.start_rendezvous(index);
+        } else if self.closing {
+            self.refuse(index, Flags::DISCARDED);
+        }
+        Ok(())
+    }
+
+    /// Answers an announcement that has no receive, and forgets it.
+    pub(super) fn refuse(&mut self, index: u32, why: Flags) {
+        self.shift(index, Stage::Replying);
+        let request = &mut self.requests[index];
+        (request.flags, request.marks) = (why, Marks::DETACHED);
+    }
+
+    fn pulled(&mut self, from: Peer, header: &Pull) -> Result<(), Malformed> {
+        let index = self.announced(from, header.send.get())?;
+        let request = &mut self.requests[index];
+        require((1..=request.length).contains(&header.length.get()))?;
+        request.buffer = request.buffer.first(header.length.get() as usize);
+        request.remote = Handle(header.receive.get());
+        self.shift(index, Stage::Streaming);
+        Ok(())
+    }
+
+    fn shared(&mut self, from: Peer, header: &Share) -> Result<(), Malformed> {
+        let index = self.announced(from, header.send.get())?;
+        let request = &mut self.requests[index];
+        let (offset, part) = (header.offset.get(), header.length.get());
+        require(offset.checked_add(part).is_some_and(|end| end <= request.length))?;
+        (request.offset, request.part) = (offset, part);
+        (request.ticket, request.region) = (header.lead.argument(), header.region);
+        self.shift(index, Stage::Writing);
+        Ok(())
+    }
+
+    fn answered(&mut self, from: Peer, header: &Done) -> Result<(), Malformed> {
+        let end = match header.lead.flags() {
+            flags if flags.contains(Flags::REVOKED) => End::Cancelled,
+            flags if flags.contains(Flags::DISCARDED) => End::Lost(Fault::Left),
+            _ => End::Done,
+        };
+        self.finish_as(self.announced(from, header.send.get())?, end);
+        Ok(())
+    }
+
+    /// If the message is not among the unexpected, it has been matched and takes its course.
+    fn revoked(&mut self, from: Peer, send: Handle) {
+        let found = self.unexpected.iter().find(|&index| {
+            let request = &self.requests[index];
+            request.stage == Stage::Noted && request.peer == from && request.remote == send
+        });
+        if let Some(index) = found {
+            self.refuse(index, Flags::REVOKED);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The ways an operation ends early: it is cancelled, its peer is lost, or the engine closes.
+
+use super::request::{End, Marks, Stage};
+use super::state::State;
+use super::{Engine, Fabric, Fault};
+use crate::Peer;
+use crate::memory::ReceiveBuffer;
+use crate::table::{Handle, NONE, Storage};
+use crate::tag::Pattern;
+use crate::wire::Flags;
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Asks for an operation to end as [`End::Cancelled`]. One that has been matched, or whose
+    /// data has started to leave, takes its course. An announced send ends when its peer answers.
+    pub fn cancel(&mut self, handle: Handle) {
+        match self.state.requests.get(handle).map(|request| request.stage) {
+            Some(Stage::Posted | Stage::Queued) => {
+                self.state.finish_as(handle.index(), End::Cancelled)
+            }
+            Some(Stage::Announced) => self.state.shift(handle.index(), Stage::Revoking),
+            _ => {}
+        }
+    }
+
+    /// Lets an operation run on, and forgets it when it ends. Its buffer is in use for as long as
+    /// [`Engine::is_pending`] says so.
+    pub fn detach(&mut self, handle: Handle) {
+        match self.state.requests.get(handle).map(|request| request.stage) {
+            Some(Stage::Ended) => self.state.requests.free(handle.index()),
+            Some(Stage::Stashed | Stage::Noted) | None => {}
+            Some(_) => self.state.requests[handle.index()].marks |= Marks::DETACHED,
+        }
+    }
+
+    /// Makes a receive that has not been matched give up its buffer, and throw away the message
+    /// that it was to get. Returns `false`, and changes nothing, for any other operation.
+    pub fn abandon(&mut self, handle: Handle) -> bool {
+        let posted = self.waits_for(handle).is_some();
+        if posted {
+            self.state.requests[handle.index()].buffer = ReceiveBuffer::EMPTY;
+            self.detach(handle);
+        }
+        posted
+    }
+
+    /// The pattern of a receive that has not been matched.
+    pub fn waits_for(&self, handle: Handle) -> Option<Pattern> {
+        let posted = self.state.requests.get(handle)?.stage == Stage::Posted;
+        posted.then(|| *self.state.posted.pattern(handle.index()))
+    }
+
+    /// The other side of a pending operation, unless it is a receive from any source.
+    pub fn counterpart(&self, handle: Handle) -> Option<Peer> {
+        match self.waits_for(handle) {
+            Some(pattern) => pattern.source(),
+            None => self.state.requests.get(handle).map(|request| request.peer),
+        }
+    }
+
+    /// Ends the unmatched receives that `doomed` picks, as having lost `peer`, and returns how
+    /// many. The engine itself fails only those that name the peer: whether a receive from any
+    /// source depends on it is for the caller to say.
+    pub fn fail_receives(
+        &mut self,
+        peer: Peer,
+        fault: Fault,
+        doomed: impl Fn(&Pattern) -> bool,
+    ) -> usize {
+        self.state.fail_receives(peer, fault, doomed)
+    }
+
+    /// Stops receiving. Unmatched receives are cancelled, and the senders of announced messages
+    /// are told, now and from now on, that those will never be received.
+    pub fn close(&mut self) {
+        self.state.closing = true;
+        for index in 0..self.state.requests.entries.len() as u32 {
+            let request = &self.state.requests[index];
+            match request.stage {
+                Stage::Posted => self.state.finish_as(index, End::Cancelled),
+                Stage::Noted if self.fault(request.peer).is_none() => {
+                    self.state.refuse(index, Flags::DISCARDED)
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// An operation that has yet to end, if there is one. It takes time in proportion to the most
+    /// that there have ever been.
+    pub fn any_pending(&self) -> Option<Handle> {
+        let settled = |stage| matches!(stage, Stage::Ended | Stage::Stashed | Stage::Noted);
+        let index =
+            self.state.requests.entries.iter().position(|request| !settled(request.stage))?;
+        Some(self.state.requests.handle(index as u32))
+    }
+}
+
+impl<S: Storage> State<S> {
+    fn fail_receives(
+        &mut self,
+        peer: Peer,
+        fault: Fault,
+        doomed: impl Fn(&Pattern) -> bool,
+    ) -> usize {
+        let mut count = 0;
+        for index in 0..self.requests.entries.len() as u32 {
+            if self.requests[index].stage == Stage::Posted && doomed(self.posted.pattern(index)) {
+                self.requests[index].peer = peer;
+                self.finish_as(index, End::Lost(fault));
+                count += 1;
+            }
+        }
+        count
+    }
+
+    #[cold]
+    pub(super) fn lose(&mut self, peer: Peer, fault: Fault) {
+        match self.peer(peer) {
+            Ok(state) if state.fault.is_some() => return,
+            Ok(state) => {
+                (state.fault, state.short_below, state.assembling) = (Some(fault), 0, NONE)
+            }
+            Err(_) => {}
+        }
+        self.stirred = true;
+        self.fail_receives(peer, fault, |pattern| pattern.source() == Some(peer));
+        for index in 0..self.requests.entries.len() as u32 {
+            match self.requests[index].stage {
+                _ if self.requests[index].peer != peer => {}
+                // What did arrive can still be received, and what did not fails in its turn.
+                Stage::Ended | Stage::Posted | Stage::Stashed | Stage::Noted => {}
+                // The peer may be writing to the buffer, so these end when their offers do.
+                Stage::Reading | Stage::Awaiting => {}
+                // The data is all here.
+                Stage::Replying => self.finish(index),
+                _ => self.finish_as(index, End::Lost(fault)),
+            }
+        }
+    }
+}

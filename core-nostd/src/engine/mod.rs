@@ -1,0 +1,118 @@
+//! Tagged messages between peers: matching, protocols and flow control, joined over a [`Fabric`].
+//!
+//! Start an operation with [`Engine::send`] or [`Engine::receive`], call [`Engine::progress`]
+//! until [`Engine::take`] gives its [`Completion`]. Nothing blocks, and nothing happens between
+//! calls.
+
+mod fabric;
+mod inbox;
+mod lifecycle;
+mod outbox;
+mod receive;
+mod rendezvous;
+mod request;
+mod send;
+mod stash;
+mod state;
+
+pub use fabric::{Carry, Fabric, Fault, Inbox, Intake};
+pub use receive::Probed;
+pub use request::{Completion, End};
+pub use send::Mode;
+
+use crate::Peer;
+use crate::table::{Handle, NONE, Storage};
+use request::Stage;
+use state::State;
+
+/// The default for [`Engine::new`]'s window.
+pub const WINDOW: u32 = 1 << 20;
+
+/// One peer's messaging state, and the fabric that it drives.
+pub struct Engine<F, S: Storage> {
+    fabric: F,
+    state: State<S>,
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// The engine of peer `me`.
+    ///
+    /// `window` is how many bytes one peer may send another before they are received, counting
+    /// 256 for each message besides its payload. Past that a sender only announces its messages
+    /// and keeps their data. All peers must use the same window. With [`Fixed`](crate::table::Fixed)
+    /// storage, have chunks for twice the window of every peer, or a message that nobody receives
+    /// can hold back those behind it.
+    pub fn new(me: Peer, fabric: F, window: u32) -> Self {
+        Engine { fabric, state: State::new(me, window) }
+    }
+
+    /// Which peer this is.
+    #[inline]
+    pub fn me(&self) -> Peer {
+        self.state.me
+    }
+
+    /// What carries the packets.
+    #[inline]
+    pub fn fabric(&self) -> &F {
+        &self.fabric
+    }
+
+    /// What carries the packets.
+    #[inline]
+    pub fn fabric_mut(&mut self) -> &mut F {
+        &mut self.fabric
+    }
+
+    /// Takes in what has arrived, and sends and copies what it can. Returns whether anything
+    /// happened; if not, nothing will until the fabric has news.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        self.state.stirred = false;
+        self.fabric.poll(&mut self.state);
+        if self.state.copying != 0 || self.state.busy != NONE {
+            self.work();
+        }
+        self.state.stirred
+    }
+
+    fn work(&mut self) {
+        if self.state.copying != 0 {
+            self.copy();
+        }
+        self.flush();
+    }
+
+    /// Whether the operation has yet to end. A stale handle's has not.
+    #[inline]
+    pub fn is_pending(&self, handle: Handle) -> bool {
+        self.state.requests.get(handle).is_some_and(|request| request.stage != Stage::Ended)
+    }
+
+    /// Whether the handle names an operation whose completion has not been taken.
+    #[inline]
+    pub fn holds(&self, handle: Handle) -> bool {
+        self.state.requests.get(handle).is_some()
+    }
+
+    /// How the operation ended, if it has. The handle is then stale.
+    #[inline]
+    pub fn take(&mut self, handle: Handle) -> Option<Completion> {
+        let request =
+            self.state.requests.get(handle).filter(|request| request.stage == Stage::Ended)?;
+        let completion = request.completion();
+        self.state.requests.free(handle.index());
+        Some(completion)
+    }
+
+    /// Why `peer` was lost, if it has been.
+    #[inline]
+    pub fn fault(&self, peer: Peer) -> Option<Fault> {
+        self.state.peers.get(peer)?.fault
+    }
+
+    /// How many packets were dropped because they were malformed or came from a lost peer.
+    pub fn dropped(&self) -> u64 {
+        self.state.dropped
+    }
+}

@@ -1,0 +1,156 @@
+//! Turns each peer's queue of requests into packets, as fast as the lane takes them.
+
+use super::request::{Marks, Request, Stage};
+use super::state::charge;
+use super::{Carry, Engine, Fabric};
+use crate::Peer;
+use crate::memory::SendBuffer;
+use crate::proto::Protocol;
+use crate::table::{NONE, Storage};
+use crate::wire::{
+    Announce, Credit, Data, Done, First, Flags, Header, Next, Pull, Region, Revoke, Whole,
+};
+
+/// How many packets go to one peer before the lanes are polled again.
+const BURST: usize = 64;
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    pub(super) fn flush(&mut self) {
+        let mut next = core::mem::replace(&mut self.state.busy, NONE);
+        while next != NONE {
+            let peer = Peer(next);
+            let done = self.flush_peer(peer);
+            next = self.state.unmark_busy(peer);
+            if !done {
+                self.state.mark_busy(peer);
+            }
+        }
+    }
+
+    /// Returns whether nothing is left to send to `to`.
+    pub(super) fn flush_peer(&mut self, to: Peer) -> bool {
+        let due = self.state.credit_due();
+        for _ in 0..BURST {
+            let Some(peer) = self.state.peers.get_mut(to).filter(|peer| peer.fault.is_none())
+            else {
+                return true;
+            };
+            if peer.owed >= due {
+                if !self.fabric.send(to, &Credit::new(peer.owed), SendBuffer::EMPTY, Carry::Inline)
+                {
+                    return false;
+                }
+                peer.owed = 0;
+            }
+            let head = peer.outbox.head;
+            if head == NONE {
+                return true;
+            }
+            if !self.transmit(head) {
+                return false;
+            }
+            self.state.stirred = true;
+        }
+        false
+    }
+
+    pub(super) fn control(&mut self, to: Peer, header: &impl Header) -> bool {
+        self.fabric.send(to, header, SendBuffer::EMPTY, Carry::Inline)
+    }
+
+    /// Sends the next packet of a request. Returns `false` if the lane has no room.
+    fn transmit(&mut self, index: u32) -> bool {
+        let handle = self.state.requests.handle(index);
+        let Request { stage, peer, remote, flags, buffer, .. } = self.state.requests[index];
+        let (sent, next) = match stage {
+            Stage::Queued => return self.begin(index),
+            Stage::Fragmenting => return self.fragment(index, &Next::new()),
+            Stage::Streaming => return self.fragment(index, &Data::new(remote)),
+            Stage::Revoking => (self.control(peer, &Revoke::new(handle)), Stage::Announced),
+            Stage::Pulling => {
+                (self.control(peer, &Pull::new(remote, handle, buffer.len() as u64)), Stage::Pulled)
+            }
+            _ => (self.control(peer, &Done::new(remote, flags)), Stage::Ended),
+        };
+        match (sent, next) {
+            (false, _) => {}
+            (true, Stage::Ended) => self.state.finish(index),
+            (true, _) => self.state.shift(index, next),
+        }
+        sent
+    }
+
+    /// Sends a message's first packet. The protocol is chosen only now, with the latest credit.
+    fn begin(&mut self, index: u32) -> bool {
+        let Request { peer: to, context, tag, length, marks, buffer, .. } =
+            self.state.requests[index];
+        let data = buffer.as_source();
+        let credit = self.state.peers.get(to).map_or(0, |peer| peer.credit);
+        let table = self.fabric.table(to, &data);
+        let protocol = match table.protocol(data.len()) {
+            protocol if marks.contains(Marks::BUFFERED) && protocol.is_rendezvous() => {
+                Protocol::EagerMulti
+            }
+            protocol if marks.contains(Marks::BUFFERED) => protocol,
+            _ if marks.contains(Marks::SYNCHRONOUS) || credit <= 0 => table.rendezvous(data.len()),
+            protocol => protocol,
+        };
+        let sent = match protocol {
+            Protocol::EagerShort | Protocol::EagerCopy => {
+                let carry =
+                    if protocol == Protocol::EagerShort { Carry::Inline } else { Carry::Copied };
+                let sent = self.fabric.send(to, &Whole::new(context, tag), data, carry);
+                if sent {
+                    self.state.finish(index);
+                }
+                sent
+            }
+            Protocol::EagerMulti => self.fragment(index, &First::new(context, tag, length)),
+            _ => return self.announce(index, protocol),
+        };
+        if let Some(peer) = self.state.peers.get_mut(to).filter(|_| sent) {
+            peer.credit -= charge(length);
+        }
+        sent
+    }
+
+    fn announce(&mut self, index: u32, protocol: Protocol) -> bool {
+        let Request { peer, context, tag, length, buffer, .. } = self.state.requests[index];
+        let region = protocol
+            .is_zero_copy()
+            .then(|| self.fabric.expose(peer, &buffer.as_source()))
+            .flatten();
+        let mut flags = Flags::empty();
+        flags.set(Flags::READABLE, region.is_some());
+        flags.set(Flags::SHARE, protocol == Protocol::RndvSplit && buffer.contiguous().is_some());
+        let handle = self.state.requests.handle(index);
+        let header =
+            Announce::new(context, tag, length, handle, flags, region.unwrap_or(Region::NONE));
+        let sent = self.control(peer, &header);
+        if sent {
+            self.state.shift(index, Stage::Announced);
+        }
+        sent
+    }
+
+    /// Sends the next piece of a request's data under `header`.
+    fn fragment(&mut self, index: u32, header: &impl Header) -> bool {
+        let request = &mut self.state.requests[index];
+        let data = request.buffer.as_source();
+        let size = self.fabric.table(request.peer, &data).fragment(request.length as usize);
+        if !self.fabric.send(request.peer, header, data.first(size), Carry::Copied) {
+            return false;
+        }
+        request.buffer = request.buffer.after(size);
+        if request.buffer.is_empty() {
+            self.state.finish(index);
+        } else if request.stage == Stage::Streaming {
+            // To the back of the queue, so that a long message does not hold up the others.
+            self.state.shift(index, Stage::Streaming);
+        } else {
+            // It stays at the front: nothing may come between an eager message's fragments.
+            request.stage = Stage::Fragmenting;
+        }
+        true
+    }
+}

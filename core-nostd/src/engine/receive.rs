@@ -1,0 +1,127 @@
+//! Posting a receive, and probing for a message.
+
+use super::request::{End, Marks, Request, Stage};
+use super::state::State;
+use super::{Engine, Fabric};
+use crate::Peer;
+use crate::memory::ReceiveBuffer;
+use crate::table::{Full, Handle, Storage};
+use crate::tag::Pattern;
+use crate::wire::Flags;
+
+/// A message that has arrived and has not been received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Probed {
+    /// Who sent it.
+    pub source: Peer,
+    /// Its tag.
+    pub tag: u64,
+    /// Its length.
+    pub length: u64,
+    /// For [`Engine::claim`] and [`Engine::receive_claimed`].
+    pub handle: Handle,
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Starts receiving the oldest message that `pattern` accepts.
+    #[inline(always)]
+    pub fn receive(&mut self, pattern: Pattern, buffer: ReceiveBuffer) -> Result<Handle, Full> {
+        if let Some(index) = self.state.unexpected.find(&pattern) {
+            let handle = self.state.requests.handle(index);
+            self.state.accept(index, buffer);
+            return Ok(handle);
+        }
+        let source = pattern.source();
+        let fault = source.and_then(|source| self.fault(source));
+        let (handle, request) = self.state.request(source.unwrap_or(Peer(0)))?;
+        if let Some(fault) = fault {
+            (request.end, request.tag, request.length) = (End::Lost(fault), 0, 0);
+            return Ok(handle);
+        }
+        (request.stage, request.buffer) = (Stage::Posted, buffer);
+        if let Err(full) = self.state.posted.insert(handle.index(), pattern) {
+            self.state.requests[handle.index()].stage = Stage::Ended;
+            self.state.requests.free(handle.index());
+            return Err(full);
+        }
+        if let Some(source) = source {
+            self.fabric.expect(source);
+        }
+        Ok(handle)
+    }
+
+    /// The message that a receive of `pattern` would take now. It does not poll.
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Probed> {
+        let Some(index) = self.state.unexpected.find(pattern) else {
+            if let Some(source) = pattern.source().filter(|&source| self.fault(source).is_none()) {
+                self.fabric.expect(source);
+            }
+            return None;
+        };
+        let Request { peer: source, tag, length, .. } = self.state.requests[index];
+        Some(Probed { source, tag, length, handle: self.state.requests.handle(index) })
+    }
+
+    /// Sets a probed message aside, so that only [`Engine::receive_claimed`] can take it. Returns
+    /// `false` if it has been received or claimed since.
+    pub fn claim(&mut self, message: Handle) -> bool {
+        let free =
+            self.state.unreceived(message).is_some_and(|marks| !marks.contains(Marks::CLAIMED));
+        if free {
+            self.state.unexpected.remove(message.index());
+            self.state.requests[message.index()].marks |= Marks::CLAIMED;
+        }
+        free
+    }
+
+    /// Starts receiving a claimed message. Its handle then names the receive. Returns `false` if
+    /// it is not a claimed message.
+    pub fn receive_claimed(&mut self, message: Handle, buffer: ReceiveBuffer) -> bool {
+        let claimed =
+            self.state.unreceived(message).is_some_and(|marks| marks.contains(Marks::CLAIMED));
+        if claimed {
+            self.state.accept(message.index(), buffer);
+        }
+        claimed
+    }
+}
+
+impl<S: Storage> State<S> {
+    fn unreceived(&self, message: Handle) -> Option<Marks> {
+        let request = self.requests.get(message)?;
+        matches!(request.stage, Stage::Stashed | Stage::Noted).then_some(request.marks)
+    }
+
+    /// Turns the record of an unexpected message into its receive.
+    pub(super) fn accept(&mut self, index: u32, buffer: ReceiveBuffer) {
+        let request = &mut self.requests[index];
+        request.buffer = buffer;
+        request.fit();
+        if request.stage == Stage::Noted {
+            return self.start_rendezvous(index);
+        }
+        self.stash.drain(&mut request.stashed, &mut request.buffer);
+        let Request { peer, length, offset, .. } = *request;
+        self.refund(peer, length);
+        match self.peers.get(peer).and_then(|peer| peer.fault) {
+            _ if offset == length => self.finish(index),
+            Some(fault) => self.finish_as(index, End::Lost(fault)),
+            None => self.shift(index, Stage::Assembling),
+        }
+    }
+
+    /// A receive has been matched with an announcement, and its buffer fitted.
+    pub(super) fn start_rendezvous(&mut self, index: u32) {
+        let request = &mut self.requests[index];
+        match self.peers.get(request.peer).and_then(|peer| peer.fault) {
+            Some(fault) => self.finish_as(index, End::Lost(fault)),
+            None if request.buffer.is_empty() => {
+                request.flags = Flags::empty();
+                self.shift(index, Stage::Replying);
+            }
+            None if request.flags.contains(Flags::READABLE) => self.shift(index, Stage::Matched),
+            None => self.shift(index, Stage::Pulling),
+        }
+    }
+}

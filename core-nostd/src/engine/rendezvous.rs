@@ -1,0 +1,138 @@
+//! Copies straight between the buffers of a matched send and receive.
+//!
+//! The receiver offers the sender one half, copies the other, and then takes the offer back if the
+//! sender has not come for it. So the two work in parallel when they can, and the receiver never
+//! waits for a sender that is away. If a copy is refused, the message goes in packets instead.
+
+use super::request::{End, Marks, Request, Stage};
+use super::{Engine, Fabric};
+use crate::ring::{CLAIMS, ClaimState};
+use crate::table::{NONE, Storage};
+use crate::wire::{Done, Flags, Share};
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Does one copy at most, so that offers made meanwhile are seen before the next.
+    pub(super) fn copy(&mut self) {
+        while !self.state.matched.is_empty() && (self.state.offers.count_ones() as usize) < CLAIMS {
+            self.make_offer(self.state.matched.head);
+        }
+        if !self.state.writing.is_empty() {
+            self.write_part(self.state.writing.head);
+        } else if !self.state.reading.is_empty() {
+            self.read_own_part(self.state.reading.head);
+        }
+        // The sender works from the oldest offer, so the youngest is the one to take back.
+        let mut idle = self.state.reading.is_empty() && self.state.writing.is_empty();
+        let mut index = self.state.awaiting.tail;
+        while index != NONE {
+            let previous = self.state.requests[index].link.previous;
+            idle &= !self.settle(index, idle);
+            index = previous;
+        }
+    }
+
+    fn write_part(&mut self, index: u32) {
+        let Request { peer, ticket, region, offset, part, buffer, .. } = self.state.requests[index];
+        let data = buffer.as_source().after(offset as usize).first(part as usize);
+        self.fabric.write(peer, ticket, &region, offset, data);
+        self.state.shift(index, Stage::Announced);
+        self.state.stirred = true;
+    }
+
+    /// The receiver's part and the sender's, each as an offset and a length. The lower peer takes
+    /// the first half whichever way the message goes, so that data which is passed back is copied
+    /// by the core that has it in its cache.
+    fn parts(&self, index: u32) -> [(usize, usize); 2] {
+        let Request { peer, buffer, .. } = &self.state.requests[index];
+        let middle = (buffer.len() / 2) & !63;
+        let (first, second) = ((0, middle), (middle, buffer.len() - middle));
+        if self.state.me < *peer { [first, second] } else { [second, first] }
+    }
+
+    fn make_offer(&mut self, index: u32) {
+        self.state.shift(index, Stage::Reading);
+        let Request { peer, flags, remote, buffer, .. } = self.state.requests[index];
+        // A peer that has one of our messages to copy has no time to help with its own.
+        let occupied = self.state.peers.get(peer).is_none_or(|peer| peer.announced > 0);
+        if !flags.contains(Flags::SHARE) || occupied || buffer.contiguous().is_none() {
+            return;
+        }
+        let slot = self.state.offers.trailing_ones();
+        let Some(region) = self.fabric.expose(peer, &buffer.as_source()) else { return };
+        let Some(ticket) = self.fabric.offer(peer, slot) else { return };
+        let [_, (offset, length)] = self.parts(index);
+        // If the packet finds no room, the offer is simply one that the sender never comes for.
+        self.control(peer, &Share::new(remote, ticket, offset as u64, length as u64, region));
+        self.state.offers |= 1 << slot;
+        let request = &mut self.state.requests[index];
+        (request.ticket, request.slot) = (ticket, slot);
+        request.marks |= Marks::OFFERED;
+    }
+
+    fn read(&mut self, index: u32, (offset, length): (usize, usize)) {
+        let Request { peer, region, buffer, marks, .. } = self.state.requests[index];
+        let usable = !marks.contains(Marks::REFUSED) && self.fault(peer).is_none();
+        if !(usable
+            && self.fabric.read(peer, &region, offset as u64, buffer.after(offset).first(length)))
+        {
+            self.state.requests[index].marks |= Marks::REFUSED;
+        }
+        self.state.stirred = true;
+    }
+
+    fn read_own_part(&mut self, index: u32) {
+        let Request { marks, buffer, .. } = self.state.requests[index];
+        if marks.contains(Marks::OFFERED) {
+            self.read(index, self.parts(index)[0]);
+            self.state.shift(index, Stage::Awaiting);
+        } else {
+            self.read(index, (0, buffer.len()));
+            self.conclude(index);
+        }
+    }
+
+    /// Ends the wait for an offer if it can. Returns whether that took a copy.
+    fn settle(&mut self, index: u32, withdraw: bool) -> bool {
+        let Request { peer, ticket, slot, .. } = self.state.requests[index];
+        let state = self.fabric.offer_state(peer, ticket, withdraw);
+        match state {
+            ClaimState::Open | ClaimState::Taken => return false,
+            ClaimState::Copied => {}
+            ClaimState::Void => self.read(index, self.parts(index)[1]),
+        }
+        self.state.offers &= !(1 << slot);
+        self.conclude(index);
+        state == ClaimState::Void
+    }
+
+    /// Nobody is copying any more: reports the result, or falls back to packets.
+    fn conclude(&mut self, index: u32) {
+        self.state.stirred = true;
+        let Request { peer, marks, remote, .. } = self.state.requests[index];
+        match self.fault(peer) {
+            Some(fault) if marks.contains(Marks::REFUSED) => {
+                return self.state.finish_as(index, End::Lost(fault));
+            }
+            Some(_) => return self.state.finish(index),
+            None if marks.contains(Marks::REFUSED) => {
+                return self.state.shift(index, Stage::Pulling);
+            }
+            None if self.control(peer, &Done::new(remote, Flags::empty())) => {
+                return self.state.finish(index);
+            }
+            None => {}
+        }
+        // The lane is full, perhaps of our own messages to a sender that is away. The receive does
+        // not wait for that unless there is no other request to carry the reply.
+        let reply = match self.state.request(peer) {
+            Ok((reply, request)) => {
+                (request.remote, request.marks) = (remote, Marks::DETACHED);
+                self.state.finish(index);
+                reply.index()
+            }
+            Err(_) => index,
+        };
+        self.state.requests[reply].flags = Flags::empty();
+        self.state.shift(reply, Stage::Replying);
+    }
+}

@@ -1,0 +1,183 @@
+//! The record of one message on its way, at either end.
+
+use super::Fault;
+use super::stash::Stashed;
+use crate::memory::ReceiveBuffer;
+use crate::table::{Handle, Link, Slot};
+use crate::wire::Region;
+use crate::{Context, Peer};
+
+/// How an operation ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    /// The message was sent, or received whole.
+    Done,
+    /// The buffer holds the start of a message that was too long for it: see [`Completion::kept`].
+    Truncated,
+    /// It was cancelled before it was matched.
+    Cancelled,
+    /// Its peer was lost.
+    Lost(Fault),
+}
+
+/// The outcome of an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// How it ended.
+    pub end: End,
+    /// The other side. It means nothing for a cancelled receive.
+    pub peer: Peer,
+    /// The message's tag.
+    pub tag: u64,
+    /// The message's length as it was sent.
+    pub length: u64,
+    /// After [`End::Truncated`], how many bytes the buffer had room for.
+    pub kept: u64,
+}
+
+/// Where a request stands. The stage also says which queue it is in: see `State::shift`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// A send that nothing has gone out for.
+    Queued,
+    /// An eager send of which some fragments have gone out.
+    Fragmenting,
+    /// A send that waits for its receiver's answer.
+    Announced,
+    /// An announced send that is about to be asked back.
+    Revoking,
+    /// An announced send that has been offered a part to write.
+    Writing,
+    /// An announced send that is going out in packets.
+    Streaming,
+
+    /// A receive that waits for a message.
+    Posted,
+    /// An eager message without a receive. Its payload is in the stash, and may be incomplete.
+    Stashed,
+    /// An announced message without a receive.
+    Noted,
+    /// A receive that has part of an eager message.
+    Assembling,
+    /// A receive of an announced message, waiting for its turn to copy.
+    Matched,
+    /// A receive that is about to copy its own part.
+    Reading,
+    /// A receive that waits to learn what became of its offer.
+    Awaiting,
+    /// A receive that is about to ask for packets.
+    Pulling,
+    /// A receive that has asked for packets.
+    Pulled,
+    /// A `Done` packet that waits for room.
+    Replying,
+
+    Ended,
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(super) struct Marks: u8 {
+        /// Nobody will take the completion.
+        const DETACHED = 1;
+        const SYNCHRONOUS = 2;
+        const BUFFERED = 4;
+        /// A matched probe has taken the message out of the unexpected queue.
+        const CLAIMED = 8;
+        /// Part of the message is on offer to its sender, under `ticket`.
+        const OFFERED = 16;
+        /// A direct copy has failed.
+        const REFUSED = 32;
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    generation: u32,
+    pub stage: Stage,
+    pub marks: Marks,
+    pub end: End,
+    /// The flags of the `Announce` that came, or of the `Done` that is to go.
+    pub flags: crate::wire::Flags,
+    pub peer: Peer,
+    pub context: Context,
+    pub tag: u64,
+    pub length: u64,
+    /// A send's data is kept here too, and only ever read.
+    pub buffer: ReceiveBuffer,
+    pub link: Link,
+    /// Eager: the bytes that have arrived. `Writing`: where the offered part starts.
+    pub offset: u64,
+    /// `Writing`: the length of the offered part. A matched receive: the room in its buffer.
+    pub part: u64,
+    /// The peer's request for the same message.
+    pub remote: Handle,
+    pub region: Region,
+    pub ticket: u32,
+    pub slot: u32,
+    pub stashed: Stashed,
+}
+
+impl Request {
+    #[inline]
+    pub fn completion(&self) -> Completion {
+        Completion {
+            end: self.end,
+            peer: self.peer,
+            tag: self.tag,
+            length: self.length,
+            kept: self.part,
+        }
+    }
+
+    /// Settles whether the message fits, and cuts the buffer to what will be written.
+    #[inline]
+    pub fn fit(&mut self) {
+        let fits = self.length <= self.buffer.len() as u64;
+        self.end = if fits { End::Done } else { End::Truncated };
+        self.part = self.buffer.len() as u64;
+        if fits {
+            self.buffer = self.buffer.first(self.length as usize);
+        }
+    }
+}
+
+impl Slot for Request {
+    const VACANT: Request = Request {
+        generation: 0,
+        stage: Stage::Ended,
+        marks: Marks::empty(),
+        end: End::Done,
+        flags: crate::wire::Flags::empty(),
+        peer: Peer(0),
+        context: Context(0),
+        tag: 0,
+        length: 0,
+        buffer: ReceiveBuffer::EMPTY,
+        link: Link::LOOSE,
+        offset: 0,
+        part: 0,
+        remote: Handle(0),
+        region: Region::NONE,
+        ticket: 0,
+        slot: 0,
+        stashed: Stashed::EMPTY,
+    };
+
+    #[inline]
+    fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    #[inline]
+    fn generation_mut(&mut self) -> &mut u32 {
+        &mut self.generation
+    }
+
+    #[inline]
+    fn next_free(&mut self) -> &mut u32 {
+        &mut self.link.next
+    }
+}

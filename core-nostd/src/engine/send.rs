@@ -1,0 +1,94 @@
+//! Starting a send.
+
+use super::request::{End, Marks, Stage};
+use super::state::charge;
+use super::{Carry, Engine, Fabric};
+use crate::memory::{ReceiveBuffer, SendBuffer};
+use crate::proto::Protocol;
+use crate::table::{Full, Handle, Storage};
+use crate::wire::Whole;
+use crate::{Context, Peer};
+
+/// When a send may end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// As soon as its buffer may be reused. That may be only once it has been received.
+    Standard,
+    /// Only once a receive has matched it.
+    Synchronous,
+    /// Without waiting for a receive, whatever that costs the receiver. It is exempt from flow
+    /// control, and meant for a peer's messages to itself.
+    Buffered,
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Starts sending `data`. `None` means that the send has already ended well.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        to: Peer,
+        context: Context,
+        tag: u64,
+        data: SendBuffer,
+        mode: Mode,
+    ) -> Result<Option<Handle>, Full> {
+        if let Some(peer) = self.state.peers.get_mut(to)
+            && data.len() < peer.short_below.into()
+            && peer.credit > 0
+            && peer.outbox.is_empty()
+            && mode != Mode::Synchronous
+            && self.fabric.send(to, &Whole::new(context, tag), data, Carry::Inline)
+        {
+            peer.credit -= charge(data.len() as u64);
+            return Ok(None);
+        }
+        self.send_longer(to, context, tag, data, mode)
+    }
+
+    fn send_longer(
+        &mut self,
+        to: Peer,
+        context: Context,
+        tag: u64,
+        data: SendBuffer,
+        mode: Mode,
+    ) -> Result<Option<Handle>, Full> {
+        if self.state.peer(to)?.credit <= 0 {
+            // The credit may be waiting in the lane.
+            self.progress();
+        }
+        let peer = self.state.peer(to)?;
+        let fault = peer.fault;
+        if fault.is_none() {
+            let table = self.fabric.table(to, &data);
+            if peer.short_below == 0 {
+                peer.short_below = table.short_below().try_into().unwrap_or(u16::MAX);
+            }
+            if table.protocol(data.len()) == Protocol::EagerCopy
+                && peer.credit > 0
+                && peer.outbox.is_empty()
+                && mode != Mode::Synchronous
+                && self.fabric.send(to, &Whole::new(context, tag), data, Carry::Copied)
+            {
+                peer.credit -= charge(data.len() as u64);
+                return Ok(None);
+            }
+        }
+        let (handle, request) = self.state.request(to)?;
+        (request.context, request.tag, request.length) = (context, tag, data.len() as u64);
+        // SAFETY: no stage of a send writes through its buffer.
+        request.buffer = unsafe { ReceiveBuffer::holding(data) };
+        request.end = fault.map_or(End::Done, End::Lost);
+        request.marks = match mode {
+            Mode::Standard => Marks::empty(),
+            Mode::Synchronous => Marks::SYNCHRONOUS,
+            Mode::Buffered => Marks::BUFFERED,
+        };
+        if fault.is_none() {
+            self.state.shift(handle.index(), Stage::Queued);
+            self.flush_peer(to);
+        }
+        Ok(Some(handle))
+    }
+}

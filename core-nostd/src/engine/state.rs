@@ -1,0 +1,199 @@
+//! The engine's tables, and the one place where a request moves between queues.
+
+use super::Fault;
+use super::request::{End, Marks, Request, Stage};
+use super::stash::{CHUNK, Stash};
+use crate::Peer;
+use crate::table::{Full, Handle, Link, List, NONE, PeerMap, Slab, Storage};
+use crate::tag::{Posted, Unexpected};
+
+pub(super) struct PeerState {
+    /// Bytes that we may still send unannounced. One long message may overdraw it.
+    pub credit: i64,
+    /// Bytes of theirs that we have consumed and not yet credited.
+    pub owed: u64,
+    /// Requests that have a packet to send, in the order that they must send it.
+    pub outbox: List,
+    /// The request that their `Next` packets belong to.
+    pub assembling: u32,
+    /// Our sends that they may be copying from.
+    pub announced: u32,
+    next_busy: u32,
+    /// Messages shorter than this may go straight into the lane.
+    pub short_below: u16,
+    is_busy: bool,
+    pub fault: Option<Fault>,
+}
+
+pub(super) struct State<S: Storage> {
+    pub me: Peer,
+    pub window: u32,
+    /// Whether anything has happened in this call of `progress`.
+    pub stirred: bool,
+    pub closing: bool,
+    /// The first of the peers that we have something to send to.
+    pub busy: u32,
+    /// How many requests are in the four lists of direct copies.
+    pub copying: u32,
+    pub requests: Slab<Request, S::Requests<Request>>,
+    pub peers: PeerMap<PeerState, S>,
+    pub posted: Posted<S>,
+    pub unexpected: Unexpected<S>,
+    pub stash: Stash<S>,
+    pub writing: List,
+    pub matched: List,
+    pub reading: List,
+    pub awaiting: List,
+    /// One bit for each offer slot in use.
+    pub offers: u32,
+    pub dropped: u64,
+}
+
+/// What a message takes out of its sender's window.
+#[inline]
+pub(super) fn charge(length: u64) -> i64 {
+    length.min(1 << 60) as i64 + CHUNK as i64
+}
+
+fn link(request: &mut Request) -> &mut Link {
+    &mut request.link
+}
+
+impl<S: Storage> State<S> {
+    pub fn new(me: Peer, window: u32) -> Self {
+        State {
+            me,
+            window,
+            stirred: false,
+            closing: false,
+            busy: NONE,
+            copying: 0,
+            requests: Slab::new(),
+            peers: PeerMap::default(),
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            stash: Stash::new(),
+            writing: List::EMPTY,
+            matched: List::EMPTY,
+            reading: List::EMPTY,
+            awaiting: List::EMPTY,
+            offers: 0,
+            dropped: 0,
+        }
+    }
+
+    #[inline]
+    pub fn peer(&mut self, peer: Peer) -> Result<&mut PeerState, Full> {
+        let credit = self.window.into();
+        self.peers.entry(peer, || PeerState {
+            credit,
+            owed: 0,
+            outbox: List::EMPTY,
+            assembling: NONE,
+            announced: 0,
+            next_busy: NONE,
+            short_below: 0,
+            is_busy: false,
+            fault: None,
+        })
+    }
+
+    /// A fresh request for `peer`, in no queue.
+    #[inline]
+    pub fn request(&mut self, peer: Peer) -> Result<(Handle, &mut Request), Full> {
+        let (handle, request) = self.requests.take()?;
+        (request.stage, request.marks, request.peer) = (Stage::Ended, Marks::empty(), peer);
+        Ok((handle, request))
+    }
+
+    /// Moves a request to `stage`, and to the back of that stage's queue if it has one. The
+    /// matching queues are entered by their callers, who have the pattern or the envelope.
+    pub fn shift(&mut self, index: u32, stage: Stage) {
+        let Request { stage: old, marks, peer, .. } = self.requests[index];
+        match old {
+            Stage::Posted => self.posted.remove(index),
+            Stage::Stashed | Stage::Noted if !marks.contains(Marks::CLAIMED) => {
+                self.unexpected.remove(index)
+            }
+            _ => self.enlist(index, old, false),
+        }
+        self.requests[index].stage = stage;
+        self.enlist(index, stage, true);
+        let exposed = |stage| matches!(stage, Stage::Announced | Stage::Revoking | Stage::Writing);
+        if let Some(state) = self.peers.get_mut(peer) {
+            state.announced = state.announced + u32::from(exposed(stage)) - u32::from(exposed(old));
+            if !state.outbox.is_empty() {
+                self.mark_busy(peer);
+            }
+        }
+    }
+
+    fn enlist(&mut self, index: u32, stage: Stage, joining: bool) {
+        use Stage::*;
+        let (list, is_copy) = match stage {
+            Queued | Fragmenting | Revoking | Streaming | Pulling | Replying => {
+                let Some(peer) = self.peers.get_mut(self.requests[index].peer) else { return };
+                (&mut peer.outbox, 0)
+            }
+            Writing => (&mut self.writing, 1),
+            Matched => (&mut self.matched, 1),
+            Reading => (&mut self.reading, 1),
+            Awaiting => (&mut self.awaiting, 1),
+            Announced | Posted | Stashed | Noted | Assembling | Pulled | Ended => return,
+        };
+        if joining {
+            list.push(&mut self.requests.entries, index, link);
+            self.copying += is_copy;
+        } else {
+            list.remove(&mut self.requests.entries, index, link);
+            self.copying -= is_copy;
+        }
+    }
+
+    /// Ends a request with the outcome that it already holds.
+    pub fn finish(&mut self, index: u32) {
+        self.shift(index, Stage::Ended);
+        self.stirred = true;
+        if self.requests[index].marks.contains(Marks::DETACHED) {
+            self.requests.free(index);
+        }
+    }
+
+    pub fn finish_as(&mut self, index: u32, end: End) {
+        self.requests[index].end = end;
+        self.finish(index);
+    }
+
+    /// Notes that an eager message of `peer` no longer takes up our memory.
+    #[inline]
+    pub fn refund(&mut self, peer: Peer, length: u64) {
+        let due = self.credit_due();
+        if let Some(state) = self.peers.get_mut(peer) {
+            state.owed = state.owed.saturating_add(charge(length) as u64);
+            if state.owed >= due {
+                self.mark_busy(peer);
+            }
+        }
+    }
+
+    /// Credit is returned in amounts of at least this.
+    #[inline]
+    pub fn credit_due(&self) -> u64 {
+        u64::from(self.window / 4).max(1)
+    }
+
+    pub fn mark_busy(&mut self, peer: Peer) {
+        if let Some(state) = self.peers.get_mut(peer).filter(|state| !state.is_busy) {
+            (state.is_busy, state.next_busy) = (true, self.busy);
+            self.busy = peer.0;
+        }
+    }
+
+    /// Takes `peer` off the chain of busy peers, and returns the one after it.
+    pub fn unmark_busy(&mut self, peer: Peer) -> u32 {
+        self.peers.get_mut(peer).map_or(NONE, |state| {
+            state.is_busy = false;
+            state.next_busy
+        })
+    }
+}

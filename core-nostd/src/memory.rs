@@ -1,0 +1,297 @@
+//! Views of memory that Rust's references cannot describe: buffers that an operation holds across
+//! calls, and bytes that another process may change at any time.
+
+use core::marker::PhantomData;
+use core::ptr::{self, NonNull};
+
+/// One piece of a vectored buffer, laid out as POSIX's `iovec`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Segment {
+    /// The first byte.
+    pub base: *mut u8,
+    /// How many bytes.
+    pub length: usize,
+}
+
+/// The part of a buffer that has not been consumed yet. `WRITABLE` tells a receive's buffer from
+/// a send's.
+#[derive(Clone, Copy, Debug)]
+pub struct Cursor<const WRITABLE: bool> {
+    at: *mut u8,
+    /// Bytes left in the piece that `at` points into; never more than `left`.
+    run: usize,
+    left: usize,
+    next: *const Segment,
+}
+
+/// Bytes to send.
+pub type SendBuffer = Cursor<false>;
+/// Room to receive into.
+pub type ReceiveBuffer = Cursor<true>;
+
+impl<const WRITABLE: bool> Cursor<WRITABLE> {
+    /// No bytes.
+    pub const EMPTY: Self =
+        Cursor { at: NonNull::dangling().as_ptr(), run: 0, left: 0, next: ptr::null() };
+
+    /// `length` bytes from `base`.
+    ///
+    /// # Safety
+    /// For as long as this value or a copy is in use, the bytes must stay valid and nothing else
+    /// may write them, nor read those of a [`ReceiveBuffer`]. An engine uses a buffer until the
+    /// operation that was given it has ended.
+    #[inline]
+    pub const unsafe fn new(base: *const u8, length: usize) -> Self {
+        Cursor { at: base.cast_mut(), run: length, left: length, next: ptr::null() }
+    }
+
+    /// The segments, end to end. `None` if their total length overflows.
+    ///
+    /// # Safety
+    /// As [`Cursor::new`], for every segment and for the list itself.
+    pub unsafe fn vectored(segments: &[Segment]) -> Option<Self> {
+        let left = segments.iter().try_fold(0usize, |sum, piece| sum.checked_add(piece.length))?;
+        Some(match segments {
+            [only] => Cursor { at: only.base, run: left, left, next: ptr::null() },
+            _ => Cursor { left, next: segments.as_ptr(), ..Self::EMPTY },
+        })
+    }
+
+    /// How many bytes are left.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.left
+    }
+
+    /// Whether no byte is left.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.left == 0
+    }
+
+    /// The address of the remaining bytes, if they are in one piece.
+    #[inline]
+    pub fn contiguous(&self) -> Option<*mut u8> {
+        (self.run == self.left).then_some(self.at)
+    }
+
+    /// The address of the segment list and how many of its entries hold the remaining bytes, if
+    /// the cursor stands between two segments.
+    pub fn segments(&self) -> Option<(*const Segment, usize)> {
+        if self.run != 0 {
+            return None;
+        }
+        let (mut count, mut covered) = (0, 0);
+        while covered < self.left {
+            // SAFETY: the segments from `next` on hold at least `left` bytes.
+            covered += unsafe { (*self.next.add(count)).length };
+            count += 1;
+        }
+        Some((self.next, count))
+    }
+
+    /// The first `length` bytes, or all if there are fewer.
+    #[inline]
+    #[must_use]
+    pub fn first(mut self, length: usize) -> Self {
+        self.left = self.left.min(length);
+        self.run = self.run.min(length);
+        self
+    }
+
+    /// What follows the first `length` bytes.
+    #[inline]
+    #[must_use]
+    pub fn after(mut self, mut length: usize) -> Self {
+        while length > 0 && !self.is_empty() {
+            length -= self.piece(length).length;
+        }
+        self
+    }
+
+    /// Consumes the next contiguous piece, of at most `most` bytes. It is empty only at the end.
+    #[inline]
+    pub fn piece(&mut self, most: usize) -> Segment {
+        while self.run == 0 && self.left > 0 {
+            // SAFETY: the segments from `next` on hold at least `left` bytes, so there is one.
+            let segment = unsafe { self.next.read() };
+            self.next = self.next.wrapping_add(1);
+            (self.at, self.run) = (segment.base, segment.length.min(self.left));
+        }
+        let piece = Segment { base: self.at, length: self.run.min(most) };
+        self.at = self.at.wrapping_add(piece.length);
+        self.run -= piece.length;
+        self.left -= piece.length;
+        piece
+    }
+}
+
+impl SendBuffer {
+    /// Copies as many bytes as both have into `room`, and consumes them on both sides.
+    #[inline]
+    pub fn copy_to(&mut self, room: &mut ReceiveBuffer) {
+        while !self.is_empty() && !room.is_empty() {
+            let piece = self.piece(room.len());
+            // SAFETY: the piece is readable by the cursor's contract.
+            room.fill(unsafe { Foreign::new(piece.base, piece.length) });
+        }
+    }
+
+    /// Copies the first bytes into `room`, and returns how many.
+    #[inline]
+    pub fn read(mut self, room: &mut [u8]) -> usize {
+        let length = self.len().min(room.len());
+        // SAFETY: `room` is borrowed exclusively for as long as the cursor lives.
+        self.copy_to(&mut unsafe { ReceiveBuffer::new(room.as_mut_ptr(), length) });
+        length
+    }
+
+    /// The next eight bytes as a word, padded with zeros. It is built in a register: reading back
+    /// a word that was stored in parts would wait for every earlier store to reach the cache.
+    #[inline(always)]
+    pub(crate) fn word(&mut self) -> u64 {
+        if self.run >= 8 {
+            // SAFETY: the piece has eight readable bytes.
+            return unsafe { self.piece(8).base.cast::<u64>().read_unaligned() };
+        }
+        let (mut word, mut filled) = (0u64, 0);
+        if self.run >= 4 {
+            // SAFETY: the piece has four readable bytes.
+            let half = unsafe { self.piece(4).base.cast::<u32>().read_unaligned() };
+            (word, filled) = (u32::from_le(half).into(), 4);
+        }
+        while filled < 8 && !self.is_empty() {
+            // SAFETY: the cursor is not empty, so the piece has its one byte.
+            word |= u64::from(unsafe { self.piece(1).base.read() }) << (8 * filled);
+            filled += 1;
+        }
+        word.to_le()
+    }
+}
+
+impl ReceiveBuffer {
+    /// Copies in as much of `bytes` as fits.
+    #[inline(always)]
+    pub fn fill(&mut self, bytes: Foreign<'_>) {
+        if bytes.length > self.run {
+            return self.fill_pieces(bytes);
+        }
+        // SAFETY: `bytes` is readable, and the current piece is writable and long enough.
+        unsafe { copy(bytes.base, self.at, bytes.length) };
+        self.at = self.at.wrapping_add(bytes.length);
+        self.run -= bytes.length;
+        self.left -= bytes.length;
+    }
+
+    #[cold]
+    fn fill_pieces(&mut self, mut bytes: Foreign<'_>) {
+        while !bytes.is_empty() && !self.is_empty() {
+            let piece = self.piece(bytes.length);
+            // SAFETY: the piece is writable, and no longer than `bytes`.
+            unsafe { copy(bytes.base, piece.base, piece.length) };
+            bytes = bytes.after(piece.length);
+        }
+    }
+
+    /// The same bytes, to be read.
+    #[inline]
+    pub fn as_source(self) -> SendBuffer {
+        Cursor { at: self.at, run: self.run, left: self.left, next: self.next }
+    }
+
+    /// Lets one field hold either kind of buffer.
+    ///
+    /// # Safety
+    /// The result must never be written through.
+    #[inline]
+    pub(crate) unsafe fn holding(data: SendBuffer) -> Self {
+        Cursor { at: data.at, run: data.run, left: data.left, next: data.next }
+    }
+}
+
+/// `ptr::copy`, without the call for the sizes of a word or two.
+///
+/// # Safety
+/// As [`ptr::copy`].
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    /// Copies the first and the last `T`, which cover `length` bytes between them.
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, length: usize) {
+        let last = length - size_of::<T>();
+        // SAFETY: both lie within the caller's `length` bytes.
+        unsafe {
+            let pair =
+                (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+            to.cast::<T>().write_unaligned(pair.0);
+            to.add(last).cast::<T>().write_unaligned(pair.1);
+        }
+    }
+    // SAFETY: the caller's contract, and each arm's range is at least its word's size.
+    unsafe {
+        match length {
+            0 => {}
+            4..8 => ends::<u32>(from, to, length),
+            8..=16 => ends::<u64>(from, to, length),
+            _ => ptr::copy(from, to, length),
+        }
+    }
+}
+
+/// Bytes that a peer may be changing. They can be copied out, and never referred to or parsed in
+/// place, so a misbehaving peer can garble only its own message.
+#[derive(Clone, Copy, Debug)]
+pub struct Foreign<'a> {
+    base: *const u8,
+    length: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Foreign<'a> {
+    /// No bytes.
+    pub const EMPTY: Foreign<'static> =
+        Foreign { base: NonNull::dangling().as_ptr(), length: 0, borrow: PhantomData };
+
+    /// # Safety
+    /// The bytes must stay readable for `'a`.
+    #[inline]
+    pub const unsafe fn new(base: *const u8, length: usize) -> Self {
+        Foreign { base, length, borrow: PhantomData }
+    }
+
+    /// How many bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// What follows the first `length` bytes.
+    #[inline]
+    #[must_use]
+    pub fn after(self, length: usize) -> Self {
+        let length = length.min(self.length);
+        Foreign { base: self.base.wrapping_add(length), length: self.length - length, ..self }
+    }
+
+    /// Copies the first bytes into `room`, and returns how many.
+    #[inline]
+    pub fn read(self, room: &mut [u8]) -> usize {
+        let length = self.length.min(room.len());
+        // SAFETY: both sides have `length` bytes.
+        unsafe { copy(self.base, room.as_mut_ptr(), length) };
+        length
+    }
+}
+
+impl<'a> From<&'a [u8]> for Foreign<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Foreign { base: bytes.as_ptr(), length: bytes.len(), borrow: PhantomData }
+    }
+}

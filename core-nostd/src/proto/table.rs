@@ -1,0 +1,189 @@
+//! The protocol for every size: the cheapest that the thresholds allow.
+
+use super::{Profile, Protocol};
+
+/// Sizes at which the user has fixed a change of protocol. `None` leaves it to the cost model,
+/// and `u64::MAX` means never. Where two disagree, `rendezvous` wins, then `zero_copy`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Thresholds {
+    /// Messages from this size on do not use `eager-short`, and smaller ones do if they fit.
+    pub copy: Option<u64>,
+    /// Messages from this size on use a zero-copy protocol, and smaller ones do not.
+    pub zero_copy: Option<u64>,
+    /// Messages from this size on use a rendezvous, and smaller ones do not.
+    pub rendezvous: Option<u64>,
+}
+
+/// Why a range has its protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Nothing is cheaper.
+    Cheapest,
+    /// [`Thresholds::copy`] ruled out a cheaper one.
+    CopyThreshold,
+    /// [`Thresholds::zero_copy`] ruled out a cheaper one.
+    ZeroCopyThreshold,
+    /// [`Thresholds::rendezvous`] ruled out a cheaper one.
+    RendezvousThreshold,
+}
+
+/// A run of sizes with one protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Range {
+    /// The smallest size.
+    pub first: u64,
+    /// The largest size.
+    pub last: u64,
+    /// What carries them.
+    pub protocol: Protocol,
+    /// Why.
+    pub reason: Reason,
+}
+
+/// The protocols of one lane, by message size.
+#[derive(Clone, Debug)]
+pub struct Table {
+    profile: Profile,
+    thresholds: Thresholds,
+    ranges: heapless::Vec<Range, 16>,
+}
+
+impl Table {
+    /// Works out the table of a lane.
+    pub fn new(profile: Profile, thresholds: Thresholds) -> Table {
+        let mut table = Table { profile, thresholds, ranges: heapless::Vec::new() };
+        let mut first = 0;
+        loop {
+            let (protocol, reason) = table.decide(first);
+            // Between two edges the candidates are fixed straight lines, so a choice that has
+            // been left is not returned to, and its end can be found by bisection.
+            let (mut last, mut beyond) = (first, table.last_before_edge(first));
+            while last < beyond {
+                let middle = last + (beyond - last).div_ceil(2);
+                if table.decide(middle) == (protocol, reason) {
+                    last = middle;
+                } else {
+                    beyond = middle - 1;
+                }
+            }
+            if table.ranges.len() + 1 == table.ranges.capacity() {
+                let (protocol, reason) = table.decide(u64::MAX - 1);
+                let _ = table.ranges.push(Range { first, last: u64::MAX, protocol, reason });
+                return table;
+            }
+            // No message is `u64::MAX` bytes long: that size stands for "never".
+            let last = if last >= u64::MAX - 1 { u64::MAX } else { last };
+            match table.ranges.last_mut() {
+                Some(range) if (range.protocol, range.reason) == (protocol, reason) => {
+                    range.last = last
+                }
+                _ => _ = table.ranges.push(Range { first, last, protocol, reason }),
+            }
+            match last.checked_add(1) {
+                Some(next) => first = next,
+                None => return table,
+            }
+        }
+    }
+
+    /// The last size, from `size` on, for which the same protocols are allowed.
+    fn last_before_edge(&self, size: u64) -> u64 {
+        let Thresholds { copy, zero_copy, rendezvous } = self.thresholds;
+        let thresholds =
+            [copy, zero_copy, rendezvous].into_iter().flatten().filter_map(|at| at.checked_sub(1));
+        let limits = Protocol::ALL.iter().filter_map(|&protocol| self.profile.cost(protocol).ok());
+        let edges = thresholds.chain(limits.map(|cost| cost.longest));
+        edges.filter(|&edge| edge >= size).fold(u64::MAX - 1, u64::min)
+    }
+
+    fn decide(&self, size: u64) -> (Protocol, Reason) {
+        let set = |test: &dyn Fn(Protocol) -> bool| {
+            Protocol::ALL
+                .iter()
+                .fold(0u8, |set, &protocol| set | u8::from(test(protocol)) << protocol as u8)
+        };
+        let cheapest = |allowed: u8| {
+            let candidates =
+                Protocol::ALL.iter().filter(|&&protocol| allowed >> protocol as u8 & 1 == 1);
+            let time = |protocol: &&Protocol| {
+                self.profile.cost(**protocol).map_or(u128::MAX, |cost| cost.picoseconds(size))
+            };
+            candidates.min_by_key(time).copied().unwrap_or(Protocol::RndvPipeline)
+        };
+        // Whoever puts the rendezvous off has asked for eager messages longer than we would pick.
+        let stretched = self.thresholds.rendezvous.is_some_and(|at| size < at);
+        let fits = |protocol| self.profile.cost(protocol).is_ok_and(|cost| size <= cost.longest);
+        let mut choice = (cheapest(set(&fits)), Reason::Cheapest);
+        let mut allowed =
+            set(&|protocol| fits(protocol) || stretched && protocol == Protocol::EagerMulti);
+        let rules = [
+            (
+                self.thresholds.rendezvous,
+                Reason::RendezvousThreshold,
+                Protocol::is_rendezvous as fn(_) -> _,
+            ),
+            (self.thresholds.zero_copy, Reason::ZeroCopyThreshold, Protocol::is_zero_copy),
+            (self.thresholds.copy, Reason::CopyThreshold, |protocol| {
+                protocol != Protocol::EagerShort
+            }),
+        ];
+        for (threshold, reason, is_above) in rules {
+            let Some(threshold) = threshold else { continue };
+            let narrowed = allowed & set(&|protocol| is_above(protocol) == (size >= threshold));
+            if narrowed != 0 {
+                allowed = narrowed;
+            }
+            if cheapest(allowed) != choice.0 {
+                choice = (cheapest(allowed), reason);
+            }
+        }
+        choice
+    }
+
+    /// The ranges, in order. They cover every size.
+    pub fn ranges(&self) -> &[Range] {
+        &self.ranges
+    }
+
+    /// The lane that it was made for.
+    #[inline]
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// The protocol of a message of `size` bytes.
+    #[inline]
+    pub fn protocol(&self, size: usize) -> Protocol {
+        let range = self.ranges.iter().find(|range| size as u64 <= range.last);
+        range.map_or(Protocol::RndvPipeline, |range| range.protocol)
+    }
+
+    /// The protocol of a message that has to wait for its receive, whatever its size.
+    pub fn rendezvous(&self, size: usize) -> Protocol {
+        match self.protocol(size) {
+            protocol if protocol.is_rendezvous() => protocol,
+            _ if self.thresholds.zero_copy.is_some_and(|at| (size as u64) < at) => {
+                Protocol::RndvPipeline
+            }
+            // The receiver can then finish alone, and needs no second round trip.
+            _ if self.profile.zero_copy.is_some() => Protocol::RndvGet,
+            _ => Protocol::RndvPipeline,
+        }
+    }
+
+    /// Messages shorter than this use `eager-short`.
+    pub fn short_below(&self) -> usize {
+        let short = self.ranges.iter().take_while(|range| range.protocol == Protocol::EagerShort);
+        short.last().map_or(0, |range| range.last as usize + 1)
+    }
+
+    /// The size of the pieces that a message of `size` bytes is cut into.
+    #[inline]
+    pub fn fragment(&self, size: usize) -> usize {
+        let piece = (size / 8).next_power_of_two().max(self.profile.min_fragment);
+        piece.min(self.profile.max_packet).max(1)
+    }
+}

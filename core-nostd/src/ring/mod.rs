@@ -1,0 +1,239 @@
+//! A queue of packets from one writer to one reader, in memory that both can see.
+//!
+//! A packet takes one 64-byte cell. The cell holds its ready mark, its header and, if that leaves
+//! room, its payload, so a small message costs one cache line. A longer payload goes in the data
+//! area, where both sides work out the same position without exchanging it.
+//!
+//! Each side keeps its positions in private memory. What it reads from the ring is checked or
+//! masked, so the other side can garble its own packets and nothing else.
+
+mod bell;
+mod claim;
+mod reader;
+mod writer;
+
+pub use bell::Bell;
+pub use claim::{Claim, ClaimState};
+pub use reader::{Corrupt, Reader};
+pub use writer::Writer;
+
+use crate::sync::{AtomicU32, AtomicU64};
+use core::cell::UnsafeCell;
+
+/// The bytes of header and payload that fit in a cell beside its mark.
+pub const INLINE: usize = 56;
+/// How many copies the reader can have on offer to the writer at once.
+pub const CLAIMS: usize = if cfg!(loom) { 1 } else { 16 };
+const LINE: u32 = 64;
+
+/// Two cache lines, as processors fetch them in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+/// The words that the two sides share besides packets. All zeros is the starting state.
+#[derive(Default)]
+#[repr(C)]
+pub struct Control {
+    /// The reader's progress: cells in the low half, data bytes in the high half.
+    consumed: Apart<AtomicU64>,
+    reader_bell: Apart<Bell>,
+    writer_bell: Apart<Bell>,
+    farewell: Apart<AtomicU32>,
+    claims: [Apart<Claim>; CLAIMS],
+}
+
+impl Control {
+    /// Rung for the reader when a packet is written or a claim is settled.
+    #[inline]
+    pub fn reader_bell(&self) -> &Bell {
+        &self.reader_bell.0
+    }
+
+    /// Rung for the writer when room is made.
+    #[inline]
+    pub fn writer_bell(&self) -> &Bell {
+        &self.writer_bell.0
+    }
+
+    /// The claim that `ticket` refers to.
+    #[inline]
+    pub fn claim(&self, ticket: u32) -> &Claim {
+        &self.claims[ticket as usize % CLAIMS].0
+    }
+
+    /// Records that this side is leaving on purpose.
+    pub fn say_farewell(&self) {
+        self.farewell.0.store(1, crate::sync::Ordering::Release);
+    }
+
+    /// Whether the other side left on purpose.
+    pub fn heard_farewell(&self) -> bool {
+        self.farewell.0.load(crate::sync::Ordering::Acquire) != 0
+    }
+}
+
+#[derive(Default)]
+#[repr(C, align(64))]
+struct Cell {
+    mark: AtomicU64,
+    words: [AtomicU64; INLINE / 8],
+}
+
+#[cfg(not(loom))]
+mod layout {
+    use super::{Cell, Control};
+    use static_assertions::const_assert_eq;
+
+    const_assert_eq!(size_of::<Cell>(), 64);
+    const_assert_eq!(memoffset::offset_of!(Cell, words), 8);
+    const_assert_eq!(memoffset::offset_of!(Control, claims), 512);
+    const_assert_eq!(size_of::<Control>(), 2560);
+}
+
+/// What a cell's first word says: which packet it holds, and where that packet's bytes are.
+struct Mark {
+    /// One more than the number of packets before it, so that zeroed memory holds none.
+    sequence: u32,
+    /// Bytes in the cell.
+    front: u32,
+    /// Bytes in the data area.
+    back: u32,
+}
+
+impl Mark {
+    #[inline]
+    fn pack(self) -> u64 {
+        u64::from(self.sequence) | u64::from(self.front | self.back << 8) << 32
+    }
+
+    #[inline]
+    fn unpack(word: u64) -> Mark {
+        Mark { sequence: word as u32, front: (word >> 32) as u32 & 0xff, back: (word >> 40) as u32 }
+    }
+}
+
+/// A ring's dimensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    cells: u32,
+    data: u32,
+}
+
+impl Geometry {
+    /// `None` unless both are powers of two, with 2 to 65,536 cells and 256 bytes to 16 MiB of data.
+    pub const fn new(cells: u32, data: u32) -> Option<Geometry> {
+        let powers = cells.is_power_of_two() && data.is_power_of_two();
+        if powers && cells >= 2 && cells <= 1 << 16 && data >= 256 && data <= 1 << 24 {
+            Some(Geometry { cells, data })
+        } else {
+            None
+        }
+    }
+
+    /// How many packets fit.
+    pub const fn cells(self) -> u32 {
+        self.cells
+    }
+
+    /// The size of the data area.
+    pub const fn data(self) -> u32 {
+        self.data
+    }
+
+    /// The longest payload. A quarter of the area may be unreported and a quarter skipped at its
+    /// end, so one of this size always fits in a ring that has been drained.
+    pub const fn max_payload(self) -> usize {
+        self.data as usize / 4
+    }
+
+    /// The bytes of memory that the ring takes.
+    pub const fn size(self) -> usize {
+        size_of::<Control>() + self.cells as usize * size_of::<Cell>() + self.data as usize
+    }
+
+    /// Where a payload of `length` bytes that follows position `at` starts and ends. It never
+    /// wraps around the area's end.
+    #[inline]
+    fn place(self, at: u32, length: u32) -> (u32, u32) {
+        let length = length.next_multiple_of(LINE);
+        let to_end = self.data - (at & (self.data - 1));
+        let start = if length > to_end { at.wrapping_add(to_end) } else { at };
+        (start, start.wrapping_add(length))
+    }
+}
+
+/// A view of a ring's memory, from which one [`Writer`] and one [`Reader`] are made.
+#[derive(Clone, Copy)]
+pub struct Ring<'a> {
+    control: &'a Control,
+    cells: &'a [Cell],
+    data: *mut u8,
+    geometry: Geometry,
+}
+
+// SAFETY: the view holds only atomics, and a data area that is copied to and from but never
+// referred to.
+unsafe impl Send for Ring<'_> {}
+
+impl<'a> Ring<'a> {
+    /// # Safety
+    /// `base` must be aligned to 128 bytes and point to `geometry.size()` bytes that stay
+    /// readable and writable for `'a`, and that this process touches only through one writer and
+    /// one reader. They must start as zeros.
+    #[cfg(not(loom))]
+    pub unsafe fn from_raw(base: *mut u8, geometry: Geometry) -> Ring<'a> {
+        let count = geometry.cells as usize;
+        // SAFETY: the three parts lie end to end within the caller's bytes, each aligned, and any
+        // bit pattern is a valid atomic.
+        unsafe {
+            let cells = base.add(size_of::<Control>()).cast::<Cell>();
+            Ring {
+                control: &*base.cast::<Control>(),
+                cells: core::slice::from_raw_parts(cells, count),
+                data: cells.add(count).cast(),
+                geometry,
+            }
+        }
+    }
+
+    #[inline]
+    fn cell(&self, count: u32) -> &'a Cell {
+        // SAFETY: there are `geometry.cells` cells, a power of two.
+        unsafe { self.cells.get_unchecked((count & (self.geometry.cells - 1)) as usize) }
+    }
+
+    #[inline]
+    fn data(&self, position: u32) -> *mut u8 {
+        self.data.wrapping_add((position & (self.geometry.data - 1)) as usize)
+    }
+}
+
+/// A ring's memory as an ordinary value, for two ends in one address space.
+pub struct Inline<const CELLS: usize, const DATA: usize> {
+    control: Control,
+    cells: [Cell; CELLS],
+    data: UnsafeCell<[u8; DATA]>,
+}
+
+impl<const CELLS: usize, const DATA: usize> Default for Inline<CELLS, DATA> {
+    fn default() -> Self {
+        let cells = core::array::from_fn(|_| Cell::default());
+        Inline { control: Control::default(), cells, data: UnsafeCell::new([0; DATA]) }
+    }
+}
+
+impl<const CELLS: usize, const DATA: usize> Inline<CELLS, DATA> {
+    /// Empties the ring and returns its two ends. It does not compile for dimensions that
+    /// [`Geometry::new`] refuses.
+    pub fn split(&mut self) -> (Writer<'_>, Reader<'_>) {
+        let geometry = const {
+            assert!(CELLS <= 1 << 16 && DATA <= 1 << 24);
+            Geometry::new(CELLS as u32, DATA as u32).unwrap()
+        };
+        *self = Self::default();
+        let data = self.data.get().cast();
+        let ring = Ring { control: &self.control, cells: &self.cells, data, geometry };
+        (Writer::new(ring), Reader::new(ring))
+    }
+}

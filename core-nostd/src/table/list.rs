@@ -1,0 +1,54 @@
+//! Doubly linked lists threaded through a table by index, so that the table may move.
+
+/// The index of no entry.
+pub(crate) const NONE: u32 = u32::MAX;
+
+/// An entry's place in one list.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Link {
+    pub previous: u32,
+    pub next: u32,
+}
+
+impl Link {
+    pub const LOOSE: Link = Link { previous: NONE, next: NONE };
+}
+
+/// The two ends of a list. `link` picks which of an entry's links this list uses.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct List {
+    pub head: u32,
+    pub tail: u32,
+}
+
+impl List {
+    pub const EMPTY: List = List { head: NONE, tail: NONE };
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.head == NONE
+    }
+
+    #[inline]
+    pub fn push<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Link) {
+        *link(&mut table[index as usize]) = Link { previous: self.tail, next: NONE };
+        match table.get_mut(self.tail as usize) {
+            Some(last) => link(last).next = index,
+            None => self.head = index,
+        }
+        self.tail = index;
+    }
+
+    #[inline]
+    pub fn remove<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Link) {
+        let Link { previous, next } = *link(&mut table[index as usize]);
+        match table.get_mut(previous as usize) {
+            Some(entry) => link(entry).next = next,
+            None => self.head = next,
+        }
+        match table.get_mut(next as usize) {
+            Some(entry) => link(entry).previous = previous,
+            None => self.tail = previous,
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Where the core keeps its state, without allocating.
+//!
+//! The embedder picks a [`Storage`]. [`Fixed`] holds everything inline; a host with an allocator
+//! lends tables that grow. When a table refuses an entry, the operation that needed it is refused
+//! or held back. Nothing is dropped.
+
+mod list;
+mod peer_map;
+mod slab;
+
+pub(crate) use list::{Link, List, NONE};
+pub use peer_map::PeerMap;
+pub use slab::Handle;
+pub(crate) use slab::{Slab, Slot};
+
+use core::ops::{Deref, DerefMut};
+
+/// A table had no room for another entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a table is full; finish some operations first, or lend the engine larger tables")]
+pub struct Full;
+
+/// A slice that may be able to grow. Entries may move when it does.
+pub trait Table<T>: DerefMut<Target = [T]> + Default {
+    /// The most entries that it can ever hold.
+    const LIMIT: usize;
+
+    /// Adds an entry at the end.
+    fn append(&mut self, entry: T) -> Result<(), Full>;
+
+    /// Grows to at least `length` entries.
+    #[inline]
+    fn reach(&mut self, length: usize, fill: impl Fn() -> T) -> Result<(), Full> {
+        while self.len() < length {
+            self.append(fill())?;
+        }
+        Ok(())
+    }
+}
+
+impl<T, const N: usize> Table<T> for heapless::Vec<T, N> {
+    const LIMIT: usize = N;
+
+    fn append(&mut self, entry: T) -> Result<(), Full> {
+        self.push(entry).map_err(|_| Full)
+    }
+}
+
+/// Makes a table of a collection that never refuses an entry, such as a `Vec`.
+#[derive(Debug, Default)]
+pub struct Unbounded<Collection>(Collection);
+
+impl<Collection: Deref> Deref for Unbounded<Collection> {
+    type Target = Collection::Target;
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl<Collection: DerefMut> DerefMut for Unbounded<Collection> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+impl<T, Collection: DerefMut<Target = [T]> + Default + Extend<T>> Table<T>
+    for Unbounded<Collection>
+{
+    const LIMIT: usize = NONE as usize;
+
+    fn append(&mut self, entry: T) -> Result<(), Full> {
+        if self.len() >= Self::LIMIT {
+            return Err(Full);
+        }
+        self.0.extend([entry]);
+        Ok(())
+    }
+}
+
+/// The kinds of table that an engine needs.
+pub trait Storage {
+    /// One entry per peer.
+    type Peers<T>: Table<T>;
+    /// One entry per operation in flight and per message that waits for its receive.
+    type Requests<T>: Table<T>;
+    /// One entry per 256 bytes of payload that waits for its receive.
+    type Chunks<T>: Table<T>;
+}
+
+/// Const-sized tables, held inside the engine.
+#[derive(Debug)]
+pub struct Fixed<const PEERS: usize, const REQUESTS: usize, const CHUNKS: usize>;
+
+impl<const PEERS: usize, const REQUESTS: usize, const CHUNKS: usize> Storage
+    for Fixed<PEERS, REQUESTS, CHUNKS>
+{
+    type Peers<T> = heapless::Vec<T, PEERS>;
+    type Requests<T> = heapless::Vec<T, REQUESTS>;
+    type Chunks<T> = heapless::Vec<T, CHUNKS>;
+}

@@ -1,0 +1,94 @@
+//! Reusable slots, named by handles that go stale when the slot is freed.
+
+use super::{Full, NONE, Table};
+use core::marker::PhantomData;
+
+/// Names an operation: a slot's index and its generation. Once the operation's outcome has been
+/// taken the handle is stale, and never reaches the slot's next owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(pub(crate) u64);
+
+impl Handle {
+    #[inline]
+    pub(crate) fn index(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// What a slab needs inside each entry. An odd generation marks a slot in use.
+pub(crate) trait Slot {
+    const VACANT: Self;
+    fn generation(&self) -> u32;
+    fn generation_mut(&mut self) -> &mut u32;
+    fn next_free(&mut self) -> &mut u32;
+}
+
+pub(crate) struct Slab<T, Entries> {
+    pub entries: Entries,
+    free: u32,
+    entry: PhantomData<T>,
+}
+
+impl<T: Slot, Entries: Table<T>> Slab<T, Entries> {
+    pub fn new() -> Self {
+        Slab { entries: Entries::default(), free: NONE, entry: PhantomData }
+    }
+
+    /// Takes a slot. It keeps the contents that its last owner left.
+    #[inline]
+    pub fn take(&mut self) -> Result<(Handle, &mut T), Full> {
+        if self.free == NONE {
+            self.grow()?;
+        }
+        let index = self.free;
+        let entry = &mut self.entries[index as usize];
+        self.free = *entry.next_free();
+        *entry.generation_mut() = entry.generation().wrapping_add(1);
+        Ok((Handle(u64::from(entry.generation()) << 32 | u64::from(index)), entry))
+    }
+
+    #[cold]
+    fn grow(&mut self) -> Result<(), Full> {
+        let mut entry = T::VACANT;
+        *entry.next_free() = NONE;
+        self.entries.append(entry)?;
+        self.free = self.entries.len() as u32 - 1;
+        Ok(())
+    }
+
+    #[inline]
+    pub fn free(&mut self, index: u32) {
+        let entry = &mut self.entries[index as usize];
+        *entry.generation_mut() = entry.generation().wrapping_add(1);
+        *entry.next_free() = self.free;
+        self.free = index;
+    }
+
+    #[inline]
+    pub fn get(&self, handle: Handle) -> Option<&T> {
+        let generation = (handle.0 >> 32) as u32;
+        let entry = self.entries.get(handle.index() as usize)?;
+        (entry.generation() == generation && generation & 1 == 1).then_some(entry)
+    }
+
+    /// The handle of the slot at `index`, which [`Slab::get`] refuses if the slot is free.
+    #[inline]
+    pub fn handle(&self, index: u32) -> Handle {
+        Handle(u64::from(self[index].generation()) << 32 | u64::from(index))
+    }
+}
+
+impl<T, Entries: Table<T>> core::ops::Index<u32> for Slab<T, Entries> {
+    type Output = T;
+    #[inline]
+    fn index(&self, index: u32) -> &T {
+        &self.entries[index as usize]
+    }
+}
+
+impl<T, Entries: Table<T>> core::ops::IndexMut<u32> for Slab<T, Entries> {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        &mut self.entries[index as usize]
+    }
+}

@@ -1,0 +1,104 @@
+//! What is said on a fresh connection, before any packet.
+
+use super::{Malformed, VERSION};
+use crate::Peer;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+const MAGIC: [u8; 4] = *b"SINW";
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// To hand over a shared-memory ring.
+    Ring = 1,
+    /// To tell a peer that we never talked to that we are leaving on purpose.
+    Farewell = 2,
+    /// To join a job: the sender's address follows.
+    Join = 3,
+    /// The answer to `Join`: every rank's address follows, each after its length.
+    Roster = 4,
+    /// The answer to `Join`: the reason follows, as text.
+    Refusal = 5,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Layout {
+    magic: [u8; 4],
+    version: u8,
+    purpose: u8,
+    reserved: U16,
+    from: U32,
+    count: U32,
+    length: U64,
+    key: U64,
+}
+
+/// The first bytes on a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    /// What it is for.
+    pub purpose: Purpose,
+    /// Who is speaking.
+    pub from: Peer,
+    /// The ring's cells, or the job's ranks.
+    pub count: u32,
+    /// The ring's data bytes, or the bytes that follow.
+    pub length: u64,
+    /// The listener's key, or the job's.
+    pub key: u64,
+}
+
+impl Greeting {
+    /// Its size on the wire.
+    pub const SIZE: usize = size_of::<Layout>();
+
+    /// Reads a greeting from the start of `bytes`.
+    pub fn parse(bytes: &[u8]) -> Result<Greeting, Malformed> {
+        use Purpose::*;
+        let (layout, _) = Layout::read_from_prefix(bytes).map_err(|_| Malformed)?;
+        let purpose = [Ring, Farewell, Join, Roster, Refusal]
+            .into_iter()
+            .find(|&known| known as u8 == layout.purpose);
+        let purpose = purpose
+            .filter(|_| layout.magic == MAGIC && layout.version == VERSION)
+            .ok_or(Malformed)?;
+        let Layout { from, count, length, key, .. } = layout;
+        Ok(Greeting {
+            purpose,
+            from: Peer(from.get()),
+            count: count.get(),
+            length: length.get(),
+            key: key.get(),
+        })
+    }
+
+    /// Its bytes.
+    pub fn to_bytes(self) -> [u8; Self::SIZE] {
+        zerocopy::transmute!(Layout {
+            magic: MAGIC,
+            version: VERSION,
+            purpose: self.purpose as u8,
+            reserved: U16::ZERO,
+            from: self.from.0.into(),
+            count: self.count.into(),
+            length: self.length.into(),
+            key: self.key.into(),
+        })
+    }
+}
+
+static_assertions::const_assert_eq!(Greeting::SIZE, 32);
+
+/// Appends one address to a roster.
+pub fn write_entry(address: &[u8], roster: &mut impl Extend<u8>) {
+    roster.extend(U16::new(address.len() as u16).as_bytes().iter().chain(address).copied());
+}
+
+/// Splits the first address off a roster.
+pub fn split_entry(roster: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
+    let (length, rest) = U16::read_from_prefix(roster).map_err(|_| Malformed)?;
+    rest.split_at_checked(length.get().into()).ok_or(Malformed)
+}

@@ -1,0 +1,207 @@
+//! The packets of tagged messages. They travel on lanes that are reliable and ordered.
+
+use super::{Header, MAX_HEADER, Malformed};
+use crate::Context;
+use crate::memory::Foreign;
+use crate::table::Handle;
+use static_assertions::const_assert_eq;
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+/// The word that every packet starts with.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(transparent)]
+pub(crate) struct Lead(U64);
+
+impl Lead {
+    /// The kind in byte 0, flags in byte 1, and a 32-bit argument in bytes 4 to 7.
+    #[inline]
+    fn new(kind: u8, flags: u8, argument: u32) -> Lead {
+        Lead((u64::from(kind) | u64::from(flags) << 8 | u64::from(argument) << 32).into())
+    }
+
+    #[inline]
+    fn kind(self) -> u8 {
+        self.0.get() as u8
+    }
+
+    pub fn flags(self) -> Flags {
+        Flags::from_bits_truncate((self.0.get() >> 8) as u8)
+    }
+
+    #[inline]
+    pub fn argument(self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
+}
+
+bitflags::bitflags! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Flags: u8 {
+        /// `Announce`: the receiver may read the region.
+        const READABLE = 1;
+        /// `Announce`: the sender would copy half if asked.
+        const SHARE = 2;
+        /// `Done`: the message was taken back at the sender's wish.
+        const REVOKED = 4;
+        /// `Done`: the receiver is closing, and never received the message.
+        const DISCARDED = 8;
+    }
+}
+
+/// Memory that a peer may copy to or from. Only the lane that made it gives the fields a meaning.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Region {
+    /// Where it is.
+    pub address: U64,
+    /// What gives access to it.
+    pub key: U64,
+    /// If not zero, `address` is that of a list of this many segments.
+    pub segments: U64,
+}
+
+impl Region {
+    /// No memory.
+    pub const NONE: Region = Region { address: U64::ZERO, key: U64::ZERO, segments: U64::ZERO };
+}
+
+macro_rules! packets {
+    ($($(#[$doc:meta])* $name:ident = $kind:literal, $size:literal { $($field:ident: $type:ty),* })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+            #[repr(C)]
+            pub(crate) struct $name { pub lead: Lead, $(pub $field: $type),* }
+            impl $name { const KIND: u8 = $kind; }
+            impl Header for $name {}
+            const_assert_eq!(size_of::<$name>(), $size);
+            static_assertions::const_assert!($size <= MAX_HEADER);
+        )*
+
+        #[derive(Clone, Copy, Debug)]
+        #[allow(dead_code, reason = "a `Next` header has nothing to read")]
+        pub(crate) enum Packet<'a> { $($name(&'a $name)),* }
+
+        impl<'a> Packet<'a> {
+            /// Splits a packet into its header and its payload. The header is in `front`; the
+            /// payload is all in `front` or all in `back`.
+            #[inline(always)]
+            pub fn parse(front: &'a [u8], back: Foreign<'a>) -> Result<(Self, Foreign<'a>), Malformed> {
+                let (lead, _) = Lead::read_from_prefix(front).map_err(|_| Malformed)?;
+                let (packet, rest) = match lead.kind() {
+                    $($kind => {
+                        let (header, rest) = $name::ref_from_prefix(front).map_err(|_| Malformed)?;
+                        (Packet::$name(header), rest)
+                    })*
+                    _ => return Err(Malformed),
+                };
+                match (rest.is_empty(), back.is_empty()) {
+                    (_, true) => Ok((packet, rest.into())),
+                    (true, false) => Ok((packet, back)),
+                    (false, false) => Err(Malformed),
+                }
+            }
+        }
+    };
+}
+
+packets! {
+    /// A whole message. The argument is its context.
+    Whole = 1, 16 { tag: U64 }
+    /// The start of a message that goes on in `Next` packets. The argument is its context.
+    First = 2, 24 { tag: U64, length: U64 }
+    /// More of the message that the last `First` began.
+    Next = 3, 8 {}
+    /// A message whose data stays with its sender until it is matched. The argument is its context.
+    Announce = 4, 56 { tag: U64, length: U64, send: U64, region: Region }
+    /// Asks for the first `length` bytes of an announced message, in `Data` packets.
+    Pull = 5, 32 { send: U64, receive: U64, length: U64 }
+    /// The next bytes of a pulled message.
+    Data = 6, 16 { receive: U64 }
+    /// Offers the sender a part to write into `region` itself. The argument is the offer's ticket.
+    Share = 7, 56 { send: U64, offset: U64, length: U64, region: Region }
+    /// The receiver needs nothing more of an announced message.
+    Done = 8, 16 { send: U64 }
+    /// Asks for an announced message back, unless it has been matched.
+    Revoke = 9, 16 { send: U64 }
+    /// Lets the peer send this many more bytes unannounced.
+    Credit = 10, 16 { bytes: U64 }
+}
+
+const_assert_eq!(memoffset::offset_of!(Announce, region), 32);
+const_assert_eq!(memoffset::offset_of!(Share, region), 32);
+
+/// The header bytes that go with a message that fits in one packet.
+pub const WHOLE_HEADER: usize = size_of::<Whole>();
+
+impl Whole {
+    #[inline]
+    pub fn new(context: Context, tag: u64) -> Self {
+        Whole { lead: Lead::new(Self::KIND, 0, context.0), tag: tag.into() }
+    }
+}
+
+impl First {
+    pub fn new(context: Context, tag: u64, length: u64) -> Self {
+        First { lead: Lead::new(Self::KIND, 0, context.0), tag: tag.into(), length: length.into() }
+    }
+}
+
+impl Next {
+    pub fn new() -> Self {
+        Next { lead: Lead::new(Self::KIND, 0, 0) }
+    }
+}
+
+impl Announce {
+    pub fn new(
+        context: Context,
+        tag: u64,
+        length: u64,
+        send: Handle,
+        flags: Flags,
+        region: Region,
+    ) -> Self {
+        let lead = Lead::new(Self::KIND, flags.bits(), context.0);
+        Announce { lead, tag: tag.into(), length: length.into(), send: send.0.into(), region }
+    }
+}
+
+impl Pull {
+    pub fn new(send: Handle, receive: Handle, length: u64) -> Self {
+        let lead = Lead::new(Self::KIND, 0, 0);
+        Pull { lead, send: send.0.into(), receive: receive.0.into(), length: length.into() }
+    }
+}
+
+impl Data {
+    pub fn new(receive: Handle) -> Self {
+        Data { lead: Lead::new(Self::KIND, 0, 0), receive: receive.0.into() }
+    }
+}
+
+impl Share {
+    pub fn new(send: Handle, ticket: u32, offset: u64, length: u64, region: Region) -> Self {
+        let lead = Lead::new(Self::KIND, 0, ticket);
+        Share { lead, send: send.0.into(), offset: offset.into(), length: length.into(), region }
+    }
+}
+
+impl Done {
+    pub fn new(send: Handle, flags: Flags) -> Self {
+        Done { lead: Lead::new(Self::KIND, flags.bits(), 0), send: send.0.into() }
+    }
+}
+
+impl Revoke {
+    pub fn new(send: Handle) -> Self {
+        Revoke { lead: Lead::new(Self::KIND, 0, 0), send: send.0.into() }
+    }
+}
+
+impl Credit {
+    pub fn new(bytes: u64) -> Self {
+        Credit { lead: Lead::new(Self::KIND, 0, 0), bytes: bytes.into() }
+    }
+}
