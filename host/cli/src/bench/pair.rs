@@ -1,0 +1,79 @@
+//! The tests between ranks 0 and 1.
+
+use super::Measured;
+use super::memory::{fill, holds};
+use super::timing::seconds_per;
+use sinew::{Result, Team};
+
+const WINDOW: usize = 64;
+
+pub fn latency(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
+    let rank = team.rank();
+    fill(rank, outgoing, incoming);
+    let round_trip = seconds_per(team, || match rank {
+        0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, incoming).map(drop)),
+        1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, outgoing)),
+        _ => Ok(()),
+    })?;
+    Ok(Measured { seconds: round_trip / 2.0, intact: rank > 1 || holds(incoming, 1 - rank, 0) })
+}
+
+/// The payload is never already in the reader's cache, as it has just been written.
+pub fn echo(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
+    let rank = team.rank();
+    fill(rank, outgoing, incoming);
+    let round_trip = seconds_per(team, || match rank {
+        0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, outgoing).map(drop)),
+        1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, incoming)),
+        _ => Ok(()),
+    })?;
+    Ok(Measured {
+        seconds: round_trip / 2.0,
+        intact: rank > 1 || holds(if rank == 0 { outgoing } else { incoming }, 0, 0),
+    })
+}
+
+/// Every receive of the window goes into the same buffer, as is usual for this test.
+pub fn stream(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
+    let rank = team.rank();
+    fill(rank, outgoing, incoming);
+    let room = &raw mut *incoming;
+    let window = seconds_per(team, || match rank {
+        0 => {
+            team.scope(|scope| (0..WINDOW).try_for_each(|_| scope.send(1, 2, outgoing).map(drop)))?;
+            team.recv::<u8>(1, 3, &mut []).map(drop)
+        }
+        1 => {
+            // SAFETY: `incoming` is not touched until the scope has waited for the receives.
+            team.scope(|scope| {
+                (0..WINDOW).try_for_each(|_| unsafe { scope.recv_raw(0, 2, room) }.map(drop))
+            })?;
+            team.send::<u8>(0, 3, &[])
+        }
+        _ => Ok(()),
+    })?;
+    Ok(Measured { seconds: window / WINDOW as f64, intact: rank != 1 || holds(incoming, 0, 0) })
+}
+
+pub fn deep_match(team: &Team, depth: usize) -> Result<Measured> {
+    let (mut slots, mut intact) = (vec![0u32; depth], true);
+    let round = seconds_per(team, || match team.rank() {
+        0 => team.barrier().and_then(|()| {
+            (0..depth).rev().try_for_each(|tag| team.send(1, tag as u64, &[tag as u32]))
+        }),
+        1 => {
+            let rooms = slots.chunks_mut(1);
+            team.scope(|scope| {
+                for (tag, room) in rooms.enumerate() {
+                    room[0] = u32::MAX;
+                    scope.recv(0, tag as u64, room)?;
+                }
+                team.barrier()
+            })?;
+            intact &= slots.iter().enumerate().all(|(tag, &got)| got == tag as u32);
+            Ok(())
+        }
+        _ => team.barrier(),
+    })?;
+    Ok(Measured { seconds: round / depth as f64, intact })
+}

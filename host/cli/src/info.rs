@@ -1,0 +1,108 @@
+//! `sinew info`.
+
+use crate::failure::Result;
+use crate::output::{Format, print};
+use clap::ValueEnum;
+use serde_json::{Map, Value};
+use sinew::{Job, Report};
+use std::process::ExitCode;
+
+/// Show what was found, what was chosen, and why
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to show [default: everything]
+    #[arg(ignore_case = true)]
+    topic: Option<Topic>,
+    #[arg(long, default_value = "table", ignore_case = true)]
+    /// How to print it
+    format: Format,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Topic {
+    /// The lanes, and what each can do here
+    Devices,
+    /// Every setting, its value, and where that came from
+    Config,
+    /// The protocol for each range of message sizes
+    Protocols,
+    /// The algorithm for each collective and range of sizes
+    Collectives,
+}
+
+pub fn main(options: &Options) -> Result<ExitCode> {
+    // Under a launcher it describes the real job. The table is ours to print, and only once.
+    let job = Job::builder().set("PROTO_INFO", "n");
+    let job = if options.topic == Some(Topic::Protocols) { job } else { Job::builder() }.join()?;
+    if job.world().rank() != 0 {
+        return Ok(ExitCode::SUCCESS);
+    }
+    let topics = options.topic.as_ref().map_or(Topic::value_variants(), std::slice::from_ref);
+    let reports =
+        topics.iter().map(|&topic| (format!("{topic:?}").to_lowercase(), report(&job, topic)));
+    let titled = options.topic.is_none();
+    let text = match options.format {
+        Format::Json => {
+            let mut all: Map<_, _> = reports.map(|(name, report)| (name, json(&report))).collect();
+            let value = if titled {
+                Value::Object(all)
+            } else {
+                all.values_mut().next().map(Value::take).unwrap_or_default()
+            };
+            format!("{value:#}\n")
+        }
+        format => {
+            let sections = reports.map(|(name, report)| {
+                let title = if titled { format!("# {name}\n") } else { String::new() };
+                title + &if format == Format::Tsv { tsv(&report) } else { table(report) }
+            });
+            sections.collect::<Vec<_>>().join("\n")
+        }
+    };
+    print(text)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn report(job: &Job, topic: Topic) -> Report {
+    job.report(match topic {
+        Topic::Devices => sinew::Topic::Devices,
+        Topic::Config => sinew::Topic::Config,
+        Topic::Protocols => sinew::Topic::Protocols,
+        Topic::Collectives => sinew::Topic::Collectives,
+    })
+}
+
+/// A last column of help is too wide for a terminal, so it goes under its row.
+fn table(mut report: Report) -> String {
+    if report.columns.last() != Some(&"help") {
+        return report.to_string();
+    }
+    report.columns.pop();
+    let help: Vec<_> =
+        report.rows.iter_mut().filter_map(Vec::pop).map(|help| format!("    {help}\n")).collect();
+    let below = [String::new()].into_iter().chain(help);
+    report.to_string().lines().zip(below).map(|(row, help)| format!("{row}\n{help}")).collect()
+}
+
+fn tsv(report: &Report) -> String {
+    let line = |row: &Vec<String>| {
+        row.iter().map(|cell| cell.replace(['\t', '\n'], " ")).collect::<Vec<_>>().join("\t")
+    };
+    [report.columns.join("\t")]
+        .into_iter()
+        .chain(report.rows.iter().map(line))
+        .map(|line| line + "\n")
+        .collect()
+}
+
+fn json(report: &Report) -> Value {
+    let object = |row: &Vec<String>| -> Map<_, _> {
+        report
+            .columns
+            .iter()
+            .zip(row)
+            .map(|(&name, cell)| (name.to_owned(), cell.as_str().into()))
+            .collect()
+    };
+    report.rows.iter().map(object).collect()
+}

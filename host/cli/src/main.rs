@@ -1,0 +1,51 @@
+//! The `sinew` command.
+
+mod bench;
+mod check;
+mod failure;
+mod info;
+mod output;
+mod ranks;
+mod run;
+
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Tagged messages and collectives for parallel programs.
+#[derive(Parser)]
+#[command(
+    name = "sinew",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  sinew run -n 4 ./app        start four ranks of your program
+  sinew bench latency         measure this machine
+  sinew check -n 7            verify the collectives on seven ranks
+  sinew info protocols        see which protocol carries which size
+
+Settings come from the environment; `sinew info config` lists them.
+Exit codes: 0 success, 1 failure, 2 bad usage."
+)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Options),
+    Bench(bench::Options),
+    Check(check::Options),
+    Info(info::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run(options) => run::main(&options),
+        Command::Bench(options) => bench::main(&options),
+        Command::Check(options) => check::main(&options),
+        Command::Info(options) => info::main(&options),
+    };
+    outcome.unwrap_or_else(failure::Failure::report)
+}

@@ -1,0 +1,41 @@
+//! How `bench` and `check` come by their ranks.
+
+use crate::failure::{Failure, Result};
+use crate::run::{self, Launch};
+use sinew::Job;
+use std::process::ExitCode;
+
+#[derive(clap::Args)]
+pub struct Ranks {
+    /// How many ranks to start [default: 2, or those of the launcher that started this command]
+    #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = run::count)]
+    count: Option<u32>,
+}
+
+impl Ranks {
+    /// How many will be started, unless a launcher has done that.
+    pub fn to_start(&self) -> Result<Option<u32>> {
+        Ok((!Job::builder().is_launched()?).then_some(self.count.unwrap_or(2)))
+    }
+
+    /// Runs `body` in every rank. If this process is not one, it starts them as copies of itself.
+    pub fn each(&self, body: impl FnOnce(&Job) -> Result<ExitCode>) -> Result<ExitCode> {
+        if let Some(ranks) = self.to_start()? {
+            let program = std::env::current_exe()
+                .map_err(|error| Failure::Failed(format!("cannot find this program: {error}")))?;
+            let command: Vec<_> =
+                [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
+            return Launch { ranks, pin: true, keep_going: false, announce_exits: false }
+                .run(&command);
+        }
+        let job = Job::join()?;
+        let size = job.world().size();
+        if let Some(count) = self.count.filter(|&count| count as usize != size) {
+            return Err(Failure::Usage(format!(
+                "-n {count} disagrees with the launcher, which started {size} ranks; leave -n out"
+            )));
+        }
+        // Reported while we are still in the job, so that the cause comes before the others' errors.
+        Ok(body(&job).unwrap_or_else(Failure::report))
+    }
+}

@@ -1,0 +1,81 @@
+//! The types that can be sent, received and reduced.
+
+use crate::{Error, Result};
+use sinew_core::coll::Datatype;
+use sinew_core::memory::{Cursor, ReceiveBuffer, Segment, SendBuffer};
+use std::io::{IoSlice, IoSliceMut};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// Data that is nothing but its bytes: numbers, arrays of them, and your own structs if they derive
+/// zerocopy's `FromBytes`, `IntoBytes` and `Immutable`.
+pub trait Plain: FromBytes + IntoBytes + Immutable + Copy + 'static {}
+
+impl<T: FromBytes + IntoBytes + Immutable + Copy + 'static> Plain for T {}
+
+pub(crate) mod sealed {
+    pub trait Sealed {}
+}
+
+/// A number that collectives can reduce.
+pub trait Element: Plain + sealed::Sealed {
+    /// The type, as a value.
+    const DATATYPE: Datatype;
+}
+
+macro_rules! elements {
+    ($($type:ty => $datatype:expr),*) => {$(
+        impl sealed::Sealed for $type {}
+        impl Element for $type {
+            const DATATYPE: Datatype = { use Datatype::*; $datatype };
+        }
+    )*};
+}
+
+elements!(
+    i8 => Int8, i16 => Int16, i32 => Int32, i64 => Int64, i128 => Int128,
+    u8 => Uint8, u16 => Uint16, u32 => Uint32, u64 => Uint64, u128 => Uint128,
+    isize => Int64, usize => Uint64, f32 => Float32, f64 => Float64
+);
+
+/// # Safety
+/// `data` must stay borrowed for as long as the result is in use.
+#[inline]
+pub(crate) unsafe fn source<T: Plain>(data: &[T]) -> SendBuffer {
+    // SAFETY: the caller's contract; plain data has no padding.
+    unsafe { SendBuffer::new(data.as_ptr().cast(), size_of_val(data)) }
+}
+
+/// # Safety
+/// `room` must stay borrowed for as long as the result is in use.
+#[inline]
+pub(crate) unsafe fn sink<T: Plain>(room: &mut [T]) -> ReceiveBuffer {
+    // SAFETY: the caller's contract; any bytes are valid plain data.
+    unsafe { ReceiveBuffer::new(room.as_mut_ptr().cast(), size_of_val(room)) }
+}
+
+/// # Safety
+/// As [`source`].
+pub(crate) unsafe fn gather(parts: &[IoSlice<'_>]) -> Result<SendBuffer> {
+    // SAFETY: the caller's contract; on Unix an `IoSlice` is an `iovec`.
+    unsafe { vectored(parts.as_ptr().cast(), parts.len()) }
+}
+
+/// # Safety
+/// As [`sink`].
+pub(crate) unsafe fn scatter(parts: &mut [IoSliceMut<'_>]) -> Result<ReceiveBuffer> {
+    // SAFETY: the caller's contract; on Unix an `IoSliceMut` is an `iovec`.
+    unsafe { vectored(parts.as_ptr().cast(), parts.len()) }
+}
+
+unsafe fn vectored<const WRITABLE: bool>(
+    list: *const Segment,
+    count: usize,
+) -> Result<Cursor<WRITABLE>> {
+    // SAFETY: the callers pass a slice of `iovec`s, which is how a `Segment` is laid out.
+    let cursor = unsafe { Cursor::vectored(std::slice::from_raw_parts(list, count)) };
+    cursor.ok_or_else(|| {
+        Error::Argument(format!(
+            "the lengths of the {count} parts add up to more than 64 bits hold"
+        ))
+    })
+}

@@ -1,0 +1,120 @@
+//! Every way that a call can fail.
+
+use sinew_core::engine::Fault;
+
+/// The result of a Sinew call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What failed, with which value, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting has a value that it does not take, or does not exist.
+    #[error("{name}={value:?} is not valid: {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// The variable, as it was set.
+        name: String,
+        /// Its value.
+        value: String,
+        /// What is allowed.
+        problem: String,
+    },
+
+    /// A rank that the team does not have.
+    #[error("rank {rank} is out of range: the team has ranks 0 to {}", size - 1)]
+    #[non_exhaustive]
+    Rank {
+        /// The rank that was given.
+        rank: usize,
+        /// The team's size.
+        size: usize,
+    },
+
+    /// A call's arguments do not fit together. Nothing was sent.
+    #[error("{0}")]
+    Argument(String),
+
+    /// A message was longer than the buffer, which holds its start. Later messages are unharmed.
+    #[error(
+        "the message from rank {from} with tag {tag} has {length} bytes, but the buffer holds {capacity}: use a larger buffer, or probe for the length first"
+    )]
+    #[non_exhaustive]
+    Truncated {
+        /// The rank that sent it.
+        from: usize,
+        /// Its tag.
+        tag: u64,
+        /// Its real length in bytes.
+        length: usize,
+        /// The buffer's length in bytes.
+        capacity: usize,
+    },
+
+    /// The operation was cancelled before it was matched.
+    #[error("the operation was cancelled")]
+    Cancelled,
+
+    /// A rank that the operation depends on is gone. Other ranks can still be talked to.
+    #[error("rank {rank} ({host}, lane {lane}) {fault}: {detail}")]
+    #[non_exhaustive]
+    PeerLost {
+        /// Its rank in the world.
+        rank: usize,
+        /// The host that it ran on.
+        host: String,
+        /// The lane that led to it.
+        lane: &'static str,
+        /// What happened.
+        fault: Fault,
+        /// What is known about it.
+        detail: String,
+    },
+
+    /// The ranks of a team did not all make the same collective call.
+    #[error("{0}")]
+    Mismatch(String),
+
+    /// A rank waited for something that only it could do.
+    #[error(
+        "rank {rank} waits for a message to or from itself that nothing matches: start the other side first, without blocking"
+    )]
+    #[non_exhaustive]
+    Deadlock {
+        /// Its rank in the world.
+        rank: usize,
+    },
+
+    /// The ranks could not find each other.
+    #[error("cannot join the job: {0}")]
+    Join(String),
+
+    /// The operating system refused something.
+    #[error("cannot {action}: {source}{}", advice(source))]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: String,
+        /// The system's answer.
+        source: std::io::Error,
+    },
+}
+
+impl Error {
+    pub(crate) fn system(action: impl Into<String>, source: impl Into<std::io::Error>) -> Error {
+        Error::System { action: action.into(), source: source.into() }
+    }
+
+    #[cold]
+    pub(crate) fn out_of_memory() -> Error {
+        Error::system("start another operation", rustix::io::Errno::NOMEM)
+    }
+}
+
+fn advice(error: &std::io::Error) -> &'static str {
+    match error.raw_os_error() {
+        Some(libc::EMFILE | libc::ETOOMANYREFS) => "; raise the limit on open files (ulimit -n)",
+        Some(libc::ENOMEM) => "; free some memory, or raise its limit (ulimit -v)",
+        _ => "",
+    }
+}

@@ -1,0 +1,100 @@
+//! Joining a job.
+
+use crate::lane::{Lanes, Listeners, Site};
+use crate::launch::Place;
+use crate::logging::Log;
+use crate::report::{self, Report, Topic};
+use crate::settings::Settings;
+use crate::sys::poller::Poller;
+use crate::worker::Worker;
+use crate::{Buffer, Error, Plain, Result, Team};
+use sinew_core::Peer;
+
+/// This process's membership of a parallel job.
+///
+/// The rank leaves when the `Job` and everything made from it have been dropped. That waits for
+/// its unfinished sends to be received, and for nothing else: ranks may finish in any order.
+#[derive(Debug)]
+pub struct Job {
+    world: Team,
+}
+
+/// Settings for [`Job::builder`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder {
+    settings: Vec<(String, String)>,
+    alone: bool,
+}
+
+impl Job {
+    /// Joins the job that this process was launched in, and waits until every rank has. With no
+    /// launcher, the job has this one rank.
+    pub fn join() -> Result<Job> {
+        Job::builder().join()
+    }
+
+    /// As [`Job::join`], with settings given in code.
+    ///
+    /// ```
+    /// let job = sinew::Job::builder().set("RNDV_THRESH", "64K").join()?;
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The team of all ranks.
+    pub fn world(&self) -> Team {
+        self.world.clone()
+    }
+
+    /// Allocates `length` zeroed elements that ranks on this node can copy directly.
+    pub fn buffer<T: Plain>(&self, length: usize) -> Result<Buffer<T>> {
+        Buffer::new(self.world.worker().engine.fabric().shm.heap.clone(), length)
+    }
+
+    /// What was found and chosen, and why: the tables of `sinew info`.
+    pub fn report(&self, topic: Topic) -> Report {
+        report::make(topic, self.world.worker().engine.fabric())
+    }
+}
+
+impl Builder {
+    /// Gives a setting a value, which overrides the environment. The name may leave out `SINEW_`.
+    pub fn set(mut self, name: &str, value: impl ToString) -> Builder {
+        self.settings.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Makes a job of this one rank, whatever launched the process.
+    pub fn alone(mut self) -> Builder {
+        self.alone = true;
+        self
+    }
+
+    /// Whether a launcher has given this process a place in a job.
+    pub fn is_launched(&self) -> Result<bool> {
+        Ok(!self.alone && Place::find(&Settings::load(&self.settings)?)?.is_some())
+    }
+
+    /// See [`Job::join`].
+    pub fn join(self) -> Result<Job> {
+        let settings = Settings::load(&self.settings)?;
+        let mut log = Log::open(&settings)?;
+        let place = if self.alone { None } else { Place::find(&settings)? }.unwrap_or(Place::ALONE);
+        log.set_rank(place.rank);
+        if place.rank == 0 {
+            settings.warnings.iter().for_each(|warning| log.warn(warning));
+        }
+        let poller =
+            Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
+        let listeners = Listeners::open()?;
+        let roster = place.exchange(&listeners.address, &settings)?;
+        let (me, crowded) = (Peer(place.rank), roster.crowded());
+        let site = Site { me, roster, settings, log, poller, crowded: crowded[me.index()] };
+        let lanes = Lanes::new(site, listeners)?;
+        report::at_start(&lanes)?;
+        Ok(Job { world: Team::world(Worker::new(lanes), crowded.contains(&true)) })
+    }
+}

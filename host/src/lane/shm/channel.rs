@@ -1,0 +1,108 @@
+//! The two ends of one direction between two workers.
+
+use super::heap::PeerHeap;
+use crate::sys::local;
+use crate::sys::mapping::Mapping;
+use rustix::io::Errno;
+use sinew_core::Peer;
+use sinew_core::ring::{Geometry, Reader, Ring, Writer};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// The socket beside a ring. A worker's ring to itself has none.
+pub(super) struct Line {
+    pub socket: Option<OwnedFd>,
+    /// The other process, or 0 if we cannot see it.
+    pub process: i32,
+}
+
+impl Line {
+    pub const OWN: Line = Line { socket: None, process: 0 };
+
+    /// Wakes the other side. If this fails, it has wake-ups unread or is gone.
+    #[cold]
+    pub fn ring(&self) {
+        if let Some(socket) = &self.socket {
+            let _ = local::send(socket, &[0], None);
+        }
+    }
+
+    /// Reads the wake-ups, and keeps a file that comes with one. Returns whether it is still open.
+    pub fn listen(&self, file: &mut Option<OwnedFd>) -> bool {
+        let Some(socket) = &self.socket else { return true };
+        // Bounded, so that a peer cannot keep us here.
+        for _ in 0..256 {
+            match local::receive(socket, &mut [0]) {
+                Ok((1.., received)) => *file = received.or(file.take()),
+                Err(Errno::AGAIN) => break,
+                _ => return false,
+            }
+        }
+        true
+    }
+}
+
+/// The ring comes before its memory, so that it is dropped first.
+pub(super) struct Outbound {
+    pub writer: Writer<'static>,
+    pub line: Line,
+    pub is_blocked: bool,
+    /// Whether the peer has been sent our heap.
+    pub shares_heap: bool,
+    _memory: Mapping,
+}
+
+pub(super) struct Inbound {
+    pub reader: Reader<'static>,
+    pub peer: Peer,
+    pub line: Line,
+    /// The reader's count at the last sweep for idle rings.
+    pub swept_at: u32,
+    /// Whether cross-memory attach to the peer has been refused.
+    pub refused: bool,
+    /// Whether the ring has held nonsense. It is then kept only for its claims.
+    pub broken: bool,
+    pub heap: PeerHeap,
+    _memory: Mapping,
+}
+
+/// # Safety
+/// The ring must not outlive the mapping, and this process must make one end of it at most.
+unsafe fn map(file: impl AsFd, geometry: Geometry) -> io::Result<(Ring<'static>, Mapping)> {
+    let memory = Mapping::new(file, 0, geometry.size())?;
+    // SAFETY: the mapping is page-aligned and long enough. The rest is the caller's contract.
+    Ok((unsafe { Ring::from_raw(memory.base(), geometry) }, memory))
+}
+
+impl Outbound {
+    pub fn new(
+        file: impl AsFd,
+        geometry: Geometry,
+        line: Line,
+        light: bool,
+    ) -> io::Result<Outbound> {
+        // SAFETY: the writer is stored with its mapping, and never moved out.
+        let (ring, memory) = unsafe { map(file, geometry)? };
+        let writer = Writer::new(ring);
+        writer.control().writer_bell().disarm(light);
+        Ok(Outbound { writer, line, is_blocked: false, shares_heap: false, _memory: memory })
+    }
+}
+
+impl Inbound {
+    pub fn new(file: impl AsFd, geometry: Geometry, peer: Peer, line: Line) -> io::Result<Inbound> {
+        // SAFETY: the reader is stored with its mapping, and never moved out.
+        let (ring, memory) = unsafe { map(file, geometry)? };
+        let (reader, heap) = (Reader::new(ring), PeerHeap::default());
+        Ok(Inbound {
+            reader,
+            peer,
+            line,
+            swept_at: u32::MAX,
+            refused: false,
+            broken: false,
+            heap,
+            _memory: memory,
+        })
+    }
+}

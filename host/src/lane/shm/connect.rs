@@ -1,0 +1,325 @@
+//! Making rings on first use, and noticing when their other ends are gone.
+//!
+//! The writer makes the ring, queues a connection that carries it, and starts writing at once. The
+//! reader may pick it up at any later time, even after the writer has ended.
+
+use super::channel::{Inbound, Line, Outbound};
+use super::{NOWHERE, Shm, Standing};
+use crate::Error;
+use crate::lane::{Loss, Site};
+use crate::sys::poller::{Source, Token};
+use crate::sys::{local, mapping};
+use rustix::io::Errno;
+use sinew_core::Peer;
+use sinew_core::engine::{Fault, Inbox};
+use sinew_core::ring::Geometry;
+use sinew_core::wire::{Greeting, Purpose};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+/// How many connections may be waiting to identify themselves, besides one for each rank.
+const STRANGERS: usize = 64;
+
+/// Why shared memory cannot lead to `peer`, if it cannot.
+pub(crate) fn obstacle(site: &Site, peer: Peer) -> Option<&'static str> {
+    let (ours, theirs) = (site.roster.get(site.me).header, site.roster.get(peer).header);
+    match () {
+        () if ours.machine != theirs.machine => Some("it is on another host"),
+        () if ours.node != theirs.node => Some("it is on another node of this host"),
+        () if ours.user != theirs.user => Some("it runs as another user"),
+        () => None,
+    }
+}
+
+impl Shm {
+    /// Makes sure of a ring to `peer`. If there is none, its loss or a retry is on the way.
+    pub(super) fn connect(&mut self, peer: Peer) -> bool {
+        let link = &self.links[peer.index()];
+        if link.outbound.is_some() || link.standing == Standing::Lost {
+            return link.outbound.is_some();
+        }
+        if let Some(reason) = obstacle(&self.site, peer) {
+            self.depart(peer, Fault::Unreachable, format!("shm: {reason}"));
+            return false;
+        }
+        let Err(error) = self.open(peer) else { return true };
+        match Errno::from_io_error(&error) {
+            // Its queue of connections is full, or too many files are on their way to someone.
+            Some(Errno::AGAIN | Errno::TOOMANYREFS) => self.retrying = true,
+            Some(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => self.gone(peer),
+            _ => self.depart(
+                peer,
+                Fault::Unreachable,
+                Error::system("make a ring", error).to_string(),
+            ),
+        }
+        false
+    }
+
+    fn open(&mut self, peer: Peer) -> io::Result<()> {
+        let file = mapping::create("sinew-ring", self.geometry.size() as u64)?;
+        let mut outbound = Outbound::new(&file, self.geometry, Line::OWN, self.light)?;
+        if peer == self.site.me {
+            self.admit(Inbound::new(&file, self.geometry, peer, Line::OWN)?);
+        } else {
+            let (socket, process) = self.call(peer, Purpose::Ring, Some(file.as_fd()))?;
+            self.site.poller.watch(&socket, Token(Source::ShmPeer, peer.0))?;
+            outbound.line = Line { socket: Some(socket), process };
+            self.site.log.debug(format_args!(
+                "made a ring of {} bytes to rank {peer}",
+                self.geometry.size()
+            ));
+        }
+        self.links[peer.index()].outbound = Some(Box::new(outbound));
+        Ok(())
+    }
+
+    fn call(
+        &self,
+        peer: Peer,
+        purpose: Purpose,
+        file: Option<BorrowedFd<'_>>,
+    ) -> io::Result<(OwnedFd, i32)> {
+        let address = self.site.roster.get(peer).header;
+        let socket = local::connect(address.id.get())?;
+        // Anyone may take a name that its owner has left.
+        let process = local::same_user(&socket).ok_or(Errno::CONNREFUSED)?;
+        let (count, length) = (self.geometry.cells(), self.geometry.data().into());
+        let greeting =
+            Greeting { purpose, from: self.site.me, count, length, key: address.key.get() };
+        local::send(&socket, &greeting.to_bytes(), file)?;
+        Ok((socket, process))
+    }
+
+    pub fn event(&mut self, Token(source, number): Token) {
+        match source {
+            Source::ShmListener | Source::ShmStranger => self.accept(),
+            Source::ShmPeer => self.answer(Peer(number)),
+        }
+    }
+
+    fn accept(&mut self) {
+        for _ in 0..self.strangers.len() {
+            if let Some((socket, process)) = self.strangers.pop_front() {
+                self.site.poller.forget(&socket);
+                self.identify(socket, process);
+            }
+        }
+        for _ in 0..2 * self.links.len() + STRANGERS {
+            match self.listener.as_ref().map(local::accept) {
+                Some(Ok(socket)) => {
+                    if let Some(process) = local::same_user(&socket) {
+                        self.identify(socket, process);
+                    }
+                }
+                None | Some(Err(Errno::AGAIN | Errno::CONNABORTED)) => return,
+                Some(Err(error)) => {
+                    return self.stop_listening(Error::system("accept its ring", error));
+                }
+            }
+        }
+    }
+
+    /// We cannot tell who is calling, so nobody new can be heard.
+    fn stop_listening(&mut self, error: Error) {
+        if let Some(listener) = self.listener.take() {
+            self.site.poller.forget(listener);
+        }
+        for peer in self
+            .site
+            .roster
+            .peers()
+            .filter(|&peer| obstacle(&self.site, peer).is_none())
+            .collect::<Vec<_>>()
+        {
+            if peer != self.site.me && self.links[peer.index()].inbound == NOWHERE {
+                self.depart(peer, Fault::Unreachable, error.to_string());
+            }
+        }
+    }
+
+    fn identify(&mut self, socket: OwnedFd, process: i32) {
+        let mut bytes = [0; Greeting::SIZE];
+        let (greeting, file) = match local::receive(&socket, &mut bytes) {
+            Ok((length, file)) => {
+                (Greeting::parse(&bytes[..length.min(Greeting::SIZE)]).ok(), file)
+            }
+            Err(Errno::AGAIN)
+                if self.site.poller.watch(&socket, Token(Source::ShmStranger, 0)).is_ok() =>
+            {
+                self.strangers.push_back((socket, process));
+                if self.strangers.len() > self.links.len() + STRANGERS {
+                    self.strangers.pop_front().inspect(|oldest| self.site.poller.forget(&oldest.0));
+                }
+                return;
+            }
+            Err(_) => return,
+        };
+        let key = self.site.roster.get(self.site.me).header.key.get();
+        let Some(greeting) =
+            greeting.filter(|greeting| greeting.key == key && greeting.from != self.site.me)
+        else {
+            return self.site.log.debug("dropped a local connection that did not show our key");
+        };
+        let peer = greeting.from;
+        let Some(link) =
+            self.links.get_mut(peer.index()).filter(|link| link.standing == Standing::Present)
+        else {
+            return;
+        };
+        match greeting.purpose {
+            Purpose::Farewell => link.standing = Standing::Leaving,
+            Purpose::Ring if link.inbound == NOWHERE => {
+                match self.map_ring(greeting, file, socket, process) {
+                    Ok(inbound) => self.admit(inbound),
+                    Err(error) => self.depart(
+                        peer,
+                        Fault::Unreachable,
+                        Error::system("map its ring", error).to_string(),
+                    ),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn map_ring(
+        &self,
+        greeting: Greeting,
+        file: Option<OwnedFd>,
+        socket: OwnedFd,
+        process: i32,
+    ) -> io::Result<Inbound> {
+        let geometry =
+            greeting.length.try_into().ok().and_then(|data| Geometry::new(greeting.count, data));
+        let geometry = geometry.ok_or(io::ErrorKind::InvalidData)?;
+        // The kernel drops a file for which we have no descriptor left.
+        let mut inbound =
+            Inbound::new(file.ok_or(Errno::MFILE)?, geometry, greeting.from, Line::OWN)?;
+        self.site.poller.watch(&socket, Token(Source::ShmPeer, greeting.from.0))?;
+        inbound.line = Line { socket: Some(socket), process };
+        Ok(inbound)
+    }
+
+    fn admit(&mut self, inbound: Inbound) {
+        let peer = inbound.peer;
+        self.links[peer.index()].inbound = self.inbound.len() as u32;
+        self.inbound.push(inbound);
+        self.rouse(peer);
+    }
+
+    /// One of the peer's sockets has news.
+    pub(super) fn answer(&mut self, peer: Peer) {
+        let outbound = self.links[peer.index()].outbound.as_ref();
+        let mut open = outbound.is_none_or(|outbound| outbound.line.listen(&mut None));
+        if let Some(inbound) = self.inbound(peer) {
+            open &= inbound.line.listen(&mut inbound.heap.file);
+            self.rouse(peer);
+        }
+        if !open {
+            self.gone(peer);
+        }
+    }
+
+    /// The peer's worker has closed its sockets, so it copies and writes no more.
+    fn gone(&mut self, peer: Peer) {
+        // Its ring or its farewell may still be waiting to be accepted.
+        self.accept();
+        let link = &mut self.links[peer.index()];
+        let mut farewell = link.standing == Standing::Leaving;
+        if let Some(outbound) = link.outbound.take() {
+            farewell |= outbound.writer.control().heard_farewell();
+            outbound.line.socket.iter().for_each(|socket| self.site.poller.forget(socket));
+        }
+        if let Some(inbound) = self.inbound.get_mut(link.inbound as usize) {
+            farewell |= inbound.reader.control().heard_farewell();
+            let line = std::mem::replace(&mut inbound.line, Line::OWN);
+            line.socket.iter().for_each(|socket| self.site.poller.forget(socket));
+        }
+        match farewell {
+            true => self.depart(
+                peer,
+                Fault::Left,
+                "it closed its Job; keep it there until the others are done with it".into(),
+            ),
+            false => self.depart(
+                peer,
+                Fault::Died,
+                "its process ended without closing its Job; see its own output for why".into(),
+            ),
+        }
+    }
+
+    /// The peer has broken the protocol. Its process may live on, so its claims must stay mapped.
+    #[cold]
+    pub(super) fn cut_off(&mut self, peer: Peer) {
+        if let Some(inbound) = self.inbound(peer) {
+            inbound.broken = true;
+        }
+        self.depart(
+            peer,
+            Fault::Malformed,
+            "its ring holds bytes that are not a packet; look for a stray write in its process"
+                .into(),
+        );
+    }
+
+    fn depart(&mut self, peer: Peer, fault: Fault, detail: String) {
+        if std::mem::replace(&mut self.links[peer.index()].standing, Standing::Lost)
+            != Standing::Lost
+        {
+            self.departing.push(Loss { peer, fault, detail });
+            self.rouse(peer);
+        }
+    }
+
+    #[cold]
+    pub(super) fn report_losses(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        for loss in std::mem::take(&mut self.departing) {
+            if self
+                .inbound(loss.peer)
+                .is_some_and(|inbound| !inbound.broken && inbound.reader.is_ready())
+            {
+                self.departing.push(loss);
+                continue;
+            }
+            self.retire(loss.peer);
+            self.site.log.info(format_args!("rank {} {}: {}", loss.peer, loss.fault, loss.detail));
+            inbox.lost(loss.peer, loss.fault);
+            losses.push(loss);
+        }
+    }
+
+    /// Stops polling a lost peer, and lets it know if it is still there. The engine may yet ask
+    /// about its claims, so a ring from it stays mapped.
+    fn retire(&mut self, peer: Peer) {
+        self.rest(peer);
+        let outbound = self.links[peer.index()].outbound.take();
+        outbound
+            .iter()
+            .flat_map(|outbound| &outbound.line.socket)
+            .for_each(|socket| self.site.poller.forget(socket));
+        if let Some(inbound) = self.inbound(peer) {
+            (inbound.broken, inbound.heap) = (true, Default::default());
+            if let Some(socket) = &inbound.line.socket {
+                let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Write);
+            }
+        }
+    }
+
+    /// Lets every neighbour tell our leaving from our death.
+    pub fn say_farewell(&mut self) {
+        for peer in self.site.roster.peers().filter(|&peer| peer != self.site.me) {
+            let link = &self.links[peer.index()];
+            let outbound = link.outbound.as_ref().map(|outbound| outbound.writer.control());
+            match outbound
+                .or(self.inbound.get(link.inbound as usize).map(|inbound| inbound.reader.control()))
+            {
+                Some(control) => control.say_farewell(),
+                None if link.standing != Standing::Present
+                    || obstacle(&self.site, peer).is_some() => {}
+                None => _ = self.call(peer, Purpose::Farewell, None),
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! The `shm` and `self` lanes: one ring in anonymous shared memory for each direction in use.
+//!
+//! Beside each ring is a local socket. It carries the ring's memory to the reader, wakes whichever
+//! side is asleep, and closes when the other process ends, however that happens.
+
+mod channel;
+mod connect;
+mod direct;
+pub(crate) mod heap;
+mod profile;
+mod rest;
+
+pub(crate) use profile::Tables;
+
+use super::{Loss, Site};
+use crate::sys::poller::{Source, Token};
+use crate::sys::{self, barrier};
+use crate::{Error, Result};
+use channel::{Inbound, Outbound};
+use heap::Heap;
+use sinew_core::engine::{Carry, Inbox, Intake};
+use sinew_core::memory::SendBuffer;
+use sinew_core::proto::Table;
+use sinew_core::ring::Geometry;
+use sinew_core::wire::Header;
+use sinew_core::{Nanos, Peer};
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+
+/// How many packets are taken from one ring before the next has its turn.
+const BURST: usize = 64;
+const NOWHERE: u32 = u32::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Standing {
+    Present,
+    /// It has told us, with no ring between us, that it is leaving.
+    Leaving,
+    /// Its loss has been reported, or is about to be.
+    Lost,
+}
+
+/// What we hold for each rank of the job.
+struct Link {
+    outbound: Option<Box<Outbound>>,
+    /// Its place in `Shm::inbound`.
+    inbound: u32,
+    standing: Standing,
+}
+
+pub(crate) struct Shm {
+    site: Rc<Site>,
+    links: Vec<Link>,
+    /// The first `polled` are polled. The others are at rest, and their writers will wake us.
+    inbound: Vec<Inbound>,
+    polled: usize,
+    /// Peers whose rings have been full since we last slept.
+    blocked: Vec<Peer>,
+    /// Losses to report, each once its ring has been drained.
+    departing: Vec<Loss>,
+    /// Whether a connection has to be tried again, for which no event will come.
+    retrying: bool,
+    /// Whether we use the process-wide barrier, in place of a fence for each packet.
+    light: bool,
+    listener: Option<OwnedFd>,
+    /// Connections that have not said who they are, with their process ids.
+    strangers: VecDeque<(OwnedFd, i32)>,
+    geometry: Geometry,
+    swept: Nanos,
+    next_ticket: u32,
+    pub tables: Tables,
+    pub heap: Rc<Heap>,
+}
+
+impl Shm {
+    pub fn new(site: Rc<Site>, listener: OwnedFd) -> Result<Shm> {
+        let watched = site.poller.watch(&listener, Token(Source::ShmListener, 0));
+        watched.map_err(|error| Error::system("watch for peers on this machine", error))?;
+        let neighbours =
+            site.roster.peers().filter(|&peer| connect::obstacle(&site, peer).is_none()).count();
+        let geometry = profile::geometry(neighbours);
+        let link = |_| Link { outbound: None, inbound: NOWHERE, standing: Standing::Present };
+        Ok(Shm {
+            links: site.roster.peers().map(link).collect(),
+            inbound: Vec::new(),
+            polled: 0,
+            blocked: Vec::new(),
+            departing: Vec::new(),
+            retrying: false,
+            // Ranks that share processors sleep too often for the barrier to pay.
+            light: neighbours > 1 && !site.crowded && barrier::is_available(),
+            listener: Some(listener),
+            strangers: VecDeque::new(),
+            geometry,
+            swept: sys::roughly_now(),
+            next_ticket: 0,
+            tables: Tables::new(&site, geometry),
+            heap: Rc::default(),
+            site,
+        })
+    }
+
+    #[inline(always)]
+    pub fn send<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+        carry: Carry,
+    ) -> bool {
+        let Some(outbound) = &mut self.links[to.index()].outbound else {
+            return self.connect_and_send(to, header, payload, carry);
+        };
+        if !outbound.writer.push(header, payload, carry == Carry::Inline) {
+            self.note_blocked(to);
+            return false;
+        }
+        if outbound.writer.control().reader_bell().must_ring(self.light) {
+            outbound.line.ring();
+        }
+        true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn connect_and_send<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+        carry: Carry,
+    ) -> bool {
+        self.connect(to) && self.send(to, header, payload, carry)
+    }
+
+    #[inline(always)]
+    pub fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        let mut broken = None;
+        for inbound in &mut self.inbound[..self.polled] {
+            if inbound.reader.is_ready() && !inbound.drain(inbox, self.light) {
+                broken = Some(inbound.peer);
+            }
+        }
+        if let Some(peer) = broken {
+            self.cut_off(peer);
+        }
+        if !self.departing.is_empty() {
+            self.report_losses(inbox, losses);
+        }
+    }
+
+    #[inline]
+    pub fn table(&self, to: Peer, data: &SendBuffer) -> &Table {
+        match to == self.site.me {
+            true => &self.tables.own,
+            false if self.heap.offset_of(data).is_some() => &self.tables.mapped,
+            false => &self.tables.private,
+        }
+    }
+
+    #[inline]
+    pub fn expect(&mut self, from: Peer) {
+        match self.links[from.index()].inbound {
+            place if (place as usize) < self.polled => {}
+            NOWHERE => _ = self.connect(from),
+            _ => self.rouse(from),
+        }
+    }
+
+    fn inbound(&mut self, peer: Peer) -> Option<&mut Inbound> {
+        self.inbound.get_mut(self.links[peer.index()].inbound as usize)
+    }
+}
+
+impl Inbound {
+    /// Hands over the packets that are waiting. Returns `false` if the ring holds nonsense.
+    #[inline(always)]
+    fn drain(&mut self, inbox: &mut impl Inbox, light: bool) -> bool {
+        for _ in 0..BURST {
+            let mut intake = Intake::Later;
+            let popped = self.reader.pop(|front, back| {
+                intake = inbox.packet(self.peer, front, back);
+                matches!(intake, Intake::Taken | Intake::Enough)
+            });
+            if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
+                self.line.ring();
+            }
+            match intake {
+                Intake::Taken => {}
+                Intake::Broken => return false,
+                Intake::Enough | Intake::Later => return popped.is_ok(),
+            }
+        }
+        true
+    }
+}

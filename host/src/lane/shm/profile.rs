@@ -1,0 +1,59 @@
+//! The rings' dimensions, and the costs that protocols are chosen by.
+
+use crate::lane::Site;
+use crate::sys::attach;
+use sinew_core::proto::{Profile, Table, ZeroCopy};
+use sinew_core::ring::{Geometry, INLINE};
+use sinew_core::wire::WHOLE_HEADER;
+
+/// Rings shrink as neighbours multiply, so that a rank that talks to all holds 4 MiB or so.
+pub(super) fn geometry(neighbours: usize) -> Geometry {
+    let data = ((4 << 20) / neighbours.next_power_of_two()).clamp(32 << 10, 256 << 10) as u32;
+    Geometry::new(data / 1024, data).expect("both are powers of two, and in range")
+}
+
+/// The protocol tables of the two lanes.
+pub(crate) struct Tables {
+    /// To ourselves.
+    pub own: Table,
+    /// To a neighbour, from ordinary memory.
+    pub private: Table,
+    /// To a neighbour, from a `Buffer`.
+    pub mapped: Table,
+    /// Why cross-memory attach is not used, if it is not.
+    pub attach: Result<(), String>,
+    pub geometry: Geometry,
+}
+
+impl Tables {
+    /// The figures were fitted on the machine of `docs/performance.md`.
+    pub(super) fn new(site: &Site, geometry: Geometry) -> Tables {
+        // Where ranks share processors, each hop waits for the scheduler.
+        let latency = if site.crowded { 3000 } else { 150 };
+        let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
+        ring.max_short = INLINE - WHOLE_HEADER;
+        ring.min_fragment = 2048;
+        ring.max_eager = geometry.data() as usize / 2;
+        ring.packet_overhead = 100;
+        ring.stream_bandwidth = 9_000;
+
+        let table = |mut profile: Profile, zero_copy| {
+            profile.zero_copy = zero_copy;
+            Table::new(profile, site.settings.thresholds(true))
+        };
+        let attach = attach::probe();
+        let parallel = !site.crowded;
+        let mut own = ring;
+        (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, ring.packet_bandwidth);
+        Tables {
+            own: table(own, Some(ZeroCopy { setup: 500, bandwidth: 15_000, parallel: false })),
+            private: table(
+                ring,
+                attach.is_ok().then_some(ZeroCopy { setup: 900, bandwidth: 10_000, parallel }),
+            ),
+            mapped: table(ring, Some(ZeroCopy { setup: 300, bandwidth: 13_000, parallel })),
+            attach,
+            geometry,
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Tagged messages and collectives for parallel programs.
+//!
+//! ```
+//! use sinew::{Job, Op};
+//!
+//! let job = Job::join()?; // finds its launcher, and is alone if there is none
+//! let world = job.world();
+//!
+//! let next = (world.rank() + 1) % world.size();
+//! world.send(next, 7, &[world.rank() as f64])?;
+//! let mut received = [0.0f64];
+//! world.recv(sinew::Source::Any, 7, &mut received)?;
+//!
+//! let mut largest = [0.0];
+//! world.allreduce(&received, &mut largest, Op::Max)?;
+//! assert_eq!(largest[0] as usize, world.size() - 1);
+//! # Ok::<(), sinew::Error>(())
+//! ```
+//!
+//! Start such a program with `sinew run -n 4 ./program`.
+//!
+//! - [`Job`] is the way in, and [`Team`] has every operation.
+//! - To overlap operations, borrow their buffers in a [`Team::scope`], or hand them over with
+//!   [`Team::start_send`] and [`Team::start_recv`].
+//! - [`Job::report`] says what was chosen and why.
+//!
+//! This crate binds `sinew-core` to the operating system, and decides nothing itself. It never
+//! aborts, installs no signal handler, hooks no allocator, and prints only warnings unless asked.
+//! A [`Job`] and all that comes from it stay on the thread that joined.
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("the host crate runs on 64-bit Linux; sinew-core runs anywhere");
+
+mod buffer;
+mod data;
+mod error;
+mod job;
+mod lane;
+mod launch;
+mod logging;
+mod report;
+mod settings;
+mod sys;
+mod tables;
+mod team;
+mod worker;
+
+pub use buffer::Buffer;
+pub use data::{Element, Plain};
+pub use error::{Error, Result};
+pub use job::{Builder, Job};
+pub use report::{Report, Topic};
+pub use sinew_core::coll::{Collective, Datatype, Op};
+pub use sinew_core::engine::Fault;
+pub use team::{Message, Owned, OwnedRequest, Request, Scope, Source, Status, Tag, Team};

@@ -1,0 +1,160 @@
+//! Explains what was found and chosen.
+
+mod graph;
+mod protocols;
+
+use crate::lane::Lanes;
+use crate::{Error, Result};
+use sinew_core::coll::{self, Collective, Shape};
+use sinew_core::{Bytes, config};
+use std::fmt;
+
+/// What a [`Report`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Topic {
+    /// The lanes, and what each can do here.
+    Devices,
+    /// Every setting, its value and where that came from.
+    Config,
+    /// The protocol of each lane for each range of sizes.
+    Protocols,
+    /// The algorithm of each collective for each range of sizes.
+    Collectives,
+}
+
+/// A table of text. It displays with its columns aligned.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// The name of each column.
+    pub columns: Vec<&'static str>,
+    /// One cell for each column.
+    pub rows: Vec<Vec<String>>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let header: Vec<String> = self.columns.iter().map(|name| name.to_uppercase()).collect();
+        let lines = || [&header].into_iter().chain(&self.rows);
+        let width = |column: usize| {
+            lines().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
+        };
+        let widths: Vec<_> = (0..header.len()).filter_map(width).collect();
+        for row in lines() {
+            let cells = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  "));
+            writeln!(f, "{}", cells.collect::<String>().trim_end())?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn make(topic: Topic, lanes: &Lanes) -> Report {
+    match topic {
+        Topic::Devices => devices(lanes),
+        Topic::Config => settings(lanes),
+        Topic::Protocols => protocols::report(lanes),
+        Topic::Collectives => collectives(lanes),
+    }
+}
+
+/// Prints and writes what the settings ask for when a job is joined.
+pub(crate) fn at_start(lanes: &Lanes) -> Result<()> {
+    let site = &lanes.site;
+    let (version, size) = (env!("CARGO_PKG_VERSION"), site.roster.len());
+    let waiting = if site.crowded {
+        "ranks outnumber processors, so waits do not spin"
+    } else {
+        "waits spin, then sleep"
+    };
+    site.log
+        .info(format_args!("Sinew {version} joined a job of {size}; lanes self, shm; {waiting}"));
+    if site.settings.is_on(&config::PROTO_INFO) && site.me.0 == 0 {
+        site.log.print(protocols::report(lanes));
+    }
+    if let Some(folder) = site.settings.text(&config::PROTO_INFO_DIR) {
+        let path =
+            std::path::Path::new(folder).join(format!("sinew-protocols-rank{}.dot", site.me));
+        let written = std::fs::create_dir_all(folder)
+            .and_then(|()| std::fs::write(&path, graph::draw(lanes)));
+        let refuse = |error| -> Error {
+            site.settings
+                .entry(&config::PROTO_INFO_DIR)
+                .refuse(format!("cannot write {}: {error}", path.display()))
+        };
+        written.map_err(refuse)?;
+    }
+    Ok(())
+}
+
+fn devices(lanes: &Lanes) -> Report {
+    let tables = &lanes.shm.tables;
+    let ring = format!(
+        "rings of {} packets and {} in anonymous memory",
+        tables.geometry.cells(),
+        Bytes(tables.geometry.data().into())
+    );
+    let attach = match &tables.attach {
+        Ok(()) => ["yes", "cross-memory attach, for large messages"].map(String::from),
+        Err(why) => ["no".into(), format!("{why}; large messages use rndv-pipeline")],
+    };
+    let row = |lane: &str, device: &str, usable: &str, detail: &str| {
+        [lane, device, usable, detail].map(String::from).to_vec()
+    };
+    let rows = vec![
+        row("self", "memory", "yes", "a rank's messages to itself"),
+        row("shm", "memory", "yes", &ring),
+        row("shm", "cma", &attach[0], &attach[1]),
+    ];
+    Report { columns: vec!["lane", "device", "usable", "detail"], rows }
+}
+
+fn settings(lanes: &Lanes) -> Report {
+    let rows = lanes.site.settings.entries.iter().map(|entry| {
+        let setting = entry.setting;
+        let secret = setting == &config::JOB_KEY && !entry.text.is_empty();
+        let value = if secret { "(hidden)" } else { &entry.text };
+        [
+            setting.name,
+            value,
+            entry.origin,
+            setting.default,
+            setting.alias.unwrap_or(""),
+            setting.help,
+        ]
+        .map(String::from)
+        .to_vec()
+    });
+    Report {
+        columns: vec!["name", "value", "from", "default", "alias", "help"],
+        rows: rows.collect(),
+    }
+}
+
+fn collectives(lanes: &Lanes) -> Report {
+    let size = (lanes.site.roster.len() as u32).max(2);
+    let mut rows = Vec::new();
+    for &collective in Collective::ALL {
+        let choose = |bytes: usize| {
+            coll::choose(collective, &Shape::new(0, size, bytes, 1), lanes.site.crowded).name()
+        };
+        // The choice changes only just above a power of two.
+        let mut first = 0;
+        for last in (0..40)
+            .map(|bits| 1usize << bits)
+            .filter(|&last| choose(last) != choose(last + 1))
+            .chain([usize::MAX])
+        {
+            let cells = [
+                collective.name().into(),
+                Bytes(first).to_string(),
+                Bytes(last as u64).to_string(),
+                "p2p".into(),
+                choose(first as usize).into(),
+            ];
+            rows.push(cells.to_vec());
+            first = (last as u64).saturating_add(1);
+        }
+    }
+    Report { columns: vec!["collective", "from", "to", "provider", "algorithm"], rows }
+}

@@ -1,0 +1,56 @@
+//! The protocol tables, in words.
+
+use super::Report;
+use crate::lane::Lanes;
+use sinew_core::proto::{Cost, Range, Reason, Table};
+use sinew_core::{Bytes, config};
+
+/// One table, and what it is for.
+pub(super) struct Case<'a> {
+    pub lane: &'static str,
+    pub memory: &'static str,
+    pub table: &'a Table,
+}
+
+pub(super) fn cases(lanes: &Lanes) -> Vec<Case<'_>> {
+    let tables = &lanes.shm.tables;
+    vec![
+        Case { lane: "self", memory: "any", table: &tables.own },
+        Case { lane: "shm", memory: "ordinary", table: &tables.private },
+        Case { lane: "shm", memory: "Buffer", table: &tables.mapped },
+    ]
+}
+
+pub(super) fn formula(cost: Cost) -> String {
+    format!("{} ns + n / {:.1} GB/s", cost.overhead, cost.bandwidth as f64 / 1000.0)
+}
+
+pub(super) fn reason(lanes: &Lanes, range: &Range) -> String {
+    let setting = match range.reason {
+        Reason::CopyThreshold => &config::BCOPY_THRESH,
+        Reason::ZeroCopyThreshold => &config::ZCOPY_THRESH,
+        Reason::RendezvousThreshold => &config::RNDV_THRESH,
+        _ => return "cheapest".into(),
+    };
+    lanes.site.settings.entry(setting).to_string()
+}
+
+pub(super) fn report(lanes: &Lanes) -> Report {
+    let mut rows = Vec::new();
+    for Case { lane, memory, table } in cases(lanes) {
+        for range in table.ranges() {
+            let cost = table.profile().cost(range.protocol).map(formula).unwrap_or_default();
+            let (from, to) = (Bytes(range.first).to_string(), Bytes(range.last).to_string());
+            rows.push(vec![
+                lane.into(),
+                memory.into(),
+                from,
+                to,
+                range.protocol.name().into(),
+                cost,
+                reason(lanes, range),
+            ]);
+        }
+    }
+    Report { columns: vec!["lane", "memory", "from", "to", "protocol", "cost", "why"], rows }
+}

@@ -1,0 +1,198 @@
+//! Gives each of the core's settings its value: from code, the environment or the default.
+
+use crate::{Error, Result};
+use sinew_core::Nanos;
+use sinew_core::config::{self, Level, Setting, Value};
+use sinew_core::proto::Thresholds;
+
+pub(crate) struct Entry {
+    pub setting: &'static Setting,
+    pub text: String,
+    /// `code`, `default`, or the variable that gave the value.
+    pub origin: &'static str,
+}
+
+/// Every setting's value, each known to parse.
+pub(crate) struct Settings {
+    pub entries: Vec<Entry>,
+    /// For the log, once there is one.
+    pub warnings: Vec<String>,
+}
+
+fn nearest(name: &str) -> &'static str {
+    let name = name.to_ascii_uppercase();
+    let distance = |known: &&str| {
+        strsim::damerau_levenshtein(
+            known.trim_start_matches("SINEW_"),
+            name.trim_start_matches("SINEW_"),
+        )
+    };
+    config::ALL.iter().map(|setting| setting.name).min_by_key(distance).unwrap_or_default()
+}
+
+impl Settings {
+    /// Reads the process's environment, under the values in `code`.
+    pub fn load(code: &[(String, String)]) -> Result<Settings> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let environment: Vec<_> =
+            std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+        Settings::resolve(code, &environment)
+    }
+
+    fn resolve(code: &[(String, String)], environment: &[(String, String)]) -> Result<Settings> {
+        if let Some((name, value)) = code.iter().find(|(name, _)| config::find(name).is_none()) {
+            let problem = format!("there is no such setting; the nearest is {}", nearest(name));
+            return Err(Error::Setting { name: name.clone(), value: value.clone(), problem });
+        }
+        // An empty variable counts as unset, as `VARIABLE= command` means in a shell.
+        let variable = |wanted: &'static str| {
+            let found =
+                environment.iter().find(|(name, value)| name == wanted && !value.trim().is_empty());
+            found.map(|(_, value)| (value.as_str(), wanted))
+        };
+        let entries = config::ALL.iter().map(|&setting| {
+            let coded = code.iter().rfind(|(name, _)| config::find(name) == Some(setting));
+            let (text, origin) = (coded.map(|(_, value)| (value.as_str(), "code")))
+                .or_else(|| variable(setting.name))
+                .or_else(|| variable(setting.alias?))
+                .unwrap_or((setting.default, "default"));
+            let entry = Entry { setting, text: text.trim().into(), origin };
+            match setting.kind.parse(text) {
+                Ok(_) => Ok(entry),
+                Err(invalid) => Err(entry.refuse(invalid)),
+            }
+        });
+        let unknown = environment.iter().map(|(name, _)| name).filter(|name| {
+            name.to_ascii_uppercase().starts_with("SINEW_")
+                && config::ALL.iter().all(|setting| setting.name != *name)
+        });
+        let warnings = unknown.map(|name| {
+            format!("{name} is not a setting and has no effect; did you mean {}?", nearest(name))
+        });
+        Ok(Settings { entries: entries.collect::<Result<_>>()?, warnings: warnings.collect() })
+    }
+
+    pub fn entry(&self, setting: &'static Setting) -> &Entry {
+        self.entries
+            .iter()
+            .find(|entry| entry.setting == setting)
+            .expect("every setting has an entry")
+    }
+
+    fn value(&self, setting: &'static Setting) -> Option<Value<'_>> {
+        setting.kind.parse(&self.entry(setting).text).ok()
+    }
+
+    pub fn is_on(&self, setting: &'static Setting) -> bool {
+        self.value(setting) == Some(Value::Switch(true))
+    }
+
+    /// `None` if it is empty.
+    pub fn text(&self, setting: &'static Setting) -> Option<&str> {
+        Some(self.entry(setting).text.as_str()).filter(|text| !text.is_empty())
+    }
+
+    pub fn count(&self, setting: &'static Setting) -> Option<u32> {
+        if let Some(Value::Count(count)) = self.value(setting) { count } else { None }
+    }
+
+    pub fn timeout(&self) -> Nanos {
+        if let Some(Value::Duration(time)) = self.value(&config::TIMEOUT) {
+            time
+        } else {
+            Nanos::NEVER
+        }
+    }
+
+    pub fn log_level(&self) -> Level {
+        if let Some(Value::Level(level)) = self.value(&config::LOG_LEVEL) {
+            level
+        } else {
+            Level::Warn
+        }
+    }
+
+    /// The thresholds for lanes within a node, or between nodes.
+    pub fn thresholds(&self, within_node: bool) -> Thresholds {
+        let read = |setting| match self.value(setting) {
+            Some(Value::Threshold { intra, inter }) => {
+                if within_node {
+                    intra
+                } else {
+                    inter
+                }
+            }
+            _ => None,
+        };
+        let mut thresholds = Thresholds::default();
+        thresholds.copy = read(&config::BCOPY_THRESH);
+        thresholds.zero_copy = read(&config::ZCOPY_THRESH);
+        thresholds.rendezvous = read(&config::RNDV_THRESH);
+        thresholds
+    }
+}
+
+impl Entry {
+    /// The variable's name, as the user set it.
+    pub fn name(&self) -> &'static str {
+        self.setting.alias.filter(|&alias| alias == self.origin).unwrap_or(self.setting.name)
+    }
+
+    pub fn refuse(&self, problem: impl ToString) -> Error {
+        Error::Setting {
+            name: self.name().into(),
+            value: self.text.clone(),
+            problem: problem.to_string(),
+        }
+    }
+}
+
+impl std::fmt::Display for Entry {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}={}", self.name(), self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(code: &[(&str, &str)], environment: &[(&str, &str)]) -> Result<Settings> {
+        let own = |pairs: &[(&str, &str)]| -> Vec<_> {
+            pairs.iter().map(|&(a, b)| (a.to_owned(), b.to_owned())).collect()
+        };
+        Settings::resolve(&own(code), &own(environment))
+    }
+
+    #[test]
+    fn code_beats_our_variable_which_beats_the_alias() {
+        let rendezvous =
+            |code, environment| resolve(code, environment).unwrap().thresholds(true).rendezvous;
+        let both = [("UCX_RNDV_THRESH", "1k"), ("SINEW_RNDV_THRESH", "2k")];
+        assert_eq!(rendezvous(&[], &[]), None);
+        assert_eq!(rendezvous(&[], &both[..1]), Some(1024));
+        assert_eq!(rendezvous(&[], &both), Some(2048));
+        assert_eq!(rendezvous(&[("rndv_thresh", "3k")], &both), Some(3072));
+        assert_eq!(
+            rendezvous(&[], &[("UCX_RNDV_THRESH", "1k"), ("SINEW_RNDV_THRESH", " ")]),
+            Some(1024)
+        );
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_that_was_set() {
+        let error = resolve(&[], &[("UCX_ZCOPY_THRESH", "lots")]).err().unwrap().to_string();
+        assert!(
+            error.starts_with("UCX_ZCOPY_THRESH=\"lots\" is not valid: expected a size"),
+            "{error}"
+        );
+    }
+
+    #[test]
+    fn an_unknown_name_gets_the_nearest_real_one() {
+        let warnings = resolve(&[], &[("SINEW_RNDV_TRESH", "1")]).unwrap().warnings;
+        assert!(warnings[0].ends_with("did you mean SINEW_RNDV_THRESH?"), "{warnings:?}");
+        let error = resolve(&[("LOGLEVEL", "info")], &[]).err().unwrap().to_string();
+        assert!(error.contains("the nearest is SINEW_LOG_LEVEL"), "{error}");
+    }
+}

@@ -1,0 +1,34 @@
+//! Facts about where this process runs.
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The lowest processor that this thread may run on, and how many it may.
+pub(crate) fn processors() -> (u16, u16) {
+    let Ok(set) = sched_getaffinity(None) else { return (0, u16::MAX) };
+    let first = (0..CpuSet::MAX_CPU).find(|&cpu| set.is_set(cpu)).unwrap_or(0);
+    (first as u16, set.count() as u16)
+}
+
+/// FNV-1a, which unlike the standard library's hasher is the same in every build.
+pub(crate) fn digest(parts: &[&[u8]]) -> u64 {
+    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0xff]));
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+/// Names the running kernel. A host's name does not: containers change it and clones share it.
+pub(crate) fn machine() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    digest(&[&boot.unwrap_or_else(|_| host_name().into_bytes())])
+}
+
+/// Names the network namespace, which is how far an abstract socket reaches.
+pub(crate) fn node() -> u64 {
+    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |file| file.st_ino);
+    digest(&[&machine().to_le_bytes(), &namespace.to_le_bytes()])
+}

@@ -1,0 +1,57 @@
+//! Anonymous shared memory. It has no name in any file system, so nothing outlives its users.
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// A file of `size` zero bytes that can grow and never shrink.
+pub(crate) fn create(name: &str, size: u64) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::ftruncate(&file, size)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// The size of a file.
+pub(crate) fn size(file: impl AsFd) -> io::Result<u64> {
+    Ok(fs::fstat(file)?.st_size as u64)
+}
+
+/// Part of such a file, mapped for reading and writing.
+pub(crate) struct Mapping {
+    base: *mut u8,
+    length: usize,
+}
+
+impl Mapping {
+    /// Refuses a file that is too short or could be made so, as touching it would raise `SIGBUS`.
+    pub fn new(file: impl AsFd, offset: u64, length: usize) -> io::Result<Mapping> {
+        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || size(&file)?.saturating_sub(offset) < length as u64 {
+            return Err(io::Error::other("the shared memory is too short, or may shrink"));
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks an address that nothing else uses.
+        let base = unsafe {
+            mm::mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, file, offset)?
+        };
+        Ok(Mapping { base: base.cast(), length })
+    }
+
+    /// The first byte, which is aligned to a page.
+    pub fn base(&self) -> *mut u8 {
+        self.base
+    }
+
+    pub fn len(&self) -> usize {
+        self.length
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: it is our own mapping, and whoever kept its address is dropped with it.
+        let _ = unsafe { mm::munmap(self.base.cast(), self.length) };
+    }
+}

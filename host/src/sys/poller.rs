@@ -1,0 +1,59 @@
+//! One place to wait for every socket of a worker.
+
+use rustix::event::{Timespec, epoll};
+use sinew_core::Nanos;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// Says which socket an event is for: its kind, and a number whose meaning depends on that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Token(pub Source, pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names, reason = "each is named for its lane")]
+pub(crate) enum Source {
+    ShmListener,
+    ShmStranger,
+    ShmPeer,
+}
+
+const SOURCES: [Source; 3] = [Source::ShmListener, Source::ShmStranger, Source::ShmPeer];
+
+impl Token {
+    fn data(self) -> epoll::EventData {
+        epoll::EventData::new_u64((self.0 as u64) << 32 | u64::from(self.1))
+    }
+}
+
+pub(crate) struct Poller(OwnedFd);
+
+impl Poller {
+    pub fn new() -> io::Result<Poller> {
+        Ok(Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    /// Reports `socket` whenever it is readable or closed.
+    pub fn watch(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
+        Ok(epoll::add(&self.0, socket, token.data(), epoll::EventFlags::IN)?)
+    }
+
+    /// Closing a socket is not enough if a forked child still holds it.
+    pub fn forget(&self, socket: impl AsFd) {
+        let _ = epoll::delete(&self.0, socket);
+    }
+
+    /// Waits up to `timeout`, or until a signal comes, and hands over each event.
+    pub fn wait(&self, timeout: Nanos, mut each: impl FnMut(Token)) -> bool {
+        let mut room = [MaybeUninit::uninit(); 64];
+        // Whole milliseconds, which every kernel takes.
+        let millis = timeout.0.div_ceil(1_000_000).min(1_000_000) as i64;
+        let timeout = Timespec { tv_sec: millis / 1000, tv_nsec: millis % 1000 * 1_000_000 };
+        let Ok((events, _)) = epoll::wait(&self.0, &mut room, Some(&timeout)) else { return false };
+        for event in events.iter() {
+            let data = { event.data }.u64();
+            each(Token(SOURCES[(data >> 32) as usize], data as u32));
+        }
+        !events.is_empty()
+    }
+}

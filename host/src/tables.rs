@@ -1,0 +1,47 @@
+//! The tables that the host lends the core. They grow until memory runs out, and never abort.
+
+use sinew_core::table::{Full, Storage, Table};
+use std::ops::{Deref, DerefMut};
+
+pub(crate) struct Growing;
+
+impl Storage for Growing {
+    type Peers<T> = Fallible<T>;
+    type Requests<T> = Fallible<T>;
+    type Chunks<T> = Fallible<T>;
+}
+
+pub(crate) struct Fallible<T>(Vec<T>);
+
+impl<T> Default for Fallible<T> {
+    fn default() -> Self {
+        Fallible(Vec::new())
+    }
+}
+
+impl<T> Deref for Fallible<T> {
+    type Target = [T];
+    #[inline]
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Fallible<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        &mut self.0
+    }
+}
+
+impl<T> Table<T> for Fallible<T> {
+    const LIMIT: usize = u32::MAX as usize;
+
+    fn append(&mut self, entry: T) -> Result<(), Full> {
+        if self.0.len() >= Self::LIMIT || self.0.try_reserve(1).is_err() {
+            return Err(Full);
+        }
+        self.0.push(entry);
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! Blocking sends and receives.
+
+use super::{Source, Status, Tag, Team};
+use crate::data::{self, Plain};
+use crate::worker::Worker;
+use crate::{Error, Result};
+use sinew_core::engine::{Fabric, Mode};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use std::io::{IoSlice, IoSliceMut};
+
+impl Team {
+    /// Sends `data` to rank `to`, and returns once `data` may be changed. A large message, or one
+    /// to a rank that has fallen far behind, waits for its receive. A send to oneself never does.
+    ///
+    /// ```
+    /// let world = sinew::Job::join()?.world();
+    /// world.send(0, 7, &[1.5f64, 2.5])?;
+    ///
+    /// let mut room = [0.0f64; 8];
+    /// let status = world.recv(sinew::Source::Any, sinew::Tag::ANY, &mut room)?;
+    /// assert_eq!((status.source, status.tag, status.count::<f64>()), (0, 7, 2));
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    #[inline]
+    pub fn send<T: Plain>(&self, to: usize, tag: u64, data: &[T]) -> Result<()> {
+        // SAFETY: `data` is borrowed until the send has ended.
+        self.send_now(to, tag, unsafe { data::source(data) }, self.blocking_mode(to))
+    }
+
+    /// As [`Team::send`], but returns only once a receive has matched the message.
+    pub fn send_sync<T: Plain>(&self, to: usize, tag: u64, data: &[T]) -> Result<()> {
+        // SAFETY: `data` is borrowed until the send has ended.
+        self.send_now(to, tag, unsafe { data::source(data) }, Mode::Synchronous)
+    }
+
+    /// Sends `parts`, end to end, as one message.
+    pub fn send_vectored(&self, to: usize, tag: u64, parts: &[IoSlice<'_>]) -> Result<()> {
+        // SAFETY: `parts` is borrowed until the send has ended.
+        self.send_now(to, tag, unsafe { data::gather(parts)? }, self.blocking_mode(to))
+    }
+
+    /// Receives the oldest message that matches into the start of `room`.
+    ///
+    /// A message that is too long gives [`Error::Truncated`]. A receive from [`Source::Any`] fails
+    /// once for each death in the team, and when every other rank has left.
+    #[inline]
+    pub fn recv<T: Plain>(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+        room: &mut [T],
+    ) -> Result<Status> {
+        // SAFETY: `room` is borrowed until the receive has ended.
+        self.receive_now(self.pattern(from, tag)?, unsafe { data::sink(room) })
+    }
+
+    /// Receives one message into `parts`, filling each in turn.
+    pub fn recv_vectored(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+        parts: &mut [IoSliceMut<'_>],
+    ) -> Result<Status> {
+        // SAFETY: `parts` is borrowed until the receive has ended.
+        self.receive_now(self.pattern(from, tag)?, unsafe { data::scatter(parts)? })
+    }
+
+    /// The lane and the protocol that `data` would take to rank `to`, such as `shm eager-short`.
+    pub fn route<T: Plain>(&self, to: usize, data: &[T]) -> Result<String> {
+        let (peer, mut worker) = (self.peer(to)?, self.worker());
+        let lanes = worker.engine.fabric_mut();
+        // SAFETY: the cursor is dropped before the borrow ends.
+        let protocol =
+            lanes.table(peer, &unsafe { data::source(data) }).protocol(size_of_val(data));
+        Ok(format!("{} {}", lanes.name(peer), protocol.name()))
+    }
+
+    #[inline]
+    fn blocking_mode(&self, to: usize) -> Mode {
+        if to == self.rank() { Mode::Buffered } else { Mode::Standard }
+    }
+
+    #[inline(always)]
+    pub(super) fn post_send(
+        &self,
+        worker: &mut Worker,
+        to: usize,
+        tag: u64,
+        data: SendBuffer,
+        mode: Mode,
+    ) -> Result<Option<Handle>> {
+        worker
+            .engine
+            .send(self.peer(to)?, self.0.context, tag, data, mode)
+            .map_err(|_| Error::out_of_memory())
+    }
+
+    #[inline]
+    fn send_now(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<()> {
+        let mut worker = self.worker();
+        match self.post_send(&mut worker, to, tag, data, mode)? {
+            None => Ok(()),
+            Some(handle) => self.finish_apart(&mut worker, handle).map(drop),
+        }
+    }
+
+    fn receive_now(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Status> {
+        let mut worker = self.worker();
+        let handle = worker.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())?;
+        self.finish(&mut worker, handle)
+    }
+
+    /// [`Team::finish`], for callers that should not each carry a copy of the polling loop.
+    #[inline(never)]
+    pub(super) fn finish_apart(&self, worker: &mut Worker, handle: Handle) -> Result<Status> {
+        self.finish(worker, handle)
+    }
+}

@@ -1,0 +1,103 @@
+//! A group of ranks, and everything that they can do together.
+
+mod collectives;
+mod filter;
+mod messages;
+mod outcome;
+mod owned;
+mod probe;
+mod scope;
+
+pub use filter::{Source, Tag};
+pub use outcome::Status;
+pub use owned::{Owned, OwnedRequest};
+pub use probe::Message;
+pub use scope::{Request, Scope};
+
+use crate::worker::Worker;
+use crate::{Error, Result};
+use sinew_core::{Context, Peer};
+use std::cell::{Cell, RefCell, RefMut};
+use std::rc::Rc;
+
+/// A group of ranks, numbered from 0, with its own space of tags. Clones are the same team.
+///
+/// Messages from one rank to another match in the order that they were sent, as in MPI. Every rank
+/// of a team must make the same collective calls in the same order.
+#[derive(Clone)]
+pub struct Team(Rc<Shared>);
+
+struct Shared {
+    worker: Rc<RefCell<Worker>>,
+    rank: u32,
+    size: u32,
+    /// Of the user's messages. The one after it is that of collectives.
+    context: Context,
+    /// How many collectives have been started.
+    sequence: Cell<u32>,
+    /// How many of the worker's losses this team's any-source receives have been told of.
+    losses_told: Cell<usize>,
+    /// Whether every member is watched for its death.
+    watching: Cell<bool>,
+    /// Whether any member shares its processors with more ranks than there are of them.
+    crowded: bool,
+}
+
+impl Team {
+    pub(crate) fn world(worker: Worker, crowded: bool) -> Team {
+        let (rank, size) = (worker.site().me.0, worker.site().roster.len() as u32);
+        let worker = Rc::new(RefCell::new(worker));
+        Team(Rc::new(Shared {
+            worker,
+            rank,
+            size,
+            context: Context(0),
+            sequence: Cell::new(0),
+            losses_told: Cell::new(0),
+            watching: Cell::new(false),
+            crowded,
+        }))
+    }
+
+    /// This process's rank in the team.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.0.rank as usize
+    }
+
+    /// How many ranks the team has.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.size as usize
+    }
+
+    #[inline]
+    pub(crate) fn worker(&self) -> RefMut<'_, Worker> {
+        self.0.worker.borrow_mut()
+    }
+
+    #[inline]
+    fn peer(&self, rank: usize) -> Result<Peer> {
+        if rank < self.size() {
+            Ok(Peer(rank as u32))
+        } else {
+            Err(Error::Rank { rank, size: self.size() })
+        }
+    }
+
+    #[inline]
+    fn rank_of(&self, peer: Peer) -> Option<usize> {
+        (peer.0 < self.0.size).then_some(peer.index())
+    }
+
+    /// The members other than this rank.
+    fn others(&self) -> impl Iterator<Item = Peer> {
+        (0..self.size()).filter(|&rank| rank != self.rank()).filter_map(|rank| self.peer(rank).ok())
+    }
+}
+
+impl std::fmt::Debug for Team {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

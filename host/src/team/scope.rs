@@ -1,0 +1,221 @@
+//! Non-blocking operations on borrowed buffers.
+
+use super::{Source, Status, Tag, Team};
+use crate::data::{self, Plain};
+use crate::{Error, Result};
+use sinew_core::engine::Mode;
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use std::cell::RefCell;
+use std::io::{IoSlice, IoSliceMut};
+use std::marker::PhantomData;
+
+/// Starts operations that [`Team::scope`] waits for. Their buffers stay borrowed until it has.
+pub struct Scope<'env> {
+    team: &'env Team,
+    /// Every operation whose completion may not have been taken.
+    started: RefCell<Vec<Handle>>,
+    /// Invariant, so that `'env` cannot be shortened to admit a buffer from inside the scope.
+    env: PhantomData<&'env mut &'env ()>,
+}
+
+/// An operation of a [`Scope`]. Dropping it is fine: the scope waits for it and reports its error.
+#[derive(Debug)]
+pub struct Request<'scope> {
+    team: &'scope Team,
+    state: Result<Handle, Status>,
+}
+
+impl Team {
+    /// Runs `body`, which may start operations on borrowed buffers, and waits for them all.
+    ///
+    /// It returns the first error of `body` or of an operation that was not waited for. After an
+    /// error or a panic, the operations that have not been matched are cancelled.
+    ///
+    /// ```
+    /// let world = sinew::Job::join()?.world();
+    /// let (next, previous) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
+    /// let (ours, mut theirs) = ([world.rank()], [usize::MAX]);
+    /// world.scope(|scope| {
+    ///     scope.recv(previous, 0, &mut theirs)?;
+    ///     scope.send(next, 0, &ours)?;
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(theirs, [previous]);
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    ///
+    /// A buffer must outlive the scope:
+    ///
+    /// ```compile_fail,E0597
+    /// # let world = sinew::Job::join()?.world();
+    /// world.scope(|scope| {
+    ///     let mut room = [0u8; 8];
+    ///     std::mem::forget(scope.recv(0, 0, &mut room)?);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    #[inline]
+    pub fn scope<'env, T>(&'env self, body: impl FnOnce(&Scope<'env>) -> Result<T>) -> Result<T> {
+        let started = RefCell::new(self.worker().spare_lists.pop().unwrap_or_default());
+        let mut scope = Scope { team: self, started, env: PhantomData };
+        let value = body(&scope)?;
+        scope.wait_for_all()?;
+        Ok(value)
+    }
+}
+
+impl<'env> Scope<'env> {
+    /// Starts a [`Team::send`].
+    #[inline]
+    pub fn send<T: Plain>(&self, to: usize, tag: u64, data: &'env [T]) -> Result<Request<'_>> {
+        // SAFETY: `data` is borrowed until the scope has waited.
+        self.start_send(to, tag, unsafe { data::source(data) }, Mode::Standard)
+    }
+
+    /// Starts a [`Team::send_sync`].
+    pub fn send_sync<T: Plain>(&self, to: usize, tag: u64, data: &'env [T]) -> Result<Request<'_>> {
+        // SAFETY: `data` is borrowed until the scope has waited.
+        self.start_send(to, tag, unsafe { data::source(data) }, Mode::Synchronous)
+    }
+
+    /// Starts a [`Team::send_vectored`].
+    pub fn send_vectored(
+        &self,
+        to: usize,
+        tag: u64,
+        parts: &'env [IoSlice<'_>],
+    ) -> Result<Request<'_>> {
+        // SAFETY: `parts` is borrowed until the scope has waited.
+        self.start_send(to, tag, unsafe { data::gather(parts)? }, Mode::Standard)
+    }
+
+    /// Starts a [`Team::recv`].
+    #[inline]
+    pub fn recv<T: Plain>(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+        room: &'env mut [T],
+    ) -> Result<Request<'_>> {
+        // SAFETY: `room` is borrowed until the scope has waited.
+        self.start_receive(self.team.pattern(from, tag)?, unsafe { data::sink(room) })
+    }
+
+    /// Starts a [`Team::recv_vectored`].
+    pub fn recv_vectored(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+        parts: &'env mut [IoSliceMut<'_>],
+    ) -> Result<Request<'_>> {
+        // SAFETY: `parts` is borrowed until the scope has waited.
+        self.start_receive(self.team.pattern(from, tag)?, unsafe { data::scatter(parts)? })
+    }
+
+    /// Starts a receive into memory that no reference describes. Several may share the memory, and
+    /// it then holds a mixture of their messages.
+    ///
+    /// # Safety
+    /// Until the receive has ended, `room` must be valid for writes and used by nothing but such
+    /// receives.
+    #[inline]
+    pub unsafe fn recv_raw(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+        room: *mut [u8],
+    ) -> Result<Request<'_>> {
+        // SAFETY: the caller's contract.
+        self.start_receive(self.team.pattern(from, tag)?, unsafe {
+            ReceiveBuffer::new(room.cast(), room.len())
+        })
+    }
+
+    #[inline]
+    fn start_send(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<Request<'_>> {
+        let started = self.team.post_send(&mut self.team.worker(), to, tag, data, mode)?;
+        Ok(match started {
+            Some(handle) => self.track(handle),
+            None => Request {
+                team: self.team,
+                state: Err(Status { source: to, tag, bytes: data.len() }),
+            },
+        })
+    }
+
+    #[inline]
+    fn start_receive(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Request<'_>> {
+        let started = self.team.worker().engine.receive(pattern, room);
+        Ok(self.track(started.map_err(|_| Error::out_of_memory())?))
+    }
+
+    #[inline]
+    fn track(&self, handle: Handle) -> Request<'_> {
+        let mut started = self.started.borrow_mut();
+        if started.len() == started.capacity() {
+            self.make_room(&mut started);
+        }
+        started.push(handle);
+        Request { team: self.team, state: Ok(handle) }
+    }
+
+    /// Forgets what has been waited for, so that a scope may live as long as its program.
+    #[cold]
+    fn make_room(&self, started: &mut Vec<Handle>) {
+        let worker = self.team.worker();
+        started.retain(|&handle| worker.engine.holds(handle));
+        started.reserve(started.len().max(8));
+    }
+
+    /// Stops at the first error, and leaves the rest to `drop`.
+    fn wait_for_all(&mut self) -> Result<()> {
+        let mut worker = self.team.worker();
+        for &handle in self.started.get_mut().iter() {
+            if worker.engine.holds(handle) {
+                match self.team.finish(&mut worker, handle) {
+                    Ok(_) | Err(Error::Cancelled) => {}
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+        self.started.get_mut().clear();
+        Ok(())
+    }
+}
+
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        let mut worker = self.team.worker();
+        let mut started = self.started.take();
+        started.iter().for_each(|&handle| worker.engine.cancel(handle));
+        for handle in started.drain(..) {
+            if worker.engine.holds(handle) {
+                let _ = self.team.finish_apart(&mut worker, handle);
+            }
+        }
+        worker.spare_lists.push(started);
+    }
+}
+
+impl Request<'_> {
+    /// Waits for the operation to end.
+    pub fn wait(self) -> Result<Status> {
+        self.state.map_or_else(Ok, |handle| self.team.finish_apart(&mut self.team.worker(), handle))
+    }
+
+    /// Makes progress without waiting, and says whether the operation has ended.
+    pub fn test(&self) -> bool {
+        self.state.map_or(true, |handle| self.team.test(handle))
+    }
+
+    /// Asks for the operation to end with [`Error::Cancelled`]. One that has been matched, or whose
+    /// data has left, takes its course.
+    pub fn cancel(&self) {
+        if let Ok(handle) = self.state {
+            self.team.worker().engine.cancel(handle);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! One rank's engine, and how it waits.
+
+use crate::Error;
+use crate::lane::{Lanes, Site};
+use crate::sys;
+use crate::tables::Growing;
+use sinew_core::engine::{Engine, Fault, WINDOW};
+use sinew_core::table::Handle;
+use sinew_core::{Nanos, Peer};
+use std::any::Any;
+
+/// How many empty polls pass between looks at the clock.
+const POLLS: u32 = 128;
+/// For this long a wait makes no system call.
+const SPIN: Nanos = Nanos::micros(50);
+/// For this long it offers its processor to others, but stays runnable.
+const YIELD: Nanos = Nanos::millis(1);
+/// The longest sleep. A waiter then reconsiders whether its wait can ever end.
+const NAP: Nanos = Nanos::millis(100);
+
+pub(crate) struct Worker {
+    pub engine: Engine<Lanes, Growing>,
+    /// The buffers of requests that were dropped before they ended.
+    orphans: Vec<(Handle, Box<dyn Any>)>,
+    /// Emptied lists for scopes to use again, so that a scope allocates nothing.
+    pub spare_lists: Vec<Vec<Handle>>,
+    /// Working room for blocking collectives.
+    pub scratch: Vec<u8>,
+    polls: u32,
+}
+
+impl Worker {
+    pub fn new(lanes: Lanes) -> Worker {
+        let site = &lanes.site;
+        // All senders together may have about 32 MiB waiting at one receiver.
+        let window = ((32 << 20) / site.roster.len() as u32).clamp(32 << 10, WINDOW);
+        let polls = if site.crowded { 1 } else { POLLS };
+        let engine = Engine::new(site.me, lanes, window);
+        Worker { engine, orphans: Vec::new(), spare_lists: Vec::new(), scratch: Vec::new(), polls }
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.engine.fabric().site
+    }
+
+    /// Makes what progress it can without waiting.
+    pub fn poll(&mut self) {
+        if !self.engine.progress() {
+            self.engine.fabric_mut().glance();
+            self.engine.progress();
+        }
+    }
+
+    /// Makes progress until `ready` has an answer. Before each sleep `stalled` is told how long
+    /// nothing has happened, and may end the wait by acting on the engine or with an answer.
+    #[inline(always)]
+    pub fn wait<T>(
+        &mut self,
+        mut ready: impl FnMut(&mut Engine<Lanes, Growing>) -> Option<T>,
+        mut stalled: impl FnMut(&mut Worker, Nanos) -> Option<T>,
+    ) -> T {
+        loop {
+            if let Some(answer) = ready(&mut self.engine) {
+                return answer;
+            }
+            let (mut polls, mut since) = (self.polls, None);
+            while !self.engine.progress() {
+                polls -= 1;
+                if polls > 0 {
+                    continue;
+                }
+                polls = self.polls;
+                if let Some(idle) = self.pause(&mut since) {
+                    if let Some(answer) = stalled(self, idle).or_else(|| ready(&mut self.engine)) {
+                        return answer;
+                    }
+                    if self.sleep() {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Lets a little time pass. Returns how long the wait has been idle, once that calls for sleep.
+    #[cold]
+    fn pause(&mut self, since: &mut Option<Nanos>) -> Option<Nanos> {
+        let now = sys::now();
+        let idle = now - *since.get_or_insert(now);
+        if idle >= YIELD {
+            return Some(idle);
+        }
+        if (idle >= SPIN || self.site().crowded) && !self.engine.fabric_mut().look(Nanos(0)) {
+            std::thread::yield_now();
+        }
+        None
+    }
+
+    /// Sleeps until a peer has news, unless there turns out to be work. Returns whether there was.
+    #[cold]
+    fn sleep(&mut self) -> bool {
+        self.reap();
+        let longest = self.engine.fabric_mut().arm();
+        let stirred = self.engine.progress();
+        if !stirred {
+            self.engine.fabric_mut().look(longest.min(NAP));
+        }
+        self.engine.fabric_mut().disarm();
+        stirred
+    }
+
+    /// Keeps `buffer` until the operation that uses it has ended.
+    pub fn adopt(&mut self, handle: Handle, buffer: Box<dyn Any>) {
+        self.engine.detach(handle);
+        if self.orphans.len() == self.orphans.capacity() {
+            self.reap();
+            self.orphans.reserve(self.orphans.len());
+        }
+        self.orphans.push((handle, buffer));
+    }
+
+    fn reap(&mut self) {
+        self.orphans.retain(|orphan| self.engine.is_pending(orphan.0));
+    }
+
+    /// The error for an operation that `peer`'s loss has ended.
+    #[cold]
+    pub fn lost(&self, peer: Peer, fault: Fault) -> Error {
+        let lanes = self.engine.fabric();
+        let detail = match lanes.losses.iter().find(|loss| loss.peer == peer) {
+            Some(loss) => loss.detail.clone(),
+            None if fault == Fault::Left => "it closed its Job without taking part".into(),
+            None => "see its own output for why".into(),
+        };
+        // The name of a culprit comes from a peer, so it may be nobody's.
+        let known = peer.index() < lanes.site.roster.len();
+        let (host, lane) = if known {
+            (lanes.site.roster.get(peer).host, lanes.name(peer))
+        } else {
+            ("unknown", "none")
+        };
+        Error::PeerLost { rank: peer.index(), host: host.into(), lane, fault, detail }
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // To the peers this is a death. One of them may still be copying, so the buffers stay.
+            return std::mem::forget(std::mem::take(&mut self.orphans));
+        }
+        self.engine.close();
+        while let Some(handle) = self.engine.any_pending() {
+            self.wait(|engine| (!engine.is_pending(handle)).then_some(()), |_, _| None);
+        }
+        self.engine.fabric_mut().say_farewell();
+    }
+}
