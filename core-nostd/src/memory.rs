@@ -128,9 +128,26 @@ impl<const WRITABLE: bool> Cursor<WRITABLE> {
 }
 
 impl SendBuffer {
+    /// The remaining bytes, if they are in one piece.
+    #[inline]
+    pub fn as_slice(&self) -> Option<&[u8]> {
+        match self.left {
+            0 => Some(&[]),
+            // SAFETY: by the cursor's contract they are readable and unchanging while it is in use.
+            _ => self
+                .contiguous()
+                .map(|base| unsafe { core::slice::from_raw_parts(base, self.left) }),
+        }
+    }
+
     /// Copies as many bytes as both have into `room`, and consumes them on both sides.
     #[inline]
     pub fn copy_to(&mut self, room: &mut ReceiveBuffer) {
+        if self.run == self.left && self.left <= room.run {
+            // SAFETY: the bytes are readable by the cursor's contract.
+            room.fill(unsafe { Foreign::new(self.at, self.left) });
+            *self = Self::EMPTY;
+        }
         while !self.is_empty() && !room.is_empty() {
             let piece = self.piece(room.len());
             // SAFETY: the piece is readable by the cursor's contract.
@@ -145,28 +162,6 @@ impl SendBuffer {
         // SAFETY: `room` is borrowed exclusively for as long as the cursor lives.
         self.copy_to(&mut unsafe { ReceiveBuffer::new(room.as_mut_ptr(), length) });
         length
-    }
-
-    /// The next eight bytes as a word, padded with zeros. It is built in a register: reading back
-    /// a word that was stored in parts would wait for every earlier store to reach the cache.
-    #[inline(always)]
-    pub(crate) fn word(&mut self) -> u64 {
-        if self.run >= 8 {
-            // SAFETY: the piece has eight readable bytes.
-            return unsafe { self.piece(8).base.cast::<u64>().read_unaligned() };
-        }
-        let (mut word, mut filled) = (0u64, 0);
-        if self.run >= 4 {
-            // SAFETY: the piece has four readable bytes.
-            let half = unsafe { self.piece(4).base.cast::<u32>().read_unaligned() };
-            (word, filled) = (u32::from_le(half).into(), 4);
-        }
-        while filled < 8 && !self.is_empty() {
-            // SAFETY: the cursor is not empty, so the piece has its one byte.
-            word |= u64::from(unsafe { self.piece(1).base.read() }) << (8 * filled);
-            filled += 1;
-        }
-        word.to_le()
     }
 }
 
@@ -294,4 +289,22 @@ impl<'a> From<&'a [u8]> for Foreign<'a> {
     fn from(bytes: &'a [u8]) -> Self {
         Foreign { base: bytes.as_ptr(), length: bytes.len(), borrow: PhantomData }
     }
+}
+
+/// Asks for a cache line to be fetched, for writing if `WRITE`. Any address is harmless.
+#[inline(always)]
+pub(crate) fn prefetch<const WRITE: bool>(address: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch never faults and changes nothing that the program can see.
+    unsafe {
+        match WRITE {
+            true => {
+                core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                core::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+    let _ = address;
 }

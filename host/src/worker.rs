@@ -6,8 +6,10 @@ use crate::sys;
 use crate::tables::Growing;
 use sinew_core::engine::{Engine, Fault, WINDOW};
 use sinew_core::table::Handle;
+use sinew_core::wire::Farewell;
 use sinew_core::{Nanos, Peer};
 use std::any::Any;
+use std::cell::Cell;
 
 /// How many empty polls pass between looks at the clock.
 const POLLS: u32 = 128;
@@ -26,6 +28,8 @@ pub(crate) struct Worker {
     pub spare_lists: Vec<Vec<Handle>>,
     /// Working room for blocking collectives.
     pub scratch: Vec<u8>,
+    /// The first peer whose loss has failed an operation.
+    culprit: Cell<Option<Peer>>,
     polls: u32,
 }
 
@@ -36,7 +40,14 @@ impl Worker {
         let window = ((32 << 20) / site.roster.len() as u32).clamp(32 << 10, WINDOW);
         let polls = if site.crowded { 1 } else { POLLS };
         let engine = Engine::new(site.me, lanes, window);
-        Worker { engine, orphans: Vec::new(), spare_lists: Vec::new(), scratch: Vec::new(), polls }
+        Worker {
+            engine,
+            orphans: Vec::new(),
+            spare_lists: Vec::new(),
+            scratch: Vec::new(),
+            culprit: Cell::new(None),
+            polls,
+        }
     }
 
     pub fn site(&self) -> &Site {
@@ -127,7 +138,11 @@ impl Worker {
     #[cold]
     pub fn lost(&self, peer: Peer, fault: Fault) -> Error {
         let lanes = self.engine.fabric();
-        let detail = match lanes.losses.iter().find(|loss| loss.peer == peer) {
+        let loss = lanes.losses.iter().find(|loss| loss.peer == peer);
+        let culprit =
+            if fault == Fault::Left { loss.and_then(|loss| loss.cause) } else { Some(peer) };
+        self.culprit.set(self.culprit.get().or(culprit));
+        let detail = match loss {
             Some(loss) => loss.detail.clone(),
             None if fault == Fault::Left => "it closed its Job without taking part".into(),
             None => "see its own output for why".into(),
@@ -153,6 +168,6 @@ impl Drop for Worker {
         while let Some(handle) = self.engine.any_pending() {
             self.wait(|engine| (!engine.is_pending(handle)).then_some(()), |_, _| None);
         }
-        self.engine.fabric_mut().say_farewell();
+        self.engine.fabric_mut().say_farewell(Farewell { after_losing: self.culprit.get() });
     }
 }

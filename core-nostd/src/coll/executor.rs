@@ -89,9 +89,12 @@ pub struct Call<'a> {
 pub struct Run {
     step: usize,
     exhausted: bool,
-    /// The step's transfers, each with the length that it should have.
-    pending: heapless::Vec<(Handle, u64), MAX_TRANSFERS>,
+    /// The step's transfers, each receive with the length that it should have.
+    pending: heapless::Vec<(Handle, Option<u64>), MAX_TRANSFERS>,
     failure: Option<Failure>,
+    /// A peer that we could not send to. Our own data is still good, and if that peer gave up
+    /// because of another, a message that names the other may yet come.
+    unsent: Option<Failure>,
 }
 
 impl Run {
@@ -109,7 +112,7 @@ impl Run {
                 return None;
             }
             if self.exhausted {
-                return Some(self.failure.map_or(Ok(()), Err));
+                return Some(self.failure.or(self.unsent).map_or(Ok(()), Err));
             }
             let number = self.step;
             self.step += 1;
@@ -131,8 +134,14 @@ impl Run {
             let Some(completion) = engine.take(handle) else { continue };
             self.pending.swap_remove(place);
             let failure = match completion.end {
+                End::Lost(fault) if length.is_none() => {
+                    self.unsent.get_or_insert(Failure::Lost(completion.peer, fault));
+                    None
+                }
                 End::Lost(fault) => Some(Failure::Lost(completion.peer, fault)),
-                End::Done if completion.length == length => Failure::from_tag(completion.tag),
+                End::Done if length.is_none_or(|length| length == completion.length) => {
+                    Failure::from_tag(completion.tag)
+                }
                 _ => Failure::from_tag(completion.tag).or(Some(Failure::Mismatch(completion.peer))),
             };
             self.failure = self.failure.or(failure);
@@ -179,9 +188,9 @@ impl<F: Fabric, S: Storage> Step<'_, F, S> {
     }
 
     #[inline]
-    fn track(&mut self, transfer: Handle, span: Span) {
+    fn track(&mut self, transfer: Handle, length: Option<u64>) {
         // `has_room` was asked before the transfer was started.
-        let _ = self.run.pending.push((transfer, span.length as u64));
+        let _ = self.run.pending.push((transfer, length));
     }
 
     /// Whether another transfer can be tracked.
@@ -199,18 +208,21 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
         let (to, context) = (self.peer(to), self.call.context);
         let tag = u64::from(self.call.sequence) & SEQUENCE;
         if let Some(base) = self.locate(data, false).filter(|_| self.has_room()) {
+            // SAFETY: it lies in one of the call's buffers, and no receive of this step writes to it.
+            if self.engine.try_send(to, context, tag, unsafe {
+                core::slice::from_raw_parts(base, data.length)
+            }) {
+                return;
+            }
             // SAFETY: it lies in one of the call's buffers, and the run does not end before the send.
             let buffer = unsafe { SendBuffer::new(base, data.length) };
             match self.engine.send(to, context, tag, buffer, Mode::Standard) {
-                Ok(None) => return,
-                Ok(Some(handle)) => return self.track(handle, data),
+                Ok(handle) => return self.track(handle, None),
                 Err(_) => self.no_room(),
             }
         }
         let tag = tag | self.run.failure.map_or(0, Failure::to_tag);
-        if let Ok(Some(handle)) =
-            self.engine.send(to, context, tag, SendBuffer::EMPTY, Mode::Buffered)
-        {
+        if let Ok(handle) = self.engine.send(to, context, tag, SendBuffer::EMPTY, Mode::Buffered) {
             self.engine.detach(handle);
         }
     }
@@ -227,7 +239,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
             // receive has ended or given up its buffer.
             let buffer = unsafe { ReceiveBuffer::new(base, room.length) };
             match self.engine.receive(pattern, buffer) {
-                Ok(handle) => return self.track(handle, room),
+                Ok(handle) => return self.track(handle, Some(room.length as u64)),
                 Err(_) => self.no_room(),
             }
         }

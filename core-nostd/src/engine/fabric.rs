@@ -54,6 +54,20 @@ pub enum Intake {
     Broken,
 }
 
+/// One side's share of a message that is copied straight between buffers.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Part<Buffer> {
+    /// Our memory, from where the part starts to where it ends.
+    pub buffer: Buffer,
+    /// The peer's memory, from where the message starts.
+    pub region: Region,
+    /// How far into the message the part starts.
+    pub offset: u64,
+    /// For a write, the offer that allows it.
+    pub ticket: u32,
+}
+
 /// The engine, as a [`Fabric`] sees it while polling.
 pub trait Inbox {
     /// Takes the next packet of `from`. Its header is in `front`, and its payload is either the
@@ -79,6 +93,20 @@ pub trait Fabric {
     /// The protocols by which `data` would go to `to`.
     fn table(&mut self, to: Peer, data: &SendBuffer) -> &Table;
 
+    /// A quicker [`Fabric::send`] of a payload in one piece. It may refuse for any reason: `send` is tried next.
+    #[inline]
+    #[must_use]
+    fn send_bytes<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: &[u8],
+        carry: Carry,
+    ) -> bool {
+        // SAFETY: `send` does not use the payload once it has returned.
+        self.send(to, header, unsafe { SendBuffer::new(payload.as_ptr(), payload.len()) }, carry)
+    }
+
     /// A receive now waits for `from`, so its loss must be noticed.
     #[inline]
     fn expect(&mut self, from: Peer) {
@@ -91,11 +119,11 @@ pub trait Fabric {
         None
     }
 
-    /// Fills `room` from `offset` bytes into a region of `peer`. After `false`, which may come
-    /// part-way, the engine has the whole message sent in packets.
+    /// Fills each part from the memory of `peer`. After `false`, which may come part-way, the
+    /// engine has those messages sent in packets.
     #[must_use]
-    fn read(&mut self, peer: Peer, region: &Region, offset: u64, room: ReceiveBuffer) -> bool {
-        let _ = (peer, region, offset, room);
+    fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
+        let _ = (peer, parts);
         false
     }
 
@@ -114,16 +142,9 @@ pub trait Fabric {
         ClaimState::Void
     }
 
-    /// Takes the offer of `receiver` if it is still open, copies `data` to `offset` bytes into its
-    /// region, and settles the offer.
-    fn write(
-        &mut self,
-        receiver: Peer,
-        ticket: u32,
-        region: &Region,
-        offset: u64,
-        data: SendBuffer,
-    ) {
-        let _ = (receiver, ticket, region, offset, data);
+    /// For each part whose offer is still open: takes the offer, copies the part to the memory of
+    /// `receiver`, and settles the offer.
+    fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
+        let _ = (receiver, parts);
     }
 }

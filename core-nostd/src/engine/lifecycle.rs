@@ -118,7 +118,7 @@ impl<S: Storage> State<S> {
         match self.peer(peer) {
             Ok(state) if state.fault.is_some() => return,
             Ok(state) => {
-                (state.fault, state.short_below, state.assembling) = (Some(fault), 0, NONE)
+                (state.fault, state.whole_below, state.assembling) = (Some(fault), 0, NONE)
             }
             Err(_) => {}
         }

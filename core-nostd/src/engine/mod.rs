@@ -15,7 +15,7 @@ mod send;
 mod stash;
 mod state;
 
-pub use fabric::{Carry, Fabric, Fault, Inbox, Intake};
+pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part};
 pub use receive::Probed;
 pub use request::{Completion, End};
 pub use send::Mode;

@@ -5,21 +5,29 @@
 //! waits for a sender that is away. If a copy is refused, the message goes in packets instead.
 
 use super::request::{End, Marks, Request, Stage};
-use super::{Engine, Fabric};
+use super::{Engine, Fabric, Part};
+use crate::Peer;
+use crate::memory::{Cursor, ReceiveBuffer};
 use crate::ring::{CLAIMS, ClaimState};
 use crate::table::{NONE, Storage};
 use crate::wire::{Done, Flags, Share};
 
+/// The parts of several messages are copied in one call, up to about this many bytes, as a call can
+/// cost as much as tens of kilobytes do.
+const BATCH_BYTES: usize = 256 << 10;
+
+type Batch<T> = heapless::Vec<T, CLAIMS>;
+
 impl<F: Fabric, S: Storage> Engine<F, S> {
-    /// Does one copy at most, so that offers made meanwhile are seen before the next.
+    /// Makes one call to copy at most, so that offers made meanwhile are seen before the next.
     pub(super) fn copy(&mut self) {
         while !self.state.matched.is_empty() && (self.state.offers.count_ones() as usize) < CLAIMS {
             self.make_offer(self.state.matched.head);
         }
         if !self.state.writing.is_empty() {
-            self.write_part(self.state.writing.head);
+            self.write_parts();
         } else if !self.state.reading.is_empty() {
-            self.read_own_part(self.state.reading.head);
+            self.read_own_parts();
         }
         // The sender works from the oldest offer, so the youngest is the one to take back.
         let mut idle = self.state.reading.is_empty() && self.state.writing.is_empty();
@@ -31,18 +39,43 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
     }
 
-    fn write_part(&mut self, index: u32) {
-        let Request { peer, ticket, region, offset, part, buffer, .. } = self.state.requests[index];
-        let data = buffer.as_source().after(offset as usize).first(part as usize);
-        self.fabric.write(peer, ticket, &region, offset, data);
-        self.state.shift(index, Stage::Announced);
+    /// The peer of the request at `first`, and the parts of the requests from there on that have it.
+    fn batch<const WRITABLE: bool>(
+        &self,
+        first: u32,
+        part: impl Fn(u32) -> Part<Cursor<WRITABLE>>,
+    ) -> (Peer, Batch<Part<Cursor<WRITABLE>>>) {
+        let (peer, mut parts) = (self.state.requests[first].peer, Batch::new());
+        let (mut index, mut bytes) = (first, 0);
+        while index != NONE && self.state.requests[index].peer == peer && bytes < BATCH_BYTES {
+            let part = part(index);
+            if parts.push(part).is_err() {
+                break;
+            }
+            (index, bytes) = (self.state.requests[index].link.next, bytes + part.buffer.len());
+        }
+        (peer, parts)
+    }
+
+    fn write_parts(&mut self) {
+        let (peer, parts) = self.batch(self.state.writing.head, |index| {
+            let Request { ticket, region, offset, part, buffer, .. } = self.state.requests[index];
+            Part {
+                buffer: buffer.as_source().after(offset as usize).first(part as usize),
+                region,
+                offset,
+                ticket,
+            }
+        });
+        self.fabric.write(peer, &parts);
+        parts.iter().for_each(|_| self.state.shift(self.state.writing.head, Stage::Announced));
         self.state.stirred = true;
     }
 
     /// The receiver's part and the sender's, each as an offset and a length. The lower peer takes
     /// the first half whichever way the message goes, so that data which is passed back is copied
     /// by the core that has it in its cache.
-    fn parts(&self, index: u32) -> [(usize, usize); 2] {
+    fn halves(&self, index: u32) -> [(usize, usize); 2] {
         let Request { peer, buffer, .. } = &self.state.requests[index];
         let middle = (buffer.len() / 2) & !63;
         let (first, second) = ((0, middle), (middle, buffer.len() - middle));
@@ -60,7 +93,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let slot = self.state.offers.trailing_ones();
         let Some(region) = self.fabric.expose(peer, &buffer.as_source()) else { return };
         let Some(ticket) = self.fabric.offer(peer, slot) else { return };
-        let [_, (offset, length)] = self.parts(index);
+        let [_, (offset, length)] = self.halves(index);
         // If the packet finds no room, the offer is simply one that the sender never comes for.
         self.control(peer, &Share::new(remote, ticket, offset as u64, length as u64, region));
         self.state.offers |= 1 << slot;
@@ -69,36 +102,58 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         request.marks |= Marks::OFFERED;
     }
 
-    fn read(&mut self, index: u32, (offset, length): (usize, usize)) {
-        let Request { peer, region, buffer, marks, .. } = self.state.requests[index];
-        let usable = !marks.contains(Marks::REFUSED) && self.fault(peer).is_none();
-        if !(usable
-            && self.fabric.read(peer, &region, offset as u64, buffer.after(offset).first(length)))
-        {
-            self.state.requests[index].marks |= Marks::REFUSED;
+    fn part(&self, index: u32, (offset, length): (usize, usize)) -> Part<ReceiveBuffer> {
+        let Request { region, buffer, .. } = self.state.requests[index];
+        Part {
+            buffer: buffer.after(offset).first(length),
+            region,
+            offset: offset as u64,
+            ticket: 0,
         }
-        self.state.stirred = true;
     }
 
-    fn read_own_part(&mut self, index: u32) {
-        let Request { marks, buffer, .. } = self.state.requests[index];
-        if marks.contains(Marks::OFFERED) {
-            self.read(index, self.parts(index)[0]);
-            self.state.shift(index, Stage::Awaiting);
-        } else {
-            self.read(index, (0, buffer.len()));
-            self.conclude(index);
+    fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
+        self.state.stirred = true;
+        self.fault(peer).is_none() && self.fabric.read(peer, parts)
+    }
+
+    fn read_own_parts(&mut self) {
+        let (peer, parts) = self.batch(self.state.reading.head, |index| {
+            let Request { marks, buffer, .. } = self.state.requests[index];
+            self.part(
+                index,
+                if marks.contains(Marks::OFFERED) {
+                    self.halves(index)[0]
+                } else {
+                    (0, buffer.len())
+                },
+            )
+        });
+        let copied = self.read(peer, &parts);
+        for _ in &parts {
+            let index = self.state.reading.head;
+            let marks = &mut self.state.requests[index].marks;
+            marks.set(Marks::REFUSED, !copied);
+            if marks.contains(Marks::OFFERED) {
+                self.state.shift(index, Stage::Awaiting);
+            } else {
+                self.conclude(index);
+            }
         }
     }
 
     /// Ends the wait for an offer if it can. Returns whether that took a copy.
     fn settle(&mut self, index: u32, withdraw: bool) -> bool {
-        let Request { peer, ticket, slot, .. } = self.state.requests[index];
+        let Request { peer, ticket, slot, marks, .. } = self.state.requests[index];
         let state = self.fabric.offer_state(peer, ticket, withdraw);
         match state {
             ClaimState::Open | ClaimState::Taken => return false,
             ClaimState::Copied => {}
-            ClaimState::Void => self.read(index, self.parts(index)[1]),
+            ClaimState::Void => {
+                let copied = !marks.contains(Marks::REFUSED)
+                    && self.read(peer, &[self.part(index, self.halves(index)[1])]);
+                self.state.requests[index].marks.set(Marks::REFUSED, !copied);
+            }
         }
         self.state.offers &= !(1 << slot);
         self.conclude(index);

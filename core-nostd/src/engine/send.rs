@@ -23,8 +23,25 @@ pub enum Mode {
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
-    /// Starts sending `data`. `None` means that the send has already ended well.
+    /// Sends a message of one packet at once, if nothing stands in its way. It takes no request and
+    /// looks up no table. After `false`, nothing has been sent: use [`Engine::send`].
     #[inline(always)]
+    #[must_use]
+    pub fn try_send(&mut self, to: Peer, context: Context, tag: u64, data: &[u8]) -> bool {
+        let Some(peer) = self.state.peers.get_mut(to) else { return false };
+        let carry =
+            if data.len() < peer.short_below.into() { Carry::Inline } else { Carry::Copied };
+        let sent = data.len() < peer.whole_below.into()
+            && peer.credit > 0
+            && peer.outbox.is_empty()
+            && self.fabric.send_bytes(to, &Whole::new(context, tag), data, carry);
+        if sent {
+            peer.credit -= charge(data.len() as u64);
+        }
+        sent
+    }
+
+    /// Starts sending `data`.
     pub fn send(
         &mut self,
         to: Peer,
@@ -32,48 +49,18 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         tag: u64,
         data: SendBuffer,
         mode: Mode,
-    ) -> Result<Option<Handle>, Full> {
-        if let Some(peer) = self.state.peers.get_mut(to)
-            && data.len() < peer.short_below.into()
-            && peer.credit > 0
-            && peer.outbox.is_empty()
-            && mode != Mode::Synchronous
-            && self.fabric.send(to, &Whole::new(context, tag), data, Carry::Inline)
-        {
-            peer.credit -= charge(data.len() as u64);
-            return Ok(None);
-        }
-        self.send_longer(to, context, tag, data, mode)
-    }
-
-    fn send_longer(
-        &mut self,
-        to: Peer,
-        context: Context,
-        tag: u64,
-        data: SendBuffer,
-        mode: Mode,
-    ) -> Result<Option<Handle>, Full> {
+    ) -> Result<Handle, Full> {
         if self.state.peer(to)?.credit <= 0 {
             // The credit may be waiting in the lane.
             self.progress();
         }
         let peer = self.state.peer(to)?;
         let fault = peer.fault;
-        if fault.is_none() {
-            let table = self.fabric.table(to, &data);
-            if peer.short_below == 0 {
-                peer.short_below = table.short_below().try_into().unwrap_or(u16::MAX);
-            }
-            if table.protocol(data.len()) == Protocol::EagerCopy
-                && peer.credit > 0
-                && peer.outbox.is_empty()
-                && mode != Mode::Synchronous
-                && self.fabric.send(to, &Whole::new(context, tag), data, Carry::Copied)
-            {
-                peer.credit -= charge(data.len() as u64);
-                return Ok(None);
-            }
+        if peer.whole_below == 0 && fault.is_none() {
+            let table = self.fabric.table(to, &SendBuffer::EMPTY);
+            let below = |last| table.all_below(last).try_into().unwrap_or(u16::MAX);
+            (peer.short_below, peer.whole_below) =
+                (below(Protocol::EagerShort), below(Protocol::EagerCopy));
         }
         let (handle, request) = self.state.request(to)?;
         (request.context, request.tag, request.length) = (context, tag, data.len() as u64);
@@ -89,6 +76,6 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             self.state.shift(handle.index(), Stage::Queued);
             self.flush_peer(to);
         }
-        Ok(Some(handle))
+        Ok(handle)
     }
 }

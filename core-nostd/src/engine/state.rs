@@ -19,8 +19,10 @@ pub(super) struct PeerState {
     /// Our sends that they may be copying from.
     pub announced: u32,
     next_busy: u32,
-    /// Messages shorter than this may go straight into the lane.
+    /// Messages shorter than this are `eager-short`.
     pub short_below: u16,
+    /// Messages shorter than this are one packet, and may go straight into the lane.
+    pub whole_below: u16,
     is_busy: bool,
     pub fault: Option<Fault>,
 }
@@ -93,6 +95,7 @@ impl<S: Storage> State<S> {
             announced: 0,
             next_busy: NONE,
             short_below: 0,
+            whole_below: 0,
             is_busy: false,
             fault: None,
         })

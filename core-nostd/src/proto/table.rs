@@ -174,10 +174,10 @@ impl Table {
         }
     }
 
-    /// Messages shorter than this use `eager-short`.
-    pub fn short_below(&self) -> usize {
-        let short = self.ranges.iter().take_while(|range| range.protocol == Protocol::EagerShort);
-        short.last().map_or(0, |range| range.last as usize + 1)
+    /// Messages shorter than this use `last`, or a protocol before it in [`Protocol::ALL`].
+    pub fn all_below(&self, last: Protocol) -> u64 {
+        let ranges = self.ranges.iter().take_while(|range| range.protocol as u8 <= last as u8);
+        ranges.last().map_or(0, |range| range.last.saturating_add(1))
     }
 
     /// The size of the pieces that a message of `size` bytes is cut into.

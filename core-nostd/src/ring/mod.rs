@@ -18,6 +18,7 @@ pub use reader::{Corrupt, Reader};
 pub use writer::Writer;
 
 use crate::sync::{AtomicU32, AtomicU64};
+use crate::wire::Farewell;
 use core::cell::UnsafeCell;
 
 /// The bytes of header and payload that fit in a cell beside its mark.
@@ -63,13 +64,13 @@ impl Control {
     }
 
     /// Records that this side is leaving on purpose.
-    pub fn say_farewell(&self) {
-        self.farewell.0.store(1, crate::sync::Ordering::Release);
+    pub fn say_farewell(&self, farewell: Farewell) {
+        self.farewell.0.store(farewell.to_word(), crate::sync::Ordering::Release);
     }
 
-    /// Whether the other side left on purpose.
-    pub fn heard_farewell(&self) -> bool {
-        self.farewell.0.load(crate::sync::Ordering::Acquire) != 0
+    /// What the other side said, if it left on purpose.
+    pub fn heard_farewell(&self) -> Option<Farewell> {
+        Farewell::from_word(self.farewell.0.load(crate::sync::Ordering::Acquire))
     }
 }
 

@@ -1,9 +1,12 @@
 //! The end of a ring that packets come out of.
 
-use super::{Control, INLINE, Mark, Ring};
-use crate::memory::Foreign;
+use super::{Control, INLINE, LINE, Mark, Ring};
+use crate::memory::{Foreign, prefetch};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use zerocopy::IntoBytes;
+
+const CELLS_AHEAD: u32 = 4;
+const MOST_WATCHED: u32 = 256;
 
 /// A cell claims a length that no writer would give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -15,6 +18,8 @@ pub struct Reader<'a> {
     ring: Ring<'a>,
     cells: u32,
     data: u32,
+    /// The length of the last packet's payload in the data area.
+    last_back: u32,
     /// The progress that the writer has been told of.
     cells_reported: u32,
     data_reported: u32,
@@ -23,7 +28,7 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     /// The reader of a ring that nothing has been read from.
     pub fn new(ring: Ring<'a>) -> Self {
-        Reader { ring, cells: 0, data: 0, cells_reported: 0, data_reported: 0 }
+        Reader { ring, cells: 0, data: 0, last_back: 0, cells_reported: 0, data_reported: 0 }
     }
 
     /// The ring's shared words.
@@ -40,8 +45,24 @@ impl<'a> Reader<'a> {
     /// Whether a packet is waiting.
     #[inline]
     pub fn is_ready(&self) -> bool {
+        // If the next payload is as short as the last, watching its lines too brings them over
+        // beside the mark, not after it.
+        if self.last_back <= MOST_WATCHED {
+            let lines = (0..self.last_back).step_by(LINE as usize);
+            lines.for_each(|at| prefetch::<false>(self.ring.data(self.data.wrapping_add(at))));
+        }
         let mark = Mark::unpack(self.ring.cell(self.cells).mark.load(Relaxed));
         mark.sequence == self.cells.wrapping_add(1)
+    }
+
+    /// Starts fetching the packets behind the next one. That pays only in a burst.
+    #[inline]
+    pub fn read_ahead(&self) {
+        for ahead in 1..=CELLS_AHEAD {
+            prefetch::<false>(
+                core::ptr::from_ref(self.ring.cell(self.cells.wrapping_add(ahead))).cast(),
+            );
+        }
     }
 
     /// Shows `consume` the next packet, as a private copy of its front and a view of its back.
@@ -68,6 +89,7 @@ impl<'a> Reader<'a> {
             return Ok(false);
         }
         (self.cells, self.data) = (mark.sequence, end);
+        self.last_back = mark.back;
         Ok(true)
     }
 

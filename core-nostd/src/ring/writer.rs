@@ -1,9 +1,14 @@
 //! The end of a ring that packets go into.
 
-use super::{Control, Geometry, INLINE, Mark, Ring};
-use crate::memory::{ReceiveBuffer, SendBuffer};
+use super::{Control, Geometry, INLINE, LINE, Mark, Ring};
+use crate::memory::{ReceiveBuffer, SendBuffer, prefetch};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::Header;
+
+/// How far ahead of itself the writer takes cache lines, and for how long a payload at most.
+const CELLS_AHEAD: u32 = 8;
+const DATA_AHEAD: u32 = 4096;
+const MOST_OWNED: u32 = 8192;
 
 /// Writes packets into a ring.
 pub struct Writer<'a> {
@@ -36,50 +41,96 @@ impl<'a> Writer<'a> {
     /// having written nothing, if there is no room for it.
     #[inline(always)]
     #[must_use]
-    pub fn push<H: Header>(&mut self, header: &H, mut payload: SendBuffer, inline: bool) -> bool {
-        const { assert!(size_of::<H>() <= INLINE && size_of::<H>().is_multiple_of(8)) };
+    pub fn push<H: Header>(&mut self, header: &H, payload: &[u8], inline: bool) -> bool {
         if !(self.has_cell() || self.look() && self.has_cell()) {
             return false;
         }
-        let cell = self.ring.cell(self.cells);
-        let (mut front, mut back) = (size_of::<H>() + payload.len(), 0);
-        if front > INLINE || !inline {
-            if !self.push_data(payload) {
-                return false;
-            }
-            (front, back, payload) = (size_of::<H>(), payload.len(), SendBuffer::EMPTY);
+        if inline && payload.len() <= INLINE - size_of::<H>() {
+            self.publish(header, payload, 0);
+            return true;
         }
+        let Some(room) = self.reserve(payload.len()) else { return false };
+        // SAFETY: `reserve` gave room for it.
+        unsafe { core::ptr::copy_nonoverlapping(payload.as_ptr(), room, payload.len()) };
+        self.publish(header, &[], payload.len() as u32);
+        self.own_data_ahead(payload.len() as u32);
+        true
+    }
+
+    /// As [`Writer::push`], for a payload that may be in pieces.
+    #[inline]
+    #[must_use]
+    pub fn push_gathered<H: Header>(
+        &mut self,
+        header: &H,
+        mut payload: SendBuffer,
+        inline: bool,
+    ) -> bool {
+        if let Some(bytes) = payload.as_slice() {
+            return self.push(header, bytes, inline);
+        }
+        let length = payload.len();
+        let has_cell = self.has_cell() || self.look() && self.has_cell();
+        let Some(room) = has_cell.then(|| self.reserve(length)).flatten() else { return false };
+        // SAFETY: `reserve` gave room for it.
+        payload.copy_to(&mut unsafe { ReceiveBuffer::new(room, length) });
+        self.publish(header, &[], length as u32);
+        true
+    }
+
+    #[inline(always)]
+    fn publish<H: Header>(&mut self, header: &H, payload: &[u8], back: u32) {
+        const { assert!(size_of::<H>() <= INLINE && size_of::<H>().is_multiple_of(8)) };
+        let cell = self.ring.cell(self.cells);
         let (header_words, payload_words) = cell.words.split_at(size_of::<H>() / 8);
         for (word, bytes) in header_words.iter().zip(header.as_bytes().as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);
         }
-        for word in payload_words {
-            if payload.is_empty() {
-                break;
-            }
-            word.store(payload.word(), Relaxed);
+        let (whole, tail) = payload.as_chunks();
+        for (word, bytes) in payload_words.iter().zip(whole) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        if let Some(word) = payload_words.get(whole.len()).filter(|_| !tail.is_empty()) {
+            word.store(padded(tail), Relaxed);
         }
         self.cells = self.cells.wrapping_add(1);
+        let mark =
+            Mark { sequence: self.cells, front: (size_of::<H>() + payload.len()) as u32, back };
         // Release: a reader that sees the mark sees the words and the data before it.
-        let mark = Mark { sequence: self.cells, front: front as u32, back: back as u32 };
         cell.mark.store(mark.pack(), Release);
-        true
+        // The reader's cache still holds the cells of the last lap. Taking them away early lets a
+        // burst be written without waiting for each.
+        prefetch::<true>(
+            core::ptr::from_ref(self.ring.cell(self.cells.wrapping_add(CELLS_AHEAD))).cast(),
+        );
     }
 
-    fn push_data(&mut self, mut payload: SendBuffer) -> bool {
+    /// Takes `length` bytes of the data area that the reader is done with.
+    #[inline(always)]
+    fn reserve(&mut self, length: usize) -> Option<*mut u8> {
         let geometry = self.ring.geometry;
-        if payload.len() > geometry.max_payload() {
-            return false;
+        if length > geometry.max_payload() {
+            return None;
         }
-        let (start, end) = geometry.place(self.data, payload.len() as u32);
+        let (start, end) = geometry.place(self.data, length as u32);
         let fits = |writer: &Self| end.wrapping_sub(writer.data_freed) <= geometry.data;
         if !(fits(self) || self.look() && fits(self)) {
-            return false;
+            return None;
         }
-        // SAFETY: `place` keeps the payload inside the data area, and the reader is done with it.
-        payload.copy_to(&mut unsafe { ReceiveBuffer::new(self.ring.data(start), payload.len()) });
         self.data = end;
-        true
+        Some(self.ring.data(start))
+    }
+
+    /// As for the cells: having used `length` bytes of the data area, take as many further on.
+    #[inline]
+    fn own_data_ahead(&self, length: u32) {
+        let end = self.data.wrapping_add((2 * length.next_multiple_of(LINE)).max(DATA_AHEAD));
+        if length <= MOST_OWNED && end.wrapping_sub(self.data_freed) <= self.ring.geometry.data {
+            let start = end.wrapping_sub(length.next_multiple_of(LINE));
+            (0..length)
+                .step_by(LINE as usize)
+                .for_each(|at| prefetch::<true>(self.ring.data(start.wrapping_add(at))));
+        }
     }
 
     #[inline]
@@ -96,4 +147,18 @@ impl<'a> Writer<'a> {
         (self.cells_freed, self.data_freed) = (consumed as u32, (consumed >> 32) as u32);
         self.cells_freed != before
     }
+}
+
+/// Fewer than eight bytes as a word. It is built in a register: reading back a word that was stored
+/// in parts would wait for every earlier store, the last packet's too, to reach the cache.
+#[inline(always)]
+fn padded(bytes: &[u8]) -> u64 {
+    let word = match (bytes.first_chunk(), bytes.last_chunk()) {
+        (Some(&first), Some(&last)) => {
+            u64::from(u32::from_le_bytes(first))
+                | u64::from(u32::from_le_bytes(last)) << (8 * (bytes.len() - 4))
+        }
+        _ => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+    };
+    word.to_le()
 }

@@ -43,7 +43,7 @@ pub struct Greeting {
     pub purpose: Purpose,
     /// Who is speaking.
     pub from: Peer,
-    /// The ring's cells, or the job's ranks.
+    /// The ring's cells, the job's ranks, or the [`Farewell`].
     pub count: u32,
     /// The ring's data bytes, or the bytes that follow.
     pub length: u64,
@@ -91,6 +91,25 @@ impl Greeting {
 }
 
 static_assertions::const_assert_eq!(Greeting::SIZE, 32);
+
+/// What a worker says when it leaves on purpose.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Farewell {
+    /// The first peer whose loss failed one of its operations, which may well be why it leaves.
+    pub after_losing: Option<Peer>,
+}
+
+impl Farewell {
+    /// It is never 0.
+    pub fn to_word(self) -> u32 {
+        self.after_losing.map_or(1, |peer| peer.0.saturating_add(2))
+    }
+
+    /// `None` for 0.
+    pub fn from_word(word: u32) -> Option<Farewell> {
+        (word != 0).then(|| Farewell { after_losing: word.checked_sub(2).map(Peer) })
+    }
+}
 
 /// Appends one address to a roster.
 pub fn write_entry(address: &[u8], roster: &mut impl Extend<u8>) {

@@ -9,11 +9,11 @@ use crate::sys::poller::Poller;
 use crate::sys::{self, machine};
 use crate::{Error, Result};
 use shm::Shm;
-use sinew_core::engine::{Carry, Fabric, Fault, Inbox};
+use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::ClaimState;
-use sinew_core::wire::{Address, AddressHeader, Header, Region};
+use sinew_core::wire::{Address, AddressHeader, Farewell, Header, Region};
 use sinew_core::{Nanos, Peer};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -37,6 +37,30 @@ pub(crate) struct Loss {
     pub peer: Peer,
     pub fault: Fault,
     pub detail: String,
+    /// For a peer that left, the one whose loss it had met before.
+    pub cause: Option<Peer>,
+}
+
+impl Loss {
+    pub fn new(peer: Peer, fault: Fault, detail: impl ToString) -> Loss {
+        Loss { peer, fault, detail: detail.to_string(), cause: None }
+    }
+
+    /// A peer whose worker has closed its sockets, with or without a word.
+    pub fn ended(peer: Peer, farewell: Option<Farewell>) -> Loss {
+        let Some(Farewell { after_losing: cause }) = farewell else {
+            return Loss::new(
+                peer,
+                Fault::Died,
+                "its process ended without closing its Job; see its own output for why",
+            );
+        };
+        let detail = match cause {
+            Some(cause) => format!("it closed its Job after losing rank {cause}"),
+            None => "it closed its Job; keep it there until the others are done with it".into(),
+        };
+        Loss { peer, fault: Fault::Left, detail, cause }
+    }
 }
 
 /// The sockets that a worker listens on, opened before it knows its peers.
@@ -111,8 +135,8 @@ impl Lanes {
     }
 
     /// Tells the peers that we leave on purpose.
-    pub fn say_farewell(&mut self) {
-        self.shm.say_farewell();
+    pub fn say_farewell(&mut self, farewell: Farewell) {
+        self.shm.say_farewell(farewell);
     }
 }
 
@@ -120,6 +144,17 @@ impl Fabric for Lanes {
     #[inline(always)]
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         self.shm.send(to, header, payload, carry)
+    }
+
+    #[inline(always)]
+    fn send_bytes<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: &[u8],
+        carry: Carry,
+    ) -> bool {
+        self.shm.send_bytes(to, header, payload, carry)
     }
 
     #[inline(always)]
@@ -145,10 +180,10 @@ impl Fabric for Lanes {
         self.shm.expose(peer, buffer)
     }
 
-    fn read(&mut self, peer: Peer, region: &Region, offset: u64, room: ReceiveBuffer) -> bool {
+    fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
         // A process id is reused once its owner is gone, so we must have looked recently.
         self.glance();
-        self.shm.read(peer, region, offset, room)
+        self.shm.read(peer, parts)
     }
 
     fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
@@ -159,15 +194,8 @@ impl Fabric for Lanes {
         self.shm.offer_state(sender, ticket, withdraw)
     }
 
-    fn write(
-        &mut self,
-        receiver: Peer,
-        ticket: u32,
-        region: &Region,
-        offset: u64,
-        data: SendBuffer,
-    ) {
+    fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
         self.glance();
-        self.shm.write(receiver, ticket, region, offset, data);
+        self.shm.write(receiver, parts);
     }
 }

@@ -6,6 +6,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 /// The most segments that Linux takes in one call.
 const BATCH: usize = 1024;
+/// The most segments of ours in one call, which are listed on the stack.
+const OUR_BATCH: usize = 128;
 /// Linux moves less than 2 GiB in one call.
 const MOST: usize = 1 << 30;
 
@@ -25,9 +27,9 @@ pub(crate) fn read(pid: i32, from: &mut [Remote], room: ReceiveBuffer) -> io::Re
     transfer(libc::process_vm_readv, pid, from, room)
 }
 
-/// Copies `data` to `address` in process `pid`, which must not be this one.
-pub(crate) fn write(pid: i32, address: usize, data: SendBuffer) -> io::Result<()> {
-    transfer(libc::process_vm_writev, pid, &mut [Remote { address, length: data.len() }], data)
+/// Copies `data` to the ranges `to` of process `pid`, which must not be this one.
+pub(crate) fn write(pid: i32, to: &mut [Remote], data: SendBuffer) -> io::Result<()> {
+    transfer(libc::process_vm_writev, pid, to, data)
 }
 
 /// Reads `count` ranges that process `pid` lists at `address`, at most a batch.
@@ -46,20 +48,9 @@ fn transfer<const WRITABLE: bool>(
     mut remote: &mut [Remote],
     mut local: Cursor<WRITABLE>,
 ) -> io::Result<()> {
-    let mut pieces = Vec::new();
     while !local.is_empty() {
-        let mut batch = local.first(MOST);
-        let single = [batch.piece(MOST)];
-        let ours: &[Segment] = if batch.is_empty() {
-            &single
-        } else {
-            pieces.clear();
-            pieces.extend(single);
-            while !batch.is_empty() && pieces.len() < BATCH {
-                pieces.push(batch.piece(MOST));
-            }
-            &pieces
-        };
+        let (mut batch, mut ours) = (local.first(MOST), heapless::Vec::<Segment, OUR_BATCH>::new());
+        while !batch.is_empty() && ours.push(batch.piece(MOST)).is_ok() {}
         let theirs = remote.len().min(BATCH);
         // SAFETY: both lists are laid out as `iovec`s. Ours describes the cursor, which the kernel
         // writes to only for `read`; the kernel checks theirs.

@@ -9,6 +9,7 @@ use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use std::io::{IoSlice, IoSliceMut};
+use zerocopy::IntoBytes;
 
 impl Team {
     /// Sends `data` to rank `to`, and returns once `data` may be changed. A large message, or one
@@ -23,10 +24,25 @@ impl Team {
     /// assert_eq!((status.source, status.tag, status.count::<f64>()), (0, 7, 2));
     /// # Ok::<(), sinew::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn send<T: Plain>(&self, to: usize, tag: u64, data: &[T]) -> Result<()> {
+        if self.try_send(to, tag, data.as_bytes()) {
+            Ok(())
+        } else {
+            self.send_longer(to, tag, data.as_bytes())
+        }
+    }
+
+    #[inline(never)]
+    fn send_longer(&self, to: usize, tag: u64, data: &[u8]) -> Result<()> {
         // SAFETY: `data` is borrowed until the send has ended.
         self.send_now(to, tag, unsafe { data::source(data) }, self.blocking_mode(to))
+    }
+
+    /// Everything here stays in registers: see `padded` in the ring's writer for why that matters.
+    pub(super) fn try_send(&self, to: usize, tag: u64, data: &[u8]) -> bool {
+        self.peer_of(to)
+            .is_some_and(|peer| self.worker().engine.try_send(peer, self.0.context, tag, data))
     }
 
     /// As [`Team::send`], but returns only once a receive has matched the message.
@@ -52,8 +68,12 @@ impl Team {
         tag: impl Into<Tag>,
         room: &mut [T],
     ) -> Result<Status> {
+        self.receive_bytes(self.pattern(from, tag)?, room.as_mut_bytes())
+    }
+
+    fn receive_bytes(&self, pattern: Pattern, room: &mut [u8]) -> Result<Status> {
         // SAFETY: `room` is borrowed until the receive has ended.
-        self.receive_now(self.pattern(from, tag)?, unsafe { data::sink(room) })
+        self.receive_now(pattern, unsafe { data::sink(room) })
     }
 
     /// Receives one message into `parts`, filling each in turn.
@@ -90,22 +110,21 @@ impl Team {
         tag: u64,
         data: SendBuffer,
         mode: Mode,
-    ) -> Result<Option<Handle>> {
+    ) -> Result<Handle> {
         worker
             .engine
             .send(self.peer(to)?, self.0.context, tag, data, mode)
             .map_err(|_| Error::out_of_memory())
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_now(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<()> {
         let mut worker = self.worker();
-        match self.post_send(&mut worker, to, tag, data, mode)? {
-            None => Ok(()),
-            Some(handle) => self.finish_apart(&mut worker, handle).map(drop),
-        }
+        let handle = self.post_send(&mut worker, to, tag, data, mode)?;
+        self.finish_apart(&mut worker, handle).map(drop)
     }
 
+    #[inline(always)]
     fn receive_now(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Status> {
         let mut worker = self.worker();
         let handle = worker.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())?;

@@ -78,11 +78,15 @@ impl Team {
 
     #[inline]
     fn peer(&self, rank: usize) -> Result<Peer> {
-        if rank < self.size() {
-            Ok(Peer(rank as u32))
-        } else {
-            Err(Error::Rank { rank, size: self.size() })
+        match self.peer_of(rank) {
+            Some(peer) => Ok(peer),
+            None => Err(Error::Rank { rank, size: self.size() }),
         }
+    }
+
+    #[inline]
+    fn peer_of(&self, rank: usize) -> Option<Peer> {
+        (rank < self.size()).then_some(Peer(rank as u32))
     }
 
     #[inline]

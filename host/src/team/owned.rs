@@ -87,10 +87,7 @@ impl Team {
             // SAFETY: the request keeps the buffer untouched until the send has ended.
             let started =
                 self.post_send(&mut self.worker(), to, tag, unsafe { data::source(data) }, mode)?;
-            Ok(started.map_or(
-                State::Ended(Ok(Status { source: to, tag, bytes: size_of_val(data) })),
-                State::Running,
-            ))
+            Ok(State::Running(started))
         })
     }
 }

@@ -10,6 +10,7 @@ use sinew_core::tag::Pattern;
 use std::cell::RefCell;
 use std::io::{IoSlice, IoSliceMut};
 use std::marker::PhantomData;
+use zerocopy::IntoBytes;
 
 /// Starts operations that [`Team::scope`] waits for. Their buffers stay borrowed until it has.
 pub struct Scope<'env> {
@@ -69,8 +70,11 @@ impl Team {
 
 impl<'env> Scope<'env> {
     /// Starts a [`Team::send`].
-    #[inline]
+    #[inline(always)]
     pub fn send<T: Plain>(&self, to: usize, tag: u64, data: &'env [T]) -> Result<Request<'_>> {
+        if self.team.try_send(to, tag, data.as_bytes()) {
+            return Ok(self.sent(to, tag, size_of_val(data)));
+        }
         // SAFETY: `data` is borrowed until the scope has waited.
         self.start_send(to, tag, unsafe { data::source(data) }, Mode::Standard)
     }
@@ -134,19 +138,17 @@ impl<'env> Scope<'env> {
         })
     }
 
-    #[inline]
     fn start_send(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<Request<'_>> {
         let started = self.team.post_send(&mut self.team.worker(), to, tag, data, mode)?;
-        Ok(match started {
-            Some(handle) => self.track(handle),
-            None => Request {
-                team: self.team,
-                state: Err(Status { source: to, tag, bytes: data.len() }),
-            },
-        })
+        Ok(self.track(started))
     }
 
-    #[inline]
+    #[inline(always)]
+    fn sent(&self, to: usize, tag: u64, bytes: usize) -> Request<'_> {
+        Request { team: self.team, state: Err(Status { source: to, tag, bytes }) }
+    }
+
+    #[inline(always)]
     fn start_receive(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Request<'_>> {
         let started = self.team.worker().engine.receive(pattern, room);
         Ok(self.track(started.map_err(|_| Error::out_of_memory())?))

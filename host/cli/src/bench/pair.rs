@@ -44,9 +44,12 @@ pub fn stream(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<M
             team.recv::<u8>(1, 3, &mut []).map(drop)
         }
         1 => {
-            // SAFETY: `incoming` is not touched until the scope has waited for the receives.
             team.scope(|scope| {
-                (0..WINDOW).try_for_each(|_| unsafe { scope.recv_raw(0, 2, room) }.map(drop))
+                for _ in 0..WINDOW {
+                    // SAFETY: `incoming` is not touched until the scope has waited for the receives.
+                    unsafe { scope.recv_raw(0, 2, room)? };
+                }
+                Ok(())
             })?;
             team.send::<u8>(0, 3, &[])
         }

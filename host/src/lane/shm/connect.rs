@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use sinew_core::Peer;
 use sinew_core::engine::{Fault, Inbox};
 use sinew_core::ring::Geometry;
-use sinew_core::wire::{Greeting, Purpose};
+use sinew_core::wire::{Farewell, Greeting, Purpose};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -33,6 +33,7 @@ pub(crate) fn obstacle(site: &Site, peer: Peer) -> Option<&'static str> {
 
 impl Shm {
     /// Makes sure of a ring to `peer`. If there is none, its loss or a retry is on the way.
+    #[cold]
     pub(super) fn connect(&mut self, peer: Peer) -> bool {
         let link = &self.links[peer.index()];
         if link.outbound.is_some() || link.standing == Standing::Lost {
@@ -62,7 +63,8 @@ impl Shm {
         if peer == self.site.me {
             self.admit(Inbound::new(&file, self.geometry, peer, Line::OWN)?);
         } else {
-            let (socket, process) = self.call(peer, Purpose::Ring, Some(file.as_fd()))?;
+            let (socket, process) =
+                self.call(peer, Purpose::Ring, self.geometry.cells(), Some(file.as_fd()))?;
             self.site.poller.watch(&socket, Token(Source::ShmPeer, peer.0))?;
             outbound.line = Line { socket: Some(socket), process };
             self.site.log.debug(format_args!(
@@ -78,13 +80,14 @@ impl Shm {
         &self,
         peer: Peer,
         purpose: Purpose,
+        count: u32,
         file: Option<BorrowedFd<'_>>,
     ) -> io::Result<(OwnedFd, i32)> {
         let address = self.site.roster.get(peer).header;
         let socket = local::connect(address.id.get())?;
         // Anyone may take a name that its owner has left.
         let process = local::same_user(&socket).ok_or(Errno::CONNREFUSED)?;
-        let (count, length) = (self.geometry.cells(), self.geometry.data().into());
+        let length = self.geometry.data().into();
         let greeting =
             Greeting { purpose, from: self.site.me, count, length, key: address.key.get() };
         local::send(&socket, &greeting.to_bytes(), file)?;
@@ -168,7 +171,10 @@ impl Shm {
             return;
         };
         match greeting.purpose {
-            Purpose::Farewell => link.standing = Standing::Leaving,
+            Purpose::Farewell => {
+                link.standing =
+                    Standing::Leaving(Farewell::from_word(greeting.count).unwrap_or_default())
+            }
             Purpose::Ring if link.inbound == NOWHERE => {
                 match self.map_ring(greeting, file, socket, process) {
                     Ok(inbound) => self.admit(inbound),
@@ -226,28 +232,18 @@ impl Shm {
         // Its ring or its farewell may still be waiting to be accepted.
         self.accept();
         let link = &mut self.links[peer.index()];
-        let mut farewell = link.standing == Standing::Leaving;
+        let mut farewell =
+            if let Standing::Leaving(farewell) = link.standing { Some(farewell) } else { None };
         if let Some(outbound) = link.outbound.take() {
-            farewell |= outbound.writer.control().heard_farewell();
+            farewell = farewell.or(outbound.writer.control().heard_farewell());
             outbound.line.socket.iter().for_each(|socket| self.site.poller.forget(socket));
         }
         if let Some(inbound) = self.inbound.get_mut(link.inbound as usize) {
-            farewell |= inbound.reader.control().heard_farewell();
+            farewell = farewell.or(inbound.reader.control().heard_farewell());
             let line = std::mem::replace(&mut inbound.line, Line::OWN);
             line.socket.iter().for_each(|socket| self.site.poller.forget(socket));
         }
-        match farewell {
-            true => self.depart(
-                peer,
-                Fault::Left,
-                "it closed its Job; keep it there until the others are done with it".into(),
-            ),
-            false => self.depart(
-                peer,
-                Fault::Died,
-                "its process ended without closing its Job; see its own output for why".into(),
-            ),
-        }
+        self.lose(Loss::ended(peer, farewell));
     }
 
     /// The peer has broken the protocol. Its process may live on, so its claims must stay mapped.
@@ -265,11 +261,15 @@ impl Shm {
     }
 
     fn depart(&mut self, peer: Peer, fault: Fault, detail: String) {
-        if std::mem::replace(&mut self.links[peer.index()].standing, Standing::Lost)
+        self.lose(Loss::new(peer, fault, detail));
+    }
+
+    fn lose(&mut self, loss: Loss) {
+        if std::mem::replace(&mut self.links[loss.peer.index()].standing, Standing::Lost)
             != Standing::Lost
         {
-            self.departing.push(Loss { peer, fault, detail });
-            self.rouse(peer);
+            self.rouse(loss.peer);
+            self.departing.push(loss);
         }
     }
 
@@ -308,17 +308,17 @@ impl Shm {
     }
 
     /// Lets every neighbour tell our leaving from our death.
-    pub fn say_farewell(&mut self) {
+    pub fn say_farewell(&mut self, farewell: Farewell) {
         for peer in self.site.roster.peers().filter(|&peer| peer != self.site.me) {
             let link = &self.links[peer.index()];
             let outbound = link.outbound.as_ref().map(|outbound| outbound.writer.control());
             match outbound
                 .or(self.inbound.get(link.inbound as usize).map(|inbound| inbound.reader.control()))
             {
-                Some(control) => control.say_farewell(),
+                Some(control) => control.say_farewell(farewell),
                 None if link.standing != Standing::Present
                     || obstacle(&self.site, peer).is_some() => {}
-                None => _ = self.call(peer, Purpose::Farewell, None),
+                None => _ = self.call(peer, Purpose::Farewell, farewell.to_word(), None),
             }
         }
     }

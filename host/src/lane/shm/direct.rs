@@ -5,8 +5,9 @@ use super::Shm;
 use crate::sys::attach::{self, Remote};
 use crate::sys::local;
 use sinew_core::Peer;
-use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
-use sinew_core::ring::{CLAIMS, ClaimState};
+use sinew_core::engine::Part;
+use sinew_core::memory::{Cursor, Foreign, ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::ring::{CLAIMS, ClaimState, Control};
 use sinew_core::wire::Region;
 use std::io;
 use std::os::fd::AsFd;
@@ -67,37 +68,39 @@ impl Shm {
         false
     }
 
-    pub fn read(
-        &mut self,
-        peer: Peer,
-        region: &Region,
-        offset: u64,
-        mut room: ReceiveBuffer,
-    ) -> bool {
-        let (address, segments) = (region.address.get() as usize, region.segments.get() as usize);
-        if peer == self.site.me {
-            let pointer = std::ptr::with_exposed_provenance::<u8>(address);
-            // SAFETY: no other process can write to our ring to ourselves, so this is the region of
-            // a send of ours, which lasts until its receive has answered.
-            let data = unsafe {
-                match segments {
-                    0 => Some(SendBuffer::new(pointer, offset as usize + room.len())),
-                    _ => SendBuffer::vectored(std::slice::from_raw_parts(pointer.cast(), segments)),
-                }
+    pub fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
+        let mut batch = Batch::default();
+        for &Part { buffer: mut room, region, offset, .. } in parts {
+            let (address, segments) =
+                (region.address.get() as usize, region.segments.get() as usize);
+            let copied = if peer == self.site.me {
+                // SAFETY: no other process can write to our ring to ourselves, so this is the region
+                // of a send of ours, which lasts until its receive has answered.
+                let data = unsafe { own_region(address, segments, offset as usize + room.len()) };
+                data.map(|data| data.after(offset as usize).copy_to(&mut room)).is_some()
+            } else if segments > 0 {
+                offset == 0
+                    && self.attached(peer, |process| gather(process, address, segments, room))
+            } else if let Some(base) = self.mapped(peer, &region, offset, room.len()) {
+                // SAFETY: that many bytes are mapped there, and stay so during the copy.
+                room.fill(unsafe { Foreign::new(base, room.len()) });
+                true
+            } else {
+                let range =
+                    Remote { address: address.wrapping_add(offset as usize), length: room.len() };
+                batch.add(&room, range)
+                    || self.attached(peer, |process| attach::read(process, &mut [range], room))
             };
-            return data.map(|data| data.after(offset as usize).copy_to(&mut room)).is_some();
+            if !copied {
+                return false;
+            }
         }
-        if segments > 0 {
-            return offset == 0
-                && self.attached(peer, |process| gather(process, address, segments, room));
+        // SAFETY: the batch lists parts that we were given to fill.
+        unsafe {
+            batch.run(|ranges, room| {
+                self.attached(peer, |process| attach::read(process, ranges, room))
+            })
         }
-        if let Some(base) = self.mapped(peer, region, offset, room.len()) {
-            // SAFETY: that many bytes are mapped there, and stay so during the copy.
-            room.fill(unsafe { Foreign::new(base, room.len()) });
-            return true;
-        }
-        let range = Remote { address: address.wrapping_add(offset as usize), length: room.len() };
-        self.attached(peer, |process| attach::read(process, &mut [range], room))
     }
 
     pub fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
@@ -118,34 +121,86 @@ impl Shm {
         }
     }
 
-    pub fn write(
-        &mut self,
-        receiver: Peer,
-        ticket: u32,
-        region: &Region,
-        offset: u64,
-        mut data: SendBuffer,
-    ) {
-        let outbound = self.links[receiver.index()].outbound.as_ref();
-        if !outbound.is_some_and(|outbound| outbound.writer.control().claim(ticket).take(ticket)) {
-            return;
-        }
-        let copied = match self.mapped(receiver, region, offset, data.len()) {
-            Some(base) => {
+    fn control_for(&self, receiver: Peer) -> Option<&Control> {
+        self.links[receiver.index()].outbound.as_ref().map(|outbound| outbound.writer.control())
+    }
+
+    pub fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
+        let (mut batch, mut taken, mut copied) =
+            (Batch::default(), heapless::Vec::<u32, CLAIMS>::new(), true);
+        for &Part { buffer: mut data, region, offset, ticket, .. } in parts.iter().take(CLAIMS) {
+            if !self.control_for(receiver).is_some_and(|control| control.claim(ticket).take(ticket))
+            {
+                continue;
+            }
+            taken.extend([ticket]);
+            if let Some(base) = self.mapped(receiver, &region, offset, data.len()) {
                 // SAFETY: that many bytes are mapped there, and the claim makes them ours to write.
                 data.copy_to(&mut unsafe { ReceiveBuffer::new(base, data.len()) });
-                true
+            } else {
+                copied &= batch.add(
+                    &data,
+                    Remote {
+                        address: region.address.get().wrapping_add(offset) as usize,
+                        length: data.len(),
+                    },
+                );
             }
-            None => {
-                let address = region.address.get().wrapping_add(offset) as usize;
-                self.attached(receiver, |process| attach::write(process, address, data))
-            }
+        }
+        // SAFETY: the batch lists parts that we were given to send.
+        copied &= unsafe {
+            batch.run(|ranges, data| {
+                self.attached(receiver, |process| attach::write(process, ranges, data))
+            })
         };
         if let Some(outbound) = &self.links[receiver.index()].outbound {
-            outbound.writer.control().claim(ticket).settle(ticket, copied);
-            if outbound.writer.control().reader_bell().must_ring(self.light) {
+            let control = outbound.writer.control();
+            taken.into_iter().for_each(|ticket| control.claim(ticket).settle(ticket, copied));
+            if control.reader_bell().must_ring(self.light) {
                 outbound.line.ring();
             }
+        }
+    }
+}
+
+/// Contiguous parts, for one system call.
+#[derive(Default)]
+struct Batch {
+    ours: heapless::Vec<Segment, CLAIMS>,
+    theirs: heapless::Vec<Remote, CLAIMS>,
+}
+
+impl Batch {
+    /// Returns `false` if the buffer is in pieces, or the batch is full.
+    fn add<const WRITABLE: bool>(&mut self, buffer: &Cursor<WRITABLE>, range: Remote) -> bool {
+        let Some(base) = buffer.contiguous() else { return false };
+        self.ours.push(Segment { base, length: buffer.len() }).is_ok()
+            && self.theirs.push(range).is_ok()
+    }
+
+    /// # Safety
+    /// The buffers that were added must still be valid, and writable if `WRITABLE`.
+    unsafe fn run<const WRITABLE: bool>(
+        &mut self,
+        copy: impl FnOnce(&mut [Remote], Cursor<WRITABLE>) -> bool,
+    ) -> bool {
+        // SAFETY: the caller's contract.
+        self.ours.is_empty()
+            || unsafe { Cursor::vectored(&self.ours) }
+                .is_some_and(|ours| copy(&mut self.theirs, ours))
+    }
+}
+
+/// # Safety
+/// `address` and `segments` must come from `expose` of a buffer of this process that is still in
+/// use, and has at least `length` bytes.
+unsafe fn own_region(address: usize, segments: usize, length: usize) -> Option<SendBuffer> {
+    let pointer = std::ptr::with_exposed_provenance::<u8>(address);
+    // SAFETY: the caller's contract.
+    unsafe {
+        match segments {
+            0 => Some(SendBuffer::new(pointer, length)),
+            _ => SendBuffer::vectored(std::slice::from_raw_parts(pointer.cast(), segments)),
         }
     }
 }

@@ -22,7 +22,7 @@ use sinew_core::engine::{Carry, Inbox, Intake};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Table;
 use sinew_core::ring::Geometry;
-use sinew_core::wire::Header;
+use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -36,7 +36,7 @@ const NOWHERE: u32 = u32::MAX;
 enum Standing {
     Present,
     /// It has told us, with no ring between us, that it is leaving.
-    Leaving,
+    Leaving(Farewell),
     /// Its loss has been reported, or is about to be.
     Lost,
 }
@@ -102,6 +102,22 @@ impl Shm {
     }
 
     #[inline(always)]
+    pub fn send_bytes<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: &[u8],
+        carry: Carry,
+    ) -> bool {
+        let Some(outbound) = &mut self.links[to.index()].outbound else { return false };
+        let sent = outbound.writer.push(header, payload, carry == Carry::Inline);
+        if sent && outbound.writer.control().reader_bell().must_ring(self.light) {
+            outbound.line.ring();
+        }
+        sent
+    }
+
+    #[inline(always)]
     pub fn send<H: Header>(
         &mut self,
         to: Peer,
@@ -109,10 +125,11 @@ impl Shm {
         payload: SendBuffer,
         carry: Carry,
     ) -> bool {
-        let Some(outbound) = &mut self.links[to.index()].outbound else {
-            return self.connect_and_send(to, header, payload, carry);
-        };
-        if !outbound.writer.push(header, payload, carry == Carry::Inline) {
+        if self.links[to.index()].outbound.is_none() {
+            self.connect(to);
+        }
+        let Some(outbound) = &mut self.links[to.index()].outbound else { return false };
+        if !outbound.writer.push_gathered(header, payload, carry == Carry::Inline) {
             self.note_blocked(to);
             return false;
         }
@@ -120,18 +137,6 @@ impl Shm {
             outbound.line.ring();
         }
         true
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn connect_and_send<H: Header>(
-        &mut self,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-    ) -> bool {
-        self.connect(to) && self.send(to, header, payload, carry)
     }
 
     #[inline(always)]
@@ -177,16 +182,20 @@ impl Inbound {
     /// Hands over the packets that are waiting. Returns `false` if the ring holds nonsense.
     #[inline(always)]
     fn drain(&mut self, inbox: &mut impl Inbox, light: bool) -> bool {
-        for _ in 0..BURST {
+        for taken in 0..BURST {
             let mut intake = Intake::Later;
-            let popped = self.reader.pop(|front, back| {
-                intake = inbox.packet(self.peer, front, back);
-                matches!(intake, Intake::Taken | Intake::Enough)
-            });
+            let popped = self.reader.pop(
+                #[inline(always)]
+                |front, back| {
+                    intake = inbox.packet(self.peer, front, back);
+                    matches!(intake, Intake::Taken | Intake::Enough)
+                },
+            );
             if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
                 self.line.ring();
             }
             match intake {
+                Intake::Taken if taken > 0 => self.reader.read_ahead(),
                 Intake::Taken => {}
                 Intake::Broken => return false,
                 Intake::Enough | Intake::Later => return popped.is_ok(),

@@ -32,7 +32,7 @@ impl Tables {
         let latency = if site.crowded { 3000 } else { 150 };
         let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
         ring.max_short = INLINE - WHOLE_HEADER;
-        ring.min_fragment = 2048;
+        ring.min_fragment = ring.max_packet.min(8 << 10);
         ring.max_eager = geometry.data() as usize / 2;
         ring.packet_overhead = 100;
         ring.stream_bandwidth = 9_000;
@@ -49,7 +49,7 @@ impl Tables {
             own: table(own, Some(ZeroCopy { setup: 500, bandwidth: 15_000, parallel: false })),
             private: table(
                 ring,
-                attach.is_ok().then_some(ZeroCopy { setup: 900, bandwidth: 10_000, parallel }),
+                attach.is_ok().then_some(ZeroCopy { setup: 1700, bandwidth: 10_000, parallel }),
             ),
             mapped: table(ring, Some(ZeroCopy { setup: 300, bandwidth: 13_000, parallel })),
             attach,

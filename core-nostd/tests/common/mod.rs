@@ -1,0 +1,126 @@
+//! Engines joined by queues in memory, stepped by the test.
+#![allow(dead_code, reason = "each test program uses its own part")]
+
+use sinew_core::engine::{Carry, Completion, Engine, Fabric, Inbox, Intake, Mode};
+use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use sinew_core::proto::{Profile, Table, Thresholds};
+use sinew_core::table::{Handle, Storage, Unbounded};
+use sinew_core::tag::Pattern;
+use sinew_core::wire::Header;
+use sinew_core::{Context, Peer};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+pub struct Heap;
+
+impl Storage for Heap {
+    type Peers<T> = Unbounded<Vec<T>>;
+    type Requests<T> = Unbounded<Vec<T>>;
+    type Chunks<T> = Unbounded<Vec<T>>;
+}
+
+/// The packets in flight, by receiver and sender.
+pub type Wires = Rc<RefCell<BTreeMap<(u32, u32), VecDeque<Vec<u8>>>>>;
+
+pub struct Queues {
+    me: u32,
+    pub wires: Wires,
+    depth: usize,
+    table: Table,
+}
+
+impl Fabric for Queues {
+    fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, _: Carry) -> bool {
+        let mut wires = self.wires.borrow_mut();
+        let wire = wires.entry((to.0, self.me)).or_default();
+        if wire.len() >= self.depth {
+            return false;
+        }
+        let mut packet = header.as_bytes().to_vec();
+        packet.resize(size_of::<H>() + payload.len(), 0);
+        payload.read(&mut packet[size_of::<H>()..]);
+        wire.push_back(packet);
+        true
+    }
+
+    fn poll(&mut self, inbox: &mut impl Inbox) {
+        for (&(_, from), wire) in self.wires.borrow_mut().range_mut((self.me, 0)..(self.me + 1, 0))
+        {
+            while wire.front().is_some_and(|packet| {
+                inbox.packet(Peer(from), packet, Foreign::EMPTY) != Intake::Later
+            }) {
+                wire.pop_front();
+            }
+        }
+    }
+
+    fn table(&mut self, _: Peer, _: &SendBuffer) -> &Table {
+        &self.table
+    }
+}
+
+/// Packets hold 64 bytes, so messages above 256 take a rendezvous.
+pub struct Cluster<S: Storage = Heap>(pub Vec<Engine<Queues, S>>);
+
+impl<S: Storage> Cluster<S> {
+    pub fn new(size: u32, depth: usize, window: u32) -> Self {
+        let (wires, table) =
+            (Wires::default(), Table::new(Profile::packets(64, 100, 1000), Thresholds::default()));
+        let engine = |me| {
+            Engine::new(
+                Peer(me),
+                Queues { me, wires: wires.clone(), depth, table: table.clone() },
+                window,
+            )
+        };
+        Cluster((0..size).map(engine).collect())
+    }
+
+    /// Runs every engine until nothing more happens.
+    pub fn settle(&mut self) {
+        while self.0.iter_mut().fold(false, |stirred, engine| engine.progress() | stirred) {}
+    }
+
+    pub fn send(&mut self, from: usize, to: u32, tag: u64, data: Vec<u8>, mode: Mode) -> Handle {
+        let data = data.leak();
+        // SAFETY: it is leaked, and nothing else refers to it.
+        let data = unsafe { SendBuffer::new(data.as_ptr(), data.len()) };
+        self.0[from].send(Peer(to), Context(0), tag, data, mode).unwrap()
+    }
+
+    pub fn receive(&mut self, at: usize, pattern: Pattern, length: usize) -> Receipt {
+        let room = room(length);
+        Receipt { at, handle: self.0[at].receive(pattern, room).unwrap(), room }
+    }
+
+    /// The completion and the bytes of a receive that has ended.
+    pub fn take(&mut self, receipt: &Receipt) -> Option<(Completion, Vec<u8>)> {
+        let completion = self.0[receipt.at].take(receipt.handle)?;
+        Some((
+            completion,
+            receipt.room.as_source().first(completion.length as usize).as_slice()?.to_vec(),
+        ))
+    }
+}
+
+pub fn room(length: usize) -> ReceiveBuffer {
+    // SAFETY: it is leaked, and nothing else refers to it.
+    unsafe { ReceiveBuffer::new(vec![0u8; length].leak().as_mut_ptr(), length) }
+}
+
+pub struct Receipt {
+    pub at: usize,
+    pub handle: Handle,
+    pub room: ReceiveBuffer,
+}
+
+pub fn exactly(source: u32, tag: u64) -> Pattern {
+    Pattern::new(Context(0), Some(Peer(source)), tag, u64::MAX)
+}
+
+pub fn bytes(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}

@@ -1,0 +1,133 @@
+//! Flow control, full tables, loss and nonsense, on engines that the test steps.
+#![cfg(not(loom))]
+
+mod common;
+
+use common::{Cluster, Heap, bytes, exactly};
+use sinew_core::engine::{End, Fault, Mode};
+use sinew_core::table::Fixed;
+use sinew_core::tag::Pattern;
+use sinew_core::{Context, Peer};
+
+#[test]
+fn a_sender_out_of_credit_keeps_its_data_and_any_message_can_still_be_received() {
+    let mut cluster = Cluster::<Heap>::new(2, 4, 10 * (256 + 100));
+    let sends: Vec<_> =
+        (0..50).map(|tag| cluster.send(0, 1, tag, bytes(tag, 100), Mode::Standard)).collect();
+    cluster.settle();
+    assert_eq!(sends.iter().filter(|&&send| !cluster.0[0].is_pending(send)).count(), 10);
+    for tag in (0..50).rev() {
+        let receipt = cluster.receive(1, exactly(0, tag), 100);
+        cluster.settle();
+        assert_eq!(cluster.take(&receipt).unwrap().1, bytes(tag, 100));
+    }
+    let again = cluster.send(0, 1, 0, bytes(0, 100), Mode::Standard);
+    cluster.settle();
+    assert!(!cluster.0[0].is_pending(again), "the credit has come back");
+}
+
+#[test]
+fn full_tables_hold_the_sender_back_and_drop_nothing() {
+    let mut cluster = Cluster::<Fixed<2, 4, 2>>::new(2, 1, 1 << 20);
+    let (mut sent, mut sending) = (0, None);
+    for received in 0..100 {
+        // The sender runs as far ahead as it is let.
+        while sent < 100 && sending.is_none_or(|send| cluster.0[0].take(send).is_some()) {
+            sending = Some(cluster.send(0, 1, 0, bytes(sent, 200), Mode::Standard));
+            sent += 1;
+            cluster.settle();
+        }
+        assert!(sent <= received + 4);
+        let receipt = cluster.receive(1, exactly(0, 0), 200);
+        cluster.settle();
+        assert_eq!(cluster.take(&receipt).unwrap().1, bytes(received, 200));
+    }
+}
+
+#[test]
+fn a_receive_takes_over_a_message_that_has_only_partly_arrived() {
+    let mut cluster = Cluster::<Heap>::new(2, 1, 1 << 20);
+    cluster.send(0, 1, 5, bytes(5, 250), Mode::Standard);
+    cluster.0[1].progress();
+    let receipt = cluster.receive(1, exactly(0, 5), 250);
+    assert!(cluster.0[1].is_pending(receipt.handle));
+    cluster.settle();
+    assert_eq!(cluster.take(&receipt).unwrap().1, bytes(5, 250));
+}
+
+#[test]
+fn a_stale_handle_does_not_reach_its_slots_next_owner() {
+    let mut cluster = Cluster::<Heap>::new(1, 4, 1 << 20);
+    let first = cluster.receive(0, exactly(0, 1), 0);
+    cluster.0[0].cancel(first.handle);
+    assert!(cluster.0[0].take(first.handle).is_some());
+    let second = cluster.receive(0, exactly(0, 2), 0);
+    cluster.0[0].cancel(first.handle);
+    assert!(cluster.0[0].is_pending(second.handle) && !cluster.0[0].holds(first.handle));
+}
+
+#[test]
+fn nonsense_fails_its_sender_and_nobody_else() {
+    let mut cluster = Cluster::<Heap>::new(3, 4, 1 << 20);
+    cluster.send(1, 0, 1, bytes(1, 8), Mode::Standard);
+    let (doomed, safe) =
+        (cluster.receive(0, exactly(1, 2), 8), cluster.receive(0, exactly(2, 2), 8));
+    cluster.0[0].fabric().wires.borrow_mut().entry((0, 1)).or_default().push_back(vec![0xee; 24]);
+    cluster.send(2, 0, 2, bytes(2, 8), Mode::Standard);
+    cluster.settle();
+    assert_eq!(cluster.0[0].take(doomed.handle).unwrap().end, End::Lost(Fault::Malformed));
+    assert_eq!(cluster.take(&safe).unwrap().1, bytes(2, 8));
+    let earlier = cluster.receive(0, exactly(1, 1), 8);
+    assert_eq!(
+        cluster.take(&earlier).unwrap().1,
+        bytes(1, 8),
+        "what came before is still delivered"
+    );
+    assert_eq!(cluster.0[0].dropped(), 1);
+}
+
+#[test]
+fn corrupted_packets_never_panic_and_every_operation_still_ends() {
+    let mut failed = 0;
+    for seed in 0..3000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut cluster = Cluster::<Heap>::new(2, 8, 2048);
+        for tag in 0..6 {
+            cluster.send(
+                tag as usize % 2,
+                1 - tag as u32 % 2,
+                tag,
+                bytes(tag, rng.usize(..700)),
+                Mode::Standard,
+            );
+            cluster.receive(rng.usize(..2), Pattern::new(Context(0), None, 0, 0), rng.usize(..700));
+        }
+        for round in 0..40 {
+            for packet in cluster.0[0]
+                .fabric()
+                .wires
+                .borrow_mut()
+                .values_mut()
+                .flatten()
+                .filter(|packet| !packet.is_empty())
+            {
+                let at = rng.usize(..packet.len().min(40));
+                match rng.u8(..60) {
+                    0 => packet[0] = rng.u8(..12),
+                    1 | 2 => packet[at] ^= 1 << rng.u8(..8),
+                    3 => packet.truncate(at),
+                    _ => {}
+                }
+            }
+            cluster.0[round % 2].progress();
+        }
+        failed += usize::from(cluster.0[0].fault(Peer(1)).is_some());
+        for (at, from) in [(0, 1), (1, 0)] {
+            cluster.0[0].fabric().wires.borrow_mut().insert((at, from), [vec![]].into());
+            cluster.0[at as usize].close();
+            cluster.0[at as usize].progress();
+            assert_eq!(cluster.0[at as usize].any_pending(), None, "seed {seed}");
+        }
+    }
+    assert!(failed > 300, "only {failed} runs met a packet that was refused");
+}

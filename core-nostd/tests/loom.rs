@@ -1,0 +1,146 @@
+//! Every ordering of the ring, of sleep and wake-up, and of the claim, on the shipped code.
+//!
+//! `RUSTFLAGS="--cfg loom" cargo test --release -p sinew-core --test loom`
+#![cfg(loom)]
+
+use loom::cell::UnsafeCell;
+use loom::sync::{Arc, Notify};
+use loom::thread;
+use sinew_core::ring::{Claim, ClaimState, Inline, Reader, Writer};
+use sinew_core::wire::Header;
+use zerocopy::{Immutable, IntoBytes};
+
+#[derive(IntoBytes, Immutable)]
+#[repr(transparent)]
+struct Number(u64);
+
+impl Header for Number {}
+
+fn ends() -> (Writer<'static>, Reader<'static>) {
+    Box::leak(Box::<Inline<2, 256>>::default()).split()
+}
+
+fn pop(reader: &mut Reader<'_>, number: u64) -> bool {
+    let popped = reader.pop(|front, _| {
+        assert_eq!(front, [number, !number].as_bytes());
+        true
+    });
+    popped.unwrap()
+}
+
+fn push(writer: &mut Writer<'_>, number: u64) -> bool {
+    writer.push(&Number(number), (!number).as_bytes(), true)
+}
+
+#[test]
+fn packets_arrive_whole_and_in_order_across_a_lap() {
+    loom::model(|| {
+        let (mut writer, mut reader) = ends();
+        let writing = thread::spawn(move || {
+            for number in 1..=3 {
+                while !push(&mut writer, number) {
+                    thread::yield_now();
+                }
+            }
+        });
+        for number in 1..=3 {
+            while !pop(&mut reader, number) {
+                thread::yield_now();
+            }
+            let _ = reader.release();
+        }
+        writing.join().unwrap();
+    });
+}
+
+/// A lost wake-up leaves the reader asleep, which loom reports as a deadlock.
+fn reader_sleeps(light: bool, looks_again: bool) {
+    loom::model(move || {
+        let ((mut writer, mut reader), socket) = (ends(), Arc::new(Notify::new()));
+        reader.control().reader_bell().disarm(light);
+        let line = socket.clone();
+        let writing = thread::spawn(move || {
+            for number in 1..=2 {
+                assert!(push(&mut writer, number));
+                if writer.control().reader_bell().must_ring(light) {
+                    line.notify();
+                }
+            }
+        });
+        for number in 1..=2 {
+            while !pop(&mut reader, number) {
+                reader.control().reader_bell().arm();
+                if !(looks_again && reader.is_ready()) {
+                    socket.wait();
+                }
+                reader.control().reader_bell().disarm(light);
+            }
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_sleeping_reader_is_woken() {
+    reader_sleeps(false, true);
+    reader_sleeps(true, true);
+}
+
+#[test]
+#[should_panic(expected = "deadlock")]
+fn the_model_catches_a_reader_that_does_not_look_again() {
+    reader_sleeps(false, false);
+}
+
+#[test]
+fn a_writer_asleep_on_a_full_ring_is_woken() {
+    loom::model(|| {
+        let ((mut writer, mut reader), socket) = (ends(), Arc::new(Notify::new()));
+        writer.control().writer_bell().disarm(false);
+        assert!(push(&mut writer, 1) && push(&mut writer, 2));
+        let line = socket.clone();
+        let reading = thread::spawn(move || {
+            assert!(pop(&mut reader, 1));
+            if reader.release() && reader.control().writer_bell().must_ring(false) {
+                line.notify();
+            }
+        });
+        while !push(&mut writer, 3) {
+            writer.control().writer_bell().arm();
+            if push(&mut writer, 3) {
+                break;
+            }
+            socket.wait();
+            writer.control().writer_bell().disarm(false);
+        }
+        reading.join().unwrap();
+    });
+}
+
+#[test]
+fn exactly_one_side_copies_the_offered_half() {
+    loom::model(|| {
+        let (claim, copies) = (Arc::new(Claim::default()), Arc::new(UnsafeCell::new(0)));
+        // SAFETY: loom fails the model if two of these accesses race.
+        let copy = |copies: &UnsafeCell<u32>| copies.with_mut(|count| unsafe { *count += 1 });
+        claim.open(7);
+        let (theirs, their_copies) = (claim.clone(), copies.clone());
+        let sender = thread::spawn(move || {
+            assert!(!theirs.take(6), "an earlier ticket is worthless");
+            if theirs.take(7) {
+                copy(&their_copies);
+                theirs.settle(7, true);
+            }
+        });
+        loop {
+            match claim.withdraw(7) {
+                ClaimState::Void => break copy(&copies),
+                ClaimState::Copied => break,
+                _ => thread::yield_now(),
+            }
+        }
+        // SAFETY: as above.
+        assert_eq!(copies.with(|count| unsafe { *count }), 1);
+        sender.join().unwrap();
+    });
+}
