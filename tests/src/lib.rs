@@ -1,0 +1,72 @@
+//! Runs a test's body as several processes, and runs the `sinew` command.
+
+mod command;
+mod ranks;
+
+pub use command::{Finished, example, finish, program, sinew};
+pub use ranks::{Ranks, ranks};
+
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+/// Bytes that depend on `seed`, and repeat nowhere.
+pub fn bytes(seed: usize, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+/// Ends this process as `kill -9` does.
+pub fn die() -> ! {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::raise(libc::SIGKILL) };
+    unreachable!()
+}
+
+/// Makes these system calls fail with `EPERM` on this thread from now on, as a container does.
+pub fn forbid(calls: &[i64]) {
+    let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
+    let architecture = std::env::consts::ARCH.try_into().unwrap();
+    let filter = SeccompFilter::new(
+        rules,
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+        architecture,
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+/// The two calls of cross-memory attach.
+pub const ATTACH: [i64; 2] = [libc::SYS_process_vm_readv, libc::SYS_process_vm_writev];
+
+/// The most memory that this process has had resident, in MiB.
+pub fn peak_mebibytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() / 1024
+}
+
+/// A file in a folder that the ranks of this test share.
+pub fn shared_file(name: &str) -> PathBuf {
+    PathBuf::from(std::env::var_os(ranks::FOLDER).expect("called from a rank")).join(name)
+}
+
+/// Tells the other ranks of an event, without Sinew.
+pub fn announce(event: &str) {
+    std::fs::write(shared_file(event), "").unwrap();
+}
+
+/// Stays out of Sinew until another rank has announced `event`.
+pub fn await_event(event: &str) {
+    eventually(event, || shared_file(event).exists());
+}
+
+/// Waits for `condition`, and fails the test if that takes a minute.
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(60), "gave up waiting for: {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
