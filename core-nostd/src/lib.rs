@@ -5,6 +5,8 @@
 //! - [`table`] and [`memory`]: where state lives, and views of the caller's buffers.
 //! - [`wire`]: every packet. Nothing else parses bytes.
 //! - [`ring`]: a queue of packets in shared memory.
+//! - [`stream`]: packets on a stream of bytes.
+//! - [`ud`]: reliable connections over datagrams.
 //! - [`tag`]: matching, in MPI's order.
 //! - [`proto`]: which protocol carries which size.
 //! - [`engine`]: tagged messages over any [`Fabric`](engine::Fabric).
@@ -12,8 +14,8 @@
 //! - [`config`]: the settings.
 //!
 //! The crate may not allocate, make a system call, or panic on anything that a peer sends. To
-//! embed it, implement the three required methods of [`Fabric`](engine::Fabric); the program in
-//! the repository's `tests/bare` does so on two rings.
+//! embed it on something that loses datagrams, implement [`Link`](ud::Link). On something reliable,
+//! implement [`Fabric`](engine::Fabric), as the repository's `tests/bare` does on two rings.
 
 #![no_std]
 
@@ -23,9 +25,11 @@ pub mod engine;
 pub mod memory;
 pub mod proto;
 pub mod ring;
+pub mod stream;
 mod sync;
 pub mod table;
 pub mod tag;
+pub mod ud;
 mod units;
 pub mod wire;
 

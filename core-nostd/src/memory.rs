@@ -266,6 +266,13 @@ impl<'a> Foreign<'a> {
         self.length == 0
     }
 
+    /// The first `length` bytes, or all if there are fewer.
+    #[inline]
+    #[must_use]
+    pub fn first(self, length: usize) -> Self {
+        Foreign { length: self.length.min(length), ..self }
+    }
+
     /// What follows the first `length` bytes.
     #[inline]
     #[must_use]

@@ -126,7 +126,7 @@ fn corrupted_packets_never_panic_and_every_operation_still_ends() {
             cluster.0[0].fabric().wires.borrow_mut().insert((at, from), [vec![]].into());
             cluster.0[at as usize].close();
             cluster.0[at as usize].progress();
-            assert_eq!(cluster.0[at as usize].any_pending(), None, "seed {seed}");
+            assert_eq!(cluster.0[at as usize].any_pending(None), None, "seed {seed}");
         }
     }
     assert!(failed > 300, "only {failed} runs met a packet that was refused");

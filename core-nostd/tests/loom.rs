@@ -4,10 +4,11 @@
 #![cfg(loom)]
 
 use loom::cell::UnsafeCell;
-use loom::sync::{Arc, Notify};
+use loom::sync::Notify;
 use loom::thread;
 use sinew_core::ring::{Claim, ClaimState, Inline, Reader, Writer};
 use sinew_core::wire::Header;
+use std::sync::Arc;
 use zerocopy::{Immutable, IntoBytes};
 
 #[derive(IntoBytes, Immutable)]

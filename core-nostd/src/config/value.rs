@@ -1,5 +1,6 @@
 //! Reads values as people type them.
 
+use super::Selection;
 use crate::Nanos;
 
 /// The type of a setting.
@@ -16,6 +17,8 @@ pub enum Kind {
     Count,
     /// A log level.
     Level,
+    /// A list of lanes.
+    Lanes,
     /// Any text.
     Text,
 }
@@ -39,6 +42,8 @@ pub enum Value<'a> {
     Count(Option<u32>),
     /// Of [`Kind::Level`].
     Level(Level),
+    /// Of [`Kind::Lanes`].
+    Lanes(Selection<'a>),
     /// Of [`Kind::Text`], without the spaces around it.
     Text(&'a str),
 }
@@ -86,6 +91,9 @@ impl Kind {
             }
             Kind::Count => "a whole number",
             Kind::Level => "off, error, warn, info, debug or trace",
+            Kind::Lanes => {
+                "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp and UCX's names (sm, posix, sysv, cma, ud, rc, dc and others)"
+            }
             Kind::Text => "any text",
         }
     }
@@ -103,6 +111,7 @@ impl Kind {
             Kind::Level => {
                 LEVELS.iter().find(|level| one_of(text, level.1)).map(|level| Value::Level(level.0))
             }
+            Kind::Lanes => Selection::parse(text).map(Value::Lanes),
             Kind::Text => Some(Value::Text(text)),
         };
         value.ok_or(Invalid(self))

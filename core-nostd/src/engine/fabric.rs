@@ -7,7 +7,7 @@ use crate::ring::ClaimState;
 use crate::wire::{Header, Region};
 
 /// Why a peer can no longer be talked to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {
     /// It closed in good order.
@@ -22,12 +22,28 @@ pub enum Fault {
     /// It sent something that no correct peer would.
     #[error("broke the protocol")]
     Malformed,
+    /// Nothing has been heard from it for the time-out.
+    #[error("stopped answering")]
+    Silent,
+    /// It has forgotten the connection.
+    #[error("restarted, or gave us up for lost")]
+    Restarted,
+    /// It had ended when it was first called, so there is no telling how.
+    #[error("has ended")]
+    Gone,
 }
 
 impl Fault {
     /// In the order of their codes.
-    pub(crate) const ALL: &'static [Fault] =
-        &[Fault::Left, Fault::Died, Fault::Unreachable, Fault::Malformed];
+    pub(crate) const ALL: &'static [Fault] = &[
+        Fault::Left,
+        Fault::Died,
+        Fault::Unreachable,
+        Fault::Malformed,
+        Fault::Silent,
+        Fault::Restarted,
+        Fault::Gone,
+    ];
 }
 
 /// How a packet's payload should travel. A lane with only one way ignores this.
@@ -76,6 +92,16 @@ pub trait Inbox {
 
     /// Fails everything that involves `peer`. Deliver what it did send first.
     fn lost(&mut self, peer: Peer, fault: Fault);
+
+    /// There is a new connection to a peer that was lost. Nothing of the old one carries over.
+    fn returned(&mut self, peer: Peer);
+
+    /// The user's buffer that a payload under `header` would go into, if it continues a message
+    /// that has one. A lane may fill its start, and must then say so before any other call.
+    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer>;
+
+    /// Stands for a packet whose `length` bytes of payload are already at their [`Inbox::landing`].
+    fn landed(&mut self, from: Peer, header: &[u8], length: usize);
 }
 
 /// Carries packets to peers reliably and in order. No method may block.

@@ -1,10 +1,10 @@
 //! What each packet does. Nothing here sends: replies are queued for after the poll.
 
 use super::request::{End, Marks, Request, Stage};
-use super::stash::Stashed;
 use super::state::State;
 use super::{Fault, Inbox, Intake};
-use crate::memory::Foreign;
+use crate::memory::{Foreign, ReceiveBuffer};
+use crate::table::Stashed;
 use crate::table::{Full, Handle, NONE, Storage, Table};
 use crate::tag::Envelope;
 use crate::wire::{Announce, Done, Flags, Malformed, Packet, Pull, Share};
@@ -65,6 +65,30 @@ impl<S: Storage> Inbox for State<S> {
 
     fn lost(&mut self, peer: Peer, fault: Fault) {
         self.lose(peer, fault);
+    }
+
+    fn returned(&mut self, peer: Peer) {
+        if let Some(state) = self.peers.get_mut(peer).filter(|state| state.fault.is_some()) {
+            (state.fault, state.credit, state.owed) = (None, self.window.into(), 0);
+            self.stirred = true;
+        }
+    }
+
+    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
+        Some(self.requests[self.continued(from, header)?].buffer)
+    }
+
+    fn landed(&mut self, from: Peer, header: &[u8], length: usize) {
+        let Some(index) = self.continued(from, header) else { return };
+        let request = &mut self.requests[index];
+        let length = length.min(request.buffer.len());
+        request.buffer = request.buffer.after(length);
+        self.stirred = true;
+        if request.stage == Stage::Assembling {
+            self.advance(index, length);
+        } else if request.buffer.is_empty() {
+            self.finish(index);
+        }
     }
 }
 
@@ -210,19 +234,33 @@ impl<S: Storage> State<S> {
         } else {
             request.buffer.fill(payload);
         }
-        request.offset += payload.len() as u64;
-        let Request { peer, stage, offset, length, .. } = *request;
+        Ok(self.advance(index, payload.len()))
+    }
+
+    /// Counts more bytes of an eager message, and returns whether any are still to come.
+    fn advance(&mut self, index: u32, bytes: usize) -> bool {
+        self.requests[index].offset += bytes as u64;
+        let Request { peer, stage, offset, length, .. } = self.requests[index];
         if offset < length {
-            return Ok(true);
+            return true;
         }
-        let peer = self.peer(peer)?;
-        if peer.assembling == index {
+        if let Some(peer) = self.peers.get_mut(peer).filter(|peer| peer.assembling == index) {
             peer.assembling = NONE;
         }
         if stage == Stage::Assembling {
             self.finish(index);
         }
-        Ok(false)
+        false
+    }
+
+    /// The receive whose buffer the payload under `header` goes on into.
+    fn continued(&self, from: Peer, header: &[u8]) -> Option<u32> {
+        let (index, stage) = match Packet::parse(header, Foreign::EMPTY).ok()?.0 {
+            Packet::Next(_) => (self.peers.get(from)?.assembling, Stage::Assembling),
+            Packet::Data(header) => (self.owned(from, header.receive.get())?, Stage::Pulled),
+            _ => return None,
+        };
+        (self.requests.entries.get(index as usize)?.stage == stage).then_some(index)
     }
 
     fn note(&mut self, envelope: Envelope, header: &Announce) -> Result<(), Full> {
@@ -278,9 +316,15 @@ impl<S: Storage> State<S> {
 
     /// If the message is not among the unexpected, it has been matched and takes its course.
     fn revoked(&mut self, from: Peer, send: Handle) {
-        let found = self.unexpected.iter().find(|&index| {
+        // From both ends, as sends are taken back oldest first or youngest first.
+        let inwards =
+            self.unexpected.iter().zip(self.unexpected.iter_back()).flat_map(<[u32; 2]>::from);
+        let found = inwards.take(self.unexpected.len()).find(|&index| {
             let request = &self.requests[index];
-            request.stage == Stage::Noted && request.peer == from && request.remote == send
+            request.stage == Stage::Noted
+                && !request.marks.contains(Marks::STRANDED)
+                && request.peer == from
+                && request.remote == send
         });
         if let Some(index) = found {
             self.refuse(index, Flags::REVOKED);

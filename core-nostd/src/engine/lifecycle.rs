@@ -77,7 +77,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             let request = &self.state.requests[index];
             match request.stage {
                 Stage::Posted => self.state.finish_as(index, End::Cancelled),
-                Stage::Noted if self.fault(request.peer).is_none() => {
+                Stage::Noted if !request.marks.contains(Marks::STRANDED) => {
                     self.state.refuse(index, Flags::DISCARDED)
                 }
                 _ => {}
@@ -85,12 +85,15 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
     }
 
-    /// An operation that has yet to end, if there is one. It takes time in proportion to the most
-    /// that there have ever been.
-    pub fn any_pending(&self) -> Option<Handle> {
+    /// An operation that has yet to end, if there is one. Give it the last that it returned, and
+    /// going through them all takes linear time.
+    pub fn any_pending(&self, last: Option<Handle>) -> Option<Handle> {
+        let (all, from) =
+            (&self.state.requests.entries, last.map_or(0, |last| last.index() as usize));
         let settled = |stage| matches!(stage, Stage::Ended | Stage::Stashed | Stage::Noted);
-        let index =
-            self.state.requests.entries.iter().position(|request| !settled(request.stage))?;
+        let index = (from..all.len())
+            .chain(0..from.min(all.len()))
+            .find(|&index| !settled(all[index].stage))?;
         Some(self.state.requests.handle(index as u32))
     }
 }
@@ -128,7 +131,12 @@ impl<S: Storage> State<S> {
             match self.requests[index].stage {
                 _ if self.requests[index].peer != peer => {}
                 // What did arrive can still be received, and what did not fails in its turn.
-                Stage::Ended | Stage::Posted | Stage::Stashed | Stage::Noted => {}
+                Stage::Stashed if self.requests[index].offset == self.requests[index].length => {}
+                Stage::Stashed | Stage::Noted => {
+                    self.requests[index].marks |= Marks::STRANDED;
+                    self.requests[index].end = End::Lost(fault);
+                }
+                Stage::Ended | Stage::Posted => {}
                 // The peer may be writing to the buffer, so these end when their offers do.
                 Stage::Reading | Stage::Awaiting => {}
                 // The data is all here.

@@ -12,7 +12,6 @@ mod receive;
 mod rendezvous;
 mod request;
 mod send;
-mod stash;
 mod state;
 
 pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part};
@@ -27,6 +26,9 @@ use state::State;
 
 /// The default for [`Engine::new`]'s window.
 pub const WINDOW: u32 = 1 << 20;
+
+/// The bytes that an engine holds for each peer that it has talked to.
+pub const BYTES_PER_PEER: usize = size_of::<state::PeerState>() + 4;
 
 /// One peer's messaging state, and the fabric that it drives.
 pub struct Engine<F, S: Storage> {

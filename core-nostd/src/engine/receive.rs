@@ -96,32 +96,30 @@ impl<S: Storage> State<S> {
     /// Turns the record of an unexpected message into its receive.
     pub(super) fn accept(&mut self, index: u32, buffer: ReceiveBuffer) {
         let request = &mut self.requests[index];
+        if request.marks.contains(Marks::STRANDED) {
+            self.stash.release(&mut request.stashed);
+            return self.finish(index);
+        }
         request.buffer = buffer;
         request.fit();
         if request.stage == Stage::Noted {
             return self.start_rendezvous(index);
         }
-        self.stash.drain(&mut request.stashed, &mut request.buffer);
+        self.stash.pieces(&request.stashed).for_each(|piece| request.buffer.fill(piece.into()));
+        self.stash.release(&mut request.stashed);
         let Request { peer, length, offset, .. } = *request;
         self.refund(peer, length);
-        match self.peers.get(peer).and_then(|peer| peer.fault) {
-            _ if offset == length => self.finish(index),
-            Some(fault) => self.finish_as(index, End::Lost(fault)),
-            None => self.shift(index, Stage::Assembling),
-        }
+        if offset == length { self.finish(index) } else { self.shift(index, Stage::Assembling) }
     }
 
     /// A receive has been matched with an announcement, and its buffer fitted.
     pub(super) fn start_rendezvous(&mut self, index: u32) {
         let request = &mut self.requests[index];
-        match self.peers.get(request.peer).and_then(|peer| peer.fault) {
-            Some(fault) => self.finish_as(index, End::Lost(fault)),
-            None if request.buffer.is_empty() => {
-                request.flags = Flags::empty();
-                self.shift(index, Stage::Replying);
-            }
-            None if request.flags.contains(Flags::READABLE) => self.shift(index, Stage::Matched),
-            None => self.shift(index, Stage::Pulling),
+        if request.buffer.is_empty() {
+            request.flags = Flags::empty();
+            return self.shift(index, Stage::Replying);
         }
+        let readable = request.flags.contains(Flags::READABLE);
+        self.shift(index, if readable { Stage::Matched } else { Stage::Pulling });
     }
 }

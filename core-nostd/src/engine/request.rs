@@ -1,8 +1,8 @@
 //! The record of one message on its way, at either end.
 
 use super::Fault;
-use super::stash::Stashed;
 use crate::memory::ReceiveBuffer;
+use crate::table::Stashed;
 use crate::table::{Handle, Link, Slot};
 use crate::wire::Region;
 use crate::{Context, Peer};
@@ -90,6 +90,8 @@ bitflags::bitflags! {
         const OFFERED = 16;
         /// A direct copy has failed.
         const REFUSED = 32;
+        /// Its sender was lost, as `end` says, before this unexpected message had all arrived.
+        const STRANDED = 64;
     }
 }
 

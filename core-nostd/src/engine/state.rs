@@ -2,8 +2,8 @@
 
 use super::Fault;
 use super::request::{End, Marks, Request, Stage};
-use super::stash::{CHUNK, Stash};
 use crate::Peer;
+use crate::table::{CHUNK, Stash};
 use crate::table::{Full, Handle, Link, List, NONE, PeerMap, Slab, Storage};
 use crate::tag::{Posted, Unexpected};
 

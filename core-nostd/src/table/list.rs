@@ -15,7 +15,7 @@ impl Link {
 }
 
 /// The two ends of a list. `link` picks which of an entry's links this list uses.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct List {
     pub head: u32,
     pub tail: u32,
@@ -29,6 +29,10 @@ impl List {
         self.head == NONE
     }
 
+    pub fn first(&self) -> Option<u32> {
+        (self.head != NONE).then_some(self.head)
+    }
+
     #[inline]
     pub fn push<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Link) {
         *link(&mut table[index as usize]) = Link { previous: self.tail, next: NONE };
@@ -37,6 +41,22 @@ impl List {
             None => self.head = index,
         }
         self.tail = index;
+    }
+
+    /// Puts `index` after `previous`, or at the front if that is `NONE`.
+    pub fn insert<T>(
+        &mut self,
+        table: &mut [T],
+        previous: u32,
+        index: u32,
+        link: impl Fn(&mut T) -> &mut Link,
+    ) {
+        let before =
+            table.get_mut(previous as usize).map_or(&mut self.head, |entry| &mut link(entry).next);
+        let next = core::mem::replace(before, index);
+        *table.get_mut(next as usize).map_or(&mut self.tail, |entry| &mut link(entry).previous) =
+            index;
+        *link(&mut table[index as usize]) = Link { previous, next };
     }
 
     #[inline]

@@ -7,11 +7,13 @@
 mod list;
 mod peer_map;
 mod slab;
+mod stash;
 
 pub(crate) use list::{Link, List, NONE};
 pub use peer_map::PeerMap;
 pub use slab::Handle;
 pub(crate) use slab::{Slab, Slot};
+pub(crate) use stash::{CHUNK, Stash, Stashed};
 
 use core::ops::{Deref, DerefMut};
 
@@ -85,7 +87,7 @@ pub trait Storage {
     type Peers<T>: Table<T>;
     /// One entry per operation in flight and per message that waits for its receive.
     type Requests<T>: Table<T>;
-    /// One entry per 256 bytes of payload that waits for its receive.
+    /// One entry per 256 bytes that wait for their receive, or for their acknowledgement.
     type Chunks<T>: Table<T>;
 }
 

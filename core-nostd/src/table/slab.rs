@@ -47,10 +47,22 @@ impl<T: Slot, Entries: Table<T>> Slab<T, Entries> {
         Ok((Handle(u64::from(entry.generation()) << 32 | u64::from(index)), entry))
     }
 
+    /// Makes sure that the next `count` slots can be taken.
+    pub fn reserve(&mut self, count: usize) -> Result<(), Full> {
+        let mut next = self.free;
+        for _ in 0..count {
+            match self.entries.get_mut(next as usize) {
+                Some(entry) => next = *entry.next_free(),
+                None => self.grow()?,
+            }
+        }
+        Ok(())
+    }
+
     #[cold]
     fn grow(&mut self) -> Result<(), Full> {
         let mut entry = T::VACANT;
-        *entry.next_free() = NONE;
+        *entry.next_free() = self.free;
         self.entries.append(entry)?;
         self.free = self.entries.len() as u32 - 1;
         Ok(())

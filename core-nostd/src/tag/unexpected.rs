@@ -101,6 +101,14 @@ impl<S: Storage> Unexpected<S> {
         })
     }
 
+    /// The indices of the waiting messages, youngest first.
+    pub fn iter_back(&self) -> impl Iterator<Item = u32> {
+        let valid = |index| (index != NONE).then_some(index);
+        core::iter::successors(valid(self.by_age.tail), move |&index| {
+            valid(self.entries[index as usize].by_age.previous)
+        })
+    }
+
     /// The oldest message that `pattern` accepts.
     #[inline]
     pub fn find(&mut self, pattern: &Pattern) -> Option<u32> {

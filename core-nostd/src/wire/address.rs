@@ -4,7 +4,7 @@ use super::{Malformed, VERSION};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-/// The fixed part of an address. The host's name follows it.
+/// The fixed part of an address. The interfaces and the host's name follow it.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct AddressHeader {
@@ -14,12 +14,20 @@ pub struct AddressHeader {
     pub first_cpu: U16,
     /// How many it may run on.
     pub cpus: U16,
-    reserved: U16,
+    interfaces: u8,
+    /// The lanes that it may use, as [`Lanes`](crate::config::Lanes).
+    pub lanes: u8,
+    /// Its UDP port, or 0.
+    pub udp_port: U16,
+    /// Its TCP port, or 0.
+    pub tcp_port: U16,
     /// The user that it runs as.
     pub user: U32,
     /// Equal for workers that share processors.
     pub machine: U64,
-    /// Equal for workers that can share memory.
+    /// Equal for workers that share a loopback interface.
+    pub network: U64,
+    /// Equal for workers that may share memory.
     pub node: U64,
     /// Names the worker. It is not secret.
     pub id: U64,
@@ -27,13 +35,30 @@ pub struct AddressHeader {
     pub key: U64,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 44);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 56);
+static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
+
+/// One network address of a worker's host.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Interface {
+    /// IPv6, or IPv4 mapped into it.
+    pub ip: [u8; 16],
+    /// How many of those 128 bits name its subnet.
+    pub prefix: u8,
+    /// Not zero for a bridge or a tunnel, which is tried only when the others do not answer.
+    pub last_resort: u8,
+    /// The longest packet that it takes.
+    pub mtu: U16,
+}
 
 /// A worker's address.
 #[derive(Clone, Copy, Debug)]
 pub struct Address<'a> {
     /// Its fixed part.
     pub header: AddressHeader,
+    /// Where it listens.
+    pub interfaces: &'a [Interface],
     /// The name of its host, for messages to people.
     pub host: &'a str,
 }
@@ -41,20 +66,41 @@ pub struct Address<'a> {
 impl<'a> Address<'a> {
     /// The most bytes that an address takes.
     pub const MAX: usize = 1024;
+    /// The most interfaces that an address lists.
+    pub const MAX_INTERFACES: usize = 32;
 
     /// Reads an address, which must be all of `bytes`.
     pub fn parse(bytes: &'a [u8]) -> Result<Address<'a>, Malformed> {
-        let (header, host) = AddressHeader::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        if header.version != VERSION || host.len() != header.host_length.into() {
+        let (header, rest) = AddressHeader::read_from_prefix(bytes).map_err(|_| Malformed)?;
+        let (interfaces, host) =
+            <[Interface]>::ref_from_prefix_with_elems(rest, header.interfaces.into())
+                .map_err(|_| Malformed)?;
+        if header.version != VERSION
+            || interfaces.len() > Self::MAX_INTERFACES
+            || host.len() != header.host_length.into()
+        {
             return Err(Malformed);
         }
-        Ok(Address { header, host: core::str::from_utf8(host).map_err(|_| Malformed)? })
+        Ok(Address { header, interfaces, host: core::str::from_utf8(host).map_err(|_| Malformed)? })
     }
 
     /// Appends the address to `out`. A host's name is cut to 255 bytes.
     pub fn write(&self, out: &mut impl Extend<u8>) {
         let length = (0..=255).rev().find(|&at| self.host.is_char_boundary(at)).unwrap_or(0);
-        let header = AddressHeader { version: VERSION, host_length: length as u8, ..self.header };
-        out.extend(header.as_bytes().iter().chain(&self.host.as_bytes()[..length]).copied());
+        let interfaces = &self.interfaces[..self.interfaces.len().min(Self::MAX_INTERFACES)];
+        let header = AddressHeader {
+            version: VERSION,
+            interfaces: interfaces.len() as u8,
+            host_length: length as u8,
+            ..self.header
+        };
+        out.extend(
+            header
+                .as_bytes()
+                .iter()
+                .chain(interfaces.as_bytes())
+                .chain(&self.host.as_bytes()[..length])
+                .copied(),
+        );
     }
 }

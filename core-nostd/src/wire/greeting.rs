@@ -21,6 +21,10 @@ pub enum Purpose {
     Roster = 4,
     /// The answer to `Join`: the reason follows, as text.
     Refusal = 5,
+    /// To offer a stream connection, or to answer such an offer.
+    Stream = 6,
+    /// From the lower rank: this is the stream connection that the two will use.
+    Chosen = 7,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -59,7 +63,7 @@ impl Greeting {
     pub fn parse(bytes: &[u8]) -> Result<Greeting, Malformed> {
         use Purpose::*;
         let (layout, _) = Layout::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        let purpose = [Ring, Farewell, Join, Roster, Refusal]
+        let purpose = [Ring, Farewell, Join, Roster, Refusal, Stream, Chosen]
             .into_iter()
             .find(|&known| known as u8 == layout.purpose);
         let purpose = purpose
@@ -93,7 +97,7 @@ impl Greeting {
 static_assertions::const_assert_eq!(Greeting::SIZE, 32);
 
 /// What a worker says when it leaves on purpose.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Farewell {
     /// The first peer whose loss failed one of its operations, which may well be why it leaves.
     pub after_losing: Option<Peer>,

@@ -3,10 +3,14 @@
 //! Fields are little-endian and headers need no alignment. `docs/protocol.md` has the layouts.
 
 mod address;
+mod datagram;
+mod frame;
 mod greeting;
 mod message;
 
 pub use address::*;
+pub use datagram::*;
+pub use frame::*;
 pub use greeting::*;
 pub use message::*;
 

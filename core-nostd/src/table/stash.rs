@@ -1,18 +1,18 @@
-//! Holds the payload of messages that came before their receives.
+//! Holds runs of bytes in chains of chunks: early messages, and datagrams that may be needed again.
 
-use crate::memory::{Foreign, ReceiveBuffer};
+use crate::memory::Foreign;
 use crate::table::{Full, NONE, Storage, Table};
 
-pub(super) const CHUNK: usize = 256;
+pub(crate) const CHUNK: usize = 256;
 
 struct Chunk {
     bytes: [u8; CHUNK],
     next: u32,
 }
 
-/// One message's chain of chunks.
+/// One chain of chunks.
 #[derive(Clone, Copy)]
-pub(super) struct Stashed {
+pub(crate) struct Stashed {
     head: u32,
     tail: u32,
     length: usize,
@@ -20,9 +20,13 @@ pub(super) struct Stashed {
 
 impl Stashed {
     pub const EMPTY: Stashed = Stashed { head: NONE, tail: NONE, length: 0 };
+
+    pub fn len(&self) -> usize {
+        self.length
+    }
 }
 
-pub(super) struct Stash<S: Storage> {
+pub(crate) struct Stash<S: Storage> {
     chunks: S::Chunks<Chunk>,
     free: u32,
     spare: usize,
@@ -62,17 +66,23 @@ impl<S: Storage> Stash<S> {
         }
     }
 
-    /// Copies as much of the message as fits into `room`, and frees its chunks.
-    pub fn drain(&mut self, message: &mut Stashed, room: &mut ReceiveBuffer) {
-        let Stashed { mut head, mut length, .. } = core::mem::replace(message, Stashed::EMPTY);
-        while length > 0 {
-            let chunk = &mut self.chunks[head as usize];
-            let bytes = &chunk.bytes[..length.min(CHUNK)];
-            room.fill(bytes.into());
-            length -= bytes.len();
-            let next = core::mem::replace(&mut chunk.next, self.free);
-            (self.free, head) = (head, next);
-            self.spare += 1;
+    /// The message's bytes, a chunk at a time.
+    pub fn pieces(&self, message: &Stashed) -> impl Iterator<Item = &[u8]> {
+        let (mut next, mut left) = (message.head, message.length);
+        core::iter::from_fn(move || {
+            let chunk = self.chunks.get(next as usize).filter(|_| left > 0)?;
+            let bytes = &chunk.bytes[..left.min(CHUNK)];
+            (next, left) = (chunk.next, left - bytes.len());
+            Some(bytes)
+        })
+    }
+
+    /// Frees the message's chunks.
+    pub fn release(&mut self, message: &mut Stashed) {
+        let Stashed { head, tail, length } = core::mem::replace(message, Stashed::EMPTY);
+        if let Some(last) = self.chunks.get_mut(tail as usize) {
+            last.next = core::mem::replace(&mut self.free, head);
+            self.spare += length.div_ceil(CHUNK);
         }
     }
 }

@@ -1,0 +1,148 @@
+//! Lists of names in UCX's style, and what the names of lanes mean.
+
+use super::value::one_of;
+
+/// Names between commas. A `^` in front makes it a list of what is ruled out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct List<'a> {
+    /// Whether it began with `^`.
+    pub excludes: bool,
+    text: &'a str,
+}
+
+impl<'a> List<'a> {
+    /// Any text is a list.
+    pub fn new(text: &'a str) -> List<'a> {
+        let rest = text.trim().strip_prefix('^');
+        List { excludes: rest.is_some(), text: rest.unwrap_or(text) }
+    }
+
+    /// The names, without the spaces around them.
+    pub fn names(self) -> impl Iterator<Item = &'a str> {
+        self.text.split(',').map(str::trim).filter(|name| !name.is_empty())
+    }
+
+    /// Whether the list lets `name` be used.
+    pub fn allows(self, name: &str) -> bool {
+        self.names().any(|listed| one_of(listed, &["all", name])) != self.excludes
+    }
+}
+
+bitflags::bitflags! {
+    /// What a worker may use to reach others.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Lanes: u8 {
+        /// Shared memory, under the first of UCX's two names for it.
+        const POSIX = 1;
+        /// Shared memory, under the second. Either will do, as in UCX.
+        const SYSV = 2;
+        /// Cross-memory attach.
+        const CMA = 4;
+        /// The `udp` lane.
+        const UDP = 8;
+        /// The `tcp` lane.
+        const TCP = 16;
+        /// The `shm` lane.
+        const SHM = Self::POSIX.bits() | Self::SYSV.bits();
+    }
+}
+
+const HERE: &[(Lanes, &[&str])] = &[
+    (Lanes::all(), &["all"]),
+    (Lanes::empty(), &["self"]),
+    (Lanes::SHM.union(Lanes::CMA), &["shm", "sm"]),
+    (Lanes::SHM, &["mm"]),
+    (Lanes::POSIX, &["posix"]),
+    (Lanes::SYSV, &["sysv"]),
+    (Lanes::CMA, &["cma"]),
+    (Lanes::UDP, &["udp"]),
+    (Lanes::TCP, &["tcp"]),
+];
+
+/// Transports of UCX that Sinew does not have.
+const ELSEWHERE: &[&str] = &[
+    "ib",
+    "ud",
+    "ud_v",
+    "ud_x",
+    "ud_verbs",
+    "ud_mlx5",
+    "rc",
+    "rc_v",
+    "rc_x",
+    "rc_verbs",
+    "rc_mlx5",
+    "dc",
+    "dc_x",
+    "dc_mlx5",
+    "gga",
+    "gga_mlx5",
+    "rc_gda",
+    "srd",
+    "rdmacm",
+    "sockcm",
+    "cm",
+    "knem",
+    "xpmem",
+    "cuda",
+    "cuda_copy",
+    "cuda_ipc",
+    "gdr_copy",
+    "rocm",
+    "rocm_copy",
+    "rocm_ipc",
+    "rocm_gdr",
+    "ze",
+    "ze_copy",
+    "ze_ipc",
+    "ze_gdr",
+    "gaudi",
+    "gaudi_gdr",
+    "ugni",
+    "ugni_smsg",
+    "ugni_udt",
+    "ugni_rdma",
+];
+
+/// The value of `SINEW_TLS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Selection<'a> {
+    /// What it allows.
+    pub lanes: Lanes,
+    list: List<'a>,
+}
+
+/// UCX writes `\name` to bypass its aliases, and `name:aux` for set-up traffic only.
+fn plain(name: &str) -> (&str, bool) {
+    let name = name.trim_start_matches('\\');
+    name.rsplit_once(':')
+        .filter(|parts| one_of(parts.1, &["aux"]))
+        .map_or((name, false), |parts| (parts.0, true))
+}
+
+impl<'a> Selection<'a> {
+    /// `None` if the list is empty, or has a name that nobody uses.
+    pub fn parse(text: &'a str) -> Option<Selection<'a>> {
+        let (list, mut named) = (List::new(text), Lanes::empty());
+        list.names().next()?;
+        for (name, auxiliary) in list.names().map(plain) {
+            match HERE.iter().find(|known| one_of(name, known.1)) {
+                Some((lanes, _)) if !auxiliary => named |= *lanes,
+                None if !one_of(name, ELSEWHERE) => return None,
+                _ => {}
+            }
+        }
+        // Attach is of no use without a ring to arrange it through.
+        if !list.excludes && named.contains(Lanes::CMA) {
+            named |= Lanes::SHM;
+        }
+        Some(Selection { lanes: if list.excludes { named.complement() } else { named }, list })
+    }
+
+    /// The names that were asked for and that Sinew does not have.
+    pub fn skipped(self) -> impl Iterator<Item = &'a str> {
+        self.list
+            .names()
+            .filter(move |name| !self.list.excludes && one_of(plain(name).0, ELSEWHERE))
+    }
+}

@@ -1,0 +1,97 @@
+//! What a peer's acknowledgement does: frees what has arrived, and finds what has not.
+
+use super::connections::Connections;
+use super::endpoint::{Fate, Notes, later, stamp};
+use super::handshake::Phase;
+use crate::Nanos;
+use crate::engine::Fault;
+use crate::table::{NONE, Storage};
+use crate::wire::{Datagram, Selective};
+
+/// A datagram is lost once this many later ones have arrived.
+const OVERTAKEN: u32 = 3;
+
+impl<S: Storage> Connections<S> {
+    /// `fresh` says that no later datagram of the peer's has been seen.
+    pub fn acknowledged(
+        &mut self,
+        now: Nanos,
+        datagram: &Datagram,
+        selective: Selective,
+        fresh: bool,
+    ) {
+        let Some(endpoint) = self.endpoints.get_mut(datagram.from) else { return };
+        let (progress, flying) =
+            (datagram.ack.after(endpoint.oldest), endpoint.next.after(endpoint.oldest));
+        if !(0..=flying).contains(&progress) {
+            return;
+        }
+        let reopened =
+            fresh && endpoint.limit == endpoint.oldest && datagram.window > 0 && progress == 0;
+        if fresh || progress > 0 {
+            endpoint.limit = datagram.ack.plus(datagram.window.into());
+        }
+        for _ in 0..progress {
+            let head = endpoint.outgoing.head;
+            self.store.discard(&mut endpoint.outgoing, head);
+            // A window that is not being used has shown nothing about the network.
+            if 2 * flying >= endpoint.window.size.into() {
+                endpoint.window.grow();
+            }
+        }
+        endpoint.oldest = datagram.ack;
+        if endpoint.recovered.after(endpoint.oldest) < 0 {
+            endpoint.recovered = endpoint.oldest;
+        }
+        let first_answer = !endpoint.notes.contains(Notes::CONFIRMED);
+        if let Ok(micros) = later(stamp(now), datagram.echo).try_into()
+            && (progress > 0 || first_answer)
+        {
+            endpoint.round_trip.sample(micros);
+            self.round_trip.sample(micros);
+        }
+        if progress > 0 {
+            (endpoint.retries, endpoint.retry_at) = (0, Nanos::NEVER);
+        }
+        endpoint.notes |= Notes::CONFIRMED;
+        if endpoint.phase == Phase::Closing && endpoint.outgoing.is_empty() {
+            return self.end(datagram.from, Fault::Left);
+        }
+
+        let (mut index, mut beyond, mut notes) =
+            (endpoint.outgoing.head, selective.count(), Notes::empty());
+        // No more are repaired at once than could have been sent, or an incast would feed itself.
+        let mut budget = endpoint.window.size;
+        for place in 0..flying - progress {
+            let segment = &mut self.store.segments[index];
+            index = segment.link.next;
+            if selective.has(place) {
+                (segment.fate, beyond) = (Fate::Received, beyond - 1);
+                continue;
+            }
+            // The peer has seen something that left well after this did.
+            let outrun = later(datagram.echo, segment.stamp) > endpoint.round_trip.reordering();
+            // Only a bitmap, or an acknowledgement that ends just before it, shows that it is missing.
+            let missing =
+                (place == 0 || datagram.kind != crate::wire::Kind::Data) && datagram.window > 0;
+            let lost = match segment.fate {
+                Fate::Unknown => outrun || beyond >= OVERTAKEN,
+                Fate::Repeated => outrun,
+                Fate::Lost | Fate::Received => false,
+            };
+            if missing && budget > 0 && (lost || reopened && place == 0) {
+                (segment.fate, notes, budget) = (Fate::Lost, Notes::REPAIR, budget - 1);
+                if lost && endpoint.oldest.plus(place as u32).after(endpoint.recovered) >= 0 {
+                    endpoint.window.shrink();
+                    endpoint.recovered = endpoint.next;
+                }
+            }
+            if beyond == 0 && !outrun && segment.fate == Fate::Unknown {
+                break;
+            }
+        }
+        if endpoint.outgoing.head != NONE {
+            self.schedule(datagram.from, notes);
+        }
+    }
+}

@@ -1,0 +1,236 @@
+//! Reliable, ordered connections over datagrams that may be lost, doubled, damaged or reordered.
+//!
+//! Implement [`Link`], wrap it in a [`Reliable`], and give that to an engine as its fabric. Each
+//! connection carries a [`stream`](crate::stream) of packets, cut into numbered datagrams.
+//! `docs/protocol.md` has the layouts and the state table.
+
+mod acknowledge;
+mod congestion;
+mod connections;
+mod endpoint;
+pub mod handshake;
+mod receive;
+mod timers;
+mod transmit;
+
+use crate::engine::{Carry, Fabric, Fault, Inbox};
+use crate::memory::SendBuffer;
+use crate::proto::Table;
+use crate::table::Storage;
+use crate::wire::{Farewell, Frame, Header};
+use crate::{Nanos, Peer};
+use connections::Connections;
+use handshake::Phase;
+use zerocopy::IntoBytes;
+
+/// Something that carries datagrams, or loses them, and has a clock. No method may block.
+pub trait Link {
+    /// The time, which never goes back.
+    fn now(&self) -> Nanos;
+
+    /// The longest datagram that reaches `to`. It must be at least 128.
+    fn mtu(&mut self, to: Peer) -> usize;
+
+    /// Sends a datagram of `length` bytes, which `fill` writes. It may wait for [`Link::flush`].
+    fn send(&mut self, to: Peer, length: usize, fill: impl FnOnce(&mut [u8]));
+
+    /// Hands over the datagrams that have come. Where `each` returns a peer, that datagram opened a
+    /// connection, so the way that it came is a way to the peer.
+    fn receive(&mut self, each: impl FnMut(&[u8]) -> Option<Peer>);
+
+    /// Sends what [`Link::send`] has put off.
+    fn flush(&mut self) {}
+}
+
+/// Who a [`Reliable`] is.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// This peer.
+    pub me: Peer,
+    /// How many peers there are.
+    pub peers: u32,
+    /// The job's secret. Datagrams made with another are dropped.
+    pub key: u64,
+    /// Must be above that of any earlier life of this peer, by more than the number of times that
+    /// one called [`Reliable::reconnect`]. The time of day in nanoseconds will do.
+    pub incarnation: u64,
+    /// A peer that has been silent this long is lost.
+    pub timeout: Nanos,
+    /// How many datagrams a peer may have on their way to us or waiting here: 1 to 256.
+    pub window: u16,
+}
+
+impl Options {
+    /// With a time-out of a minute and the largest window.
+    pub const fn new(me: Peer, peers: u32, key: u64, incarnation: u64) -> Options {
+        Options { me, peers, key, incarnation, timeout: Nanos::millis(60_000), window: 256 }
+    }
+}
+
+/// What has been sent, and what has been dropped and why.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Datagrams sent.
+    pub sent: u64,
+    /// Those of them that repeat a `Data` or a `Request`.
+    pub retransmitted: u64,
+    /// Dropped as too short, or as nonsense.
+    pub malformed: u64,
+    /// Dropped as of another wire version.
+    pub other_version: u64,
+    /// Dropped as damaged, or of another job.
+    pub bad_checksum: u64,
+    /// Dropped as of a connection that is over.
+    pub stale: u64,
+    /// Dropped as received before.
+    pub duplicate: u64,
+    /// Dropped for want of room. They are sent again.
+    pub no_room: u64,
+}
+
+/// A [`Fabric`] on a [`Link`].
+pub struct Reliable<L, S: Storage> {
+    link: L,
+    table: Table,
+    connections: Connections<S>,
+}
+
+/// The bytes that each connected peer takes while nothing is in flight.
+pub const BYTES_PER_PEER: usize = size_of::<endpoint::Endpoint>() + timers::BYTES_PER_PEER + 4;
+
+impl<L: Link, S: Storage> Reliable<L, S> {
+    /// `table` gives the protocols. Its packets need not fit a datagram.
+    pub fn new(link: L, table: Table, options: Options) -> Self {
+        Reliable { link, table, connections: Connections::new(options) }
+    }
+
+    /// What carries the datagrams.
+    pub fn link(&self) -> &L {
+        &self.link
+    }
+
+    /// What carries the datagrams.
+    pub fn link_mut(&mut self) -> &mut L {
+        &mut self.link
+    }
+
+    /// The counts so far.
+    pub fn counters(&self) -> &Counters {
+        &self.connections.counters
+    }
+
+    /// When a poll is next needed if no datagram comes.
+    pub fn deadline(&self) -> Nanos {
+        self.connections.deadline()
+    }
+
+    /// As [`Fabric::send`], but the packet waits for the next poll or [`Reliable::flush`], and so
+    /// may share its datagram.
+    #[must_use]
+    pub fn queue<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
+        let frame = Frame::new::<H>(payload.len());
+        self.connections.queue(
+            &mut self.link,
+            to,
+            [frame.as_bytes(), header.as_bytes()],
+            payload,
+            false,
+        )
+    }
+
+    /// Sends what the windows allow.
+    pub fn flush(&mut self) {
+        self.connections.transmit(&mut self.link);
+    }
+
+    /// Does all that a poll does but deliver: acknowledges, retransmits and answers. Call it while
+    /// the engine's owner is busy, and peers will not take it for dead.
+    pub fn serve(&mut self) {
+        self.turn(&mut None::<&mut receive::Nobody>);
+    }
+
+    fn turn<I: Inbox>(&mut self, inbox: &mut Option<&mut I>) {
+        let now = self.link.now();
+        self.link.receive(|bytes| self.connections.handle(now, bytes, inbox));
+        self.connections.expire(now);
+        self.flush();
+    }
+
+    /// Whether a poll has something to deliver or report already.
+    pub fn has_news(&self) -> bool {
+        self.connections.has_news()
+    }
+
+    /// How the connection to `peer` stands.
+    pub fn phase(&self, peer: Peer) -> Phase {
+        self.connections.endpoints.get(peer).map_or(Phase::Idle, |endpoint| endpoint.phase)
+    }
+
+    /// What a peer that left said.
+    pub fn farewell(&self, peer: Peer) -> Option<Farewell> {
+        self.connections.endpoints.get(peer)?.farewell
+    }
+
+    /// Ends a connection for a reason that the link has learnt of. The next poll reports it.
+    pub fn abort(&mut self, peer: Peer, fault: Fault) {
+        if !matches!(self.phase(peer), Phase::Idle | Phase::Closed) {
+            self.connections.end(peer, fault);
+        }
+    }
+
+    /// Says farewell to `peer`, after everything that has been sent to it. Poll until the phase is
+    /// `Closed`. Returns `false` if there is no room yet.
+    pub fn close(&mut self, peer: Peer, farewell: Farewell) -> bool {
+        let leaving = self
+            .connections
+            .endpoints
+            .get(peer)
+            .is_some_and(|endpoint| endpoint.notes.contains(endpoint::Notes::LEAVING));
+        leaving
+            || matches!(self.phase(peer), Phase::Idle | Phase::Closed)
+            || self.connections.queue(
+                &mut self.link,
+                peer,
+                [Frame::end(farewell).as_bytes(), &[]],
+                SendBuffer::EMPTY,
+                true,
+            )
+    }
+
+    /// Starts a new connection to a peer whose loss has been reported, under a new incarnation.
+    /// The next poll tells the engine. Returns `false` if the peer is in any other state.
+    pub fn reconnect(&mut self, peer: Peer) -> bool {
+        self.connections.reconnect(self.link.now(), peer)
+    }
+
+    /// Feeds `hasher` all that is held about `peer`, for tools that explore states.
+    pub fn fingerprint(&self, peer: Peer, hasher: &mut impl core::hash::Hasher) {
+        self.connections.fingerprint(peer, hasher);
+    }
+}
+
+impl<L: Link, S: Storage> Fabric for Reliable<L, S> {
+    fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, _: Carry) -> bool {
+        let queued = self.queue(to, header, payload);
+        if queued {
+            self.flush();
+        }
+        queued
+    }
+
+    fn poll(&mut self, inbox: &mut impl Inbox) {
+        self.connections.deliver_all(inbox);
+        self.turn(&mut Some(&mut *inbox));
+        self.connections.deliver_all(inbox);
+    }
+
+    fn table(&mut self, _: Peer, _: &SendBuffer) -> &Table {
+        &self.table
+    }
+
+    fn expect(&mut self, from: Peer) {
+        self.connections.expect(self.link.now(), from);
+    }
+}

@@ -1,0 +1,199 @@
+//! Cuts the outgoing stream into segments, and sends what the windows allow.
+
+use super::connections::Connections;
+use super::endpoint::{Endpoint, Fate, Notes, link, stamp};
+use super::handshake::Phase;
+use super::{Link, Options};
+use crate::memory::{Foreign, SendBuffer};
+use crate::table::{CHUNK, NONE, Stashed, Storage};
+use crate::wire::{Datagram, Kind, Selective};
+use crate::{Nanos, Peer};
+
+/// How many datagrams' worth may wait unsent before the engine is asked to hold on.
+const BACKLOG: usize = 4;
+/// Backing off stops here.
+const LONGEST_RETRY: Nanos = Nanos::millis(1_000);
+
+fn header(options: &Options, endpoint: &Endpoint, kind: Kind, now: Nanos) -> Datagram {
+    Datagram {
+        kind,
+        from: options.me,
+        source: endpoint.ours,
+        target: if kind == Kind::Request { 0 } else { endpoint.theirs },
+        sequence: endpoint.next,
+        ack: endpoint.expected,
+        window: options.window.saturating_sub(endpoint.waiting),
+        stamp: stamp(now),
+        echo: endpoint.stamp,
+    }
+}
+
+impl<S: Storage> Connections<S> {
+    /// Appends a whole frame to the stream, or nothing. The `last` frame gets a segment of its own.
+    pub fn queue(
+        &mut self,
+        wire: &mut impl Link,
+        to: Peer,
+        front: [&[u8]; 2],
+        mut payload: SendBuffer,
+        last: bool,
+    ) -> bool {
+        if to.0 >= self.options.peers || self.connect(wire.now(), to).is_err() {
+            return false;
+        }
+        let Some(endpoint) = self.endpoints.get_mut(to) else { return false };
+        let size = wire.mtu(to).max(128) - Datagram::HEADER;
+        let over = endpoint.phase == Phase::Closed
+            || endpoint.notes.intersects(Notes::LEAVING | Notes::RETURNED);
+        if over || !last && endpoint.unsent_bytes >= BACKLOG * size {
+            return false;
+        }
+        let total = front[0].len() + front[1].len() + payload.len();
+        let (store, segments) = (&mut self.store, total.div_ceil(size));
+        if store.segments.reserve(segments).is_err()
+            || store.stash.reserve(total + (segments - 1) * CHUNK).is_err()
+        {
+            return false;
+        }
+        let mut fresh = last;
+        let mut append = |mut bytes: Foreign<'_>| {
+            while !bytes.is_empty() {
+                let open = endpoint.unsent != NONE
+                    && store.segments[endpoint.outgoing.tail].bytes.len() < size;
+                if core::mem::take(&mut fresh) || !open {
+                    let Ok((handle, segment)) = store.segments.take() else { return };
+                    (segment.bytes, segment.fate) = (Stashed::EMPTY, Fate::Unknown);
+                    endpoint.outgoing.push(&mut store.segments.entries, handle.index(), link);
+                    if endpoint.unsent == NONE {
+                        endpoint.unsent = handle.index();
+                    }
+                }
+                let stashed = &mut store.segments[endpoint.outgoing.tail].bytes;
+                let room = size - stashed.len();
+                store.stash.append(stashed, bytes.first(room));
+                bytes = bytes.after(room);
+            }
+        };
+        front.into_iter().for_each(|bytes| append(bytes.into()));
+        while !payload.is_empty() {
+            let piece = payload.piece(usize::MAX);
+            // SAFETY: the piece is readable by the cursor's contract.
+            append(unsafe { Foreign::new(piece.base, piece.length) });
+        }
+        endpoint.unsent_bytes += total;
+        if last && endpoint.phase == Phase::Open {
+            endpoint.phase = Phase::Closing;
+        }
+        self.schedule(to, if last { Notes::LEAVING } else { Notes::empty() });
+        true
+    }
+
+    pub fn transmit(&mut self, wire: &mut impl Link) {
+        if self.sending.0 == NONE && self.resets.is_empty() {
+            return;
+        }
+        let now = wire.now();
+        while let Some((to, reset)) = self.resets.pop_front() {
+            self.emit(wire, to, &reset, &[]);
+        }
+        let mut next = core::mem::replace(&mut self.sending, (NONE, NONE)).0;
+        while let Some(endpoint) = self.endpoints.get_mut(Peer(next)) {
+            let (peer, notes) = (Peer(next), endpoint.notes);
+            endpoint.notes -= Notes::SENDING | Notes::ACK | Notes::PROBE | Notes::REPAIR;
+            next = endpoint.next_sending;
+            self.serve(wire, now, peer, notes);
+            self.set_alarm(peer);
+        }
+        wire.flush();
+    }
+
+    fn emit(&mut self, wire: &mut impl Link, to: Peer, header: &Datagram, payload: &[u8]) {
+        self.counters.sent += 1;
+        wire.send(to, Datagram::HEADER + payload.len(), |bytes| {
+            bytes[Datagram::HEADER..].copy_from_slice(payload);
+            header.seal(bytes, self.options.key, to);
+        });
+    }
+
+    fn serve(&mut self, wire: &mut impl Link, now: Nanos, to: Peer, notes: Notes) {
+        let carried = self.send_data(wire, now, to, notes.contains(Notes::REPAIR));
+        let Some(endpoint) = self.endpoints.get_mut(to) else { return };
+        if endpoint.retry_at == Nanos::NEVER
+            && (endpoint.phase == Phase::Connecting || endpoint.next != endpoint.oldest)
+        {
+            let doubled =
+                endpoint.round_trip.timeout(&self.round_trip).0 << endpoint.retries.min(16);
+            let wait = doubled.min(LONGEST_RETRY.0).min(self.options.timeout.0 / 16).max(1);
+            // Peers that lost their datagrams together must not all try again together.
+            let scatter =
+                (u64::from(self.options.me.0) ^ now.0).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56;
+            endpoint.retry_at =
+                now + Nanos(wait + wait * scatter * u64::from(endpoint.retries > 0) / 512);
+        }
+        let mut selective = Selective::default();
+        for index in self.store.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
+            selective.set(self.store.segments[index].number.after(endpoint.expected));
+        }
+        let kind = match (endpoint.phase, notes.contains(Notes::PROBE)) {
+            (Phase::Connecting, true) => Kind::Request,
+            (Phase::Open | Phase::Closing, true) => Kind::Ping,
+            (Phase::Idle | Phase::Connecting, _) => return,
+            // Data carries the same acknowledgement, but not the bitmap.
+            _ if notes.contains(Notes::ACK) && !(carried && selective.as_bytes().is_empty()) => {
+                Kind::Ack
+            }
+            _ => return,
+        };
+        self.counters.retransmitted += u64::from(kind == Kind::Request && endpoint.retries > 0);
+        (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
+        let header = header(&self.options, endpoint, kind, now);
+        self.emit(wire, to, &header, selective.as_bytes());
+    }
+
+    /// Returns whether any went. Repairs wait for no window: it may be closed for want of them.
+    fn send_data(&mut self, wire: &mut impl Link, now: Nanos, to: Peer, repair: bool) -> bool {
+        let Some(endpoint) = self.endpoints.get_mut(to).filter(|endpoint| endpoint.is_live())
+        else {
+            return false;
+        };
+        let (mut index, mut number) = if repair {
+            (endpoint.outgoing.head, endpoint.oldest)
+        } else {
+            (endpoint.unsent, endpoint.next)
+        };
+        let before = self.counters.sent;
+        while let Some(segment) = self.store.segments.entries.get_mut(index as usize) {
+            let (this, sequence) = (index, number);
+            (index, number) = (segment.link.next, number.plus(1));
+            if this == endpoint.unsent {
+                // With nothing in flight one always goes, and so probes a closed window.
+                let flying = sequence.after(endpoint.oldest);
+                if flying > 0
+                    && (flying >= endpoint.window.size.into()
+                        || sequence.after(endpoint.limit) >= 0)
+                {
+                    break;
+                }
+                (endpoint.unsent, endpoint.next) = (index, number);
+                endpoint.unsent_bytes -= segment.bytes.len();
+            } else if segment.fate == Fate::Lost {
+                segment.fate = Fate::Repeated;
+                self.counters.retransmitted += 1;
+            } else {
+                continue;
+            }
+            segment.stamp = stamp(now);
+            let header = Datagram { sequence, ..header(&self.options, endpoint, Kind::Data, now) };
+            wire.send(to, Datagram::HEADER + segment.bytes.len(), |bytes| {
+                let rooms = bytes[Datagram::HEADER..].chunks_mut(CHUNK);
+                rooms
+                    .zip(self.store.stash.pieces(&segment.bytes))
+                    .for_each(|(room, piece)| room.copy_from_slice(piece));
+                header.seal(bytes, self.options.key, to);
+            });
+            self.counters.sent += 1;
+            (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
+        }
+        self.counters.sent != before
+    }
+}

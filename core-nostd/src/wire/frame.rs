@@ -1,0 +1,69 @@
+//! How packets are delimited on a stream of bytes.
+
+use super::{Farewell, First, Header, MAX_HEADER, Malformed, Next, Packet};
+use crate::Context;
+use crate::memory::Foreign;
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// What goes before each packet. With no header it is the stream's last word, a farewell.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Frame {
+    header: U32,
+    payload: U32,
+}
+
+static_assertions::const_assert_eq!(size_of::<Frame>(), 8);
+
+pub(crate) enum Framed {
+    Packet { header: usize, payload: usize },
+    End(Farewell),
+}
+
+/// A copy of a packet's header.
+pub(crate) type Held = heapless::Vec<u8, MAX_HEADER>;
+
+impl Frame {
+    /// For a packet with a header of type `H`, and `payload` bytes: under 4 GiB.
+    #[inline]
+    pub fn new<H: Header>(payload: usize) -> Frame {
+        Frame { header: (size_of::<H>() as u32).into(), payload: (payload as u32).into() }
+    }
+
+    /// Ends the stream.
+    pub fn end(farewell: Farewell) -> Frame {
+        Frame { header: U32::ZERO, payload: farewell.to_word().into() }
+    }
+
+    /// `None` if there are too few bytes to tell.
+    #[inline]
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Result<Framed, Malformed>> {
+        let (frame, _) = Frame::read_from_prefix(bytes).ok()?;
+        Some(match frame.header.get() as usize {
+            0 => Farewell::from_word(frame.payload.get()).map(Framed::End).ok_or(Malformed),
+            header @ 1..=MAX_HEADER => {
+                Ok(Framed::Packet { header, payload: frame.payload.get() as usize })
+            }
+            _ => Err(Malformed),
+        })
+    }
+}
+
+/// Lets a payload be delivered in pieces as it comes: a packet to deliver first, with no payload,
+/// if one is needed, and the header that each piece then goes under.
+pub(crate) fn piecewise(header: &[u8], payload: usize) -> Result<(Option<First>, Held), Malformed> {
+    let (packet, rest) = Packet::parse(header, Foreign::EMPTY)?;
+    let next = Next::new();
+    let (first, each) = match packet {
+        _ if !rest.is_empty() => return Err(Malformed),
+        Packet::Whole(whole) => (
+            Some(First::new(Context(whole.lead.argument()), whole.tag.get(), payload as u64)),
+            next.as_bytes(),
+        ),
+        Packet::First(first) => (Some(*first), next.as_bytes()),
+        Packet::Next(_) | Packet::Data(_) => (None, header),
+        _ => return Err(Malformed),
+    };
+    Ok((first, Held::from_slice(each).map_err(|_| Malformed)?))
+}
