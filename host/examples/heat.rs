@@ -4,13 +4,20 @@
 //! edge. The result is the same for any number of ranks.
 
 use sinew::{Job, Op, Team};
+use std::process::ExitCode;
 
 const SIDE: usize = 64;
 const TOLERANCE: f64 = 0.01;
 
 type Row = [f64; SIDE + 2];
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
+fn main() -> ExitCode {
+    simulate()
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn simulate() -> Result<(), Box<dyn std::error::Error>> {
     let job = Job::join()?;
     let world = job.world();
     if world.size() > SIDE {

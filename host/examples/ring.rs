@@ -1,6 +1,14 @@
 //! Passes a token around all ranks, each adding its own number: `sinew run -n 4 ./ring`.
 
-fn main() -> sinew::Result<()> {
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    pass_token()
+        .inspect_err(|error| eprintln!("{error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn pass_token() -> sinew::Result<()> {
     let job = sinew::Job::join()?;
     let world = job.world();
     let (rank, size) = (world.rank(), world.size());

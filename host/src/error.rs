@@ -115,6 +115,7 @@ fn advice(error: &std::io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EMFILE | libc::ETOOMANYREFS) => "; raise the limit on open files (ulimit -n)",
         Some(libc::ENOMEM) => "; free some memory, or raise its limit (ulimit -v)",
+        Some(libc::EFBIG) => "; raise the limit on file sizes (ulimit -f)",
         _ => "",
     }
 }

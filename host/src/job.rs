@@ -1,7 +1,7 @@
 //! Joining a job.
 
-use crate::lane::{Lanes, Listeners, Site};
-use crate::launch::Place;
+use crate::lane::{Lanes, Listeners, Site, devices};
+use crate::launch::{Launcher, Place};
 use crate::logging::Log;
 use crate::report::{self, Report, Topic};
 use crate::settings::Settings;
@@ -75,24 +75,28 @@ impl Builder {
 
     /// Whether a launcher has given this process a place in a job.
     pub fn is_launched(&self) -> Result<bool> {
-        Ok(!self.alone && Place::find(&Settings::load(&self.settings)?)?.is_some())
+        Ok(!self.alone && Launcher::find(&Settings::load(&self.settings)?).is_some())
     }
 
     /// See [`Job::join`].
     pub fn join(self) -> Result<Job> {
         let settings = Settings::load(&self.settings)?;
         let mut log = Log::open(&settings)?;
-        let place = if self.alone { None } else { Place::find(&settings)? }.unwrap_or(Place::ALONE);
+        let launcher = Launcher::find(&settings).filter(|_| !self.alone);
+        let place = launcher.map_or(Ok(Place::ALONE), |launcher| launcher.place(&settings))?;
+        let (me, devices) = (Peer(place.rank), devices::survey(&settings));
         log.set_rank(place.rank);
         if place.rank == 0 {
             settings.warnings.iter().for_each(|warning| log.warn(warning));
+            report::note_skipped(&settings, &devices, &log);
         }
         let poller =
             Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
-        let listeners = Listeners::open()?;
+        let listeners = Listeners::open(&settings, &devices, place.reach())?;
         let roster = place.exchange(&listeners.address, &settings)?;
-        let (me, crowded) = (Peer(place.rank), roster.crowded());
-        let site = Site { me, roster, settings, log, poller, crowded: crowded[me.index()] };
+        let crowded = roster.crowded();
+        let site =
+            Site { me, roster, settings, devices, log, poller, crowded: crowded[me.index()] };
         let lanes = Lanes::new(site, listeners)?;
         report::at_start(&lanes)?;
         Ok(Job { world: Team::world(Worker::new(lanes), crowded.contains(&true)) })

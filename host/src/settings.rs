@@ -19,15 +19,22 @@ pub(crate) struct Settings {
     pub warnings: Vec<String>,
 }
 
-fn nearest(name: &str) -> &'static str {
+/// What to tell someone who wrote `name`.
+fn hint(name: &str) -> String {
     let name = name.to_ascii_uppercase();
-    let distance = |known: &&str| {
+    let distance = |known: &str| {
         strsim::damerau_levenshtein(
             known.trim_start_matches("SINEW_"),
             name.trim_start_matches("SINEW_"),
         )
     };
-    config::ALL.iter().map(|setting| setting.name).min_by_key(distance).unwrap_or_default()
+    match config::ALL.iter().map(|setting| (distance(setting.name), setting.name)).min() {
+        Some((distance, nearest)) if distance <= 3 => format!("did you mean {nearest}?"),
+        Some((_, nearest)) => {
+            format!("the nearest is {nearest}, and `sinew info config` lists them all")
+        }
+        None => String::new(),
+    }
 }
 
 impl Settings {
@@ -41,7 +48,7 @@ impl Settings {
 
     fn resolve(code: &[(String, String)], environment: &[(String, String)]) -> Result<Settings> {
         if let Some((name, value)) = code.iter().find(|(name, _)| config::find(name).is_none()) {
-            let problem = format!("there is no such setting; the nearest is {}", nearest(name));
+            let problem = format!("there is no such setting; {}", hint(name));
             return Err(Error::Setting { name: name.clone(), value: value.clone(), problem });
         }
         // An empty variable counts as unset, as `VARIABLE= command` means in a shell.
@@ -66,9 +73,8 @@ impl Settings {
             name.to_ascii_uppercase().starts_with("SINEW_")
                 && config::ALL.iter().all(|setting| setting.name != *name)
         });
-        let warnings = unknown.map(|name| {
-            format!("{name} is not a setting and has no effect; did you mean {}?", nearest(name))
-        });
+        let warnings = unknown
+            .map(|name| format!("{name} is not a setting and has no effect; {}", hint(name)));
         Ok(Settings { entries: entries.collect::<Result<_>>()?, warnings: warnings.collect() })
     }
 
@@ -102,6 +108,23 @@ impl Settings {
         } else {
             Nanos::NEVER
         }
+    }
+
+    fn selection(&self) -> Option<config::Selection<'_>> {
+        if let Some(Value::Lanes(selection)) = self.value(&config::TLS) {
+            Some(selection)
+        } else {
+            None
+        }
+    }
+
+    pub fn lanes(&self) -> config::Lanes {
+        self.selection().map_or(config::Lanes::all(), |selection| selection.lanes)
+    }
+
+    /// The names in `SINEW_TLS` that UCX has and we do not.
+    pub fn skipped_lanes(&self) -> impl Iterator<Item = &str> {
+        self.selection().into_iter().flat_map(config::Selection::skipped)
     }
 
     pub fn log_level(&self) -> Level {
@@ -193,6 +216,6 @@ mod tests {
         let warnings = resolve(&[], &[("SINEW_RNDV_TRESH", "1")]).unwrap().warnings;
         assert!(warnings[0].ends_with("did you mean SINEW_RNDV_THRESH?"), "{warnings:?}");
         let error = resolve(&[("LOGLEVEL", "info")], &[]).err().unwrap().to_string();
-        assert!(error.contains("the nearest is SINEW_LOG_LEVEL"), "{error}");
+        assert!(error.contains("did you mean SINEW_LOG_LEVEL?"), "{error}");
     }
 }

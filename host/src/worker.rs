@@ -4,7 +4,7 @@ use crate::Error;
 use crate::lane::{Lanes, Site};
 use crate::sys;
 use crate::tables::Growing;
-use sinew_core::engine::{Engine, Fault, WINDOW};
+use sinew_core::engine::{Fault, WINDOW};
 use sinew_core::table::Handle;
 use sinew_core::wire::Farewell;
 use sinew_core::{Nanos, Peer};
@@ -20,8 +20,10 @@ const YIELD: Nanos = Nanos::millis(1);
 /// The longest sleep. A waiter then reconsiders whether its wait can ever end.
 const NAP: Nanos = Nanos::millis(100);
 
+pub(crate) type Engine = sinew_core::engine::Engine<Lanes, Growing>;
+
 pub(crate) struct Worker {
-    pub engine: Engine<Lanes, Growing>,
+    pub engine: Engine,
     /// The buffers of requests that were dropped before they ended.
     orphans: Vec<(Handle, Box<dyn Any>)>,
     /// Emptied lists for scopes to use again, so that a scope allocates nothing.
@@ -57,19 +59,20 @@ impl Worker {
     /// Makes what progress it can without waiting.
     pub fn poll(&mut self) {
         if !self.engine.progress() {
-            self.engine.fabric_mut().glance();
+            self.engine.fabric_mut().peek();
             self.engine.progress();
         }
     }
 
-    /// Makes progress until `ready` has an answer. Before each sleep `stalled` is told how long
-    /// nothing has happened, and may end the wait by acting on the engine or with an answer.
+    /// Makes progress until `ready` has an answer. Before each sleep `stalled` may end the wait, by
+    /// acting on the engine or with an answer.
     #[inline(always)]
     pub fn wait<T>(
         &mut self,
-        mut ready: impl FnMut(&mut Engine<Lanes, Growing>) -> Option<T>,
-        mut stalled: impl FnMut(&mut Worker, Nanos) -> Option<T>,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        mut stalled: impl FnMut(&mut Worker) -> Option<T>,
     ) -> T {
+        self.engine.fabric_mut().release();
         loop {
             if let Some(answer) = ready(&mut self.engine) {
                 return answer;
@@ -81,8 +84,8 @@ impl Worker {
                     continue;
                 }
                 polls = self.polls;
-                if let Some(idle) = self.pause(&mut since) {
-                    if let Some(answer) = stalled(self, idle).or_else(|| ready(&mut self.engine)) {
+                if self.pause(&mut since) {
+                    if let Some(answer) = stalled(self).or_else(|| ready(&mut self.engine)) {
                         return answer;
                     }
                     if self.sleep() {
@@ -93,18 +96,18 @@ impl Worker {
         }
     }
 
-    /// Lets a little time pass. Returns how long the wait has been idle, once that calls for sleep.
+    /// Lets a little time pass. Returns whether the wait has been idle long enough to sleep.
     #[cold]
-    fn pause(&mut self, since: &mut Option<Nanos>) -> Option<Nanos> {
+    fn pause(&mut self, since: &mut Option<Nanos>) -> bool {
         let now = sys::now();
         let idle = now - *since.get_or_insert(now);
         if idle >= YIELD {
-            return Some(idle);
+            return true;
         }
         if (idle >= SPIN || self.site().crowded) && !self.engine.fabric_mut().look(Nanos(0)) {
             std::thread::yield_now();
         }
-        None
+        false
     }
 
     /// Sleeps until a peer has news, unless there turns out to be work. Returns whether there was.
@@ -138,7 +141,7 @@ impl Worker {
     #[cold]
     pub fn lost(&self, peer: Peer, fault: Fault) -> Error {
         let lanes = self.engine.fabric();
-        let loss = lanes.losses.iter().find(|loss| loss.peer == peer);
+        let loss = lanes.losses.iter().rfind(|loss| (loss.peer, loss.fault) == (peer, fault));
         let culprit =
             if fault == Fault::Left { loss.and_then(|loss| loss.cause) } else { Some(peer) };
         self.culprit.set(self.culprit.get().or(culprit));
@@ -165,9 +168,12 @@ impl Drop for Worker {
             return std::mem::forget(std::mem::take(&mut self.orphans));
         }
         self.engine.close();
-        while let Some(handle) = self.engine.any_pending() {
-            self.wait(|engine| (!engine.is_pending(handle)).then_some(()), |_, _| None);
+        let mut last = None;
+        while let Some(handle) = self.engine.any_pending(last) {
+            last = Some(handle);
+            self.wait(|engine| (!engine.is_pending(handle)).then_some(()), |_| None);
         }
-        self.engine.fabric_mut().say_farewell(Farewell { after_losing: self.culprit.get() });
+        let farewell = Farewell { after_losing: self.culprit.get() };
+        self.wait(|engine| engine.fabric_mut().say_farewell(farewell).then_some(()), |_| None);
     }
 }

@@ -129,6 +129,40 @@ fn a_rank_that_leaves_because_of_a_death_passes_on_whose() {
 }
 
 #[test]
+fn a_wait_for_any_source_hears_of_each_death_amid_other_traffic() {
+    ranks(4).losing(2).losing(3).run(|_, world| {
+        world.barrier()?;
+        match world.rank() {
+            0 => {
+                let mut dead = [0; 2].map(|_| {
+                    world.recv(Source::Any, 1, &mut [0u8]).unwrap_err().to_string()[..6].to_owned()
+                });
+                dead.sort();
+                assert_eq!(dead, ["rank 2", "rank 3"]);
+                announce("heard");
+                world.recv::<u8>(1, 2, &mut []).map(drop)
+            }
+            1 => {
+                let chatter = || {
+                    world.send(0, 0, &[0u8]).is_ok() && sinew_tests::shared_file("heard").exists()
+                };
+                sinew_tests::eventually("both deaths to be heard of", chatter);
+                world.send::<u8>(0, 2, &[])
+            }
+            _ => die(),
+        }
+    });
+}
+
+#[test]
+fn a_limit_on_file_sizes_is_an_error_that_names_it() {
+    let script = format!("ulimit -f 100; exec {} check", sinew_tests::program().display());
+    sinew_tests::finish(std::process::Command::new("sh").args(["-c", &script]))
+        .expect(1)
+        .says("ulimit -f");
+}
+
+#[test]
 fn a_rank_killed_in_mid_transfer_fails_its_peer() {
     ranks(2).losing(1).under(&["", "SINEW_ZCOPY_THRESH=inf", "SINEW_RNDV_THRESH=inf"]).run(
         |_, world| {

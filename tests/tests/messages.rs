@@ -15,6 +15,10 @@ const ROUTES: &[&str] = &[
     "UCX_ZCOPY_THRESH=inf",
     "SINEW_ZCOPY_THRESH=0",
     "SINEW_BCOPY_THRESH=0",
+    "SINEW_TLS=tcp",
+    "SINEW_TLS=tcp SINEW_RNDV_THRESH=100",
+    "SINEW_TLS=udp",
+    "SINEW_TLS=udp SINEW_RNDV_THRESH=100",
 ];
 
 #[test]

@@ -48,6 +48,11 @@ fn the_first_failure_gives_the_exit_code_and_stops_the_rest() {
 }
 
 #[test]
+fn a_rank_killed_by_a_signal_without_a_name_is_reported() {
+    finish(&mut shell("-n 1", "kill -40 $$")).expect(168).says("killed by signal 40");
+}
+
+#[test]
 fn what_the_ranks_leave_running_is_stopped() {
     let finished = finish(&mut shell("-n 2", "(sleep 1000 & echo $!) & sleep 0.3")).expect(0);
     assert!(finished.out.lines().count() == 2 && !finished.out.lines().any(is_running));

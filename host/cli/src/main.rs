@@ -7,6 +7,7 @@ mod info;
 mod output;
 mod ranks;
 mod run;
+mod sim;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -23,6 +24,7 @@ Examples:
   sinew bench latency         measure this machine
   sinew check -n 7            verify the collectives on seven ranks
   sinew info protocols        see which protocol carries which size
+  sinew sim wireup -n 256     run the protocol on a simulated network
 
 Settings come from the environment; `sinew info config` lists them.
 Exit codes: 0 success, 1 failure, 2 bad usage."
@@ -38,6 +40,7 @@ enum Command {
     Bench(bench::Options),
     Check(check::Options),
     Info(info::Options),
+    Sim(sim::Options),
 }
 
 fn main() -> ExitCode {
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::main(&options),
         Command::Check(options) => check::main(&options),
         Command::Info(options) => info::main(&options),
+        Command::Sim(options) => sim::main(&options),
     };
     outcome.unwrap_or_else(failure::Failure::report)
 }

@@ -10,12 +10,16 @@ pub struct Ranks {
     /// How many ranks to start [default: 2, or those of the launcher that started this command]
     #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = run::count)]
     count: Option<u32>,
+    /// Split them into K pretend nodes, which talk over the network lanes
+    #[arg(long, value_name = "K", value_parser = run::count)]
+    nodes: Option<u32>,
 }
 
 impl Ranks {
     /// How many will be started, unless a launcher has done that.
     pub fn to_start(&self) -> Result<Option<u32>> {
-        Ok((!Job::builder().is_launched()?).then_some(self.count.unwrap_or(2)))
+        Ok((!Job::builder().is_launched()?)
+            .then_some(self.count.unwrap_or(self.nodes.unwrap_or(2).max(2))))
     }
 
     /// Runs `body` in every rank. If this process is not one, it starts them as copies of itself.
@@ -25,8 +29,17 @@ impl Ranks {
                 .map_err(|error| Failure::Failed(format!("cannot find this program: {error}")))?;
             let command: Vec<_> =
                 [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-            return Launch { ranks, pin: true, keep_going: false, announce_exits: false }
-                .run(&command);
+            return Launch {
+                ranks,
+                nodes: self.nodes.unwrap_or(1),
+                pin: true,
+                keep_going: false,
+                announce_exits: false,
+            }
+            .run(&command);
+        }
+        if self.nodes.is_some_and(|nodes| nodes > 1) && std::env::var_os("SINEW_NODE").is_none() {
+            return Err(Failure::Usage("--nodes is for ranks that this command starts; under a launcher, set SINEW_NODE in each".into()));
         }
         let job = Job::join()?;
         let size = job.world().size();

@@ -1,117 +1,129 @@
 //! The lanes of one worker, joined into the core's [`Fabric`].
 
+pub(crate) mod devices;
+mod listeners;
+mod loss;
+pub(crate) mod net;
+pub(crate) mod route;
 pub(crate) mod shm;
 
+pub(crate) use listeners::{Listeners, Reach};
+pub(crate) use loss::Loss;
+
+use crate::Result;
 use crate::launch::Roster;
 use crate::logging::Log;
 use crate::settings::Settings;
-use crate::sys::poller::Poller;
-use crate::sys::{self, machine};
-use crate::{Error, Result};
+use crate::sys;
+use crate::sys::poller::{Poller, Source};
+use net::Net;
+use route::Lane;
 use shm::Shm;
 use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::ClaimState;
-use sinew_core::wire::{Address, AddressHeader, Farewell, Header, Region};
+use sinew_core::wire::{Farewell, Header, Region};
 use sinew_core::{Nanos, Peer};
-use std::os::fd::OwnedFd;
-use std::rc::Rc;
+use std::sync::Arc;
 
-/// While a worker is busy, it looks at its sockets this often for new and lost peers.
+/// While a worker is busy, it looks at its sockets this often.
 const LOOK_EVERY: Nanos = Nanos::millis(10);
+/// A caller that polls without waiting looks this often, if it has peers on the network.
+const PEEK_EVERY: Nanos = Nanos::micros(10);
+/// The network is polled this many times after it was last of use. Then it is left to the looks,
+/// so that idle sockets cost shared memory nothing.
+const HEAT: u32 = 256;
 
 /// What every lane knows about the job.
 pub(crate) struct Site {
     pub me: Peer,
     pub roster: Roster,
     pub settings: Settings,
+    pub devices: Vec<devices::Device>,
     pub log: Log,
     pub poller: Poller,
     /// Whether this rank shares its processors with more ranks than there are of them.
     pub crowded: bool,
 }
 
-/// A peer that can no longer be talked to, and what is known about that.
-pub(crate) struct Loss {
-    pub peer: Peer,
-    pub fault: Fault,
-    pub detail: String,
-    /// For a peer that left, the one whose loss it had met before.
-    pub cause: Option<Peer>,
-}
-
-impl Loss {
-    pub fn new(peer: Peer, fault: Fault, detail: impl ToString) -> Loss {
-        Loss { peer, fault, detail: detail.to_string(), cause: None }
-    }
-
-    /// A peer whose worker has closed its sockets, with or without a word.
-    pub fn ended(peer: Peer, farewell: Option<Farewell>) -> Loss {
-        let Some(Farewell { after_losing: cause }) = farewell else {
-            return Loss::new(
-                peer,
-                Fault::Died,
-                "its process ended without closing its Job; see its own output for why",
-            );
-        };
-        let detail = match cause {
-            Some(cause) => format!("it closed its Job after losing rank {cause}"),
-            None => "it closed its Job; keep it there until the others are done with it".into(),
-        };
-        Loss { peer, fault: Fault::Left, detail, cause }
-    }
-}
-
-/// The sockets that a worker listens on, opened before it knows its peers.
-pub(crate) struct Listeners {
-    shm: OwnedFd,
-    pub address: Vec<u8>,
-}
-
-impl Listeners {
-    pub fn open() -> Result<Listeners> {
-        let random = || sys::random().map_err(|error| Error::system("draw a random key", error));
-        let mut header = AddressHeader::default();
-        let (first_cpu, cpus) = machine::processors();
-        (header.first_cpu, header.cpus) = (first_cpu.into(), cpus.into());
-        (header.machine, header.node) = (machine::machine().into(), machine::node().into());
-        (header.id, header.key) = (random()?.into(), random()?.into());
-        header.user = rustix::process::geteuid().as_raw().into();
-        let shm = sys::local::listen(header.id.get())
-            .map_err(|error| Error::system("listen for peers on this machine", error))?;
-        let mut address = Vec::new();
-        Address { header, host: &machine::host_name() }.write(&mut address);
-        Ok(Listeners { shm, address })
-    }
-}
-
 pub(crate) struct Lanes {
-    pub site: Rc<Site>,
+    pub site: Arc<Site>,
+    /// The lane to each peer, if there is one.
+    pub routes: Vec<Option<Lane>>,
     pub shm: Shm,
+    pub net: Option<Net>,
+    pub net_tables: net::Tables,
     /// In the order that the engine was told of them.
     pub losses: Vec<Loss>,
+    /// Peers with no lane that have been asked for since the last poll.
+    unreachable: Vec<Peer>,
+    heat: u32,
+    /// Whether the caller is going to wait for the send that it is starting.
+    pub may_hold: bool,
+    /// The peer of the last network packet, if there has been no poll since, and whether any is held.
+    burst: Option<Peer>,
+    holding: bool,
+    closing: bool,
     polls: u8,
     looked: Nanos,
 }
 
 impl Lanes {
     pub fn new(site: Site, listeners: Listeners) -> Result<Lanes> {
-        let site = Rc::new(site);
-        let shm = Shm::new(site.clone(), listeners.shm)?;
-        Ok(Lanes { site, shm, losses: Vec::new(), polls: 0, looked: sys::roughly_now() })
+        let site = Arc::new(site);
+        let routes: Vec<_> = site.roster.peers().map(|peer| route::choose(&site, peer)).collect();
+        let needed = |lane| routes.contains(&Some(lane));
+        let (udp, tcp) = (
+            listeners.udp.filter(|_| needed(Lane::Udp)),
+            listeners.tcp.filter(|_| needed(Lane::Tcp)),
+        );
+        Ok(Lanes {
+            shm: Shm::new(site.clone(), listeners.shm, &routes)?,
+            net: (udp.is_some() || tcp.is_some()).then(|| Net::new(&site, udp, tcp)).transpose()?,
+            net_tables: net::Tables::new(&site),
+            site,
+            routes,
+            losses: Vec::new(),
+            unreachable: Vec::new(),
+            heat: 0,
+            may_hold: false,
+            burst: None,
+            holding: false,
+            closing: false,
+            polls: 0,
+            looked: sys::now(),
+        })
     }
 
     /// The name of the lane that leads to `peer`.
     pub fn name(&self, peer: Peer) -> &'static str {
-        if peer == self.site.me { "self" } else { "shm" }
+        if peer == self.site.me {
+            "self"
+        } else {
+            self.routes[peer.index()].map_or("none", Lane::name)
+        }
     }
 
     /// Handles the sockets' events, waiting up to `timeout` for one. Returns whether any came.
-    pub fn look(&mut self, timeout: Nanos) -> bool {
-        let shm = &mut self.shm;
-        let stirred = self.site.poller.wait(timeout, |token| shm.event(token));
-        self.looked = sys::roughly_now();
+    pub fn look(&mut self, mut timeout: Nanos) -> bool {
+        if let Some(net) = self.net.as_ref().filter(|_| timeout > Nanos(0)) {
+            timeout = timeout.min(net.visit().deadline() - sys::now());
+            self.heat = self.heat.max(1);
+        }
+        let stirred = self.site.poller.wait(timeout, |token| match (token.0, &self.net) {
+            (Source::ShmListener | Source::ShmStranger | Source::ShmPeer, _) | (_, None) => {
+                self.shm.event(token)
+            }
+            (_, Some(net)) => {
+                net.visit().event(token);
+                self.heat = HEAT;
+            }
+        });
+        if self.net.as_ref().is_some_and(Net::take_news) {
+            self.heat = HEAT;
+        }
+        self.looked = sys::now();
         self.shm.rest_idle_rings(self.looked);
         stirred
     }
@@ -124,26 +136,120 @@ impl Lanes {
         }
     }
 
+    /// As [`Lanes::glance`], for a caller that has found nothing and will not wait.
+    pub fn peek(&mut self) {
+        if self.net.is_some() && sys::now() - self.looked >= PEEK_EVERY {
+            self.look(Nanos(0));
+        }
+        self.glance();
+    }
+
+    /// Sends the packets that were held for company.
+    #[inline]
+    pub fn release(&mut self) {
+        if self.holding {
+            self.flush_held();
+        }
+    }
+
+    #[cold]
+    fn flush_held(&mut self) {
+        (self.holding, self.burst) = (false, None);
+        self.net.iter().for_each(|net| net.visit().flush());
+    }
+
     /// Asks every peer to wake us, and returns how long it is safe to sleep. Poll once more before
     /// sleeping, and call [`Lanes::disarm`] after.
     pub fn arm(&mut self) -> Nanos {
-        self.shm.arm()
+        if let Some(net) = &self.net {
+            net.visit().watched = true;
+            self.heat = self.heat.max(1);
+        }
+        // No event says that a peer's kernel has had our last bytes.
+        self.shm.arm().min(if self.closing { Nanos::millis(1) } else { Nanos::NEVER })
     }
 
     pub fn disarm(&mut self) {
+        self.net.iter().for_each(|net| net.visit().watched = false);
         self.shm.disarm();
     }
 
-    /// Tells the peers that we leave on purpose.
-    pub fn say_farewell(&mut self, farewell: Farewell) {
+    /// Tells the peers that we leave on purpose. Call it, and poll, until it returns `true`.
+    pub fn say_farewell(&mut self, farewell: Farewell) -> bool {
+        self.closing = true;
+        if let Some(net) = &self.net {
+            let mut sockets = net.visit();
+            if !sockets.close(farewell) {
+                self.heat = HEAT;
+                return false;
+            }
+            sockets.counts().into_iter().for_each(|(lane, counts)| {
+                self.site.log.info(format_args!("{}: {counts}", lane.name()))
+            });
+        }
         self.shm.say_farewell(farewell);
+        true
+    }
+
+    /// Notes a use of the network. Returns the lane, unless no lane leads to `peer`.
+    fn afar(&mut self, peer: Peer) -> Option<(Lane, &Net)> {
+        self.heat = HEAT;
+        let found = self.routes[peer.index()].zip(self.net.as_ref());
+        if found.is_none() && !self.unreachable.contains(&peer) {
+            self.unreachable.push(peer);
+        }
+        found
+    }
+
+    #[inline(never)]
+    fn send_afar<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
+        // The first packet of a burst goes at once. Those behind it share a system call.
+        let hold = self.may_hold && self.burst.replace(to) == Some(to);
+        self.holding |= hold;
+        self.afar(to).is_some_and(|(lane, net)| net.visit().send(lane, to, header, payload, hold))
+    }
+
+    #[inline(never)]
+    fn expect_afar(&mut self, from: Peer) {
+        self.afar(from).inspect(|(lane, net)| net.visit().expect(*lane, from));
+    }
+
+    #[inline(never)]
+    fn poll_afar(&mut self, inbox: &mut impl Inbox) {
+        let known = self.losses.len();
+        (self.heat, self.burst, self.holding) = (self.heat - 1, None, false);
+        for peer in self.unreachable.drain(..) {
+            inbox.lost(peer, Fault::Unreachable);
+            self.losses.push(Loss::new(
+                peer,
+                Fault::Unreachable,
+                route::explain(&self.site, peer, None),
+            ));
+        }
+        if self.net.as_ref().is_some_and(|net| !net.visit().polls_directly()) {
+            self.look(Nanos(0));
+        }
+        self.net.iter().for_each(|net| net.visit().poll(inbox, &mut self.losses));
+        for Loss { peer, fault, detail, .. } in &self.losses[known..] {
+            // A send ends before its data is acknowledged, so no call may be left to report this.
+            match fault {
+                Fault::Unreachable | Fault::Silent if self.closing => self
+                    .site
+                    .log
+                    .warn(format_args!("rank {peer} {fault}, and may lack messages: {detail}")),
+                _ => self.site.log.info(format_args!("rank {peer} {fault}: {detail}")),
+            }
+        }
     }
 }
 
 impl Fabric for Lanes {
-    #[inline(always)]
+    #[inline]
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
-        self.shm.send(to, header, payload, carry)
+        match self.routes[to.index()] {
+            Some(Lane::Shm) => self.shm.send(to, header, payload, carry),
+            _ => self.send_afar(to, header, payload),
+        }
     }
 
     #[inline(always)]
@@ -164,20 +270,32 @@ impl Fabric for Lanes {
             self.glance();
         }
         self.shm.poll(inbox, &mut self.losses);
+        if self.heat > 0 {
+            self.poll_afar(inbox);
+        }
     }
 
     #[inline]
     fn table(&mut self, to: Peer, data: &SendBuffer) -> &Table {
-        self.shm.table(to, data)
+        match self.routes[to.index()] {
+            Some(Lane::Shm) => self.shm.table(to, data),
+            Some(Lane::Udp) => &self.net_tables.udp,
+            _ => &self.net_tables.tcp,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect(&mut self, from: Peer) {
-        self.shm.expect(from);
+        match self.routes[from.index()] {
+            Some(Lane::Shm) => self.shm.expect(from),
+            _ => self.expect_afar(from),
+        }
     }
 
     fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {
-        self.shm.expose(peer, buffer)
+        self.routes[peer.index()]
+            .filter(|&lane| lane == Lane::Shm)
+            .and_then(|_| self.shm.expose(peer, buffer))
     }
 
     fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {

@@ -1,13 +1,31 @@
 //! Finds this process's place in its job, and every rank's address.
 
+mod pmi;
+mod pmix;
 mod rendezvous;
 mod roster;
+mod slurm;
+mod torch;
 
 pub(crate) use roster::Roster;
 
+use crate::lane::Reach;
 use crate::settings::Settings;
 use crate::{Error, Result};
 use sinew_core::config;
+use std::time::Duration;
+
+const MAX_RANKS: u32 = 1 << 24;
+
+/// What started this process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Launcher {
+    Plain,
+    Torch,
+    Pmix,
+    Pmi,
+    Slurm,
+}
 
 /// Where a process stands, and how it meets the others.
 pub(crate) struct Place {
@@ -18,48 +36,160 @@ pub(crate) struct Place {
 
 enum Meeting {
     Alone,
-    Root(String),
+    /// At rank 0. `job` tells this job from another at the same address, unless there is a key.
+    Root {
+        address: String,
+        job: String,
+    },
+    Store(String),
+    Pmi(pmi::Client),
+    Pmix(pmix::Client),
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// A variable that the launcher must have set.
+fn required<T: std::str::FromStr>(name: &str) -> Result<T> {
+    let value =
+        variable(name).ok_or_else(|| Error::Join(format!("the launcher did not set {name}")))?;
+    value.parse().map_err(|_| Error::Setting {
+        name: name.into(),
+        value,
+        problem: "expected a whole number".into(),
+    })
+}
+
+/// The time-out, cut to what a socket takes.
+fn patience(settings: &Settings) -> Duration {
+    Duration::from_nanos(settings.timeout().0)
+        .clamp(Duration::from_millis(1), Duration::from_secs(i32::MAX as u64))
+}
+
+/// The error for ranks that never came.
+fn absent(missing: &[usize], from: &str, settings: &Settings) -> Error {
+    let runs = missing.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let mut runs: Vec<_> = runs.take(33).collect();
+    if let Some(last) = runs.get_mut(32) {
+        *last = format!("and more, {} in all,", missing.len());
+    }
+    let who = match missing.len() {
+        0 => "some rank (the launcher does not say which)".into(),
+        1 => format!("rank {}", runs[0]),
+        _ => format!("ranks {}", runs.join(", ")),
+    };
+    let timeout = settings.entry(&config::TIMEOUT);
+    Error::Join(format!(
+        "{who} did not reach {from} within {timeout}; check that every rank started, or raise the time-out"
+    ))
+}
+
+impl Launcher {
+    /// Launchers nest, and each passes its variables on, so the innermost is looked for first.
+    pub fn find(settings: &Settings) -> Option<Launcher> {
+        let set = |names: &[&str]| names.iter().all(|name| variable(name).is_some());
+        let torch = set(&["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]);
+        let signs = [
+            (
+                Launcher::Plain,
+                settings.count(&config::RANK).or(settings.count(&config::SIZE)).is_some(),
+            ),
+            (Launcher::Torch, torch && set(&["TORCHELASTIC_RUN_ID"])),
+            (Launcher::Pmix, set(&["PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK"])),
+            (Launcher::Pmi, set(&["PMI_FD"]) || set(&["PMI_PORT", "PMI_ID"])),
+            (Launcher::Pmix, set(&["PMIX_NAMESPACE", "PMIX_RANK"])),
+            (Launcher::Torch, torch),
+            (Launcher::Slurm, slurm::is_task()),
+        ];
+        signs.into_iter().find(|sign| sign.1).map(|sign| sign.0)
+    }
+
+    pub fn place(self, settings: &Settings) -> Result<Place> {
+        let place = match self {
+            Launcher::Plain => plain(settings)?,
+            Launcher::Torch => torch::place()?,
+            Launcher::Pmix => pmix::place()?,
+            Launcher::Pmi => pmi::place(settings)?,
+            Launcher::Slurm => slurm::place()?,
+        };
+        let Place { rank, size, .. } = place;
+        if rank >= size || size > MAX_RANKS {
+            return Err(Error::Join(format!(
+                "the launcher says that this is rank {rank} of {size}"
+            )));
+        }
+        Ok(place)
+    }
+}
+
+fn plain(settings: &Settings) -> Result<Place> {
+    let incomplete = |missing: &config::Setting| {
+        Error::Join(format!(
+            "{} is not set; set SINEW_RANK, SINEW_SIZE and SINEW_ROOT together, or none of them",
+            missing.name
+        ))
+    };
+    let rank = settings.count(&config::RANK).ok_or_else(|| incomplete(&config::RANK))?;
+    let size = settings.count(&config::SIZE).ok_or_else(|| incomplete(&config::SIZE))?;
+    if !(1..=MAX_RANKS).contains(&size) {
+        return Err(settings.entry(&config::SIZE).refuse(format!("expected 1 to {MAX_RANKS}")));
+    }
+    if rank >= size {
+        return Err(settings
+            .entry(&config::RANK)
+            .refuse(format!("a job of {size} has ranks 0 to {}", size - 1)));
+    }
+    match settings.text(&config::ROOT) {
+        _ if size == 1 => Ok(Place::ALONE),
+        Some(root) => Ok(Place {
+            rank,
+            size,
+            meeting: Meeting::Root { address: root.into(), job: String::new() },
+        }),
+        None => Err(incomplete(&config::ROOT)),
+    }
 }
 
 impl Place {
     pub const ALONE: Place = Place { rank: 0, size: 1, meeting: Meeting::Alone };
 
-    /// `None` if nothing launched this process.
-    pub fn find(settings: &Settings) -> Result<Option<Place>> {
-        let incomplete = |missing: &config::Setting| {
-            Error::Join(format!(
-                "{} is not set; set SINEW_RANK, SINEW_SIZE and SINEW_ROOT together, or none of them",
-                missing.name
-            ))
+    pub fn reach(&self) -> Reach {
+        let local = |address: &str| {
+            ["@", "localhost:", "127.", "[::1]:"].iter().any(|start| address.starts_with(start))
         };
-        let (rank, size) = match (settings.count(&config::RANK), settings.count(&config::SIZE)) {
-            (None, None) => return Ok(None),
-            (None, _) => return Err(incomplete(&config::RANK)),
-            (_, None) => return Err(incomplete(&config::SIZE)),
-            (Some(rank), Some(size)) => (rank, size),
-        };
-        if !(1..=MAX_RANKS).contains(&size) {
-            return Err(settings.entry(&config::SIZE).refuse(format!("expected 1 to {MAX_RANKS}")));
-        }
-        if rank >= size {
-            return Err(settings
-                .entry(&config::RANK)
-                .refuse(format!("a job of {size} has ranks 0 to {}", size - 1)));
-        }
-        match settings.text(&config::ROOT) {
-            _ if size == 1 => Ok(Some(Place::ALONE)),
-            Some(root) => Ok(Some(Place { rank, size, meeting: Meeting::Root(root.into()) })),
-            None => Err(incomplete(&config::ROOT)),
+        match &self.meeting {
+            _ if self.size == 1 => Reach::Nobody,
+            Meeting::Root { address, .. } if local(address) => Reach::Loopback,
+            _ => Reach::Anywhere,
         }
     }
 
     /// Gives everyone our address, and returns everyone's.
-    pub fn exchange(&self, address: &[u8], settings: &Settings) -> Result<Roster> {
-        match &self.meeting {
-            Meeting::Alone => Roster::of([address]),
-            Meeting::Root(root) => rendezvous::meet(root, self.rank, self.size, address, settings),
-        }
+    pub fn exchange(self, own: &[u8], settings: &Settings) -> Result<Roster> {
+        let Place { rank, size, meeting } = self;
+        let addresses = match meeting {
+            Meeting::Pmi(client) => client.exchange(rank, size, own, settings)?,
+            Meeting::Pmix(client) => client.exchange(size, own, settings)?,
+            Meeting::Root { address, job } if size > 1 => {
+                let root = settings.text(&config::ROOT).unwrap_or(&address);
+                return rendezvous::meet(
+                    root,
+                    settings.text(&config::JOB_KEY).unwrap_or(&job),
+                    rank,
+                    size,
+                    own,
+                    settings,
+                );
+            }
+            Meeting::Store(address) if size > 1 => {
+                torch::exchange(&address, rank, size, own, settings)?
+            }
+            _ => vec![own.to_vec()],
+        };
+        Roster::of(addresses.iter().map(Vec::as_slice))
     }
 }
-
-const MAX_RANKS: u32 = 1 << 24;

@@ -27,12 +27,13 @@ struct Meeting<'a> {
 
 pub(super) fn meet(
     root: &str,
+    key: &str,
     rank: u32,
     size: u32,
     address: &[u8],
     settings: &Settings,
 ) -> Result<Roster> {
-    let key = machine::digest(&[settings.text(&config::JOB_KEY).unwrap_or_default().as_bytes()]);
+    let key = machine::digest(&[key.as_bytes()]);
     let meeting = Meeting { root, size, key, deadline: now() + settings.timeout(), settings };
     if rank == 0 { meeting.host(address) } else { meeting.attend(rank, address) }
 }
@@ -142,12 +143,7 @@ impl Meeting<'_> {
             let Some(left) = self.time_left(Nanos(0)) else {
                 let absent: Vec<_> =
                     (1..joined.len()).filter(|&rank| joined[rank].is_none()).collect();
-                let timeout = self.settings.entry(&config::TIMEOUT);
-                return Err(Error::Join(format!(
-                    "{} did not reach {} within {timeout}; check that every rank started, or raise the time-out",
-                    ranks(&absent),
-                    self.root
-                )));
+                return Err(super::absent(&absent, self.root, self.settings));
             };
             let sockets = waiting.iter().map(|caller| &caller.socket).chain([&listener]);
             let mut watched: Vec<_> =
@@ -279,17 +275,4 @@ impl Caller {
             }
         }
     }
-}
-
-/// `rank 3`, or `ranks 1-4, 7`.
-pub(super) fn ranks(list: &[usize]) -> String {
-    let runs = list.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let mut runs: Vec<_> = runs.take(33).collect();
-    if let Some(last) = runs.get_mut(32) {
-        *last = format!("and more, {} in all,", list.len());
-    }
-    format!("rank{} {}", if list.len() == 1 { "" } else { "s" }, runs.join(", "))
 }

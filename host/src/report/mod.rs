@@ -1,9 +1,13 @@
 //! Explains what was found and chosen.
 
+mod devices;
 mod graph;
 mod protocols;
 
 use crate::lane::Lanes;
+use crate::lane::devices::Device;
+use crate::logging::Log;
+use crate::settings::Settings;
 use crate::{Error, Result};
 use sinew_core::coll::{self, Collective, Shape};
 use sinew_core::{Bytes, config};
@@ -51,28 +55,56 @@ impl fmt::Display for Report {
 
 pub(crate) fn make(topic: Topic, lanes: &Lanes) -> Report {
     match topic {
-        Topic::Devices => devices(lanes),
+        Topic::Devices => devices::report(lanes),
         Topic::Config => settings(lanes),
         Topic::Protocols => protocols::report(lanes),
         Topic::Collectives => collectives(lanes),
     }
 }
 
+/// Says which of the lanes and devices that the user named are not here.
+pub(crate) fn note_skipped(settings: &Settings, devices: &[Device], log: &Log) {
+    for name in settings.skipped_lanes() {
+        log.warn(format_args!(
+            "{}: Sinew has no lane {name}, so it is skipped",
+            settings.entry(&config::TLS)
+        ));
+    }
+    let entry = settings.entry(&config::NET_DEVICES);
+    let list = config::List::new(&entry.text);
+    let here = |name: &str| {
+        name.eq_ignore_ascii_case("all")
+            || devices.iter().any(|device| device.found.name.eq_ignore_ascii_case(name))
+    };
+    for name in list.names().filter(|name| !list.excludes && !here(name)) {
+        log.warn(format_args!("{entry}: no interface {name} has an address here, so it is skipped; `sinew info devices` lists them"));
+    }
+}
+
+/// UCX reads `n` in place of a folder as none.
+fn is_no(text: &str) -> bool {
+    config::Kind::Switch.parse(text) == Ok(config::Value::Switch(false))
+}
+
 /// Prints and writes what the settings ask for when a job is joined.
 pub(crate) fn at_start(lanes: &Lanes) -> Result<()> {
     let site = &lanes.site;
     let (version, size) = (env!("CARGO_PKG_VERSION"), site.roster.len());
+    let names: std::collections::BTreeSet<_> =
+        site.roster.peers().map(|peer| lanes.name(peer)).collect();
+    let names = Vec::from_iter(names).join(", ");
     let waiting = if site.crowded {
         "ranks outnumber processors, so waits do not spin"
     } else {
         "waits spin, then sleep"
     };
-    site.log
-        .info(format_args!("Sinew {version} joined a job of {size}; lanes self, shm; {waiting}"));
+    site.log.info(format_args!("Sinew {version} joined a job of {size}; lanes {names}; {waiting}"));
     if site.settings.is_on(&config::PROTO_INFO) && site.me.0 == 0 {
         site.log.print(protocols::report(lanes));
     }
-    if let Some(folder) = site.settings.text(&config::PROTO_INFO_DIR) {
+    if let Some(folder) =
+        site.settings.text(&config::PROTO_INFO_DIR).filter(|&folder| !is_no(folder))
+    {
         let path =
             std::path::Path::new(folder).join(format!("sinew-protocols-rank{}.dot", site.me));
         let written = std::fs::create_dir_all(folder)
@@ -85,28 +117,6 @@ pub(crate) fn at_start(lanes: &Lanes) -> Result<()> {
         written.map_err(refuse)?;
     }
     Ok(())
-}
-
-fn devices(lanes: &Lanes) -> Report {
-    let tables = &lanes.shm.tables;
-    let ring = format!(
-        "rings of {} packets and {} in anonymous memory",
-        tables.geometry.cells(),
-        Bytes(tables.geometry.data().into())
-    );
-    let attach = match &tables.attach {
-        Ok(()) => ["yes", "cross-memory attach, for large messages"].map(String::from),
-        Err(why) => ["no".into(), format!("{why}; large messages use rndv-pipeline")],
-    };
-    let row = |lane: &str, device: &str, usable: &str, detail: &str| {
-        [lane, device, usable, detail].map(String::from).to_vec()
-    };
-    let rows = vec![
-        row("self", "memory", "yes", "a rank's messages to itself"),
-        row("shm", "memory", "yes", &ring),
-        row("shm", "cma", &attach[0], &attach[1]),
-    ];
-    Report { columns: vec!["lane", "device", "usable", "detail"], rows }
 }
 
 fn settings(lanes: &Lanes) -> Report {

@@ -18,6 +18,8 @@ pub(super) fn cases(lanes: &Lanes) -> Vec<Case<'_>> {
         Case { lane: "self", memory: "any", table: &tables.own },
         Case { lane: "shm", memory: "ordinary", table: &tables.private },
         Case { lane: "shm", memory: "Buffer", table: &tables.mapped },
+        Case { lane: "tcp", memory: "any", table: &lanes.net_tables.tcp },
+        Case { lane: "udp", memory: "any", table: &lanes.net_tables.udp },
     ]
 }
 

@@ -28,7 +28,7 @@ pub(crate) fn machine() -> u64 {
 }
 
 /// Names the network namespace, which is how far an abstract socket reaches.
-pub(crate) fn node() -> u64 {
+pub(crate) fn network() -> u64 {
     let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |file| file.st_ino);
     digest(&[&machine().to_le_bytes(), &namespace.to_le_bytes()])
 }

@@ -8,9 +8,17 @@ use std::os::fd::{AsFd, OwnedFd};
 /// A file of `size` zero bytes that can grow and never shrink.
 pub(crate) fn create(name: &str, size: u64) -> io::Result<OwnedFd> {
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fs::ftruncate(&file, size)?;
+    grow(&file, size)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
+}
+
+/// Past the limit on file sizes the kernel would not refuse, but kill us.
+pub(crate) fn grow(file: impl AsFd, size: u64) -> io::Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(limit) if size > limit => Err(rustix::io::Errno::FBIG.into()),
+        _ => Ok(fs::ftruncate(file, size)?),
+    }
 }
 
 /// The size of a file.

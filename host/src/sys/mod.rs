@@ -2,10 +2,13 @@
 
 pub(crate) mod attach;
 pub(crate) mod barrier;
+pub(crate) mod datagrams;
+pub(crate) mod interfaces;
 pub(crate) mod local;
 pub(crate) mod machine;
 pub(crate) mod mapping;
 pub(crate) mod poller;
+pub(crate) mod stream;
 
 use rustix::time::{ClockId, clock_gettime};
 use sinew_core::Nanos;

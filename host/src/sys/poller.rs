@@ -11,14 +11,21 @@ use std::os::fd::{AsFd, OwnedFd};
 pub(crate) struct Token(pub Source, pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(clippy::enum_variant_names, reason = "each is named for its lane")]
 pub(crate) enum Source {
     ShmListener,
     ShmStranger,
     ShmPeer,
+    Udp,
+    TcpChores,
+    TcpListener,
+    TcpHandshake,
+    TcpPeer,
 }
 
-const SOURCES: [Source; 3] = [Source::ShmListener, Source::ShmStranger, Source::ShmPeer];
+const SOURCES: [Source; 8] = {
+    use Source::*;
+    [ShmListener, ShmStranger, ShmPeer, Udp, TcpChores, TcpListener, TcpHandshake, TcpPeer]
+};
 
 impl Token {
     fn data(self) -> epoll::EventData {
@@ -28,6 +35,12 @@ impl Token {
 
 pub(crate) struct Poller(OwnedFd);
 
+impl AsFd for Poller {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 impl Poller {
     pub fn new() -> io::Result<Poller> {
         Ok(Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?))
@@ -36,6 +49,12 @@ impl Poller {
     /// Reports `socket` whenever it is readable or closed.
     pub fn watch(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
         Ok(epoll::add(&self.0, socket, token.data(), epoll::EventFlags::IN)?)
+    }
+
+    /// Reports `socket` each time that it becomes readable or writable.
+    pub fn watch_changes(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
+        use epoll::EventFlags as Flags;
+        Ok(epoll::add(&self.0, socket, token.data(), Flags::IN | Flags::OUT | Flags::ET)?)
     }
 
     /// Closing a socket is not enough if a forked child still holds it.

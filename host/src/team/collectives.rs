@@ -130,7 +130,7 @@ impl Team {
             sequence,
         };
         let mut run = Run::default();
-        worker.wait(|engine| run.advance(engine, &call), |_, _| None).map_err(|failure| match failure {
+        worker.wait(|engine| run.advance(engine, &call), |_| None).map_err(|failure| match failure {
             Failure::Lost(peer, fault) => worker.lost(peer, fault),
             Failure::NoRoom(peer) => Error::system(format!("finish {} on rank {peer}", collective.name()), rustix::io::Errno::NOMEM),
             Failure::Mismatch(peer) => Error::Mismatch(format!(

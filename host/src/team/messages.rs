@@ -102,8 +102,23 @@ impl Team {
         if to == self.rank() { Mode::Buffered } else { Mode::Standard }
     }
 
+    /// Starts a send that its caller will come back to, so the lane may keep it a moment for company.
+    pub(super) fn post_lazily(
+        &self,
+        to: usize,
+        tag: u64,
+        data: SendBuffer,
+        mode: Mode,
+    ) -> Result<Handle> {
+        let mut worker = self.worker();
+        worker.engine.fabric_mut().may_hold = true;
+        let started = self.post_send(&mut worker, to, tag, data, mode);
+        worker.engine.fabric_mut().may_hold = false;
+        started
+    }
+
     #[inline(always)]
-    pub(super) fn post_send(
+    fn post_send(
         &self,
         worker: &mut Worker,
         to: usize,

@@ -1,7 +1,9 @@
 //! Waiting for an operation, giving up on one that can never end, and wording its outcome.
 
 use super::Team;
-use crate::worker::Worker;
+use crate::lane::Loss;
+use crate::sys;
+use crate::worker::{Engine, Worker};
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fabric, Fault};
 use sinew_core::table::Handle;
@@ -49,11 +51,17 @@ impl Team {
     /// Waits for an operation to end. When this returns, its buffer is no longer in use.
     #[inline(always)]
     pub(super) fn finish(&self, worker: &mut Worker, handle: Handle) -> Result<Status> {
-        let mut deadlocked = false;
+        let (mut deadlocked, mut waiting, mut since) = (false, false, None);
         let completion = worker.wait(
-            |engine| engine.take(handle),
-            |worker, idle| {
-                deadlocked |= self.reconsider(worker, handle, idle);
+            |engine| {
+                // Other traffic may keep a wait from ever stalling.
+                if std::mem::replace(&mut waiting, true) && is_wildcard(engine, handle) {
+                    self.review(engine, &mut since);
+                }
+                engine.take(handle)
+            },
+            |worker| {
+                deadlocked |= self.reconsider(&mut worker.engine, handle);
                 None
             },
         );
@@ -66,60 +74,80 @@ impl Team {
     /// Makes progress, and says whether the operation has ended.
     pub(super) fn test(&self, handle: Handle) -> bool {
         let mut worker = self.worker();
+        worker.engine.fabric_mut().release();
         if worker.engine.is_pending(handle) {
             worker.poll();
         }
-        if worker.engine.waits_for(handle).is_some_and(|pattern| pattern.source().is_none()) {
-            self.new_death(&mut worker, true);
+        if is_wildcard(&worker.engine, handle) {
+            self.new_death(&mut worker.engine, true);
         }
         !worker.engine.is_pending(handle)
     }
 
     /// Ends an operation that nothing can complete. Returns whether it waits for this very rank.
     #[cold]
-    fn reconsider(&self, worker: &mut Worker, handle: Handle, idle: Nanos) -> bool {
-        let counterpart = worker.engine.counterpart(handle);
-        if counterpart == Some(worker.engine.me()) || self.size() == 1 {
-            worker.engine.cancel(handle);
+    fn reconsider(&self, engine: &mut Engine, handle: Handle) -> bool {
+        let counterpart = engine.counterpart(handle);
+        if counterpart == Some(engine.me()) || self.size() == 1 {
+            engine.cancel(handle);
             return true;
         }
         if counterpart.is_none() {
-            self.hopeless(worker, idle);
+            self.deserted(engine);
         }
         false
     }
 
-    /// The loss that ends a blocking wait for any source: a new death, or the last member's leaving.
-    pub(super) fn hopeless(&self, worker: &mut Worker, idle: Nanos) -> Option<(Peer, Fault)> {
-        self.new_death(worker, idle >= WATCH_AFTER).or_else(|| {
+    /// Ends the waits for any source if every other member is gone, and returns the last of them.
+    pub(super) fn deserted(&self, engine: &mut Engine) -> Option<(Peer, Fault)> {
+        self.new_death(engine, false).or_else(|| {
             let mut faults =
-                self.others().map(|peer| worker.engine.fault(peer).map(|fault| (peer, fault)));
+                self.others().map(|peer| engine.fault(peer).map(|fault| (peer, fault)));
             let last = faults.try_fold(None, |_, fault| fault.map(Some))??;
-            self.fail_wildcards(worker, last);
+            self.fail_wildcards(engine, last);
             Some(last)
         })
     }
 
-    /// A member that died may be the one that an any-source receive waits for. So each death fails
-    /// those that are posted when it is first noticed, and later ones wait for the survivors.
-    pub(super) fn new_death(&self, worker: &mut Worker, watch: bool) -> Option<(Peer, Fault)> {
-        if watch && !self.0.watching.replace(true) {
-            self.others().for_each(|peer| worker.engine.fabric_mut().expect(peer));
-        }
-        let losses = &worker.engine.fabric().losses;
-        let mut fresh = losses[self.0.losses_told.replace(losses.len())..].iter();
-        let death =
-            fresh.find(|loss| loss.fault != Fault::Left && self.rank_of(loss.peer).is_some())?;
-        let death = (death.peer, death.fault);
-        self.fail_wildcards(worker, death);
-        Some(death)
+    /// [`Team::new_death`] for a blocking wait, which keeps in `since` when it was first reviewed.
+    #[cold]
+    pub(super) fn review(
+        &self,
+        engine: &mut Engine,
+        since: &mut Option<Nanos>,
+    ) -> Option<(Peer, Fault)> {
+        let now = sys::roughly_now();
+        self.new_death(engine, now - *since.get_or_insert(now) >= WATCH_AFTER)
     }
 
-    fn fail_wildcards(&self, worker: &mut Worker, (peer, fault): (Peer, Fault)) {
+    /// A member that died may be the one that an any-source receive waits for. So each death fails
+    /// those that are posted when it is first noticed, and later ones wait for the survivors.
+    pub(super) fn new_death(&self, engine: &mut Engine, watch: bool) -> Option<(Peer, Fault)> {
+        if watch && !self.0.watching.replace(true) {
+            self.others().for_each(|peer| engine.fabric_mut().expect(peer));
+        }
+        while let Some(&Loss { peer, fault, .. }) =
+            engine.fabric().losses.get(self.0.losses_told.get())
+        {
+            self.0.losses_told.update(|told| told + 1);
+            if !matches!(fault, Fault::Left | Fault::Gone) && self.rank_of(peer).is_some() {
+                self.fail_wildcards(engine, (peer, fault));
+                return Some((peer, fault));
+            }
+        }
+        None
+    }
+
+    fn fail_wildcards(&self, engine: &mut Engine, (peer, fault): (Peer, Fault)) {
         let ours =
             |pattern: &Pattern| pattern.source().is_none() && pattern.context() == self.0.context;
-        worker.engine.fail_receives(peer, fault, ours);
+        engine.fail_receives(peer, fault, ours);
     }
+}
+
+#[inline]
+fn is_wildcard(engine: &Engine, handle: Handle) -> bool {
+    engine.waits_for(handle).is_some_and(|pattern| pattern.source().is_none())
 }
 
 #[cold]

@@ -85,8 +85,7 @@ impl Team {
     fn send_owned<B: Owned>(&self, to: usize, tag: u64, data: B, mode: Mode) -> OwnedRequest<B> {
         OwnedRequest::start(self, data, false, |data| {
             // SAFETY: the request keeps the buffer untouched until the send has ended.
-            let started =
-                self.post_send(&mut self.worker(), to, tag, unsafe { data::source(data) }, mode)?;
+            let started = self.post_lazily(to, tag, unsafe { data::source(data) }, mode)?;
             Ok(State::Running(started))
         })
     }

@@ -80,26 +80,31 @@ impl Team {
         }
         let loss = match pattern.source() {
             Some(peer) => worker.engine.fault(peer).map(|fault| (peer, fault)),
-            None => self.new_death(&mut worker, true),
+            None => self.new_death(&mut worker.engine, true),
         };
         loss.map_or(Ok(None), |(peer, fault)| Err(worker.lost(peer, fault)))
     }
 
     fn await_message(&self, pattern: Pattern) -> Result<Probed> {
-        self.worker().wait(
-            |engine| engine.probe(&pattern).map(Ok),
-            |worker, idle| {
-                let me = worker.engine.me();
-                let (peer, fault) = match pattern.source() {
-                    source if source == Some(me) || self.size() == 1 => {
-                        return Some(Err(Error::Deadlock { rank: me.index() }));
-                    }
-                    Some(peer) => (peer, worker.engine.fault(peer)?),
-                    None => self.hopeless(worker, idle)?,
-                };
-                Some(Err(worker.lost(peer, fault)))
+        let (mut worker, mut since) = (self.worker(), None);
+        let me = worker.engine.me();
+        let found = worker.wait(
+            |engine| match (engine.probe(&pattern), pattern.source()) {
+                (Some(found), _) => Some(Ok(found)),
+                (None, Some(peer)) => engine.fault(peer).map(|fault| Err(Some((peer, fault)))),
+                (None, None) => self.review(engine, &mut since).map(|loss| Err(Some(loss))),
             },
-        )
+            |worker| match pattern.source() {
+                source if source == Some(me) || self.size() == 1 => Some(Err(None)),
+                Some(_) => None,
+                None => self.deserted(&mut worker.engine).map(|loss| Err(Some(loss))),
+            },
+        );
+        found.map_err(|loss| {
+            loss.map_or(Error::Deadlock { rank: me.index() }, |(peer, fault)| {
+                worker.lost(peer, fault)
+            })
+        })
     }
 }
 

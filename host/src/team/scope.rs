@@ -139,7 +139,7 @@ impl<'env> Scope<'env> {
     }
 
     fn start_send(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<Request<'_>> {
-        let started = self.team.post_send(&mut self.team.worker(), to, tag, data, mode)?;
+        let started = self.team.post_lazily(to, tag, data, mode)?;
         Ok(self.track(started))
     }
 

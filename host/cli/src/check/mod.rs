@@ -8,7 +8,7 @@ use crate::failure::{Result, say};
 use crate::output::print;
 use crate::ranks::Ranks;
 use cases::Case;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use sinew::{Collective, Datatype, Job, Op};
 use std::process::ExitCode;
 
@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(short, long = "colls", value_name = "COLL", value_delimiter = ',', ignore_case = true, value_parser = named(Collective::ALL, Collective::name))]
     collectives: Vec<Collective>,
     /// Only these types
-    #[arg(short, long = "dtypes", value_name = "TYPE", value_delimiter = ',', ignore_case = true, value_parser = named(Datatype::ALL, Datatype::name))]
+    #[arg(short, long = "dtypes", value_name = "TYPE", value_delimiter = ',', ignore_case = true, value_parser = datatype())]
     datatypes: Vec<Datatype>,
     /// Only these reductions
     #[arg(short, long, value_name = "OP", value_delimiter = ',', ignore_case = true, value_parser = named(Op::ALL, Op::name))]
@@ -39,7 +39,7 @@ pub struct Options {
     corrupt: Option<usize>,
 }
 
-fn named<T: Copy + Send + Sync>(
+pub fn named<T: Copy + Send + Sync>(
     all: &'static [T],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
@@ -50,6 +50,24 @@ fn named<T: Copy + Send + Sync>(
             .ok_or("unknown name")
     };
     PossibleValuesParser::new(all.iter().map(move |&value| name(value))).try_map(find)
+}
+
+/// UCC's names, and Rust's as well.
+fn datatype() -> impl TypedValueParser<Value = Datatype> {
+    let short = |datatype: &Datatype| {
+        datatype.name().replace("float", "f").replace("uint", "u").replace("int", "i")
+    };
+    let names = Datatype::ALL
+        .iter()
+        .map(|datatype| PossibleValue::new(datatype.name()).alias(&*short(datatype).leak()));
+    PossibleValuesParser::new(names).try_map(move |text| {
+        let is = |name: &str| name.eq_ignore_ascii_case(&text);
+        Datatype::ALL
+            .iter()
+            .copied()
+            .find(|datatype| is(datatype.name()) || is(&short(datatype)))
+            .ok_or("unknown name")
+    })
 }
 
 fn range(text: &str) -> Result<(usize, usize), String> {

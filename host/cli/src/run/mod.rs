@@ -24,6 +24,9 @@ pub struct Options {
     /// How many ranks to start
     #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = count)]
     ranks: u32,
+    /// Split them into K pretend nodes, which talk over the network lanes
+    #[arg(long, default_value = "1", value_name = "K", value_parser = count)]
+    nodes: u32,
     /// Let every rank run on any processor
     #[arg(long)]
     no_pin: bool,
@@ -45,12 +48,13 @@ pub fn count(text: &str) -> Result<u32, String> {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    let Options { ranks, no_pin, keep_going, .. } = *options;
-    Launch { ranks, pin: !no_pin, keep_going, announce_exits: true }.run(&options.command)
+    let Options { ranks, nodes, no_pin, keep_going, .. } = *options;
+    Launch { ranks, nodes, pin: !no_pin, keep_going, announce_exits: true }.run(&options.command)
 }
 
 pub struct Launch {
     pub ranks: u32,
+    pub nodes: u32,
     pub pin: bool,
     pub keep_going: bool,
     /// Whether to say which rank exited with an error. One that is killed is always named.
@@ -59,6 +63,12 @@ pub struct Launch {
 
 impl Launch {
     pub fn run(&self, command: &[OsString]) -> Result<ExitCode> {
+        if self.nodes > self.ranks {
+            return Err(Failure::Usage(format!(
+                "--nodes {} is more than the {} ranks; raise -n",
+                self.nodes, self.ranks
+            )));
+        }
         // A bad setting is reported once, here, and not by every rank.
         sinew::Job::builder().is_launched()?;
         let failed = |error| Failure::Failed(format!("cannot supervise the ranks: {error}"));
@@ -74,6 +84,10 @@ impl Launch {
             });
             child.env("SINEW_RANK", rank.to_string()).env("SINEW_SIZE", self.ranks.to_string());
             child.env("SINEW_ROOT", &root).env("SINEW_JOB_KEY", &key);
+            child.envs(
+                (self.nodes > 1)
+                    .then(|| ("SINEW_NODE", (rank * self.nodes / self.ranks).to_string())),
+            );
             let share = shares.get(rank as usize).copied().filter(|_| self.pin);
             let prepare = move || {
                 prctl::set_pdeathsig(Signal::SIGKILL)?;

@@ -2,14 +2,16 @@
 
 use super::Launch;
 use crate::failure::say;
+use nix::libc::WNOHANG;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use std::collections::HashMap;
 use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 /// How long ranks get to end by themselves, and then to obey `SIGTERM`.
@@ -75,8 +77,9 @@ impl<'a> Supervisor<'a> {
                     received.ssi_code == nix::libc::SI_KERNEL && signal != Signal::SIGHUP;
                 self.pass_on(signal, by_terminal);
             }
-            while let Ok(status) = waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                let Some(process) = status.pid() else { break };
+            while let Some((process, status)) =
+                reap(ANY, WNOHANG).filter(|ended| ended.0.as_raw() > 0)
+            {
                 if let Some(rank) = self.running.remove(&process) {
                     self.ended(rank, status);
                 }
@@ -109,10 +112,16 @@ impl<'a> Supervisor<'a> {
         self.running.keys().for_each(|&process| _ = kill(process, signal));
     }
 
-    fn ended(&mut self, rank: usize, status: WaitStatus) {
-        let (code, killer) = match status {
-            WaitStatus::Exited(_, code) if code != 0 => (code as u8, None),
-            WaitStatus::Signaled(_, signal, _) => (128 + signal as u8, Some(signal)),
+    fn ended(&mut self, rank: usize, status: ExitStatus) {
+        let (code, killer) = match (status.code(), status.signal()) {
+            (Some(code @ 1..), _) => (code as u8, None),
+            (_, Some(number)) => (
+                128 + number as u8,
+                Some(
+                    Signal::try_from(number)
+                        .map_or(format!("signal {number}"), |known| known.to_string()),
+                ),
+            ),
             _ => return,
         };
         let is_cause = |(_, at, killed): (u8, Instant, bool)| {
@@ -140,16 +149,26 @@ impl Drop for Supervisor<'_> {
     /// Kills our children. Theirs then become ours, and are killed in turn.
     fn drop(&mut self) {
         self.tell_ranks(Signal::SIGKILL);
-        while waitpid(None, Some(WaitPidFlag::WNOHANG)).is_ok() {
+        while reap(ANY, WNOHANG).is_some() {
             let killed = children()
                 .filter(|&child| kill(child, Signal::SIGKILL).is_ok())
                 .collect::<Vec<_>>();
             if killed.is_empty() {
                 break;
             }
-            killed.into_iter().for_each(|child| _ = waitpid(child, None));
+            killed.into_iter().for_each(|child| _ = reap(child, 0));
         }
     }
+}
+
+const ANY: Pid = Pid::from_raw(-1);
+
+/// `None` if there is no such child. nix's own call loses a child that a real-time signal killed.
+fn reap(child: Pid, flags: i32) -> Option<(Pid, ExitStatus)> {
+    let mut status = 0;
+    // SAFETY: it writes one `int`.
+    let ended = unsafe { nix::libc::waitpid(child.as_raw(), &raw mut status, flags) };
+    (ended >= 0).then(|| (Pid::from_raw(ended), ExitStatus::from_raw(status)))
 }
 
 fn children() -> impl Iterator<Item = Pid> {

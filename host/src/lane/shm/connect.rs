@@ -6,7 +6,7 @@
 use super::channel::{Inbound, Line, Outbound};
 use super::{NOWHERE, Shm, Standing};
 use crate::Error;
-use crate::lane::{Loss, Site};
+use crate::lane::Loss;
 use crate::sys::poller::{Source, Token};
 use crate::sys::{local, mapping};
 use rustix::io::Errno;
@@ -20,17 +20,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 /// How many connections may be waiting to identify themselves, besides one for each rank.
 const STRANGERS: usize = 64;
 
-/// Why shared memory cannot lead to `peer`, if it cannot.
-pub(crate) fn obstacle(site: &Site, peer: Peer) -> Option<&'static str> {
-    let (ours, theirs) = (site.roster.get(site.me).header, site.roster.get(peer).header);
-    match () {
-        () if ours.machine != theirs.machine => Some("it is on another host"),
-        () if ours.node != theirs.node => Some("it is on another node of this host"),
-        () if ours.user != theirs.user => Some("it runs as another user"),
-        () => None,
-    }
-}
-
 impl Shm {
     /// Makes sure of a ring to `peer`. If there is none, its loss or a retry is on the way.
     #[cold]
@@ -38,10 +27,6 @@ impl Shm {
         let link = &self.links[peer.index()];
         if link.outbound.is_some() || link.standing == Standing::Lost {
             return link.outbound.is_some();
-        }
-        if let Some(reason) = obstacle(&self.site, peer) {
-            self.depart(peer, Fault::Unreachable, format!("shm: {reason}"));
-            return false;
         }
         let Err(error) = self.open(peer) else { return true };
         match Errno::from_io_error(&error) {
@@ -96,8 +81,8 @@ impl Shm {
 
     pub fn event(&mut self, Token(source, number): Token) {
         match source {
-            Source::ShmListener | Source::ShmStranger => self.accept(),
             Source::ShmPeer => self.answer(Peer(number)),
+            _ => self.accept(),
         }
     }
 
@@ -128,14 +113,10 @@ impl Shm {
         if let Some(listener) = self.listener.take() {
             self.site.poller.forget(listener);
         }
-        for peer in self
-            .site
-            .roster
-            .peers()
-            .filter(|&peer| obstacle(&self.site, peer).is_none())
-            .collect::<Vec<_>>()
-        {
-            if peer != self.site.me && self.links[peer.index()].inbound == NOWHERE {
+        for peer in self.site.roster.peers() {
+            let link = &self.links[peer.index()];
+            if peer != self.site.me && link.inbound == NOWHERE && link.standing == Standing::Present
+            {
                 self.depart(peer, Fault::Unreachable, error.to_string());
             }
         }
@@ -243,7 +224,14 @@ impl Shm {
             let line = std::mem::replace(&mut inbound.line, Line::OWN);
             line.socket.iter().for_each(|socket| self.site.poller.forget(socket));
         }
-        self.lose(Loss::ended(peer, farewell));
+        self.lose(match farewell {
+            Some(Farewell { after_losing }) if after_losing == Some(self.site.me) => Loss::new(
+                peer,
+                Fault::Restarted,
+                "it could not keep its connection to us; see its own output for why",
+            ),
+            _ => Loss::ended(peer, farewell),
+        });
     }
 
     /// The peer has broken the protocol. Its process may live on, so its claims must stay mapped.
@@ -294,6 +282,7 @@ impl Shm {
     /// about its claims, so a ring from it stays mapped.
     fn retire(&mut self, peer: Peer) {
         self.rest(peer);
+        self.take_leave(peer, Farewell { after_losing: Some(peer) });
         let outbound = self.links[peer.index()].outbound.take();
         outbound
             .iter()
@@ -309,17 +298,27 @@ impl Shm {
 
     /// Lets every neighbour tell our leaving from our death.
     pub fn say_farewell(&mut self, farewell: Farewell) {
-        for peer in self.site.roster.peers().filter(|&peer| peer != self.site.me) {
-            let link = &self.links[peer.index()];
-            let outbound = link.outbound.as_ref().map(|outbound| outbound.writer.control());
-            match outbound
-                .or(self.inbound.get(link.inbound as usize).map(|inbound| inbound.reader.control()))
-            {
-                Some(control) => control.say_farewell(farewell),
-                None if link.standing != Standing::Present
-                    || obstacle(&self.site, peer).is_some() => {}
-                None => _ = self.call(peer, Purpose::Farewell, farewell.to_word(), None),
-            }
+        let present = |peer: &Peer| {
+            *peer != self.site.me && self.links[peer.index()].standing == Standing::Present
+        };
+        for peer in self
+            .site
+            .roster
+            .peers()
+            .filter(present)
+            .filter(|&peer| !self.take_leave(peer, farewell))
+        {
+            let _ = self.call(peer, Purpose::Farewell, farewell.to_word(), None);
         }
+    }
+
+    /// Leaves the farewell in a ring that we share with `peer`, and returns whether there is one.
+    fn take_leave(&self, peer: Peer, farewell: Farewell) -> bool {
+        let link = &self.links[peer.index()];
+        let outbound = link.outbound.as_ref().map(|outbound| outbound.writer.control());
+        let inbound =
+            self.inbound.get(link.inbound as usize).map(|inbound| inbound.reader.control());
+        outbound.into_iter().chain(inbound).map(|control| control.say_farewell(farewell)).count()
+            > 0
     }
 }

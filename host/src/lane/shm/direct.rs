@@ -57,8 +57,10 @@ impl Shm {
 
     /// Runs `copy` on the peer's process, unless that has been refused before.
     fn attached(&mut self, peer: Peer, copy: impl FnOnce(i32) -> io::Result<()>) -> bool {
-        let Some(inbound) =
-            self.inbound(peer).filter(|inbound| !inbound.refused && inbound.line.process != 0)
+        let allowed = self.tables.attach.is_ok();
+        let Some(inbound) = self
+            .inbound(peer)
+            .filter(|inbound| allowed && !inbound.refused && inbound.line.process != 0)
         else {
             return false;
         };

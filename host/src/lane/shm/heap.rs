@@ -1,7 +1,7 @@
 //! The memory behind `Buffer`s: one file per worker, which its neighbours can map.
 
 use crate::sys::mapping::{self, Mapping};
-use rustix::fs::{FallocateFlags, fallocate, ftruncate};
+use rustix::fs::{FallocateFlags, fallocate};
 use sinew_core::memory::SendBuffer;
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
@@ -46,7 +46,7 @@ impl Heap {
             // Doubling keeps down the number of times that a neighbour must map it anew.
             let size = mapping::size(file)?;
             let added = size.max(length as u64);
-            ftruncate(file, size + added)?;
+            mapping::grow(file, size + added)?;
             self.add_gap(size, added);
         }
         let (offset, room) = fitting().ok_or(rustix::io::Errno::NOMEM)?;

@@ -12,6 +12,7 @@ mod rest;
 
 pub(crate) use profile::Tables;
 
+use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys::poller::{Source, Token};
 use crate::sys::{self, barrier};
@@ -27,6 +28,7 @@ use sinew_core::{Nanos, Peer};
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// How many packets are taken from one ring before the next has its turn.
 const BURST: usize = 64;
@@ -35,6 +37,8 @@ const NOWHERE: u32 = u32::MAX;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
     Present,
+    /// Another lane leads to it, or none does.
+    Elsewhere,
     /// It has told us, with no ring between us, that it is leaving.
     Leaving(Farewell),
     /// Its loss has been reported, or is about to be.
@@ -50,7 +54,7 @@ struct Link {
 }
 
 pub(crate) struct Shm {
-    site: Rc<Site>,
+    site: Arc<Site>,
     links: Vec<Link>,
     /// The first `polled` are polled. The others are at rest, and their writers will wake us.
     inbound: Vec<Inbound>,
@@ -74,15 +78,16 @@ pub(crate) struct Shm {
 }
 
 impl Shm {
-    pub fn new(site: Rc<Site>, listener: OwnedFd) -> Result<Shm> {
+    pub fn new(site: Arc<Site>, listener: OwnedFd, routes: &[Option<Lane>]) -> Result<Shm> {
         let watched = site.poller.watch(&listener, Token(Source::ShmListener, 0));
         watched.map_err(|error| Error::system("watch for peers on this machine", error))?;
-        let neighbours =
-            site.roster.peers().filter(|&peer| connect::obstacle(&site, peer).is_none()).count();
+        let neighbours = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
         let geometry = profile::geometry(neighbours);
-        let link = |_| Link { outbound: None, inbound: NOWHERE, standing: Standing::Present };
+        let standing =
+            |lane| if lane == Some(Lane::Shm) { Standing::Present } else { Standing::Elsewhere };
+        let link = |&lane| Link { outbound: None, inbound: NOWHERE, standing: standing(lane) };
         Ok(Shm {
-            links: site.roster.peers().map(link).collect(),
+            links: routes.iter().map(link).collect(),
             inbound: Vec::new(),
             polled: 0,
             blocked: Vec::new(),

@@ -2,6 +2,7 @@
 
 use crate::lane::Site;
 use crate::sys::attach;
+use sinew_core::config;
 use sinew_core::proto::{Profile, Table, ZeroCopy};
 use sinew_core::ring::{Geometry, INLINE};
 use sinew_core::wire::WHOLE_HEADER;
@@ -41,7 +42,10 @@ impl Tables {
             profile.zero_copy = zero_copy;
             Table::new(profile, site.settings.thresholds(true))
         };
-        let attach = attach::probe();
+        let attach = match site.settings.lanes().contains(config::Lanes::CMA) {
+            true => attach::probe(),
+            false => Err(format!("excluded by {}", site.settings.entry(&config::TLS))),
+        };
         let parallel = !site.crowded;
         let mut own = ring;
         (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, ring.packet_bandwidth);

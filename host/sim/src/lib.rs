@@ -1,0 +1,21 @@
+//! The real core engines on a simulated network, in virtual time.
+//!
+//! - [`run`] plays a [`Scenario`] on a [`Network`]. The same [`Options`] always give the same [`Report`].
+//! - [`explore`] tries every ordering, loss and duplication of a two-peer connection.
+//! - [`Node`] is one engine on a link that its owner steps, for tests and fuzzers.
+//!
+//! The crate uses no clock, socket or thread. Its times say nothing about any real machine.
+
+mod collective;
+mod explore;
+mod memory;
+mod network;
+mod node;
+mod scenario;
+mod traffic;
+mod world;
+
+pub use explore::{Bounds, Explored, explore};
+pub use network::Network;
+pub use node::{Node, Sabotage};
+pub use scenario::{Options, Report, Scenario, run};

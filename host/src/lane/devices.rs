@@ -1,0 +1,151 @@
+//! Which of this machine's addresses peers are told of, and which of a peer's are worth trying.
+
+use super::Site;
+use crate::settings::Settings;
+use crate::sys::interfaces::{self, Found};
+use sinew_core::config::{self, List};
+use sinew_core::wire::Interface;
+use sinew_core::{Nanos, Peer};
+use std::net::{IpAddr, Ipv6Addr};
+
+/// How the names of container bridges, overlays and tunnels begin.
+const VIRTUAL: &[&str] = &[
+    "docker",
+    "br-",
+    "virbr",
+    "lxcbr",
+    "lxdbr",
+    "podman",
+    "cni",
+    "flannel",
+    "cali",
+    "cilium",
+    "weave",
+    "kube",
+    "vxlan",
+    "geneve",
+    "overlay",
+    "tun",
+    "tap",
+    "wg",
+    "tailscale",
+    "zt",
+    "vmnet",
+    "vboxnet",
+];
+
+/// One address of this machine, and the verdict on it.
+pub(crate) struct Device {
+    pub found: Found,
+    /// Why peers are not told of it, if they are not.
+    pub ruled_out: Option<String>,
+    pub last_resort: bool,
+}
+
+pub(crate) fn survey(settings: &Settings) -> Vec<Device> {
+    let entry = settings.entry(&config::NET_DEVICES);
+    let judge = |found: Found| {
+        let ruled_out = match found.ip {
+            _ if !found.is_up => Some("the link is down".into()),
+            _ if !List::new(&entry.text).allows(&found.name) => {
+                Some(format!("excluded by {entry}"))
+            }
+            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+                Some("the address is link-local".into())
+            }
+            _ => None,
+        };
+        // A tunnel's own header leaves less than Ethernet's 1,500 bytes.
+        let last_resort = found.is_point_to_point
+            || found.mtu < 1500
+            || VIRTUAL.iter().any(|start| found.name.starts_with(start));
+        Device { found, ruled_out, last_resort }
+    };
+    let mut devices: Vec<_> = interfaces::list().into_iter().map(judge).collect();
+    devices.sort_by_key(|device| (device.last_resort, device.found.ip.is_ipv6()));
+    devices
+}
+
+fn mapped(ip: IpAddr) -> Ipv6Addr {
+    match ip {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    }
+}
+
+impl Device {
+    pub fn to_wire(&self) -> Interface {
+        let Found { ip, prefix, mtu, .. } = self.found;
+        let prefix = if ip.is_ipv4() { 96 + prefix } else { prefix };
+        Interface {
+            ip: mapped(ip).octets(),
+            prefix,
+            last_resort: self.last_resort.into(),
+            mtu: (mtu.min(65_535) as u16).into(),
+        }
+    }
+
+    fn shares_subnet(&self, other: &Interface) -> bool {
+        let ours = self.to_wire();
+        (u128::from_be_bytes(ours.ip) ^ u128::from_be_bytes(other.ip)).leading_zeros()
+            >= ours.prefix.into()
+    }
+}
+
+/// An address that may reach a peer. Only an answer that shows the peer's key proves that it does.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate {
+    pub ip: IpAddr,
+    pub mtu: usize,
+    /// How long the better ones get to answer first.
+    pub delay: Nanos,
+}
+
+/// The peer's addresses that are worth trying, best first.
+pub(crate) fn candidates(site: &Site, peer: Peer) -> Vec<Candidate> {
+    let (ours, theirs) = (site.roster.get(site.me), site.roster.get(peer));
+    let same_network = ours.header.network == theirs.header.network;
+    let rate = |interface: &Interface| {
+        let ip = Ipv6Addr::from(interface.ip).to_canonical();
+        let near = site
+            .devices
+            .iter()
+            .any(|device| device.ruled_out.is_none() && device.shares_subnet(interface));
+        let millis = match () {
+            () if same_network => {
+                if ip.is_loopback() {
+                    0
+                } else {
+                    100
+                }
+            }
+            // From here such an address leads to this machine, not to the peer's.
+            () if ip.is_loopback() || site.devices.iter().any(|device| device.found.ip == ip) => {
+                return None;
+            }
+            // Longer than TCP takes to repeat a lost SYN.
+            () if interface.last_resort != 0 => 1500,
+            () if near => 0,
+            () => 100,
+        };
+        Some(Candidate {
+            ip,
+            mtu: interface.mtu.get().into(),
+            delay: Nanos::millis(millis + if ip.is_ipv6() { 20 } else { 0 }),
+        })
+    };
+    let mut found: Vec<_> = theirs.interfaces.iter().filter_map(rate).collect();
+    found.sort_by_key(|candidate| candidate.delay);
+    let best = found.first().map_or(Nanos(0), |first| first.delay);
+    found.iter_mut().for_each(|candidate| candidate.delay = candidate.delay - best);
+    // Within one network every address leads to the same place.
+    found.truncate(if same_network { 1 } else { usize::MAX });
+    found
+}
+
+/// The candidates, for a message.
+pub(crate) fn tried(site: &Site, peer: Peer, port: u16) -> String {
+    let all: Vec<_> =
+        candidates(site, peer).iter().map(|candidate| candidate.ip.to_string()).collect();
+    format!("port {port} of {}", all.join(", "))
+}

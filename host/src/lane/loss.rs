@@ -1,0 +1,47 @@
+//! A peer that can no longer be talked to, and what is known about that.
+
+use super::Site;
+use sinew_core::engine::Fault;
+use sinew_core::wire::Farewell;
+use sinew_core::{Peer, config};
+
+pub(crate) struct Loss {
+    pub peer: Peer,
+    pub fault: Fault,
+    pub detail: String,
+    /// For a peer that left, the one whose loss it had met before.
+    pub cause: Option<Peer>,
+}
+
+impl Loss {
+    pub fn new(peer: Peer, fault: Fault, detail: impl ToString) -> Loss {
+        Loss { peer, fault, detail: detail.to_string(), cause: None }
+    }
+
+    /// A peer whose worker has closed its sockets, with or without a word.
+    pub fn ended(peer: Peer, farewell: Option<Farewell>) -> Loss {
+        let Some(Farewell { after_losing: cause }) = farewell else {
+            return Loss::new(
+                peer,
+                Fault::Died,
+                "its process ended without closing its Job; see its own output for why",
+            );
+        };
+        let detail = match cause {
+            Some(cause) => format!("it closed its Job after losing rank {cause}"),
+            None => "it closed its Job; keep it there until the others are done with it".into(),
+        };
+        Loss { peer, fault: Fault::Left, detail, cause }
+    }
+
+    pub fn on_network(site: &Site, peer: Peer, fault: Fault) -> Loss {
+        let timeout = site.settings.entry(&config::TIMEOUT);
+        let detail = match fault {
+            Fault::Silent => format!("nothing has come from it within {timeout}; check its host and the network, or raise the time-out"),
+            Fault::Gone => "nothing listens on its port; see its own output for why, or look for a firewall that rejects".into(),
+            Fault::Malformed => "it sent bytes that are not a packet; run the same version of Sinew on every rank".into(),
+            _ => format!("it no longer knows our connection; if this rank stood still, raise {timeout}"),
+        };
+        Loss::new(peer, fault, detail)
+    }
+}

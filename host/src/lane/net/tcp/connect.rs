@@ -1,0 +1,320 @@
+//! Finding the one connection that a pair of ranks will use.
+//!
+//! Either may call, on several addresses at once. The caller shows the other's key and the answer
+//! shows the caller's, which proves that the address leads to that very rank. The lower rank then
+//! declares the first proven connection chosen, and the others are closed.
+
+use super::Tcp;
+use super::connection::{Connection, Stage};
+use crate::Error;
+use crate::lane::route::{self, Lane};
+use crate::lane::{Loss, devices};
+use crate::sys;
+use crate::sys::poller::{Source, Token};
+use sinew_core::engine::Fault;
+use sinew_core::wire::{Greeting, Purpose};
+use sinew_core::{Nanos, Peer, config};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+use std::io::{self, ErrorKind, Read};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+/// How many callers may be waiting to identify themselves, besides one for each rank.
+const STRANGERS: usize = 64;
+/// How often a call that has not led anywhere yet is looked at again.
+const REDIAL: Nanos = Nanos::millis(20);
+
+pub(super) struct Handshake {
+    socket: Socket,
+    /// Unknown until a caller has greeted us.
+    peer: Option<Peer>,
+    /// For our own calls, which candidate address this is.
+    candidate: Option<usize>,
+    greeted: bool,
+    heard: heapless::Vec<u8, { Greeting::SIZE }>,
+    since: Nanos,
+}
+
+enum Outcome {
+    Pending,
+    Chosen(Peer),
+}
+
+impl Tcp {
+    /// Calls each of the peer's addresses whose turn has come, or gives the peer up.
+    pub(super) fn dial(&mut self, peer: Peer) {
+        let Some(Stage::Dialling { since, failed, refused }) =
+            self.connections.get(&peer).map(|connection| &connection.stage)
+        else {
+            return;
+        };
+        let (waited, failed, refused) = (sys::now() - *since, *failed, *refused);
+        let (candidates, port) = (
+            devices::candidates(&self.site, peer),
+            self.site.roster.get(peer).header.tcp_port.get(),
+        );
+        let in_talks = self
+            .handshakes
+            .iter()
+            .any(|handshake| handshake.peer == Some(peer) && handshake.greeted);
+        if refused != 0 && failed.count_ones() as usize == candidates.len() && !in_talks {
+            return self.lose(Loss::on_network(&self.site, peer, Fault::Gone));
+        }
+        if waited >= self.site.settings.timeout() {
+            let story = format!(
+                "no answer from {} within {}",
+                devices::tried(&self.site, peer, port),
+                self.site.settings.entry(&config::TIMEOUT)
+            );
+            return self.lose(Loss::new(
+                peer,
+                Fault::Unreachable,
+                route::explain(&self.site, peer, Some((Lane::Tcp, story))),
+            ));
+        }
+        self.due = self.due.min(sys::now() + REDIAL.max(Nanos(waited.0 / 16)));
+        for (place, candidate) in candidates.into_iter().enumerate() {
+            let calling = self.handshakes.iter().any(|handshake| {
+                (handshake.peer, handshake.candidate) == (Some(peer), Some(place))
+            });
+            if calling || candidate.delay > waited && place > failed.trailing_ones() as usize {
+                continue;
+            }
+            let address = SocketAddr::new(candidate.ip, port);
+            match Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None) {
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    return self.lose(Loss::new(
+                        peer,
+                        Fault::Unreachable,
+                        Error::system("open a connection", error),
+                    ));
+                }
+                Err(error) => self.note_failure(peer, place, &error),
+                Ok(socket) => match socket.connect(&address.into()) {
+                    Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
+                        self.note_failure(peer, place, &error)
+                    }
+                    _ => self.begin(socket, Some(peer), Some(place)),
+                },
+            }
+        }
+    }
+
+    fn note_failure(&mut self, peer: Peer, place: usize, error: &io::Error) {
+        if let Some(Stage::Dialling { failed, refused, .. }) =
+            self.connections.get_mut(&peer).map(|connection| &mut connection.stage)
+        {
+            // A peer that hangs up has chosen another connection, or will refuse the next call.
+            *failed |= u32::from(!matches!(
+                error.kind(),
+                ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset
+            )) << place;
+            *refused |= u32::from(error.kind() == ErrorKind::ConnectionRefused) << place;
+        }
+    }
+
+    fn begin(&mut self, socket: Socket, peer: Option<Peer>, candidate: Option<usize>) {
+        if self
+            .chores
+            .watch_changes(&socket, Token(Source::TcpHandshake, socket.as_raw_fd() as u32))
+            .is_ok()
+        {
+            self.handshakes.push(Handshake {
+                socket,
+                peer,
+                candidate,
+                greeted: false,
+                heard: heapless::Vec::new(),
+                since: sys::now(),
+            });
+            self.due = self.due.min(sys::now() + REDIAL);
+        }
+    }
+
+    pub(super) fn do_chores(&mut self) {
+        let mut events = Vec::new();
+        self.chores.wait(Nanos(0), |token| events.push(token));
+        for Token(source, file) in events {
+            match source {
+                Source::TcpListener => self.accept(),
+                Source::TcpHandshake => self.continue_handshake(file as i32),
+                _ => {}
+            }
+        }
+    }
+
+    fn accept(&mut self) {
+        loop {
+            match self.listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+                Ok((socket, _)) => {
+                    let file = socket.as_raw_fd();
+                    self.begin(socket, None, None);
+                    self.continue_handshake(file);
+                }
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Interrupted | ErrorKind::ConnectionAborted
+                    ) => {}
+                Err(error)
+                    if error.raw_os_error() == Some(libc::EMFILE) && self.evict_stranger() => {}
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) => {
+                    return self.site.log.warn(Error::system("accept a TCP connection", error));
+                }
+            }
+            if self.handshakes.iter().filter(|handshake| handshake.peer.is_none()).count()
+                > STRANGERS + self.site.roster.len()
+            {
+                self.evict_stranger();
+            }
+        }
+    }
+
+    fn evict_stranger(&mut self) -> bool {
+        let oldest = self.handshakes.iter().position(|handshake| handshake.peer.is_none());
+        self.strangers += u64::from(oldest.is_some());
+        oldest.map(|place| self.drop_handshake(place)).is_some()
+    }
+
+    pub(super) fn expire_handshakes(&mut self, before: Nanos) {
+        while let Some(place) =
+            self.handshakes.iter().position(|handshake| handshake.since < before)
+        {
+            self.strangers += u64::from(self.drop_handshake(place).peer.is_none());
+        }
+    }
+
+    fn drop_handshake(&mut self, place: usize) -> Handshake {
+        let handshake = self.handshakes.remove(place);
+        self.chores.forget(&handshake.socket);
+        handshake
+    }
+
+    fn continue_handshake(&mut self, file: i32) {
+        let Some(place) =
+            self.handshakes.iter().position(|handshake| handshake.socket.as_raw_fd() == file)
+        else {
+            return;
+        };
+        match self.converse(place) {
+            Ok(Outcome::Pending) => {}
+            Ok(Outcome::Chosen(peer)) => {
+                let chosen = self.drop_handshake(place);
+                while let Some(rival) =
+                    self.handshakes.iter().position(|handshake| handshake.peer == Some(peer))
+                {
+                    self.drop_handshake(rival);
+                }
+                if let Err(error) = self.open(peer, chosen.socket) {
+                    self.lose(Loss::new(
+                        peer,
+                        Fault::Unreachable,
+                        Error::system("set up the connection", error),
+                    ));
+                }
+            }
+            Err(error) => {
+                // A rank hangs up unheard when another of its connections has been chosen.
+                let (unknown, silent) = (
+                    self.handshakes[place].peer.is_none(),
+                    self.handshakes[place].heard.is_empty(),
+                );
+                let rival = unknown && silent && error.kind() == ErrorKind::UnexpectedEof;
+                self.strangers += u64::from(unknown && !rival);
+                if let Handshake { peer: Some(peer), candidate: Some(candidate), .. } =
+                    self.drop_handshake(place)
+                {
+                    self.note_failure(peer, candidate, &error);
+                }
+            }
+        }
+    }
+
+    fn converse(&mut self, place: usize) -> io::Result<Outcome> {
+        let (site, handshake) = (&self.site, &mut self.handshakes[place]);
+        let say = |socket: &Socket, purpose, to: Peer| {
+            let greeting = Greeting {
+                purpose,
+                from: site.me,
+                count: 0,
+                length: 0,
+                key: site.roster.get(to).header.key.get(),
+            };
+            socket.send_with_flags(&greeting.to_bytes(), libc::MSG_NOSIGNAL)
+        };
+        if let Some(peer) = handshake.peer.filter(|_| !handshake.greeted) {
+            match say(&handshake.socket, Purpose::Stream, peer) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Outcome::Pending),
+                said => handshake.greeted = said? > 0,
+            }
+        }
+        while !handshake.heard.is_full() {
+            let mut bytes = [0; Greeting::SIZE];
+            match (&handshake.socket).read(&mut bytes[handshake.heard.len()..]) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(length) => {
+                    handshake.heard.extend(bytes[handshake.heard.len()..][..length].iter().copied())
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(Outcome::Pending),
+                Err(error) => return Err(error),
+            }
+        }
+        let genuine = |greeting: &Greeting| {
+            greeting.key == site.roster.get(site.me).header.key.get()
+                && greeting.from.index() < site.roster.len()
+                && handshake.peer.map_or(greeting.from != site.me, |peer| peer == greeting.from)
+        };
+        let greeting = Greeting::parse(&std::mem::take(&mut handshake.heard))
+            .ok()
+            .filter(genuine)
+            .ok_or(ErrorKind::InvalidData)?;
+        let (peer, called) = (greeting.from, handshake.peer.replace(greeting.from).is_none());
+        let wanted = match self.connections.get(&peer) {
+            Some(connection) => matches!(connection.stage, Stage::Dialling { .. }),
+            None => self.closing.is_none(),
+        };
+        if !wanted {
+            return Err(ErrorKind::AlreadyExists.into());
+        }
+        self.connections.entry(peer).or_insert_with(|| Connection::new(sys::now()));
+        match greeting.purpose {
+            Purpose::Stream if site.me < peer => {
+                say(&handshake.socket, Purpose::Chosen, peer).map(|_| Outcome::Chosen(peer))
+            }
+            Purpose::Stream if called => self.converse(place),
+            Purpose::Chosen if peer < site.me => Ok(Outcome::Chosen(peer)),
+            _ => Err(ErrorKind::InvalidData.into()),
+        }
+    }
+
+    fn open(&mut self, peer: Peer, socket: Socket) -> io::Result<()> {
+        // The kernel only asks. Whether the peer is lost is for `check_timers` to say, as the
+        // kernel's own time-out would also end a connection whose reader is merely busy.
+        let share = |part: u64| {
+            Duration::from_secs(
+                (self.site.settings.timeout().0 / part / 1_000_000_000).clamp(1, 600),
+            )
+        };
+        socket.set_tcp_keepalive(
+            &TcpKeepalive::new().with_time(share(4)).with_interval(share(16)).with_retries(127),
+        )?;
+        socket.set_tcp_nodelay(true)?;
+        let address = socket.peer_addr().ok().and_then(|address| address.as_socket());
+        if address.is_some_and(|address| address.ip().to_canonical().is_loopback()) {
+            // Loopback has no congestion to control, and pacing only holds it back.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
+        self.site.poller.watch(&socket, Token(Source::TcpPeer, peer.0))?;
+        address.inspect(|address| {
+            self.site
+                .log
+                .debug(format_args!("tcp: rank {peer} is at {}", address.ip().to_canonical()))
+        });
+        if let Some(connection) = self.connections.get_mut(&peer) {
+            connection.stage = Stage::Open { socket, suspect: false };
+        }
+        Ok(())
+    }
+}

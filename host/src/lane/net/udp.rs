@@ -1,0 +1,314 @@
+//! The `udp` lane: the core's reliable connections, on one socket for all peers.
+
+use crate::lane::devices::{self, candidates};
+use crate::lane::route::{self, Lane};
+use crate::lane::{Loss, Site};
+use crate::sys;
+use crate::sys::datagrams::{Datagrams, LONGEST, path_mtu};
+use crate::tables::Growing;
+use sinew_core::engine::{Fabric, Fault, Inbox, Intake};
+use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use sinew_core::proto::{Profile, Table, Thresholds};
+use sinew_core::table::PeerMap;
+use sinew_core::ud::{self, Link, Reliable, handshake::Phase};
+use sinew_core::wire::{Farewell, Header};
+use sinew_core::{Nanos, Peer};
+use socket2::Socket;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+/// What every IPv6 path carries, and so the size to use until the path is known.
+const SAFE_MTU: usize = 1232;
+/// How many batches are read in one poll.
+const BATCHES: usize = 16;
+
+pub(super) fn profile() -> Profile {
+    let mut profile = Profile::packets(64 << 10, 5000, 2500);
+    profile.max_eager = 256 << 10;
+    profile
+}
+
+/// The way to one peer.
+struct Path {
+    peer: Peer,
+    /// Where its handshake came from. Until then, every candidate is asked.
+    address: Option<SocketAddr>,
+    mtu: u32,
+    /// One bit for each candidate that has nothing on the peer's port.
+    refused: u32,
+    since: Nanos,
+}
+
+const _: () =
+    assert!(ud::BYTES_PER_PEER + size_of::<Path>() + 4 + sinew_core::engine::BYTES_PER_PEER <= 512);
+
+struct Wire {
+    site: Arc<Site>,
+    socket: Datagrams,
+    paths: PeerMap<Path, Growing>,
+}
+
+impl Path {
+    fn new(peer: Peer) -> Path {
+        Path { peer, address: None, mtu: SAFE_MTU as u32, refused: 0, since: sys::now() }
+    }
+
+    /// The narrowest of what the kernel knows of the path, and the peer's own interface.
+    fn measure(&mut self, site: &Site) {
+        let Some(address) = self.address else { return };
+        let theirs = candidates(site, self.peer)
+            .iter()
+            .find(|candidate| candidate.ip == address.ip())
+            .map_or(1500, |candidate| candidate.mtu);
+        let headers = if address.is_ipv4() { 28 } else { 48 };
+        self.mtu = path_mtu(address)
+            .map_or(SAFE_MTU, |mtu| mtu.min(theirs).saturating_sub(headers).clamp(512, LONGEST))
+            as u32;
+    }
+}
+
+fn port(site: &Site, peer: Peer) -> u16 {
+    site.roster.get(peer).header.udp_port.get()
+}
+
+impl Link for Wire {
+    fn now(&self) -> Nanos {
+        sys::now()
+    }
+
+    fn mtu(&mut self, to: Peer) -> usize {
+        self.paths.get(to).map_or(SAFE_MTU, |path| path.mtu as usize)
+    }
+
+    fn send(&mut self, to: Peer, length: usize, fill: impl FnOnce(&mut [u8])) {
+        let Ok(path) = self.paths.entry(to, || Path::new(to)) else { return };
+        if let Some(address) = path.address {
+            return fill(self.socket.stage(address, length));
+        }
+        let (mut datagram, waited) = (vec![0; length], sys::now() - path.since);
+        fill(&mut datagram);
+        for (place, candidate) in candidates(&self.site, to).into_iter().enumerate() {
+            if candidate.delay <= waited || place <= path.refused.trailing_ones() as usize {
+                self.socket
+                    .stage((candidate.ip, port(&self.site, to)).into(), length)
+                    .copy_from_slice(&datagram);
+            }
+        }
+    }
+
+    fn receive(&mut self, mut each: impl FnMut(&[u8]) -> Option<Peer>) {
+        let mut take = |datagram: &[u8], from: SocketAddr| {
+            if let Some(Ok(path)) =
+                each(datagram).map(|peer| self.paths.entry(peer, || Path::new(peer)))
+            {
+                path.address = Some(from);
+                path.measure(&self.site);
+                self.site.log.debug(format_args!(
+                    "udp: rank {} is at {from}, with datagrams of {} bytes",
+                    path.peer, path.mtu
+                ));
+            }
+        };
+        (0..BATCHES).take_while(|_| self.socket.receive(&mut take)).for_each(drop);
+    }
+
+    fn flush(&mut self) {
+        self.socket.flush();
+    }
+}
+
+pub(super) struct Udp(Reliable<Wire, Growing>);
+
+impl AsFd for Udp {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.link().socket.as_fd()
+    }
+}
+
+impl Udp {
+    pub fn new(site: Arc<Site>, socket: Socket) -> Udp {
+        let born = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |age| age.as_nanos() as u64);
+        let mut options = ud::Options::new(
+            site.me,
+            site.roster.len() as u32,
+            site.roster.get(Peer(0)).header.key.get(),
+            born,
+        );
+        let socket = Datagrams::new(socket);
+        // One sender alone must not overrun the socket, even with the longest datagrams.
+        let longest = site
+            .roster
+            .get(site.me)
+            .interfaces
+            .iter()
+            .map(|interface| usize::from(interface.mtu.get()))
+            .filter(|&mtu| mtu < 65_535)
+            .max();
+        options.window =
+            (socket.capacity() / 2 / longest.unwrap_or(LONGEST).max(SAFE_MTU)).clamp(2, 256) as u16;
+        options.timeout = site.settings.timeout();
+        Udp(Reliable::new(
+            Wire { site, socket, paths: PeerMap::default() },
+            Table::new(profile(), Thresholds::default()),
+            options,
+        ))
+    }
+
+    pub fn send<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+        hold: bool,
+    ) -> bool {
+        let queued = self.0.queue(to, header, payload);
+        if !(queued && hold) {
+            self.0.flush();
+        }
+        queued
+    }
+
+    pub fn flush(&mut self) {
+        self.0.flush();
+    }
+
+    pub fn expect(&mut self, from: Peer) {
+        self.0.expect(from);
+    }
+
+    /// The socket is readable. If it has no datagram, that is for an error.
+    pub fn event(&mut self) {
+        self.0.link_mut().socket.has_errors = true;
+    }
+
+    pub fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        let mut recorder = Recorder { inbox, lost: Vec::new() };
+        self.0.poll(&mut recorder);
+        if self.read_errors() {
+            self.0.poll(&mut recorder);
+        }
+        for (peer, fault) in recorder.lost {
+            let site = &self.0.link().site;
+            let timeout = site.settings.entry(&sinew_core::config::TIMEOUT);
+            losses.push(match fault {
+                Fault::Left => {
+                    Loss::ended(peer, self.0.farewell(peer).or(Some(Farewell::default())))
+                }
+                Fault::Died => Loss::ended(peer, None),
+                Fault::Unreachable => {
+                    let story = format!(
+                        "no answer from {} within {timeout}",
+                        devices::tried(site, peer, port(site, peer))
+                    );
+                    Loss::new(peer, fault, route::explain(site, peer, Some((Lane::Udp, story))))
+                }
+                _ => Loss::on_network(site, peer, fault),
+            });
+        }
+    }
+
+    pub fn serve(&mut self) -> bool {
+        self.0.serve();
+        self.event();
+        self.read_errors();
+        self.0.has_news()
+    }
+
+    /// Acts on what the network has sent back, and returns whether that ended a connection.
+    fn read_errors(&mut self) -> bool {
+        let mut ended = Vec::new();
+        let Wire { site, socket, paths } = self.0.link_mut();
+        while socket.has_errors
+            && let Some((to, error)) = socket.take_error()
+        {
+            for path in paths
+                .values_mut()
+                .iter_mut()
+                .filter(|path| path.address.is_none_or(|address| address == to))
+            {
+                match (error, path.address) {
+                    (libc::EMSGSIZE, _) => path.measure(site),
+                    (libc::ECONNREFUSED, Some(_)) => ended.push((path.peer, Fault::Died)),
+                    (libc::ECONNREFUSED, None) if port(site, path.peer) == to.port() => {
+                        let all = candidates(site, path.peer);
+                        path.refused |= all
+                            .iter()
+                            .position(|candidate| candidate.ip == to.ip())
+                            .map_or(0, |place| 1 << place);
+                        ended.extend(
+                            (path.refused.count_ones() as usize == all.len())
+                                .then_some((path.peer, Fault::Gone)),
+                        );
+                    }
+                    _ => {}
+                }
+            }
+        }
+        if !ended.is_empty() {
+            // A peer's last datagrams, with its farewell, come before the news that it has gone.
+            self.0.serve();
+        }
+        ended.iter().for_each(|&(peer, fault)| self.0.abort(peer, fault));
+        !ended.is_empty()
+    }
+
+    pub fn deadline(&self) -> Nanos {
+        self.0.deadline()
+    }
+
+    pub fn close(&mut self, farewell: Farewell) -> bool {
+        let peers: Vec<_> = self.0.link().paths.values().iter().map(|path| path.peer).collect();
+        peers.iter().for_each(|&peer| _ = self.0.close(peer, farewell));
+        self.0.flush();
+        peers.iter().all(|&peer| matches!(self.0.phase(peer), Phase::Idle | Phase::Closed))
+    }
+
+    pub fn counts(&self) -> String {
+        let ud::Counters {
+            sent,
+            retransmitted,
+            malformed,
+            other_version,
+            bad_checksum,
+            stale,
+            duplicate,
+            no_room,
+            ..
+        } = *self.0.counters();
+        let foreign = malformed + other_version + bad_checksum;
+        format!(
+            "sent {sent} datagrams, {retransmitted} of them again; dropped {foreign} foreign or damaged, {stale} stale, {duplicate} doubled, {no_room} for want of room"
+        )
+    }
+}
+
+/// Passes everything on, and notes the losses.
+struct Recorder<'a, I> {
+    inbox: &'a mut I,
+    lost: Vec<(Peer, Fault)>,
+}
+
+impl<I: Inbox> Inbox for Recorder<'_, I> {
+    fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
+        self.inbox.packet(from, front, back)
+    }
+
+    fn lost(&mut self, peer: Peer, fault: Fault) {
+        self.lost.push((peer, fault));
+        self.inbox.lost(peer, fault);
+    }
+
+    fn returned(&mut self, peer: Peer) {
+        self.inbox.returned(peer);
+    }
+
+    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
+        self.inbox.landing(from, header)
+    }
+
+    fn landed(&mut self, from: Peer, header: &[u8], length: usize) {
+        self.inbox.landed(from, header, length);
+    }
+}

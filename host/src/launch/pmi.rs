@@ -1,0 +1,126 @@
+//! PMI-1, the text protocol of MPICH's and Intel's `mpiexec` and of `srun --mpi=pmi2`.
+
+use super::{Meeting, Place, absent, patience, required, variable};
+use crate::settings::Settings;
+use crate::{Error, Result};
+use socket2::Socket;
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+/// Slurm reads a whole command in 1,024 bytes, so a long address goes in parts of this many.
+const PART: usize = 300;
+
+pub(super) struct Client(BufReader<Socket>);
+
+fn failed(error: io::Error) -> Error {
+    Error::Join(format!("talking PMI to the launcher failed: {error}"))
+}
+
+/// The value of `name` in a line of `name=value` words.
+fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
+    line.split_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+}
+
+pub(super) fn place(settings: &Settings) -> Result<Place> {
+    static USED: AtomicBool = AtomicBool::new(false);
+    if USED.swap(true, Ordering::Relaxed) {
+        return Err(Error::Join(
+            "a PMI launcher lets a process join only once; keep the first Job".into(),
+        ));
+    }
+    let inherited = variable("PMI_FD").is_some();
+    let socket = if inherited {
+        let file = required::<u16>("PMI_FD")?;
+        // SAFETY: the launcher left this descriptor for us, and it is only duplicated.
+        unsafe { BorrowedFd::borrow_raw(file.into()) }.try_clone_to_owned().map(Socket::from)
+    } else {
+        std::net::TcpStream::connect(required::<String>("PMI_PORT")?).map(Socket::from)
+    };
+    let socket = socket
+        .and_then(|socket| socket.set_read_timeout(Some(patience(settings))).map(|()| socket));
+    let mut client = Client(BufReader::new(socket.map_err(failed)?));
+    let (rank, size) = if inherited {
+        (required("PMI_RANK")?, required("PMI_SIZE")?)
+    } else {
+        client.introduce(required("PMI_ID")?).map_err(failed)?
+    };
+    client.ask("cmd=init pmi_version=1 pmi_subversion=1").map_err(failed)?;
+    Ok(Place { rank, size, meeting: Meeting::Pmi(client) })
+}
+
+impl Client {
+    fn line(&mut self) -> io::Result<String> {
+        let mut line = String::new();
+        match (&mut self.0).take(8192).read_line(&mut line)? {
+            0 => Err(ErrorKind::UnexpectedEof.into()),
+            _ if field(&line, "rc").is_some_and(|code| code != "0") => {
+                Err(io::Error::other(format!("it said {:?}", line.trim())))
+            }
+            _ => Ok(line),
+        }
+    }
+
+    /// One write and then its answer: Slurm takes no more than that at a time.
+    fn ask(&mut self, command: &str) -> io::Result<String> {
+        self.0.get_ref().send_with_flags(format!("{command}\n").as_bytes(), libc::MSG_NOSIGNAL)?;
+        self.line()
+    }
+
+    fn introduce(&mut self, id: u32) -> io::Result<(u32, u32)> {
+        self.ask(&format!("cmd=initack pmiid={id}"))?;
+        let lines = [self.line()?, self.line()?, self.line()?].concat();
+        let number = |name| field(&lines, name)?.parse().ok();
+        number("rank").zip(number("size")).ok_or(ErrorKind::InvalidData.into())
+    }
+
+    pub fn exchange(
+        mut self,
+        rank: u32,
+        size: u32,
+        own: &[u8],
+        settings: &Settings,
+    ) -> Result<Vec<Vec<u8>>> {
+        let answer = self.ask("cmd=get_my_kvsname").map_err(failed)?;
+        let space = field(&answer, "kvsname").unwrap_or_default();
+        // A `+` says that another part follows.
+        for (part, bytes) in own.chunks(PART).enumerate() {
+            let (text, more): (String, _) = (
+                bytes.iter().map(|byte| format!("{byte:02x}")).collect(),
+                (part + 1) * PART < own.len(),
+            );
+            self.ask(&format!(
+                "cmd=put kvsname={space} key=sinew-{rank}-{part} value={text}{}",
+                if more { "+" } else { "" }
+            ))
+            .map_err(failed)?;
+        }
+        self.ask("cmd=barrier_in").map_err(|error| match error.kind() {
+            ErrorKind::WouldBlock => absent(&[], "the launcher's barrier", settings),
+            _ => failed(error),
+        })?;
+        let addresses = (0..size)
+            .map(|rank| self.fetch(space, rank))
+            .collect::<io::Result<_>>()
+            .map_err(failed)?;
+        // From here on the launcher does not take our exit for a crash.
+        self.ask("cmd=finalize").map_err(failed)?;
+        Ok(addresses)
+    }
+
+    fn fetch(&mut self, space: &str, rank: u32) -> io::Result<Vec<u8>> {
+        let mut address = Vec::new();
+        for part in 0..=sinew_core::wire::Address::MAX / PART {
+            let answer = self.ask(&format!("cmd=get kvsname={space} key=sinew-{rank}-{part}"))?;
+            let text = field(&answer, "value").unwrap_or_default();
+            address.extend(
+                (0..text.len() / 2)
+                    .filter_map(|at| u8::from_str_radix(text.get(2 * at..2 * at + 2)?, 16).ok()),
+            );
+            if !text.ends_with('+') {
+                break;
+            }
+        }
+        Ok(address)
+    }
+}

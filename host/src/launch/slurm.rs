@@ -1,0 +1,49 @@
+//! Slurm's `srun`, when it offers neither PMI nor PMIx. Rank 0 is taken to be on the first host.
+
+use super::{Meeting, Place, required, variable};
+use crate::Result;
+use crate::sys::machine::digest;
+
+/// Slurm numbers its own steps, such as an interactive shell, from here.
+const SPECIAL_STEPS: u32 = 0xffff_fff0;
+
+/// A batch script has a rank and a task count too, but it is not a task.
+pub(super) fn is_task() -> bool {
+    variable("SLURM_STEP_NUM_TASKS").is_some()
+        && required::<u32>("SLURM_STEP_ID").is_ok_and(|step| step < SPECIAL_STEPS)
+}
+
+pub(super) fn place() -> Result<Place> {
+    let job =
+        format!("{}.{}", required::<String>("SLURM_JOB_ID")?, required::<u32>("SLURM_STEP_ID")?);
+    let address = if variable("SLURM_STEP_NUM_NODES").as_deref() == Some("1") {
+        format!("@sinew-slurm-{}-{job}", variable("SLURM_SRUN_COMM_PORT").unwrap_or_default())
+    } else {
+        // Without reserved ports, one below those that the kernel hands out.
+        let reserved = variable("SLURM_STEP_RESV_PORTS")
+            .and_then(|ports| ports.split(['-', ',']).next()?.parse().ok());
+        let port = reserved.unwrap_or(20_000 + digest(&[job.as_bytes()]) % 10_000);
+        format!("{}:{port}", first_host(&required::<String>("SLURM_STEP_NODELIST")?))
+    };
+    Ok(Place {
+        rank: required("SLURM_PROCID")?,
+        size: required("SLURM_STEP_NUM_TASKS")?,
+        meeting: Meeting::Root { address, job },
+    })
+}
+
+fn first_host(mut list: &str) -> String {
+    let mut host = String::new();
+    while let Some((before, rest)) = list.split_once('[').filter(|parts| !parts.0.contains(',')) {
+        let (ranges, after) = rest.split_once(']').unwrap_or((rest, ""));
+        host.extend([before].into_iter().chain(ranges.split(['-', ',']).next()));
+        list = after;
+    }
+    host + list.split(',').next().unwrap_or_default()
+}
+
+#[test]
+fn the_first_host_is_read_from_any_form_of_list() {
+    let lists = ["solo", "a,b[1-2]", "n[08-11,15],gpu3", "r[1-2]n[01-02]", "a[3,5]-ib"];
+    assert_eq!(lists.map(first_host), ["solo", "a", "n08", "r1n01", "a3-ib"]);
+}

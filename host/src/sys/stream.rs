@@ -1,0 +1,56 @@
+//! What the kernel knows about a TCP connection, and reading one into the user's memory.
+
+use sinew_core::Nanos;
+use sinew_core::memory::ReceiveBuffer;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+/// How long the other host has been silent, if the kernel has been asking it for an answer.
+pub(crate) fn unanswered_for(socket: impl AsFd) -> Option<Nanos> {
+    // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `length` bytes of it.
+    let info = unsafe {
+        let (mut info, mut length): (libc::tcp_info, _) =
+            (std::mem::zeroed(), size_of::<libc::tcp_info>() as libc::socklen_t);
+        libc::getsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut length,
+        );
+        info
+    };
+    let silence = Nanos::millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
+    (info.tcpi_probes > 0 || info.tcpi_retransmits > 0).then_some(silence)
+}
+
+/// Whether the other host has acknowledged everything that was written.
+pub(crate) fn is_delivered(socket: impl AsFd) -> bool {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: the request writes one `int`.
+    unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    bytes == 0
+}
+
+/// Reads into the first piece of `room`, and then into `spill`. Returns how much went to each.
+pub(crate) fn read(
+    socket: impl AsFd,
+    mut room: ReceiveBuffer,
+    spill: &mut [u8],
+) -> io::Result<(usize, usize)> {
+    let (piece, socket) = (room.piece(usize::MAX), socket.as_fd().as_raw_fd());
+    // What follows the piece in the stream may belong in the rest of `room`; the caller copies it.
+    let parts = [
+        libc::iovec { iov_base: piece.base.cast(), iov_len: piece.length },
+        libc::iovec { iov_base: spill.as_mut_ptr().cast(), iov_len: spill.len() },
+    ];
+    // SAFETY: the piece is writable by the cursor's contract, and `spill` is borrowed.
+    let length = unsafe {
+        match piece.length {
+            0 => libc::recv(socket, parts[1].iov_base, parts[1].iov_len, 0),
+            _ => libc::readv(socket, parts.as_ptr(), 2),
+        }
+    };
+    let length = usize::try_from(length).map_err(|_| io::Error::last_os_error())?;
+    Ok((length.min(piece.length), length.saturating_sub(piece.length)))
+}
