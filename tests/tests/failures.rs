@@ -252,28 +252,35 @@ fn ranks_that_leave_with_unreceived_sends_to_each_other_do_not_hang() {
 
 #[test]
 fn a_flood_is_held_back_and_both_sides_stay_small() {
-    ranks(2).under(&["LENGTH=64", "LENGTH=8000"]).run(|_, world| {
-        let length: usize = std::env::var("LENGTH").unwrap().parse().unwrap();
-        let (count, mut data) = (200_000_000 / (length + 256), vec![0usize; length / 8]);
-        if world.rank() == 1 {
-            // It keeps polling, for a message that does not come, while the flood runs.
-            let until = std::time::Instant::now() + Duration::from_secs(1);
-            while std::time::Instant::now() < until {
-                assert_eq!(world.try_probe(0, 1)?, None);
+    ranks(2)
+        .under(&[
+            "LENGTH=64",
+            "LENGTH=8000",
+            "LENGTH=8000 SINEW_TLS=tcp",
+            "LENGTH=8000 SINEW_TLS=udp",
+        ])
+        .run(|_, world| {
+            let length: usize = std::env::var("LENGTH").unwrap().parse().unwrap();
+            let (count, mut data) = (200_000_000 / (length + 256), vec![0usize; length / 8]);
+            if world.rank() == 1 {
+                // It keeps polling, for a message that does not come, while the flood runs.
+                let until = std::time::Instant::now() + Duration::from_secs(1);
+                while std::time::Instant::now() < until {
+                    assert_eq!(world.try_probe(0, 1)?, None);
+                }
             }
-        }
-        for number in 0..count {
-            if world.rank() == 0 {
-                data[0] = number;
-                world.send(1, 0, &data)?;
-            } else {
-                world.recv(0, 0, &mut data)?;
-                assert_eq!(data[0], number);
+            for number in 0..count {
+                if world.rank() == 0 {
+                    data[0] = number;
+                    world.send(1, 0, &data)?;
+                } else {
+                    world.recv(0, 0, &mut data)?;
+                    assert_eq!(data[0], number);
+                }
             }
-        }
-        assert!(peak_mebibytes() < 16, "{} MiB", peak_mebibytes());
-        Ok(())
-    });
+            assert!(peak_mebibytes() < 16, "{} MiB", peak_mebibytes());
+            Ok(())
+        });
 }
 
 #[test]

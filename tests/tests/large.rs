@@ -118,17 +118,19 @@ fn a_large_receive_ends_while_its_sender_computes() {
 #[ignore = "needs 5 GiB of memory"]
 fn a_message_beyond_4_gib_arrives() {
     const LENGTH: usize = (4 << 30) + 12_345;
-    ranks(2).under(&["", "SINEW_ZCOPY_THRESH=inf"]).run(|_, world| {
-        // The sender's untouched pages take no memory.
-        let (mut data, marks) =
-            (vec![0u8; LENGTH], (0..LENGTH).step_by(1_000_003).chain([LENGTH - 1]));
-        if world.rank() == 0 {
-            marks.for_each(|at| data[at] = (at % 255) as u8 + 1);
-            return world.send(1, 0, &data);
-        }
-        assert_eq!(world.recv(0, 0, &mut data)?.bytes, LENGTH);
-        marks.for_each(|at| assert_eq!(std::mem::take(&mut data[at]), (at % 255) as u8 + 1));
-        assert!(data.chunks(4096).all(|page| page == &[0; 4096][..page.len()]));
-        Ok(())
-    });
+    ranks(2).under(&["", "SINEW_ZCOPY_THRESH=inf", "SINEW_TLS=tcp", "SINEW_TLS=udp"]).run(
+        |_, world| {
+            // The sender's untouched pages take no memory.
+            let (mut data, marks) =
+                (vec![0u8; LENGTH], (0..LENGTH).step_by(1_000_003).chain([LENGTH - 1]));
+            if world.rank() == 0 {
+                marks.for_each(|at| data[at] = (at % 255) as u8 + 1);
+                return world.send(1, 0, &data);
+            }
+            assert_eq!(world.recv(0, 0, &mut data)?.bytes, LENGTH);
+            marks.for_each(|at| assert_eq!(std::mem::take(&mut data[at]), (at % 255) as u8 + 1));
+            assert!(data.chunks(4096).all(|page| page == &[0; 4096][..page.len()]));
+            Ok(())
+        },
+    );
 }

@@ -67,6 +67,7 @@ pub struct Buffers {
 
 /// One rank's part in one collective.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Call<'a> {
     /// The same on every rank.
     pub algorithm: &'a Algorithm,
@@ -82,6 +83,27 @@ pub struct Call<'a> {
     pub context: Context,
     /// How many collectives the team has started before this one.
     pub sequence: u32,
+}
+
+impl<'a> Call<'a> {
+    /// A call with no reduction, on the team in which each rank is the peer of that number.
+    #[inline]
+    pub fn new(
+        algorithm: &'a Algorithm,
+        shape: Shape,
+        buffers: Buffers,
+        context: Context,
+        sequence: u32,
+    ) -> Self {
+        Call { algorithm, shape, buffers, kernel: None, members: &[], context, sequence }
+    }
+
+    /// The same call, reducing with `kernel`.
+    #[inline]
+    #[must_use]
+    pub fn reducing(self, kernel: Option<Kernel>) -> Self {
+        Call { kernel, ..self }
+    }
 }
 
 /// The progress of a [`Call`].

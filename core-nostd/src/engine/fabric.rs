@@ -54,6 +54,9 @@ pub enum Carry {
     Inline,
     /// Through the lane's buffer.
     Copied,
+    /// From the user's buffer. The lane may send a part and refuse the packet: the engine offers the
+    /// same packet again, for as long as it takes. Until then the lane must refuse any other.
+    InPlace,
 }
 
 /// What became of a packet that was handed to an [`Inbox`].

@@ -35,16 +35,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             else {
                 return true;
             };
-            if peer.owed >= due {
-                if !self.fabric.send(to, &Credit::new(peer.owed), SendBuffer::EMPTY, Carry::Inline)
-                {
-                    return false;
-                }
+            if peer.owed >= due
+                && self.fabric.send(to, &Credit::new(peer.owed), SendBuffer::EMPTY, Carry::Inline)
+            {
                 peer.owed = 0;
             }
             let head = peer.outbox.head;
             if head == NONE {
-                return true;
+                return peer.owed < due;
             }
             if !self.transmit(head) {
                 return false;
@@ -138,7 +136,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let request = &mut self.state.requests[index];
         let data = request.buffer.as_source();
         let size = self.fabric.table(request.peer, &data).fragment(request.length as usize);
-        if !self.fabric.send(request.peer, header, data.first(size), Carry::Copied) {
+        // Until its first packet has gone, a send can still be cancelled.
+        let carry = if request.stage == Stage::Queued { Carry::Copied } else { Carry::InPlace };
+        if !self.fabric.send(request.peer, header, data.first(size), carry) {
             return false;
         }
         request.buffer = request.buffer.after(size);

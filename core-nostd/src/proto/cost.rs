@@ -8,6 +8,8 @@ use super::Protocol;
 pub struct Profile {
     /// The longest payload that is written as one unit with its header.
     pub max_short: usize,
+    /// The longest message that goes as one packet.
+    pub max_whole: usize,
     /// The longest payload of one packet, whatever its header.
     pub max_packet: usize,
     /// The shortest piece that a message is cut into.
@@ -73,6 +75,7 @@ impl Profile {
     pub const fn packets(max_packet: usize, latency: u32, bandwidth: u32) -> Profile {
         Profile {
             max_short: if max_packet < 40 { max_packet } else { 40 },
+            max_whole: max_packet,
             max_packet,
             min_fragment: max_packet,
             max_eager: max_packet * 4,
@@ -96,7 +99,7 @@ impl Profile {
         let direct = self.zero_copy.ok_or(Unavailable::NoZeroCopy);
         let (overhead, bandwidth, longest) = match protocol {
             Protocol::EagerShort => (latency, serial, self.max_short as u64),
-            Protocol::EagerCopy => (packet, serial, self.max_packet as u64),
+            Protocol::EagerCopy => (packet, serial, self.max_whole as u64),
             Protocol::EagerMulti => (filled + 1, streamed, self.max_eager as u64),
             Protocol::RndvPipeline => (2 * latency + filled, streamed, u64::MAX),
             Protocol::RndvGet => {

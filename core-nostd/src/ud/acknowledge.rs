@@ -1,12 +1,12 @@
 //! What a peer's acknowledgement does: frees what has arrived, and finds what has not.
 
 use super::connections::Connections;
-use super::endpoint::{Fate, Notes, later, stamp};
+use super::endpoint::{Fate, LATE, Notes, later, stamp};
 use super::handshake::Phase;
 use crate::Nanos;
 use crate::engine::Fault;
 use crate::table::{NONE, Storage};
-use crate::wire::{Datagram, Selective};
+use crate::wire::{Datagram, Kind, Selective};
 
 /// A datagram is lost once this many later ones have arrived.
 const OVERTAKEN: u32 = 3;
@@ -45,6 +45,7 @@ impl<S: Storage> Connections<S> {
         }
         let first_answer = !endpoint.notes.contains(Notes::CONFIRMED);
         if let Ok(micros) = later(stamp(now), datagram.echo).try_into()
+            && datagram.echo & LATE == 0
             && (progress > 0 || first_answer)
         {
             endpoint.round_trip.sample(micros);
@@ -70,10 +71,10 @@ impl<S: Storage> Connections<S> {
                 continue;
             }
             // The peer has seen something that left well after this did.
-            let outrun = later(datagram.echo, segment.stamp) > endpoint.round_trip.reordering();
+            let outrun =
+                later(datagram.echo & !LATE, segment.stamp) > endpoint.round_trip.reordering();
             // Only a bitmap, or an acknowledgement that ends just before it, shows that it is missing.
-            let missing =
-                (place == 0 || datagram.kind != crate::wire::Kind::Data) && datagram.window > 0;
+            let missing = (place == 0 || datagram.kind != Kind::Data) && datagram.window > 0;
             let lost = match segment.fate {
                 Fate::Unknown => outrun || beyond >= OVERTAKEN,
                 Fate::Repeated => outrun,

@@ -189,9 +189,12 @@ impl Slot for Segment {
     }
 }
 
+/// The lowest bit of an echo: it was not sent promptly, so it does not time the round trip.
+pub(super) const LATE: u32 = 1;
+
 /// The clock, as datagrams carry it.
 pub(super) fn stamp(now: Nanos) -> u32 {
-    (now.0 / 1000) as u32
+    (now.0 / 1000) as u32 & !LATE
 }
 
 /// How much later one stamp is than another.

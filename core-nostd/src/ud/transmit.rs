@@ -1,7 +1,8 @@
 //! Cuts the outgoing stream into segments, and sends what the windows allow.
 
+use super::congestion::ACK_DELAY;
 use super::connections::Connections;
-use super::endpoint::{Endpoint, Fate, Notes, link, stamp};
+use super::endpoint::{Endpoint, Fate, LATE, Notes, link, stamp};
 use super::handshake::Phase;
 use super::{Link, Options};
 use crate::memory::{Foreign, SendBuffer};
@@ -24,7 +25,7 @@ fn header(options: &Options, endpoint: &Endpoint, kind: Kind, now: Nanos) -> Dat
         ack: endpoint.expected,
         window: options.window.saturating_sub(endpoint.waiting),
         stamp: stamp(now),
-        echo: endpoint.stamp,
+        echo: endpoint.stamp | if now - endpoint.heard > ACK_DELAY + ACK_DELAY { LATE } else { 0 },
     }
 }
 
@@ -49,9 +50,10 @@ impl<S: Storage> Connections<S> {
             return false;
         }
         let total = front[0].len() + front[1].len() + payload.len();
+        // Each segment, and the part of the last one that is topped up, may end in a part of a chunk.
         let (store, segments) = (&mut self.store, total.div_ceil(size));
         if store.segments.reserve(segments).is_err()
-            || store.stash.reserve(total + (segments - 1) * CHUNK).is_err()
+            || store.stash.reserve(total + segments * CHUNK).is_err()
         {
             return false;
         }

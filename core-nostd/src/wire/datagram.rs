@@ -83,7 +83,7 @@ pub struct Datagram {
     pub window: u16,
     /// The sender's clock, in microseconds.
     pub stamp: u32,
-    /// The latest stamp that the sender has seen.
+    /// The latest stamp that the sender has seen. Its lowest bit is set if that was a while ago.
     pub echo: u32,
 }
 

@@ -70,15 +70,8 @@ impl Program for Rounds {
                 }
             };
             let kernel = Some(Datatype::Uint8.kernel(Op::Sum));
-            let call = Call {
-                algorithm,
-                shape: self.shape,
-                buffers,
-                kernel,
-                members: &[],
-                context: Context(1),
-                sequence: self.round,
-            };
+            let call =
+                Call::new(algorithm, self.shape, buffers, Context(1), self.round).reducing(kernel);
             let Some(outcome) = self.run.get_or_insert_default().advance(&mut node.engine, &call)
             else {
                 return Ok(false);

@@ -202,11 +202,18 @@ impl Lanes {
     }
 
     #[inline(never)]
-    fn send_afar<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
+    fn send_afar<H: Header>(
+        &mut self,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+        carry: Carry,
+    ) -> bool {
         // The first packet of a burst goes at once. Those behind it share a system call.
         let hold = self.may_hold && self.burst.replace(to) == Some(to);
         self.holding |= hold;
-        self.afar(to).is_some_and(|(lane, net)| net.visit().send(lane, to, header, payload, hold))
+        self.afar(to)
+            .is_some_and(|(lane, net)| net.visit().send(lane, to, header, payload, carry, hold))
     }
 
     #[inline(never)]
@@ -248,7 +255,7 @@ impl Fabric for Lanes {
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         match self.routes[to.index()] {
             Some(Lane::Shm) => self.shm.send(to, header, payload, carry),
-            _ => self.send_afar(to, header, payload),
+            _ => self.send_afar(to, header, payload, carry),
         }
     }
 

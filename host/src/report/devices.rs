@@ -47,6 +47,9 @@ pub(super) fn report(lanes: &Lanes) -> Report {
             row(lane.name(), &found.name, verdict.map(described).map_err(described));
         }
     }
+    for (lane, counts) in lanes.net.iter().flat_map(|net| net.visit().counts()) {
+        row(lane.name(), "in use", Ok(counts));
+    }
     for name in site.settings.skipped_lanes() {
         row(name, "-", Err(format!("named in {tls}, but Sinew has no such lane")));
     }

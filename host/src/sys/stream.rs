@@ -38,19 +38,18 @@ pub(crate) fn read(
     mut room: ReceiveBuffer,
     spill: &mut [u8],
 ) -> io::Result<(usize, usize)> {
-    let (piece, socket) = (room.piece(usize::MAX), socket.as_fd().as_raw_fd());
+    let piece = room.piece(usize::MAX);
+    if piece.length == 0 {
+        // Not through the C library, whose wrapper is a cancellation point and takes two atomics.
+        return Ok((0, rustix::net::recv(socket, spill, rustix::net::RecvFlags::empty())?.0));
+    }
     // What follows the piece in the stream may belong in the rest of `room`; the caller copies it.
     let parts = [
         libc::iovec { iov_base: piece.base.cast(), iov_len: piece.length },
         libc::iovec { iov_base: spill.as_mut_ptr().cast(), iov_len: spill.len() },
     ];
     // SAFETY: the piece is writable by the cursor's contract, and `spill` is borrowed.
-    let length = unsafe {
-        match piece.length {
-            0 => libc::recv(socket, parts[1].iov_base, parts[1].iov_len, 0),
-            _ => libc::readv(socket, parts.as_ptr(), 2),
-        }
-    };
+    let length = unsafe { libc::readv(socket.as_fd().as_raw_fd(), parts.as_ptr(), 2) };
     let length = usize::try_from(length).map_err(|_| io::Error::last_os_error())?;
     Ok((length.min(piece.length), length.saturating_sub(piece.length)))
 }

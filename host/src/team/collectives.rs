@@ -120,15 +120,9 @@ impl Team {
             unsafe { ReceiveBuffer::new(worker.scratch.as_mut_ptr(), worker.scratch.capacity()) };
         let sequence = self.0.sequence.replace(self.0.sequence.get().wrapping_add(1));
         let context = Context(self.0.context.0 + 1);
-        let call = Call {
-            algorithm,
-            shape,
-            buffers: Buffers { input, output, scratch },
-            kernel,
-            members: &[],
-            context,
-            sequence,
-        };
+        let call =
+            Call::new(algorithm, shape, Buffers { input, output, scratch }, context, sequence)
+                .reducing(kernel);
         let mut run = Run::default();
         worker.wait(|engine| run.advance(engine, &call), |_| None).map_err(|failure| match failure {
             Failure::Lost(peer, fault) => worker.lost(peer, fault),

@@ -99,7 +99,7 @@ fn allreduce(nodes: &mut [Node<'_>; 2]) {
             coll::choose(Collective::Allreduce, &shape, false),
             Some(Datatype::Uint64.kernel(Op::Sum)),
         );
-        Call { algorithm, shape, buffers, kernel, members: &[], context: Context(1), sequence: 0 }
+        Call::new(algorithm, shape, buffers, Context(1), 0).reducing(kernel)
     });
     let mut runs = [Run::default(), Run::default()];
     for _ in 0..10 {

@@ -14,7 +14,7 @@ use crate::sys::poller::{Source, Token};
 use crate::{Error, Result};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use sinew_core::engine::Inbox;
+use sinew_core::engine::{Carry, Inbox};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Table;
 use sinew_core::wire::{Farewell, Header};
@@ -156,10 +156,11 @@ impl Sockets {
         to: Peer,
         header: &H,
         payload: SendBuffer,
+        carry: Carry,
         hold: bool,
     ) -> bool {
         match (lane, &mut self.tcp, &mut self.udp) {
-            (Lane::Tcp, Some(tcp), _) => tcp.send(to, header, payload, hold),
+            (Lane::Tcp, Some(tcp), _) => tcp.send(to, header, payload, carry, hold),
             (Lane::Udp, _, Some(udp)) => udp.send(to, header, payload, hold),
             _ => false,
         }

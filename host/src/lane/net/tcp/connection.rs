@@ -2,7 +2,8 @@
 
 use crate::sys::poller::{Poller, Source, Token};
 use crate::sys::stream;
-use sinew_core::engine::{Fault, Inbox};
+use rustix::net::SendFlags;
+use sinew_core::engine::{Carry, Fault, Inbox};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::stream::{Deframer, Stop};
 use sinew_core::wire::{Farewell, Frame, Header};
@@ -38,6 +39,8 @@ pub(super) struct Connection {
     /// Bytes that the kernel has not taken, from `written` on.
     output: Vec<u8>,
     written: usize,
+    /// How much the kernel has taken of a packet that is going from the user's buffer.
+    begun: Option<usize>,
     awaits_room: bool,
     /// Whether anything but a farewell has been sent, and whether that has.
     used: bool,
@@ -58,6 +61,7 @@ impl Connection {
             stage,
             output: Vec::new(),
             written: 0,
+            begun: None,
             awaits_room: false,
             used: false,
             leaving: false,
@@ -70,9 +74,20 @@ impl Connection {
         self.written < self.output.len()
     }
 
-    /// A long payload goes to the kernel straight from the user's buffer. Only what the kernel
-    /// leaves of it is copied.
-    pub fn send<H: Header>(&mut self, header: &H, payload: SendBuffer, hold: bool) -> bool {
+    /// Whether it has to hear when the kernel has room.
+    pub fn is_blocked(&self) -> bool {
+        self.has_output() || self.begun.is_some()
+    }
+
+    /// A long payload goes to the kernel straight from the user's buffer. What the kernel leaves of
+    /// it is copied, unless the engine will offer it again.
+    pub fn send<H: Header>(
+        &mut self,
+        header: &H,
+        payload: SendBuffer,
+        carry: Carry,
+        hold: bool,
+    ) -> bool {
         let (frame, small) = (Frame::new::<H>(payload.len()), payload.len() <= SMALL);
         let room = if small { BACKLOG } else { 1 };
         if self.output.len() - self.written >= room {
@@ -81,12 +96,22 @@ impl Connection {
         let mut sent = 0;
         match (&self.stage, payload.as_slice()) {
             _ if self.leaving || self.output.len() - self.written >= room => return false,
+            _ if self.begun.is_some() && carry != Carry::InPlace => return false,
             (Stage::Over, _) => return false,
             (Stage::Dialling { .. }, _) if !small => return false,
             (Stage::Open { socket, .. }, Some(bytes)) if !small => {
-                let parts = [frame.as_bytes(), header.as_bytes(), bytes].map(IoSlice::new);
+                let mut parts = [frame.as_bytes(), header.as_bytes(), bytes].map(IoSlice::new);
+                let (mut rest, before) = (&mut parts[..], self.begun.take().unwrap_or(0));
+                IoSlice::advance_slices(&mut rest, before);
                 // After an error it is for the reading side to say what happened.
-                sent = socket.send_vectored_with_flags(&parts, libc::MSG_NOSIGNAL).unwrap_or(0);
+                sent =
+                    before + socket.send_vectored_with_flags(rest, libc::MSG_NOSIGNAL).unwrap_or(0);
+                if carry == Carry::InPlace
+                    && sent < size_of::<Frame>() + size_of::<H>() + bytes.len()
+                {
+                    self.begun = Some(sent);
+                    return false;
+                }
             }
             _ => {}
         }
@@ -111,7 +136,9 @@ impl Connection {
         let Stage::Open { socket, .. } = &self.stage else { return };
         if self.has_output() {
             self.written +=
-                match socket.send_with_flags(&self.output[self.written..], libc::MSG_NOSIGNAL) {
+                match rustix::net::send(socket, &self.output[self.written..], SendFlags::NOSIGNAL)
+                    .map_err(io::Error::from)
+                {
                     Ok(length) => length,
                     Err(error) if is_transient(&error) => 0,
                     Err(_) => self.output.len() - self.written,
@@ -127,7 +154,7 @@ impl Connection {
     /// Returns whether everything has been written. If not, `chores` will say when there is room.
     pub fn flush(&mut self, chores: &Poller) -> bool {
         self.write();
-        let waiting = self.has_output();
+        let waiting = self.is_blocked();
         if let Stage::Open { socket, .. } = &self.stage
             && std::mem::replace(&mut self.awaits_room, waiting) != waiting
         {
@@ -210,7 +237,7 @@ impl Connection {
             poller.forget(&socket);
             chores.forget(&socket);
         }
-        (self.output, self.written, self.refused) = (Vec::new(), 0, None);
+        (self.output, self.written, self.begun, self.refused) = (Vec::new(), 0, None, None);
     }
 
     pub fn say_farewell(&mut self, farewell: Farewell) {

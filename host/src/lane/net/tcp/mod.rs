@@ -8,7 +8,7 @@ use crate::sys::poller::{Poller, Source, Token};
 use crate::sys::{self, stream};
 use connect::Handshake;
 use connection::{Connection, Stage};
-use sinew_core::engine::{Fault, Inbox};
+use sinew_core::engine::{Carry, Fault, Inbox};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Profile;
 use sinew_core::wire::{Farewell, Header};
@@ -23,8 +23,9 @@ use std::sync::Arc;
 const LINGER: Nanos = Nanos::millis(2000);
 
 pub(super) fn profile() -> Profile {
-    let mut profile = Profile::packets(1 << 20, 6000, 4000);
-    profile.max_eager = 1 << 20;
+    let mut profile = Profile::packets(4 << 20, 6000, 4000);
+    // Whatever the kernel leaves of an eager message has to be copied, so those are kept short.
+    (profile.max_eager, profile.max_whole) = (256 << 10, 256 << 10);
     profile
 }
 
@@ -90,11 +91,12 @@ impl Tcp {
         to: Peer,
         header: &H,
         payload: SendBuffer,
+        carry: Carry,
         hold: bool,
     ) -> bool {
         let connection = self.connection(to);
-        let taken = connection.send(header, payload, hold);
-        if connection.has_output() && !self.unflushed.contains(&to) {
+        let taken = connection.send(header, payload, carry, hold);
+        if connection.is_blocked() && !self.unflushed.contains(&to) {
             self.unflushed.push(to);
         }
         taken

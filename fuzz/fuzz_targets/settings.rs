@@ -1,0 +1,22 @@
+//! Every setting's parser, and the protocol table that any thresholds lead to.
+#![no_main]
+
+use sinew_core::config::{self, Value};
+use sinew_core::proto::{Profile, Table, Thresholds};
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let _ = (config::find(text), config::List::new(text).allows("eth0"));
+    for setting in config::ALL {
+        let value = setting.kind.parse(text);
+        assert_eq!(
+            value.is_ok(),
+            setting.kind.parse(&format!(" {}\t", text.to_ascii_uppercase())).is_ok()
+        );
+        if let Ok(Value::Threshold { intra, inter }) = value {
+            let mut thresholds = Thresholds::default();
+            (thresholds.rendezvous, thresholds.copy) = (intra, inter);
+            let table = Table::new(Profile::packets(4096, 100, 1000), thresholds);
+            assert!(table.ranges().windows(2).all(|pair| pair[0].last + 1 == pair[1].first));
+        }
+    }
+});
