@@ -19,7 +19,9 @@ fn assert_every_peer_is_at(finished: &Finished, network: &str) {
 #[ignore = "needs root, iproute2 and nftables"]
 fn check_passes_on_the_real_interface_among_decoys() {
     for lane in ["tcp", "udp"] {
-        for (options, network) in [("", "10.9.0."), ("-6", "fd09::"), ("-l 5", "10.9.0.")] {
+        for (options, network) in
+            [("", "10.9.0."), ("-M 1460", "10.9.0."), ("-6", "fd09::"), ("-l 5", "10.9.0.")]
+        {
             // Each loss that ends a burst costs TCP a fifth of a second.
             let arguments =
                 if options == "-l 5" && lane == "tcp" { "check -d int32 -o sum" } else { "check" };

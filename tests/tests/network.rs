@@ -56,6 +56,16 @@ fn a_peer_that_sleeps_for_three_timeouts_survives() {
 }
 
 #[test]
+fn a_rank_that_only_ever_sends_is_heard() {
+    ranks(2).under(IMPATIENT).run(|_, world| {
+        (0..600u64).try_for_each(|tag| match world.rank() {
+            0 => world.send(1, tag, &[tag]).map(|()| std::thread::sleep(Duration::from_millis(4))),
+            _ => world.recv(0, tag, &mut [0u64]).map(drop),
+        })
+    });
+}
+
+#[test]
 fn a_killed_peer_is_reported_with_its_lane_long_before_the_timeout() {
     ranks(3).losing(2).under(&["SINEW_TLS=tcp SINEW_TIMEOUT=1h", "SINEW_TLS=udp SINEW_TIMEOUT=1h"]).run(|_, world| {
         world.alltoall(&[0u8; 3], &mut [0; 3])?;

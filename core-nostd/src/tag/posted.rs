@@ -17,6 +17,7 @@ struct Entry {
     /// Set when the entry is filed, which happens in order of age.
     order: u64,
     class: u8,
+    bucket: u32,
 }
 
 const VACANT: Entry = Entry {
@@ -25,6 +26,7 @@ const VACANT: Entry = Entry {
     in_bucket: Link::LOOSE,
     order: 0,
     class: UNFILED,
+    bucket: 0,
 };
 
 /// The queue of posted receives.
@@ -135,6 +137,10 @@ impl<S: Storage> Posted<S> {
         while self.unfiled != NONE {
             self.file_next();
         }
+        if self.classes_used == 1 && self.scanned.is_empty() {
+            let bucket = self.buckets[self.classes[0].0.pattern_for(envelope).bucket(self.width)];
+            return Some(self.first_in(bucket, envelope).1).filter(|&index| index != NONE);
+        }
         let mut best = self.first_in(self.scanned, envelope);
         for (class, _) in self.classes[..self.classes_used].iter().filter(|class| class.1 > 0) {
             let bucket = self.buckets[class.pattern_for(envelope).bucket(self.width)];
@@ -171,7 +177,8 @@ impl<S: Storage> Posted<S> {
             Some(place) => {
                 self.classes[place] = (class, self.classes[place].1 + 1);
                 self.classes_used = self.classes_used.max(place + 1);
-                &mut self.buckets[entry.pattern.bucket(self.width)]
+                entry.bucket = entry.pattern.bucket(self.width) as u32;
+                &mut self.buckets[entry.bucket as usize]
             }
             None => &mut self.scanned,
         };
@@ -183,7 +190,7 @@ impl<S: Storage> Posted<S> {
         let list = match self.classes.get_mut(entry.class as usize) {
             Some((_, count)) => {
                 *count -= 1;
-                &mut self.buckets[entry.pattern.bucket(self.width)]
+                &mut self.buckets[entry.bucket as usize]
             }
             None => &mut self.scanned,
         };

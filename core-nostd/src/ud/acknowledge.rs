@@ -54,6 +54,9 @@ impl<S: Storage> Connections<S> {
         if progress > 0 {
             (endpoint.retries, endpoint.retry_at) = (0, Nanos::NEVER);
         }
+        if progress > 0 || fresh && datagram.window == 0 {
+            endpoint.advanced = now;
+        }
         endpoint.notes |= Notes::CONFIRMED;
         if endpoint.phase == Phase::Closing && endpoint.outgoing.is_empty() {
             return self.end(datagram.from, Fault::Left);

@@ -114,6 +114,8 @@ impl<S: Storage> Connections<S> {
         } else {
             fault
         };
+        // The peer may have opened on our request. That pair must never open here, short of its start.
+        endpoint.ours = endpoint.ours.saturating_add((endpoint.phase == Phase::Connecting).into());
         (endpoint.phase, endpoint.unreported) = (Phase::Closed, Some(fault));
         (endpoint.unsent, endpoint.unsent_bytes, endpoint.oldest) = (NONE, 0, endpoint.next);
         while let Some(head) = endpoint.outgoing.first() {
@@ -210,7 +212,12 @@ impl<S: Storage> Connections<S> {
             && endpoint.outgoing.head == endpoint.outgoing.tail;
         let silent =
             endpoint.unanswered >= LEAST_TRIES && now - endpoint.heard >= self.options.timeout;
+        // A path that carries pings but no data, as when its MTU is less than both ends believe.
+        let blocked = endpoint.is_live()
+            && endpoint.retries >= FAREWELL_TRIES
+            && now - endpoint.advanced >= self.options.timeout;
         if silent
+            || blocked
             || last_word
                 && endpoint.unanswered >= FAREWELL_TRIES
                 && now - endpoint.heard >= Nanos::millis(2_000)

@@ -31,6 +31,8 @@ bitflags::bitflags! {
         const STALLED = 256;
         /// The peer has named our incarnation, so it has the connection too.
         const CONFIRMED = 512;
+        /// Our tables had no room for its last datagram, so our window is closed.
+        const FULL = 1024;
     }
 }
 
@@ -61,6 +63,8 @@ pub(super) struct Endpoint {
     pub window: Window,
     pub round_trip: RoundTrip,
     pub retry_at: Nanos,
+    /// When data last got through, or last had no need or no room to.
+    pub advanced: Nanos,
     /// Time-outs since the last progress.
     pub retries: u8,
 
@@ -111,6 +115,7 @@ impl Endpoint {
             window: Window::NEW,
             round_trip: RoundTrip::default(),
             retry_at: Nanos::NEVER,
+            advanced: now,
             retries: 0,
             held: List::EMPTY,
             waiting: 0,

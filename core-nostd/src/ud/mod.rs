@@ -53,7 +53,7 @@ pub struct Options {
     /// The job's secret. Datagrams made with another are dropped.
     pub key: u64,
     /// Must be above that of any earlier life of this peer, by more than the number of times that
-    /// one called [`Reliable::reconnect`]. The time of day in nanoseconds will do.
+    /// one reconnected or gave up connecting. The time of day in nanoseconds will do.
     pub incarnation: u64,
     /// A peer that has been silent this long is lost.
     pub timeout: Nanos,

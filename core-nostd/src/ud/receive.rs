@@ -172,10 +172,11 @@ impl<S: Storage> Connections<S> {
             || self.store.segments.reserve(1).is_err()
             || self.store.stash.reserve(payload.len()).is_err()
         {
+            endpoint.notes.set(Notes::FULL, room || endpoint.notes.contains(Notes::FULL));
             *if place < 0 { &mut self.counters.duplicate } else { &mut self.counters.no_room } += 1;
             return self.schedule(peer, Notes::ACK);
         }
-        endpoint.notes -= Notes::WANTED;
+        endpoint.notes -= Notes::WANTED | Notes::FULL;
         let clear = place == 0
             && endpoint.waiting == 0
             && !endpoint.notes.intersects(Notes::RETURNED | Notes::STALLED);

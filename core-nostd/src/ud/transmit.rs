@@ -23,7 +23,11 @@ fn header(options: &Options, endpoint: &Endpoint, kind: Kind, now: Nanos) -> Dat
         target: if kind == Kind::Request { 0 } else { endpoint.theirs },
         sequence: endpoint.next,
         ack: endpoint.expected,
-        window: options.window.saturating_sub(endpoint.waiting),
+        window: if endpoint.notes.contains(Notes::FULL) {
+            0
+        } else {
+            options.window.saturating_sub(endpoint.waiting)
+        },
         stamp: stamp(now),
         echo: endpoint.stamp | if now - endpoint.heard > ACK_DELAY + ACK_DELAY { LATE } else { 0 },
     }
@@ -177,6 +181,7 @@ impl<S: Storage> Connections<S> {
                     break;
                 }
                 (endpoint.unsent, endpoint.next) = (index, number);
+                endpoint.advanced = if flying == 0 { now } else { endpoint.advanced };
                 endpoint.unsent_bytes -= segment.bytes.len();
             } else if segment.fate == Fate::Lost {
                 segment.fate = Fate::Repeated;

@@ -141,3 +141,38 @@ fn bursts_of_every_length_are_cut_into_datagrams_and_joined_again() {
         assert!(pair.received(1).into_iter().eq(0..20));
     }
 }
+
+/// Lets two minutes pass, dropping the datagrams that `drops` picks by destination and length.
+fn run_dropping(pair: &mut Pair, drops: impl Fn(Peer, usize) -> bool) {
+    for rank in (0..2400).map(|turn| turn % 2) {
+        let node = &mut pair.nodes[rank];
+        node.advance(node.now() + Nanos::millis(100));
+        node.settle();
+        let passing =
+            node.departures().into_iter().filter(|(to, datagram)| !drops(*to, datagram.len()));
+        passing.for_each(|(to, datagram)| pair.nodes[to.index()].arrive(datagram));
+        if pair.nodes[0].fault(Peer(1)).is_some() {
+            return;
+        }
+    }
+}
+
+#[test]
+fn a_handshake_that_one_side_gave_up_does_not_open_later_without_its_data() {
+    let mut pair = Pair::new();
+    pair.nodes[0].send(Peer(1), 1, vec![1]);
+    run_dropping(&mut pair, |to, _| to == Peer(0));
+    (0..20).for_each(|_| pair.run());
+    assert_eq!(
+        (pair.nodes[0].fault(Peer(1)), pair.nodes[1].fault(Peer(0))),
+        (Some(Fault::Unreachable), Some(Fault::Restarted))
+    );
+}
+
+#[test]
+fn a_path_that_carries_pings_but_no_data_is_reported() {
+    let mut pair = Pair::new();
+    pair.nodes[0].send(Peer(1), 1, vec![1; 3000]);
+    run_dropping(&mut pair, |_, length| length > 1000);
+    assert_eq!(pair.nodes[0].fault(Peer(1)), Some(Fault::Silent));
+}

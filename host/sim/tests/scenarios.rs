@@ -96,7 +96,9 @@ fn a_short_partition_heals_and_a_long_one_is_reported_within_the_timeout() {
 
 #[test]
 fn every_ordering_of_a_handshake_is_safe_and_can_finish() {
-    for [losses, duplicates, timeouts, restarts] in [[1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1]] {
+    for [losses, duplicates, timeouts, restarts] in
+        [[1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1], [1, 0, 0, 1]]
+    {
         assert!(explore(Bounds { losses, duplicates, timeouts, restarts }).unwrap().states > 100);
     }
 }

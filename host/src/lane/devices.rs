@@ -55,10 +55,8 @@ pub(crate) fn survey(settings: &Settings) -> Vec<Device> {
             }
             _ => None,
         };
-        // A tunnel's own header leaves less than Ethernet's 1,500 bytes.
-        let last_resort = found.is_point_to_point
-            || found.mtu < 1500
-            || VIRTUAL.iter().any(|start| found.name.starts_with(start));
+        let last_resort =
+            found.is_point_to_point || VIRTUAL.iter().any(|start| found.name.starts_with(start));
         Device { found, ruled_out, last_resort }
     };
     let mut devices: Vec<_> = interfaces::list().into_iter().map(judge).collect();
@@ -128,6 +126,8 @@ pub(crate) fn candidates(site: &Site, peer: Peer) -> Vec<Candidate> {
             () if near => 0,
             () => 100,
         };
+        // Of two alike, one that is narrower than Ethernet is likely to be a tunnel over the other.
+        let millis = millis + if interface.mtu.get() < 1500 { 50 } else { 0 };
         Some(Candidate {
             ip,
             mtu: interface.mtu.get().into(),
@@ -141,6 +141,11 @@ pub(crate) fn candidates(site: &Site, peer: Peer) -> Vec<Candidate> {
     // Within one network every address leads to the same place.
     found.truncate(if same_network { 1 } else { usize::MAX });
     found
+}
+
+/// If one address refuses a call, and no other has answered in this time, the peer has ended.
+pub(crate) fn refusal_counts_after(site: &Site) -> Nanos {
+    Nanos(site.settings.timeout().0 / 2).min(Nanos::millis(5000))
 }
 
 /// The candidates, for a message.

@@ -37,7 +37,7 @@ impl Loss {
     pub fn on_network(site: &Site, peer: Peer, fault: Fault) -> Loss {
         let timeout = site.settings.entry(&config::TIMEOUT);
         let detail = match fault {
-            Fault::Silent => format!("nothing has come from it within {timeout}; check its host and the network, or raise the time-out"),
+            Fault::Silent => format!("nothing got through within {timeout}; check its host, the network and the MTU along it, or raise the time-out"),
             Fault::Gone => "nothing listens on its port; see its own output for why, or look for a firewall that rejects".into(),
             Fault::Malformed => "it sent bytes that are not a packet; run the same version of Sinew on every rank".into(),
             _ => format!("it no longer knows our connection; if this rank stood still, raise {timeout}"),

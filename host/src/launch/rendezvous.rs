@@ -2,7 +2,7 @@
 
 use super::Roster;
 use crate::settings::Settings;
-use crate::sys::{machine, now};
+use crate::sys::{local, machine, now};
 use crate::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sinew_core::wire::{Address, Greeting, Purpose};
@@ -153,11 +153,17 @@ impl Meeting<'_> {
                 Timespec::try_from(left.min(Duration::from_secs(60))).ok().as_ref(),
             );
             match listener.accept() {
+                // Any user of the machine can reach an abstract socket.
+                Ok((socket, _))
+                    if self.root.starts_with('@') && local::same_user(&socket).is_none() => {}
                 Ok((socket, _)) if socket.set_nonblocking(true).is_ok() => {
                     waiting.push(Caller { socket, bytes: Vec::new() })
                 }
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    return Err(Error::system("accept another rank", error));
+                    if waiting.len() <= missing {
+                        return Err(Error::system("accept another rank", error));
+                    }
+                    waiting.remove(0);
                 }
                 _ => {}
             }
@@ -198,9 +204,19 @@ impl Meeting<'_> {
     }
 
     fn attend(&self, rank: u32, own: &[u8]) -> Result<Roster> {
-        let (roots, mut pause) = (self.resolve(false)?, Duration::from_micros(200));
+        let mut pause = Duration::from_micros(200);
         let mut failure = io::Error::from(ErrorKind::TimedOut);
         while self.time_left(Nanos(0)).is_some() {
+            // A host's name may come into being after we do, but a missing port will not.
+            let has_port =
+                self.root.rsplit_once(':').is_some_and(|parts| parts.1.parse::<u16>().is_ok());
+            let roots = match self.resolve(false) {
+                Err(error) if has_port => {
+                    failure = io::Error::other(error);
+                    Vec::new()
+                }
+                roots => roots?,
+            };
             for root in &roots {
                 match self.call(root, rank, own) {
                     Ok((Purpose::Roster, body)) => {
@@ -233,7 +249,10 @@ impl Meeting<'_> {
             self.time_left(Nanos(0)).unwrap_or_default().min(Duration::from_secs(3)),
         )?;
         self.tell(&socket, Purpose::Join, rank, own)?;
-        socket.set_read_timeout(Some(self.time_left(GRACE).ok_or(ErrorKind::TimedOut)?))?;
+        // Rank 0 may have only just started, and its time-out with it.
+        socket.set_read_timeout(Some(
+            super::patience(self.settings) + Duration::from_nanos(GRACE.0),
+        ))?;
         let mut head = [0; Greeting::SIZE];
         socket.read_exact(&mut head)?;
         let greeting = Greeting::parse(&head).map_err(io::Error::other)?;

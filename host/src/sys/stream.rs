@@ -5,7 +5,7 @@ use sinew_core::memory::ReceiveBuffer;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-/// How long the other host has been silent, if the kernel has been asking it for an answer.
+/// How long the other host has been silent, if the kernel has asked it twice with no answer.
 pub(crate) fn unanswered_for(socket: impl AsFd) -> Option<Nanos> {
     // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `length` bytes of it.
     let info = unsafe {
@@ -21,7 +21,23 @@ pub(crate) fn unanswered_for(socket: impl AsFd) -> Option<Nanos> {
         info
     };
     let silence = Nanos::millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
-    (info.tcpi_probes > 0 || info.tcpi_retransmits > 0).then_some(silence)
+    (info.tcpi_probes > 1 || info.tcpi_retransmits > 1).then_some(silence)
+}
+
+/// Keeps the kernel's probes and repeats at most this far apart. Before Linux 6.15 it does nothing.
+pub(crate) fn limit_backoff(socket: impl AsFd, longest: std::time::Duration) {
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    let millis = longest.as_millis().clamp(1_000, 120_000) as libc::c_int;
+    // SAFETY: the option reads one `int`.
+    unsafe {
+        libc::setsockopt(
+            socket.as_fd().as_raw_fd(),
+            libc::IPPROTO_TCP,
+            TCP_RTO_MAX_MS,
+            (&raw const millis).cast(),
+            4,
+        )
+    };
 }
 
 /// Whether the other host has acknowledged everything that was written.

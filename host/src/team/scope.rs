@@ -3,7 +3,7 @@
 use super::{Source, Status, Tag, Team};
 use crate::data::{self, Plain};
 use crate::{Error, Result};
-use sinew_core::engine::Mode;
+use sinew_core::engine::{End, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
@@ -175,12 +175,17 @@ impl<'env> Scope<'env> {
     /// Stops at the first error, and leaves the rest to `drop`.
     fn wait_for_all(&mut self) -> Result<()> {
         let mut worker = self.team.worker();
+        worker.engine.fabric_mut().release();
         for &handle in self.started.get_mut().iter() {
-            if worker.engine.holds(handle) {
-                match self.team.finish(&mut worker, handle) {
-                    Ok(_) | Err(Error::Cancelled) => {}
-                    Err(error) => return Err(error),
-                }
+            let outcome = match worker.engine.take(handle) {
+                Some(completion) if completion.end == End::Done => continue,
+                Some(completion) => self.team.outcome(&worker, completion),
+                None if worker.engine.holds(handle) => self.team.finish(&mut worker, handle),
+                None => continue,
+            };
+            match outcome {
+                Ok(_) | Err(Error::Cancelled) => {}
+                Err(error) => return Err(error),
             }
         }
         self.started.get_mut().clear();

@@ -47,8 +47,8 @@ impl Tables {
 pub(crate) struct Sockets {
     udp: Option<Udp>,
     tcp: Option<Tcp>,
-    /// Counts the application's visits.
-    visits: u64,
+    /// Counts the application's polls. A send alone does not listen to the peer, so is not one.
+    polls: u64,
     /// The application sleeps on these sockets itself.
     pub watched: bool,
     stopped: bool,
@@ -77,7 +77,7 @@ impl Shared {
             if sockets.stopped {
                 return;
             }
-            if std::mem::replace(&mut seen, sockets.visits) != seen || sockets.watched {
+            if std::mem::replace(&mut seen, sockets.polls) != seen || sockets.watched {
                 drop(sockets);
                 std::thread::park_timeout(tick);
                 continue;
@@ -110,7 +110,7 @@ impl Net {
                 }
             }
             let sockets =
-                Mutex::new(Sockets { udp, tcp, visits: 0, watched: false, stopped: false });
+                Mutex::new(Sockets { udp, tcp, polls: 0, watched: false, stopped: false });
             let shared = Arc::new(Shared { sockets, news: AtomicBool::new(false) });
             let tick = Nanos::millis(if site.crowded { 100 } else { 10 })
                 .min(Nanos(site.settings.timeout().0 / 16));
@@ -128,9 +128,7 @@ impl Net {
 
     #[inline]
     pub fn visit(&self) -> MutexGuard<'_, Sockets> {
-        let mut sockets = self.shared.lock();
-        sockets.visits += 1;
-        sockets
+        self.shared.lock()
     }
 
     pub fn take_news(&self) -> bool {
@@ -192,6 +190,7 @@ impl Sockets {
     }
 
     pub fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        self.polls += 1;
         self.tcp.iter_mut().for_each(|tcp| tcp.poll(inbox, losses));
         self.udp.iter_mut().for_each(|udp| udp.poll(inbox, losses));
     }

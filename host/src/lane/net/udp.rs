@@ -190,6 +190,9 @@ impl Udp {
             self.0.poll(&mut recorder);
         }
         for (peer, fault) in recorder.lost {
+            if losses.iter().any(|loss| loss.peer == peer) {
+                continue;
+            }
             let site = &self.0.link().site;
             let timeout = site.settings.entry(&sinew_core::config::TIMEOUT);
             losses.push(match fault {
@@ -237,8 +240,10 @@ impl Udp {
                             .iter()
                             .position(|candidate| candidate.ip == to.ip())
                             .map_or(0, |place| 1 << place);
+                        let waited = path.refused != 0
+                            && sys::now() - path.since >= devices::refusal_counts_after(site);
                         ended.extend(
-                            (path.refused.count_ones() as usize == all.len())
+                            (waited || path.refused.count_ones() as usize == all.len())
                                 .then_some((path.peer, Fault::Gone)),
                         );
                     }
@@ -300,9 +305,8 @@ impl<I: Inbox> Inbox for Recorder<'_, I> {
         self.inbox.lost(peer, fault);
     }
 
-    fn returned(&mut self, peer: Peer) {
-        self.inbox.returned(peer);
-    }
+    /// The ranks of a job do not restart, and one that came back would have missed messages.
+    fn returned(&mut self, _: Peer) {}
 
     fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
         self.inbox.landing(from, header)

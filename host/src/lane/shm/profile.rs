@@ -10,7 +10,7 @@ use sinew_core::wire::WHOLE_HEADER;
 /// Rings shrink as neighbours multiply, so that a rank that talks to all holds 4 MiB or so.
 pub(super) fn geometry(neighbours: usize) -> Geometry {
     let data = ((4 << 20) / neighbours.next_power_of_two()).clamp(32 << 10, 256 << 10) as u32;
-    Geometry::new(data / 1024, data).expect("both are powers of two, and in range")
+    Geometry::new(data / 256, data).expect("both are powers of two, and in range")
 }
 
 /// The protocol tables of the two lanes.

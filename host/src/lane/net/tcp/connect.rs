@@ -1,14 +1,14 @@
 //! Finding the one connection that a pair of ranks will use.
 //!
-//! Either may call, on several addresses at once. The caller shows the other's key and the answer
-//! shows the caller's, which proves that the address leads to that very rank. The lower rank then
-//! declares the first proven connection chosen, and the others are closed.
+//! Either may call, on several addresses at once. Call and answer each carry a digest of the two
+//! ranks' keys, which proves that the address leads to that very rank. The lower rank then declares
+//! the first proven connection chosen, and the others are closed.
 
 use super::Tcp;
 use super::connection::{Connection, Stage};
 use crate::Error;
 use crate::lane::route::{self, Lane};
-use crate::lane::{Loss, devices};
+use crate::lane::{Loss, Site, devices};
 use crate::sys;
 use crate::sys::poller::{Source, Token};
 use sinew_core::engine::Fault;
@@ -41,6 +41,12 @@ enum Outcome {
     Chosen(Peer),
 }
 
+/// Shows that the speaker knows both keys, and gives neither to whoever is at a wrong address.
+fn proof(site: &Site, from: Peer, to: Peer) -> u64 {
+    let key = |peer| site.roster.get(peer).header.key.to_bytes();
+    sys::machine::digest(&[&key(from), &key(to)])
+}
+
 impl Tcp {
     /// Calls each of the peer's addresses whose turn has come, or gives the peer up.
     pub(super) fn dial(&mut self, peer: Peer) {
@@ -58,7 +64,9 @@ impl Tcp {
             .handshakes
             .iter()
             .any(|handshake| handshake.peer == Some(peer) && handshake.greeted);
-        if refused != 0 && failed.count_ones() as usize == candidates.len() && !in_talks {
+        let hopeless = failed.count_ones() as usize == candidates.len()
+            || waited >= devices::refusal_counts_after(&self.site);
+        if refused != 0 && hopeless && !in_talks {
             return self.lose(Loss::on_network(&self.site, peer, Fault::Gone));
         }
         if waited >= self.site.settings.timeout() {
@@ -84,6 +92,9 @@ impl Tcp {
             let address = SocketAddr::new(candidate.ip, port);
             match Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None) {
                 Err(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    if self.evict_stranger() {
+                        continue;
+                    }
                     return self.lose(Loss::new(
                         peer,
                         Fault::Unreachable,
@@ -240,7 +251,7 @@ impl Tcp {
                 from: site.me,
                 count: 0,
                 length: 0,
-                key: site.roster.get(to).header.key.get(),
+                key: proof(site, site.me, to),
             };
             socket.send_with_flags(&greeting.to_bytes(), libc::MSG_NOSIGNAL)
         };
@@ -262,8 +273,8 @@ impl Tcp {
             }
         }
         let genuine = |greeting: &Greeting| {
-            greeting.key == site.roster.get(site.me).header.key.get()
-                && greeting.from.index() < site.roster.len()
+            greeting.from.index() < site.roster.len()
+                && greeting.key == proof(site, greeting.from, site.me)
                 && handshake.peer.map_or(greeting.from != site.me, |peer| peer == greeting.from)
         };
         let greeting = Greeting::parse(&std::mem::take(&mut handshake.heard))
@@ -301,9 +312,12 @@ impl Tcp {
             &TcpKeepalive::new().with_time(share(4)).with_interval(share(16)).with_retries(127),
         )?;
         socket.set_tcp_nodelay(true)?;
+        sys::stream::limit_backoff(&socket, share(16));
         let address = socket.peer_addr().ok().and_then(|address| address.as_socket());
         if address.is_some_and(|address| address.ip().to_canonical().is_loopback()) {
-            // Loopback has no congestion to control, and pacing only holds it back.
+            // Loopback has no congestion to control and no delay to cover. Pacing only holds it
+            // back, and a deeper queue only falls out of the cache.
+            let _ = socket.set_recv_buffer_size(512 << 10);
             let _ = socket.set_tcp_congestion(b"reno");
         }
         self.site.poller.watch(&socket, Token(Source::TcpPeer, peer.0))?;
