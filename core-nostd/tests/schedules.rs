@@ -243,5 +243,5 @@ fn a_broken_schedule_is_rejected() {
     assert!(
         verdict("recursive_doubling", |ranks| _ = ranks[2].steps.pop_back()).contains("wrong data")
     );
-    assert!(verdict("sra", |ranks| _ = ranks[2].steps.remove(3)).contains("skipped"));
+    assert!(verdict("sra", |ranks| _ = ranks[0].steps.remove(3)).contains("skipped"));
 }
