@@ -30,6 +30,8 @@ pub(crate) struct Worker {
     pub spare_lists: Vec<Vec<Handle>>,
     /// Working room for blocking collectives.
     pub scratch: Vec<u8>,
+    /// No team of this rank has had this context, or any above it.
+    pub unused_context: u32,
     /// The first peer whose loss has failed an operation.
     culprit: Cell<Option<Peer>>,
     polls: u32,
@@ -47,6 +49,7 @@ impl Worker {
             orphans: Vec::new(),
             spare_lists: Vec::new(),
             scratch: Vec::new(),
+            unused_context: 2,
             culprit: Cell::new(None),
             polls,
         }

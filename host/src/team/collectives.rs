@@ -120,9 +120,10 @@ impl Team {
             unsafe { ReceiveBuffer::new(worker.scratch.as_mut_ptr(), worker.scratch.capacity()) };
         let sequence = self.0.sequence.replace(self.0.sequence.get().wrapping_add(1));
         let context = Context(self.0.context.0 + 1);
-        let call =
+        let mut call =
             Call::new(algorithm, shape, Buffers { input, output, scratch }, context, sequence)
                 .reducing(kernel);
+        call.members = &self.0.members;
         let mut run = Run::default();
         worker.wait(|engine| run.advance(engine, &call), |_| None).map_err(|failure| match failure {
             Failure::Lost(peer, fault) => worker.lost(peer, fault),

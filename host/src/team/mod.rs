@@ -7,6 +7,7 @@ mod outcome;
 mod owned;
 mod probe;
 mod scope;
+mod split;
 
 pub use filter::{Source, Tag};
 pub use outcome::Status;
@@ -31,6 +32,9 @@ struct Shared {
     worker: Rc<RefCell<Worker>>,
     rank: u32,
     size: u32,
+    /// The peer of each rank, and the rank of each peer in order of peers. Both are empty in the world.
+    members: Vec<Peer>,
+    ranks: Vec<(Peer, u32)>,
     /// Of the user's messages. The one after it is that of collectives.
     context: Context,
     /// How many collectives have been started.
@@ -43,20 +47,34 @@ struct Shared {
     crowded: bool,
 }
 
-impl Team {
-    pub(crate) fn world(worker: Worker, crowded: bool) -> Team {
-        let (rank, size) = (worker.site().me.0, worker.site().roster.len() as u32);
-        let worker = Rc::new(RefCell::new(worker));
-        Team(Rc::new(Shared {
+impl Shared {
+    fn new(
+        worker: Rc<RefCell<Worker>>,
+        rank: u32,
+        size: u32,
+        context: Context,
+        crowded: bool,
+    ) -> Shared {
+        let (members, ranks, sequence, losses_told, watching) = Default::default();
+        Shared {
             worker,
             rank,
             size,
-            context: Context(0),
-            sequence: Cell::new(0),
-            losses_told: Cell::new(0),
-            watching: Cell::new(false),
+            members,
+            ranks,
+            context,
+            sequence,
+            losses_told,
+            watching,
             crowded,
-        }))
+        }
+    }
+}
+
+impl Team {
+    pub(crate) fn world(worker: Worker, crowded: bool) -> Team {
+        let (rank, size) = (worker.site().me.0, worker.site().roster.len() as u32);
+        Team(Rc::new(Shared::new(Rc::new(RefCell::new(worker)), rank, size, Context(0), crowded)))
     }
 
     /// This process's rank in the team.
@@ -86,12 +104,19 @@ impl Team {
 
     #[inline]
     fn peer_of(&self, rank: usize) -> Option<Peer> {
-        (rank < self.size()).then_some(Peer(rank as u32))
+        (rank < self.size()).then(|| self.0.members.get(rank).copied().unwrap_or(Peer(rank as u32)))
     }
 
     #[inline]
     fn rank_of(&self, peer: Peer) -> Option<usize> {
-        (peer.0 < self.0.size).then_some(peer.index())
+        if self.0.ranks.is_empty() {
+            return (peer.0 < self.0.size).then_some(peer.index());
+        }
+        self.0
+            .ranks
+            .binary_search_by_key(&peer, |entry| entry.0)
+            .ok()
+            .map(|place| self.0.ranks[place].1 as usize)
     }
 
     /// The members other than this rank.

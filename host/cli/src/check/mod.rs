@@ -9,7 +9,7 @@ use crate::output::print;
 use crate::ranks::Ranks;
 use cases::Case;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use sinew::{Collective, Datatype, Job, Op};
+use sinew::{Collective, Datatype, Job, Op, Team};
 use std::process::ExitCode;
 
 /// How many failures each rank describes.
@@ -34,9 +34,44 @@ pub struct Options {
     /// Bytes from each rank: MIN, MAX, and the powers of two between [default: a spread from 0 to 1M]
     #[arg(short, long = "msgsize", value_name = "MIN:MAX", value_parser = range)]
     message_sizes: Option<(usize, usize)>,
+    /// The teams to run on
+    #[arg(
+        short,
+        long,
+        value_name = "TEAM",
+        value_delimiter = ',',
+        ignore_case = true,
+        default_value = "world"
+    )]
+    teams: Vec<TeamKind>,
     /// Flip one bit of this rank's results, to see that the check notices
     #[arg(long, value_name = "RANK")]
     corrupt: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+enum TeamKind {
+    /// All ranks
+    World,
+    /// The lower half, and the upper
+    Half,
+    /// The odd ranks, and the even
+    OddEven,
+    /// All ranks, numbered backwards
+    Reverse,
+}
+
+impl TeamKind {
+    fn make(self, world: &Team) -> sinew::Result<Team> {
+        let (rank, size) = (world.rank(), world.size());
+        match self {
+            TeamKind::World => Ok(world.clone()),
+            TeamKind::Half => world.split((rank < size / 2).into(), rank),
+            TeamKind::OddEven => world.split(rank % 2, rank),
+            TeamKind::Reverse => world.split(0, size - rank),
+        }
+    }
 }
 
 pub fn named<T: Copy + Send + Sync>(
@@ -147,6 +182,11 @@ pub fn main(options: &Options) -> Result<ExitCode> {
 fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     let world = job.world();
     let (mut total, mut failed, mut described) = (0, 0, 0);
+    let teams = options
+        .teams
+        .iter()
+        .map(|&kind| Ok((kind, kind.make(&world)?)))
+        .collect::<Result<Vec<_>>>()?;
     let mut printed = Ok(());
     let mut tell = |line: String| {
         if world.rank() == 0 && printed.is_ok() {
@@ -155,10 +195,18 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     };
     for &collective in or_all(&options.collectives, Collective::ALL) {
         let mut wrong = Vec::new();
-        for case in options.cases(collective, world.size()) {
-            let fault = case.run(&world, options.corrupt == Some(world.rank()))?;
+        // Every rank has the same list whatever its team's size, so that the verdicts line up.
+        let cases = options.cases(collective, world.size());
+        for ((kind, team), case) in
+            teams.iter().flat_map(|team| cases.iter().map(move |case| (team, case)))
+        {
+            let case = Case { root: case.root % team.size(), ..*case };
+            let fault = case.run(team, options.corrupt == Some(world.rank()))?;
             if let Some(fault) = fault.as_ref().filter(|_| described < DESCRIBED) {
-                say(format_args!("FAILED on rank {}: {case}: {fault}", world.rank()));
+                say(format_args!(
+                    "FAILED on rank {}: {case}, team {kind:?}: {fault}",
+                    world.rank()
+                ));
                 described += 1;
             }
             wrong.push(u8::from(fault.is_some()));

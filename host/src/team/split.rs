@@ -1,0 +1,95 @@
+//! Making teams from a team.
+//!
+//! A new team takes a context above any that its members have used, so no message of another team,
+//! living or freed, can ever match in it.
+
+use super::{Shared, Team};
+use crate::{Error, Result};
+use sinew_core::Context;
+use sinew_core::memory::ReceiveBuffer;
+use sinew_core::tag::Pattern;
+use std::rc::Rc;
+
+impl Team {
+    /// Makes a team of each group of ranks that give the same `colour`. Ranks are numbered by `key`,
+    /// and by their rank here where keys are equal. Every rank of this team must call it.
+    ///
+    /// ```
+    /// let world = sinew::Job::join()?.world();
+    /// let row = world.split(world.rank() / 4, world.rank())?;
+    /// assert_eq!(row.rank(), world.rank() % 4);
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn split(&self, colour: usize, key: usize) -> Result<Team> {
+        let (wishes, context) = self.gather_wishes([colour, key])?;
+        let mut ranks: Vec<_> =
+            (0..self.size()).filter(|&rank| wishes[rank][0] == colour).collect();
+        ranks.sort_by_key(|&rank| wishes[rank][1]);
+        Ok(self.team_of(&ranks, context).expect("this rank has its own colour"))
+    }
+
+    /// Makes a team of `ranks`, numbered in that order. Every rank of this team must call it with
+    /// the same list, and those that are not on it get `None`.
+    pub fn subset(&self, ranks: &[usize]) -> Result<Option<Team>> {
+        let mut listed = vec![false; self.size()];
+        for &rank in ranks {
+            self.peer(rank)?;
+            if std::mem::replace(&mut listed[rank], true) {
+                return Err(Error::Argument(format!("subset: rank {rank} is listed twice")));
+            }
+        }
+        let digest = crate::sys::machine::digest(&[zerocopy::IntoBytes::as_bytes(ranks)]);
+        let (lists, context) = self.gather_wishes([digest as usize, ranks.len()])?;
+        match lists.iter().position(|list| *list != lists[0]) {
+            Some(rank) => Err(Error::Mismatch(format!(
+                "subset: ranks 0 and {rank} gave different lists; every rank must give the same"
+            ))),
+            None => Ok(self.team_of(ranks, context)),
+        }
+    }
+
+    /// Makes a team of the same ranks, with tags and collectives of its own. Every rank must call it.
+    pub fn duplicate(&self) -> Result<Team> {
+        self.split(0, 0)
+    }
+
+    /// Everyone's `wish`, and a context that none of them has used.
+    fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 2]>, Context)> {
+        let (mut all, unused) = (vec![[0; 3]; self.size()], self.worker().unused_context);
+        self.allgather(&[[wish[0], wish[1], unused as usize]], &mut all)?;
+        let context = all.iter().map(|entry| entry[2]).max().unwrap_or(0);
+        // One for the team's messages, and one for its collectives.
+        let next = u32::try_from(context.saturating_add(2));
+        self.worker().unused_context = next.map_err(|_| {
+            Error::Argument("a rank can take part in making 2^31 teams; keep some for reuse".into())
+        })?;
+        Ok((all.iter().map(|entry| [entry[0], entry[1]]).collect(), Context(context as u32)))
+    }
+
+    fn team_of(&self, ranks: &[usize], context: Context) -> Option<Team> {
+        let rank = ranks.iter().position(|&rank| rank == self.rank())? as u32;
+        let mut shared =
+            Shared::new(self.0.worker.clone(), rank, ranks.len() as u32, context, self.0.crowded);
+        shared.members = ranks.iter().filter_map(|&rank| self.peer_of(rank)).collect();
+        shared.ranks = shared.members.iter().copied().zip(0..).collect();
+        shared.ranks.sort_unstable();
+        Some(Team(Rc::new(shared)))
+    }
+}
+
+impl Drop for Shared {
+    /// Messages that nobody can receive any more must not keep their senders' credit.
+    fn drop(&mut self) {
+        let Some(mut worker) =
+            self.worker.try_borrow_mut().ok().filter(|_| !self.members.is_empty())
+        else {
+            return;
+        };
+        let anything = Pattern::new(self.context, None, 0, 0);
+        while worker.engine.probe(&anything).is_some()
+            && let Ok(receive) = worker.engine.receive(anything, ReceiveBuffer::EMPTY)
+        {
+            worker.engine.detach(receive);
+        }
+    }
+}
