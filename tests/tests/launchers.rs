@@ -144,6 +144,26 @@ fn mpichs_and_intels_mpiexec_launch_a_job() {
 }
 
 #[test]
+#[ignore = "needs root and micromamba"]
+fn a_rank_that_never_joins_is_named_under_pmi_and_pmix() {
+    let script = format!(
+        "[ ${{PMI_RANK:-$PMIX_RANK}} = 2 ] && exec sleep 8; exec {} info",
+        program().display()
+    );
+    for (package, launcher) in [
+        ("mpich", "mpiexec -launcher fork -hosts 127.0.0.1"),
+        ("openmpi", "mpirun --allow-run-as-root --oversubscribe"),
+    ] {
+        let mut command = Command::new(format!("{SYSTEM}/isolated"));
+        command
+            .args(format!("{}/{launcher} -n 3 sh -c", programs_of(package)).split(' '))
+            .arg(&script);
+        finish(command.env("SINEW_TIMEOUT", "3s").stdin(std::process::Stdio::null()))
+            .says("rank 2 did not reach");
+    }
+}
+
+#[test]
 #[ignore = "needs root and Slurm"]
 fn srun_launches_a_job_with_each_of_its_plugins() {
     for plugin in ["none", "pmi2", "pmix"] {

@@ -96,7 +96,9 @@ impl Client {
             .map_err(failed)?;
         }
         self.ask("cmd=barrier_in").map_err(|error| match error.kind() {
-            ErrorKind::WouldBlock => absent(&[], "the launcher's barrier", settings),
+            ErrorKind::WouldBlock => {
+                absent(&self.missing(space, rank, size), "this host's PMI server", settings)
+            }
             _ => failed(error),
         })?;
         let addresses = (0..size)
@@ -106,6 +108,20 @@ impl Client {
         // From here on the launcher does not take our exit for a crash.
         self.ask("cmd=finalize").map_err(failed)?;
         Ok(addresses)
+    }
+
+    /// The ranks whose addresses the launcher lacks, if it will say before the barrier has ended.
+    fn missing(&mut self, space: &str, me: u32, size: u32) -> Vec<usize> {
+        let _ = self.0.get_ref().set_read_timeout(Some(std::time::Duration::from_secs(1)));
+        let mut missing = Vec::new();
+        for rank in 0..size {
+            match self.fetch(space, rank) {
+                Ok(_) => {}
+                Err(error) if rank == me || error.kind() != ErrorKind::Other => return Vec::new(),
+                Err(_) => missing.push(rank as usize),
+            }
+        }
+        missing
     }
 
     fn fetch(&mut self, space: &str, rank: u32) -> io::Result<Vec<u8>> {
