@@ -147,7 +147,7 @@ fn mpichs_and_intels_mpiexec_launch_a_job() {
 #[ignore = "needs root and micromamba"]
 fn a_rank_that_never_joins_is_named_under_pmi_and_pmix() {
     let script = format!(
-        "[ ${{PMI_RANK:-$PMIX_RANK}} = 2 ] && exec sleep 8; exec {} info",
+        "[ ${{PMI_RANK:-$PMIX_RANK}} = 2 ] && exec sleep 8; {} info; sleep 2",
         program().display()
     );
     for (package, launcher) in [

@@ -116,8 +116,9 @@ impl Datagram {
         if layout.checksum.get() != checksum(bytes, key, me) {
             return Err(Alien::Checksum);
         }
-        let kind =
-            Kind::ALL.into_iter().find(|&kind| kind as u8 == layout.kind && layout.source != 0);
+        // No incarnation is 0, and only a request may lack its receiver's.
+        let named = |kind| layout.source != 0 && (layout.target != 0 || kind == Kind::Request);
+        let kind = Kind::ALL.into_iter().find(|&kind| kind as u8 == layout.kind && named(kind));
         let datagram = Datagram {
             kind: kind.ok_or(Alien::Malformed)?,
             from: Peer(layout.from.get()),

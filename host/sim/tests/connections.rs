@@ -2,7 +2,7 @@
 
 use sinew_core::engine::Fault;
 use sinew_core::ud::{Options, handshake::Phase};
-use sinew_core::wire::Farewell;
+use sinew_core::wire::{Datagram, Farewell, Kind};
 use sinew_core::{Nanos, Peer};
 use sinew_sim::Node;
 
@@ -175,4 +175,17 @@ fn a_path_that_carries_pings_but_no_data_is_reported() {
     pair.nodes[0].send(Peer(1), 1, vec![1; 3000]);
     run_dropping(&mut pair, |_, length| length > 1000);
     assert_eq!(pair.nodes[0].fault(Peer(1)), Some(Fault::Silent));
+}
+
+#[test]
+fn data_for_no_incarnation_is_nonsense_and_gets_no_answer() {
+    let mut pair = Pair::new();
+    pair.nodes[0].send(Peer(1), 0, vec![]);
+    let mut bytes = pair.nodes[0].departures().remove(0).1;
+    let request = Datagram::parse(&bytes, 7, Peer(1)).unwrap().0;
+    Datagram { kind: Kind::Data, ..request }.seal(&mut bytes, 7, Peer(1));
+    pair.nodes[1].arrive(bytes);
+    pair.nodes[1].settle();
+    let counters = pair.nodes[1].transport().counters();
+    assert_eq!((counters.malformed, counters.sent), (1, 0));
 }
