@@ -72,3 +72,10 @@ impl List {
         }
     }
 }
+
+/// The indices from `first` on, each found from the one before by `step`.
+#[inline]
+pub(crate) fn walk(first: u32, step: impl Fn(u32) -> u32) -> impl Iterator<Item = u32> {
+    let valid = |index| (index != NONE).then_some(index);
+    core::iter::successors(valid(first), move |&index| valid(step(index)))
+}

@@ -9,7 +9,7 @@ mod peer_map;
 mod slab;
 mod stash;
 
-pub(crate) use list::{Link, List, NONE};
+pub(crate) use list::{Link, List, NONE, walk};
 pub use peer_map::PeerMap;
 pub use slab::Handle;
 pub(crate) use slab::{Slab, Slot};

@@ -1,7 +1,7 @@
 //! Messages that wait for their receives.
 
 use super::{Class, Envelope, Pattern, SHALLOW, widen};
-use crate::table::{Full, Link, List, NONE, Storage, Table};
+use crate::table::{Full, Link, List, NONE, Storage, Table, walk};
 use crate::{Context, Peer};
 
 /// How many classes have an index at once. A further class takes over the least recently used.
@@ -95,18 +95,12 @@ impl<S: Storage> Unexpected<S> {
 
     /// The indices of the waiting messages, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = u32> {
-        let valid = |index| (index != NONE).then_some(index);
-        core::iter::successors(valid(self.by_age.head), move |&index| {
-            valid(self.entries[index as usize].by_age.next)
-        })
+        walk(self.by_age.head, |index| self.entries[index as usize].by_age.next)
     }
 
     /// The indices of the waiting messages, youngest first.
     pub fn iter_back(&self) -> impl Iterator<Item = u32> {
-        let valid = |index| (index != NONE).then_some(index);
-        core::iter::successors(valid(self.by_age.tail), move |&index| {
-            valid(self.entries[index as usize].by_age.previous)
-        })
+        walk(self.by_age.tail, |index| self.entries[index as usize].by_age.previous)
     }
 
     /// The oldest message that `pattern` accepts.

@@ -6,7 +6,7 @@ use super::handshake::Phase;
 use super::timers::Timers;
 use super::{Counters, Options};
 use crate::engine::Fault;
-use crate::table::{Full, List, NONE, PeerMap, Slab, Stash, Storage};
+use crate::table::{Full, List, NONE, PeerMap, Slab, Stash, Storage, walk};
 use crate::wire::{Datagram, Selective};
 use crate::{Nanos, Peer};
 use core::hash::{Hash, Hasher};
@@ -16,6 +16,8 @@ const LEAST_TRIES: u8 = 3;
 /// How often a farewell is repeated once all before it has been acknowledged. The last
 /// acknowledgement can always be lost, and its sender gone.
 const FAREWELL_TRIES: u8 = 8;
+/// Data is repeated at least this often before its path is taken for blocked.
+const DATA_TRIES: u8 = 8;
 
 /// The payloads that are kept, for all peers.
 pub(super) struct Store<S: Storage> {
@@ -32,8 +34,7 @@ impl<S: Storage> Store<S> {
 
     /// The indices of a list from `first` on.
     pub fn walk(&self, first: u32) -> impl Iterator<Item = u32> {
-        let valid = |index| (index != NONE).then_some(index);
-        core::iter::successors(valid(first), move |&index| valid(self.segments[index].link.next))
+        walk(first, |index| self.segments[index].link.next)
     }
 }
 
@@ -214,7 +215,7 @@ impl<S: Storage> Connections<S> {
             endpoint.unanswered >= LEAST_TRIES && now - endpoint.heard >= self.options.timeout;
         // A path that carries pings but no data, as when its MTU is less than both ends believe.
         let blocked = endpoint.is_live()
-            && endpoint.retries >= FAREWELL_TRIES
+            && endpoint.retries >= DATA_TRIES
             && now - endpoint.advanced >= self.options.timeout;
         if silent
             || blocked

@@ -75,6 +75,14 @@ unsafe fn map(file: impl AsFd, geometry: Geometry) -> io::Result<(Ring<'static>,
 }
 
 impl Outbound {
+    /// Wakes the reader if it is asleep. Call it after publishing a packet or settling a claim.
+    #[inline(always)]
+    pub fn notify(&self, light: bool) {
+        if self.writer.control().reader_bell().must_ring(light) {
+            self.line.ring();
+        }
+    }
+
     pub fn new(
         file: impl AsFd,
         geometry: Geometry,

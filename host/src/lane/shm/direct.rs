@@ -158,9 +158,7 @@ impl Shm {
         if let Some(outbound) = &self.links[receiver.index()].outbound {
             let control = outbound.writer.control();
             taken.into_iter().for_each(|ticket| control.claim(ticket).settle(ticket, copied));
-            if control.reader_bell().must_ring(self.light) {
-                outbound.line.ring();
-            }
+            outbound.notify(self.light);
         }
     }
 }

@@ -116,8 +116,8 @@ impl Shm {
     ) -> bool {
         let Some(outbound) = &mut self.links[to.index()].outbound else { return false };
         let sent = outbound.writer.push(header, payload, carry == Carry::Inline);
-        if sent && outbound.writer.control().reader_bell().must_ring(self.light) {
-            outbound.line.ring();
+        if sent {
+            outbound.notify(self.light);
         }
         sent
     }
@@ -138,9 +138,7 @@ impl Shm {
             self.note_blocked(to);
             return false;
         }
-        if outbound.writer.control().reader_bell().must_ring(self.light) {
-            outbound.line.ring();
-        }
+        outbound.notify(self.light);
         true
     }
 
