@@ -210,7 +210,7 @@ impl ReceiveBuffer {
 /// # Safety
 /// As [`ptr::copy`].
 #[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     /// Copies the first and the last `T`, which cover `length` bytes between them.
     unsafe fn ends<T>(from: *const u8, to: *mut u8, length: usize) {
         let last = length - size_of::<T>();

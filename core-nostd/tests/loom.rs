@@ -1,4 +1,4 @@
-//! Every ordering of the ring, of sleep and wake-up, and of the claim, on the shipped code.
+//! Every ordering of the ring, of sleep and wake-up, of the claim and of a board, on the shipped code.
 //!
 //! `RUSTFLAGS="--cfg loom" cargo test --release -p sinew-core --test loom`
 #![cfg(loom)]
@@ -6,7 +6,8 @@
 use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::thread;
-use sinew_core::ring::{Claim, ClaimState, Inline, Reader, Writer};
+use sinew_core::coll::board::{Position, Progress, Sleepers, Stamp};
+use sinew_core::ring::{Bell, Claim, ClaimState, Inline, Reader, Writer};
 use sinew_core::wire::Header;
 use std::sync::Arc;
 use zerocopy::{Immutable, IntoBytes};
@@ -143,5 +144,66 @@ fn exactly_one_side_copies_the_offered_half() {
         // SAFETY: as above.
         assert_eq!(copies.with(|count| unsafe { *count }), 1);
         sender.join().unwrap();
+    });
+}
+
+/// One slot serves three rounds, of which two have the same number within their calls.
+#[test]
+fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
+    const ROUNDS: [Position; 3] = [
+        Position { call: 0, round: 0 },
+        Position { call: 0, round: 1 },
+        Position { call: 1, round: 1 },
+    ];
+    loom::model(|| {
+        let board = Arc::new((Stamp::default(), Progress::default(), UnsafeCell::new(0)));
+        let theirs = board.clone();
+        let writing = thread::spawn(move || {
+            let (stamp, progress, slot) = &*theirs;
+            for (at, number) in ROUNDS.into_iter().zip(1..) {
+                while progress.get() < at {
+                    thread::yield_now();
+                }
+                // SAFETY: loom fails the model if this races with the read.
+                slot.with_mut(|slot| unsafe { *slot = number });
+                stamp.set(at, number);
+            }
+        });
+        let (stamp, progress, slot) = &*board;
+        for (at, number) in ROUNDS.into_iter().zip(1..) {
+            progress.set(at);
+            while stamp.get(at).is_none() {
+                thread::yield_now();
+            }
+            // SAFETY: as above.
+            assert_eq!((slot.with(|slot| unsafe { *slot }), stamp.get(at)), (number, Some(number)));
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
+    loom::model(|| {
+        let board =
+            Arc::new((Stamp::default(), Sleepers::default(), Bell::default(), Notify::new()));
+        board.2.disarm(false);
+        let theirs = board.clone();
+        let writing = thread::spawn(move || {
+            let (stamp, sleepers, bell, socket) = &*theirs;
+            stamp.set(Position::default(), 0);
+            if sleepers.any(false) && bell.must_ring(false) {
+                socket.notify();
+            }
+        });
+        let (stamp, sleepers, bell, socket) = &*board;
+        while stamp.get(Position::default()).is_none() {
+            sleepers.enter(bell);
+            if stamp.get(Position::default()).is_none() {
+                socket.wait();
+            }
+            sleepers.leave(bell);
+        }
+        writing.join().unwrap();
     });
 }

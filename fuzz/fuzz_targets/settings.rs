@@ -1,6 +1,8 @@
-//! Every setting's parser, and the protocol table that any thresholds lead to.
+//! Every setting's parser, and the choices that any thresholds and scores lead to.
 #![no_main]
 
+use sinew_core::coll::Collective;
+use sinew_core::coll::select::{Layout, Query, Tuning};
 use sinew_core::config::{self, Value};
 use sinew_core::proto::{Profile, Table, Thresholds};
 
@@ -12,6 +14,16 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             value.is_ok(),
             setting.kind.parse(&format!(" {}\t", text.to_ascii_uppercase())).is_ok()
         );
+        if let Ok(Value::Tune(tune)) = value {
+            let (mut tuning, layout) = (Tuning::default(), Layout::new(6, 3));
+            tuning.all = tune;
+            let collective = Collective::ALL[text.len() % Collective::ALL.len()];
+            tuning.boundaries(&layout, collective, |bytes| {
+                let all = tuning.candidates(&layout, &Query::new(collective, bytes));
+                assert!(all.len() >= 2 && all.is_sorted_by(|first, second| first.score >= second.score));
+            });
+        }
+        let _ = value.map_err(|invalid| invalid.to_string());
         if let Ok(Value::Threshold { intra, inter }) = value {
             let mut thresholds = Thresholds::default();
             (thresholds.rendezvous, thresholds.copy) = (intra, inter);

@@ -1,7 +1,7 @@
 //! The types that can be sent, received and reduced.
 
 use crate::{Error, Result};
-use sinew_core::coll::Datatype;
+use sinew_core::coll::{Complex32, Complex64, Datatype, Located, bf16, f16};
 use sinew_core::memory::{Cursor, ReceiveBuffer, Segment, SendBuffer};
 use std::io::{IoSlice, IoSliceMut};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -16,17 +16,17 @@ pub(crate) mod sealed {
     pub trait Sealed {}
 }
 
-/// A number that collectives can reduce.
+/// A type that has built-in reductions.
 pub trait Element: Plain + sealed::Sealed {
     /// The type, as a value.
     const DATATYPE: Datatype;
 }
 
 macro_rules! elements {
-    ($($type:ty => $datatype:expr),*) => {$(
+    ($($type:ty => $datatype:ident),*) => {$(
         impl sealed::Sealed for $type {}
         impl Element for $type {
-            const DATATYPE: Datatype = { use Datatype::*; $datatype };
+            const DATATYPE: Datatype = Datatype::$datatype;
         }
     )*};
 }
@@ -34,7 +34,10 @@ macro_rules! elements {
 elements!(
     i8 => Int8, i16 => Int16, i32 => Int32, i64 => Int64, i128 => Int128,
     u8 => Uint8, u16 => Uint16, u32 => Uint32, u64 => Uint64, u128 => Uint128,
-    isize => Int64, usize => Uint64, f32 => Float32, f64 => Float64
+    isize => Int64, usize => Uint64, f32 => Float32, f64 => Float64, f16 => Float16, bf16 => Bfloat16,
+    Complex32 => Complex32, Complex64 => Complex64, Located<i32> => LocatedInt32, Located<i64> => LocatedInt64,
+    Located<u32> => LocatedUint32, Located<u64> => LocatedUint64, Located<f32> => LocatedFloat32,
+    Located<f64> => LocatedFloat64
 );
 
 /// # Safety
@@ -51,6 +54,16 @@ pub(crate) unsafe fn source<T: Plain>(data: &[T]) -> SendBuffer {
 pub(crate) unsafe fn sink<T: Plain>(room: &mut [T]) -> ReceiveBuffer {
     // SAFETY: the caller's contract; any bytes are valid plain data.
     unsafe { ReceiveBuffer::new(room.as_mut_ptr().cast(), size_of_val(room)) }
+}
+
+/// All the room that a vector has, used or not.
+///
+/// # Safety
+/// The vector must be left alone for as long as the result is in use.
+#[inline]
+pub(crate) unsafe fn spare<T: Plain>(room: &mut Vec<T>) -> ReceiveBuffer {
+    // SAFETY: the caller's contract; any bytes are valid plain data.
+    unsafe { ReceiveBuffer::new(room.as_mut_ptr().cast(), room.capacity() * size_of::<T>()) }
 }
 
 /// # Safety

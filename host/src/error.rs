@@ -71,9 +71,17 @@ pub enum Error {
         detail: String,
     },
 
-    /// The ranks of a team did not all make the same collective call.
+    /// The ranks of a team did not all make the same collective call, or have different settings for them.
     #[error("{0}")]
     Mismatch(String),
+
+    /// The settings leave no way of doing a collective. Nothing was sent.
+    #[error("{0}")]
+    Unsupported(String),
+
+    /// A rank gave a collective up: its reduction function panicked, or its scope failed.
+    #[error("{0}")]
+    Abandoned(String),
 
     /// A rank waited for something that only it could do.
     #[error(

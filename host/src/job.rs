@@ -13,7 +13,7 @@ use sinew_core::Peer;
 /// This process's membership of a parallel job.
 ///
 /// The rank leaves when the `Job` and everything made from it have been dropped. That waits for
-/// its unfinished sends to be received, and for nothing else: ranks may finish in any order.
+/// its unfinished sends and collectives, and for nothing else: ranks may finish in any order.
 #[derive(Debug)]
 pub struct Job {
     world: Team,
@@ -56,7 +56,7 @@ impl Job {
 
     /// What was found and chosen, and why: the tables of `sinew info`.
     pub fn report(&self, topic: Topic) -> Report {
-        report::make(topic, self.world.worker().engine.fabric())
+        report::make(topic, self.world.worker().engine.fabric(), self.world.group())
     }
 }
 
@@ -94,11 +94,20 @@ impl Builder {
             Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
         let listeners = Listeners::open(&settings, &devices, place.reach())?;
         let roster = place.exchange(&listeners.address, &settings)?;
-        let crowded = roster.crowded();
-        let site =
-            Site { me, roster, settings, devices, log, poller, crowded: crowded[me.index()] };
+        settings.require_shared(&roster, me)?;
+        let crowds = roster.crowded();
+        let site = Site {
+            me,
+            roster,
+            settings,
+            devices,
+            log,
+            poller,
+            crowded: crowds[me.index()],
+            crowds,
+        };
         let lanes = Lanes::new(site, listeners)?;
         report::at_start(&lanes)?;
-        Ok(Job { world: Team::world(Worker::new(lanes), crowded.contains(&true)) })
+        Ok(Job { world: Team::world(Worker::new(lanes))? })
     }
 }

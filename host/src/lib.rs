@@ -22,6 +22,7 @@
 //! - [`Job`] is the way in, and [`Team`] has every operation.
 //! - To overlap operations, borrow their buffers in a [`Team::scope`], or hand them over with
 //!   [`Team::start_send`] and [`Team::start_recv`].
+//! - A [`Plan`] runs any collective in place, without blocking, or again and again.
 //! - [`Job::report`] says what was chosen and why.
 //!
 //! This crate binds `sinew-core` to the operating system, and decides nothing itself. It never
@@ -32,6 +33,7 @@
 compile_error!("the host crate runs on 64-bit Linux; sinew-core runs anywhere");
 
 mod buffer;
+mod coll;
 mod data;
 mod error;
 mod job;
@@ -46,10 +48,13 @@ mod team;
 mod worker;
 
 pub use buffer::Buffer;
+pub use coll::{Plan, Reduction};
 pub use data::{Element, Plain};
 pub use error::{Error, Result};
 pub use job::{Builder, Job};
 pub use report::{Report, Topic};
-pub use sinew_core::coll::{Collective, Datatype, Op};
+pub use sinew_core::coll::{Collective, Complex32, Complex64, Datatype, Located, Op, bf16, f16};
 pub use sinew_core::engine::Fault;
-pub use team::{Message, Owned, OwnedRequest, Request, Scope, Source, Status, Tag, Team};
+pub use team::{
+    Message, Owned, OwnedRequest, Pending, Persistent, Request, Scope, Source, Status, Tag, Team,
+};

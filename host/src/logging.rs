@@ -39,7 +39,11 @@ impl Log {
                 })?)
             }
         };
-        Ok(Log { level: settings.log_level(), sink, origin: format!("{host}:{process}") })
+        Ok(Log {
+            level: settings.level(&config::LOG_LEVEL),
+            sink,
+            origin: format!("{host}:{process}"),
+        })
     }
 
     pub fn set_rank(&mut self, rank: u32) {
@@ -56,6 +60,11 @@ impl Log {
 
     pub fn debug(&self, message: impl Display) {
         self.line(Level::Debug, log::Level::Debug, &message);
+    }
+
+    /// A line that the user asked to see, whatever the level.
+    pub fn tell(&self, message: impl Display) {
+        self.print(format_args!("[sinew {}] {message}\n", self.origin));
     }
 
     fn line(&self, level: Level, named: log::Level, message: &dyn Display) {

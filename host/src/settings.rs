@@ -1,9 +1,12 @@
 //! Gives each of the core's settings its value: from code, the environment or the default.
 
+use crate::launch::Roster;
+use crate::sys::machine::digest;
 use crate::{Error, Result};
-use sinew_core::Nanos;
+use sinew_core::coll::select::Tuning;
 use sinew_core::config::{self, Level, Setting, Value};
 use sinew_core::proto::Thresholds;
+use sinew_core::{Nanos, Peer};
 
 pub(crate) struct Entry {
     pub setting: &'static Setting,
@@ -61,7 +64,7 @@ impl Settings {
             let coded = code.iter().rfind(|(name, _)| config::find(name) == Some(setting));
             let (text, origin) = (coded.map(|(_, value)| (value.as_str(), "code")))
                 .or_else(|| variable(setting.name))
-                .or_else(|| variable(setting.alias?))
+                .or_else(|| setting.aliases.iter().find_map(|alias| variable(alias)))
                 .unwrap_or((setting.default, "default"));
             let entry = Entry { setting, text: text.trim().into(), origin };
             match setting.kind.parse(text) {
@@ -81,7 +84,7 @@ impl Settings {
     pub fn entry(&self, setting: &'static Setting) -> &Entry {
         self.entries
             .iter()
-            .find(|entry| entry.setting == setting)
+            .find(|entry| std::ptr::eq(entry.setting, setting))
             .expect("every setting has an entry")
     }
 
@@ -127,12 +130,66 @@ impl Settings {
         self.selection().into_iter().flat_map(config::Selection::skipped)
     }
 
-    pub fn log_level(&self) -> Level {
-        if let Some(Value::Level(level)) = self.value(&config::LOG_LEVEL) {
-            level
-        } else {
-            Level::Warn
+    pub fn level(&self, setting: &'static Setting) -> Level {
+        if let Some(Value::Level(level)) = self.value(setting) { level } else { Level::Warn }
+    }
+
+    pub fn tuning(&self) -> Tuning<'_> {
+        let mut tuning = Tuning::default();
+        for &setting in config::SHARED {
+            match self.value(setting) {
+                Some(Value::Providers(providers)) => tuning.providers = providers,
+                Some(Value::Layers(layers)) => tuning.layers = layers,
+                Some(Value::Tune(tune)) if setting.kind == config::Kind::Tune => tuning.all = tune,
+                Some(Value::Tune(tune)) => tuning.p2p = tune,
+                Some(Value::Count(radix)) => tuning.radix = radix,
+                Some(Value::Size(segment)) => tuning.segment = segment.map(|bytes| bytes as usize),
+                _ => {}
+            }
         }
+        tuning
+    }
+
+    /// Equal for ranks that choose their collectives alike. Letter case and spaces do not count.
+    pub fn shared_digest(&self) -> u64 {
+        let tuning = self.tuning();
+        let providers = Vec::from_iter(
+            sinew_core::coll::Provider::ALL
+                .iter()
+                .map(|&provider| tuning.providers.allows(provider)),
+        );
+        let all = (
+            providers,
+            tuning.layers,
+            tuning.radix,
+            tuning.segment,
+            self.is_on(&config::COLL_CHECK),
+        );
+        let texts = [&config::COLL_TUNE, &config::COLL_P2P_TUNE].map(|setting| {
+            self.entry(setting).text.to_lowercase().replace(char::is_whitespace, "")
+        });
+        digest(&[format!("{all:?}").as_bytes(), texts[0].as_bytes(), texts[1].as_bytes()])
+    }
+
+    /// Ranks that chose different algorithms would wait for each other for ever.
+    pub fn require_shared(&self, roster: &Roster, me: Peer) -> Result<()> {
+        let Some(other) = roster
+            .peers()
+            .find(|&peer| roster.get(peer).header.tuning != roster.get(me).header.tuning)
+        else {
+            return Ok(());
+        };
+        let set = config::SHARED
+            .iter()
+            .map(|setting| self.entry(setting))
+            .filter(|entry| entry.origin != "default");
+        let set = Some(Vec::from_iter(set.map(Entry::to_string)).join(", "))
+            .filter(|set| !set.is_empty());
+        let names = Vec::from_iter(config::SHARED.iter().map(|setting| setting.name)).join(", ");
+        Err(Error::Mismatch(format!(
+            "ranks {me} and {other} have different settings for collectives, and rank {me} has {}. Every rank needs the same {names}, under these names or UCC's",
+            set.as_deref().unwrap_or("none set")
+        )))
     }
 
     /// The thresholds for lanes within a node, or between nodes.
@@ -158,7 +215,12 @@ impl Settings {
 impl Entry {
     /// The variable's name, as the user set it.
     pub fn name(&self) -> &'static str {
-        self.setting.alias.filter(|&alias| alias == self.origin).unwrap_or(self.setting.name)
+        self.setting
+            .aliases
+            .iter()
+            .copied()
+            .find(|&alias| alias == self.origin)
+            .unwrap_or(self.setting.name)
     }
 
     pub fn refuse(&self, problem: impl ToString) -> Error {

@@ -1,6 +1,7 @@
 //! One rank's engine, and how it waits.
 
 use crate::Error;
+use crate::coll::Tasks;
 use crate::lane::{Lanes, Site};
 use crate::sys;
 use crate::tables::Growing;
@@ -28,8 +29,7 @@ pub(crate) struct Worker {
     orphans: Vec<(Handle, Box<dyn Any>)>,
     /// Emptied lists for scopes to use again, so that a scope allocates nothing.
     pub spare_lists: Vec<Vec<Handle>>,
-    /// Working room for blocking collectives.
-    pub scratch: Vec<u8>,
+    pub tasks: Tasks,
     /// No team of this rank has had this context, or any above it.
     pub unused_context: u32,
     /// The first peer whose loss has failed an operation.
@@ -48,7 +48,7 @@ impl Worker {
             engine,
             orphans: Vec::new(),
             spare_lists: Vec::new(),
-            scratch: Vec::new(),
+            tasks: Tasks::default(),
             unused_context: 2,
             culprit: Cell::new(None),
             polls,
@@ -59,36 +59,42 @@ impl Worker {
         &self.engine.fabric().site
     }
 
+    /// Returns whether anything happened.
+    #[inline(always)]
+    fn progress(&mut self) -> bool {
+        self.engine.progress() | (!self.tasks.is_idle() && self.tasks.advance(&mut self.engine))
+    }
+
     /// Makes what progress it can without waiting.
     pub fn poll(&mut self) {
-        if !self.engine.progress() {
+        if !self.progress() {
             self.engine.fabric_mut().peek();
-            self.engine.progress();
+            self.progress();
         }
     }
 
     /// Makes progress until `ready` has an answer. Before each sleep `stalled` may end the wait, by
     /// acting on the engine or with an answer.
     #[inline(always)]
-    pub fn wait<T>(
+    pub fn wait_until<T>(
         &mut self,
-        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        mut ready: impl FnMut(&mut Worker) -> Option<T>,
         mut stalled: impl FnMut(&mut Worker) -> Option<T>,
     ) -> T {
         self.engine.fabric_mut().release();
         loop {
-            if let Some(answer) = ready(&mut self.engine) {
+            if let Some(answer) = ready(self) {
                 return answer;
             }
             let (mut polls, mut since) = (self.polls, None);
-            while !self.engine.progress() {
+            while !self.progress() {
                 polls -= 1;
                 if polls > 0 {
                     continue;
                 }
                 polls = self.polls;
                 if self.pause(&mut since) {
-                    if let Some(answer) = stalled(self).or_else(|| ready(&mut self.engine)) {
+                    if let Some(answer) = stalled(self).or_else(|| ready(self)) {
                         return answer;
                     }
                     if self.sleep() {
@@ -97,6 +103,20 @@ impl Worker {
                 }
             }
         }
+    }
+
+    /// [`Worker::wait_until`], for an answer that the engine has.
+    #[inline(always)]
+    pub fn wait<T>(
+        &mut self,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        stalled: impl FnMut(&mut Worker) -> Option<T>,
+    ) -> T {
+        self.wait_until(
+            #[inline(always)]
+            |worker| ready(&mut worker.engine),
+            stalled,
+        )
     }
 
     /// Lets a little time pass. Returns whether the wait has been idle long enough to sleep.
@@ -117,12 +137,15 @@ impl Worker {
     #[cold]
     fn sleep(&mut self) -> bool {
         self.reap();
+        self.tasks.set_asleep(true);
         let longest = self.engine.fabric_mut().arm();
-        let stirred = self.engine.progress();
+        // A collective that is about to sleep asks after its peer, and the answer may be at hand.
+        let stirred = self.progress() || (!self.tasks.is_idle() && self.progress());
         if !stirred {
             self.engine.fabric_mut().look(longest.min(NAP));
         }
         self.engine.fabric_mut().disarm();
+        self.tasks.set_asleep(false);
         stirred
     }
 
@@ -168,8 +191,12 @@ impl Drop for Worker {
     fn drop(&mut self) {
         if std::thread::panicking() {
             // To the peers this is a death. One of them may still be copying, so the buffers stay.
-            return std::mem::forget(std::mem::take(&mut self.orphans));
+            return std::mem::forget((
+                std::mem::take(&mut self.orphans),
+                std::mem::take(&mut self.tasks),
+            ));
         }
+        self.wait_until(|worker| worker.tasks.is_idle().then_some(()), |_| None);
         self.engine.close();
         let mut last = None;
         while let Some(handle) = self.engine.any_pending(last) {

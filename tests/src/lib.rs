@@ -70,3 +70,21 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(2));
     }
 }
+
+/// Settings under which collectives on one machine use the `shm` provider, and `p2p`.
+pub const PROVIDERS: &[&str] = &["SINEW_COLL_TUNE=shm:inf", "SINEW_COLL_PROVIDERS=p2p"];
+
+/// Fails the test unless `outcome` is the loss of rank `culprit`.
+#[track_caller]
+pub fn assert_lost(
+    outcome: sinew::Result<impl std::fmt::Debug>,
+    culprit: usize,
+    how: sinew::Fault,
+) {
+    let error = outcome.unwrap_err();
+    assert!(
+        matches!(error, sinew::Error::PeerLost { rank, fault, .. } if (rank, fault) == (culprit, how)),
+        "{error}"
+    );
+    assert!(error.to_string().starts_with(&format!("rank {culprit} (")), "{error}");
+}

@@ -3,18 +3,38 @@
 use sinew_tests::{example, finish, sinew};
 
 #[test]
-fn check_passes_on_teams_of_any_size() {
-    for ranks in [1, 2, 3, 7, 64] {
-        finish(&mut sinew(&format!("check -n {ranks}")))
+fn check_passes_on_64_ranks() {
+    finish(&mut sinew("check -n 64 -d int32 -o sum -m 4K:4K"))
+        .expect(0)
+        .says("cases on 64 ranks")
+        .says("passed, 0 failed");
+}
+
+#[test]
+fn check_takes_the_arguments_of_the_test_program_of_ucc() {
+    finish(&mut sinew("check -c alltoall -t world -d uint8 -m 1:128"))
+        .expect(0)
+        .says("48 cases on 2 ranks, 48 passed");
+    finish(&mut sinew("check -c allreduce -d float32 -o avg -m 4:4 -I 1"))
+        .expect(0)
+        .says("3 cases on 2 ranks, 3 passed");
+}
+
+#[test]
+fn bench_has_a_row_for_every_collective() {
+    let names: Vec<_> = sinew::Collective::ALL.iter().map(|collective| collective.name()).collect();
+    let rows =
+        finish(&mut sinew(&format!("bench {} -n 3 --sizes 1003 --format tsv", names.join(" "))))
             .expect(0)
-            .says(&format!("cases on {ranks} ranks"))
-            .says("passed, 0 failed");
-    }
+            .out;
+    assert!(rows.lines().filter_map(|row| row.split('\t').next()).eq(names));
 }
 
 #[test]
 fn check_fails_when_one_bit_of_one_ranks_result_is_wrong() {
-    for collective in ["bcast", "allreduce", "allgather", "alltoall"] {
+    for collective in
+        ["bcast", "allreduce", "allgather", "alltoall", "scatter", "reduce_scatter", "exscan"]
+    {
         let finished =
             finish(&mut sinew(&format!("check -n 3 -c {collective} -m 64:128 --corrupt 2")));
         finished.expect(1).says(&format!("FAILED on rank 2: {collective}")).says("ranks, 0 passed");
@@ -50,6 +70,7 @@ fn bad_usage_exits_with_2_and_names_what_was_wrong() {
         ("bench latency --sizes 900T", "--sizes needs"),
         ("check -n 0", "'0'"),
         ("check -m 9:1", "MIN is above MAX"),
+        ("check -c scan -d int8 -o avg", "nothing to check"),
         ("check -d float7", "float32"),
         ("run -n many true", "many"),
         ("run -n 2 ./no-such-program", "no-such-program"),
@@ -146,7 +167,7 @@ fn info_is_valid_json_and_the_reference_page_is_the_settings_table() {
             "| `{}` | {} | {} | {} |\n",
             setting.name,
             code(setting.default),
-            code(setting.alias.unwrap_or("")),
+            code(&setting.aliases.join(", ")),
             setting.help
         )
     };

@@ -1,19 +1,10 @@
 //! Bad arguments, floods, and ranks that die or leave.
 
 use sinew::{Error, Fault, Job, Op, Source, Tag};
-use sinew_tests::{announce, await_event, bytes, die, peak_mebibytes, ranks};
-use std::fmt::Debug;
+use sinew_tests::{
+    PROVIDERS, announce, assert_lost, await_event, bytes, die, peak_mebibytes, ranks,
+};
 use std::time::Duration;
-
-#[track_caller]
-fn assert_lost(outcome: sinew::Result<impl Debug>, culprit: usize, how: Fault) {
-    let error = outcome.unwrap_err();
-    assert!(
-        matches!(error, Error::PeerLost { rank, fault, .. } if (rank, fault) == (culprit, how)),
-        "{error}"
-    );
-    assert!(error.to_string().starts_with(&format!("rank {culprit} (")), "{error}");
-}
 
 #[test]
 fn a_bad_rank_or_count_is_named_and_the_team_still_works() {
@@ -51,7 +42,7 @@ fn a_bad_rank_or_count_is_named_and_the_team_still_works() {
 
 #[test]
 fn ranks_that_disagree_on_a_count_get_an_error() {
-    ranks(3).run(|_, world| {
+    ranks(3).under(PROVIDERS).run(|_, world| {
         let count = if world.rank() == 1 { 5 } else { 4 };
         assert!(matches!(
             world.allreduce(&vec![1; count], &mut vec![0; count], Op::Sum),
@@ -101,7 +92,7 @@ fn a_killed_rank_fails_every_kind_of_pending_operation() {
 
 #[test]
 fn a_killed_rank_fails_a_collective_on_ranks_that_never_talk_to_it() {
-    ranks(13).losing(5).run(|_, world| {
+    ranks(13).losing(5).under(PROVIDERS).run(|_, world| {
         world.barrier()?;
         if world.rank() == 5 {
             die();
@@ -164,8 +155,15 @@ fn a_limit_on_file_sizes_is_an_error_that_names_it() {
 
 #[test]
 fn a_rank_killed_in_mid_transfer_fails_its_peer() {
-    ranks(2).losing(1).under(&["", "SINEW_ZCOPY_THRESH=inf", "SINEW_RNDV_THRESH=inf"]).run(
-        |_, world| {
+    ranks(2)
+        .losing(1)
+        .under(&[
+            "",
+            "UCC_TLS=ucp",
+            "UCC_TLS=ucp SINEW_ZCOPY_THRESH=inf",
+            "UCC_TLS=ucp SINEW_RNDV_THRESH=inf",
+        ])
+        .run(|_, world| {
             let mut data = vec![1u8; 16 << 20];
             world.barrier()?;
             if world.rank() == 1 {
@@ -180,8 +178,7 @@ fn a_rank_killed_in_mid_transfer_fails_its_peer() {
                 Fault::Died,
             );
             Ok(())
-        },
-    );
+        });
 }
 
 #[test]

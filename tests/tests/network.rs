@@ -17,6 +17,7 @@ fn check_passes_on_mixed_lanes() {
         [("all", "self, shm, tcp"), ("^tcp", "self, shm, udp"), ("ud,udp", "self, udp")]
     {
         let mut check = sinew("check -n 7 --nodes 3");
+        check.args((lanes != "all").then_some("-dint32"));
         finish(check.env("SINEW_TLS", lanes).env("SINEW_LOG_LEVEL", "info"))
             .expect(0)
             .says(&format!("lanes {used};"));

@@ -85,7 +85,7 @@ fn a_death_fails_only_its_own_team() {
 
 #[test]
 fn check_passes_on_every_kind_of_team() {
-    let mut check = sinew("check -n 7 --nodes 3 -d int16 -t world,half,odd_even,reverse");
+    let mut check = sinew("check -n 7 --nodes 3 -d int16 -o sum -t world,half,odd_even,reverse");
     finish(&mut check).expect(0).says("passed, 0 failed");
     finish(&mut sinew("check -n 4 -c allgather -t half --corrupt 3"))
         .expect(1)

@@ -1,110 +1,16 @@
-//! Carries out any schedule on an engine.
+//! Carries out any schedule of the `p2p` provider on an engine.
 //!
 //! A rank whose collective fails does not just stop, or those waiting for it would hang. It walks
 //! the rest of its schedule, sending in place of each message an empty one that names the culprit,
 //! and throwing away each message that it was due. So the failure reaches every rank that depends
 //! on it, and no message is left over.
 
-use super::{Actions, Algorithm, Area, Kernel, MAX_TRANSFERS, Shape, Span};
-use crate::engine::{End, Engine, Fabric, Fault, Mode};
+use super::call::{Local, SEQUENCE};
+use super::{Actions, Call, Failure, MAX_TRANSFERS, Span};
+use crate::engine::{End, Engine, Fabric, Mode};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::table::{Handle, Storage};
 use crate::tag::Pattern;
-use crate::{Context, Peer};
-
-/// The bits of a tag that hold the call's sequence number. The rest are zero, or a failure.
-const SEQUENCE: u64 = (1 << 28) - 1;
-
-/// Why a collective failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Failure {
-    /// A peer that this rank depends on, directly or not, was lost.
-    #[error("peer {0} {1}")]
-    Lost(Peer, Fault),
-    /// This peer's message was not of the length that its receiver's call implies.
-    #[error("peer {0} made a different call")]
-    Mismatch(Peer),
-    /// This peer's tables were full, or its buffers too small for the schedule.
-    #[error("peer {0} had no room for the call")]
-    NoRoom(Peer),
-}
-
-impl Failure {
-    fn to_tag(self) -> u64 {
-        let (peer, code) = match self {
-            Failure::Mismatch(peer) => (peer, 1),
-            Failure::NoRoom(peer) => (peer, 2),
-            Failure::Lost(peer, fault) => (peer, 3 + fault as u64),
-        };
-        u64::from(peer.0) << 32 | code << 28
-    }
-
-    fn from_tag(tag: u64) -> Option<Failure> {
-        let peer = Peer((tag >> 32) as u32);
-        Some(match tag as u32 >> 28 {
-            0 => return None,
-            1 => Failure::Mismatch(peer),
-            2 => Failure::NoRoom(peer),
-            code => Failure::Lost(
-                peer,
-                Fault::ALL.get(code as usize - 3).copied().unwrap_or(Fault::Malformed),
-            ),
-        })
-    }
-}
-
-/// The memory of a call. Each buffer must be contiguous.
-#[derive(Clone, Copy, Debug)]
-pub struct Buffers {
-    /// [`Area::Input`].
-    pub input: SendBuffer,
-    /// [`Area::Output`].
-    pub output: ReceiveBuffer,
-    /// [`Area::Scratch`].
-    pub scratch: ReceiveBuffer,
-}
-
-/// One rank's part in one collective.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Call<'a> {
-    /// The same on every rank.
-    pub algorithm: &'a Algorithm,
-    /// What is asked.
-    pub shape: Shape,
-    /// They are in use until the run has ended.
-    pub buffers: Buffers,
-    /// The reduction, where there is one.
-    pub kernel: Option<Kernel>,
-    /// The peer of each rank. If it is empty, each rank is the peer of that number.
-    pub members: &'a [Peer],
-    /// Used by this team's collectives and nothing else.
-    pub context: Context,
-    /// How many collectives the team has started before this one.
-    pub sequence: u32,
-}
-
-impl<'a> Call<'a> {
-    /// A call with no reduction, on the team in which each rank is the peer of that number.
-    #[inline]
-    pub fn new(
-        algorithm: &'a Algorithm,
-        shape: Shape,
-        buffers: Buffers,
-        context: Context,
-        sequence: u32,
-    ) -> Self {
-        Call { algorithm, shape, buffers, kernel: None, members: &[], context, sequence }
-    }
-
-    /// The same call, reducing with `kernel`.
-    #[inline]
-    #[must_use]
-    pub fn reducing(self, kernel: Option<Kernel>) -> Self {
-        Call { kernel, ..self }
-    }
-}
 
 /// The progress of a [`Call`].
 #[derive(Debug, Default)]
@@ -120,8 +26,26 @@ pub struct Run {
 }
 
 impl Run {
-    /// Does all that can be done without waiting, and returns the result once there is one. Pass
-    /// the same call each time, and make the engine progress in between.
+    /// Makes a run that has ended ready for another call.
+    #[inline]
+    pub fn reset(&mut self) {
+        (self.step, self.exhausted, self.failure, self.unsent) = (0, false, None, None);
+        self.pending.clear();
+    }
+
+    /// How many steps it has begun.
+    #[inline]
+    pub fn steps(&self) -> usize {
+        self.step
+    }
+
+    /// Makes it fail, and tell the ranks that depend on it. It must still be advanced to its end.
+    pub fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+    }
+
+    /// Does all that can be done without waiting, and returns the result once there is one. Until
+    /// then pass the same call each time, and make the engine progress in between.
     #[inline]
     pub fn advance<F: Fabric, S: Storage>(
         &mut self,
@@ -134,7 +58,9 @@ impl Run {
                 return None;
             }
             if self.exhausted {
-                return Some(self.failure.or(self.unsent).map_or(Ok(()), Err));
+                return Some(
+                    self.failure.or(self.unsent).map_or(Ok(()), Err).map(|()| call.conclude()),
+                );
             }
             let number = self.step;
             self.step += 1;
@@ -180,33 +106,30 @@ struct Step<'a, F, S: Storage> {
     call: &'a Call<'a>,
 }
 
-impl<F: Fabric, S: Storage> Step<'_, F, S> {
+impl<F: Fabric, S: Storage> Local for Step<'_, F, S> {
     #[inline]
-    fn peer(&self, rank: u32) -> Peer {
-        self.call.members.get(rank as usize).copied().unwrap_or(Peer(rank))
+    fn call(&self) -> &Call<'_> {
+        self.call
     }
 
-    #[cold]
-    fn no_room(&mut self) {
-        self.run.failure.get_or_insert(Failure::NoRoom(self.engine.me()));
-    }
-
-    /// The address of `span`, unless the run has failed or the span is out of bounds.
     #[inline]
     fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8> {
-        let buffers = &self.call.buffers;
-        let buffer = match span.area {
-            Area::Input if writing => SendBuffer::EMPTY,
-            Area::Input => buffers.input,
-            Area::Output => buffers.output.as_source(),
-            Area::Scratch => buffers.scratch.as_source(),
-        };
-        let inside = span.offset <= buffer.len() && span.length <= buffer.len() - span.offset;
-        let base = buffer.contiguous().filter(|_| inside || span.length == 0);
-        if base.is_none() {
+        let found = self.call.locate(span, writing);
+        if found.is_none() {
             self.no_room();
         }
-        base.filter(|_| self.run.failure.is_none()).map(|base| base.wrapping_add(span.offset))
+        found.filter(|_| self.run.failure.is_none())
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.run.fail(failure);
+    }
+}
+
+impl<F: Fabric, S: Storage> Step<'_, F, S> {
+    #[cold]
+    fn no_room(&mut self) {
+        self.fail(Failure::NoRoom(self.engine.me()));
     }
 
     #[inline]
@@ -227,7 +150,7 @@ impl<F: Fabric, S: Storage> Step<'_, F, S> {
 
 impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
     fn send(&mut self, to: u32, data: Span) {
-        let (to, context) = (self.peer(to), self.call.context);
+        let (to, context) = (self.call.peer(to), self.call.context);
         let tag = u64::from(self.call.sequence) & SEQUENCE;
         if let Some(base) = self.locate(data, false).filter(|_| self.has_room()) {
             // SAFETY: it lies in one of the call's buffers, and no receive of this step writes to it.
@@ -252,7 +175,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
     fn receive(&mut self, from: u32, room: Span) {
         let pattern = Pattern::new(
             self.call.context,
-            Some(self.peer(from)),
+            Some(self.call.peer(from)),
             self.call.sequence.into(),
             SEQUENCE,
         );
@@ -270,23 +193,16 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
         }
     }
 
+    /// There is no board here.
+    fn publish(&mut self) {
+        self.no_room();
+    }
+
     fn copy(&mut self, from: Span, to: Span) {
-        if let (Some(source), Some(target)) = (self.locate(from, false), self.locate(to, true))
-            && source != target
-        {
-            // SAFETY: both lie in the call's buffers, and the target in a writable one.
-            unsafe { core::ptr::copy(source, target, from.length.min(to.length)) };
-        }
+        self.copy_spans(from, to);
     }
 
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
-        let length = to.length.min(left.length).min(right.length);
-        let Some(kernel) = self.call.kernel else { return self.no_room() };
-        if let (Some(left), Some(right), Some(to)) =
-            (self.locate(left, false), self.locate(right, false), self.locate(to, true))
-        {
-            // SAFETY: all lie in the call's buffers, and the result in a writable one.
-            unsafe { kernel.apply(left, right, to, length) };
-        }
+        self.reduce_spans(left, right, to);
     }
 }

@@ -1,15 +1,26 @@
 //! Collectives.
 //!
-//! An [`Algorithm`] is a pure schedule: given a [`Shape`] and a step's number, it names sends,
-//! receives, copies and reductions on ranges of three buffers. It holds no state and touches no
-//! data. One executor, [`Run`], carries out every schedule on an engine.
+//! An [`Algorithm`] is a pure schedule: given a [`Shape`] and a step's number, it names transfers,
+//! copies and reductions on ranges of buffers. It holds no state and touches no data.
+//!
+//! - [`select`] chooses the [`Provider`] and the algorithm for a call.
+//! - [`Run`] carries out any schedule of the `p2p` provider, as messages of an engine.
+//! - [`board`] carries out those of the `shm` provider, in memory that the whole team shares.
 
 mod algorithms;
+pub mod board;
+mod call;
+mod collective;
 mod executor;
 mod kernel;
 mod schedule;
+pub mod select;
+mod shape;
 
-pub use algorithms::{ALGORITHMS, choose};
-pub use executor::{Buffers, Call, Failure, Run};
-pub use kernel::{Datatype, Kernel, Op};
-pub use schedule::{Actions, Algorithm, Area, Collective, MAX_TRANSFERS, Shape, Span};
+pub use call::{Buffers, Call, Failure};
+pub use collective::Collective;
+pub use executor::Run;
+pub use half::{bf16, f16};
+pub use kernel::{Combine, Complex32, Complex64, Datatype, Kernel, Located, Op, elementwise};
+pub use schedule::{Actions, Algorithm, Area, MAX_RADIX, MAX_TRANSFERS, Provider, Span};
+pub use shape::{Blocks, Nodes, Shape};

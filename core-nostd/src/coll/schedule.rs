@@ -1,55 +1,48 @@
 //! The vocabulary that algorithms are written in.
 
-/// The most sends and receives that one step may have.
-pub const MAX_TRANSFERS: usize = 32;
+use super::Shape;
 
-/// An operation that every rank of a team takes part in.
+/// The most sends and receives that one step may have.
+pub const MAX_TRANSFERS: usize = 64;
+/// The highest radix.
+pub const MAX_RADIX: u32 = 16;
+
+/// A family of algorithms, and the means that they use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Collective {
-    /// No rank leaves before all have entered.
-    Barrier,
-    /// The root's output is copied to everyone's.
-    Bcast,
-    /// Everyone gets the reduction of all inputs.
-    Allreduce,
-    /// Everyone gets all inputs, in rank order.
-    Allgather,
-    /// Block `j` of rank `i`'s input becomes block `i` of rank `j`'s output.
-    Alltoall,
+pub enum Provider {
+    /// Tagged messages, on any lane.
+    P2p,
+    /// A [`Board`](super::board::Board) that all ranks of the team share.
+    Shm,
 }
 
-impl Collective {
-    /// Every collective.
-    pub const ALL: &'static [Collective] = &[
-        Collective::Barrier,
-        Collective::Bcast,
-        Collective::Allreduce,
-        Collective::Allgather,
-        Collective::Alltoall,
-    ];
+impl Provider {
+    /// Every provider.
+    pub const ALL: &'static [Provider] = &[Provider::Shm, Provider::P2p];
 
     /// The name that reports and settings use.
     pub const fn name(self) -> &'static str {
         match self {
-            Collective::Barrier => "barrier",
-            Collective::Bcast => "bcast",
-            Collective::Allreduce => "allreduce",
-            Collective::Allgather => "allgather",
-            Collective::Alltoall => "alltoall",
+            Provider::P2p => "p2p",
+            Provider::Shm => "shm",
         }
     }
 }
 
-/// One of a collective's three buffers.
+/// One of a collective's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Area {
     /// The caller's data. It is only read.
     Input,
     /// The caller's result.
     Output,
-    /// Working room, of the size that [`Algorithm::scratch`] gives.
+    /// Working room, of the size that [`Algorithm::room`] gives.
     Scratch,
+    /// A rank's slot on the board, for this step only. Its owner may write it until it has
+    /// published, and others may read it from then on.
+    Slot(u32),
 }
 
 /// A range of bytes in one buffer.
@@ -57,7 +50,7 @@ pub enum Area {
 pub struct Span {
     /// Which buffer.
     pub area: Area,
-    /// Where it starts.
+    /// Where it starts. That means nothing if it is empty.
     pub offset: usize,
     /// How long it is.
     pub length: usize,
@@ -70,7 +63,35 @@ impl Span {
     /// The `length` bytes that start `offset` bytes into this span.
     #[inline]
     pub(crate) const fn part(self, offset: usize, length: usize) -> Span {
-        self.area.span(self.offset + offset, length)
+        self.area.span(self.offset.wrapping_add(offset), length)
+    }
+
+    /// Piece `number`, when it is cut every `piece` bytes. Those past its end are empty.
+    #[inline]
+    pub(crate) fn piece(self, piece: usize, number: u32) -> Span {
+        let offset = self.length.min(piece * number as usize);
+        self.part(offset, piece.min(self.length - offset))
+    }
+
+    /// Shares `first..end`, when its elements of `unit` bytes are dealt into `shares` runs.
+    #[inline]
+    pub(crate) fn shares(self, unit: usize, shares: u32, first: u32, end: u32) -> Span {
+        let count = self.length.checked_div(unit).unwrap_or(0);
+        let (each, extra) = (count / shares as usize, count % shares as usize);
+        let start = |share: u32| (each * share as usize + extra.min(share as usize)) * unit;
+        self.part(start(first), start(end) - start(first))
+    }
+
+    /// The span of the same length that lies `number` lengths further on.
+    #[inline]
+    pub(crate) const fn nth(self, number: u32) -> Span {
+        self.part(self.length * number as usize, self.length)
+    }
+
+    /// As many bytes from its start as `other` has.
+    #[inline]
+    pub(crate) const fn like(self, other: Span) -> Span {
+        self.part(0, other.length)
     }
 }
 
@@ -81,63 +102,20 @@ impl Area {
     }
 }
 
-/// Everything about one rank's call that a schedule may depend on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Shape {
-    /// Whose schedule it is.
-    pub rank: u32,
-    /// How many ranks take part.
-    pub size: u32,
-    /// The root, where the collective has one.
-    pub root: u32,
-    /// Elements in the whole vector, or in one rank's block where there are blocks.
-    pub count: usize,
-    /// Bytes in an element.
-    pub unit: usize,
-    /// Whether the input is in the output buffer.
-    pub in_place: bool,
-}
-
-impl Shape {
-    /// A call with root 0 and separate buffers.
-    #[inline]
-    pub const fn new(rank: u32, size: u32, count: usize, unit: usize) -> Shape {
-        Shape { rank, size, root: 0, count, unit, in_place: false }
-    }
-
-    /// The bytes of `count` elements.
-    #[inline]
-    pub const fn bytes(&self) -> usize {
-        self.count * self.unit
-    }
-
-    /// The buffer that holds the input.
-    #[inline]
-    pub(crate) const fn input(&self) -> Area {
-        if self.in_place { Area::Output } else { Area::Input }
-    }
-
-    /// The rank `distance` places on, around the ring of ranks. `distance` is at most the size.
-    #[inline]
-    pub(crate) const fn ahead(&self, distance: u32) -> u32 {
-        let rest = self.size - self.rank;
-        if distance < rest { self.rank + distance } else { distance - rest }
-    }
-
-    #[inline]
-    pub(crate) const fn behind(&self, distance: u32) -> u32 {
-        self.ahead(self.size - distance)
-    }
-}
-
-/// What a step does, in order. Transfers start at once and all end before the next step begins.
-/// Messages between two ranks match in the order that they are named.
+/// What a step does, in order.
+///
+/// A schedule of `p2p` sends and receives. Its transfers start at once and all end before the next
+/// step begins, and messages between two ranks match in the order that they are named.
+///
+/// A schedule of `shm` publishes and uses slots. All its ranks have the same number of steps, and
+/// reading another's slot, even no bytes of it, waits for that rank to publish.
 pub trait Actions {
     /// Starts sending `data` to a rank of the team.
     fn send(&mut self, to: u32, data: Span);
     /// Starts receiving exactly `room` from a rank of the team.
     fn receive(&mut self, from: u32, room: Span);
+    /// Lets the others read this rank's slot.
+    fn publish(&mut self);
     /// Copies between spans of one length. They are the same or do not overlap.
     fn copy(&mut self, from: Span, to: Span);
     /// `to = left ∘ right`, element by element. Spans are the same or do not overlap.
@@ -168,37 +146,105 @@ impl Steps<'_> {
     pub fn once_if(&mut self, condition: bool, act: impl FnOnce(&mut dyn Actions)) {
         self.phase(condition.into(), |_, actions| act(actions));
     }
+
+    /// The phases of a part of the team, whose ranks `rank_of` turns into the team's.
+    pub fn among(&mut self, rank_of: &dyn Fn(u32) -> u32, phases: impl FnOnce(&mut Steps<'_>)) {
+        let actions = &mut Renumbered { rank_of, actions: self.actions };
+        let mut inner = Steps { wanted: self.wanted, counted: self.counted, actions };
+        phases(&mut inner);
+        self.counted = inner.counted;
+    }
 }
 
-/// One way of doing one collective.
+struct Renumbered<'a> {
+    rank_of: &'a dyn Fn(u32) -> u32,
+    actions: &'a mut dyn Actions,
+}
+
+impl Actions for Renumbered<'_> {
+    fn send(&mut self, to: u32, data: Span) {
+        self.actions.send((self.rank_of)(to), data);
+    }
+
+    fn receive(&mut self, from: u32, room: Span) {
+        self.actions.receive((self.rank_of)(from), room);
+    }
+
+    fn publish(&mut self) {
+        self.actions.publish();
+    }
+
+    fn copy(&mut self, from: Span, to: Span) {
+        self.actions.copy(from, to);
+    }
+
+    fn reduce(&mut self, left: Span, right: Span, to: Span) {
+        self.actions.reduce(left, right, to);
+    }
+}
+
+bitflags::bitflags! {
+    /// What an algorithm asks of a call, and which of the shape's parameters it reads.
+    #[derive(Clone, Copy, Debug)]
+    pub(crate) struct Uses: u8 {
+        const COMMUTING = 1;
+        const NODES = 2;
+        const RADIX = 4;
+        const SEGMENT = 8;
+    }
+}
+
+/// One way of doing a collective. [`Collective::algorithms`](super::Collective::algorithms) lists them.
 #[derive(Debug)]
 pub struct Algorithm {
-    pub(crate) collective: Collective,
+    pub(crate) provider: Provider,
     pub(crate) name: &'static str,
-    pub(crate) schedule: fn(&Shape, &mut Steps<'_>),
-    pub(crate) scratch: fn(&Shape) -> usize,
+    pub(crate) uses: Uses,
+    pub(crate) schedule: fn(&Shape<'_>, &mut Steps<'_>),
+    pub(crate) room: fn(&Shape<'_>) -> usize,
 }
 
 impl Algorithm {
-    /// What it does.
-    pub fn collective(&self) -> Collective {
-        self.collective
+    /// What it runs on.
+    #[inline]
+    pub fn provider(&self) -> Provider {
+        self.provider
     }
 
-    /// The name that reports use.
+    /// The name that reports and settings use.
     pub fn name(&self) -> &'static str {
         self.name
     }
 
-    /// The bytes of [`Area::Scratch`] that it needs.
+    /// Whether it combines operands in rank order, as an operation that does not commute needs.
+    pub fn keeps_order(&self) -> bool {
+        !self.uses.contains(Uses::COMMUTING)
+    }
+
+    /// Whether it works within each node and then among them.
+    pub fn is_two_level(&self) -> bool {
+        self.uses.contains(Uses::NODES)
+    }
+
+    /// Whether [`Shape::radix`] changes it.
+    pub fn has_radix(&self) -> bool {
+        self.uses.contains(Uses::RADIX)
+    }
+
+    /// Whether [`Shape::segment`] changes it.
+    pub fn has_segments(&self) -> bool {
+        self.uses.contains(Uses::SEGMENT)
+    }
+
+    /// The bytes of [`Area::Scratch`] that it needs, and for `shm` those of each [`Area::Slot`] too.
     #[inline]
-    pub fn scratch(&self, shape: &Shape) -> usize {
-        (self.scratch)(shape)
+    pub fn room(&self, shape: &Shape<'_>) -> usize {
+        (self.room)(shape)
     }
 
     /// Tells `actions` what to do in step `step`, and returns how many steps there are.
     #[inline]
-    pub fn step(&self, shape: &Shape, step: usize, actions: &mut dyn Actions) -> usize {
+    pub fn step(&self, shape: &Shape<'_>, step: usize, actions: &mut dyn Actions) -> usize {
         let mut steps = Steps { wanted: step, counted: 0, actions };
         (self.schedule)(shape, &mut steps);
         steps.counted

@@ -5,6 +5,7 @@ mod lanes;
 mod value;
 
 pub use lanes::{Lanes, List, Selection};
+pub(crate) use value::one_of;
 pub use value::{Invalid, Kind, Level, Value, parse_size};
 
 /// One setting.
@@ -13,8 +14,8 @@ pub use value::{Invalid, Kind, Level, Value, parse_size};
 pub struct Setting {
     /// The environment variable.
     pub name: &'static str,
-    /// UCX's or UCC's variable of the same meaning, read when ours is not set.
-    pub alias: Option<&'static str>,
+    /// UCX's or UCC's variables of the same meaning. If ours is not set, the first that is counts.
+    pub aliases: &'static [&'static str],
     /// What values it takes.
     pub kind: Kind,
     /// The value when nothing sets it, as a user would write it.
@@ -24,12 +25,12 @@ pub struct Setting {
 }
 
 macro_rules! settings {
-    ($($id:ident: $kind:ident = $default:literal, $alias:expr, $help:literal;)*) => {
+    ($($id:ident: $kind:ident = $default:literal, [$($alias:literal),*], $help:literal;)*) => {
         $(
             #[doc = $help]
             pub static $id: Setting = Setting {
                 name: concat!("SINEW_", stringify!($id)),
-                alias: $alias,
+                aliases: &[$($alias),*],
                 kind: Kind::$kind,
                 default: $default,
                 help: $help,
@@ -41,35 +42,51 @@ macro_rules! settings {
 }
 
 settings! {
-    TLS: Lanes = "all", Some("UCX_TLS"),
+    TLS: Lanes = "all", ["UCX_TLS"],
         "The lanes that may be used, or after ^ those that may not: shm, tcp, udp, or UCX's names for them. A rank can always reach itself.";
-    NET_DEVICES: Text = "all", Some("UCX_NET_DEVICES"),
+    NET_DEVICES: Text = "all", ["UCX_NET_DEVICES"],
         "The network interfaces that peers may reach this rank on, or after ^ those that they may not.";
-    BCOPY_THRESH: Threshold = "auto", Some("UCX_BCOPY_THRESH"),
+    BCOPY_THRESH: Threshold = "auto", ["UCX_BCOPY_THRESH"],
         "Messages from this size on are copied through the lane's buffer, not sent as eager-short.";
-    ZCOPY_THRESH: Threshold = "auto", Some("UCX_ZCOPY_THRESH"),
+    ZCOPY_THRESH: Threshold = "auto", ["UCX_ZCOPY_THRESH"],
         "Messages from this size on are copied straight between buffers where the lane can, which makes them wait for their receives; smaller ones never are.";
-    RNDV_THRESH: Threshold = "auto", Some("UCX_RNDV_THRESH"),
+    RNDV_THRESH: Threshold = "auto", ["UCX_RNDV_THRESH"],
         "Messages from this size on wait at the sender until they are matched; smaller ones go at once. It overrides the other two thresholds.";
-    PROTO_INFO: Switch = "n", Some("UCX_PROTO_INFO"),
+    PROTO_INFO: Switch = "n", ["UCX_PROTO_INFO"],
         "Rank 0 prints each size range, its protocol and its lane when it joins the job.";
-    PROTO_INFO_DIR: Text = "", Some("UCX_PROTO_INFO_DIR"),
+    PROTO_INFO_DIR: Text = "", ["UCX_PROTO_INFO_DIR"],
         "A folder in which each rank writes its whole protocol decision as a Graphviz file.";
-    LOG_LEVEL: Level = "warn", Some("UCX_LOG_LEVEL"),
+    COLL_PROVIDERS: Providers = "all", ["UCC_CL_BASIC_TLS", "UCC_TLS"],
+        "The providers that collectives may use, or after ^ those that they may not: shm, and p2p (or ucp). Making a team never depends on it.";
+    COLL_LAYERS: Layers = "auto", ["UCC_CLS"],
+        "When collectives use their node-aware two-level forms: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
+    COLL_TUNE: Tune = "", [],
+        "Scores and algorithms for collectives, in UCC's grammar, such as allreduce:0-4k:@ring#shm:alltoall:0. An entry may name a provider.";
+    COLL_P2P_TUNE: P2pTune = "", ["UCC_TL_UCP_TUNE"],
+        "The same for the p2p provider alone. SINEW_COLL_TUNE overrides it.";
+    COLL_RADIX: Radix = "auto", [],
+        "The radix of every algorithm that has one.";
+    COLL_SEGMENT: Size = "auto", [],
+        "The bytes in one piece of a pipelined algorithm.";
+    COLL_CHECK: Switch = "n", [],
+        "Before each collective the ranks compare their calls, and fail if they differ. It costs an exchange among all.";
+    COLL_TRACE: Trace = "n", ["UCC_COLL_TRACE"],
+        "Prints each collective's provider and algorithm, and why any with a higher score was passed over: from rank 0 of the team with y or info, and from every rank with debug.";
+    LOG_LEVEL: Level = "warn", ["UCX_LOG_LEVEL"],
         "How much is logged.";
-    LOG_FILE: Text = "", Some("UCX_LOG_FILE"),
+    LOG_FILE: Text = "", ["UCX_LOG_FILE"],
         "Where the log goes: a path, stdout, or stderr (the default). %h stands for the host's name and %p for the process id.";
-    TIMEOUT: Duration = "60s", None,
+    TIMEOUT: Duration = "60s", [],
         "How long to wait for the other ranks at start-up, and for any sign of a peer on the network. A peer that is only busy still gives signs.";
-    RANK: Count = "", None,
+    RANK: Count = "", [],
         "This process's rank. A launcher sets it.";
-    SIZE: Count = "", None,
+    SIZE: Count = "", [],
         "The number of ranks in the job. A launcher sets it.";
-    ROOT: Text = "", None,
+    ROOT: Text = "", [],
         "Where rank 0 listens for the others at start-up: host:port, or @name for a socket on this machine. A launcher sets it.";
-    NODE: Text = "", None,
+    NODE: Text = "", [],
         "Ranks on one machine share memory only if this is the same for both. `sinew run --nodes` sets it.";
-    JOB_KEY: Text = "", None,
+    JOB_KEY: Text = "", [],
         "A secret that every rank must show at start-up. `sinew run` makes a random one.";
 }
 
@@ -79,3 +96,14 @@ pub fn find(name: &str) -> Option<&'static Setting> {
     let is = |known: &str| known.eq_ignore_ascii_case(name);
     ALL.iter().copied().find(|setting| is(setting.name) || is(&setting.name["SINEW_".len()..]))
 }
+
+/// The settings that every rank of a job must agree on.
+pub static SHARED: &[&Setting] = &[
+    &COLL_PROVIDERS,
+    &COLL_LAYERS,
+    &COLL_TUNE,
+    &COLL_P2P_TUNE,
+    &COLL_RADIX,
+    &COLL_SEGMENT,
+    &COLL_CHECK,
+];

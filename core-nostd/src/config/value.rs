@@ -2,6 +2,8 @@
 
 use super::Selection;
 use crate::Nanos;
+use crate::coll::select::{Layers, Mistake, Providers, Tune};
+use crate::coll::{MAX_RADIX, Provider};
 
 /// The type of a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +21,20 @@ pub enum Kind {
     Level,
     /// A list of lanes.
     Lanes,
+    /// A size above zero, or `auto`.
+    Size,
+    /// A radix, or `auto`.
+    Radix,
+    /// A list of providers of collectives.
+    Providers,
+    /// A list of UCC's layers.
+    Layers,
+    /// Scores for all providers.
+    Tune,
+    /// Scores for `p2p`.
+    P2pTune,
+    /// Yes, no, or a log level.
+    Trace,
     /// Any text.
     Text,
 }
@@ -38,9 +54,17 @@ pub enum Value<'a> {
     },
     /// Of [`Kind::Duration`].
     Duration(Nanos),
-    /// Of [`Kind::Count`].
+    /// Of [`Kind::Count`] and [`Kind::Radix`].
     Count(Option<u32>),
-    /// Of [`Kind::Level`].
+    /// Of [`Kind::Size`].
+    Size(Option<u64>),
+    /// Of [`Kind::Providers`].
+    Providers(Providers<'a>),
+    /// Of [`Kind::Layers`].
+    Layers(Layers),
+    /// Of [`Kind::Tune`] and [`Kind::P2pTune`].
+    Tune(Tune<'a>),
+    /// Of [`Kind::Level`] and [`Kind::Trace`].
     Level(Level),
     /// Of [`Kind::Lanes`].
     Lanes(Selection<'a>),
@@ -62,8 +86,15 @@ pub enum Level {
 
 /// The text is not a value of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("expected {}", .0.allowed())]
-pub struct Invalid(pub Kind);
+#[non_exhaustive]
+pub enum Invalid<'a> {
+    /// It is wrong as a whole.
+    #[error("expected {}", .0.allowed())]
+    Whole(Kind),
+    /// A part of a tuning text is wrong.
+    #[error("{0}")]
+    Tune(Mistake<'a>),
+}
 
 const YES: &[&str] = &["y", "yes", "on", "1", "true", "used"];
 const NO: &[&str] = &["n", "no", "off", "0", "false", "auto"];
@@ -94,12 +125,22 @@ impl Kind {
             Kind::Lanes => {
                 "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp and UCX's names (sm, posix, sysv, cma, ud, rc, dc and others)"
             }
+            Kind::Size => "a size above zero such as 8K or 1MiB, or auto",
+            Kind::Radix => "a number from 2 to 16, or auto",
+            Kind::Providers => {
+                "all, or a list such as p2p,shm or ^shm, of shm, p2p and UCC's names (ucp, self, mlx5 and others)"
+            }
+            Kind::Layers => "auto, or a list of basic and hier",
+            Kind::Tune | Kind::P2pTune => {
+                "entries such as allreduce:0-4k:@ring, with # between them"
+            }
+            Kind::Trace => "y, n, or a log level such as info or debug",
             Kind::Text => "any text",
         }
     }
 
     /// Reads `text`, in any letter case and with any spaces around it.
-    pub fn parse(self, text: &str) -> Result<Value<'_>, Invalid> {
+    pub fn parse(self, text: &str) -> Result<Value<'_>, Invalid<'_>> {
         let text = text.trim();
         let value = match self {
             Kind::Switch if one_of(text, YES) => Some(Value::Switch(true)),
@@ -108,13 +149,33 @@ impl Kind {
             Kind::Duration => duration(text).map(Value::Duration),
             Kind::Count if text.is_empty() => Some(Value::Count(None)),
             Kind::Count => text.parse().ok().map(|count| Value::Count(Some(count))),
-            Kind::Level => {
+            Kind::Size if one_of(text, &["auto"]) => Some(Value::Size(None)),
+            Kind::Size => {
+                parse_size(text).filter(|&size| size > 0).map(|size| Value::Size(Some(size)))
+            }
+            Kind::Radix if one_of(text, &["auto"]) => Some(Value::Count(None)),
+            Kind::Radix => text
+                .parse()
+                .ok()
+                .filter(|radix| (2..=MAX_RADIX).contains(radix))
+                .map(|radix| Value::Count(Some(radix))),
+            Kind::Providers => Providers::parse(text).map(Value::Providers),
+            Kind::Layers => Layers::parse(text).map(Value::Layers),
+            Kind::Tune | Kind::P2pTune => {
+                let only = (self == Kind::P2pTune).then_some(Provider::P2p);
+                return Tune::parse(text, only).map(Value::Tune).map_err(Invalid::Tune);
+            }
+            Kind::Trace if one_of(text, YES) || one_of(text, &["diag"]) => {
+                Some(Value::Level(Level::Info))
+            }
+            Kind::Trace if one_of(text, NO) => Some(Value::Level(Level::Off)),
+            Kind::Level | Kind::Trace => {
                 LEVELS.iter().find(|level| one_of(text, level.1)).map(|level| Value::Level(level.0))
             }
             Kind::Lanes => Selection::parse(text).map(Value::Lanes),
             Kind::Text => Some(Value::Text(text)),
         };
-        value.ok_or(Invalid(self))
+        value.ok_or(Invalid::Whole(self))
     }
 }
 

@@ -142,6 +142,11 @@ pub trait Fabric {
         let _ = from;
     }
 
+    /// Ends the sleep of `peer`, which waits for something in memory that it shares with us.
+    fn wake(&mut self, peer: Peer) {
+        let _ = peer;
+    }
+
     /// Describes `buffer` so that `peer` can copy to or from it.
     fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {
         let _ = (peer, buffer);

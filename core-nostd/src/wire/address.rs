@@ -33,9 +33,11 @@ pub struct AddressHeader {
     pub id: U64,
     /// A random number that a peer must show to connect.
     pub key: U64,
+    /// A digest of its values of the [settings that all must share](crate::config::SHARED).
+    pub tuning: U64,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 56);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 64);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.

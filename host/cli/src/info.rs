@@ -28,6 +28,8 @@ enum Topic {
     Protocols,
     /// The algorithm for each collective and range of sizes
     Collectives,
+    /// Every algorithm of every collective
+    Algorithms,
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -69,6 +71,7 @@ fn report(job: &Job, topic: Topic) -> Report {
         Topic::Config => sinew::Topic::Config,
         Topic::Protocols => sinew::Topic::Protocols,
         Topic::Collectives => sinew::Topic::Collectives,
+        Topic::Algorithms => sinew::Topic::Algorithms,
     })
 }
 

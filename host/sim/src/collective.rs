@@ -2,13 +2,15 @@
 
 use crate::Node;
 use crate::world::Program;
-use sinew_core::coll::{self, Buffers, Call, Collective, Datatype, Op, Run, Shape};
+use sinew_core::coll::select::{Layout, Query, Tuning};
+use sinew_core::coll::{Algorithm, Buffers, Call, Collective, Datatype, Op, Run, Shape};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::{Context, Peer};
 
 pub(crate) struct Rounds {
     collective: Collective,
-    shape: Shape,
+    shape: Shape<'static>,
+    algorithm: &'static Algorithm,
     rounds: u32,
     round: u32,
     run: Option<Run>,
@@ -20,10 +22,14 @@ pub(crate) struct Rounds {
 impl Rounds {
     pub fn new(collective: Collective, rank: u32, size: u32, length: usize, rounds: u32) -> Rounds {
         let room = if collective == Collective::Alltoall { length * size as usize } else { length };
-        let shape = Shape::new(rank, size, length, 1);
+        let mut shape = Shape::new(collective, rank, size, length, 1);
+        let choice = Tuning::default().choose(&Layout::new(size, size), &Query::of(&shape));
+        let choice = choice.expect("untuned, p2p takes any call");
+        choice.apply(&mut shape);
         Rounds {
             collective,
             shape,
+            algorithm: choice.algorithm,
             rounds,
             round: 0,
             run: None,
@@ -54,12 +60,12 @@ impl Rounds {
 impl Program for Rounds {
     fn step(&mut self, node: &mut Node) -> Result<bool, String> {
         while self.round < self.rounds {
-            let algorithm = coll::choose(self.collective, &self.shape, false);
+            let algorithm = self.algorithm;
             if self.run.is_none() {
                 self.input = (0..self.input.len())
                     .map(|at| self.value(self.shape.rank.into(), at) as u8)
                     .collect();
-                self.scratch.resize(algorithm.scratch(&self.shape), 0);
+                self.scratch.resize(algorithm.room(&self.shape), 0);
             }
             // SAFETY: the three are left alone until the run has ended, and outlive the engine.
             let buffers = unsafe {
@@ -69,7 +75,7 @@ impl Program for Rounds {
                     scratch: ReceiveBuffer::new(self.scratch.as_mut_ptr(), self.scratch.len()),
                 }
             };
-            let kernel = Some(Datatype::Uint8.kernel(Op::Sum));
+            let kernel = Datatype::Uint8.kernel(Op::Sum);
             let call =
                 Call::new(algorithm, self.shape, buffers, Context(1), self.round).reducing(kernel);
             let Some(outcome) = self.run.get_or_insert_default().advance(&mut node.engine, &call)

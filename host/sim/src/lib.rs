@@ -1,6 +1,7 @@
 //! The real core engines on a simulated network, in virtual time.
 //!
 //! - [`run`] plays a [`Scenario`] on a [`Network`]. The same [`Options`] always give the same [`Report`].
+//! - [`compare`] times a collective's default algorithm against all the others.
 //! - [`explore`] tries every ordering, loss and duplication of a two-peer connection.
 //! - [`Node`] is one engine on a link that its owner steps, for tests and fuzzers.
 //!
@@ -12,6 +13,7 @@ mod memory;
 mod network;
 mod node;
 mod scenario;
+mod timing;
 mod traffic;
 mod world;
 
@@ -19,3 +21,4 @@ pub use explore::{Bounds, Explored, explore};
 pub use network::Network;
 pub use node::{Node, Sabotage};
 pub use scenario::{Options, Report, Scenario, run};
+pub use timing::{Comparison, compare};

@@ -17,6 +17,8 @@ pub struct Network {
     pub latency: Nanos,
     /// Of each link, in megabytes per second.
     pub bandwidth: u64,
+    /// The least time that a link takes over a datagram, however short.
+    pub gap: Nanos,
     /// The bytes that may wait at the switch for one node. More are dropped.
     pub queue: u64,
     /// The chance of vanishing.
@@ -37,6 +39,7 @@ impl Default for Network {
         Network {
             latency: Nanos::micros(2),
             bandwidth: 12_500,
+            gap: Nanos(0),
             queue: 256 << 10,
             loss: 0.0,
             duplicate: 0.0,
@@ -79,7 +82,7 @@ impl Switch {
     }
 
     fn time_of(&self, bytes: u64) -> Nanos {
-        Nanos(bytes.saturating_mul(1000) / self.network.bandwidth.max(1))
+        Nanos(bytes.saturating_mul(1000) / self.network.bandwidth.max(1)).max(self.network.gap)
     }
 
     fn happens(&mut self, chance: f64) -> bool {

@@ -43,6 +43,8 @@ pub(crate) struct World<'a> {
     unfinished: usize,
     /// When a message was last received or a rank finished.
     pub progressed: Nanos,
+    /// No run goes on past this.
+    pub limit: Nanos,
     /// The counts of nodes that have since restarted.
     pub retired: Vec<Counters>,
 }
@@ -72,8 +74,17 @@ impl<'a> World<'a> {
             agenda: (0..count).map(|rank| Reverse((Nanos(0), rank))).collect(),
             unfinished: count,
             progressed: Nanos(0),
+            limit: Nanos::NEVER,
             retired: Vec::new(),
         }
+    }
+
+    /// Has every rank's program look for new work at one moment, which it returns.
+    pub fn resume(&mut self) -> Nanos {
+        let now = self.ranks.iter().map(|rank| rank.node.now()).max().unwrap_or_default() + POLL;
+        (0..self.ranks.len()).for_each(|index| self.plan(index, now));
+        self.progressed = now;
+        now
     }
 
     /// Runs until every program has finished, and then a while longer to catch a late double.
@@ -83,10 +94,11 @@ impl<'a> World<'a> {
             + options.timeout
             + options.busy
             + options.network.partition.end.min(options.timeout);
-        while let Some(Reverse((now, index))) = self.agenda.pop() {
-            if now > finish || now > self.progressed + patience {
+        while let Some(&Reverse((now, index))) = self.agenda.peek() {
+            if now > finish.min(self.limit) || now > self.progressed + patience {
                 break;
             }
+            self.agenda.pop();
             if self.ranks[index].due == now {
                 self.visit(now, index).map_err(|problem| {
                     format!("rank {index}, at {} us: {problem}", now.0 / 1000)

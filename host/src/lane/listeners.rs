@@ -79,6 +79,7 @@ impl Listeners {
         (header.id, header.key) = (random()?.into(), random()?.into());
         (header.lanes, header.udp_port, header.tcp_port) =
             (settings.lanes().bits(), port(&udp).into(), port(&tcp).into());
+        header.tuning = settings.shared_digest().into();
         header.user = rustix::process::geteuid().as_raw().into();
         let shm = sys::local::listen(header.id.get())
             .map_err(|error| Error::system("listen for peers on this machine", error))?;

@@ -45,6 +45,8 @@ pub(crate) struct Site {
     pub poller: Poller,
     /// Whether this rank shares its processors with more ranks than there are of them.
     pub crowded: bool,
+    /// The same of every rank.
+    pub crowds: Vec<bool>,
 }
 
 pub(crate) struct Lanes {
@@ -297,6 +299,10 @@ impl Fabric for Lanes {
             Some(Lane::Shm) => self.shm.expect(from),
             _ => self.expect_afar(from),
         }
+    }
+
+    fn wake(&mut self, peer: Peer) {
+        self.shm.wake(peer);
     }
 
     fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {

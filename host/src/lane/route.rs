@@ -109,3 +109,10 @@ pub(crate) fn explain(site: &Site, peer: Peer, failed: Option<(Lane, String)>) -
         lanes.map(|lane| format!("{}: {}", lane.name(), reason(lane))).join("; ")
     )
 }
+
+/// Equal for ranks that the `shm` lane joins.
+pub(crate) fn neighbourhood(site: &Site, peer: Peer) -> Result<(u64, u64, u32), Peer> {
+    let AddressHeader { lanes, machine, node, user, .. } = site.roster.get(peer).header;
+    let shares = Lanes::from_bits_truncate(lanes).intersects(Lanes::SHM);
+    shares.then_some((machine.get(), node.get(), user.get())).ok_or(peer)
+}

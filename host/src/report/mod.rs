@@ -1,16 +1,17 @@
 //! Explains what was found and chosen.
 
+mod collectives;
 mod devices;
 mod graph;
 mod protocols;
 
+use crate::coll::Group;
 use crate::lane::Lanes;
 use crate::lane::devices::Device;
 use crate::logging::Log;
 use crate::settings::Settings;
 use crate::{Error, Result};
-use sinew_core::coll::{self, Collective, Shape};
-use sinew_core::{Bytes, config};
+use sinew_core::config;
 use std::fmt;
 
 /// What a [`Report`] is about.
@@ -23,8 +24,10 @@ pub enum Topic {
     Config,
     /// The protocol of each lane for each range of sizes.
     Protocols,
-    /// The algorithm of each collective for each range of sizes.
+    /// The algorithm of each collective for each range of sizes, on the team of all ranks.
     Collectives,
+    /// Every algorithm, and what it needs.
+    Algorithms,
 }
 
 /// A table of text. It displays with its columns aligned.
@@ -53,12 +56,13 @@ impl fmt::Display for Report {
     }
 }
 
-pub(crate) fn make(topic: Topic, lanes: &Lanes) -> Report {
+pub(crate) fn make(topic: Topic, lanes: &Lanes, world: &Group) -> Report {
     match topic {
         Topic::Devices => devices::report(lanes),
         Topic::Config => settings(lanes),
         Topic::Protocols => protocols::report(lanes),
-        Topic::Collectives => collectives(lanes),
+        Topic::Collectives => collectives::map(&lanes.site, world),
+        Topic::Algorithms => collectives::algorithms(),
     }
 }
 
@@ -68,6 +72,12 @@ pub(crate) fn note_skipped(settings: &Settings, devices: &[Device], log: &Log) {
         log.warn(format_args!(
             "{}: Sinew has no lane {name}, so it is skipped",
             settings.entry(&config::TLS)
+        ));
+    }
+    for name in settings.tuning().providers.skipped() {
+        log.warn(format_args!(
+            "{}: Sinew has no provider {name}, so it is skipped",
+            settings.entry(&config::COLL_PROVIDERS)
         ));
     }
     let entry = settings.entry(&config::NET_DEVICES);
@@ -129,7 +139,7 @@ fn settings(lanes: &Lanes) -> Report {
             value,
             entry.origin,
             setting.default,
-            setting.alias.unwrap_or(""),
+            &setting.aliases.join(", "),
             setting.help,
         ]
         .map(String::from)
@@ -139,32 +149,4 @@ fn settings(lanes: &Lanes) -> Report {
         columns: vec!["name", "value", "from", "default", "alias", "help"],
         rows: rows.collect(),
     }
-}
-
-fn collectives(lanes: &Lanes) -> Report {
-    let size = (lanes.site.roster.len() as u32).max(2);
-    let mut rows = Vec::new();
-    for &collective in Collective::ALL {
-        let choose = |bytes: usize| {
-            coll::choose(collective, &Shape::new(0, size, bytes, 1), lanes.site.crowded).name()
-        };
-        // The choice changes only just above a power of two.
-        let mut first = 0;
-        for last in (0..40)
-            .map(|bits| 1usize << bits)
-            .filter(|&last| choose(last) != choose(last + 1))
-            .chain([usize::MAX])
-        {
-            let cells = [
-                collective.name().into(),
-                Bytes(first).to_string(),
-                Bytes(last as u64).to_string(),
-                "p2p".into(),
-                choose(first as usize).into(),
-            ];
-            rows.push(cells.to_vec());
-            first = (last as u64).saturating_add(1);
-        }
-    }
-    Report { columns: vec!["collective", "from", "to", "provider", "algorithm"], rows }
 }

@@ -1,28 +1,67 @@
-//! Operations that every rank of a team calls.
+//! Blocking collectives.
 
 use super::Team;
-use crate::data::{self, Element, Plain};
-use crate::{Error, Result};
-use sinew_core::Context;
-use sinew_core::coll::{self, Buffers, Call, Collective, Failure, Kernel, Op, Run, Shape};
-use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use crate::Result;
+use crate::coll::plan::Untyped;
+use crate::coll::{Order, Plan, Reduction, TaskId};
+use crate::data::{self, Plain};
+use sinew_core::coll::select::Query;
+use sinew_core::coll::{Collective, Shape};
+use std::ops::Range;
 
+/// # Safety
+/// The buffers must stay borrowed for as long as the order, and any task made of it, is in use.
+#[inline]
+pub(super) unsafe fn order<'a, T: Plain>(
+    plan: &'a Untyped<'a>,
+    input: Option<&[T]>,
+    output: &mut [T],
+) -> Order<'a> {
+    // SAFETY: the caller's contract.
+    let (input, output) = unsafe {
+        (input.map(|input| (data::source(input), input.len())), (data::sink(output), output.len()))
+    };
+    Order { plan, input, output, setup: false }
+}
+
+/// Every rank of the team must call each of these, and all in the same order. A call whose
+/// arguments do not fit together is refused before anything is sent. `blocks` has a range of
+/// elements for each rank, in any order and with any gaps; only those that are written to must not
+/// overlap. What only the root uses is ignored on other ranks, and may be empty there.
 impl Team {
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.collective::<u8>(Collective::Barrier, self.shape::<u8>(0), &[], &mut [], None)
+        self.collective(&Plan::barrier(), &[], &mut [])
+    }
+
+    /// Returns on the root once every rank has called it.
+    pub fn fanin(&self, root: usize) -> Result<()> {
+        self.collective(&Plan::fanin(root), &[], &mut [])
+    }
+
+    /// Returns once the root has called it.
+    pub fn fanout(&self, root: usize) -> Result<()> {
+        self.collective(&Plan::fanout(root), &[], &mut [])
     }
 
     /// Copies the root's `data` to every other rank's.
     pub fn bcast<T: Plain>(&self, root: usize, data: &mut [T]) -> Result<()> {
-        self.peer(root)?;
-        let mut shape = self.shape::<T>(data.len());
-        shape.root = root as u32;
-        self.collective(Collective::Bcast, shape, &[], data, None)
+        self.collective_in_place(&Plan::bcast(root), data)
+    }
+
+    /// Combines all ranks' `input`, element by element, into the root's `output`.
+    pub fn reduce<T: Plain>(
+        &self,
+        root: usize,
+        input: &[T],
+        output: &mut [T],
+        op: impl Into<Reduction<T>>,
+    ) -> Result<()> {
+        self.collective(&Plan::reduce(root, op), input, output)
     }
 
     /// Combines all ranks' `input`, element by element, into every rank's `output`. All ranks get
-    /// the same bits.
+    /// the same bits, and so does every run with the same team and settings.
     ///
     /// ```
     /// let world = sinew::Job::join()?.world();
@@ -31,119 +70,202 @@ impl Team {
     /// assert_eq!(ranks[0] as usize, world.size());
     /// # Ok::<(), sinew::Error>(())
     /// ```
-    pub fn allreduce<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
-        require("allreduce", "output", output.len(), Some(input.len()), "as many as the input")?;
-        self.collective(
-            Collective::Allreduce,
-            self.shape::<T>(input.len()),
-            input,
-            output,
-            Some(T::DATATYPE.kernel(op)),
-        )
+    pub fn allreduce<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Into<Reduction<T>>,
+    ) -> Result<()> {
+        self.collective(&Plan::allreduce(op), input, output)
+    }
+
+    /// Puts all ranks' `input` into the root's `output`, in rank order.
+    pub fn gather<T: Plain>(&self, root: usize, input: &[T], output: &mut [T]) -> Result<()> {
+        self.collective(&Plan::gather(root), input, output)
+    }
+
+    /// Puts each rank's `input` into its block of the root's `output`. Only the root uses `blocks`.
+    pub fn gatherv<T: Plain>(
+        &self,
+        root: usize,
+        input: &[T],
+        output: &mut [T],
+        blocks: &[Range<usize>],
+    ) -> Result<()> {
+        self.collective(&Plan::gatherv(root, blocks), input, output)
+    }
+
+    /// Cuts the root's `input` into equal blocks, one for each rank's `output`.
+    pub fn scatter<T: Plain>(&self, root: usize, input: &[T], output: &mut [T]) -> Result<()> {
+        self.collective(&Plan::scatter(root), input, output)
+    }
+
+    /// Fills each rank's `output` with its block of the root's `input`. Only the root uses `blocks`.
+    pub fn scatterv<T: Plain>(
+        &self,
+        root: usize,
+        input: &[T],
+        blocks: &[Range<usize>],
+        output: &mut [T],
+    ) -> Result<()> {
+        self.collective(&Plan::scatterv(root, blocks), input, output)
     }
 
     /// Puts all ranks' `input` into every rank's `output`, in rank order.
     pub fn allgather<T: Plain>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        require(
-            "allgather",
-            "output",
-            output.len(),
-            input.len().checked_mul(self.size()),
-            "one input for each rank",
-        )?;
-        self.collective(Collective::Allgather, self.shape::<T>(input.len()), input, output, None)
+        self.collective(&Plan::allgather(), input, output)
+    }
+
+    /// Puts each rank's `input` into its block of every rank's `output`.
+    ///
+    /// ```
+    /// let world = sinew::Job::join()?.world();
+    /// // Rank r has r + 1 elements, and its block starts at 100 * r.
+    /// let blocks: Vec<_> = (0..world.size()).map(|rank| 100 * rank..101 * rank + 1).collect();
+    /// let mut all = vec![0u8; 101 * world.size()];
+    /// world.allgatherv(&vec![7; world.rank() + 1], &mut all, &blocks)?;
+    /// assert_eq!(all[..2], [7, 0]);
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn allgatherv<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        blocks: &[Range<usize>],
+    ) -> Result<()> {
+        self.collective(&Plan::allgatherv(blocks), input, output)
     }
 
     /// Cuts `input` into one equal block for each rank, and fills `output` with the block that
     /// each rank has for this one.
     pub fn alltoall<T: Plain>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        require(
-            "alltoall",
-            "input",
-            input.len(),
-            input.len().checked_next_multiple_of(self.size()),
-            "an equal block for each rank",
-        )?;
-        require("alltoall", "output", output.len(), Some(input.len()), "as many as the input")?;
-        self.collective(
-            Collective::Alltoall,
-            self.shape::<T>(input.len() / self.size()),
-            input,
-            output,
-            None,
-        )
+        self.collective(&Plan::alltoall(), input, output)
     }
 
-    /// The provider and the algorithm that a collective of `bytes` bytes from each rank would use,
-    /// such as `p2p knomial`.
-    pub fn algorithm(&self, collective: Collective, bytes: usize) -> Result<String> {
-        Ok(format!(
-            "p2p {}",
-            coll::choose(collective, &self.shape::<u8>(bytes), self.0.crowded).name()
-        ))
-    }
-
-    #[inline]
-    fn shape<T>(&self, count: usize) -> Shape {
-        Shape::new(self.0.rank, self.0.size, count, size_of::<T>())
-    }
-
-    #[inline]
-    fn collective<T: Plain>(
+    /// Sends each rank its block of `input`, and receives each rank's into its block of `output`.
+    pub fn alltoallv<T: Plain>(
         &self,
-        collective: Collective,
-        shape: Shape,
+        input: &[T],
+        sends: &[Range<usize>],
+        output: &mut [T],
+        receives: &[Range<usize>],
+    ) -> Result<()> {
+        self.collective(&Plan::alltoallv(sends, receives), input, output)
+    }
+
+    /// Combines all ranks' `input`, and gives each rank one equal block of the result.
+    pub fn reduce_scatter<T: Plain>(
+        &self,
         input: &[T],
         output: &mut [T],
-        kernel: Option<Kernel>,
+        op: impl Into<Reduction<T>>,
     ) -> Result<()> {
-        // SAFETY: both are borrowed until the run has ended.
-        let (input, output) = unsafe { (data::source(input), data::sink(output)) };
-        self.run(collective, shape, input, output, kernel)
+        self.collective(&Plan::reduce_scatter(op), input, output)
     }
 
-    fn run(
+    /// Combines the blocks that all ranks have in their `input` for this one, into its `output`.
+    pub fn reduce_scatterv<T: Plain>(
         &self,
-        collective: Collective,
-        shape: Shape,
-        input: SendBuffer,
-        output: ReceiveBuffer,
-        kernel: Option<Kernel>,
+        input: &[T],
+        blocks: &[Range<usize>],
+        output: &mut [T],
+        op: impl Into<Reduction<T>>,
     ) -> Result<()> {
-        let mut worker = self.worker();
-        let algorithm = coll::choose(collective, &shape, self.0.crowded);
-        // Without room the run fails, and tells the other ranks so.
-        let _ = worker.scratch.try_reserve(algorithm.scratch(&shape));
-        // SAFETY: nothing else uses the worker's scratch during the run, and a schedule writes
-        // each byte of it before reading it.
-        let scratch =
-            unsafe { ReceiveBuffer::new(worker.scratch.as_mut_ptr(), worker.scratch.capacity()) };
-        let sequence = self.0.sequence.replace(self.0.sequence.get().wrapping_add(1));
-        let context = Context(self.0.context.0 + 1);
-        let mut call =
-            Call::new(algorithm, shape, Buffers { input, output, scratch }, context, sequence)
-                .reducing(kernel);
-        call.members = &self.0.members;
-        let mut run = Run::default();
-        worker.wait(|engine| run.advance(engine, &call), |_| None).map_err(|failure| match failure {
-            Failure::Lost(peer, fault) => worker.lost(peer, fault),
-            Failure::NoRoom(peer) => Error::system(format!("finish {} on rank {peer}", collective.name()), rustix::io::Errno::NOMEM),
-            Failure::Mismatch(peer) => Error::Mismatch(format!(
-                "{}: rank {peer} sent a length that another rank did not expect; every rank must make the same call with the same count",
-                collective.name()
-            )),
-            other => Error::Mismatch(other.to_string()),
-        })
+        self.collective(&Plan::reduce_scatterv(blocks, op), input, output)
     }
-}
 
-#[inline]
-fn require(call: &str, buffer: &str, has: usize, needs: Option<usize>, why: &str) -> Result<()> {
-    if needs == Some(has) {
-        return Ok(());
+    /// Combines the `input` of the ranks up to and including this one.
+    pub fn scan<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Into<Reduction<T>>,
+    ) -> Result<()> {
+        self.collective(&Plan::scan(op), input, output)
     }
-    let needs = needs.unwrap_or(usize::MAX);
-    Err(Error::Argument(format!(
-        "{call}: the {buffer} has {has} elements, but needs {needs}: {why}"
-    )))
+
+    /// Combines the `input` of the ranks before this one. Rank 0's `output` is left as it is.
+    pub fn exscan<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Into<Reduction<T>>,
+    ) -> Result<()> {
+        self.collective(&Plan::exscan(op), input, output)
+    }
+
+    /// Runs any collective.
+    #[inline]
+    pub fn collective<T: Plain>(
+        &self,
+        plan: &Plan<'_, T>,
+        input: &[T],
+        output: &mut [T],
+    ) -> Result<()> {
+        // SAFETY: both are borrowed until it has ended.
+        unsafe { self.run(order(&plan.0, Some(input), output)) }
+    }
+
+    /// Runs any collective on one buffer, as [`Plan`] describes.
+    ///
+    /// ```
+    /// let world = sinew::Job::join()?.world();
+    /// let mut mean = [world.rank() as f32];
+    /// world.collective_in_place(&sinew::Plan::allreduce(sinew::Op::Average), &mut mean)?;
+    /// assert_eq!(mean[0], (world.size() - 1) as f32 / 2.0);
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    #[inline]
+    pub fn collective_in_place<T: Plain>(&self, plan: &Plan<'_, T>, data: &mut [T]) -> Result<()> {
+        // SAFETY: it is borrowed until the collective has ended.
+        unsafe { self.run(order(&plan.0, None, data)) }
+    }
+
+    /// The provider and the algorithm that a collective would use, such as `p2p knomial`, if each
+    /// rank's vector or block had `bytes` bytes.
+    pub fn algorithm(&self, collective: Collective, bytes: usize) -> Result<String> {
+        let shape = Shape::new(
+            collective,
+            self.0.rank,
+            self.0.size,
+            bytes.min(usize::MAX / self.size()),
+            1,
+        );
+        let algorithm = self.0.group.choose(self.worker().site(), &Query::of(&shape))?.algorithm;
+        Ok(format!("{} {}", algorithm.provider().name(), algorithm.name()))
+    }
+
+    /// A collective of Sinew's own, which works whatever the settings.
+    pub(super) fn for_setup<T: Plain>(&self, plan: &Plan<'_, T>, data: &mut [T]) -> Result<()> {
+        // SAFETY: it is borrowed until the collective has ended.
+        unsafe { self.run(Order { setup: true, ..order(&plan.0, None, data) }) }
+    }
+
+    /// # Safety
+    /// The order's buffers must be valid until this returns.
+    #[inline(never)]
+    unsafe fn run(&self, order: Order<'_>) -> Result<()> {
+        let worker = &mut *self.worker();
+        // SAFETY: the caller's contract, and it has ended when this returns.
+        let id = unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, order)? };
+        worker.finish_collective(id)
+    }
+
+    /// # Safety
+    /// As [`Tasks::start`](crate::coll::Tasks::start).
+    pub(super) unsafe fn start(&self, order: Order<'_>) -> Result<TaskId> {
+        let worker = &mut *self.worker();
+        // SAFETY: the caller's contract.
+        unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, order) }
+    }
+
+    /// Makes progress, and says whether the collective has ended.
+    pub(super) fn test_collective(&self, id: TaskId) -> bool {
+        let mut worker = self.worker();
+        worker.engine.fabric_mut().release();
+        if worker.tasks.is_running(id) {
+            worker.poll();
+        }
+        !worker.tasks.is_running(id)
+    }
 }

@@ -1,10 +1,12 @@
 //! A group of ranks, and everything that they can do together.
 
+mod board;
 mod collectives;
 mod filter;
 mod messages;
 mod outcome;
 mod owned;
+mod persistent;
 mod probe;
 mod scope;
 mod split;
@@ -12,9 +14,11 @@ mod split;
 pub use filter::{Source, Tag};
 pub use outcome::Status;
 pub use owned::{Owned, OwnedRequest};
+pub use persistent::Persistent;
 pub use probe::Message;
-pub use scope::{Request, Scope};
+pub use scope::{Pending, Request, Scope};
 
+use crate::coll::Group;
 use crate::worker::Worker;
 use crate::{Error, Result};
 use sinew_core::{Context, Peer};
@@ -33,48 +37,57 @@ struct Shared {
     rank: u32,
     size: u32,
     /// The peer of each rank, and the rank of each peer in order of peers. Both are empty in the world.
-    members: Vec<Peer>,
+    members: Rc<[Peer]>,
     ranks: Vec<(Peer, u32)>,
     /// Of the user's messages. The one after it is that of collectives.
     context: Context,
-    /// How many collectives have been started.
-    sequence: Cell<u32>,
+    group: Rc<Group>,
     /// How many of the worker's losses this team's any-source receives have been told of.
     losses_told: Cell<usize>,
     /// Whether every member is watched for its death.
     watching: Cell<bool>,
-    /// Whether any member shares its processors with more ranks than there are of them.
-    crowded: bool,
 }
 
-impl Shared {
+impl Team {
+    /// Every member must call it.
     fn new(
         worker: Rc<RefCell<Worker>>,
         rank: u32,
         size: u32,
+        members: Rc<[Peer]>,
         context: Context,
-        crowded: bool,
-    ) -> Shared {
-        let (members, ranks, sequence, losses_told, watching) = Default::default();
-        Shared {
+    ) -> Result<Team> {
+        let group = Rc::new(Group::new(
+            worker.borrow().site(),
+            rank,
+            size,
+            members.clone(),
+            Context(context.0 + 1),
+        ));
+        let mut ranks: Vec<_> = members.iter().copied().zip(0..).collect();
+        ranks.sort_unstable();
+        let (losses_told, watching) = Default::default();
+        let team = Team(Rc::new(Shared {
             worker,
             rank,
             size,
             members,
             ranks,
             context,
-            sequence,
+            group,
             losses_told,
             watching,
-            crowded,
-        }
+        }));
+        team.set_up_board().map(|()| team)
     }
-}
 
-impl Team {
-    pub(crate) fn world(worker: Worker, crowded: bool) -> Team {
+    pub(crate) fn world(worker: Worker) -> Result<Team> {
         let (rank, size) = (worker.site().me.0, worker.site().roster.len() as u32);
-        Team(Rc::new(Shared::new(Rc::new(RefCell::new(worker)), rank, size, Context(0), crowded)))
+        Team::new(Rc::new(RefCell::new(worker)), rank, size, Rc::default(), Context(0))
+    }
+
+    pub(crate) fn group(&self) -> &Group {
+        &self.0.group
     }
 
     /// This process's rank in the team.

@@ -5,7 +5,7 @@ use crate::data::{self, Plain, sealed::Sealed};
 use crate::{Buffer, Error, Result};
 use sinew_core::engine::Mode;
 use sinew_core::table::Handle;
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::DerefMut;
 
 /// A buffer whose elements stay where they are when it is moved: a `Vec`, a boxed slice or a
@@ -129,8 +129,30 @@ impl<B: Owned> OwnedRequest<B> {
     }
 }
 
-/// Drops a buffer that was kept out of the compiler's sight.
-struct Parked<B>(MaybeUninit<B>);
+/// A buffer that is out of the compiler's sight, so that moving it claims no sole access to memory
+/// that an operation is using.
+pub(super) struct Parked<B>(MaybeUninit<B>);
+
+impl<B> Parked<B> {
+    pub fn new(buffer: B) -> Self {
+        Parked(MaybeUninit::new(buffer))
+    }
+
+    pub fn get(&self) -> &B {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_ref() }
+    }
+
+    pub fn get_mut(&mut self) -> &mut B {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    pub fn into_inner(self) -> B {
+        // SAFETY: it is initialised, and will not be dropped here.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
 
 impl<B> Drop for Parked<B> {
     fn drop(&mut self) {
@@ -144,9 +166,10 @@ impl<B: Owned> Drop for OwnedRequest<B> {
         if let State::Over = self.state {
             return;
         }
+        // If the worker is busy, a reduction function has called this, and the buffer is leaked.
+        let mut worker = self.team.worker();
         let buffer = Parked(std::mem::replace(&mut self.buffer, MaybeUninit::uninit()));
         if let State::Running(handle) = self.state {
-            let mut worker = self.team.worker();
             if self.receiving {
                 worker.engine.cancel(handle);
             }

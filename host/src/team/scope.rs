@@ -1,6 +1,8 @@
 //! Non-blocking operations on borrowed buffers.
 
+use super::collectives::order;
 use super::{Source, Status, Tag, Team};
+use crate::coll::{Order, Plan, TaskId};
 use crate::data::{self, Plain};
 use crate::{Error, Result};
 use sinew_core::engine::{End, Mode};
@@ -17,6 +19,7 @@ pub struct Scope<'env> {
     team: &'env Team,
     /// Every operation whose completion may not have been taken.
     started: RefCell<Vec<Handle>>,
+    collectives: RefCell<Vec<TaskId>>,
     /// Invariant, so that `'env` cannot be shortened to admit a buffer from inside the scope.
     env: PhantomData<&'env mut &'env ()>,
 }
@@ -28,11 +31,19 @@ pub struct Request<'scope> {
     state: Result<Handle, Status>,
 }
 
+/// A collective of a [`Scope`]. Dropping it is fine: the scope waits for it and reports its error.
+#[derive(Debug)]
+pub struct Pending<'scope> {
+    team: &'scope Team,
+    id: TaskId,
+}
+
 impl Team {
     /// Runs `body`, which may start operations on borrowed buffers, and waits for them all.
     ///
     /// It returns the first error of `body` or of an operation that was not waited for. After an
-    /// error or a panic, the operations that have not been matched are cancelled.
+    /// error or a panic, the operations that have not been matched are cancelled, and
+    /// unfinished collectives fail on the ranks that wait for this one.
     ///
     /// ```
     /// let world = sinew::Job::join()?.world();
@@ -61,7 +72,8 @@ impl Team {
     #[inline]
     pub fn scope<'env, T>(&'env self, body: impl FnOnce(&Scope<'env>) -> Result<T>) -> Result<T> {
         let started = RefCell::new(self.worker().spare_lists.pop().unwrap_or_default());
-        let mut scope = Scope { team: self, started, env: PhantomData };
+        let mut scope =
+            Scope { team: self, started, collectives: RefCell::default(), env: PhantomData };
         let value = body(&scope)?;
         scope.wait_for_all()?;
         Ok(value)
@@ -138,6 +150,61 @@ impl<'env> Scope<'env> {
         })
     }
 
+    /// Starts any collective on `team`, which may be any of the job's. Any number may be in flight,
+    /// and all advance during any call that waits or tests.
+    ///
+    /// ```
+    /// use sinew::{Op, Plan};
+    /// let world = sinew::Job::join()?.world();
+    /// let (mut ranks, mut word) = ([0], *b"word");
+    /// world.scope(|scope| {
+    ///     scope.collective(&world, &Plan::allreduce(Op::Sum), &[1], &mut ranks)?;
+    ///     scope.collective_in_place(&world, &Plan::bcast(0), &mut word)?.wait()
+    /// })?;
+    /// assert_eq!(ranks, [world.size()]);
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn collective<T: Plain>(
+        &self,
+        team: &Team,
+        plan: &Plan<'_, T>,
+        input: &'env [T],
+        output: &'env mut [T],
+    ) -> Result<Pending<'_>> {
+        // SAFETY: both are borrowed until the scope has waited.
+        unsafe { self.start_collective(team, order(&plan.0, Some(input), output)) }
+    }
+
+    /// As [`Scope::collective`], on one buffer.
+    pub fn collective_in_place<T: Plain>(
+        &self,
+        team: &Team,
+        plan: &Plan<'_, T>,
+        data: &'env mut [T],
+    ) -> Result<Pending<'_>> {
+        // SAFETY: it is borrowed until the scope has waited.
+        unsafe { self.start_collective(team, order(&plan.0, None, data)) }
+    }
+
+    /// # Safety
+    /// The order's buffers must be borrowed for `'env`.
+    unsafe fn start_collective(&self, team: &Team, order: Order<'_>) -> Result<Pending<'_>> {
+        if !std::rc::Rc::ptr_eq(&team.0.worker, &self.team.0.worker) {
+            return Err(Error::Argument("the team is not of the job that the scope is of".into()));
+        }
+        let mut started = self.collectives.borrow_mut();
+        if started.len() == started.capacity() {
+            let mut worker = team.worker();
+            started.retain(|&id| worker.tasks.holds(id));
+            let room = started.len().max(4);
+            started.reserve(room);
+        }
+        // SAFETY: the caller's contract, and the scope waits for it or abandons it.
+        let id = unsafe { team.start(order)? };
+        started.push(id);
+        Ok(Pending { team: self.team, id })
+    }
+
     fn start_send(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<Request<'_>> {
         let started = self.team.post_lazily(to, tag, data, mode)?;
         Ok(self.track(started))
@@ -189,6 +256,8 @@ impl<'env> Scope<'env> {
             }
         }
         self.started.get_mut().clear();
+        self.collectives.get_mut().iter().try_for_each(|&id| worker.finish_collective(id))?;
+        self.collectives.get_mut().clear();
         Ok(())
     }
 }
@@ -198,6 +267,9 @@ impl Drop for Scope<'_> {
         let mut worker = self.team.worker();
         let mut started = self.started.take();
         started.iter().for_each(|&handle| worker.engine.cancel(handle));
+        if !self.collectives.get_mut().is_empty() {
+            worker.abandon_collectives(self.collectives.get_mut());
+        }
         for handle in started.drain(..) {
             if worker.engine.holds(handle) {
                 let _ = self.team.finish_apart(&mut worker, handle);
@@ -224,5 +296,17 @@ impl Request<'_> {
         if let Ok(handle) = self.state {
             self.team.worker().engine.cancel(handle);
         }
+    }
+}
+
+impl Pending<'_> {
+    /// Waits for the collective to end.
+    pub fn wait(self) -> Result<()> {
+        self.team.worker().finish_collective(self.id)
+    }
+
+    /// Makes progress without waiting, and says whether the collective has ended.
+    pub fn test(&self) -> bool {
+        self.team.test_collective(self.id)
     }
 }

@@ -4,11 +4,10 @@
 //! living or freed, can ever match in it.
 
 use super::{Shared, Team};
-use crate::{Error, Result};
+use crate::{Error, Plan, Result};
 use sinew_core::Context;
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::tag::Pattern;
-use std::rc::Rc;
 
 impl Team {
     /// Makes a team of each group of ranks that give the same `colour`. Ranks are numbered by `key`,
@@ -25,7 +24,7 @@ impl Team {
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| wishes[rank][0] == colour).collect();
         ranks.sort_by_key(|&rank| wishes[rank][1]);
-        Ok(self.team_of(&ranks, context).expect("this rank has its own colour"))
+        Ok(self.team_of(&ranks, context)?.expect("this rank has its own colour"))
     }
 
     /// Makes a team of `ranks`, numbered in that order. Every rank of this team must call it with
@@ -44,7 +43,7 @@ impl Team {
             Some(rank) => Err(Error::Mismatch(format!(
                 "subset: ranks 0 and {rank} gave different lists; every rank must give the same"
             ))),
-            None => Ok(self.team_of(ranks, context)),
+            None => self.team_of(ranks, context),
         }
     }
 
@@ -56,7 +55,8 @@ impl Team {
     /// Everyone's `wish`, and a context that none of them has used.
     fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 2]>, Context)> {
         let (mut all, unused) = (vec![[0; 3]; self.size()], self.worker().unused_context);
-        self.allgather(&[[wish[0], wish[1], unused as usize]], &mut all)?;
+        all[self.rank()] = [wish[0], wish[1], unused as usize];
+        self.for_setup(&Plan::allgather(), &mut all)?;
         let context = all.iter().map(|entry| entry[2]).max().unwrap_or(0);
         // One for the team's messages, and one for its collectives.
         let next = u32::try_from(context.saturating_add(2));
@@ -66,14 +66,12 @@ impl Team {
         Ok((all.iter().map(|entry| [entry[0], entry[1]]).collect(), Context(context as u32)))
     }
 
-    fn team_of(&self, ranks: &[usize], context: Context) -> Option<Team> {
-        let rank = ranks.iter().position(|&rank| rank == self.rank())? as u32;
-        let mut shared =
-            Shared::new(self.0.worker.clone(), rank, ranks.len() as u32, context, self.0.crowded);
-        shared.members = ranks.iter().filter_map(|&rank| self.peer_of(rank)).collect();
-        shared.ranks = shared.members.iter().copied().zip(0..).collect();
-        shared.ranks.sort_unstable();
-        Some(Team(Rc::new(shared)))
+    fn team_of(&self, ranks: &[usize], context: Context) -> Result<Option<Team>> {
+        let members = || ranks.iter().filter_map(|&rank| self.peer_of(rank)).collect();
+        let team = |rank| {
+            Team::new(self.0.worker.clone(), rank as u32, ranks.len() as u32, members(), context)
+        };
+        ranks.iter().position(|&rank| rank == self.rank()).map(team).transpose()
     }
 }
 

@@ -4,7 +4,8 @@
 #![no_std]
 #![no_main]
 
-use sinew_core::coll::{self, Buffers, Call, Collective, Datatype, Op, Run, Shape};
+use sinew_core::coll::select::{Layout, Query, Tuning};
+use sinew_core::coll::{Buffers, Call, Collective, Datatype, Op, Run, Shape};
 use sinew_core::engine::{Carry, End, Engine, Fabric, Inbox, Intake, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
@@ -83,23 +84,21 @@ fn exchange(nodes: &mut [Node<'_>; 2], from: usize, length: usize) {
 }
 
 fn allreduce(nodes: &mut [Node<'_>; 2]) {
-    let mut memory = [[20u64, 0, 0], [22, 0, 0]];
+    let mut memory = [[20u64, 0, 0, 0], [22, 0, 0, 0]];
     let calls = [0, 1].map(|rank| {
-        let (base, shape) =
-            (memory[rank].as_mut_ptr().cast::<u8>(), Shape::new(rank as u32, 2, 1, 8));
-        // SAFETY: three separate words, which are left alone until both runs have ended.
+        let (base, mut shape) =
+            (memory[rank].as_mut_ptr().cast::<u8>(), Shape::new(Collective::Allreduce, rank as u32, 2, 1, 8));
+        // SAFETY: three separate parts, which are left alone until both runs have ended.
         let buffers = unsafe {
             Buffers {
                 input: SendBuffer::new(base, 8),
                 output: ReceiveBuffer::new(base.add(8), 8),
-                scratch: ReceiveBuffer::new(base.add(16), 8),
+                scratch: ReceiveBuffer::new(base.add(16), 16),
             }
         };
-        let (algorithm, kernel) = (
-            coll::choose(Collective::Allreduce, &shape, false),
-            Some(Datatype::Uint64.kernel(Op::Sum)),
-        );
-        Call::new(algorithm, shape, buffers, Context(1), 0).reducing(kernel)
+        let choice = Tuning::default().choose(&Layout::new(2, 2), &Query::of(&shape)).unwrap();
+        choice.apply(&mut shape);
+        Call::new(choice.algorithm, shape, buffers, Context(1), 0).reducing(Datatype::Uint64.kernel(Op::Sum))
     });
     let mut runs = [Run::default(), Run::default()];
     for _ in 0..10 {

@@ -1,56 +1,182 @@
-//! The schedules, and the choice among them.
+//! The catalogue of schedules.
 
-mod allreduce;
-mod exchange;
+mod bruck;
+mod cube;
+mod direct;
+mod pipeline;
+mod ring;
+mod scan;
+mod shared;
 mod tree;
+mod two_level;
 
-use super::schedule::{Algorithm, Collective, Shape, Steps};
+use super::schedule::{Actions, Algorithm, Provider, Span, Uses};
+use super::{Collective, Shape};
 
-const fn algorithm(
-    collective: Collective,
-    name: &'static str,
-    schedule: fn(&Shape, &mut Steps<'_>),
-) -> Algorithm {
-    Algorithm { collective, name, schedule, scratch: |_| 0 }
+/// Each line is a provider, a name, a schedule, the room that it needs, and its `Uses`.
+macro_rules! list {
+    ($($provider:ident $name:literal $schedule:path, $room:path $(, $uses:ident)*;)*) => {
+        const { &[$(Algorithm {
+            provider: Provider::$provider,
+            name: $name,
+            uses: Uses::empty()$(.union(Uses::$uses))*,
+            schedule: $schedule,
+            room: |shape| $room(shape),
+        }),*] }
+    };
 }
 
-static DISSEMINATION: Algorithm =
-    algorithm(Collective::Barrier, "dissemination", exchange::dissemination);
-static TREE_BARRIER: Algorithm = algorithm(Collective::Barrier, "knomial", tree::barrier);
-static TREE_BCAST: Algorithm = algorithm(Collective::Bcast, "knomial", tree::bcast);
-static DOUBLING: Algorithm = Algorithm {
-    scratch: Shape::bytes,
-    ..algorithm(Collective::Allreduce, "recursive_doubling", allreduce::doubling)
-};
-static HALVING: Algorithm = Algorithm {
-    scratch: Shape::bytes,
-    ..algorithm(Collective::Allreduce, "sra", allreduce::halving)
-};
-static BRUCK: Algorithm = algorithm(Collective::Allgather, "bruck", exchange::allgather_bruck);
-static PAIRWISE: Algorithm =
-    algorithm(Collective::Alltoall, "pairwise", exchange::alltoall_pairwise);
+impl Collective {
+    /// Every way of doing it. Each provider's first takes any call that the provider does.
+    pub fn algorithms(self) -> &'static [Algorithm] {
+        match self {
+            Collective::Barrier => list! {
+                P2p "dissemination" bruck::barrier, none, RADIX;
+                P2p "knomial" tree::barrier, none, RADIX;
+                P2p "two_level" two_level::barrier, none, RADIX, NODES;
+                Shm "direct" shared::signals, none;
+            },
+            Collective::Fanin => list! {
+                P2p "knomial" tree::fanin, none, RADIX;
+                Shm "direct" shared::signals, none;
+            },
+            Collective::Fanout => list! {
+                P2p "knomial" tree::bcast, none, RADIX;
+                Shm "direct" shared::signals, none;
+            },
+            Collective::Bcast => list! {
+                P2p "knomial" tree::bcast, none, RADIX;
+                P2p "sag_knomial" bruck::bcast, none, RADIX;
+                P2p "pipelined" pipeline::bcast, none, RADIX, SEGMENT;
+                P2p "two_level" two_level::bcast, none, RADIX, NODES;
+                Shm "direct" shared::bcast, shared::piece, SEGMENT;
+            },
+            Collective::Reduce => list! {
+                P2p "knomial" tree::reduce, vectors, RADIX;
+                P2p "srg" cube::reduce, cube::room, RADIX;
+                P2p "pipelined" pipeline::reduce, pipeline::room, RADIX, SEGMENT, COMMUTING;
+                P2p "two_level" two_level::reduce, vectors, RADIX, NODES, COMMUTING;
+                Shm "direct" shared::reduce, shared::piece, SEGMENT;
+            },
+            Collective::Allreduce => list! {
+                P2p "knomial" cube::exchange, vectors, RADIX;
+                P2p "recursive_doubling" cube::doubling, Shape::bytes;
+                P2p "sra_knomial" cube::allreduce, cube::room, RADIX;
+                P2p "ring" ring::allreduce, ring::allreduce_room, COMMUTING;
+                P2p "tree" tree::allreduce, vectors, RADIX;
+                P2p "pipelined" pipeline::allreduce, pipeline::room, RADIX, SEGMENT, COMMUTING;
+                P2p "two_level" two_level::allreduce, two_level::room, RADIX, NODES, COMMUTING;
+                Shm "direct" shared::reduce, shared::piece, SEGMENT;
+                Shm "split" shared::split, shared::piece, SEGMENT;
+            },
+            Collective::Gather => list! {
+                P2p "knomial" tree::gather, tree::subtree_room, RADIX;
+                P2p "linear" direct::gather, none, RADIX;
+                Shm "direct" shared::gather, shared::piece, SEGMENT;
+            },
+            Collective::Gatherv => list! {
+                P2p "linear" direct::gather, none, RADIX;
+            },
+            Collective::Scatter => list! {
+                P2p "knomial" tree::scatter, tree::subtree_room, RADIX;
+                P2p "linear" direct::scatter, none, RADIX;
+                Shm "direct" shared::scatter, shared::row, SEGMENT;
+            },
+            Collective::Scatterv => list! {
+                P2p "linear" direct::scatter, none, RADIX;
+            },
+            Collective::Allgather => list! {
+                P2p "bruck" bruck::allgather, none, RADIX;
+                P2p "ring" ring::allgather, none;
+                P2p "linear" direct::allgather, none, RADIX;
+                P2p "tree" tree::allgather, none, RADIX;
+                P2p "two_level" two_level::allgather, Shape::total, RADIX, NODES;
+                Shm "direct" shared::gather, shared::piece, SEGMENT;
+            },
+            Collective::Allgatherv => list! {
+                P2p "bruck" bruck::allgatherv, Shape::total, RADIX;
+                P2p "ring" ring::allgather, none;
+                P2p "linear" direct::allgather, none, RADIX;
+                Shm "direct" shared::gather, shared::piece, SEGMENT;
+            },
+            Collective::Alltoall => list! {
+                P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;
+                P2p "bruck" bruck::alltoall, bruck::alltoall_room, RADIX;
+                Shm "direct" shared::alltoall, shared::row, SEGMENT;
+            },
+            Collective::Alltoallv => list! {
+                P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;
+            },
+            Collective::ReduceScatter | Collective::ReduceScatterv => list! {
+                P2p "pairwise" direct::reduce_scatter, direct::reduce_scatter_room, RADIX;
+                P2p "knomial" cube::reduce_scatter, cube::reduce_scatter_room, RADIX, COMMUTING;
+                P2p "ring" ring::reduce_scatter, ring::reduce_scatter_room, COMMUTING;
+                Shm "direct" shared::reduce_scatter, shared::row, SEGMENT;
+            },
+            Collective::Scan | Collective::Exscan => list! {
+                P2p "knomial" scan::knomial, vectors, RADIX;
+                P2p "pipelined" scan::chain, pipeline::room, SEGMENT;
+                Shm "direct" shared::reduce, shared::piece, SEGMENT;
+            },
+        }
+    }
 
-/// Every algorithm.
-pub static ALGORITHMS: &[&Algorithm] =
-    &[&DISSEMINATION, &TREE_BARRIER, &TREE_BCAST, &DOUBLING, &HALVING, &BRUCK, &PAIRWISE];
-
-/// The algorithm for a call. Every rank reaches the same choice if all agree on `crowded`, which
-/// says that ranks share cores, so that the number of messages matters more than their depth.
-#[inline]
-pub fn choose(collective: Collective, shape: &Shape, crowded: bool) -> &'static Algorithm {
-    match collective {
-        Collective::Barrier if crowded && shape.size > 2 => &TREE_BARRIER,
-        Collective::Barrier => &DISSEMINATION,
-        Collective::Bcast => &TREE_BCAST,
-        Collective::Allreduce if shape.bytes() <= 16 << 10 => &DOUBLING,
-        Collective::Allreduce => &HALVING,
-        Collective::Allgather => &BRUCK,
-        Collective::Alltoall => &PAIRWISE,
+    /// The provider's algorithm of this name, in any letter case.
+    pub fn algorithm(self, provider: Provider, name: &str) -> Option<&'static Algorithm> {
+        let is = |known: &&Algorithm| {
+            known.provider == provider && known.name.eq_ignore_ascii_case(name)
+        };
+        self.algorithms().iter().find(is)
     }
 }
 
-/// The number of doublings that take 1 to at least `size`.
+fn none(_: &Shape<'_>) -> usize {
+    0
+}
+
+/// Room for a vector from each rank of a step.
+fn vectors(shape: &Shape<'_>) -> usize {
+    shape.bytes().saturating_mul(shape.radix.min(shape.size) as usize)
+}
+
+/// Combines `operands` from left to right into `to`, keeping partial results in `spare`. That must
+/// be apart from every operand but the first two.
 #[inline]
-fn doublings(size: u32) -> u32 {
-    u32::BITS - (size - 1).leading_zeros()
+fn fold(
+    step: &mut dyn Actions,
+    mut operands: impl ExactSizeIterator<Item = Span>,
+    spare: Span,
+    to: Span,
+) {
+    let Some(mut sum) = operands.next() else { return };
+    if operands.len() == 0 {
+        step.copy(sum, to);
+    }
+    while let Some(operand) = operands.next() {
+        let target = if operands.len() == 0 { to } else { spare };
+        step.reduce(sum, operand, target);
+        sum = target;
+    }
+}
+
+/// `count` places from `first` on, around a ring of `size`: one run, or two if it passes the end.
+#[inline]
+fn runs(size: u32, first: u32, count: u32) -> impl Iterator<Item = (u32, u32)> {
+    let before_end = count.min(size - first);
+    [(first, first + before_end), (0, count - before_end)].into_iter().filter(|run| run.0 < run.1)
+}
+
+/// The bytes in one piece of at most `most`: whole elements where they are combined, and one at least.
+#[inline]
+fn whole(shape: &Shape<'_>, most: usize) -> usize {
+    match shape.collective.reduces() && !most.is_multiple_of(shape.unit) {
+        true => (most - most % shape.unit.max(1)).max(shape.unit),
+        false => most.max(1),
+    }
+}
+
+/// How many pieces of `piece` bytes cover `bytes`. Even no bytes take one.
+#[inline]
+fn pieces(bytes: usize, piece: usize) -> u32 {
+    if bytes <= piece { 1 } else { bytes.div_ceil(piece.max(1)) as u32 }
 }

@@ -10,11 +10,13 @@ use crate::failure::{Failure, Result};
 use crate::output::Format;
 use crate::ranks::Ranks;
 use clap::ValueEnum;
+use clap::builder::PossibleValue;
 use memory::Memory;
 use rows::{Printer, Row};
 use sinew::{Collective, Job, Op};
 use sinew_core::config::parse_size;
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
 /// Measure messages and collectives, checking the data
 ///
@@ -38,26 +40,50 @@ pub struct Options {
     format: Format,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Test {
-    /// Half of a round trip
     Latency,
-    /// Half of a round trip in which each side returns what it has just received
     Echo,
-    /// One of 64 messages in flight
     Stream,
-    /// One message into a queue of posted receives, matched in reverse order
     Match,
-    /// One barrier
-    Barrier,
-    /// One sum of f32
-    Allreduce,
-    /// One broadcast, from each root in turn
-    Bcast,
-    /// One allgather
-    Allgather,
-    /// One alltoall
-    Alltoall,
+    Team(Collective),
+}
+
+impl ValueEnum for Test {
+    fn value_variants<'a>() -> &'a [Test] {
+        static ALL: LazyLock<Vec<Test>> = LazyLock::new(|| {
+            let collectives = Collective::ALL.iter().copied().map(Test::Team);
+            [Test::Latency, Test::Echo, Test::Stream, Test::Match]
+                .into_iter()
+                .chain(collectives)
+                .collect()
+        });
+        &ALL
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        let (name, help) = match *self {
+            Test::Latency => ("latency", "Half of a round trip"),
+            Test::Echo => (
+                "echo",
+                "Half of a round trip in which each side returns what it has just received",
+            ),
+            Test::Stream => ("stream", "One of 64 messages in flight"),
+            Test::Match => {
+                ("match", "One message into a queue of posted receives, matched in reverse order")
+            }
+            Test::Team(collective) => (
+                collective.name(),
+                match (collective.reduces(), collective.has_root()) {
+                    (true, true) => "One sum of f32, to each root in turn",
+                    (true, false) => "One sum of f32",
+                    (false, true) => "One call, with each root in turn",
+                    (false, false) => "One call",
+                },
+            ),
+        };
+        Some(PossibleValue::new(name).help(help))
+    }
 }
 
 impl Test {
@@ -66,12 +92,12 @@ impl Test {
     }
 
     fn collective(self) -> Option<Collective> {
-        Collective::ALL.iter().copied().find(|collective| collective.name() == self.name())
+        if let Test::Team(collective) = self { Some(collective) } else { None }
     }
 
     fn sizes(self, asked: &[usize]) -> &[usize] {
         match self {
-            Test::Barrier => &[0],
+            Test::Team(collective) if !collective.has_data() => &[0],
             _ if !asked.is_empty() => asked,
             Test::Latency | Test::Echo | Test::Stream => {
                 &[8, 128, 1 << 10, 8 << 10, 64 << 10, 1 << 20, 4 << 20]
@@ -86,7 +112,9 @@ impl Test {
         match self {
             // A posted receive takes a few hundred bytes besides its buffer.
             Test::Match => size.saturating_mul(256),
-            Test::Allgather | Test::Alltoall => size.saturating_mul(ranks),
+            Test::Team(collective) if collective.gathers() || collective.scatters() => {
+                size.saturating_mul(ranks)
+            }
             _ => size,
         }
     }
@@ -160,19 +188,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
             Test::Echo => pair::echo(&world, &mut outgoing[..size], &mut incoming[..size]),
             Test::Stream => pair::stream(&world, &mut outgoing[..size], &mut incoming[..size]),
             Test::Match => pair::deep_match(&world, size),
-            Test::Barrier => team::barrier(&world),
-            Test::Allreduce => {
-                team::allreduce(&world, &mut outgoing[..size], &mut incoming[..size])
-            }
-            Test::Bcast => team::bcast(&world, &mut outgoing[..size], &mut incoming[..size]),
-            Test::Allgather => {
-                team::allgather(&world, &mut outgoing[..size], &mut incoming[..size * world.size()])
-            }
-            Test::Alltoall => team::alltoall(
-                &world,
-                &mut outgoing[..size * world.size()],
-                &mut incoming[..size * world.size()],
-            ),
+            Test::Team(collective) => team::measure(&world, collective, size, outgoing, incoming),
         }?;
         let mut wrong = [0];
         world.allreduce(

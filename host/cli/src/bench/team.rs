@@ -1,62 +1,111 @@
-//! The tests of collectives.
+//! The tests of collectives. Those that take lists are given even blocks.
 
 use super::Measured;
 use super::memory::{fill, holds};
 use super::timing::seconds_per;
-use sinew::{Op, Result, Team};
+use sinew::{Collective, Op, Result, Team};
+use std::ops::Range;
 use zerocopy::FromBytes;
 
-pub fn barrier(team: &Team) -> Result<Measured> {
-    Ok(Measured { seconds: seconds_per(team, || team.barrier())?, intact: true })
+fn blocks(team: &Team, count: usize) -> Vec<Range<usize>> {
+    (0..team.size()).map(|rank| rank * count..(rank + 1) * count).collect()
 }
 
-fn floats(bytes: &mut [u8]) -> &mut [f32] {
-    <[f32]>::mut_from_prefix(bytes)
-        .map(|(floats, _)| floats)
-        .expect("the buffers are aligned to a page")
+/// The seconds for one call, with each root in turn if it has one.
+fn seconds(
+    team: &Team,
+    collective: Collective,
+    mut call: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
+    let roots = if collective.has_root() { team.size() } else { 1 };
+    Ok(seconds_per(team, || (0..roots).try_for_each(&mut call))? / roots as f64)
 }
 
-pub fn allreduce(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
-    let (input, output, ranks) = (floats(outgoing), floats(incoming), team.size());
-    input.iter_mut().enumerate().for_each(|(at, value)| *value = (team.rank() + at % 64) as f32);
-    output.fill(-1.0);
-    let seconds = seconds_per(team, || team.allreduce(input, output, Op::Sum))?;
-    let sum = |at: usize| (ranks * (ranks - 1) / 2 + ranks * (at % 64)) as f32;
-    Ok(Measured { seconds, intact: output.iter().enumerate().all(|(at, &value)| value == sum(at)) })
-}
-
-pub fn bcast(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
-    let (rank, ranks) = (team.rank(), team.size());
-    fill(rank, outgoing, incoming);
-    let round = seconds_per(team, || {
-        (0..ranks).try_for_each(|root| {
-            team.bcast(root, if root == rank { &mut *outgoing } else { &mut *incoming })
-        })
+pub fn measure(
+    team: &Team,
+    collective: Collective,
+    size: usize,
+    outgoing: &mut [u8],
+    incoming: &mut [u8],
+) -> Result<Measured> {
+    if collective.reduces() {
+        let floats = |bytes| {
+            <[f32]>::mut_from_prefix(bytes)
+                .map(|(floats, _)| floats)
+                .expect("the buffers are aligned to a page")
+        };
+        return reduction(
+            team,
+            collective,
+            size / size_of::<f32>(),
+            floats(outgoing),
+            floats(incoming),
+        );
+    }
+    let (rank, ranks, list) = (team.rank(), team.size(), blocks(team, size));
+    let length = |has_blocks| if has_blocks { size * ranks } else { size };
+    let (input, output) = (
+        &mut outgoing[..length(collective.scatters())],
+        &mut incoming[..length(collective.gathers())],
+    );
+    fill(rank, input, output);
+    let seconds = seconds(team, collective, |root| match collective {
+        Collective::Barrier => team.barrier(),
+        Collective::Fanin => team.fanin(root),
+        Collective::Fanout => team.fanout(root),
+        Collective::Bcast => {
+            team.bcast(root, if root == rank { &mut *input } else { &mut *output })
+        }
+        Collective::Gather => team.gather(root, input, output),
+        Collective::Gatherv => team.gatherv(root, input, output, &list),
+        Collective::Scatter => team.scatter(root, input, output),
+        Collective::Scatterv => team.scatterv(root, input, &list, output),
+        Collective::Allgather => team.allgather(input, output),
+        Collective::Allgatherv => team.allgatherv(input, output, &list),
+        Collective::Alltoall => team.alltoall(input, output),
+        _ => team.alltoallv(input, &list, output, &list),
     })?;
-    let last_other_root = (0..ranks).rfind(|&root| root != rank);
-    Ok(Measured {
-        seconds: round / ranks as f64,
-        intact: last_other_root.is_none_or(|root| holds(incoming, root, 0)),
-    })
+    let from = if collective.scatters() { rank * size } else { 0 };
+    let intact = match collective {
+        _ if collective.gathers() => {
+            list.into_iter().zip(0..).all(|(block, sender)| holds(&output[block], sender, from))
+        }
+        Collective::Bcast => {
+            (0..ranks).rfind(|&root| root != rank).is_none_or(|root| holds(output, root, 0))
+        }
+        _ => holds(output, ranks - 1, from),
+    };
+    Ok(Measured { seconds, intact })
 }
 
-/// Whether each rank's block of `blocks` is its pattern from position `from` on.
-fn has_all_blocks(team: &Team, blocks: &[u8], from: usize) -> bool {
-    let block = blocks.len() / team.size();
-    (0..team.size()).all(|rank| holds(&blocks[rank * block..][..block], rank, from))
-}
-
-pub fn allgather(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
-    fill(team.rank(), outgoing, incoming);
-    let seconds = seconds_per(team, || team.allgather(outgoing, incoming))?;
-    Ok(Measured { seconds, intact: has_all_blocks(team, incoming, 0) })
-}
-
-pub fn alltoall(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
-    fill(team.rank(), outgoing, incoming);
-    let seconds = seconds_per(team, || team.alltoall(outgoing, incoming))?;
-    Ok(Measured {
-        seconds,
-        intact: has_all_blocks(team, incoming, team.rank() * incoming.len() / team.size()),
-    })
+fn reduction(
+    team: &Team,
+    collective: Collective,
+    count: usize,
+    input: &mut [f32],
+    output: &mut [f32],
+) -> Result<Measured> {
+    let (rank, list) = (team.rank(), blocks(team, count));
+    let (length, from) =
+        if collective.scatters() { (count * team.size(), count * rank) } else { (count, 0) };
+    let (input, output) = (&mut input[..length], &mut output[..count]);
+    input.iter_mut().enumerate().for_each(|(at, value)| *value = (rank + at % 64) as f32);
+    output.fill(-1.0);
+    let seconds = seconds(team, collective, |root| match collective {
+        Collective::Reduce => team.reduce(root, input, output, Op::Sum),
+        Collective::Allreduce => team.allreduce(input, output, Op::Sum),
+        Collective::ReduceScatter => team.reduce_scatter(input, output, Op::Sum),
+        Collective::ReduceScatterv => team.reduce_scatterv(input, &list, output, Op::Sum),
+        Collective::Scan => team.scan(input, output, Op::Sum),
+        _ => team.exscan(input, output, Op::Sum),
+    })?;
+    let summed = match collective {
+        Collective::Scan => rank + 1,
+        Collective::Exscan => rank,
+        _ => team.size(),
+    };
+    let sum = |at: usize| {
+        summed.checked_sub(1).map_or(-1.0, |last| (summed * last / 2 + summed * (at % 64)) as f32)
+    };
+    Ok(Measured { seconds, intact: output.iter().zip(from..).all(|(&value, at)| value == sum(at)) })
 }

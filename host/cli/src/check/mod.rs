@@ -1,23 +1,28 @@
 //! `sinew check`: runs collectives and compares every element with a result worked out locally.
 
 mod cases;
+mod expect;
+mod signals;
 mod values;
 
 use crate::bench;
-use crate::failure::{Result, say};
+use crate::failure::{Failure, Result, say};
 use crate::output::print;
 use crate::ranks::Ranks;
-use cases::Case;
+use cases::{Case, Mode};
+use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use sinew::{Collective, Datatype, Job, Op, Team};
+use sinew::{Collective, Datatype, Job, Team};
 use std::process::ExitCode;
+use values::Reducer;
 
 /// How many failures each rank describes.
 const DESCRIBED: usize = 10;
 
 /// Verify the collectives, for every type, operation and size
 ///
-/// It ends with totals, and exits with 1 if any case failed on any rank.
+/// Each collective runs in every mode, in place and not, from several roots. Its other types and
+/// operations take turns at those, and by default at the sizes. It ends with totals, and exits with 1 if any case failed on any rank.
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
@@ -28,9 +33,15 @@ pub struct Options {
     /// Only these types
     #[arg(short, long = "dtypes", value_name = "TYPE", value_delimiter = ',', ignore_case = true, value_parser = datatype())]
     datatypes: Vec<Datatype>,
-    /// Only these reductions
-    #[arg(short, long, value_name = "OP", value_delimiter = ',', ignore_case = true, value_parser = named(Op::ALL, Op::name))]
-    ops: Vec<Op>,
+    /// Only these reductions; `commutative` and `ordered` are functions of the caller's, on uint64
+    #[arg(short, long, value_name = "OP", value_delimiter = ',', ignore_case = true, value_parser = named(Reducer::all(), Reducer::name))]
+    ops: Vec<Reducer>,
+    /// Only these ways of calling
+    #[arg(long, value_name = "MODE", value_delimiter = ',', ignore_case = true)]
+    modes: Vec<Mode>,
+    /// 0 for separate buffers, 1 for in place, 2 for both
+    #[arg(short = 'I', long, default_value = "2", value_parser = clap::value_parser!(u8).range(..=2))]
+    inplace: u8,
     /// Bytes from each rank: MIN, MAX, and the powers of two between [default: a spread from 0 to 1M]
     #[arg(short, long = "msgsize", value_name = "MIN:MAX", value_parser = range)]
     message_sizes: Option<(usize, usize)>,
@@ -135,43 +146,88 @@ impl Options {
         [least].into_iter().chain(between).chain([most]).collect()
     }
 
-    fn cases(&self, collective: Collective, ranks: usize) -> Vec<Case> {
-        let reduces = collective == Collective::Allreduce;
-        // Only a reduction looks inside its elements, so the others need few types.
-        let usual = if reduces { Datatype::ALL } else { &[Datatype::Uint8, Datatype::Float64] };
-        let ops = if reduces { or_all(&self.ops, Op::ALL) } else { &[Op::Sum] };
-        let mut roots =
-            if collective == Collective::Bcast { vec![0, ranks / 2, ranks - 1] } else { vec![0] };
-        roots.dedup();
-        let mut cases = Vec::new();
-        for &datatype in or_all(&self.datatypes, usual) {
-            let mut counts: Vec<_> =
-                self.sizes(ranks).into_iter().map(|size| size.div_ceil(datatype.size())).collect();
-            counts.dedup();
-            for (&op, &root) in ops.iter().flat_map(|op| roots.iter().map(move |root| (op, root))) {
-                cases.extend(counts.iter().map(|&count| Case {
-                    collective,
-                    datatype,
-                    op,
-                    count,
-                    root,
-                }));
-            }
+    /// Each type, with each of its operations if the collective reduces.
+    fn kinds(&self, collective: Collective) -> Vec<(Datatype, Option<Reducer>)> {
+        if !collective.reduces() {
+            // Only a reduction looks inside its elements, so the others need few types.
+            let types = or_all(&self.datatypes, &[Datatype::Uint8, Datatype::LocatedFloat32]);
+            return types
+                .iter()
+                .take(if collective.has_data() { usize::MAX } else { 1 })
+                .map(|&datatype| (datatype, None))
+                .collect();
         }
-        if collective == Collective::Barrier {
-            cases.truncate(1);
+        let pairs = or_all(&self.ops, Reducer::all()).iter().flat_map(|&op| {
+            or_all(&self.datatypes, Datatype::ALL).iter().map(move |&datatype| (datatype, op))
+        });
+        pairs
+            .filter(|&(datatype, op)| op.suits(datatype))
+            .map(|(datatype, op)| (datatype, Some(op)))
+            .collect()
+    }
+
+    fn cases(&self, collective: Collective, ranks: usize) -> Vec<Case> {
+        let places = match self.inplace {
+            _ if !collective.has_data() => &[false][..],
+            2 => &[false, true],
+            1 => &[true],
+            _ => &[false],
+        };
+        let modes = or_all(&self.modes, Mode::value_variants());
+        let ways: Vec<_> = modes
+            .iter()
+            .flat_map(|&mode| places.iter().map(move |&in_place| (mode, in_place)))
+            .collect();
+        let sizes = if collective.has_data() { self.sizes(ranks) } else { vec![0] };
+        let mut cases = Vec::new();
+        for (turn, (datatype, reducer)) in self.kinds(collective).into_iter().enumerate() {
+            let leads = turn == 0 || !matches!(reducer, Some(Reducer::Builtin(_)));
+            let mut counts: Vec<_> =
+                sizes.iter().map(|size| size.div_ceil(datatype.size())).collect();
+            counts.dedup();
+            for (place, &count) in counts.iter().enumerate() {
+                let ways = match leads {
+                    true => &ways[..],
+                    false if self.message_sizes.is_none() && (turn + place) % 3 != 0 => continue,
+                    false => &ways[(turn / 3 + place) % ways.len()..][..1],
+                };
+                for &(mode, in_place) in ways {
+                    // Five is prime to the number of ways, so each way meets each root.
+                    let (seed, roots) =
+                        (cases.len(), [0, ranks - 1, ranks / 2, 1 % ranks, ranks / 3]);
+                    let root = if collective.has_root() { roots[seed % roots.len()] } else { 0 };
+                    cases.push(Case {
+                        collective,
+                        datatype,
+                        reducer,
+                        count,
+                        root,
+                        mode,
+                        in_place,
+                        seed,
+                    });
+                }
+            }
         }
         cases
     }
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
+    if or_all(&options.collectives, Collective::ALL)
+        .iter()
+        .all(|&collective| options.kinds(collective).is_empty())
+    {
+        return Err(Failure::Usage(
+            "none of the types in -d has an operation in -o, so there is nothing to check".into(),
+        ));
+    }
     if let (Some(ranks), Some((_, most))) = (options.ranks.to_start()?, options.message_sizes) {
         let blocks = or_all(&options.collectives, Collective::ALL)
             .iter()
-            .any(|&collective| cases::has_blocks(collective));
+            .any(|&collective| collective.gathers() || collective.scatters());
         bench::afford(
-            most.saturating_mul(if blocks { 3 * ranks as usize } else { 4 }),
+            most.saturating_mul(if blocks { 6 * ranks as usize } else { 6 }),
             ranks as usize,
             "-m",
         )?;
@@ -212,7 +268,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
             wrong.push(u8::from(fault.is_some()));
         }
         // Plain messages carry the verdicts, as the collectives are what is in doubt.
-        let bad = cases::merge(&world, &mut wrong)?;
+        let bad = signals::merge(&world, &mut wrong)?;
         tell(format!(
             "{:<16}{:>6} passed{:>6} failed\n",
             collective.name(),

@@ -16,6 +16,13 @@ pub(super) struct Line {
     pub process: i32,
 }
 
+/// What a file that comes down a line is.
+#[derive(Clone, Copy)]
+pub(super) enum Gift {
+    Heap,
+    Board,
+}
+
 impl Line {
     pub const OWN: Line = Line { socket: None, process: 0 };
 
@@ -27,13 +34,22 @@ impl Line {
         }
     }
 
-    /// Reads the wake-ups, and keeps a file that comes with one. Returns whether it is still open.
-    pub fn listen(&self, file: &mut Option<OwnedFd>) -> bool {
+    /// Sends a file, which the other side finds when it next listens.
+    pub fn pass(&self, gift: Gift, file: impl AsFd) -> Result<(), Errno> {
+        local::send(self.socket.as_ref().ok_or(Errno::NOTCONN)?, &[gift as u8], Some(file.as_fd()))
+    }
+
+    /// Reads the wake-ups, and gives `keep` each file that comes. Returns whether it is still open.
+    pub fn listen(&self, mut keep: impl FnMut(Gift, OwnedFd)) -> bool {
         let Some(socket) = &self.socket else { return true };
         // Bounded, so that a peer cannot keep us here.
         for _ in 0..256 {
-            match local::receive(socket, &mut [0]) {
-                Ok((1.., received)) => *file = received.or(file.take()),
+            let mut byte = [0];
+            match local::receive(socket, &mut byte) {
+                Ok((1.., None)) => {}
+                Ok((1.., Some(file))) => {
+                    keep(if byte == [Gift::Board as u8] { Gift::Board } else { Gift::Heap }, file)
+                }
                 Err(Errno::AGAIN) => break,
                 _ => return false,
             }
@@ -63,6 +79,8 @@ pub(super) struct Inbound {
     /// Whether the ring has held nonsense. It is then kept only for its claims.
     pub broken: bool,
     pub heap: PeerHeap,
+    /// The board of the team that is being made.
+    pub board: Option<OwnedFd>,
     _memory: Mapping,
 }
 
@@ -110,6 +128,7 @@ impl Inbound {
             refused: false,
             broken: false,
             heap,
+            board: None,
             _memory: memory,
         })
     }

@@ -3,7 +3,7 @@
 //! The writer makes the ring, queues a connection that carries it, and starts writing at once. The
 //! reader may pick it up at any later time, even after the writer has ended.
 
-use super::channel::{Inbound, Line, Outbound};
+use super::channel::{Gift, Inbound, Line, Outbound};
 use super::{NOWHERE, Shm, Standing};
 use crate::Error;
 use crate::lane::Loss;
@@ -86,7 +86,7 @@ impl Shm {
         }
     }
 
-    fn accept(&mut self) {
+    pub(super) fn accept(&mut self) {
         for _ in 0..self.strangers.len() {
             if let Some((socket, process)) = self.strangers.pop_front() {
                 self.site.poller.forget(&socket);
@@ -198,9 +198,12 @@ impl Shm {
     /// One of the peer's sockets has news.
     pub(super) fn answer(&mut self, peer: Peer) {
         let outbound = self.links[peer.index()].outbound.as_ref();
-        let mut open = outbound.is_none_or(|outbound| outbound.line.listen(&mut None));
+        let mut open = outbound.is_none_or(|outbound| outbound.line.listen(|_, _| {}));
         if let Some(inbound) = self.inbound(peer) {
-            open &= inbound.line.listen(&mut inbound.heap.file);
+            open &= inbound.line.listen(|gift, file| match gift {
+                Gift::Heap => inbound.heap.file = Some(file),
+                Gift::Board => inbound.board = Some(file),
+            });
             self.rouse(peer);
         }
         if !open {

@@ -2,15 +2,14 @@
 //! and by cross-memory attach where it is not.
 
 use super::Shm;
+use super::channel::Gift;
 use crate::sys::attach::{self, Remote};
-use crate::sys::local;
 use sinew_core::Peer;
 use sinew_core::engine::Part;
 use sinew_core::memory::{Cursor, Foreign, ReceiveBuffer, Segment, SendBuffer};
 use sinew_core::ring::{CLAIMS, ClaimState, Control};
 use sinew_core::wire::Region;
 use std::io;
-use std::os::fd::AsFd;
 
 impl Shm {
     /// The region's key is one more than its offset in our heap, or 0 if it is not there.
@@ -31,10 +30,8 @@ impl Shm {
     fn share_heap(&mut self, peer: Peer) -> bool {
         self.connect(peer);
         let Some(outbound) = &mut self.links[peer.index()].outbound else { return false };
-        if let (false, Some(socket), Some(file)) =
-            (outbound.shares_heap, &outbound.line.socket, self.heap.file())
-        {
-            outbound.shares_heap = local::send(socket, &[0], Some(file.as_fd())).is_ok();
+        if let (false, Some(file)) = (outbound.shares_heap, self.heap.file()) {
+            outbound.shares_heap = outbound.line.pass(Gift::Heap, file).is_ok();
         }
         outbound.shares_heap
     }

@@ -3,6 +3,7 @@
 //! Beside each ring is a local socket. It carries the ring's memory to the reader, wakes whichever
 //! side is asleep, and closes when the other process ends, however that happens.
 
+mod board;
 mod channel;
 mod connect;
 mod direct;

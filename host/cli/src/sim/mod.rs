@@ -1,23 +1,29 @@
 //! `sinew sim`.
 
+mod algorithms;
+
 use crate::bench::{afford, size};
+use crate::check::named;
 use crate::failure::{Failure, Result};
 use crate::output::{Format, print};
 use clap::builder::PossibleValuesParser;
 use serde_json::{Value, json};
 use sinew_core::Nanos;
+use sinew_core::coll::Collective;
 use sinew_core::config::{self, Kind};
-use sinew_sim::{Bounds, Sabotage, Scenario};
+use sinew_sim::{Bounds, Network, Sabotage, Scenario};
 use std::process::ExitCode;
 
 /// Run the real protocol on a simulated network, in virtual time
 ///
 /// It exits with 1 on any wrong, lost or doubled message, or a lost peer. The same options give the
 /// same run. `handshake` is not a run but a search of every ordering of a two-peer connection.
+/// `algorithms` times each collective's default against every other algorithm and radix, and fails
+/// if it is over 15% slower than the best.
 #[derive(clap::Args)]
 pub struct Options {
     /// What the ranks do
-    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(Scenario::ALL.iter().map(|known| known.name()).chain(["handshake"])))]
+    #[arg(ignore_case = true, value_parser = PossibleValuesParser::new(Scenario::ALL.iter().map(|known| known.name()).chain(["handshake", "algorithms"])))]
     scenario: String,
     /// How many ranks there are
     #[arg(short = 'n', long, default_value = "16", value_name = "N", value_parser = clap::value_parser!(u32).range(2..=1 << 16))]
@@ -55,6 +61,12 @@ pub struct Options {
     /// Of each link, in MB/s
     #[arg(long, default_value = "12500", value_parser = clap::value_parser!(u64).range(1..))]
     bandwidth: u64,
+    /// The least time that a link takes over a datagram [default: 0, or 100ns for `algorithms`]
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    gap: Option<Nanos>,
+    /// For `algorithms`: only these collectives
+    #[arg(short, long = "colls", value_name = "COLL", value_delimiter = ',', ignore_case = true, value_parser = named(Collective::ALL, Collective::name))]
+    collectives: Vec<Collective>,
     /// The bytes that may wait at the switch for one rank
     #[arg(long, default_value = "256K", value_parser = size)]
     queue: usize,
@@ -118,6 +130,17 @@ fn bounds(text: &str) -> Result<Bounds, &'static str> {
 }
 
 impl Options {
+    fn network(&self, usual_gap: Nanos) -> Network {
+        let mut network = Network::default();
+        (network.loss, network.duplicate, network.reorder, network.corrupt) =
+            (self.loss, self.duplicate, self.reorder, self.corrupt);
+        (network.latency, network.bandwidth, network.queue) =
+            (self.latency, self.bandwidth, self.queue as u64);
+        network.partition = self.partition.map_or(Nanos(0)..Nanos(0), |(from, to)| from..to);
+        network.gap = self.gap.unwrap_or(usual_gap);
+        network
+    }
+
     fn simulate(&self, scenario: Scenario) -> Result<(Value, Option<String>)> {
         let mut options = sinew_sim::Options::new(scenario, self.ranks);
         (options.messages, options.length) =
@@ -130,12 +153,7 @@ impl Options {
             .into_iter()
             .find(|known| self.sabotage.as_deref() == Some(known.0))
             .map(|known| known.1);
-        let network = &mut options.network;
-        (network.loss, network.duplicate, network.reorder, network.corrupt) =
-            (self.loss, self.duplicate, self.reorder, self.corrupt);
-        (network.latency, network.bandwidth, network.queue) =
-            (self.latency, self.bandwidth, self.queue as u64);
-        network.partition = self.partition.map_or(Nanos(0)..Nanos(0), |(from, to)| from..to);
+        options.network = self.network(Nanos(0));
         let peers = if matches!(scenario, Scenario::Wireup | Scenario::Alltoall) {
             self.ranks as usize
         } else {
@@ -156,6 +174,17 @@ impl Options {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
+    if options.scenario.eq_ignore_ascii_case("algorithms") {
+        let (ranks, size) = (options.ranks as usize, options.size.unwrap_or(0));
+        afford(size.saturating_mul(32).saturating_add(700 * ranks), ranks, "this simulation")?;
+        return algorithms::run(
+            &options.collectives,
+            options.ranks,
+            options.size,
+            &options.network(Nanos(100)),
+            options.format,
+        );
+    }
     let (mut figures, failure) = match Scenario::ALL
         .iter()
         .find(|known| known.name().eq_ignore_ascii_case(&options.scenario))

@@ -1,0 +1,225 @@
+//! Memory that a whole team shares, for collectives with no messages and no matching.
+//!
+//! The ranks work through the same calls and rounds in order. In a round each rank has a slot, which
+//! it fills and then stamps; the others read it once they see the stamp. Slots come round again, and
+//! a rank writes one only when everyone's seat says that they have finished its last round.
+//!
+//! All positions are kept in private memory, and nothing read from the board is used as an address
+//! or a length. So a peer can garble the team's results, and nothing else.
+
+mod marks;
+mod run;
+
+pub use marks::{Position, Progress, Sleepers, Stamp};
+pub use run::Run;
+
+use crate::ring::Bell;
+use crate::sync::AtomicU64;
+
+/// The most ranks on a board.
+pub const MAX_RANKS: u32 = 256;
+
+/// Short rounds use a deep ring of cells, so that a root can run ahead. Long ones use a few banks.
+const CELLS: usize = 32;
+const BANKS: usize = 4;
+/// The data that fits in the stamp's cache line, and that which fits in the rest of its cell.
+const BESIDE_STAMP: usize = 48;
+const IN_CELL: usize = 4096;
+const CELL: usize = APART + IN_CELL;
+/// Two cache lines, as processors fetch them in pairs.
+const APART: usize = 128;
+
+/// What a rank says about itself.
+#[repr(C, align(128))]
+struct Seat {
+    progress: Progress,
+    /// Why its last failed call did, as a tag, with the low bits of that call's number.
+    failure: AtomicU64,
+    bell: Bell,
+}
+
+#[cfg(not(loom))]
+static_assertions::const_assert!(
+    size_of::<Seat>() == APART && size_of::<Stamp>() + BESIDE_STAMP == 64
+);
+
+/// A board's dimensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    ranks: u32,
+    slot: usize,
+}
+
+impl Geometry {
+    /// `None` unless there are 2 to [`MAX_RANKS`] ranks.
+    pub fn new(ranks: u32) -> Option<Geometry> {
+        let slot = |ranks: u32| {
+            ((2 << 20) / ranks.next_power_of_two() as usize).clamp(64 << 10, 256 << 10)
+        };
+        (2..=MAX_RANKS).contains(&ranks).then(|| Geometry { ranks, slot: slot(ranks) })
+    }
+
+    /// The most bytes in a slot.
+    pub const fn slot(self) -> usize {
+        self.slot
+    }
+
+    /// Ranks trade places in pairs, so there is an even number of places.
+    const fn places(self) -> usize {
+        self.ranks.next_multiple_of(2) as usize
+    }
+
+    const fn cells(self) -> usize {
+        APART * (1 + self.ranks as usize)
+    }
+
+    const fn banks(self) -> usize {
+        (self.cells() + CELLS * self.places() * CELL).next_multiple_of(4096)
+    }
+
+    /// The bytes of memory that the board takes. Small calls touch few of them.
+    pub const fn size(self) -> usize {
+        self.banks() + BANKS * self.places() * self.slot
+    }
+}
+
+/// One rank's view of a board. It runs one call at a time.
+pub struct Board {
+    base: *mut u8,
+    geometry: Geometry,
+    rank: u32,
+    /// The first round that this rank has not finished.
+    at: Position,
+    /// No rank that is still there is known to be behind this.
+    slowest: Position,
+    /// The round after the last one that used each cell and each bank.
+    cell_free: [Position; CELLS],
+    bank_free: [Position; BANKS],
+    /// Whether every rank's sleep begins with a process-wide barrier: see [`Bell`].
+    light: bool,
+    /// How many times to look for a stamp before giving the processor back.
+    spins: u32,
+    armed: bool,
+}
+
+impl Board {
+    /// With `crowded`, waits do not spin.
+    ///
+    /// # Safety
+    /// `base` must be aligned to a page and point to `geometry.size()` bytes that outlive the board,
+    /// start as zeros, and are touched by this process through nothing else.
+    ///
+    /// # Panics
+    /// If the geometry has no such rank.
+    pub unsafe fn new(base: *mut u8, geometry: Geometry, rank: u32, crowded: bool) -> Board {
+        assert!(rank < geometry.ranks);
+        let start = Position::default();
+        let board = Board {
+            base,
+            geometry,
+            rank,
+            at: start,
+            slowest: start,
+            cell_free: [start; CELLS],
+            bank_free: [start; BANKS],
+            light: false,
+            spins: if crowded { 0 } else { 400 },
+            armed: false,
+        };
+        board.seat(rank).bell.disarm(false);
+        board
+    }
+
+    /// Every rank promises a process-wide barrier after each [`Board::arm`], which reaches this one.
+    pub fn go_light(&mut self) {
+        self.light = true;
+    }
+
+    /// Asks to be woken by any progress. Advance the run once more before sleeping.
+    pub fn arm(&mut self) {
+        if !core::mem::replace(&mut self.armed, true) {
+            self.sleepers().enter(&self.seat(self.rank).bell);
+        }
+    }
+
+    /// This rank is polling again.
+    pub fn disarm(&mut self) {
+        if core::mem::take(&mut self.armed) {
+            self.sleepers().leave(&self.seat(self.rank).bell);
+        }
+    }
+
+    /// # Safety
+    /// A `T` must lie at `offset`, and be nothing but atomics.
+    #[inline]
+    unsafe fn at<T>(&self, offset: usize) -> &T {
+        // SAFETY: the caller's contract, and that of `new`.
+        unsafe { &*self.base.add(offset).cast() }
+    }
+
+    #[inline]
+    fn sleepers(&self) -> &Sleepers {
+        // SAFETY: the board starts with it.
+        unsafe { self.at(0) }
+    }
+
+    #[inline]
+    fn seat(&self, rank: u32) -> &Seat {
+        // SAFETY: the seats follow, one for each rank.
+        unsafe { self.at(APART * (1 + rank.min(self.geometry.ranks - 1) as usize)) }
+    }
+
+    /// Counts rounds so that calls of one or two do not wait for the call before. It depends on no
+    /// earlier call's length, so ranks that disagreed on one are in step again at the next.
+    #[inline]
+    fn turn(&self) -> usize {
+        (self.at.call as usize).wrapping_mul(2).wrapping_add(self.at.round as usize)
+    }
+
+    /// The number of a rank's slot, in a ring of `depth` rounds. Each time round two ranks trade
+    /// places, so each writes to lines that it has just read, and that are therefore in its cache.
+    #[inline]
+    fn place(&self, rank: u32, depth: usize) -> usize {
+        let rank = rank.min(self.geometry.ranks - 1) as usize;
+        self.turn() % depth * self.geometry.places() + (rank ^ (self.turn() / depth % 2))
+    }
+
+    #[inline]
+    fn cell(&self, rank: u32) -> usize {
+        self.geometry.cells() + self.place(rank, CELLS) * CELL
+    }
+
+    #[inline]
+    fn stamp(&self, rank: u32) -> &Stamp {
+        // SAFETY: each cell starts with one.
+        unsafe { self.at(self.cell(rank)) }
+    }
+
+    /// A rank's slot in this round, if slots of the call have `room` bytes, which a bank can hold.
+    #[inline]
+    fn slot(&self, rank: u32, room: usize) -> *mut u8 {
+        self.base.wrapping_add(match room {
+            ..=BESIDE_STAMP => self.cell(rank) + size_of::<Stamp>(),
+            ..=IN_CELL => self.cell(rank) + APART,
+            _ => self.geometry.banks() + self.place(rank, BANKS) * self.geometry.slot,
+        })
+    }
+
+    /// How far everyone must be before this round's slots are written.
+    #[inline]
+    fn free_from(&self, room: usize) -> Position {
+        let cell = self.cell_free[self.turn() % CELLS];
+        if room > IN_CELL { cell.max(self.bank_free[self.turn() % BANKS]) } else { cell }
+    }
+
+    /// Moves on to `next`, and tells the others.
+    #[inline]
+    fn finish_round(&mut self, room: usize, next: Position) {
+        self.cell_free[self.turn() % CELLS] = next;
+        if room > IN_CELL {
+            self.bank_free[self.turn() % BANKS] = next;
+        }
+        self.at = next;
+        self.seat(self.rank).progress.set(next);
+    }
+}

@@ -1,0 +1,310 @@
+//! Carries out any schedule of the `shm` provider.
+//!
+//! A step is a round. It is done straight through, and if it has to wait it is later replayed with
+//! the finished actions skipped. A rank that fails leaves the reason at its seat and moves on to the
+//! next call, which whoever waits for it then sees.
+
+use super::{BANKS, Board, CELLS, Position};
+use crate::coll::call::{Local, SEQUENCE};
+use crate::coll::{Actions, Area, Call, Failure, Span};
+use crate::engine::{Engine, Fabric};
+use crate::sync::Ordering::Relaxed;
+use crate::table::Storage;
+
+/// A wait looks into why it lasts once in this many tries, which disturbs the rank that it is for.
+const TRIES: u32 = 64;
+
+#[derive(Clone, Copy, Debug)]
+enum Wait {
+    /// For everyone to have finished with this round's slots.
+    Room,
+    Stamp(u32),
+}
+
+/// The progress of a [`Call`] on a [`Board`].
+#[derive(Debug, Default)]
+pub struct Run {
+    /// How many actions have been done: in this round, and in all.
+    done: u32,
+    total: usize,
+    wait: Option<Wait>,
+    tries: u32,
+    failure: Option<Failure>,
+    /// A peer that was lost before it had read what we wrote. Our own data is still good.
+    unread: Option<Failure>,
+}
+
+impl Run {
+    /// It grows whenever the run gets anywhere.
+    #[inline]
+    pub fn actions(&self) -> usize {
+        self.total
+    }
+
+    /// Makes it fail at its next advance. From now on it touches no buffer.
+    pub fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+    }
+
+    /// As [`coll::Run::advance`](crate::coll::Run::advance). The engine reports losses and wakes
+    /// sleepers. Every rank must run its calls on the board in the same order, one at a time.
+    #[inline]
+    pub fn advance<F: Fabric, S: Storage>(
+        &mut self,
+        board: &mut Board,
+        engine: &mut Engine<F, S>,
+        call: &Call<'_>,
+    ) -> Option<Result<(), Failure>> {
+        let room = call.algorithm.room(&call.shape);
+        if room > board.geometry.slot {
+            self.fail(Failure::NoRoom(call.me()));
+        }
+        let mut round =
+            Round { run: self, board, engine, call, room, signature: signature(call), counted: 0 };
+        loop {
+            if let Some(failure) = round.run.failure {
+                return Some(Err(round.give_up(failure)));
+            }
+            if round.run.wait.is_some_and(|wait| !round.is_over(wait))
+                && round.run.failure.is_none()
+            {
+                return None;
+            }
+            let at = round.board.at;
+            (round.run.wait, round.counted) = (None, 0);
+            let rounds = call.algorithm.step(&call.shape, at.round as usize, &mut round);
+            if round.is_stopped() {
+                continue;
+            }
+            let last = at.round as usize + 1 >= rounds;
+            let next = if last {
+                Position { call: at.call + 1, round: 0 }
+            } else {
+                Position { round: at.round + 1, ..at }
+            };
+            round.run.done = 0;
+            round.board.finish_round(room, next);
+            round.wake_sleepers();
+            if last {
+                return Some(round.run.unread.map_or(Ok(()), Err).map(|()| call.conclude()));
+            }
+        }
+    }
+}
+
+/// Differs, most likely, between ranks that made different calls.
+#[inline]
+fn signature(call: &Call<'_>) -> u32 {
+    let shape = &call.shape;
+    let length = if shape.collective.has_lists() { shape.total() } else { shape.bytes() };
+    let kind = (shape.collective as u64) << 56 | u64::from(shape.root) << 40;
+    ((kind ^ length as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+struct Round<'a, F, S: Storage> {
+    run: &'a mut Run,
+    board: &'a mut Board,
+    engine: &'a mut Engine<F, S>,
+    call: &'a Call<'a>,
+    /// The bytes in each slot.
+    room: usize,
+    signature: u32,
+    /// How many actions the schedule has named in this pass.
+    counted: u32,
+}
+
+impl<F: Fabric, S: Storage> Round<'_, F, S> {
+    #[inline]
+    fn is_stopped(&self) -> bool {
+        self.run.wait.is_some() || self.run.failure.is_some()
+    }
+
+    /// Does the schedule's next action, unless an earlier pass has or this one has stopped.
+    #[inline(always)]
+    fn act(&mut self, action: impl FnOnce(&mut Self)) {
+        self.counted += 1;
+        if self.counted > self.run.done && !self.is_stopped() {
+            action(self);
+            if !self.is_stopped() {
+                (self.run.done, self.run.total) = (self.counted, self.run.total + 1);
+            }
+        }
+    }
+
+    /// Whether `wait` is over now or after a short spin. If it is not, the pass stops.
+    #[inline(always)]
+    fn await_now(&mut self, wait: Wait) -> bool {
+        let over = (0..=self.board.spins).any(|_| self.look(wait));
+        if !over {
+            (self.run.wait, self.run.tries) = (Some(wait), 0);
+        }
+        over && self.run.failure.is_none()
+    }
+
+    #[inline(always)]
+    fn look(&mut self, wait: Wait) -> bool {
+        match wait {
+            Wait::Room => {
+                self.board.slowest >= self.board.free_from(self.room) || self.survey(false)
+            }
+            Wait::Stamp(rank) => {
+                let Some(signature) = self.board.stamp(rank).get(self.board.at) else {
+                    return false;
+                };
+                if signature != self.signature {
+                    self.fail(Failure::Mismatch(self.call.peer(rank)));
+                }
+                true
+            }
+        }
+    }
+
+    #[inline]
+    fn is_over(&mut self, wait: Wait) -> bool {
+        self.run.tries += 1;
+        if self.look(wait) {
+            return true;
+        }
+        (self.run.tries.is_multiple_of(TRIES) || self.board.armed)
+            && match wait {
+                Wait::Room => self.survey(true),
+                Wait::Stamp(rank) => self.investigate(rank),
+            }
+    }
+
+    /// Reads the seats, and says whether this round's slots are free. A `thorough` survey does not
+    /// wait for ranks that are lost.
+    #[inline(never)]
+    fn survey(&mut self, thorough: bool) -> bool {
+        let (needed, mut slowest) = (self.board.free_from(self.room), self.board.at);
+        for rank in self.call.shape.others() {
+            // A rank that has left moves no more, so its seat is read after its fault.
+            let fault = self.engine.fault(self.call.peer(rank)).filter(|_| thorough);
+            match (self.board.seat(rank).progress.get(), fault) {
+                (at, _) if at >= needed => slowest = slowest.min(at),
+                (_, Some(fault)) => {
+                    slowest = slowest.min(needed);
+                    self.run.unread.get_or_insert(Failure::Lost(self.call.peer(rank), fault));
+                }
+                _ => return self.watch(rank, thorough),
+            }
+        }
+        self.board.slowest = slowest;
+        true
+    }
+
+    /// Makes sure that the loss of `rank` is noticed, once the wait for it has lasted.
+    fn watch(&mut self, rank: u32, thorough: bool) -> bool {
+        if thorough && (self.board.armed || self.run.tries >= 16 * TRIES) {
+            self.engine.fabric_mut().expect(self.call.peer(rank));
+        }
+        false
+    }
+
+    /// Fails the run if `rank` will never stamp this round. Returns whether the wait is over.
+    #[cold]
+    fn investigate(&mut self, rank: u32) -> bool {
+        let (peer, at, seat) = (self.call.peer(rank), self.board.at, self.board.seat(rank));
+        let failure = if seat.progress.get() > at {
+            // If a later call has failed too, it was most likely for the same reason.
+            let word = seat.failure.load(Relaxed);
+            let recent = word.wrapping_sub(at.call) & SEQUENCE <= SEQUENCE / 2;
+            Failure::from_tag(word).filter(|_| recent).unwrap_or(Failure::Mismatch(peer))
+        } else if let Some(fault) = self.engine.fault(peer) {
+            Failure::Lost(peer, fault)
+        } else {
+            return self.watch(rank, true);
+        };
+        if !self.look(Wait::Stamp(rank)) {
+            self.fail(failure);
+        }
+        true
+    }
+
+    #[cold]
+    fn give_up(&mut self, failure: Failure) -> Failure {
+        let (at, board) = (self.board.at, &mut *self.board);
+        let next = Position { call: at.call + 1, round: 0 };
+        board.seat(board.rank).failure.store(failure.to_tag() | at.call & SEQUENCE, Relaxed);
+        // The others may go on with this call, in any slot.
+        (board.cell_free, board.bank_free) = ([next; CELLS], [next; BANKS]);
+        board.finish_round(0, next);
+        self.wake_sleepers();
+        failure
+    }
+
+    #[inline(always)]
+    fn wake_sleepers(&mut self) {
+        if self.board.sleepers().any(self.board.light) {
+            self.ring_bells();
+        }
+    }
+
+    #[cold]
+    fn ring_bells(&mut self) {
+        for rank in
+            self.call.shape.others().filter(|&rank| self.board.seat(rank).bell.must_ring(false))
+        {
+            self.engine.fabric_mut().wake(self.call.peer(rank));
+        }
+    }
+}
+
+impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
+    #[inline]
+    fn call(&self) -> &Call<'_> {
+        self.call
+    }
+
+    #[inline(always)]
+    fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8> {
+        let found = match span.area {
+            Area::Slot(rank) => {
+                let own = rank == self.board.rank;
+                if !self.await_now(if own { Wait::Room } else { Wait::Stamp(rank) }) {
+                    return None;
+                }
+                let inside = span.offset <= self.room && span.length <= self.room - span.offset;
+                (inside && (own || !writing))
+                    .then(|| self.board.slot(rank, self.room).wrapping_add(span.offset))
+            }
+            _ => self.call.locate(span, writing),
+        };
+        if found.is_none() {
+            self.fail(Failure::NoRoom(self.call.me()));
+        }
+        found
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.run.fail(failure);
+    }
+}
+
+impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
+    /// There are no messages here.
+    fn send(&mut self, _: u32, _: Span) {
+        self.fail(Failure::NoRoom(self.call.me()));
+    }
+
+    fn receive(&mut self, from: u32, room: Span) {
+        self.send(from, room);
+    }
+
+    fn publish(&mut self) {
+        self.act(|round| {
+            if round.await_now(Wait::Room) {
+                round.board.stamp(round.board.rank).set(round.board.at, round.signature);
+                round.wake_sleepers();
+            }
+        });
+    }
+
+    fn copy(&mut self, from: Span, to: Span) {
+        self.act(|round| round.copy_spans(from, to));
+    }
+
+    fn reduce(&mut self, left: Span, right: Span, to: Span) {
+        self.act(|round| round.reduce_spans(left, right, to));
+    }
+}

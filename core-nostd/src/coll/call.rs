@@ -1,0 +1,183 @@
+//! One rank's part in one collective: its memory, and the ways that it can fail.
+
+use super::{Algorithm, Area, Kernel, Shape, Span};
+use crate::engine::Fault;
+use crate::memory::{self, ReceiveBuffer, SendBuffer};
+use crate::{Context, Peer};
+
+/// The bits of a tag that hold the call's sequence number. The rest are zero, or a failure.
+pub(super) const SEQUENCE: u64 = (1 << 28) - 1;
+
+/// Why a collective failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Failure {
+    /// A peer that this rank depends on, directly or not, was lost.
+    #[error("peer {0} {1}")]
+    Lost(Peer, Fault),
+    /// What this peer sent does not fit its receiver's call.
+    #[error("peer {0} made a different call")]
+    Mismatch(Peer),
+    /// This peer's tables were full, or its buffers too small for the schedule.
+    #[error("peer {0} had no room for the call")]
+    NoRoom(Peer),
+    /// This peer's own reduction function failed.
+    #[error("the reduction function of peer {0} failed")]
+    Function(Peer),
+    /// This peer gave the call up.
+    #[error("peer {0} abandoned the call")]
+    Abandoned(Peer),
+}
+
+impl Failure {
+    /// It leaves the bits of [`SEQUENCE`] clear.
+    pub(super) fn to_tag(self) -> u64 {
+        let (peer, code) = match self {
+            Failure::Mismatch(peer) => (peer, 1),
+            Failure::NoRoom(peer) => (peer, 2),
+            Failure::Function(peer) => (peer, 3),
+            Failure::Abandoned(peer) => (peer, 4),
+            Failure::Lost(peer, fault) => (peer, 5 + fault as u64),
+        };
+        u64::from(peer.0) << 32 | code << 28
+    }
+
+    #[inline]
+    pub(super) fn from_tag(tag: u64) -> Option<Failure> {
+        let peer = Peer((tag >> 32) as u32);
+        Some(match tag as u32 >> 28 {
+            0 => return None,
+            1 => Failure::Mismatch(peer),
+            2 => Failure::NoRoom(peer),
+            3 => Failure::Function(peer),
+            4 => Failure::Abandoned(peer),
+            code => Failure::Lost(
+                peer,
+                Fault::ALL.get(code as usize - 5).copied().unwrap_or(Fault::Malformed),
+            ),
+        })
+    }
+}
+
+/// The memory of a call. Each buffer must be contiguous.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffers {
+    /// [`Area::Input`].
+    pub input: SendBuffer,
+    /// [`Area::Output`].
+    pub output: ReceiveBuffer,
+    /// [`Area::Scratch`].
+    pub scratch: ReceiveBuffer,
+}
+
+/// One rank's part in one collective.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Call<'a> {
+    /// The same on every rank.
+    pub algorithm: &'a Algorithm,
+    /// What is asked.
+    pub shape: Shape<'a>,
+    /// They are in use until the run has ended.
+    pub buffers: Buffers,
+    /// The reduction, where there is one.
+    pub kernel: Option<Kernel>,
+    /// The peer of each rank. If it is empty, each rank is the peer of that number.
+    pub members: &'a [Peer],
+    /// Used by this team's collectives and nothing else.
+    pub context: Context,
+    /// Tells this call from the team's others that are in flight.
+    pub sequence: u32,
+}
+
+impl<'a> Call<'a> {
+    /// A call with no reduction, on the team in which each rank is the peer of that number.
+    #[inline]
+    pub fn new(
+        algorithm: &'a Algorithm,
+        shape: Shape<'a>,
+        buffers: Buffers,
+        context: Context,
+        sequence: u32,
+    ) -> Self {
+        Call { algorithm, shape, buffers, kernel: None, members: &[], context, sequence }
+    }
+
+    /// The same call, reducing with `kernel`.
+    #[inline]
+    #[must_use]
+    pub fn reducing(self, kernel: Option<Kernel>) -> Self {
+        Call { kernel, ..self }
+    }
+
+    /// The peer of a rank.
+    #[inline]
+    pub fn peer(&self, rank: u32) -> Peer {
+        self.members.get(rank as usize).copied().unwrap_or(Peer(rank))
+    }
+
+    #[inline]
+    pub(super) fn me(&self) -> Peer {
+        self.peer(self.shape.rank)
+    }
+
+    /// The address of `span`, if it lies in one of the buffers.
+    #[inline]
+    pub(super) fn locate(&self, span: Span, writing: bool) -> Option<*mut u8> {
+        let buffer = match span.area {
+            _ if span.length == 0 => return Some(core::ptr::dangling_mut()),
+            Area::Input if !writing => self.buffers.input,
+            Area::Output => self.buffers.output.as_source(),
+            Area::Scratch => self.buffers.scratch.as_source(),
+            _ => return None,
+        };
+        let inside = span.offset <= buffer.len() && span.length <= buffer.len() - span.offset;
+        buffer.contiguous().filter(|_| inside).map(|base| base.wrapping_add(span.offset))
+    }
+
+    /// Ends an average, whose schedule has left the sum.
+    #[inline]
+    pub(super) fn conclude(&self) {
+        if let Some(kernel) = self.kernel.filter(Kernel::averages)
+            && let Some((result, ranks)) = self.shape.reduced()
+            && let Some(sums) = self.locate(result, true)
+        {
+            // SAFETY: they lie in the output.
+            unsafe { kernel.divide(sums, result.length, ranks) };
+        }
+    }
+}
+
+/// What both executors do alike with the memory that they have found.
+pub(super) trait Local {
+    fn call(&self) -> &Call<'_>;
+
+    /// The address of `span`, valid for its length. `None` skips the action.
+    fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8>;
+
+    fn fail(&mut self, failure: Failure);
+
+    #[inline(always)]
+    fn copy_spans(&mut self, from: Span, to: Span) {
+        if let Some(source) = self.locate(from, false)
+            && let Some(target) = self.locate(to, true)
+            && source != target
+        {
+            // SAFETY: `locate` vouches for both.
+            unsafe { memory::copy(source, target, from.length.min(to.length)) };
+        }
+    }
+
+    #[inline(always)]
+    fn reduce_spans(&mut self, left: Span, right: Span, to: Span) {
+        let length = to.length.min(left.length).min(right.length);
+        if let Some(left) = self.locate(left, false)
+            && let Some(right) = self.locate(right, false)
+            && let Some(to) = self.locate(to, true)
+            // SAFETY: `locate` vouches for all three.
+            && !self.call().kernel.is_some_and(|kernel| unsafe { kernel.apply(left, right, to, length) })
+        {
+            self.fail(Failure::Function(self.call().me()));
+        }
+    }
+}

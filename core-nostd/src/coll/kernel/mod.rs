@@ -1,0 +1,104 @@
+//! Element-wise reductions. On x86-64 each is compiled twice, and AVX2 is chosen at run time.
+
+mod arithmetic;
+mod loops;
+mod types;
+
+pub use loops::elementwise;
+pub use types::{Complex32, Complex64, Datatype, Located};
+
+macro_rules! ops {
+    ($($variant:ident $name:literal $doc:literal;)*) => {
+        /// A built-in reduction. [`Datatype::kernel`] says which types have it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Op { $(#[doc = $doc] $variant),* }
+
+        impl Op {
+            /// Every reduction.
+            pub const ALL: &'static [Op] = &[$(Op::$variant),*];
+
+            /// Its name, as UCC spells it.
+            pub const fn name(self) -> &'static str {
+                match self { $(Op::$variant => $name),* }
+            }
+        }
+    };
+}
+
+ops! {
+    Sum "sum" "Addition. Integers wrap around.";
+    Product "prod" "Multiplication. Integers wrap around.";
+    Min "min" "The least value. If any is NaN, so is the result.";
+    Max "max" "The greatest value. If any is NaN, so is the result.";
+    Average "avg" "The sum, divided by the number of ranks in it. Integers do not have it.";
+    LogicalAnd "land" "Of two integers: 1 if neither is zero, and otherwise 0.";
+    LogicalOr "lor" "Of two integers: 1 if either is not zero, and otherwise 0.";
+    LogicalXor "lxor" "Of two integers: 1 if just one is zero, and otherwise 0.";
+    BitAnd "band" "Bitwise and.";
+    BitOr "bor" "Bitwise or.";
+    BitXor "bxor" "Bitwise exclusive or.";
+    MinLoc "minloc" "The least [`Located`] value, with the lowest index that has it. NaN comes first.";
+    MaxLoc "maxloc" "The greatest [`Located`] value, with the lowest index that has it. NaN comes first.";
+}
+
+/// `to = left ∘ right` for the whole elements in `bytes` bytes. It returns whether it could.
+/// The three need no alignment, and `to` may be the same as either operand.
+pub type Combine = unsafe fn(
+    context: *const (),
+    left: *const u8,
+    right: *const u8,
+    to: *mut u8,
+    bytes: usize,
+) -> bool;
+
+/// Divides the elements in `bytes` bytes.
+type Divide = unsafe fn(values: *mut u8, bytes: usize, divisor: u32);
+
+/// One reduction on one type.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel {
+    combine: Combine,
+    context: *const (),
+    divide: Option<Divide>,
+}
+
+impl Kernel {
+    /// A reduction of the caller's own.
+    ///
+    /// # Safety
+    /// For as long as the kernel is in use, `combine` must be safe to call with `context` on any
+    /// bytes, which another process may be changing. It must not unwind.
+    pub const unsafe fn custom(combine: Combine, context: *const ()) -> Kernel {
+        Kernel { combine, context, divide: None }
+    }
+
+    /// Runs its [`Combine`].
+    ///
+    /// # Safety
+    /// All three must be valid for `bytes` bytes.
+    #[inline]
+    #[must_use]
+    pub unsafe fn apply(
+        self,
+        left: *const u8,
+        right: *const u8,
+        to: *mut u8,
+        bytes: usize,
+    ) -> bool {
+        // SAFETY: the caller's contract, and that of whoever made the kernel.
+        unsafe { (self.combine)(self.context, left, right, to, bytes) }
+    }
+
+    #[inline]
+    pub(super) fn averages(&self) -> bool {
+        self.divide.is_some()
+    }
+
+    /// # Safety
+    /// `sums` must be valid for `bytes` bytes.
+    pub(super) unsafe fn divide(self, sums: *mut u8, bytes: usize, ranks: u32) {
+        // SAFETY: the caller's contract.
+        self.divide.inspect(|divide| unsafe { divide(sums, bytes, ranks) });
+    }
+}

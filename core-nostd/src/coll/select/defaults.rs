@@ -1,0 +1,174 @@
+//! What is expected to be fastest.
+
+use super::{BETTER, Layers, Layout, PLAIN, Query, WORSE};
+use crate::coll::Collective::{self, *};
+use crate::coll::{Algorithm, MAX_RADIX, Provider};
+
+const K: u64 = 1 << 10;
+const M: u64 = 1 << 20;
+const ANY: u64 = u64::MAX;
+const ALL: u32 = u32::MAX;
+/// Stands for the radix that takes the fewest rounds.
+const WIDE: u32 = 0;
+
+/// Up to this many ranks, and this many bytes in the vector or in a block: an algorithm and its radix.
+struct Row(u32, u64, &'static str, u32);
+
+/// For ranks that each have a processor. `sinew sim algorithms` compares these with the alternatives.
+fn apart(collective: Collective) -> &'static [Row] {
+    match collective {
+        Barrier => &[Row(ALL, ANY, "dissemination", WIDE)],
+        Fanin | Fanout => &[Row(ALL, ANY, "knomial", WIDE)],
+        Bcast => &[
+            Row(ALL, 2 * K, "knomial", WIDE),
+            Row(ALL, 8 * K, "knomial", 4),
+            Row(3, ANY, "knomial", 2),
+            Row(ALL, 512 * K, "sag_knomial", 16),
+            Row(ALL, ANY, "sag_knomial", 2),
+        ],
+        Reduce => &[
+            Row(ALL, 4 * K, "knomial", WIDE),
+            Row(3, ANY, "knomial", 2),
+            Row(ALL, 512 * K, "srg", WIDE),
+            Row(ALL, ANY, "srg", 2),
+        ],
+        Allreduce => &[
+            Row(ALL, 4 * K, "knomial", WIDE),
+            Row(2, 64 * K, "knomial", 2),
+            Row(ALL, ANY, "sra_knomial", WIDE),
+        ],
+        Gather | Scatter => &[Row(ALL, 512, "knomial", WIDE), Row(ALL, ANY, "linear", 16)],
+        Allgather | Allgatherv => {
+            &[Row(2, ANY, "linear", 2), Row(ALL, K, "bruck", WIDE), Row(ALL, ANY, "linear", 16)]
+        }
+        Alltoall => &[
+            Row(8, ANY, "pairwise", 16),
+            Row(ALL, 512, "bruck", WIDE),
+            Row(ALL, ANY, "pairwise", 16),
+        ],
+        ReduceScatter | ReduceScatterv => &[
+            Row(2, ANY, "pairwise", 2),
+            Row(ALL, 4 * K, "knomial", WIDE),
+            Row(ALL, ANY, "pairwise", 16),
+        ],
+        Scan | Exscan => &[
+            Row(ALL, 2 * K, "knomial", WIDE),
+            Row(ALL, 32 * K, "knomial", 4),
+            Row(ALL, 256 * K, "knomial", 2),
+            Row(ALL, ANY, "pipelined", 2),
+        ],
+        Gatherv | Scatterv | Alltoallv => &[],
+    }
+}
+
+/// For ranks that share processors, where the fewest messages and copies win.
+fn crowded(collective: Collective) -> &'static [Row] {
+    match collective {
+        Barrier | Fanin | Fanout => &[Row(ALL, ANY, "knomial", 16)],
+        Bcast => &[Row(ALL, ANY, "knomial", 4)],
+        Reduce => &[Row(ALL, 16 * K, "knomial", 16), Row(ALL, ANY, "knomial", 2)],
+        Allreduce => &[Row(ALL, 16 * K, "tree", 16), Row(ALL, ANY, "sra_knomial", 2)],
+        Gather | Scatter => &[Row(ALL, ANY, "linear", 16)],
+        Allgather => &[Row(ALL, 2 * K, "tree", 16)],
+        _ => &[],
+    }
+}
+
+/// What a row's bytes are multiplied by to make a message size.
+pub(super) fn blocks(collective: Collective, layout: &Layout) -> u64 {
+    let whole = collective != ReduceScatter && (collective.gathers() || collective.scatters());
+    if whole { layout.ranks.into() } else { 1 }
+}
+
+/// The rows that fit a call, the best first.
+fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + use<> {
+    let (ranks, bytes) = (layout.ranks, query.bytes.div_ceil(blocks(query.collective, layout)));
+    let first = if layout.crowded && ranks > 2 { crowded(query.collective) } else { &[] };
+    first.iter().chain(apart(query.collective)).filter(move |row| ranks <= row.0 && bytes <= row.1)
+}
+
+pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
+    let block = query.bytes.div_ceil(blocks(query.collective, layout));
+    match provider {
+        // A block that has one reader gains nothing from being shared, and messages copy it just once.
+        Provider::Shm
+            if query.collective == Alltoall
+                && layout.crowded
+                && layout.ranks > 2
+                && block > 16 * K =>
+        {
+            WORSE
+        }
+        Provider::Shm => BETTER,
+        Provider::P2p => PLAIN,
+    }
+}
+
+/// A provider's choices, the best first. The last takes any call that the provider does.
+pub(super) fn algorithms(
+    provider: Provider,
+    layers: Layers,
+    layout: &Layout,
+    query: &Query,
+) -> [Option<&'static Algorithm>; 3] {
+    let named = |name| query.collective.algorithm(provider, name);
+    let general = query.collective.algorithms().iter().find(|known| known.provider == provider);
+    if provider == Provider::Shm {
+        // With `direct` every rank reads every vector whole.
+        return [None, named("split").filter(|_| layout.ranks > 2 && query.bytes > 4 * K), general];
+    }
+    let two_level = layout.has_levels()
+        && match layers {
+            // Long vectors are better split among all ranks, which then all reduce at once.
+            Layers::Auto => query.bytes <= M || !query.collective.reduces(),
+            Layers::Basic => false,
+            Layers::Hier => true,
+        };
+    let mut flat = rows(layout, query).filter_map(|row| named(row.2));
+    let best = flat.next();
+    let ordered = flat
+        .find(|known| known.keeps_order())
+        .or(general)
+        .filter(|_| best.is_none_or(|best| !best.keeps_order()));
+    [named("two_level").filter(|_| two_level), best, ordered]
+}
+
+/// The lowest radix that takes the fewest rounds. On a cube, ranks that are left over cost two more.
+fn widest(layout: &Layout, on_cube: bool) -> u32 {
+    let (ranks, most) = (layout.ranks.max(2), layout.breadth.clamp(2, MAX_RADIX));
+    let rounds = |&radix: &u32| match ranks.is_multiple_of(radix.pow(ranks.ilog(radix))) {
+        false if on_cube => {
+            ranks.ilog(radix) + 2 + u32::from(ranks / radix.pow(ranks.ilog(radix)) > 1)
+        }
+        _ => (ranks - 1).ilog(radix) + 1,
+    };
+    (2..=most).min_by_key(rounds).unwrap_or(2)
+}
+
+/// The radix and the segment.
+pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) -> (u32, usize) {
+    let Query { collective, bytes, .. } = *query;
+    if algorithm.provider == Provider::Shm {
+        // Where data flows one way, readers can start only once a piece is whole.
+        let streams =
+            !layout.crowded && (collective.has_root() || matches!(collective, Scan | Exscan));
+        return (
+            2,
+            if streams { (bytes.min(M).next_power_of_two() / 8).clamp(8 * K, 64 * K) } else { M }
+                as usize,
+        );
+    }
+    let usual = match algorithm.name {
+        "linear" | "pairwise" => MAX_RADIX,
+        _ if bytes.div_ceil(blocks(collective, layout)) <= 4 * K => WIDE,
+        _ => 2,
+    };
+    let radix = rows(layout, query).find(|row| row.2 == algorithm.name).map_or(usual, |row| row.3);
+    let on_cube =
+        algorithm.name == "srg" || matches!(collective, Allreduce | ReduceScatter | ReduceScatterv);
+    // A piece that needs no rendezvous never stalls its pipeline, and a long one hardly does.
+    (
+        if radix == WIDE { widest(layout, on_cube) } else { radix },
+        if bytes <= 64 * M { 16 << 10 } else { 256 << 10 },
+    )
+}

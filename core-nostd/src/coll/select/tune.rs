@@ -1,0 +1,194 @@
+//! UCC's grammar for scores: entries between `#`, each of qualifiers between `:`, in any order.
+
+use super::names;
+use crate::coll::{Algorithm, Collective, Provider};
+use crate::config::{one_of, parse_size};
+
+/// What is wrong with a tuning text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Mistake<'a> {
+    /// A qualifier is none of the kinds.
+    #[error(
+        "{0:?} is not a list of collectives (allreduce,bcast), of sizes (0-4k,1M-inf) or of team sizes ([2-8,64]), a provider (p2p, shm), a memory type (host), a score (0 to inf) or an @algorithm"
+    )]
+    Unknown(&'a str),
+    /// An entry has two qualifiers of one kind.
+    #[error("{0:?} is the second qualifier of its kind in its entry; put # between entries")]
+    Repeated(&'a str),
+    /// An entry would do nothing.
+    #[error("{0:?} has neither a score nor an @algorithm")]
+    NoEffect(&'a str),
+    /// The entry's collectives lack the algorithm.
+    #[error("{}", names::Lacking(*.0, .1))]
+    NoAlgorithm(Option<Collective>, &'a str),
+}
+
+/// The value of a `*_TUNE` setting.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tune<'a>(&'a str);
+
+/// One entry. A qualifier that is left out stands for everything.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Entry<'a> {
+    /// One bit for each.
+    collectives: Option<u32>,
+    provider: Option<Provider>,
+    sizes: Option<&'a str>,
+    teams: Option<&'a str>,
+    host: Option<bool>,
+    pub score: Option<u32>,
+    algorithm: Option<&'a str>,
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim)
+}
+
+fn unless_inf(text: &str, parse: fn(&str) -> Option<u64>) -> Option<u64> {
+    if one_of(text.trim(), &["inf"]) { Some(u64::MAX) } else { parse(text.trim()) }
+}
+
+fn number(text: &str) -> Option<u64> {
+    text.parse().ok()
+}
+
+fn range(text: &str, parse: fn(&str) -> Option<u64>) -> Option<(u64, u64)> {
+    let (first, last) = text.split_once('-')?;
+    unless_inf(first, parse).zip(unless_inf(last, parse)).filter(|(first, last)| first <= last)
+}
+
+fn team_range(text: &str) -> Option<(u64, u64)> {
+    number(text).map(|size| (size, size)).or_else(|| range(text, number))
+}
+
+fn collective_bit(name: &str) -> Option<u32> {
+    Collective::ALL
+        .iter()
+        .find(|known| one_of(name, &[known.name()]))
+        .map(|&known| 1 << known as u32)
+}
+
+impl<'a> Entry<'a> {
+    fn parse(text: &'a str) -> Result<Entry<'a>, Mistake<'a>> {
+        const MEMORY: &[&str] = &[
+            "host",
+            "cuda",
+            "cuda-managed",
+            "cuda_managed",
+            "cudamanaged",
+            "rocm",
+            "rocm-managed",
+            "rocm_managed",
+            "rocmmanaged",
+        ];
+        let mut entry = Entry::default();
+        for word in text.split(':').map(str::trim).filter(|word| !word.is_empty()) {
+            let teams = word.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            let repeated = if let Some(bits) =
+                items(word).try_fold(0, |bits, name| Some(bits | collective_bit(name)?))
+            {
+                entry.collectives.replace(bits).is_some()
+            } else if let Some(provider) = names::provider(word) {
+                entry.provider.replace(provider).is_some()
+            } else if items(word).all(|name| one_of(name, MEMORY)) {
+                entry.host.replace(items(word).any(|name| one_of(name, &["host"]))).is_some()
+            } else if let Some(score) = unless_inf(word, number) {
+                entry.score.replace(score.try_into().unwrap_or(u32::MAX)).is_some()
+            } else if items(word).all(|sizes| range(sizes, parse_size).is_some()) {
+                entry.sizes.replace(word).is_some()
+            } else if let Some(teams) =
+                teams.filter(|teams| items(teams).all(|sizes| team_range(sizes).is_some()))
+            {
+                entry.teams.replace(teams).is_some()
+            } else if let Some(name) = word.strip_prefix('@') {
+                entry.algorithm.replace(name.trim()).is_some()
+            } else {
+                return Err(Mistake::Unknown(word));
+            };
+            if repeated {
+                return Err(Mistake::Repeated(word));
+            }
+        }
+        Ok(entry)
+    }
+
+    fn covers(&self, collective: Collective) -> bool {
+        self.collectives.is_none_or(|bits| bits >> collective as u32 & 1 == 1)
+    }
+
+    pub fn algorithm(
+        &self,
+        collective: Collective,
+        provider: Provider,
+    ) -> Option<&'static Algorithm> {
+        names::algorithm(collective, provider, self.algorithm?)
+    }
+
+    /// Whether it speaks of this provider's part in this collective. One that names an algorithm
+    /// speaks only of the providers that have it.
+    fn concerns(&self, collective: Collective, provider: Provider) -> bool {
+        self.covers(collective)
+            && self.provider.is_none_or(|named| named == provider)
+            && (self.algorithm.is_none() || self.algorithm(collective, provider).is_some())
+    }
+
+    /// Each collective that is listed must have the algorithm, and some must if none is listed.
+    fn check_algorithm(&self, only: Option<Provider>) -> Result<(), Mistake<'a>> {
+        let Some(name) = self.algorithm.filter(|_| self.host != Some(false)) else { return Ok(()) };
+        let providers =
+            Provider::ALL.iter().filter(|&&provider| only.is_none_or(|only| only == provider));
+        let has = |collective: &Collective| {
+            providers.clone().any(|&provider| self.concerns(*collective, provider))
+        };
+        let mut listed =
+            Collective::ALL.iter().copied().filter(|&collective| self.covers(collective));
+        let lacking = match self.collectives {
+            Some(_) => listed.find(|collective| !has(collective)).map(Some),
+            None => (!listed.any(|collective| has(&collective))).then_some(None),
+        };
+        lacking.map_or(Ok(()), |collective| Err(Mistake::NoAlgorithm(collective, name)))
+    }
+
+    /// Its ranges of sizes. Both ends are included.
+    pub fn sizes(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+        items(self.sizes.unwrap_or("0-inf")).filter_map(|sizes| range(sizes, parse_size))
+    }
+}
+
+impl<'a> Tune<'a> {
+    /// Reads a text that is about every provider, or about `only` one.
+    pub fn parse(text: &'a str, only: Option<Provider>) -> Result<Tune<'a>, Mistake<'a>> {
+        for text in Tune(text).texts() {
+            let entry = Entry::parse(text)?;
+            if entry.score.is_none() && entry.algorithm.is_none() {
+                return Err(Mistake::NoEffect(text));
+            }
+            entry.check_algorithm(only)?;
+        }
+        Ok(Tune(text))
+    }
+
+    fn texts(self) -> impl Iterator<Item = &'a str> {
+        self.0.split('#').map(str::trim).filter(|text| !text.is_empty())
+    }
+
+    /// The entries for a provider's part in a collective on a team of `ranks`.
+    pub(super) fn entries(
+        self,
+        collective: Collective,
+        provider: Provider,
+        ranks: u32,
+    ) -> impl Iterator<Item = Entry<'a>> {
+        let fits = move |teams| {
+            items(teams)
+                .filter_map(team_range)
+                .any(|(first, last)| (first..=last).contains(&ranks.into()))
+        };
+        self.texts().filter_map(|text| Entry::parse(text).ok()).filter(move |entry| {
+            entry.concerns(collective, provider)
+                && entry.host != Some(false)
+                && entry.teams.is_none_or(fits)
+        })
+    }
+}

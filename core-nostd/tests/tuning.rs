@@ -1,0 +1,96 @@
+//! The grammar of scores, and the choices that follow from it.
+#![cfg(not(loom))]
+
+use sinew_core::coll::board::Geometry;
+use sinew_core::coll::select::{Layout, Mistake, Query, Tune, Tuning};
+use sinew_core::coll::{Collective, Provider};
+
+fn chosen(text: &str, collective: Collective, ranks: u32, bytes: u64) -> String {
+    let (mut tuning, mut layout) = (Tuning::default(), Layout::new(ranks, 1));
+    (tuning.all, layout.board) = (Tune::parse(text, None).unwrap(), Geometry::new(ranks));
+    let choice = tuning.choose(&layout, &Query::new(collective, bytes));
+    choice.map_or("none".into(), |choice| {
+        format!("{} {}", choice.algorithm.provider().name(), choice.algorithm.name())
+    })
+}
+
+#[test]
+fn entries_apply_to_their_collectives_sizes_and_teams() {
+    use Collective::*;
+    let text =
+        " Allreduce , allgather : 0-4k,1M-inf : [2-4, 8] : @ring # alltoall:0 ## bcast:cuda:0#";
+    for (collective, ranks, bytes, wanted) in [
+        (Allreduce, 2, 4096, "p2p ring"),
+        (Allgather, 8, 1 << 20, "p2p ring"),
+        (Allgather, 8, 4097, "shm direct"),
+        (Allgather, 5, 0, "shm direct"),
+        (Alltoall, 2, 8, "none"),
+        (Bcast, 2, 8, "shm direct"),
+    ] {
+        assert_eq!(
+            chosen(text, collective, ranks, bytes),
+            wanted,
+            "{collective:?} {ranks} {bytes}"
+        );
+    }
+}
+
+#[test]
+fn a_later_entry_wins_except_where_it_starts_at_the_end_of_another() {
+    let allreduce = |text, bytes| chosen(text, Collective::Allreduce, 4, bytes);
+    assert_eq!(allreduce("@ring#allreduce:@tree", 8), "p2p tree");
+    assert_eq!(allreduce("0-4k:@ring#4k-inf:@tree", 4096), "p2p ring");
+    assert_eq!(allreduce("0-4k:@ring#4k-inf:@tree", 4097), "p2p tree");
+    assert_eq!(allreduce("4k-inf:@tree", 4096), "p2p tree");
+    assert_eq!(allreduce("0-4k:@ring#@tree", 4096), "p2p tree");
+    assert_eq!(allreduce("p2p:5:@ring", 8), "shm direct");
+}
+
+#[test]
+fn the_names_and_numbers_of_ucc_lead_to_the_nearest_algorithm() {
+    assert_eq!(chosen("allreduce:@1", Collective::Allreduce, 4, 8), "p2p sra_knomial");
+    assert_eq!(chosen("bcast:@dbt", Collective::Bcast, 4, 8), "p2p pipelined");
+    assert_eq!(chosen("ucp:allgather:@knomial", Collective::Allgather, 4, 8), "p2p bruck");
+}
+
+#[test]
+fn mistakes_are_found() {
+    for (text, mistake) in [
+        ("allreduce:4k-1k:5", Mistake::Unknown("4k-1k")),
+        ("[8-2]:5", Mistake::Unknown("[8-2]")),
+        ("[2:5", Mistake::Unknown("[2")),
+        ("-1", Mistake::Unknown("-1")),
+        ("bcast:0,alltoall:0", Mistake::Unknown("0,alltoall")),
+        ("bcast:5:alltoall", Mistake::Repeated("alltoall")),
+        ("inf#bcast", Mistake::NoEffect("bcast")),
+        ("@fastest", Mistake::NoAlgorithm(None, "fastest")),
+        ("allreduce,bcast:@ring", Mistake::NoAlgorithm(Some(Collective::Bcast), "ring")),
+        ("allreduce:@99", Mistake::NoAlgorithm(Some(Collective::Allreduce), "99")),
+    ] {
+        assert_eq!(Tune::parse(text, None), Err(mistake));
+    }
+    assert!(Tune::parse("allreduce:@split", None).is_ok());
+    assert!(Tune::parse("allreduce:@split", Some(Provider::P2p)).is_err());
+}
+
+#[test]
+fn untuned_every_call_has_an_algorithm_that_can_take_it() {
+    for &collective in Collective::ALL {
+        for (ranks, nodes, crowded) in [
+            (1, 1, false),
+            (2, 1, false),
+            (8, 1, true),
+            (7, 3, true),
+            (64, 64, false),
+            (4096, 128, false),
+        ] {
+            for bytes in (0..63).map(|bits| (1 << bits) - 1) {
+                let (mut layout, mut query) =
+                    (Layout::new(ranks, nodes), Query::new(collective, bytes));
+                (layout.crowded, query.commutative) = (crowded, false);
+                let choice = Tuning::default().choose(&layout, &query).unwrap();
+                assert!(choice.algorithm.keeps_order() && choice.segment > 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! What a team's collectives share, and may go on using after the team is dropped.
+
+use super::explain;
+use crate::Result;
+use crate::lane::{Site, route};
+use crate::sys::mapping::Mapping;
+use sinew_core::coll::board::{Board, Geometry};
+use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
+use sinew_core::coll::{Nodes, Provider};
+use sinew_core::config::{self, Level};
+use sinew_core::{Context, Peer};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+/// How many recent choices are remembered.
+const REMEMBERED: usize = 64;
+
+pub(crate) struct Group {
+    pub rank: u32,
+    /// The peer of each rank. It is empty in the world.
+    pub members: Rc<[Peer]>,
+    pub context: Context,
+    /// How many sequence numbers have been used.
+    sequence: Cell<u32>,
+    layout: Layout,
+    nodes: Vec<u32>,
+    /// Set while the team is made: its board, or why it has none.
+    pub board: OnceCell<Result<RefCell<SharedBoard>, String>>,
+    choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
+    pub checks: bool,
+    pub traces: bool,
+}
+
+/// A board, and the queue of this rank's calls for it.
+pub(crate) struct SharedBoard {
+    pub board: Board,
+    pub next_ticket: u64,
+    pub serving: u64,
+    _memory: Mapping,
+}
+
+impl SharedBoard {
+    /// # Safety
+    /// `memory` must be the team's new board, of that geometry.
+    pub unsafe fn new(memory: Mapping, geometry: Geometry, rank: u32, crowded: bool) -> Self {
+        // SAFETY: the caller's contract, and the mapping is kept with the board.
+        let board = unsafe { Board::new(memory.base(), geometry, rank, crowded) };
+        SharedBoard { board, next_ticket: 0, serving: 0, _memory: memory }
+    }
+}
+
+impl Group {
+    pub fn new(site: &Site, rank: u32, size: u32, members: Rc<[Peer]>, context: Context) -> Group {
+        let peers =
+            || (0..size).map(|rank| members.get(rank as usize).copied().unwrap_or(Peer(rank)));
+        let mut numbers = HashMap::new();
+        let mut number = |peer| {
+            let next = numbers.len() as u32;
+            *numbers.entry(route::neighbourhood(site, peer)).or_insert(next)
+        };
+        let mut nodes: Vec<u32> = peers().map(&mut number).collect();
+        nodes.resize(Nodes::table_length(size), 0);
+        Nodes::arrange(&mut nodes);
+        let mut layout = Layout::new(size, numbers.len() as u32);
+        layout.crowded = peers().any(|peer| site.crowds[peer.index()]);
+        // On rings and sockets alike, a send takes a good part of a message's whole time.
+        layout.breadth = 4;
+        let trace = site.settings.level(&config::COLL_TRACE);
+        Group {
+            nodes,
+            rank,
+            members,
+            context,
+            sequence: Cell::new(0),
+            layout,
+            board: OnceCell::new(),
+            choices: [const { Cell::new(None) }; REMEMBERED],
+            checks: site.settings.is_on(&config::COLL_CHECK),
+            traces: trace > Level::Info || (trace == Level::Info && rank == 0),
+        }
+    }
+
+    #[inline]
+    pub fn size(&self) -> u32 {
+        self.layout.ranks
+    }
+
+    pub fn layout(&self) -> Layout {
+        let mut layout = self.layout;
+        layout.board = self.shared_board().and(Geometry::new(layout.ranks));
+        layout
+    }
+
+    #[inline]
+    pub fn shared_board(&self) -> Option<&RefCell<SharedBoard>> {
+        self.board.get()?.as_ref().ok()
+    }
+
+    #[inline]
+    pub fn nodes(&self) -> Nodes<'_> {
+        Nodes::new(&self.nodes)
+    }
+
+    #[inline]
+    pub fn next_sequence(&self) -> u32 {
+        self.sequence.replace(self.sequence.get().wrapping_add(1))
+    }
+
+    #[inline]
+    pub fn choose(&self, site: &Site, query: &Query) -> Result<Choice> {
+        let mixed =
+            (query.bytes ^ (query.collective as u64) << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let entry = &self.choices[(mixed >> (64 - REMEMBERED.ilog2())) as usize];
+        match entry.get() {
+            Some((known, choice)) if known == *query => Ok(choice),
+            _ => self.choose_anew(site, query).inspect(|&choice| entry.set(Some((*query, choice)))),
+        }
+    }
+
+    #[cold]
+    fn choose_anew(&self, site: &Site, query: &Query) -> Result<Choice> {
+        site.settings
+            .tuning()
+            .choose(&self.layout(), query)
+            .ok_or_else(|| explain::unsupported(site, self, query))
+    }
+
+    /// For Sinew's own traffic, which no setting can rule out.
+    pub fn choose_for_setup(&self, query: &Query) -> Choice {
+        let choice = Tuning::default().choose(&self.layout, query);
+        choice
+            .filter(|choice| choice.algorithm.provider() == Provider::P2p)
+            .expect("untuned, p2p takes any call")
+    }
+}

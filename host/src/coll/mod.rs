@@ -1,0 +1,15 @@
+//! What a team's collectives need beyond the core: checked arguments, memory, and a place to run
+//! while the caller does something else.
+
+mod agreement;
+pub(crate) mod explain;
+mod group;
+pub(crate) mod plan;
+mod reduction;
+mod tasks;
+mod validate;
+
+pub(crate) use group::{Group, SharedBoard};
+pub use plan::Plan;
+pub use reduction::Reduction;
+pub(crate) use tasks::{Order, TaskId, Tasks};

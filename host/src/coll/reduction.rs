@@ -1,0 +1,126 @@
+//! How elements are combined.
+
+use crate::{Element, Error, Plain, Result};
+use sinew_core::coll::{self, Combine, Datatype, Kernel, Op};
+use std::any::Any;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+/// What a collective combines elements with: an [`Op`], or a function of your own.
+///
+/// A function must be associative, and the same on every rank. If it panics the collective fails on
+/// each rank that depends on it. It cannot call Sinew.
+///
+/// ```
+/// let world = sinew::Job::join()?.world();
+/// // Composes the maps x -> a * x + b, in rank order.
+/// let compose = sinew::Reduction::new(|[a, b]: [u64; 2], [c, d]| [a * c, b * c + d]);
+/// let mut map = [[0; 2]];
+/// world.scan(&[[2, 1]], &mut map, &compose)?;
+/// assert_eq!(map[0][0], 2 << world.rank());
+/// # Ok::<(), sinew::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Reduction<T>(pub(super) Reducer, PhantomData<fn(T) -> T>);
+
+#[derive(Clone, Debug)]
+pub(crate) enum Reducer {
+    Builtin(Datatype, Op),
+    Function { function: Arc<dyn Any + Send + Sync>, combine: Combine, commutative: bool },
+}
+
+/// Runs the user's code. It is called while other operations hold borrowed buffers, so it must not unwind.
+#[inline]
+fn completes(code: impl FnOnce()) -> bool {
+    // The payload's destructor could panic in its turn.
+    catch_unwind(AssertUnwindSafe(code)).map_err(std::mem::forget).is_ok()
+}
+
+/// A value whose destructor does not unwind.
+struct Contained<F>(ManuallyDrop<F>);
+
+impl<F> Drop for Contained<F> {
+    fn drop(&mut self) {
+        // SAFETY: this is its only drop.
+        completes(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+    }
+}
+
+impl<T: Plain> Reduction<T> {
+    /// A function whose left operand always comes from lower ranks than its right.
+    pub fn new(function: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
+        Reduction::of(function, false)
+    }
+
+    /// A function that takes its operands in any order, which allows more algorithms.
+    pub fn commutative(function: impl Fn(T, T) -> T + Send + Sync + 'static) -> Self {
+        Reduction::of(function, true)
+    }
+
+    fn of<F: Fn(T, T) -> T + Send + Sync + 'static>(function: F, commutative: bool) -> Self {
+        let combine: Combine = |context, left, right, to, bytes| {
+            // SAFETY: the context is the function beside this pointer, and the rest is the contract of `Combine`.
+            let all = || unsafe {
+                coll::elementwise(left, right, to, bytes, &*(*context.cast::<Contained<F>>()).0)
+            };
+            completes(all)
+        };
+        Reduction(
+            Reducer::Function {
+                function: Arc::new(Contained(ManuallyDrop::new(function))),
+                combine,
+                commutative,
+            },
+            PhantomData,
+        )
+    }
+}
+
+impl<T: Element> From<Op> for Reduction<T> {
+    #[inline]
+    fn from(op: Op) -> Self {
+        Reduction(Reducer::Builtin(T::DATATYPE, op), PhantomData)
+    }
+}
+
+impl<T> From<&Reduction<T>> for Reduction<T> {
+    fn from(reduction: &Reduction<T>) -> Self {
+        Reduction(reduction.0.clone(), PhantomData)
+    }
+}
+
+impl Reducer {
+    #[inline]
+    pub fn is_commutative(&self) -> bool {
+        !matches!(self, Reducer::Function { commutative: false, .. })
+    }
+
+    /// # Safety
+    /// This value, or a clone, must live for as long as the kernel is in use.
+    #[inline]
+    pub unsafe fn kernel(&self) -> Result<Kernel> {
+        match self {
+            Reducer::Builtin(datatype, op) => {
+                datatype.kernel(*op).ok_or_else(|| lacks(*datatype, *op))
+            }
+            // SAFETY: the caller's contract. `combine` takes any bytes, and catches panics.
+            Reducer::Function { function, combine, .. } => {
+                Ok(unsafe { Kernel::custom(*combine, Arc::as_ptr(function).cast()) })
+            }
+        }
+    }
+}
+
+#[cold]
+fn lacks(datatype: Datatype, op: Op) -> Error {
+    let has: Vec<_> =
+        Op::ALL.iter().filter(|&&op| datatype.kernel(op).is_some()).map(|op| op.name()).collect();
+    Error::Argument(format!(
+        "{} has no operation {}; it has {}",
+        datatype.name(),
+        op.name(),
+        has.join(", ")
+    ))
+}

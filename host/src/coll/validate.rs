@@ -1,0 +1,153 @@
+//! Checks a plan against its buffers, before anything is sent.
+
+use super::plan::Untyped;
+use super::reduction::Reducer;
+use crate::{Error, Result};
+use sinew_core::coll::{Blocks, Collective, Shape};
+use std::ops::Range;
+
+/// One of a call's buffers: its name, and its length in elements.
+type Named = (&'static str, usize);
+
+impl<'a> Untyped<'a> {
+    /// The shape of a call on buffers of these lengths. With no `input` it is in place.
+    #[inline]
+    pub fn shape(
+        &self,
+        rank: u32,
+        size: u32,
+        input: Option<usize>,
+        output: usize,
+    ) -> Result<Shape<'a>> {
+        let (collective, ranks) = (self.collective, size as usize);
+        if self.root >= ranks {
+            return Err(Error::Rank { rank: self.root, size: ranks });
+        }
+        let mut shape = Shape::new(collective, rank, size, 0, self.unit);
+        (shape.root, shape.in_place) = (self.root as u32, input.is_none());
+        shape.commutative = self.reducer.as_ref().is_none_or(Reducer::is_commutative);
+        let (source, sink) = match input {
+            Some(input) => (("input", input), ("output", output)),
+            None => (("buffer", output), ("buffer", output)),
+        };
+        let has_all = !collective.has_root() || shape.root == rank;
+        shape.count = match (collective.scatters(), collective.gathers()) {
+            _ if !collective.has_data() => 0,
+            _ if collective == Collective::Bcast => self
+                .require(("input", input.unwrap_or(0)), 0, "it uses only the output")
+                .map(|_| output)?,
+            (true, _) if !has_all => output,
+            _ if !has_all => source.1,
+            _ if collective.has_lists() => self.lists(&mut shape, source, sink)?,
+            (false, false) => self.require(sink, source.1, "as many as the input")?,
+            (true, true) => self.block_of(source, ranks).and_then(|block| {
+                self.require(sink, source.1, "as many as the input").map(|_| block)
+            })?,
+            _ if shape.in_place => self.block_of(sink, ranks)?,
+            (false, true) => self
+                .require(sink, source.1.saturating_mul(ranks), "one input for each rank")
+                .map(|_| source.1)?,
+            (true, false) => self
+                .require(source, output.saturating_mul(ranks), "one output for each rank")
+                .map(|_| output)?,
+        };
+        Ok(shape)
+    }
+
+    #[cold]
+    fn refuse(&self, problem: std::fmt::Arguments<'_>) -> Error {
+        Error::Argument(format!("{}: {problem}", self.collective.name()))
+    }
+
+    #[inline]
+    fn require(&self, (name, has): Named, needs: usize, why: &str) -> Result<usize> {
+        match has == needs {
+            true => Ok(has),
+            false => Err(self
+                .refuse(format_args!("the {name} has {has} elements, but needs {needs}: {why}"))),
+        }
+    }
+
+    #[inline]
+    fn block_of(&self, buffer: Named, ranks: usize) -> Result<usize> {
+        let block = buffer.1.div_ceil(ranks);
+        self.require(buffer, block.saturating_mul(ranks), "an equal block for each rank")
+            .map(|_| block)
+    }
+
+    /// Gives `shape` its lists, and returns the length of this rank's own block.
+    fn lists(&self, shape: &mut Shape<'a>, source: Named, sink: Named) -> Result<usize> {
+        let (rank, ranks) = (shape.rank as usize, shape.size as usize);
+        let (mut sent, mut received) = (source, sink);
+        if self.collective.scatters() {
+            self.fit(self.sends, source, ranks, shape.in_place)?;
+            (shape.sends, sent) = (
+                Blocks::listed(self.sends),
+                ("input's block for this rank", self.sends[rank].len()),
+            );
+        }
+        if self.collective.gathers() {
+            self.fit(self.receives, sink, ranks, true)?;
+            (shape.receives, received) = (
+                Blocks::listed(self.receives),
+                ("output's block from this rank", self.receives[rank].len()),
+            );
+        }
+        match (self.collective.scatters(), self.collective.gathers()) {
+            (true, true) if shape.in_place && self.sends != self.receives => {
+                Err(self
+                    .refuse(format_args!("in place, the blocks to send must be those to receive")))
+            }
+            (true, false) if shape.in_place => Ok(sent.1),
+            (false, true) if shape.in_place => Ok(received.1),
+            (true, _) => {
+                self.require(received, sent.1, "as many as the input's block for this rank")
+            }
+            (false, _) => {
+                self.require(sent, received.1, "as many as the output's block from this rank")
+            }
+        }
+    }
+
+    /// Checks that there is a block for each rank, inside `buffer`, and `apart` from the others.
+    fn fit(
+        &self,
+        blocks: &[Range<usize>],
+        (name, length): Named,
+        ranks: usize,
+        apart: bool,
+    ) -> Result<()> {
+        if blocks.len() != ranks {
+            return Err(self.refuse(format_args!(
+                "the {name} has {} blocks listed, but needs {ranks}: one for each rank",
+                blocks.len()
+            )));
+        }
+        let (mut ascending, mut end, mut total) = (true, 0, 0usize);
+        for (rank, block) in blocks.iter().enumerate().filter(|(_, block)| block.start != block.end)
+        {
+            if block.start > block.end || block.end > length {
+                return Err(self.refuse(format_args!("rank {rank}'s block {block:?} is not within the {name}, which has {length} elements")));
+            }
+            (ascending, end, total) =
+                (ascending && end <= block.start, block.end, total.saturating_add(block.len()));
+        }
+        if total.saturating_mul(self.unit.max(1)) > isize::MAX as usize {
+            return Err(self.refuse(format_args!(
+                "the blocks of the {name} add up to more than 63 bits hold"
+            )));
+        }
+        if ascending || !apart {
+            return Ok(());
+        }
+        let mut order: Vec<_> = (0..ranks).filter(|&rank| !blocks[rank].is_empty()).collect();
+        order.sort_by_key(|&rank| blocks[rank].start);
+        order.windows(2).try_for_each(|pair| match (&blocks[pair[0]], &blocks[pair[1]]) {
+            (first, second) if first.end > second.start => Err(self.refuse(format_args!(
+                "rank {}'s block {first:?} overlaps rank {}'s {second:?} in the {name}, which is written to",
+                pair[0], pair[1]
+            ))),
+            _ => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! What a team's board needs of the lane: a way to pass its memory, and to wake its sleepers.
+
+use super::channel::Gift;
+use super::{NOWHERE, Shm};
+use crate::sys::local;
+use rustix::io::Errno;
+use sinew_core::Peer;
+use std::io;
+use std::os::fd::OwnedFd;
+
+impl Shm {
+    /// Whether this rank's sleep begins with a process-wide barrier.
+    pub fn is_light(&self) -> bool {
+        self.light
+    }
+
+    pub fn give_board(&mut self, peer: Peer, file: &OwnedFd) -> io::Result<()> {
+        self.connect(peer);
+        let outbound = self.links[peer.index()].outbound.as_ref().ok_or(Errno::NOTCONN)?;
+        Ok(outbound.line.pass(Gift::Board, file)?)
+    }
+
+    /// The file that `peer` is known to have sent.
+    pub fn take_board(&mut self, peer: Peer) -> io::Result<OwnedFd> {
+        if self.links[peer.index()].inbound == NOWHERE {
+            self.accept();
+        }
+        self.answer(peer);
+        // The kernel drops a file for which we have no descriptor left.
+        Ok(self.inbound(peer).and_then(|inbound| inbound.board.take()).ok_or(Errno::MFILE)?)
+    }
+
+    /// Any event on its sockets ends a sleep, so where there is no line a call and a hang-up will do.
+    pub fn wake(&mut self, peer: Peer) {
+        let link = &self.links[peer.index()];
+        let inbound = self.inbound.get(link.inbound as usize).map(|inbound| &inbound.line);
+        match link.outbound.as_ref().map(|outbound| &outbound.line).or(inbound) {
+            Some(line) => line.ring(),
+            None => drop(local::connect(self.site.roster.get(peer).header.id.get())),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Collectives that own their buffers, and can be started any number of times.
+
+use super::collectives::order;
+use super::owned::Parked;
+use super::{Owned, Team};
+use crate::coll::plan::Untyped;
+use crate::coll::{Plan, TaskId};
+use crate::{Error, Result};
+use std::ops::Range;
+
+/// A collective with its buffers. [`start`](Persistent::start) it and [`wait`](Persistent::wait)
+/// for it, once or many times; in between it advances during any call that waits or tests.
+///
+/// Dropping one that has been started lets it finish in the background.
+///
+/// ```
+/// let world = sinew::Job::join()?.world();
+/// let mut sum = world.persistent(&sinew::Plan::allreduce(sinew::Op::Sum), vec![0], vec![0]);
+/// for round in 0..3 {
+///     sum.input_mut()?[0] = round;
+///     sum.start()?;
+///     sum.wait()?;
+///     assert_eq!(sum.output()?, [round * world.size()]);
+/// }
+/// # Ok::<(), sinew::Error>(())
+/// ```
+#[must_use = "it does nothing until it is started"]
+pub struct Persistent<B: Owned> {
+    team: Team,
+    /// Without its lists, which follow.
+    plan: Untyped<'static>,
+    sends: Vec<Range<usize>>,
+    receives: Vec<Range<usize>>,
+    /// The input, unless it is in place, and the output. They are there until this is consumed.
+    buffers: Option<Parked<(Option<B>, B)>>,
+    started: Option<TaskId>,
+}
+
+impl Team {
+    /// Prepares a collective. Nothing is checked or sent until it is started, so ranks may prepare
+    /// theirs in any order.
+    pub fn persistent<B: Owned>(
+        &self,
+        plan: &Plan<'_, B::Element>,
+        input: B,
+        output: B,
+    ) -> Persistent<B> {
+        Persistent::new(self, &plan.0, (Some(input), output))
+    }
+
+    /// As [`Team::persistent`], on one buffer, which counts as both the input and the output.
+    pub fn persistent_in_place<B: Owned>(
+        &self,
+        plan: &Plan<'_, B::Element>,
+        data: B,
+    ) -> Persistent<B> {
+        Persistent::new(self, &plan.0, (None, data))
+    }
+}
+
+impl<B: Owned> Persistent<B> {
+    fn new(team: &Team, plan: &Untyped<'_>, buffers: (Option<B>, B)) -> Self {
+        let Untyped { collective, unit, root, ref reducer, sends, receives } = *plan;
+        Persistent {
+            team: team.clone(),
+            plan: Untyped {
+                collective,
+                unit,
+                root,
+                reducer: reducer.clone(),
+                sends: &[],
+                receives: &[],
+            },
+            sends: sends.into(),
+            receives: receives.into(),
+            buffers: Some(Parked::new(buffers)),
+            started: None,
+        }
+    }
+
+    fn at_rest(&self) -> Result<()> {
+        self.started.map_or(Ok(()), |_| {
+            Err(Error::Argument(format!(
+                "this {} has been started; wait for it first",
+                self.plan.collective.name()
+            )))
+        })
+    }
+
+    fn buffers(&mut self) -> Result<&mut (Option<B>, B)> {
+        self.at_rest()?;
+        Ok(self.buffers.as_mut().expect("only consuming it takes them").get_mut())
+    }
+
+    /// Starts it. Every rank must start the team's collectives in the same order.
+    pub fn start(&mut self) -> Result<()> {
+        self.at_rest()?;
+        let plan = Untyped { sends: &self.sends, receives: &self.receives, ..self.plan.clone() };
+        if let Some((input, output)) = self.buffers.as_mut().map(Parked::get_mut) {
+            // SAFETY: the buffers are untouched until it has ended, and `drop` hands them to the task.
+            self.started =
+                Some(unsafe { self.team.start(order(&plan, input.as_deref(), output))? });
+        }
+        Ok(())
+    }
+
+    /// Makes progress without waiting, and says whether [`wait`](Persistent::wait) would return at once.
+    pub fn test(&self) -> bool {
+        self.started.is_none_or(|id| self.team.test_collective(id))
+    }
+
+    /// Waits for it to end, if it has been started.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some(id) = self.started else { return Ok(()) };
+        let outcome = self.team.worker().finish_collective(id);
+        self.started = None;
+        outcome
+    }
+
+    /// The input. It is an error between starting and waiting.
+    pub fn input_mut(&mut self) -> Result<&mut [B::Element]> {
+        self.buffers().map(|(input, output)| &mut **input.as_mut().unwrap_or(output))
+    }
+
+    /// The output. It is an error between starting and waiting.
+    pub fn output(&self) -> Result<&[B::Element]> {
+        self.at_rest()?;
+        Ok(self.buffers.as_ref().map_or(&[], |buffers| &buffers.get().1))
+    }
+
+    /// As [`Persistent::output`], to change.
+    pub fn output_mut(&mut self) -> Result<&mut [B::Element]> {
+        self.buffers().map(|buffers| &mut *buffers.1)
+    }
+
+    /// Waits for it to end, and returns its outcome, its input unless it is in place, and its output.
+    pub fn finish(mut self) -> (Result<()>, Option<B>, B) {
+        let outcome = self.wait();
+        let (input, output) =
+            self.buffers.take().expect("only consuming it takes them").into_inner();
+        (outcome, input, output)
+    }
+}
+
+impl<B: Owned> Drop for Persistent<B> {
+    fn drop(&mut self) {
+        if let Some(id) = self.started {
+            // If the worker is busy, a reduction function has called this, and the buffers are leaked.
+            let buffers = std::mem::ManuallyDrop::new(self.buffers.take());
+            self.team
+                .worker()
+                .tasks
+                .detach(id, Box::new(std::mem::ManuallyDrop::into_inner(buffers)));
+        }
+    }
+}
+
+impl<B: Owned> std::fmt::Debug for Persistent<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Persistent")
+            .field("collective", &self.plan.collective)
+            .field("started", &self.started.is_some())
+            .finish_non_exhaustive()
+    }
+}
