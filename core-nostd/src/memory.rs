@@ -233,6 +233,26 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
+/// Copies `shared` out to `to` and refills it from `next`, a cache line at a time, so that each line
+/// crosses between two cores once and not twice. Each of the two has its address and its length.
+///
+/// # Safety
+/// All must be valid for their lengths, and `shared` for that of `to`, which is no less than `next`'s.
+pub(crate) unsafe fn trade(shared: *mut u8, to: (*mut u8, usize), next: (*const u8, usize)) {
+    type Line = core::mem::MaybeUninit<[u8; 64]>;
+    let done = next.1 - next.1 % size_of::<Line>();
+    // SAFETY: the caller's contract; the lines and the rests make up the lengths.
+    unsafe {
+        for at in (0..done).step_by(size_of::<Line>()) {
+            let line = shared.add(at).cast::<Line>();
+            to.0.add(at).cast::<Line>().write(line.read());
+            line.write(next.0.add(at).cast::<Line>().read());
+        }
+        ptr::copy(shared.add(done), to.0.add(done), to.1 - done);
+        ptr::copy(next.0.add(done), shared.add(done), next.1 - done);
+    }
+}
+
 /// Bytes that a peer may be changing. They can be copied out, and never referred to or parsed in
 /// place, so a misbehaving peer can garble only its own message.
 #[derive(Clone, Copy, Debug)]

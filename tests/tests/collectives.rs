@@ -57,7 +57,7 @@ fn force_each(
 
 #[test]
 fn check_passes_with_each_algorithm_forced() {
-    let sizes = |shm| if shm { &["-n 3"][..] } else { &["-n 7 --nodes 3"] };
+    let sizes = |shm| if shm { &["-n 2", "-n 3"][..] } else { &["-n 7 --nodes 3"] };
     force_each(
         sizes,
         "-d uint64,float32_loc -o sum,ordered,minloc -m 0:32K",

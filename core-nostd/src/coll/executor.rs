@@ -198,6 +198,10 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
         self.no_room();
     }
 
+    fn trade(&mut self, _: Span, _: Span, _: Span) {
+        self.publish();
+    }
+
     fn copy(&mut self, from: Span, to: Span) {
         self.copy_spans(from, to);
     }

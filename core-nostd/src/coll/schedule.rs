@@ -118,6 +118,9 @@ pub trait Actions {
     fn publish(&mut self);
     /// Copies between spans of one length. They are the same or do not overlap.
     fn copy(&mut self, from: Span, to: Span);
+    /// Copies out a `slot` that nobody else reads, and refills its start from `next`. It is this
+    /// rank's own slot in the next step.
+    fn trade(&mut self, slot: Span, to: Span, next: Span);
     /// `to = left ∘ right`, element by element. Spans are the same or do not overlap.
     fn reduce(&mut self, left: Span, right: Span, to: Span);
 }
@@ -178,9 +181,25 @@ impl Actions for Renumbered<'_> {
         self.actions.copy(from, to);
     }
 
+    fn trade(&mut self, slot: Span, to: Span, next: Span) {
+        self.actions.trade(slot, to, next);
+    }
+
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
         self.actions.reduce(left, right, to);
     }
+}
+
+/// Stands by while steps are only counted.
+struct Idle;
+
+impl Actions for Idle {
+    fn send(&mut self, _: u32, _: Span) {}
+    fn receive(&mut self, _: u32, _: Span) {}
+    fn publish(&mut self) {}
+    fn copy(&mut self, _: Span, _: Span) {}
+    fn trade(&mut self, _: Span, _: Span, _: Span) {}
+    fn reduce(&mut self, _: Span, _: Span, _: Span) {}
 }
 
 bitflags::bitflags! {
@@ -191,6 +210,7 @@ bitflags::bitflags! {
         const NODES = 2;
         const RADIX = 4;
         const SEGMENT = 8;
+        const TRADES = 16;
     }
 }
 
@@ -240,6 +260,17 @@ impl Algorithm {
     #[inline]
     pub fn room(&self, shape: &Shape<'_>) -> usize {
         (self.room)(shape)
+    }
+
+    /// Whether it uses [`Actions::trade`], if it has several steps.
+    #[inline]
+    pub(crate) fn trades(&self, shape: &Shape<'_>) -> bool {
+        self.uses.contains(Uses::TRADES) && shape.size == 2
+    }
+
+    /// How many steps it has.
+    pub fn steps(&self, shape: &Shape<'_>) -> usize {
+        self.step(shape, usize::MAX, &mut Idle)
     }
 
     /// Tells `actions` what to do in step `step`, and returns how many steps there are.

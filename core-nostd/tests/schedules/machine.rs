@@ -66,6 +66,8 @@ pub enum Action {
     Receive(u32, Span),
     Publish,
     Copy(Span, Span),
+    /// The second half of a trade: the slot that is taken over, and what goes in it.
+    Refill(Span, Span),
     Reduce(Span, Span, Span),
 }
 
@@ -84,6 +86,9 @@ impl Actions for Step {
     }
     fn copy(&mut self, from: Span, to: Span) {
         self.0.push(Action::Copy(from, to));
+    }
+    fn trade(&mut self, slot: Span, to: Span, next: Span) {
+        self.0.extend([Action::Copy(slot, to), Action::Refill(slot, next)]);
     }
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
         self.0.push(Action::Reduce(left, right, to));
@@ -174,7 +179,7 @@ impl Rank {
                     return Err("a buffer is touched while a transfer uses it".into());
                 }
                 Action::Send(..) | Action::Receive(..) => transfers.push(action),
-                Action::Publish => return Err("there is no board".into()),
+                Action::Publish | Action::Refill(..) => return Err("there is no board".into()),
                 _ => self.work(action, &mut [])?,
             }
         }
@@ -193,6 +198,7 @@ impl Action {
             Action::Send(_, data) => (vec![data], None),
             Action::Receive(_, room) => (vec![], Some(room)),
             Action::Publish => (vec![], None),
+            Action::Refill(slot, next) => (vec![slot, next], None),
             Action::Copy(from, to) => (vec![from], Some(to)),
             Action::Reduce(left, right, to) => (vec![left, right], Some(to)),
         }
@@ -236,13 +242,15 @@ pub fn run_messages(ranks: &mut [Rank]) -> Verdict {
     if open.iter().any(|&open| open > 0) { Err("deadlock".into()) } else { Ok(()) }
 }
 
-/// A round's slots start empty and last only for that round.
+/// A round's slots start empty, unless they were traded for, and last only for that round.
 pub fn run_board(ranks: &mut [Rank]) -> Verdict {
     if ranks.iter().any(|rank| rank.steps.len() != ranks[0].steps.len()) {
         return Err("ranks differ in their numbers of rounds".into());
     }
+    let empty = vec![vec![None; ranks[0].scratch.len()]; ranks.len()];
+    let mut traded = empty.clone();
     while !ranks[0].steps.is_empty() {
-        let mut slots = vec![vec![None; ranks[0].scratch.len()]; ranks.len()];
+        let mut slots = std::mem::replace(&mut traded, empty.clone());
         let mut published: Vec<Option<Ranks>> = vec![None; ranks.len()];
         let mut left: Vec<VecDeque<_>> =
             ranks.iter_mut().filter_map(|rank| Some(rank.steps.pop_front()?.0.into())).collect();
@@ -267,6 +275,15 @@ pub fn run_board(ranks: &mut [Rank]) -> Verdict {
                     match action {
                         Action::Send(..) | Action::Receive(..) => {
                             return Err("there are no messages".into());
+                        }
+                        Action::Refill(..) if slots.len() > 2 => {
+                            return Err("others may read a traded slot".into());
+                        }
+                        Action::Refill(slot, next) => {
+                            let own =
+                                Span { area: Area::Slot(me as u32), length: next.length, ..slot };
+                            rank.write(own, rank.read(next, &[])?, &mut traded)?;
+                            owner(&slot).inspect(|&owner| slots[owner].clear());
                         }
                         Action::Publish => published[me] = Some(heard),
                         _ if written

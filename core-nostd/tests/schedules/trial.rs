@@ -133,7 +133,7 @@ impl Trial {
             self.algorithm.step(&shape, number, &mut step);
             step
         };
-        let steps = (0..self.algorithm.step(&shape, 0, &mut Step::default())).map(step).collect();
+        let steps = (0..self.algorithm.steps(&shape)).map(step).collect();
         let scratch = vec![None; self.algorithm.room(&shape)];
         (Rank { steps, input, output, scratch, unit, heard: Ranks::of([me]) }, wanted)
     }

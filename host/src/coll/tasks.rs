@@ -4,8 +4,10 @@ use super::agreement::{Agreement, Verdict};
 use super::plan::Untyped;
 use super::reduction::Reducer;
 use super::{Group, explain};
+use crate::lane::Site;
 use crate::worker::{Engine, Worker};
 use crate::{Error, Result, data};
+use sinew_core::Context;
 use sinew_core::coll::select::Query;
 use sinew_core::coll::{Blocks, Buffers, Call, Collective, Failure, Provider, Run, Shape, board};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -15,6 +17,7 @@ use std::rc::Rc;
 
 /// A task that ends while others run gives back scratch beyond this.
 const KEPT_SCRATCH: usize = 64 << 10;
+const PAGE: usize = 4096;
 
 /// A plan with its buffers.
 pub(crate) struct Order<'a> {
@@ -32,12 +35,12 @@ pub(crate) struct TaskId {
     serial: u32,
 }
 
-#[derive(Default)]
+/// Every field is written in place: copying a whole call would wait for the last store to the board.
 struct Task {
     /// Changes whenever the task is freed.
     serial: u32,
     /// It refers to `group`, `reducer`, `lists` and `scratch`, which are left alone meanwhile.
-    call: Option<Call<'static>>,
+    call: Call<'static>,
     group: Option<Rc<Group>>,
     reducer: Option<Reducer>,
     lists: Vec<Range<usize>>,
@@ -64,6 +67,34 @@ pub(crate) struct Tasks {
 }
 
 impl Task {
+    #[cold]
+    fn new() -> Task {
+        let (algorithm, nothing) = (&Collective::Barrier.algorithms()[0], ReceiveBuffer::EMPTY);
+        let buffers = Buffers { input: SendBuffer::EMPTY, output: nothing, scratch: nothing };
+        Task {
+            serial: 0,
+            call: Call::new(
+                algorithm,
+                Shape::new(Collective::Barrier, 0, 1, 0, 1),
+                buffers,
+                Context(0),
+                0,
+            ),
+            group: None,
+            reducer: None,
+            lists: Vec::new(),
+            scratch: Vec::new(),
+            agreement: None,
+            story: None,
+            skipped: false,
+            ticket: None,
+            on_messages: Run::default(),
+            on_board: board::Run::default(),
+            outcome: None,
+            orphaned: None,
+        }
+    }
+
     fn progress(&self) -> usize {
         self.on_messages.steps()
             + self.on_board.actions()
@@ -81,7 +112,7 @@ impl Task {
         if self.agreement.is_some() && !self.agree(engine) {
             return false;
         }
-        let (Some(call), Some(group)) = (&self.call, &self.group) else { return true };
+        let (call, Some(group)) = (&self.call, &self.group) else { return true };
         let skip = self.skipped.then(|| Err(Failure::Mismatch(engine.me())));
         self.outcome = match self.ticket.zip(group.shared_board()) {
             None => skip.or_else(|| self.on_messages.advance(engine, call)),
@@ -118,18 +149,91 @@ impl Task {
     }
 
     /// Copies the lists, so that a task whose caller has given up can still walk its schedule.
+    fn keep_lists(&mut self, plan: &Untyped<'_>) {
+        self.lists.clear();
+        self.lists.extend(plan.sends.iter().chain(plan.receives).cloned());
+        // SAFETY: the vector is left alone until `forget` has dropped these references.
+        let (sends, receives) =
+            unsafe { &*std::ptr::from_ref(&self.lists[..]) }.split_at(plan.sends.len());
+        (self.call.shape.sends, self.call.shape.receives) =
+            (Blocks::listed(sends), Blocks::listed(receives));
+    }
+
+    /// Lets go of all that the call refers to.
     #[inline]
-    fn keep(&mut self, shape: Shape<'_>, group: &Group) -> Shape<'static> {
-        let mut shape: Shape<'_> = shape;
-        if shape.collective.has_lists() {
-            self.lists.clear();
-            self.lists.extend(shape.sends.ranges().iter().chain(shape.receives.ranges()).cloned());
-            let (sends, receives) = self.lists.split_at(shape.sends.ranges().len());
-            (shape.sends, shape.receives) = (Blocks::listed(sends), Blocks::listed(receives));
+    fn forget(&mut self) {
+        let shape = &mut self.call.shape;
+        (shape.sends, shape.receives, shape.nodes) = (Blocks::EVEN, Blocks::EVEN, None);
+        self.call.members = &[];
+        self.group = None;
+        self.reducer = None;
+    }
+
+    /// Chooses the algorithm, and readies all that it needs.
+    #[inline]
+    fn prepare(&mut self, site: &Site, group: &Rc<Group>, order: &Order<'_>) -> Result<()> {
+        let (plan, rank) = (order.plan, group.rank as usize);
+        let count = plan.count(
+            rank,
+            group.size() as usize,
+            order.input.map(|input| input.1),
+            order.output.1,
+        )?;
+        self.call.kernel = None;
+        if let Some(reducer) = &plan.reducer {
+            // SAFETY: the task keeps a clone of a function.
+            self.call.kernel = Some(unsafe { reducer.kernel()? });
+            if let Reducer::Function { .. } = reducer {
+                self.reducer = Some(reducer.clone());
+            }
         }
+        if plan.collective.has_lists() && plan.has_all(rank) {
+            self.keep_lists(plan);
+        }
+        let shape = &mut self.call.shape;
+        (shape.collective, shape.rank, shape.size, shape.root) =
+            (plan.collective, group.rank, group.size(), plan.root as u32);
+        (shape.count, shape.unit, shape.in_place) = (count, plan.unit, order.input.is_none());
+        shape.commutative = plan.reducer.as_ref().is_none_or(Reducer::is_commutative);
+        let query = Query::of(shape);
+        let choice = if order.setup {
+            group.choose_for_setup(&query)
+        } else {
+            group.choose(site, &query)?
+        };
+        choice.apply(shape);
+        if group.traces && !order.setup {
+            explain::trace(site, group, &query);
+        }
+        if group.checks {
+            self.agreement =
+                Some(Box::new(Agreement::new(group, shape, plan.reducer.as_ref(), order.setup)));
+        }
+        if let Some(shared) =
+            group.shared_board().filter(|_| choice.algorithm.provider() == Provider::Shm)
+        {
+            let next = &mut shared.borrow_mut().next_ticket;
+            self.ticket = Some(std::mem::replace(next, *next + 1));
+        }
+        let room = choice.algorithm.room(shape);
+        // Without room the run fails, and tells the other ranks so.
+        let _ = self.scratch.try_reserve(room.saturating_add(if room > PAGE { PAGE } else { 0 }));
+        // SAFETY: the task keeps the group until `forget` has dropped the references to it.
+        let group = unsafe { &*Rc::as_ptr(self.group.insert(group.clone())) };
         shape.nodes = Some(group.nodes());
-        // SAFETY: it refers to the task's lists and its group, and is dropped before either changes.
-        unsafe { std::mem::transmute::<Shape<'_>, Shape<'static>>(shape) }
+        let call = &mut self.call;
+        (call.algorithm, call.members) = (choice.algorithm, &group.members);
+        (call.context, call.sequence) = (group.context, group.next_sequence());
+        call.buffers.input = order.input.map_or(SendBuffer::EMPTY, |input| input.0);
+        call.buffers.output = order.output.0;
+        // SAFETY: it is left alone until the task has ended, and a schedule writes each byte before reading it.
+        call.buffers.scratch = unsafe { data::spare(&mut self.scratch) };
+        if room > PAGE {
+            // The kernel's copy is several times slower between buffers that are a few bytes out of step.
+            let output = order.output.0.contiguous().map_or(0, |base| base.addr());
+            call.buffers.scratch = call.buffers.scratch.after(output.wrapping_sub(self.scratch.as_ptr().addr()) % PAGE);
+        }
+        Ok(())
     }
 }
 
@@ -168,53 +272,17 @@ impl Tasks {
         &mut self,
         engine: &mut Engine,
         group: &Rc<Group>,
-        order: Order<'_>,
+        order: &Order<'_>,
     ) -> Result<TaskId> {
-        let Order { plan, input, output, setup } = order;
-        let mut shape =
-            plan.shape(group.rank, group.size(), input.map(|input| input.1), output.1)?;
-        // SAFETY: the task keeps a clone.
-        let kernel =
-            plan.reducer.as_ref().map(|reducer| unsafe { reducer.kernel() }).transpose()?;
-        let (site, query) = (&engine.fabric().site, Query::of(&shape));
-        let choice =
-            if setup { group.choose_for_setup(&query) } else { group.choose(site, &query)? };
-        if group.traces && !setup {
-            explain::trace(site, group, &query);
-        }
-        choice.apply(&mut shape);
-
         let index = self.free.pop().unwrap_or_else(|| {
-            self.all.push(Task::default());
+            self.all.push(Task::new());
             self.all.len() as u32 - 1
         });
         let task = self.task(index);
-        let shape = task.keep(shape, group);
-        if group.checks {
-            task.agreement =
-                Some(Box::new(Agreement::new(group, &shape, plan.reducer.as_ref(), setup)));
+        if let Err(refused) = task.prepare(&engine.fabric().site, group, order) {
+            self.release(index);
+            return Err(refused);
         }
-        if let Some(shared) =
-            group.shared_board().filter(|_| choice.algorithm.provider() == Provider::Shm)
-        {
-            let next = &mut shared.borrow_mut().next_ticket;
-            task.ticket = Some(std::mem::replace(next, *next + 1));
-        }
-        // Without room the run fails, and tells the other ranks so.
-        let _ = task.scratch.try_reserve(choice.algorithm.room(&shape));
-        // SAFETY: a schedule writes each byte of its scratch before reading it.
-        let buffers = Buffers {
-            input: input.map_or(SendBuffer::EMPTY, |input| input.0),
-            output: output.0,
-            scratch: unsafe { data::spare(&mut task.scratch) },
-        };
-        let mut call =
-            Call::new(choice.algorithm, shape, buffers, group.context, group.next_sequence())
-                .reducing(kernel);
-        // SAFETY: the task keeps the group.
-        call.members = unsafe { &*Rc::as_ptr(&group.members) };
-        (task.call, task.group, task.reducer) =
-            (Some(call), Some(group.clone()), plan.reducer.clone());
         let id = TaskId { index, serial: task.serial };
         if !task.advance(engine) {
             self.running.push(index);
@@ -263,10 +331,9 @@ impl Tasks {
         if !alone && task.scratch.capacity() > KEPT_SCRATCH {
             task.scratch = Vec::new();
         }
-        task.call = None;
-        (task.group, task.reducer, task.ticket, task.outcome, task.orphaned) =
-            (None, None, None, None, None);
-        (task.serial, task.skipped, task.story) = (task.serial.wrapping_add(1), false, None);
+        task.forget();
+        (task.serial, task.ticket, task.outcome) = (task.serial.wrapping_add(1), None, None);
+        (task.skipped, task.orphaned, task.story) = (false, None, None);
         task.on_board = board::Run::default();
         task.on_messages.reset();
         self.free.push(index);
@@ -290,13 +357,13 @@ impl Worker {
             self.await_collective(id);
         }
         let Some(task) = self.tasks.find(id) else { return Ok(()) };
-        let failed = task.outcome.and_then(Result::err).zip(task.call.as_ref());
-        let failed =
-            failed.map(|(failure, call)| (failure, call.shape.collective, task.story.take()));
+        let Some(Err(failure)) = task.outcome else {
+            self.tasks.release(id.index);
+            return Ok(());
+        };
+        let (collective, story) = (task.call.shape.collective, task.story.take());
         self.tasks.release(id.index);
-        failed.map_or(Ok(()), |(failure, collective, story)| {
-            Err(story.map_or_else(|| self.failed(collective, failure), Error::Mismatch))
-        })
+        Err(story.map_or_else(|| self.failed(collective, failure), Error::Mismatch))
     }
 
     /// Makes collectives fail here and on the ranks that wait for them, and returns once their

@@ -1,57 +1,59 @@
 //! Checks a plan against its buffers, before anything is sent.
 
 use super::plan::Untyped;
-use super::reduction::Reducer;
 use crate::{Error, Result};
-use sinew_core::coll::{Blocks, Collective, Shape};
+use sinew_core::coll::Collective;
 use std::ops::Range;
 
 /// One of a call's buffers: its name, and its length in elements.
 type Named = (&'static str, usize);
 
-impl<'a> Untyped<'a> {
-    /// The shape of a call on buffers of these lengths. With no `input` it is in place.
+impl Untyped<'_> {
+    /// Whether `rank` has the buffer with everyone's blocks, and so reads the lists.
     #[inline]
-    pub fn shape(
+    pub fn has_all(&self, rank: usize) -> bool {
+        !self.collective.has_root() || self.root == rank
+    }
+
+    /// The elements in the vector or in this rank's block, if buffers of these lengths fit the plan.
+    /// With no `input` the call is in place.
+    #[inline]
+    pub fn count(
         &self,
-        rank: u32,
-        size: u32,
+        rank: usize,
+        ranks: usize,
         input: Option<usize>,
         output: usize,
-    ) -> Result<Shape<'a>> {
-        let (collective, ranks) = (self.collective, size as usize);
+    ) -> Result<usize> {
+        let (collective, has_all, in_place) =
+            (self.collective, self.has_all(rank), input.is_none());
         if self.root >= ranks {
             return Err(Error::Rank { rank: self.root, size: ranks });
         }
-        let mut shape = Shape::new(collective, rank, size, 0, self.unit);
-        (shape.root, shape.in_place) = (self.root as u32, input.is_none());
-        shape.commutative = self.reducer.as_ref().is_none_or(Reducer::is_commutative);
         let (source, sink) = match input {
             Some(input) => (("input", input), ("output", output)),
             None => (("buffer", output), ("buffer", output)),
         };
-        let has_all = !collective.has_root() || shape.root == rank;
-        shape.count = match (collective.scatters(), collective.gathers()) {
+        Ok(match (collective.scatters(), collective.gathers()) {
             _ if !collective.has_data() => 0,
             _ if collective == Collective::Bcast => self
                 .require(("input", input.unwrap_or(0)), 0, "it uses only the output")
                 .map(|_| output)?,
             (true, _) if !has_all => output,
             _ if !has_all => source.1,
-            _ if collective.has_lists() => self.lists(&mut shape, source, sink)?,
+            _ if collective.has_lists() => self.lists(rank, ranks, in_place, source, sink)?,
             (false, false) => self.require(sink, source.1, "as many as the input")?,
             (true, true) => self.block_of(source, ranks).and_then(|block| {
                 self.require(sink, source.1, "as many as the input").map(|_| block)
             })?,
-            _ if shape.in_place => self.block_of(sink, ranks)?,
+            _ if in_place => self.block_of(sink, ranks)?,
             (false, true) => self
                 .require(sink, source.1.saturating_mul(ranks), "one input for each rank")
                 .map(|_| source.1)?,
             (true, false) => self
                 .require(source, output.saturating_mul(ranks), "one output for each rank")
                 .map(|_| output)?,
-        };
-        Ok(shape)
+        })
     }
 
     #[cold]
@@ -59,13 +61,14 @@ impl<'a> Untyped<'a> {
         Error::Argument(format!("{}: {problem}", self.collective.name()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn require(&self, (name, has): Named, needs: usize, why: &str) -> Result<usize> {
-        match has == needs {
-            true => Ok(has),
-            false => Err(self
-                .refuse(format_args!("the {name} has {has} elements, but needs {needs}: {why}"))),
-        }
+        if has == needs { Ok(has) } else { Err(self.wrong_length(name, has, needs, why)) }
+    }
+
+    #[cold]
+    fn wrong_length(&self, name: &str, has: usize, needs: usize, why: &str) -> Error {
+        self.refuse(format_args!("the {name} has {has} elements, but needs {needs}: {why}"))
     }
 
     #[inline]
@@ -75,31 +78,31 @@ impl<'a> Untyped<'a> {
             .map(|_| block)
     }
 
-    /// Gives `shape` its lists, and returns the length of this rank's own block.
-    fn lists(&self, shape: &mut Shape<'a>, source: Named, sink: Named) -> Result<usize> {
-        let (rank, ranks) = (shape.rank as usize, shape.size as usize);
+    /// Checks the lists, and returns the length of this rank's own block.
+    fn lists(
+        &self,
+        rank: usize,
+        ranks: usize,
+        in_place: bool,
+        source: Named,
+        sink: Named,
+    ) -> Result<usize> {
         let (mut sent, mut received) = (source, sink);
         if self.collective.scatters() {
-            self.fit(self.sends, source, ranks, shape.in_place)?;
-            (shape.sends, sent) = (
-                Blocks::listed(self.sends),
-                ("input's block for this rank", self.sends[rank].len()),
-            );
+            self.fit(self.sends, source, ranks, in_place)?;
+            sent = ("input's block for this rank", self.sends[rank].len());
         }
         if self.collective.gathers() {
             self.fit(self.receives, sink, ranks, true)?;
-            (shape.receives, received) = (
-                Blocks::listed(self.receives),
-                ("output's block from this rank", self.receives[rank].len()),
-            );
+            received = ("output's block from this rank", self.receives[rank].len());
         }
         match (self.collective.scatters(), self.collective.gathers()) {
-            (true, true) if shape.in_place && self.sends != self.receives => {
+            (true, true) if in_place && self.sends != self.receives => {
                 Err(self
                     .refuse(format_args!("in place, the blocks to send must be those to receive")))
             }
-            (true, false) if shape.in_place => Ok(sent.1),
-            (false, true) if shape.in_place => Ok(received.1),
+            (true, false) if in_place => Ok(sent.1),
+            (false, true) if in_place => Ok(received.1),
             (true, _) => {
                 self.require(received, sent.1, "as many as the input's block for this rank")
             }

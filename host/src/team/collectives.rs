@@ -247,7 +247,7 @@ impl Team {
     unsafe fn run(&self, order: Order<'_>) -> Result<()> {
         let worker = &mut *self.worker();
         // SAFETY: the caller's contract, and it has ended when this returns.
-        let id = unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, order)? };
+        let id = unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, &order)? };
         worker.finish_collective(id)
     }
 
@@ -256,7 +256,7 @@ impl Team {
     pub(super) unsafe fn start(&self, order: Order<'_>) -> Result<TaskId> {
         let worker = &mut *self.worker();
         // SAFETY: the caller's contract.
-        unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, order) }
+        unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, &order) }
     }
 
     /// Makes progress, and says whether the collective has ended.

@@ -91,7 +91,7 @@ impl Collective {
                 P2p "linear" direct::allgather, none, RADIX;
                 P2p "tree" tree::allgather, none, RADIX;
                 P2p "two_level" two_level::allgather, Shape::total, RADIX, NODES;
-                Shm "direct" shared::gather, shared::piece, SEGMENT;
+                Shm "direct" shared::allgather, shared::piece, SEGMENT, TRADES;
             },
             Collective::Allgatherv => list! {
                 P2p "bruck" bruck::allgatherv, Shape::total, RADIX;
@@ -102,7 +102,7 @@ impl Collective {
             Collective::Alltoall => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;
                 P2p "bruck" bruck::alltoall, bruck::alltoall_room, RADIX;
-                Shm "direct" shared::alltoall, shared::row, SEGMENT;
+                Shm "direct" shared::alltoall, shared::row, SEGMENT, TRADES;
             },
             Collective::Alltoallv => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;

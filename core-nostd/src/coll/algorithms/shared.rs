@@ -70,6 +70,27 @@ fn combine(
     fold(step, (0..ranks).map(operand), spare, to);
 }
 
+/// Two ranks exchange `data`. Each refills the slot that it empties, and then publishes that.
+fn swap(shape: &Shape<'_>, steps: &mut Steps<'_>, own: Span, data: Span) {
+    let (piece, other) = (piece(shape), shape.ahead(1));
+    let count = pieces(shape.bytes(), piece);
+    steps.phase(count, |number, step| {
+        let home = |rank| shape.incoming(rank).piece(piece, number);
+        if number == 0 {
+            post(shape, step, data.piece(piece, 0))
+        } else {
+            step.publish()
+        }
+        step.copy(own.piece(piece, number), home(shape.rank));
+        match number + 1 < count {
+            true => {
+                step.trade(slot(other, home(other)), home(other), data.piece(piece, number + 1))
+            }
+            false => step.copy(slot(other, home(other)), home(other)),
+        }
+    });
+}
+
 /// Barrier, fanin and fanout.
 pub(super) fn signals(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let hear = |step: &mut dyn Actions, rank| step.copy(slot(rank, Span::NOTHING), Span::NOTHING);
@@ -161,6 +182,14 @@ pub(super) fn gather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     });
 }
 
+pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
+    if shape.size == 2 {
+        swap(shape, steps, shape.contribution(), shape.contribution())
+    } else {
+        gather(shape, steps)
+    }
+}
+
 pub(super) fn scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let column = column(shape);
     steps.phase(pieces(shape.bytes(), column), |number, step| {
@@ -174,11 +203,15 @@ pub(super) fn scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 }
 
 pub(super) fn alltoall(shape: &Shape<'_>, steps: &mut Steps<'_>) {
+    if shape.size == 2 {
+        return swap(shape, steps, shape.outgoing(shape.rank), shape.outgoing(shape.ahead(1)));
+    }
     let column = column(shape);
     steps.phase(pieces(shape.bytes(), column), |number, step| {
         let home = |rank| shape.incoming(rank).piece(column, number);
         post_row(shape, step, column, number);
-        step.copy(shape.outgoing(shape.rank).piece(column, number), home(shape.rank));
+        let own = shape.outgoing(shape.rank).piece(column, number);
+        step.copy(own, home(shape.rank));
         shape.others().for_each(|rank| {
             step.copy(addressed(rank, shape.rank, column, home(rank)), home(rank))
         });

@@ -43,6 +43,25 @@ static_assertions::const_assert!(
     size_of::<Seat>() == APART && size_of::<Stamp>() + BESIDE_STAMP == 64
 );
 
+/// What a call asks of the board.
+#[derive(Clone, Copy, Debug, Default)]
+struct Needs {
+    /// The bytes in each slot.
+    room: usize,
+    /// How many rounds it has, if it uses banks.
+    rounds: usize,
+    /// Whether two ranks pass one pair of slots back and forth.
+    trades: bool,
+}
+
+impl Needs {
+    /// How many banks it goes round.
+    #[inline]
+    fn depth(self) -> usize {
+        if self.trades { 1 } else { BANKS }
+    }
+}
+
 /// A board's dimensions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Geometry {
@@ -123,7 +142,7 @@ impl Board {
             cell_free: [start; CELLS],
             bank_free: [start; BANKS],
             light: false,
-            spins: if crowded { 0 } else { 400 },
+            spins: if crowded { 0 } else { 2000 },
             armed: false,
         };
         board.seat(rank).bell.disarm(false);
@@ -169,24 +188,30 @@ impl Board {
         unsafe { self.at(APART * (1 + rank.min(self.geometry.ranks - 1) as usize)) }
     }
 
-    /// Counts rounds so that calls of one or two do not wait for the call before. It depends on no
-    /// earlier call's length, so ranks that disagreed on one are in step again at the next.
+    /// Counts rounds as if every call had as many as this one, and at least two. It depends on no
+    /// earlier call, so ranks that disagreed on one are in step again at the next.
     #[inline]
-    fn turn(&self) -> usize {
-        (self.at.call as usize).wrapping_mul(2).wrapping_add(self.at.round as usize)
+    fn turn(&self, rounds: usize) -> usize {
+        (self.at.call as usize).wrapping_mul(rounds.max(2)).wrapping_add(self.at.round as usize)
     }
 
-    /// The number of a rank's slot, in a ring of `depth` rounds. Each time round two ranks trade
+    /// The number of a rank's slot, in a ring of `depth` turns. Each time round two ranks trade
     /// places, so each writes to lines that it has just read, and that are therefore in its cache.
     #[inline]
-    fn place(&self, rank: u32, depth: usize) -> usize {
+    fn place(&self, rank: u32, turn: usize, depth: usize) -> usize {
         let rank = rank.min(self.geometry.ranks - 1) as usize;
-        self.turn() % depth * self.geometry.places() + (rank ^ (self.turn() / depth % 2))
+        turn % depth * self.geometry.places() + (rank ^ (turn / depth % 2))
+    }
+
+    /// Ranks that disagree on a call's length must still find each other's stamps.
+    #[inline]
+    fn cell_turn(&self) -> usize {
+        self.turn(0)
     }
 
     #[inline]
     fn cell(&self, rank: u32) -> usize {
-        self.geometry.cells() + self.place(rank, CELLS) * CELL
+        self.geometry.cells() + self.place(rank, self.cell_turn(), CELLS) * CELL
     }
 
     #[inline]
@@ -195,29 +220,36 @@ impl Board {
         unsafe { self.at(self.cell(rank)) }
     }
 
-    /// A rank's slot in this round, if slots of the call have `room` bytes, which a bank can hold.
+    /// A rank's slot in this round. A bank must be able to hold the call's room.
     #[inline]
-    fn slot(&self, rank: u32, room: usize) -> *mut u8 {
-        self.base.wrapping_add(match room {
+    fn slot(&self, rank: u32, needs: Needs) -> *mut u8 {
+        self.base.wrapping_add(match needs.room {
             ..=BESIDE_STAMP => self.cell(rank) + size_of::<Stamp>(),
             ..=IN_CELL => self.cell(rank) + APART,
-            _ => self.geometry.banks() + self.place(rank, BANKS) * self.geometry.slot,
+            _ => {
+                self.geometry.banks()
+                    + self.place(rank, self.turn(needs.rounds), needs.depth()) * self.geometry.slot
+            }
         })
     }
 
     /// How far everyone must be before this round's slots are written.
     #[inline]
-    fn free_from(&self, room: usize) -> Position {
-        let cell = self.cell_free[self.turn() % CELLS];
-        if room > IN_CELL { cell.max(self.bank_free[self.turn() % BANKS]) } else { cell }
+    fn free_from(&self, needs: Needs) -> Position {
+        let cell = self.cell_free[self.cell_turn() % CELLS];
+        if needs.room > IN_CELL {
+            cell.max(self.bank_free[self.turn(needs.rounds) % needs.depth()])
+        } else {
+            cell
+        }
     }
 
     /// Moves on to `next`, and tells the others.
     #[inline]
-    fn finish_round(&mut self, room: usize, next: Position) {
-        self.cell_free[self.turn() % CELLS] = next;
-        if room > IN_CELL {
-            self.bank_free[self.turn() % BANKS] = next;
+    fn finish_round(&mut self, needs: Needs, next: Position) {
+        self.cell_free[self.cell_turn() % CELLS] = next;
+        if needs.room > IN_CELL {
+            self.bank_free[self.turn(needs.rounds) % needs.depth()] = next;
         }
         self.at = next;
         self.seat(self.rank).progress.set(next);

@@ -4,10 +4,11 @@
 //! the finished actions skipped. A rank that fails leaves the reason at its seat and moves on to the
 //! next call, which whoever waits for it then sees.
 
-use super::{BANKS, Board, CELLS, Position};
+use super::{BANKS, Board, CELLS, IN_CELL, Needs, Position};
 use crate::coll::call::{Local, SEQUENCE};
 use crate::coll::{Actions, Area, Call, Failure, Span};
 use crate::engine::{Engine, Fabric};
+use crate::memory;
 use crate::sync::Ordering::Relaxed;
 use crate::table::Storage;
 
@@ -59,8 +60,11 @@ impl Run {
         if room > board.geometry.slot {
             self.fail(Failure::NoRoom(call.me()));
         }
+        let rounds = if room > IN_CELL { call.algorithm.steps(&call.shape) } else { 0 };
+        let needs =
+            Needs { room, rounds, trades: rounds > 1 && call.algorithm.trades(&call.shape) };
         let mut round =
-            Round { run: self, board, engine, call, room, signature: signature(call), counted: 0 };
+            Round { run: self, board, engine, call, needs, signature: signature(call), counted: 0 };
         loop {
             if let Some(failure) = round.run.failure {
                 return Some(Err(round.give_up(failure)));
@@ -83,7 +87,7 @@ impl Run {
                 Position { round: at.round + 1, ..at }
             };
             round.run.done = 0;
-            round.board.finish_round(room, next);
+            round.board.finish_round(needs, next);
             round.wake_sleepers();
             if last {
                 return Some(round.run.unread.map_or(Ok(()), Err).map(|()| call.conclude()));
@@ -106,8 +110,7 @@ struct Round<'a, F, S: Storage> {
     board: &'a mut Board,
     engine: &'a mut Engine<F, S>,
     call: &'a Call<'a>,
-    /// The bytes in each slot.
-    room: usize,
+    needs: Needs,
     signature: u32,
     /// How many actions the schedule has named in this pass.
     counted: u32,
@@ -134,18 +137,29 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     /// Whether `wait` is over now or after a short spin. If it is not, the pass stops.
     #[inline(always)]
     fn await_now(&mut self, wait: Wait) -> bool {
-        let over = (0..=self.board.spins).any(|_| self.look(wait));
+        let over = self.look(wait) || self.spin(wait);
         if !over {
             (self.run.wait, self.run.tries) = (Some(wait), 0);
         }
         over && self.run.failure.is_none()
     }
 
+    #[inline(never)]
+    fn spin(&mut self, wait: Wait) -> bool {
+        match wait {
+            Wait::Room => (0..self.board.spins / 8).any(|_| self.look(wait)),
+            Wait::Stamp(rank) => {
+                let (stamp, at) = (self.board.stamp(rank), self.board.at);
+                (0..self.board.spins).any(|_| stamp.get(at).is_some()) && self.look(wait)
+            }
+        }
+    }
+
     #[inline(always)]
     fn look(&mut self, wait: Wait) -> bool {
         match wait {
             Wait::Room => {
-                self.board.slowest >= self.board.free_from(self.room) || self.survey(false)
+                self.board.slowest >= self.board.free_from(self.needs) || self.survey(false)
             }
             Wait::Stamp(rank) => {
                 let Some(signature) = self.board.stamp(rank).get(self.board.at) else {
@@ -176,7 +190,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     /// wait for ranks that are lost.
     #[inline(never)]
     fn survey(&mut self, thorough: bool) -> bool {
-        let (needed, mut slowest) = (self.board.free_from(self.room), self.board.at);
+        let (needed, mut slowest) = (self.board.free_from(self.needs), self.board.at);
         for rank in self.call.shape.others() {
             // A rank that has left moves no more, so its seat is read after its fault.
             let fault = self.engine.fault(self.call.peer(rank)).filter(|_| thorough);
@@ -228,7 +242,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         board.seat(board.rank).failure.store(failure.to_tag() | at.call & SEQUENCE, Relaxed);
         // The others may go on with this call, in any slot.
         (board.cell_free, board.bank_free) = ([next; CELLS], [next; BANKS]);
-        board.finish_round(0, next);
+        board.finish_round(Needs::default(), next);
         self.wake_sleepers();
         failure
     }
@@ -264,9 +278,10 @@ impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
                 if !self.await_now(if own { Wait::Room } else { Wait::Stamp(rank) }) {
                     return None;
                 }
-                let inside = span.offset <= self.room && span.length <= self.room - span.offset;
+                let inside =
+                    span.offset <= self.needs.room && span.length <= self.needs.room - span.offset;
                 (inside && (own || !writing))
-                    .then(|| self.board.slot(rank, self.room).wrapping_add(span.offset))
+                    .then(|| self.board.slot(rank, self.needs).wrapping_add(span.offset))
             }
             _ => self.call.locate(span, writing),
         };
@@ -302,6 +317,21 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
 
     fn copy(&mut self, from: Span, to: Span) {
         self.act(|round| round.copy_spans(from, to));
+    }
+
+    fn trade(&mut self, slot: Span, to: Span, next: Span) {
+        if !self.needs.trades || to.length != slot.length || next.length > slot.length {
+            return self.fail(Failure::NoRoom(self.call.me()));
+        }
+        self.act(|round| {
+            if let Some(slot) = round.locate(slot, false)
+                && let Some(target) = round.locate(to, true)
+                && let Some(source) = round.locate(next, false)
+            {
+                // SAFETY: `locate` vouches for all three, and the whole board is writable.
+                unsafe { memory::trade(slot, (target, to.length), (source, next.length)) };
+            }
+        });
     }
 
     fn reduce(&mut self, left: Span, right: Span, to: Span) {

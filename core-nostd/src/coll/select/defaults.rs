@@ -34,10 +34,19 @@ fn apart(collective: Collective) -> &'static [Row] {
         ],
         Allreduce => &[
             Row(ALL, 4 * K, "knomial", WIDE),
-            Row(2, 64 * K, "knomial", 2),
+            Row(2, 16 * K, "knomial", 2),
             Row(ALL, ANY, "sra_knomial", WIDE),
         ],
-        Gather | Scatter => &[Row(ALL, 512, "knomial", WIDE), Row(ALL, ANY, "linear", 16)],
+        // Many senders at once would overflow the queue in front of the root.
+        Gather => &[
+            Row(8, 32 * K, "linear", 16),
+            Row(64, 8 * K, "knomial", WIDE),
+            Row(ALL, 512, "knomial", WIDE),
+            Row(ALL, 128 * K, "knomial", 2),
+            Row(ALL, ANY, "linear", 2),
+        ],
+        Gatherv => &[Row(ALL, ANY, "linear", 4)],
+        Scatter => &[Row(ALL, 512, "knomial", WIDE), Row(ALL, ANY, "linear", 16)],
         Allgather | Allgatherv => {
             &[Row(2, ANY, "linear", 2), Row(ALL, K, "bruck", WIDE), Row(ALL, ANY, "linear", 16)]
         }
@@ -57,7 +66,7 @@ fn apart(collective: Collective) -> &'static [Row] {
             Row(ALL, 256 * K, "knomial", 2),
             Row(ALL, ANY, "pipelined", 2),
         ],
-        Gatherv | Scatterv | Alltoallv => &[],
+        Scatterv | Alltoallv => &[],
     }
 }
 
@@ -89,16 +98,15 @@ fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + 
 
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
+    // A block that has one reader gains nothing from being shared, and a message copies it just once.
+    let copied_once = match query.collective {
+        Alltoall => layout.ranks > 2 && block > 64 * K,
+        Bcast => layout.ranks == 2 && block > 128 * K,
+        Gather | Scatter => block > 128 * K,
+        _ => false,
+    };
     match provider {
-        // A block that has one reader gains nothing from being shared, and messages copy it just once.
-        Provider::Shm
-            if query.collective == Alltoall
-                && layout.crowded
-                && layout.ranks > 2
-                && block > 16 * K =>
-        {
-            WORSE
-        }
+        Provider::Shm if copied_once => WORSE,
         Provider::Shm => BETTER,
         Provider::P2p => PLAIN,
     }
@@ -152,11 +160,12 @@ pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) 
         // Where data flows one way, readers can start only once a piece is whole.
         let streams =
             !layout.crowded && (collective.has_root() || matches!(collective, Scan | Exscan));
-        return (
-            2,
-            if streams { (bytes.min(M).next_power_of_two() / 8).clamp(8 * K, 64 * K) } else { M }
-                as usize,
-        );
+        let segment = match collective {
+            _ if streams => (bytes.min(M).next_power_of_two() / 4).clamp(8 * K, 64 * K),
+            Allgather | Alltoall if layout.ranks == 2 => 128 * K,
+            _ => M,
+        };
+        return (2, segment as usize);
     }
     let usual = match algorithm.name {
         "linear" | "pairwise" => MAX_RADIX,

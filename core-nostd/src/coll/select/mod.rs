@@ -302,8 +302,8 @@ impl Tuning<'_> {
         let (radix, segment) = defaults::parameters(algorithm, layout, query);
         let segment = match algorithm.provider {
             Provider::P2p => self.segment.unwrap_or(segment),
-            // Rounds are counted in 32 bits, and an element must fit.
-            Provider::Shm => (self.segment.unwrap_or(segment).max(4096))
+            // A call of several rounds must use banks, and an element must fit.
+            Provider::Shm => (self.segment.unwrap_or(segment).max(8192))
                 .max(query.unit.saturating_mul(layout.ranks as usize))
                 .min(layout.board.map_or(usize::MAX, Geometry::slot)),
         };
