@@ -231,7 +231,10 @@ impl Task {
         if room > PAGE {
             // The kernel's copy is several times slower between buffers that are a few bytes out of step.
             let output = order.output.0.contiguous().map_or(0, |base| base.addr());
-            call.buffers.scratch = call.buffers.scratch.after(output.wrapping_sub(self.scratch.as_ptr().addr()) % PAGE);
+            call.buffers.scratch = call
+                .buffers
+                .scratch
+                .after(output.wrapping_sub(self.scratch.as_ptr().addr()) % PAGE);
         }
         Ok(())
     }
