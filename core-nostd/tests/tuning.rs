@@ -43,6 +43,7 @@ fn a_later_entry_wins_except_where_it_starts_at_the_end_of_another() {
     assert_eq!(allreduce("0-4k:@ring#4k-inf:@tree", 4097), "p2p tree");
     assert_eq!(allreduce("4k-inf:@tree", 4096), "p2p tree");
     assert_eq!(allreduce("0-4k:@ring#@tree", 4096), "p2p tree");
+    assert_eq!(allreduce("allreduce:0#allreduce:0-4k:@ring", 8), "p2p ring");
     assert_eq!(allreduce("p2p:5:@ring", 8), "shm direct");
 }
 
@@ -69,6 +70,7 @@ fn mistakes_are_found() {
     ] {
         assert_eq!(Tune::parse(text, None), Err(mistake));
     }
+    assert_eq!(Tune::parse("shm:0", Some(Provider::P2p)), Err(Mistake::OtherProvider("shm:0")));
     assert!(Tune::parse("allreduce:@split", None).is_ok());
     assert!(Tune::parse("allreduce:@split", Some(Provider::P2p)).is_err());
 }

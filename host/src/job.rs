@@ -13,7 +13,7 @@ use sinew_core::Peer;
 /// This process's membership of a parallel job.
 ///
 /// The rank leaves when the `Job` and everything made from it have been dropped. That waits for
-/// its unfinished sends and collectives, and for nothing else: ranks may finish in any order.
+/// its unfinished sends to be received, and for nothing else: ranks may finish in any order.
 #[derive(Debug)]
 pub struct Job {
     world: Team,

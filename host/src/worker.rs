@@ -196,7 +196,7 @@ impl Drop for Worker {
                 std::mem::take(&mut self.tasks),
             ));
         }
-        self.wait_until(|worker| worker.tasks.is_idle().then_some(()), |_| None);
+        self.halt_collectives();
         self.engine.close();
         let mut last = None;
         while let Some(handle) = self.engine.any_pending(last) {

@@ -259,6 +259,41 @@ fn a_scope_that_fails_does_not_leave_the_others_waiting() {
     });
 }
 
+/// Rank 1 makes its call only once rank 0 is past its own.
+#[test]
+fn giving_up_a_long_collective_waits_for_nobody_and_fails_it_for_the_others() {
+    ranks(2).under(&[PROVIDERS[0], PROVIDERS[1], "SINEW_TLS=tcp", "SINEW_COLL_CHECK=y"]).run(
+        |_, world| {
+            let mut data = vec![0u32; 1 << 20];
+            if world.rank() == 1 {
+                world.recv::<u8>(0, 0, &mut [])?;
+                let outcome = world.collective_in_place(&Plan::allreduce(Op::Sum), &mut data);
+                assert!(matches!(outcome, Err(Error::Abandoned(_))), "{outcome:?}");
+                return world.send::<u8>(0, 0, &[]);
+            }
+            let failed = world.scope(|scope| {
+                scope.collective_in_place(world, &Plan::allreduce(Op::Sum), &mut data)?;
+                Err::<(), _>(Error::Cancelled)
+            });
+            assert!(failed.is_err());
+            world.send::<u8>(1, 0, &[]).and(world.recv::<u8>(1, 0, &mut [])).map(drop)
+        },
+    );
+}
+
+#[test]
+fn a_rank_can_leave_with_a_collective_that_nobody_else_has_started() {
+    ranks(2).under(&[PROVIDERS[0], PROVIDERS[1], "SINEW_COLL_CHECK=y"]).run(|_, world| {
+        match world.rank() {
+            0 => {
+                world.persistent_in_place(&Plan::allreduce(Op::Sum), vec![0u32; 1 << 20]).start()?
+            }
+            _ => assert_lost(world.recv(0, 0, &mut [0u8]), 0, Fault::Left),
+        }
+        Ok(())
+    });
+}
+
 #[test]
 fn a_provider_that_fails_on_one_rank_is_dropped_by_all() {
     ranks(3).run(|_, world| {

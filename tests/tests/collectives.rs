@@ -5,7 +5,7 @@ use sinew_tests::{PROVIDERS, announce, await_event, eventually, finish, ranks, s
 
 #[test]
 fn check_passes_in_full() {
-    for job in ["-n 1", "-n 2", "-n 5", "-n 8", "-n 6 --nodes 3"] {
+    for job in ["-n 1", "-n 2", "-n 5", "-n 8", "-n 6 --nodes 3", "-n 7 --nodes 3"] {
         finish(&mut sinew(&format!("check {job}"))).expect(0).says("passed, 0 failed");
     }
 }
@@ -146,22 +146,24 @@ fn a_dropped_collective_still_serves_the_others() {
             all.wait()?;
             assert!(all.output()?.iter().all(|&value| value == 8));
         }
-        Ok(())
+        drop((all, team));
+        world.allreduce(&[0], &mut [0], Op::Sum)
     });
 }
 
+/// A sleeper that nobody wakes naps for 100 ms.
 #[test]
-fn sleepers_are_woken_at_once() {
+fn sleepers_are_woken() {
     ranks(4).run(|_, world| {
-        let start = std::time::Instant::now();
-        for round in 0..200 {
+        let napped = |round: &usize| {
+            let start = std::time::Instant::now();
             if round % 4 == world.rank() {
                 std::thread::sleep(std::time::Duration::from_millis(3));
             }
-            world.barrier()?;
-        }
-        // A lost wake-up costs a nap of 100 ms, which would make 20 s.
-        assert!(start.elapsed().as_secs() < 15);
+            world.barrier().unwrap();
+            start.elapsed().as_millis() >= 100
+        };
+        assert!((0..200).filter(napped).count() < 20);
         Ok(())
     });
 }

@@ -15,6 +15,7 @@ fn check_takes_the_arguments_of_the_test_program_of_ucc() {
     finish(&mut sinew("check -c alltoall -t world -d uint8 -m 1:128"))
         .expect(0)
         .says("48 cases on 2 ranks, 48 passed");
+    finish(&mut sinew("check -c alltoall -d uint8 -m 1:64:8")).expect(0).says("18 cases");
     finish(&mut sinew("check -c allreduce -d float32 -o avg -m 4:4 -I 1"))
         .expect(0)
         .says("3 cases on 2 ranks, 3 passed");

@@ -16,8 +16,7 @@ fn check_passes_on_mixed_lanes() {
     for (lanes, used) in
         [("all", "self, shm, tcp"), ("^tcp", "self, shm, udp"), ("ud,udp", "self, udp")]
     {
-        let mut check = sinew("check -n 7 --nodes 3");
-        check.args((lanes != "all").then_some("-dint32"));
+        let mut check = sinew("check -n 7 --nodes 3 -d int32");
         finish(check.env("SINEW_TLS", lanes).env("SINEW_LOG_LEVEL", "info"))
             .expect(0)
             .says(&format!("lanes {used};"));

@@ -141,6 +141,8 @@ fn ranks_whose_tuning_differs_get_an_error_when_they_join() {
         "UCC_TLS=ucp",
         "UCC_CLS=hier",
         "SINEW_COLL_RADIX=3",
+        "SINEW_COLL_SEGMENT=1K",
+        "UCC_TL_UCP_TUNE=inf",
         "SINEW_COLL_CHECK=y",
     ] {
         let refused = with(setting).expect(1).says(setting);

@@ -7,6 +7,7 @@
 
 use super::call::{Local, SEQUENCE};
 use super::{Actions, Call, Failure, MAX_TRANSFERS, Span};
+use crate::Peer;
 use crate::engine::{End, Engine, Fabric, Mode};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::table::{Handle, Storage};
@@ -20,6 +21,8 @@ pub struct Run {
     /// The step's transfers, each receive with the length that it should have.
     pending: heapless::Vec<(Handle, Option<u64>), MAX_TRANSFERS>,
     failure: Option<Failure>,
+    /// Whether its announced sends have been asked back.
+    recalled: bool,
     /// A peer that we could not send to. Our own data is still good, and if that peer gave up
     /// because of another, a message that names the other may yet come.
     unsent: Option<Failure>,
@@ -30,6 +33,7 @@ impl Run {
     #[inline]
     pub fn reset(&mut self) {
         (self.step, self.exhausted, self.failure, self.unsent) = (0, false, None, None);
+        self.recalled = false;
         self.pending.clear();
     }
 
@@ -53,7 +57,7 @@ impl Run {
         call: &Call<'_>,
     ) -> Option<Result<(), Failure>> {
         loop {
-            self.collect(engine);
+            self.collect(engine, call);
             if !self.pending.is_empty() {
                 return None;
             }
@@ -76,7 +80,10 @@ impl Run {
     }
 
     #[inline]
-    fn collect<F: Fabric, S: Storage>(&mut self, engine: &mut Engine<F, S>) {
+    fn collect<F: Fabric, S: Storage>(&mut self, engine: &mut Engine<F, S>, call: &Call<'_>) {
+        if self.failure.is_some() {
+            self.let_go(engine);
+        }
         for place in (0..self.pending.len()).rev() {
             let (handle, length) = self.pending[place];
             let Some(completion) = engine.take(handle) else { continue };
@@ -84,6 +91,10 @@ impl Run {
             let failure = match completion.end {
                 End::Lost(fault) if length.is_none() => {
                     self.unsent.get_or_insert(Failure::Lost(completion.peer, fault));
+                    None
+                }
+                End::Cancelled if length.is_none() => {
+                    send_failure(engine, call, completion.peer, self.failure);
                     None
                 }
                 End::Lost(fault) => Some(Failure::Lost(completion.peer, fault)),
@@ -95,8 +106,31 @@ impl Run {
             self.failure = self.failure.or(failure);
         }
         if self.failure.is_some() {
-            self.pending.retain(|transfer| !engine.abandon(transfer.0));
+            self.let_go(engine);
         }
+    }
+
+    /// Waits no longer for peers that may never make this call.
+    #[cold]
+    fn let_go<F: Fabric, S: Storage>(&mut self, engine: &mut Engine<F, S>) {
+        self.pending.retain(|transfer| !engine.abandon(transfer.0));
+        if !core::mem::replace(&mut self.recalled, true) {
+            self.pending.iter().for_each(|transfer| engine.cancel(transfer.0));
+        }
+    }
+}
+
+/// Sends the empty message that stands for one which a failed run owes.
+#[cold]
+fn send_failure<F: Fabric, S: Storage>(
+    engine: &mut Engine<F, S>,
+    call: &Call<'_>,
+    to: Peer,
+    failure: Option<Failure>,
+) {
+    let tag = u64::from(call.sequence) & SEQUENCE | failure.map_or(0, Failure::to_tag);
+    if let Ok(handle) = engine.send(to, call.context, tag, SendBuffer::EMPTY, Mode::Buffered) {
+        engine.detach(handle);
     }
 }
 
@@ -166,10 +200,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
                 Err(_) => self.no_room(),
             }
         }
-        let tag = tag | self.run.failure.map_or(0, Failure::to_tag);
-        if let Ok(handle) = self.engine.send(to, context, tag, SendBuffer::EMPTY, Mode::Buffered) {
-            self.engine.detach(handle);
-        }
+        send_failure(self.engine, self.call, to, self.run.failure);
     }
 
     fn receive(&mut self, from: u32, room: Span) {

@@ -104,8 +104,13 @@ pub fn compare(
 ) -> Option<Comparison> {
     let options = Options { network: network.clone(), ..Options::new(Scenario::Allreduce, ranks) };
     let shape = Shape::new(collective, 0, ranks, bytes, 1);
-    let (mut tuning, layout, query) =
+    let (mut tuning, mut layout, query) =
         (Tuning::default(), Layout::new(ranks, ranks), Query::of(&shape));
+    layout.breadth = network
+        .latency
+        .0
+        .checked_div(network.gap.0)
+        .map_or(MAX_RADIX, |sends| sends.min(MAX_RADIX.into()) as u32);
     let default = tuning.choose(&layout, &query)?;
     let mut best = time(&options, shape, default, [Nanos::NEVER; 2])?;
     let mut times = vec![(default, best[1])];

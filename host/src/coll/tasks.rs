@@ -345,7 +345,7 @@ impl Tasks {
     /// Lets a task run on, and keeps `buffers` until it has ended.
     pub fn detach(&mut self, id: TaskId, buffers: Box<dyn Any>) {
         match self.find(id) {
-            Some(task) if task.outcome.is_none() => task.orphaned = Some(buffers),
+            Some(task) if task.outcome.is_none() => _ = task.orphaned.get_or_insert(buffers),
             Some(_) => self.release(id.index),
             None => {}
         }
@@ -384,6 +384,13 @@ impl Worker {
         }
     }
 
+    /// Abandons every collective, and advances none from here on.
+    pub fn halt_collectives(&mut self) {
+        let id = |&index: &u32| TaskId { index, serial: self.tasks.all[index as usize].serial };
+        self.abandon_collectives(&Vec::from_iter(self.tasks.running.iter().map(id)));
+        self.tasks.running.clear();
+    }
+
     #[inline(never)]
     fn await_collective(&mut self, id: TaskId) {
         self.wait_until(|worker| (!worker.tasks.is_running(id)).then_some(()), |_| None);
@@ -404,7 +411,7 @@ impl Worker {
                 Error::Abandoned(format!("{name}: the reduction function panicked on rank {peer}"))
             }
             Failure::Abandoned(peer) => Error::Abandoned(format!(
-                "{name}: rank {peer} gave it up, as its scope ended in an error or a panic"
+                "{name}: rank {peer} gave it up, as its scope failed or it left the job"
             )),
             other => Error::Abandoned(format!("{name}: {other}")),
         }

@@ -11,7 +11,8 @@ use std::ops::Range;
 /// A collective with its buffers. [`start`](Persistent::start) it and [`wait`](Persistent::wait)
 /// for it, once or many times; in between it advances during any call that waits or tests.
 ///
-/// Dropping one that has been started lets it finish in the background.
+/// Dropping one that has been started lets it finish in the background, unless the rank leaves
+/// the job first.
 ///
 /// ```
 /// let world = sinew::Job::join()?.world();

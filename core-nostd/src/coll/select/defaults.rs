@@ -47,9 +47,14 @@ fn apart(collective: Collective) -> &'static [Row] {
         ],
         Gatherv => &[Row(ALL, ANY, "linear", 4)],
         Scatter => &[Row(ALL, 512, "knomial", WIDE), Row(ALL, ANY, "linear", 16)],
-        Allgather | Allgatherv => {
-            &[Row(2, ANY, "linear", 2), Row(ALL, K, "bruck", WIDE), Row(ALL, ANY, "linear", 16)]
-        }
+        Allgather | Allgatherv => &[
+            Row(2, ANY, "linear", 2),
+            Row(256, K, "bruck", WIDE),
+            Row(ALL, 256, "bruck", WIDE),
+            Row(ALL, 512, "bruck", 8),
+            Row(ALL, K, "bruck", 2),
+            Row(ALL, ANY, "linear", 16),
+        ],
         Alltoall => &[
             Row(8, ANY, "pairwise", 16),
             Row(ALL, 512, "bruck", WIDE),

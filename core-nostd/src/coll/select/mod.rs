@@ -232,7 +232,7 @@ impl Tuning<'_> {
                 range.filter(|&(first, last)| !(ended && first == query.bytes && first < last))
             {
                 ended = last == query.bytes;
-                score = entry.score.map(|score| (score, setting)).or(score);
+                score = entry.score.map(|score| (score, setting));
                 algorithm = entry
                     .algorithm(query.collective, provider)
                     .map(|named| (named, setting))

@@ -19,6 +19,9 @@ pub enum Mistake<'a> {
     /// An entry would do nothing.
     #[error("{0:?} has neither a score nor an @algorithm")]
     NoEffect(&'a str),
+    /// An entry of one provider's own setting names another.
+    #[error("{0:?} is about another provider; put it in SINEW_COLL_TUNE")]
+    OtherProvider(&'a str),
     /// The entry's collectives lack the algorithm.
     #[error("{}", names::Lacking(*.0, .1))]
     NoAlgorithm(Option<Collective>, &'a str),
@@ -163,6 +166,9 @@ impl<'a> Tune<'a> {
             let entry = Entry::parse(text)?;
             if entry.score.is_none() && entry.algorithm.is_none() {
                 return Err(Mistake::NoEffect(text));
+            }
+            if only.zip(entry.provider).is_some_and(|(only, named)| only != named) {
+                return Err(Mistake::OtherProvider(text));
             }
             entry.check_algorithm(only)?;
         }

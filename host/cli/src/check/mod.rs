@@ -42,9 +42,9 @@ pub struct Options {
     /// 0 for separate buffers, 1 for in place, 2 for both
     #[arg(short = 'I', long, default_value = "2", value_parser = clap::value_parser!(u8).range(..=2))]
     inplace: u8,
-    /// Bytes from each rank: MIN, MAX, and the powers of two between [default: a spread from 0 to 1M]
-    #[arg(short, long = "msgsize", value_name = "MIN:MAX", value_parser = range)]
-    message_sizes: Option<(usize, usize)>,
+    /// Bytes from each rank: MIN, MAX, and the powers of two between, or MIN times each power of STEP [default: a spread from 0 to 1M]
+    #[arg(short, long = "msgsize", value_name = "MIN:MAX[:STEP]", value_parser = range)]
+    message_sizes: Option<(usize, usize, Option<usize>)>,
     /// The teams to run on
     #[arg(
         short,
@@ -116,11 +116,14 @@ fn datatype() -> impl TypedValueParser<Value = Datatype> {
     })
 }
 
-fn range(text: &str) -> Result<(usize, usize), String> {
-    let (least, most) = text.split_once(':').unwrap_or((text, text));
-    Some((bench::size(least)?, bench::size(most)?))
-        .filter(|(least, most)| least <= most)
-        .ok_or_else(|| "MIN is above MAX".into())
+fn range(text: &str) -> Result<(usize, usize, Option<usize>), String> {
+    let (least, rest) = text.split_once(':').unwrap_or((text, text));
+    let (most, step) = rest.split_once(':').map_or((rest, None), |(most, step)| (most, Some(step)));
+    match (bench::size(least)?, bench::size(most)?, step.map(bench::size).transpose()?) {
+        (least, most, _) if least > most => Err("MIN is above MAX".into()),
+        (_, _, Some(..2)) => Err("STEP must be at least 2".into()),
+        range => Ok(range),
+    }
 }
 
 fn or_all<'a, T>(asked: &'a [T], all: &'a [T]) -> &'a [T] {
@@ -129,7 +132,7 @@ fn or_all<'a, T>(asked: &'a [T], all: &'a [T]) -> &'a [T] {
 
 impl Options {
     fn sizes(&self, ranks: usize) -> Vec<usize> {
-        let Some((least, most)) = self.message_sizes else {
+        let Some((least, most, step)) = self.message_sizes else {
             // Each protocol's range, lengths that divide by nothing, and less for large teams.
             return vec![
                 0,
@@ -141,8 +144,10 @@ impl Options {
                 ((2 << 20) / ranks).clamp(41_000, 1 << 20) + 16,
             ];
         };
-        let between =
-            (0..usize::BITS).map(|bits| 1 << bits).filter(|&size| least < size && size < most);
+        let first = step.map_or(1, |_| least.max(1));
+        let powers =
+            std::iter::successors(Some(first), |size: &usize| size.checked_mul(step.unwrap_or(2)));
+        let between = powers.filter(|&size| least < size && size < most);
         [least].into_iter().chain(between).chain([most]).collect()
     }
 
@@ -222,7 +227,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             "none of the types in -d has an operation in -o, so there is nothing to check".into(),
         ));
     }
-    if let (Some(ranks), Some((_, most))) = (options.ranks.to_start()?, options.message_sizes) {
+    if let (Some(ranks), Some((_, most, _))) = (options.ranks.to_start()?, options.message_sizes) {
         let blocks = or_all(&options.collectives, Collective::ALL)
             .iter()
             .any(|&collective| collective.gathers() || collective.scatters());

@@ -19,11 +19,11 @@ fn name(choice: &Choice) -> String {
     format!("{}{}", choice.algorithm.name(), radix.unwrap_or_default())
 }
 
-/// Powers of four, for the vector or for each block.
+/// Powers of two, for the vector or for each block.
 fn sizes(collective: Collective, ranks: u32) -> Vec<usize> {
     let blocks = if collective.gathers() || collective.scatters() { ranks as usize } else { 1 };
     let longest = if collective.has_data() { (LONGEST / blocks).max(8) } else { return vec![0] };
-    std::iter::successors(Some(8), |size| Some(size * 4))
+    std::iter::successors(Some(8), |size| Some(size * 2))
         .take_while(|&size| size <= longest)
         .collect()
 }
