@@ -9,7 +9,8 @@
 //! - [`ud`]: reliable connections over datagrams.
 //! - [`tag`]: matching, in MPI's order.
 //! - [`proto`]: which protocol carries which size.
-//! - [`engine`]: tagged messages over any [`Fabric`](engine::Fabric).
+//! - [`access`]: keys, rights and atomic operations.
+//! - [`engine`]: tagged and active messages and one-sided access, over any [`Fabric`](engine::Fabric).
 //! - [`coll`]: collectives, as pure schedules and one executor.
 //! - [`config`]: the settings.
 //!
@@ -19,6 +20,7 @@
 
 #![no_std]
 
+pub mod access;
 pub mod coll;
 pub mod config;
 pub mod engine;

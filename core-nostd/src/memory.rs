@@ -14,14 +14,29 @@ pub struct Segment {
     pub length: usize,
 }
 
+/// Data that is not in memory as its bytes: they are made, or taken, a piece at a time.
+pub trait Packer {
+    /// The `length` bytes from `offset` on, which stay as they are until the next call. `None` if
+    /// they cannot be had. The same piece may be asked for again.
+    fn pack(&self, offset: usize, length: usize) -> Option<SendBuffer>;
+
+    /// Takes the bytes that belong at `offset`.
+    fn unpack(&self, offset: usize, bytes: Foreign<'_>);
+}
+
+/// The most bytes that a [`Packer`] is asked for at once.
+pub const PACKED_PIECE: usize = 32 << 10;
+
 /// The part of a buffer that has not been consumed yet. `WRITABLE` tells a receive's buffer from
 /// a send's.
 #[derive(Clone, Copy, Debug)]
 pub struct Cursor<const WRITABLE: bool> {
+    /// For a packer, the offset.
     at: *mut u8,
     /// Bytes left in the piece that `at` points into; never more than `left`.
     run: usize,
     left: usize,
+    /// With its lowest bit set, it leads to a packer.
     next: *const Segment,
 }
 
@@ -58,6 +73,27 @@ impl<const WRITABLE: bool> Cursor<WRITABLE> {
         })
     }
 
+    /// `length` bytes that go through a packer. Only an engine can use such a buffer.
+    ///
+    /// # Safety
+    /// The packer, and the reference to it, must stay valid for as long as this value or a copy is
+    /// in use. It must not unwind.
+    pub unsafe fn packed(packer: *const &dyn Packer, length: usize) -> Self {
+        Cursor {
+            at: ptr::null_mut(),
+            run: 0,
+            left: length,
+            next: packer.map_addr(|address| address | 1).cast(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn packer(&self) -> Option<&dyn Packer> {
+        // SAFETY: the contract of `packed`.
+        (self.next.addr() & 1 == 1)
+            .then(|| unsafe { *self.next.map_addr(|address| address - 1).cast::<&dyn Packer>() })
+    }
+
     /// How many bytes are left.
     #[inline]
     pub fn len(&self) -> usize {
@@ -79,7 +115,7 @@ impl<const WRITABLE: bool> Cursor<WRITABLE> {
     /// The address of the segment list and how many of its entries hold the remaining bytes, if
     /// the cursor stands between two segments.
     pub fn segments(&self) -> Option<(*const Segment, usize)> {
-        if self.run != 0 {
+        if self.run != 0 || self.packer().is_some() {
             return None;
         }
         let (mut count, mut covered) = (0, 0);
@@ -104,6 +140,10 @@ impl<const WRITABLE: bool> Cursor<WRITABLE> {
     #[inline]
     #[must_use]
     pub fn after(mut self, mut length: usize) -> Self {
+        if self.packer().is_some() {
+            length = length.min(self.left);
+            return Cursor { at: self.at.wrapping_add(length), left: self.left - length, ..self };
+        }
         while length > 0 && !self.is_empty() {
             length -= self.piece(length).length;
         }
@@ -114,6 +154,11 @@ impl<const WRITABLE: bool> Cursor<WRITABLE> {
     #[inline]
     pub fn piece(&mut self, most: usize) -> Segment {
         while self.run == 0 && self.left > 0 {
+            if self.packer().is_some() {
+                // It has no memory to point to.
+                *self = Self::EMPTY;
+                break;
+            }
             // SAFETY: the segments from `next` on hold at least `left` bytes, so there is one.
             let segment = unsafe { self.next.read() };
             self.next = self.next.wrapping_add(1);
@@ -138,6 +183,16 @@ impl SendBuffer {
                 .contiguous()
                 .map(|base| unsafe { core::slice::from_raw_parts(base, self.left) }),
         }
+    }
+
+    /// The first `length` bytes, or fewer, as memory. `None` if a packer fails.
+    #[inline]
+    pub(crate) fn staged(self, length: usize) -> Option<SendBuffer> {
+        let Some(packer) = self.packer() else { return Some(self.first(length)) };
+        let length = length.min(self.left).min(PACKED_PIECE);
+        packer
+            .pack(self.at.addr(), length)
+            .filter(|piece| piece.len() == length && piece.packer().is_none())
     }
 
     /// Copies as many bytes as both have into `room`, and consumes them on both sides.
@@ -181,6 +236,10 @@ impl ReceiveBuffer {
 
     #[cold]
     fn fill_pieces(&mut self, mut bytes: Foreign<'_>) {
+        if let Some(packer) = self.packer() {
+            packer.unpack(self.at.addr(), bytes.first(self.left));
+            return *self = self.after(bytes.len());
+        }
         while !bytes.is_empty() && !self.is_empty() {
             let piece = self.piece(bytes.length);
             // SAFETY: the piece is writable, and no longer than `bytes`.

@@ -7,7 +7,6 @@ use crate::Peer;
 use crate::engine::{Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
 use crate::wire::{Farewell, Frame, Framed, MAX_HEADER, Malformed, piecewise};
-use zerocopy::IntoBytes;
 
 const FRAME: usize = size_of::<Frame>();
 
@@ -83,7 +82,7 @@ impl Deframer {
             }
             let (first, each) = piecewise(header, payload)?;
             if let Some(first) = first {
-                deliver(first.as_bytes(), &[], rest.len())?;
+                deliver(&first, &[], rest.len())?;
             }
             self.held[..each.len()].copy_from_slice(&each);
             (self.filled, self.owed) = (each.len() as u8, payload as u32);

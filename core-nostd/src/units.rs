@@ -24,6 +24,11 @@ impl fmt::Display for Peer {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Context(pub u32);
 
+impl Context {
+    /// Its messages are matched by no receive: see [`Engine::next_active`](crate::engine::Engine::next_active).
+    pub const ACTIVE: Context = Context(u32::MAX);
+}
+
 /// A point in time, or a length of it, in nanoseconds. The caller chooses the epoch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Nanos(pub u64);

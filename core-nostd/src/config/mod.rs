@@ -77,7 +77,11 @@ settings! {
     LOG_FILE: Text = "", ["UCX_LOG_FILE"],
         "Where the log goes: a path, stdout, or stderr (the default). %h stands for the host's name and %p for the process id.";
     TIMEOUT: Duration = "60s", [],
-        "How long to wait for the other ranks at start-up, and for any sign of a peer on the network. A peer that is only busy still gives signs.";
+        "How long to wait for the other ranks at start-up, for a connection to be made or closed, and for any sign of a peer on the network. A peer that is only busy still gives signs.";
+    STALL_WARN: Duration = "5m", [],
+        "A wait that has lasted this long logs once what it waits for, and the unexpected messages that nearly match.";
+    STATS: Switch = "n", [],
+        "Each worker prints its counters when it closes.";
     RANK: Count = "", [],
         "This process's rank. A launcher sets it.";
     SIZE: Count = "", [],

@@ -1,6 +1,7 @@
 //! What an engine needs from whatever carries its packets.
 
 use crate::Peer;
+use crate::access::Key;
 use crate::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use crate::proto::Table;
 use crate::ring::ClaimState;
@@ -31,6 +32,9 @@ pub enum Fault {
     /// It had ended when it was first called, so there is no telling how.
     #[error("has ended")]
     Gone,
+    /// We closed the connection ourselves.
+    #[error("was disconnected from here")]
+    Closed,
 }
 
 impl Fault {
@@ -43,6 +47,7 @@ impl Fault {
         Fault::Silent,
         Fault::Restarted,
         Fault::Gone,
+        Fault::Closed,
     ];
 }
 
@@ -145,6 +150,11 @@ pub trait Fabric {
     /// Ends the sleep of `peer`, which waits for something in memory that it shares with us.
     fn wake(&mut self, peer: Peer) {
         let _ = peer;
+    }
+
+    /// `peer` has shown the key of a region, so it may be given that memory to map.
+    fn share(&mut self, peer: Peer, key: Key) {
+        let _ = (peer, key);
     }
 
     /// Describes `buffer` so that `peer` can copy to or from it.

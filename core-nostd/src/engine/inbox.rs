@@ -56,6 +56,7 @@ impl<S: Storage> Inbox for State<S> {
             if request.marks.contains(Marks::DETACHED) {
                 self.requests.free(index);
             }
+            self.count_received(from, payload.len() as u64);
             self.refund(from, payload.len() as u64);
             self.stirred = true;
             return if self.posted.is_empty() { Intake::Enough } else { Intake::Taken };
@@ -76,6 +77,7 @@ impl<S: Storage> Inbox for State<S> {
 
     fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
         Some(self.requests[self.continued(from, header)?].buffer)
+            .filter(|room| room.packer().is_none())
     }
 
     fn landed(&mut self, from: Peer, header: &[u8], length: usize) {
@@ -95,6 +97,13 @@ impl<S: Storage> Inbox for State<S> {
 impl<S: Storage> State<S> {
     #[inline(never)]
     fn other_packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
+        if let Ok((Packet::Whole(header), payload)) = Packet::parse(front, back)
+            && header.lead.argument() == Context::ACTIVE.0
+            && self.peers.get(from).is_some_and(|peer| peer.fault.is_none())
+            && self.land_active(from, header.tag.get(), payload)
+        {
+            return Intake::Enough;
+        }
         let awaited = !self.posted.is_empty();
         match self.handle(from, front, back) {
             Ok(more) => {
@@ -155,6 +164,17 @@ impl<S: Storage> State<S> {
             Packet::Share(header) => self.shared(from, header)?,
             Packet::Done(header) => self.answered(from, header)?,
             Packet::Revoke(header) => self.revoked(from, Handle(header.send.get())),
+            Packet::Put(header) => {
+                require(assembling == NONE && payload.len() as u64 <= header.length.get())?;
+                let index = self.begin_put(from, header)?;
+                self.peer(from)?.assembling = index;
+                return self.assemble(index, payload);
+            }
+            Packet::Get(header) => self.serve_get(from, header)?,
+            Packet::Modify(header) => self.serve_update(from, header, header.update()?)?,
+            Packet::Describe(header) => self.serve_describe(from, header)?,
+            Packet::Flush(header) => self.serve_flush(from, header.request.get())?,
+            Packet::Answer(header) => self.take_answer(from, header)?,
             Packet::Credit(header) => {
                 let window = i64::from(self.window);
                 let peer = self.peer(from)?;
@@ -165,7 +185,7 @@ impl<S: Storage> State<S> {
     }
 
     /// The index of a request that `peer` has named, if it is live and is about that peer.
-    fn owned(&self, peer: Peer, handle: u64) -> Option<u32> {
+    pub(super) fn owned(&self, peer: Peer, handle: u64) -> Option<u32> {
         let handle = Handle(handle);
         self.requests.get(handle).filter(|request| request.peer == peer).map(|_| handle.index())
     }
@@ -191,9 +211,13 @@ impl<S: Storage> State<S> {
             }
             None => {
                 let index = self.request(envelope.source)?.0.index();
-                self.unexpected
-                    .insert(index, envelope)
-                    .inspect_err(|_| self.requests.free(index))?;
+                if envelope.context == Context::ACTIVE {
+                    self.requests[index].marks = Marks::ACTIVE | Marks::CLAIMED;
+                } else {
+                    self.unexpected
+                        .insert(index, envelope)
+                        .inspect_err(|_| self.requests.free(index))?;
+                }
                 (self.requests[index].stage, self.requests[index].stashed) =
                     (unexpected, Stashed::EMPTY);
                 index
@@ -205,6 +229,7 @@ impl<S: Storage> State<S> {
         if request.stage == Stage::Posted {
             request.fit();
         }
+        self.count_received(envelope.source, length);
         Ok(index)
     }
 
@@ -249,6 +274,8 @@ impl<S: Storage> State<S> {
         }
         if stage == Stage::Assembling {
             self.finish(index);
+        } else {
+            self.offer_if_active(index);
         }
         false
     }
@@ -272,6 +299,8 @@ impl<S: Storage> State<S> {
             self.start_rendezvous(index);
         } else if self.closing {
             self.refuse(index, Flags::DISCARDED);
+        } else {
+            self.offer_if_active(index);
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! The ways an operation ends early: it is cancelled, its peer is lost, or the engine closes.
 
-use super::request::{End, Marks, Stage};
+use super::request::{End, Marks, Request, Stage};
 use super::state::State;
-use super::{Engine, Fabric, Fault};
+use super::{Active, Engine, Fabric, Fault};
 use crate::Peer;
 use crate::memory::ReceiveBuffer;
 use crate::table::{Handle, NONE, Storage};
@@ -73,16 +73,74 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// are told, now and from now on, that those will never be received.
     pub fn close(&mut self) {
         self.state.closing = true;
+        while let Some(active) = self.next_active() {
+            if let Active::Claimed(message) = active {
+                self.receive_claimed(message.handle, ReceiveBuffer::EMPTY);
+                self.detach(message.handle);
+            }
+        }
+        self.stop_receiving(None);
+    }
+
+    /// Cancels the unmatched receives that name `peer`, and tells it that the messages which it has
+    /// announced so far will never be received. Returns whether any operation with it has yet to end.
+    pub fn turn_away(&mut self, peer: Peer) -> bool {
+        self.stop_receiving(Some(peer));
+        self.is_busy_with(peer)
+    }
+
+    fn stop_receiving(&mut self, only: Option<Peer>) {
         for index in 0..self.state.requests.entries.len() as u32 {
-            let request = &self.state.requests[index];
-            match request.stage {
-                Stage::Posted => self.state.finish_as(index, End::Cancelled),
-                Stage::Noted if !request.marks.contains(Marks::STRANDED) => {
+            let Request { stage, marks, peer, .. } = self.state.requests[index];
+            match stage {
+                Stage::Posted
+                    if only.is_none_or(|_| self.state.posted.pattern(index).source() == only) =>
+                {
+                    self.state.finish_as(index, End::Cancelled)
+                }
+                Stage::Noted if marks.contains(Marks::STRANDED) => {}
+                Stage::Noted
+                    if only.is_none_or(|only| only == peer && !marks.contains(Marks::CLAIMED)) =>
+                {
                     self.state.refuse(index, Flags::DISCARDED)
                 }
                 _ => {}
             }
         }
+    }
+
+    fn is_busy_with(&self, peer: Peer) -> bool {
+        let settled =
+            |stage| matches!(stage, Stage::Ended | Stage::Stashed | Stage::Noted | Stage::Posted);
+        self.state
+            .requests
+            .entries
+            .iter()
+            .any(|request| request.peer == peer && !settled(request.stage))
+    }
+
+    /// Fails everything that involves `peer`, as when the fabric reports its loss.
+    pub fn disconnect(&mut self, peer: Peer, fault: Fault) {
+        self.state.lose(peer, fault);
+    }
+
+    /// Drops all that a lost peer had sent, so that its number can be given to another. Returns
+    /// `false`, and changes nothing, while it may still be copying or an active message is waiting.
+    pub fn forget(&mut self, peer: Peer) -> bool {
+        if self.has_active() || self.is_busy_with(peer) {
+            return false;
+        }
+        for index in 0..self.state.requests.entries.len() as u32 {
+            let request = &mut self.state.requests[index];
+            if request.peer == peer && matches!(request.stage, Stage::Stashed | Stage::Noted) {
+                request.marks |= Marks::DETACHED;
+                self.state.stash.release(&mut request.stashed);
+                self.state.finish(index);
+            }
+        }
+        let window = self.state.window;
+        self.state.peers.get_mut(peer).into_iter().for_each(|state| state.reset(window));
+        true
     }
 
     /// An operation that has yet to end, if there is one. Give it the last that it returned, and

@@ -1,20 +1,28 @@
-//! Tagged messages between peers: matching, protocols and flow control, joined over a [`Fabric`].
+//! Messages and one-sided access between peers: matching, protocols and flow control, joined over
+//! a [`Fabric`].
 //!
-//! Start an operation with [`Engine::send`] or [`Engine::receive`], call [`Engine::progress`]
+//! Start an operation with [`Engine::send`], [`Engine::receive`] or [`Engine::ask`], call [`Engine::progress`]
 //! until [`Engine::take`] gives its [`Completion`]. Nothing blocks, and nothing happens between
 //! calls.
 
+mod active;
 mod fabric;
 mod inbox;
+mod inspect;
 mod lifecycle;
+mod origin;
 mod outbox;
 mod receive;
 mod rendezvous;
 mod request;
 mod send;
 mod state;
+mod target;
 
+pub use active::Active;
 pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part};
+pub use inspect::{Traffic, Waiting};
+pub use origin::Ask;
 pub use receive::Probed;
 pub use request::{Completion, End};
 pub use send::Mode;

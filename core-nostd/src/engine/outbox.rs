@@ -1,18 +1,20 @@
 //! Turns each peer's queue of requests into packets, as fast as the lane takes them.
 
-use super::request::{Marks, Request, Stage};
+use super::request::{End, Marks, Request, Stage};
 use super::state::charge;
 use super::{Carry, Engine, Fabric};
 use crate::Peer;
-use crate::memory::SendBuffer;
+use crate::memory::{PACKED_PIECE, SendBuffer};
 use crate::proto::Protocol;
-use crate::table::{NONE, Storage};
+use crate::table::{Handle, NONE, Storage};
 use crate::wire::{
     Announce, Credit, Data, Done, First, Flags, Header, Next, Pull, Region, Revoke, Whole,
 };
 
 /// How many packets go to one peer before the lanes are polled again.
 const BURST: usize = 64;
+/// The longest fragment that a lane may have to copy.
+const MOST_COPIED: usize = 256 << 10;
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
     pub(super) fn flush(&mut self) {
@@ -63,13 +65,20 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let (sent, next) = match stage {
             Stage::Queued => return self.begin(index),
             Stage::Fragmenting => return self.fragment(index, &Next::new()),
-            Stage::Streaming => return self.fragment(index, &Data::new(remote)),
+            Stage::Streaming | Stage::Serving => return self.fragment(index, &Data::new(remote)),
+            Stage::Asking => return self.send_ask(index),
+            Stage::Answering => return self.send_answer(index),
             Stage::Revoking => (self.control(peer, &Revoke::new(handle)), Stage::Announced),
             Stage::Pulling => {
                 (self.control(peer, &Pull::new(remote, handle, buffer.len() as u64)), Stage::Pulled)
             }
             _ => (self.control(peer, &Done::new(remote, flags)), Stage::Ended),
         };
+        self.move_on(index, sent, next)
+    }
+
+    /// Takes a request to its `next` stage if its packet was `sent`, and returns that.
+    pub(super) fn move_on(&mut self, index: u32, sent: bool, next: Stage) -> bool {
         match (sent, next) {
             (false, _) => {}
             (true, Stage::Ended) => self.state.finish(index),
@@ -93,10 +102,17 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             _ if marks.contains(Marks::SYNCHRONOUS) || credit <= 0 => table.rendezvous(data.len()),
             protocol => protocol,
         };
+        let protocol = match protocol {
+            _ if data.packer().is_none() => protocol,
+            Protocol::EagerShort | Protocol::EagerCopy if data.len() <= PACKED_PIECE => protocol,
+            // Only a message that has its receive can be cut short if its packer fails.
+            _ => Protocol::RndvPipeline,
+        };
         let sent = match protocol {
             Protocol::EagerShort | Protocol::EagerCopy => {
                 let carry =
                     if protocol == Protocol::EagerShort { Carry::Inline } else { Carry::Copied };
+                let Some(data) = data.staged(data.len()) else { return self.abort(index) };
                 let sent = self.fabric.send(to, &Whole::new(context, tag), data, carry);
                 if sent {
                     self.state.finish(index);
@@ -104,10 +120,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 sent
             }
             Protocol::EagerMulti => self.fragment(index, &First::new(context, tag, length)),
-            _ => return self.announce(index, protocol),
+            _ => self.announce(index, protocol),
         };
         if let Some(peer) = self.state.peers.get_mut(to).filter(|_| sent) {
-            peer.credit -= charge(length);
+            peer.credit -= if protocol.is_rendezvous() { 0 } else { charge(length) };
+            peer.counters.count_sent(protocol, length);
         }
         sent
     }
@@ -131,25 +148,45 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         sent
     }
 
+    /// A send's packer has failed. Whoever has had some of its data is told.
+    #[cold]
+    fn abort(&mut self, index: u32) -> bool {
+        let request = &mut self.state.requests[index];
+        request.end = End::Aborted;
+        match request.stage {
+            Stage::Streaming => request.stage = Stage::Answering,
+            Stage::Fragmenting => {
+                (request.stage, request.remote) = (Stage::Answering, Handle::NONE)
+            }
+            _ => self.state.finish(index),
+        }
+        true
+    }
+
     /// Sends the next piece of a request's data under `header`.
-    fn fragment(&mut self, index: u32, header: &impl Header) -> bool {
+    pub(super) fn fragment(&mut self, index: u32, header: &impl Header) -> bool {
         let request = &mut self.state.requests[index];
         let data = request.buffer.as_source();
         let size = self.fabric.table(request.peer, &data).fragment(request.length as usize);
-        // Until its first packet has gone, a send can still be cancelled.
-        let carry = if request.stage == Stage::Queued { Carry::Copied } else { Carry::InPlace };
-        if !self.fabric.send(request.peer, header, data.first(size), carry) {
+        // The lane may keep only part of a packet whose bytes are sure to stay as they are. Until
+        // its first packet has gone, a send can still be cancelled.
+        let steady = matches!(request.stage, Stage::Fragmenting | Stage::Streaming)
+            && data.first(size).contiguous().is_some();
+        let (carry, size) =
+            if steady { (Carry::InPlace, size) } else { (Carry::Copied, size.min(MOST_COPIED)) };
+        let Some(piece) = data.staged(size) else { return self.abort(index) };
+        if !self.fabric.send(request.peer, header, piece, carry) {
             return false;
         }
-        request.buffer = request.buffer.after(size);
-        if request.buffer.is_empty() {
-            self.state.finish(index);
-        } else if request.stage == Stage::Streaming {
+        request.buffer = request.buffer.after(piece.len());
+        match request.stage {
+            _ if request.buffer.is_empty() => self.state.finish(index),
             // To the back of the queue, so that a long message does not hold up the others.
-            self.state.shift(index, Stage::Streaming);
-        } else {
+            Stage::Streaming => self.state.shift(index, Stage::Streaming),
+            // A flush must not be answered before the gets ahead of it.
+            Stage::Serving => {}
             // It stays at the front: nothing may come between an eager message's fragments.
-            request.stage = Stage::Fragmenting;
+            _ => request.stage = Stage::Fragmenting,
         }
         true
     }

@@ -119,7 +119,7 @@ impl<S: Storage> State<S> {
             request.flags = Flags::empty();
             return self.shift(index, Stage::Replying);
         }
-        let readable = request.flags.contains(Flags::READABLE);
+        let readable = request.flags.contains(Flags::READABLE) && request.buffer.packer().is_none();
         self.shift(index, if readable { Stage::Matched } else { Stage::Pulling });
     }
 }

@@ -1,6 +1,8 @@
 //! The record of one message on its way, at either end.
 
 use super::Fault;
+use super::origin::Verb;
+use crate::access::Denial;
 use crate::memory::ReceiveBuffer;
 use crate::table::Stashed;
 use crate::table::{Handle, Link, Slot};
@@ -19,6 +21,10 @@ pub enum End {
     Cancelled,
     /// Its peer was lost.
     Lost(Fault),
+    /// The peer refused this access, or for a flush an earlier one.
+    Denied(Denial),
+    /// The sender's [`Packer`](crate::memory::Packer) failed, so not all the data was sent.
+    Aborted,
 }
 
 /// The outcome of an operation.
@@ -29,7 +35,7 @@ pub struct Completion {
     pub end: End,
     /// The other side. It means nothing for a cancelled receive.
     pub peer: Peer,
-    /// The message's tag.
+    /// The message's tag, or the value that an [`Ask`](super::Ask) came back with.
     pub tag: u64,
     /// The message's length as it was sent.
     pub length: u64,
@@ -74,24 +80,57 @@ pub(super) enum Stage {
     /// A `Done` packet that waits for room.
     Replying,
 
+    /// A one-sided access that nothing has gone out for.
+    Asking,
+    /// One that waits for its `Answer`.
+    Asked,
+    /// A peer's get, going out in packets.
+    Serving,
+    /// An `Answer` packet that waits for room.
+    Answering,
+
     Ended,
+}
+
+impl Stage {
+    /// Whether a request at this stage is in its peer's outbox.
+    #[inline]
+    pub fn is_outgoing(self) -> bool {
+        use Stage::*;
+        matches!(
+            self,
+            Queued
+                | Fragmenting
+                | Revoking
+                | Streaming
+                | Pulling
+                | Replying
+                | Asking
+                | Serving
+                | Answering
+        )
+    }
 }
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Marks: u8 {
+    pub(super) struct Marks: u16 {
         /// Nobody will take the completion.
         const DETACHED = 1;
         const SYNCHRONOUS = 2;
         const BUFFERED = 4;
         /// A matched probe has taken the message out of the unexpected queue.
         const CLAIMED = 8;
-        /// Part of the message is on offer to its sender, under `ticket`.
+        /// Part of the message is on offer to its sender, under `ticket`; or a region is to be shared.
         const OFFERED = 16;
         /// A direct copy has failed.
         const REFUSED = 32;
         /// Its sender was lost, as `end` says, before this unexpected message had all arrived.
         const STRANDED = 64;
+        /// It serves a peer's access to the region at index `ticket`.
+        const TARGET = 128;
+        /// An active message that has yet to be offered to the engine's owner.
+        const ACTIVE = 256;
     }
 }
 
@@ -101,6 +140,8 @@ pub(super) struct Request {
     pub stage: Stage,
     pub marks: Marks,
     pub end: End,
+    /// `Asking`: what to send. Its key is in `ticket` and `tag`, and its update in `slot`, `part` and `remote`.
+    pub verb: Verb,
     /// The flags of the `Announce` that came, or of the `Done` that is to go.
     pub flags: crate::wire::Flags,
     pub peer: Peer,
@@ -152,6 +193,7 @@ impl Slot for Request {
         stage: Stage::Ended,
         marks: Marks::empty(),
         end: End::Done,
+        verb: Verb::Flush,
         flags: crate::wire::Flags::empty(),
         peer: Peer(0),
         context: Context(0),

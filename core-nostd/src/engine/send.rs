@@ -37,6 +37,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             && self.fabric.send_bytes(to, &Whole::new(context, tag), data, carry);
         if sent {
             peer.credit -= charge(data.len() as u64);
+            let protocol =
+                if carry == Carry::Inline { Protocol::EagerShort } else { Protocol::EagerCopy };
+            peer.counters.count_sent(protocol, data.len() as u64);
         }
         sent
     }

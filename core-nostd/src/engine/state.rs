@@ -1,8 +1,11 @@
 //! The engine's tables, and the one place where a request moves between queues.
 
-use super::Fault;
 use super::request::{End, Marks, Request, Stage};
+use super::target::Exposed;
+use super::{Fault, Traffic};
 use crate::Peer;
+use crate::access::Denial;
+use crate::memory::ReceiveBuffer;
 use crate::table::{CHUNK, Stash};
 use crate::table::{Full, Handle, Link, List, NONE, PeerMap, Slab, Storage};
 use crate::tag::{Posted, Unexpected};
@@ -25,6 +28,17 @@ pub(super) struct PeerState {
     pub whole_below: u16,
     is_busy: bool,
     pub fault: Option<Fault>,
+    /// The first of their accesses that was refused unheard since their last flush.
+    pub denied: Option<Denial>,
+    pub counters: Traffic,
+}
+
+impl PeerState {
+    /// As if nothing had ever been said. Its outbox must be empty.
+    pub fn reset(&mut self, window: u32) {
+        (self.credit, self.owed, self.assembling, self.whole_below) = (window.into(), 0, NONE, 0);
+        (self.fault, self.denied, self.counters) = (None, None, Traffic::default());
+    }
 }
 
 pub(super) struct State<S: Storage> {
@@ -49,6 +63,12 @@ pub(super) struct State<S: Storage> {
     /// One bit for each offer slot in use.
     pub offers: u32,
     pub dropped: u64,
+    pub regions: Slab<Exposed, S::Requests<Exposed>>,
+    /// How many active messages wait: one that has landed in `active_room`, and then those of the list.
+    pub actives: u32,
+    pub active_room: ReceiveBuffer,
+    pub active_landed: Option<(Peer, u64, usize)>,
+    pub active: List,
 }
 
 /// What a message takes out of its sender's window.
@@ -57,7 +77,7 @@ pub(super) fn charge(length: u64) -> i64 {
     length.min(1 << 60) as i64 + CHUNK as i64
 }
 
-fn link(request: &mut Request) -> &mut Link {
+pub(super) fn link(request: &mut Request) -> &mut Link {
     &mut request.link
 }
 
@@ -81,6 +101,11 @@ impl<S: Storage> State<S> {
             awaiting: List::EMPTY,
             offers: 0,
             dropped: 0,
+            regions: Slab::new(),
+            actives: 0,
+            active_room: ReceiveBuffer::EMPTY,
+            active_landed: None,
+            active: List::EMPTY,
         }
     }
 
@@ -98,6 +123,8 @@ impl<S: Storage> State<S> {
             whole_below: 0,
             is_busy: false,
             fault: None,
+            denied: None,
+            counters: Traffic::default(),
         })
     }
 
@@ -134,7 +161,7 @@ impl<S: Storage> State<S> {
     fn enlist(&mut self, index: u32, stage: Stage, joining: bool) {
         use Stage::*;
         let (list, is_copy) = match stage {
-            Queued | Fragmenting | Revoking | Streaming | Pulling | Replying => {
+            _ if stage.is_outgoing() => {
                 let Some(peer) = self.peers.get_mut(self.requests[index].peer) else { return };
                 (&mut peer.outbox, 0)
             }
@@ -142,7 +169,7 @@ impl<S: Storage> State<S> {
             Matched => (&mut self.matched, 1),
             Reading => (&mut self.reading, 1),
             Awaiting => (&mut self.awaiting, 1),
-            Announced | Posted | Stashed | Noted | Assembling | Pulled | Ended => return,
+            _ => return,
         };
         if joining {
             list.push(&mut self.requests.entries, index, link);

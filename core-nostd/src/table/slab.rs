@@ -9,6 +9,9 @@ use core::marker::PhantomData;
 pub struct Handle(pub(crate) u64);
 
 impl Handle {
+    /// No operation has it.
+    pub(crate) const NONE: Handle = Handle(0);
+
     #[inline]
     pub(crate) fn index(self) -> u32 {
         self.0 as u32

@@ -73,6 +73,19 @@ impl Pattern {
             && (envelope.source.0 == self.source || self.source == ANY_SOURCE)
     }
 
+    /// The tag that it accepts, and the bits of it that count.
+    pub fn tag(&self) -> (u64, u64) {
+        (self.tag, self.mask)
+    }
+
+    /// In how many of context, source and tag a message fails to match.
+    pub(crate) fn differences(&self, envelope: &Envelope) -> u32 {
+        let other_source = self.source().is_some_and(|source| source != envelope.source);
+        u32::from(envelope.context != self.context)
+            + u32::from(other_source)
+            + u32::from(envelope.tag & self.mask != self.tag)
+    }
+
     #[inline]
     fn class(&self) -> Class {
         Class { mask: self.mask, any_source: self.source == ANY_SOURCE }

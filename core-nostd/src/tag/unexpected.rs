@@ -93,6 +93,11 @@ impl<S: Storage> Unexpected<S> {
         self.length -= 1;
     }
 
+    /// What a waiting message is matched by.
+    pub(crate) fn envelope(&self, index: u32) -> Envelope {
+        self.entries[index as usize].envelope
+    }
+
     /// The indices of the waiting messages, oldest first.
     pub fn iter(&self) -> impl Iterator<Item = u32> {
         walk(self.by_age.head, |index| self.entries[index as usize].by_age.next)

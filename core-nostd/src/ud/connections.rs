@@ -2,6 +2,7 @@
 
 use super::congestion::RoundTrip;
 use super::endpoint::{Endpoint, Fate, Notes, Segment, link};
+use super::guests::Extra;
 use super::handshake::Phase;
 use super::timers::Timers;
 use super::{Counters, Options};
@@ -41,6 +42,7 @@ impl<S: Storage> Store<S> {
 pub(super) struct Connections<S: Storage> {
     pub options: Options,
     pub endpoints: PeerMap<Endpoint, S>,
+    pub extras: PeerMap<Extra, S>,
     pub store: Store<S>,
     timers: Timers<S>,
     /// The chains of endpoints that have something to send, and something for the inbox.
@@ -59,6 +61,7 @@ impl<S: Storage> Connections<S> {
         Connections {
             options,
             endpoints: PeerMap::default(),
+            extras: PeerMap::default(),
             store: Store { segments: Slab::new(), stash: Stash::new() },
             timers: Timers::new(),
             sending: (NONE, NONE),

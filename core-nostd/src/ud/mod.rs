@@ -8,6 +8,7 @@ mod acknowledge;
 mod congestion;
 mod connections;
 mod endpoint;
+mod guests;
 pub mod handshake;
 mod receive;
 mod timers;
@@ -48,7 +49,7 @@ pub trait Link {
 pub struct Options {
     /// This peer.
     pub me: Peer,
-    /// How many peers there are.
+    /// How many peers the job has. Higher numbers are for [guests](Reliable::introduce).
     pub peers: u32,
     /// The job's secret. Datagrams made with another are dropped.
     pub key: u64,

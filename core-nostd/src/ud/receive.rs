@@ -34,9 +34,10 @@ impl<S: Storage> Connections<S> {
         bytes: &[u8],
         inbox: &mut Option<&mut I>,
     ) -> Option<Peer> {
-        let parsed = Datagram::parse(bytes, self.options.key, self.options.me);
-        let counter = match parsed {
-            Ok((datagram, payload)) if datagram.from.0 < self.options.peers => {
+        let identity = Datagram::sender(bytes).and_then(|sender| self.identity(sender));
+        let (me, key) = identity.unwrap_or((self.options.me, self.options.key));
+        let counter = match Datagram::parse(bytes, key, me) {
+            Ok((datagram, payload)) if identity.is_some() => {
                 return self.dispatch(now, &datagram, payload, inbox);
             }
             Ok(_) | Err(Alien::Malformed) => &mut self.counters.malformed,

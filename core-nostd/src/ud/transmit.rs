@@ -15,10 +15,16 @@ const BACKLOG: usize = 4;
 /// Backing off stops here.
 const LONGEST_RETRY: Nanos = Nanos::millis(1_000);
 
-fn header(options: &Options, endpoint: &Endpoint, kind: Kind, now: Nanos) -> Datagram {
+pub(super) fn header(
+    me: Peer,
+    options: &Options,
+    endpoint: &Endpoint,
+    kind: Kind,
+    now: Nanos,
+) -> Datagram {
     Datagram {
         kind,
-        from: options.me,
+        from: me,
         source: endpoint.ours,
         target: if kind == Kind::Request { 0 } else { endpoint.theirs },
         sequence: endpoint.next,
@@ -43,7 +49,7 @@ impl<S: Storage> Connections<S> {
         mut payload: SendBuffer,
         last: bool,
     ) -> bool {
-        if to.0 >= self.options.peers || self.connect(wire.now(), to).is_err() {
+        if self.identity(to).is_none() || self.connect(wire.now(), to).is_err() {
             return false;
         }
         let Some(endpoint) = self.endpoints.get_mut(to) else { return false };
@@ -113,11 +119,13 @@ impl<S: Storage> Connections<S> {
         wire.flush();
     }
 
-    fn emit(&mut self, wire: &mut impl Link, to: Peer, header: &Datagram, payload: &[u8]) {
+    pub fn emit(&mut self, wire: &mut impl Link, to: Peer, header: &Datagram, payload: &[u8]) {
+        let Some((from, key)) = self.identity(to) else { return };
+        let header = Datagram { from, ..*header };
         self.counters.sent += 1;
         wire.send(to, Datagram::HEADER + payload.len(), |bytes| {
             bytes[Datagram::HEADER..].copy_from_slice(payload);
-            header.seal(bytes, self.options.key, to);
+            header.seal(bytes, key, to);
         });
     }
 
@@ -150,14 +158,16 @@ impl<S: Storage> Connections<S> {
             }
             _ => return,
         };
-        self.counters.retransmitted += u64::from(kind == Kind::Request && endpoint.retries > 0);
+        let repeats = u64::from(kind == Kind::Request && endpoint.retries > 0);
         (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
-        let header = header(&self.options, endpoint, kind, now);
+        let header = header(self.options.me, &self.options, endpoint, kind, now);
+        self.count_repeats(to, repeats);
         self.emit(wire, to, &header, selective.as_bytes());
     }
 
     /// Returns whether any went. Repairs wait for no window: it may be closed for want of them.
     fn send_data(&mut self, wire: &mut impl Link, now: Nanos, to: Peer, repair: bool) -> bool {
+        let Some((me, key)) = self.identity(to) else { return false };
         let Some(endpoint) = self.endpoints.get_mut(to).filter(|endpoint| endpoint.is_live())
         else {
             return false;
@@ -167,7 +177,7 @@ impl<S: Storage> Connections<S> {
         } else {
             (endpoint.unsent, endpoint.next)
         };
-        let before = self.counters.sent;
+        let (before, mut repeats) = (self.counters.sent, 0);
         while let Some(segment) = self.store.segments.entries.get_mut(index as usize) {
             let (this, sequence) = (index, number);
             (index, number) = (segment.link.next, number.plus(1));
@@ -185,22 +195,24 @@ impl<S: Storage> Connections<S> {
                 endpoint.unsent_bytes -= segment.bytes.len();
             } else if segment.fate == Fate::Lost {
                 segment.fate = Fate::Repeated;
-                self.counters.retransmitted += 1;
+                repeats += 1;
             } else {
                 continue;
             }
             segment.stamp = stamp(now);
-            let header = Datagram { sequence, ..header(&self.options, endpoint, Kind::Data, now) };
+            let header =
+                Datagram { sequence, ..header(me, &self.options, endpoint, Kind::Data, now) };
             wire.send(to, Datagram::HEADER + segment.bytes.len(), |bytes| {
                 let rooms = bytes[Datagram::HEADER..].chunks_mut(CHUNK);
                 rooms
                     .zip(self.store.stash.pieces(&segment.bytes))
                     .for_each(|(room, piece)| room.copy_from_slice(piece));
-                header.seal(bytes, self.options.key, to);
+                header.seal(bytes, key, to);
             });
             self.counters.sent += 1;
             (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
         }
+        self.count_repeats(to, repeats);
         self.counters.sent != before
     }
 }

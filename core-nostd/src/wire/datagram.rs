@@ -107,6 +107,11 @@ impl Datagram {
     /// The bytes before the payload.
     pub const HEADER: usize = size_of::<Layout>();
 
+    /// Whom a datagram claims to be from, before it has been checked.
+    pub fn sender(bytes: &[u8]) -> Option<Peer> {
+        Layout::ref_from_prefix(bytes).ok().map(|(layout, _)| Peer(layout.from.get()))
+    }
+
     /// Checks a datagram that has come to `me`, and splits off its payload.
     pub fn parse(bytes: &[u8], key: u64, me: Peer) -> Result<(Datagram, &[u8]), Alien> {
         let (layout, payload) = Layout::ref_from_prefix(bytes).map_err(|_| Alien::Malformed)?;

@@ -52,18 +52,17 @@ impl Frame {
 
 /// Lets a payload be delivered in pieces as it comes: a packet to deliver first, with no payload,
 /// if one is needed, and the header that each piece then goes under.
-pub(crate) fn piecewise(header: &[u8], payload: usize) -> Result<(Option<First>, Held), Malformed> {
+pub(crate) fn piecewise(header: &[u8], payload: usize) -> Result<(Option<Held>, Held), Malformed> {
     let (packet, rest) = Packet::parse(header, Foreign::EMPTY)?;
-    let next = Next::new();
-    let (first, each) = match packet {
+    let held = |bytes: &[u8]| Held::from_slice(bytes).map_err(|_| Malformed);
+    let first = match packet {
         _ if !rest.is_empty() => return Err(Malformed),
-        Packet::Whole(whole) => (
-            Some(First::new(Context(whole.lead.argument()), whole.tag.get(), payload as u64)),
-            next.as_bytes(),
-        ),
-        Packet::First(first) => (Some(*first), next.as_bytes()),
-        Packet::Next(_) | Packet::Data(_) => (None, header),
+        Packet::Whole(whole) => held(
+            First::new(Context(whole.lead.argument()), whole.tag.get(), payload as u64).as_bytes(),
+        )?,
+        Packet::First(_) | Packet::Put(_) => held(header)?,
+        Packet::Next(_) | Packet::Data(_) => return Ok((None, held(header)?)),
         _ => return Err(Malformed),
     };
-    Ok((first, Held::from_slice(each).map_err(|_| Malformed)?))
+    Ok((Some(first), held(Next::new().as_bytes())?))
 }

@@ -19,12 +19,18 @@ pub enum Purpose {
     Join = 3,
     /// The answer to `Join`: every rank's address follows, each after its length.
     Roster = 4,
-    /// The answer to `Join`: the reason follows, as text.
+    /// The answer to `Join` or `Knock`: the reason follows, as text.
     Refusal = 5,
     /// To offer a stream connection, or to answer such an offer.
     Stream = 6,
     /// From the lower rank: this is the stream connection that the two will use.
     Chosen = 7,
+    /// See [`Letter`](super::Letter).
+    Challenge = 8,
+    /// See [`Letter`](super::Letter).
+    Knock = 9,
+    /// See [`Letter`](super::Letter).
+    Welcome = 10,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -63,9 +69,10 @@ impl Greeting {
     pub fn parse(bytes: &[u8]) -> Result<Greeting, Malformed> {
         use Purpose::*;
         let (layout, _) = Layout::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        let purpose = [Ring, Farewell, Join, Roster, Refusal, Stream, Chosen]
-            .into_iter()
-            .find(|&known| known as u8 == layout.purpose);
+        let purpose =
+            [Ring, Farewell, Join, Roster, Refusal, Stream, Chosen, Challenge, Knock, Welcome]
+                .into_iter()
+                .find(|&known| known as u8 == layout.purpose);
         let purpose = purpose
             .filter(|_| layout.magic == MAGIC && layout.version == VERSION)
             .ok_or(Malformed)?;

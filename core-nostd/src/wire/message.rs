@@ -1,7 +1,8 @@
-//! The packets of tagged messages. They travel on lanes that are reliable and ordered.
+//! The packets of messages and of one-sided access. They travel on lanes that are reliable and ordered.
 
 use super::{Header, MAX_HEADER, Malformed};
 use crate::Context;
+use crate::access::{Key, Update};
 use crate::memory::Foreign;
 use crate::table::Handle;
 use static_assertions::const_assert_eq;
@@ -23,6 +24,11 @@ impl Lead {
     #[inline]
     fn kind(self) -> u8 {
         self.0.get() as u8
+    }
+
+    /// The key whose index is the argument.
+    pub fn key(self, secret: U64) -> Key {
+        Key { index: self.argument(), secret: secret.get() }
     }
 
     pub fn flags(self) -> Flags {
@@ -127,6 +133,20 @@ packets! {
     Revoke = 9, 16 { send: U64 }
     /// Lets the peer send this many more bytes unannounced.
     Credit = 10, 16 { bytes: U64 }
+    /// The start of a write, which goes on in `Next` packets. The argument is the key's index, as
+    /// in the three below.
+    Put = 11, 32 { secret: U64, offset: U64, length: U64 }
+    /// Asks for bytes of a region, in `Data` packets.
+    Get = 12, 40 { secret: U64, offset: U64, length: U64, request: U64 }
+    /// An atomic operation, whose code is in place of the flags. It is answered unless `request` is 0.
+    Modify = 13, 48 { secret: U64, offset: U64, operand: U64, expected: U64, request: U64 }
+    /// Asks for a region's length and rights, and for its memory if that can be shared.
+    Describe = 14, 24 { secret: U64, request: U64 }
+    /// Asks whether any put or unanswered atomic has been refused since the last.
+    Flush = 15, 16 { request: U64 }
+    /// Ends a request of the receiver's, or with `request` 0 the sender's put. The argument is 0,
+    /// the code of a denial, or any other to say that the data could not be had.
+    Answer = 16, 24 { request: U64, value: U64 }
 }
 
 const_assert_eq!(memoffset::offset_of!(Announce, region), 32);
@@ -203,5 +223,74 @@ impl Revoke {
 impl Credit {
     pub fn new(bytes: u64) -> Self {
         Credit { lead: Lead::new(Self::KIND, 0, 0), bytes: bytes.into() }
+    }
+}
+
+impl Put {
+    pub fn new(key: Key, offset: u64, length: u64) -> Self {
+        Put {
+            lead: Lead::new(Self::KIND, 0, key.index),
+            secret: key.secret.into(),
+            offset: offset.into(),
+            length: length.into(),
+        }
+    }
+}
+
+impl Get {
+    pub fn new(key: Key, offset: u64, length: u64, request: Handle) -> Self {
+        let Put { secret, offset, length, .. } = Put::new(key, offset, length);
+        Get {
+            lead: Lead::new(Self::KIND, 0, key.index),
+            secret,
+            offset,
+            length,
+            request: request.0.into(),
+        }
+    }
+}
+
+impl Modify {
+    pub fn new(key: Key, offset: u64, update: Update, request: Handle) -> Self {
+        let [secret, offset, operand, expected, request] =
+            [key.secret, offset, update.operand, update.expected, request.0].map(U64::new);
+        Modify {
+            lead: Lead::new(Self::KIND, update.code, key.index),
+            secret,
+            offset,
+            operand,
+            expected,
+            request,
+        }
+    }
+
+    pub fn update(&self) -> Result<Update, Malformed> {
+        Update::parse((self.lead.0.get() >> 8) as u8, self.operand.get(), self.expected.get())
+    }
+}
+
+impl Describe {
+    pub fn new(key: Key, request: Handle) -> Self {
+        Describe {
+            lead: Lead::new(Self::KIND, 0, key.index),
+            secret: key.secret.into(),
+            request: request.0.into(),
+        }
+    }
+}
+
+impl Flush {
+    pub fn new(request: Handle) -> Self {
+        Flush { lead: Lead::new(Self::KIND, 0, 0), request: request.0.into() }
+    }
+}
+
+impl Answer {
+    pub fn new(request: Handle, code: u32, value: u64) -> Self {
+        Answer {
+            lead: Lead::new(Self::KIND, 0, code),
+            request: request.0.into(),
+            value: value.into(),
+        }
     }
 }

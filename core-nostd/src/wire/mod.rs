@@ -4,12 +4,14 @@
 
 mod address;
 mod datagram;
+mod door;
 mod frame;
 mod greeting;
 mod message;
 
 pub use address::*;
 pub use datagram::*;
+pub use door::*;
 pub use frame::*;
 pub use greeting::*;
 pub use message::*;

@@ -1,0 +1,82 @@
+//! Messages of [`Context::ACTIVE`], which no receive matches. Each is offered to the engine's owner
+//! once it is whole, so a sender that stalls part-way holds up nobody else's.
+
+use super::request::{Marks, Request, Stage};
+use super::state::{State, link};
+use super::{Engine, Fabric, Probed};
+use crate::Peer;
+use crate::memory::{Foreign, ReceiveBuffer};
+use crate::table::Storage;
+
+/// An active message.
+#[derive(Clone, Copy, Debug)]
+pub enum Active {
+    /// It is at the start of the buffer that was given to [`Engine::await_active`], which the
+    /// engine has now let go of.
+    Landed {
+        /// Who sent it.
+        source: Peer,
+        /// Its tag.
+        tag: u64,
+        /// Its length.
+        length: usize,
+    },
+    /// It is to be taken with [`Engine::receive_claimed`], which ends at once unless it was only announced.
+    Claimed(Probed),
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Lends a buffer for the next short active message, which spares it a copy.
+    #[inline]
+    pub fn await_active(&mut self, room: ReceiveBuffer) {
+        self.state.active_room = room;
+    }
+
+    /// Whether [`Engine::next_active`] has one.
+    #[inline]
+    pub fn has_active(&self) -> bool {
+        self.state.actives != 0
+    }
+
+    /// The oldest active message. Those of one peer come in the order that they were sent.
+    #[inline]
+    pub fn next_active(&mut self) -> Option<Active> {
+        let state = &mut self.state;
+        state.actives = state.actives.checked_sub(1)?;
+        if let Some((source, tag, length)) = state.active_landed.take() {
+            return Some(Active::Landed { source, tag, length });
+        }
+        let index = state.active.first()?;
+        state.active.remove(&mut state.requests.entries, index, link);
+        let Request { peer: source, tag, length, .. } = state.requests[index];
+        Some(Active::Claimed(Probed { source, tag, length, handle: state.requests.handle(index) }))
+    }
+}
+
+impl<S: Storage> State<S> {
+    /// Puts a whole message in the lent buffer, if it fits and none is ahead of it.
+    #[inline]
+    pub(super) fn land_active(&mut self, from: Peer, tag: u64, payload: Foreign<'_>) -> bool {
+        let fits = self.actives == 0 && payload.len() < self.active_room.len();
+        if fits {
+            core::mem::replace(&mut self.active_room, ReceiveBuffer::EMPTY).fill(payload);
+            (self.active_landed, self.actives, self.stirred) =
+                (Some((from, tag, payload.len())), 1, true);
+            self.count_received(from, payload.len() as u64);
+            self.refund(from, payload.len() as u64);
+        }
+        fits
+    }
+
+    /// A message has all arrived, or been announced.
+    pub(super) fn offer_if_active(&mut self, index: u32) {
+        let request = &mut self.requests[index];
+        if request.marks.contains(Marks::ACTIVE)
+            && matches!(request.stage, Stage::Stashed | Stage::Noted)
+        {
+            request.marks -= Marks::ACTIVE;
+            self.active.push(&mut self.requests.entries, index, link);
+            self.actives += 1;
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! One-sided access, at the side that asks for it. It shares each peer's queue with messages, so
+//! the target acts on everything in the order that it was started.
+
+use super::request::{End, Marks, Request, Stage};
+use super::state::State;
+use super::{Engine, Fabric};
+use crate::Peer;
+use crate::access::{Denial, Key, Update};
+use crate::memory::{ReceiveBuffer, SendBuffer};
+use crate::table::{Full, Handle, NONE, Storage};
+use crate::wire::{Answer, Describe, Flush, Get, Malformed, Modify, Put};
+
+/// What to do to a peer's memory. A value that comes back is in [`Completion::tag`](super::Completion::tag).
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Ask {
+    /// Writes at an offset. It ends when its data has left; the next flush reports a refusal.
+    Put(Key, u64, SendBuffer),
+    /// Reads from an offset.
+    Get(Key, u64, ReceiveBuffer),
+    /// Changes the word at an offset. It ends as a put does.
+    Update(Key, u64, Update),
+    /// The same, but it ends with the word's earlier value.
+    Fetch(Key, u64, Update),
+    /// Ends with the region's [`Grant`](crate::access::Grant), after [`Fabric::share`] at the target.
+    Describe(Key),
+    /// Ends when all that was asked before it has been done.
+    Flush,
+}
+
+/// What a request in [`Stage::Asking`] is to send.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verb {
+    Put,
+    Get,
+    Update,
+    Fetch,
+    Describe,
+    Flush,
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Starts a one-sided access. The peer's engine does it when it next makes progress.
+    pub fn ask(&mut self, to: Peer, ask: Ask) -> Result<Handle, Full> {
+        let (none, nothing) = (Key { index: 0, secret: 0 }, ReceiveBuffer::EMPTY);
+        let (verb, key, offset, buffer, update) = match ask {
+            // SAFETY: no stage of a put writes through its buffer.
+            Ask::Put(key, offset, data) => {
+                (Verb::Put, key, offset, unsafe { ReceiveBuffer::holding(data) }, None)
+            }
+            Ask::Get(key, offset, room) => (Verb::Get, key, offset, room, None),
+            Ask::Update(key, offset, update) => (Verb::Update, key, offset, nothing, Some(update)),
+            Ask::Fetch(key, offset, update) => (Verb::Fetch, key, offset, nothing, Some(update)),
+            Ask::Describe(key) => (Verb::Describe, key, 0, nothing, None),
+            Ask::Flush => (Verb::Flush, none, 0, nothing, None),
+        };
+        let peer = self.state.peer(to)?;
+        let fault = peer.fault;
+        peer.counters.accesses += u64::from(!matches!(verb, Verb::Describe | Verb::Flush));
+        let (handle, request) = self.state.request(to)?;
+        (request.verb, request.ticket, request.tag) = (verb, key.index, key.secret);
+        (request.offset, request.length, request.buffer) = (offset, buffer.len() as u64, buffer);
+        if let Some(update) = update {
+            (request.slot, request.part, request.remote) =
+                (update.code.into(), update.operand, Handle(update.expected));
+        }
+        request.end = fault.map_or(End::Done, End::Lost);
+        if fault.is_none() {
+            self.state.shift(handle.index(), Stage::Asking);
+            self.flush_peer(to);
+        }
+        Ok(handle)
+    }
+
+    /// Sends the first packet of an access. Returns `false` if the lane has no room.
+    pub(super) fn send_ask(&mut self, index: u32) -> bool {
+        let handle = self.state.requests.handle(index);
+        let Request { verb, peer, ticket, tag, offset, length, slot, part, remote, .. } =
+            self.state.requests[index];
+        let (key, update) = (
+            Key { index: ticket, secret: tag },
+            Update { code: slot as u8, operand: part, expected: remote.0 },
+        );
+        let (sent, next) = match verb {
+            Verb::Put => return self.fragment(index, &Put::new(key, offset, length)),
+            Verb::Get => {
+                (self.control(peer, &Get::new(key, offset, length, handle)), Stage::Pulled)
+            }
+            Verb::Update => {
+                (self.control(peer, &Modify::new(key, offset, update, Handle::NONE)), Stage::Ended)
+            }
+            Verb::Fetch => {
+                (self.control(peer, &Modify::new(key, offset, update, handle)), Stage::Asked)
+            }
+            Verb::Describe => (self.control(peer, &Describe::new(key, handle)), Stage::Asked),
+            Verb::Flush => (self.control(peer, &Flush::new(handle)), Stage::Asked),
+        };
+        if sent && next != Stage::Ended {
+            self.fabric.expect(peer);
+        }
+        self.move_on(index, sent, next)
+    }
+}
+
+impl<S: Storage> State<S> {
+    /// An answer ends an access, or cuts short the data of a get, a message or a put.
+    pub(super) fn take_answer(&mut self, from: Peer, header: &Answer) -> Result<(), Malformed> {
+        let end = match header.lead.argument() {
+            0 => End::Done,
+            code => Denial::from_code(code).map_or(End::Aborted, End::Denied),
+        };
+        if header.request.get() == Handle::NONE.0 {
+            let peer = self.peers.get_mut(from).ok_or(Malformed)?;
+            let put = self
+                .requests
+                .entries
+                .get(peer.assembling as usize)
+                .filter(|put| put.marks.contains(Marks::TARGET));
+            put.ok_or(Malformed)?;
+            let index = core::mem::replace(&mut peer.assembling, NONE);
+            self.finish(index);
+            return Ok(());
+        }
+        let index = self.owned(from, header.request.get()).ok_or(Malformed)?;
+        let request = &mut self.requests[index];
+        match request.stage {
+            Stage::Asked => request.tag = header.value.get(),
+            Stage::Pulled if end != End::Done || request.buffer.is_empty() => {}
+            _ => return Err(Malformed),
+        }
+        self.finish_as(index, end);
+        Ok(())
+    }
+}
