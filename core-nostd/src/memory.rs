@@ -210,6 +210,23 @@ impl SendBuffer {
         }
     }
 
+    /// Copies as many bytes as fit into `room`. Unlike [`Cursor::copy_to`] it takes them from a
+    /// packer too, and returns `false` if that fails.
+    #[inline(always)]
+    pub fn deliver(mut self, mut room: ReceiveBuffer) -> bool {
+        if let Some(base) = self.contiguous() {
+            // SAFETY: the bytes are readable by the cursor's contract.
+            room.fill(unsafe { Foreign::new(base, self.left) });
+            return true;
+        }
+        while !self.is_empty() && !room.is_empty() {
+            let Some(mut piece) = self.staged(room.len()) else { return false };
+            self = self.after(piece.len());
+            piece.copy_to(&mut room);
+        }
+        true
+    }
+
     /// Copies the first bytes into `room`, and returns how many.
     #[inline]
     pub fn read(mut self, room: &mut [u8]) -> usize {

@@ -21,7 +21,7 @@ impl fmt::Display for Peer {
 }
 
 /// A space of tags. Messages of different contexts never match each other's receives.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Context(pub u32);
 
 impl Context {

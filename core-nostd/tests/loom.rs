@@ -207,3 +207,84 @@ fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
         writing.join().unwrap();
     });
 }
+
+mod sync {
+    pub use loom::sync::{Condvar, Mutex, MutexGuard};
+}
+
+/// The host's, as shipped. The host itself does not build under loom.
+#[path = "../../host/src/driver/rota.rs"]
+mod rota;
+
+/// Stays readable until it is taken, as a descriptor does.
+#[derive(Default)]
+struct Readable(loom::sync::Mutex<bool>, loom::sync::Condvar);
+
+impl Readable {
+    fn give(&self) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_all();
+    }
+
+    fn take(&self) {
+        let mut given = self.0.lock().unwrap();
+        while !std::mem::take(&mut *given) {
+            given = self.1.wait(given).unwrap();
+        }
+    }
+}
+
+impl std::task::Wake for Readable {
+    fn wake(self: Arc<Self>) {
+        self.give();
+    }
+}
+
+/// Two threads wait on a shared worker, the second for something that the first does once it has
+/// been woken. The lock holds whether the worker is armed, and how far things have got.
+#[test]
+fn no_waiter_on_a_shared_worker_sleeps_through_anothers_work() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(move || {
+        let shared = Arc::new((
+            loom::sync::Mutex::new((false, 0)),
+            rota::Rota::default(),
+            Readable::default(),
+        ));
+        let use_worker = move |shared: &(loom::sync::Mutex<(bool, u32)>, rota::Rota, Readable)| {
+            let (worker, rota, news) = shared;
+            let mut worker = worker.lock().unwrap();
+            if std::mem::take(&mut worker.0) && rota.is_open() {
+                news.give();
+            }
+            worker.1 += 1;
+        };
+        let waiter = |needed| {
+            let shared = shared.clone();
+            thread::spawn(move || {
+                let woken = Arc::new(Readable::default());
+                let waker = woken.clone().into();
+                loop {
+                    let mut worker = shared.0.lock().unwrap();
+                    if worker.1 >= needed {
+                        break;
+                    }
+                    if !(worker.0 && shared.1.join(&waker, false)) {
+                        worker.0 = shared.1.join(&waker, true);
+                    }
+                    drop(worker);
+                    woken.take();
+                }
+                use_worker(&shared);
+            })
+        };
+        let (waiters, theirs) = ([waiter(1), waiter(2)], shared.clone());
+        let watcher = thread::spawn(move || theirs.1.watch(|| theirs.2.take()));
+        use_worker(&shared);
+        waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
+        shared.1.stop();
+        shared.2.give();
+        watcher.join().unwrap();
+    });
+}

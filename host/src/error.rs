@@ -1,5 +1,6 @@
 //! Every way that a call can fail.
 
+use sinew_core::access::Denial;
 use sinew_core::engine::Fault;
 
 /// The result of a Sinew call.
@@ -71,6 +72,40 @@ pub enum Error {
         detail: String,
     },
 
+    /// The connection of an endpoint has ended. Other endpoints are unharmed.
+    #[error("endpoint {endpoint} ({host}, lane {lane}) {story}")]
+    #[non_exhaustive]
+    Disconnected {
+        /// Its [`id`](crate::Endpoint::id).
+        endpoint: usize,
+        /// The host at its other end.
+        host: String,
+        /// The lane that led there.
+        lane: &'static str,
+        /// What happened: [`Fault::Left`] if the other side closed it gracefully.
+        fault: Fault,
+        /// The same in words.
+        story: String,
+    },
+
+    /// A listener would not connect.
+    #[error("{address} rejected the connection: {reason}")]
+    #[non_exhaustive]
+    Rejected {
+        /// The listener.
+        address: std::net::SocketAddr,
+        /// What it said.
+        reason: String,
+    },
+
+    /// A connection could not be made.
+    #[error("cannot connect: {0}")]
+    Connect(String),
+
+    /// A one-sided access was refused, and changed nothing.
+    #[error("the access was refused: {0}")]
+    Denied(Denial),
+
     /// The ranks of a team did not all make the same collective call, or have different settings for them.
     #[error("{0}")]
     Mismatch(String),
@@ -79,7 +114,7 @@ pub enum Error {
     #[error("{0}")]
     Unsupported(String),
 
-    /// A rank gave a collective up: its reduction function panicked, or its scope failed.
+    /// One side gave the operation up: a callback of its panicked, or its scope failed.
     #[error("{0}")]
     Abandoned(String),
 
@@ -116,6 +151,20 @@ impl Error {
     #[cold]
     pub(crate) fn out_of_memory() -> Error {
         Error::system("start another operation", rustix::io::Errno::NOMEM)
+    }
+}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> std::io::Error {
+        let kind = match &error {
+            Error::Disconnected { .. } | Error::PeerLost { .. } => {
+                std::io::ErrorKind::ConnectionReset
+            }
+            Error::Rejected { .. } | Error::Denied(_) => std::io::ErrorKind::PermissionDenied,
+            Error::System { source, .. } => source.kind(),
+            _ => std::io::ErrorKind::Other,
+        };
+        std::io::Error::new(kind, error)
     }
 }
 

@@ -1,13 +1,13 @@
 //! Joining a job.
 
-use crate::lane::{Lanes, Listeners, Site, devices};
+use crate::driver::{Driver, Hold};
+use crate::lane::{Lanes, Listeners, Reach, Site, devices};
 use crate::launch::{Launcher, Place};
 use crate::logging::Log;
 use crate::report::{self, Report, Topic};
 use crate::settings::Settings;
 use crate::sys::poller::Poller;
-use crate::worker::Worker;
-use crate::{Buffer, Error, Plain, Result, Team};
+use crate::{Buffer, Error, Plain, Result, Shared, Team, Worker};
 use sinew_core::Peer;
 
 /// This process's membership of a parallel job.
@@ -17,9 +17,10 @@ use sinew_core::Peer;
 #[derive(Debug)]
 pub struct Job {
     world: Team,
+    worker: Worker,
 }
 
-/// Settings for [`Job::builder`].
+/// Settings for a [`Job`] or a [`Worker`].
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder {
@@ -49,14 +50,19 @@ impl Job {
         self.world.clone()
     }
 
+    /// This rank's worker, for handlers, regions and connections beyond the job.
+    pub fn worker(&self) -> Worker {
+        self.worker.clone()
+    }
+
     /// Allocates `length` zeroed elements that ranks on this node can copy directly.
     pub fn buffer<T: Plain>(&self, length: usize) -> Result<Buffer<T>> {
-        Buffer::new(self.world.worker().engine.fabric().shm.heap.clone(), length)
+        Buffer::new(self.world.driver().engine.fabric().shm.heap.clone(), length)
     }
 
     /// What was found and chosen, and why: the tables of `sinew info`.
     pub fn report(&self, topic: Topic) -> Report {
-        report::make(topic, self.world.worker().engine.fabric(), self.world.group())
+        report::make(topic, &self.world.driver(), Some(self.world.group()))
     }
 }
 
@@ -80,6 +86,21 @@ impl Builder {
 
     /// See [`Job::join`].
     pub fn join(self) -> Result<Job> {
+        let world = Team::world(self.driver(None)?)?;
+        Ok(Job { worker: world.worker(), world })
+    }
+
+    /// See [`Worker::new`]. It is of no job, whatever launched the process.
+    pub fn worker(self) -> Result<Worker> {
+        Ok(Worker::of(Hold::local(self.alone().driver(Some(Reach::Anywhere))?)))
+    }
+
+    /// See [`Worker::shared`].
+    pub fn shared_worker(self) -> Result<Worker<Shared>> {
+        self.alone().driver(Some(Reach::Anywhere)).map(Worker::share)
+    }
+
+    fn driver(self, reach: Option<Reach>) -> Result<Driver> {
         let settings = Settings::load(&self.settings)?;
         let mut log = Log::open(&settings)?;
         let launcher = Launcher::find(&settings).filter(|_| !self.alone);
@@ -92,11 +113,13 @@ impl Builder {
         }
         let poller =
             Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
-        let listeners = Listeners::open(&settings, &devices, place.reach())?;
+        let listeners = Listeners::open(&settings, &devices, reach.unwrap_or(place.reach()))?;
         let roster = place.exchange(&listeners.address, &settings)?;
         settings.require_shared(&roster, me)?;
         let crowds = roster.crowded();
         let site = Site {
+            nudge: Default::default(),
+            guests: Default::default(),
             me,
             roster,
             settings,
@@ -108,6 +131,6 @@ impl Builder {
         };
         let lanes = Lanes::new(site, listeners)?;
         report::at_start(&lanes)?;
-        Ok(Job { world: Team::world(Worker::new(lanes))? })
+        Ok(Driver::new(lanes))
     }
 }

@@ -1,4 +1,4 @@
-//! Tagged messages and collectives for parallel programs.
+//! Messages, one-sided access and collectives for parallel programs and servers.
 //!
 //! ```
 //! use sinew::{Job, Op};
@@ -23,6 +23,8 @@
 //! - To overlap operations, borrow their buffers in a [`Team::scope`], or hand them over with
 //!   [`Team::start_send`] and [`Team::start_recv`].
 //! - A [`Plan`] runs any collective in place, without blocking, or again and again.
+//! - A [`Worker`] needs no launcher. It listens and connects, and its [`Endpoint`]s carry tagged and
+//!   active messages, streams and one-sided access, blocking or as futures.
 //! - [`Job::report`] says what was chosen and why.
 //!
 //! This crate binds `sinew-core` to the operating system, and decides nothing itself. It never
@@ -35,6 +37,7 @@ compile_error!("the host crate runs on 64-bit Linux; sinew-core runs anywhere");
 mod buffer;
 mod coll;
 mod data;
+mod driver;
 mod error;
 mod job;
 mod lane;
@@ -49,12 +52,20 @@ mod worker;
 
 pub use buffer::Buffer;
 pub use coll::{Plan, Reduction};
-pub use data::{Element, Plain};
+pub use data::{
+    Element, Owned, Pack, Packed, Plain, RecvData, SendData, Strided, Unpack, Vectored,
+};
+pub use driver::{Counters, Fits, Local, Shared};
 pub use error::{Error, Result};
 pub use job::{Builder, Job};
 pub use report::{Report, Topic};
+pub use sinew_core::access::{Atomic, Denial, Key, Rights};
 pub use sinew_core::coll::{Collective, Complex32, Complex64, Datatype, Located, Op, bf16, f16};
 pub use sinew_core::engine::Fault;
 pub use team::{
-    Message, Owned, OwnedRequest, Pending, Persistent, Request, Scope, Source, Status, Tag, Team,
+    Message, OwnedRequest, Pending, Persistent, Request, Scope, Source, Status, Tag, Team,
+};
+pub use worker::{
+    ActiveMessage, Admission, Caller, Endpoint, Invitation, Listener, Promise, Region, Remote,
+    Stream, Transfer, Word, Worker,
 };

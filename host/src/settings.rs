@@ -106,11 +106,11 @@ impl Settings {
     }
 
     pub fn timeout(&self) -> Nanos {
-        if let Some(Value::Duration(time)) = self.value(&config::TIMEOUT) {
-            time
-        } else {
-            Nanos::NEVER
-        }
+        self.duration(&config::TIMEOUT)
+    }
+
+    pub fn duration(&self, setting: &'static Setting) -> Nanos {
+        if let Some(Value::Duration(time)) = self.value(setting) { time } else { Nanos::NEVER }
     }
 
     fn selection(&self) -> Option<config::Selection<'_>> {

@@ -2,9 +2,11 @@
 
 mod command;
 mod ranks;
+mod workers;
 
 pub use command::{Finished, example, finish, program, sinew};
 pub use ranks::{Ranks, ranks};
+pub use workers::{LANES, block_on, connected, on};
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use std::path::PathBuf;

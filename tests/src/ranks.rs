@@ -1,7 +1,7 @@
 //! A test starts copies of its own program under `sinew run`, and each copy runs that one test.
 
 use crate::{finish, shared_file, sinew};
-use sinew::{Job, Team};
+use sinew::{Builder, Job, Team};
 
 pub(crate) const FOLDER: &str = "TEST_RANKS_FOLDER";
 
@@ -32,8 +32,17 @@ impl Ranks {
 
     /// Runs `body` in every rank, and fails unless all reach its end. Call it once in a test.
     pub fn run(self, body: impl FnOnce(&Job, &Team) -> sinew::Result<()>) {
+        self.run_with(Job::builder, body);
+    }
+
+    /// As [`Ranks::run`], with settings that each rank works out for itself.
+    pub fn run_with(
+        self,
+        settings: impl FnOnce() -> Builder,
+        body: impl FnOnce(&Job, &Team) -> sinew::Result<()>,
+    ) {
         if std::env::var_os(FOLDER).is_some() {
-            let job = Job::join().unwrap();
+            let job = settings().join().unwrap();
             let rank = job.world().rank();
             body(&job, &job.world()).unwrap_or_else(|error| panic!("rank {rank}: {error}"));
             drop(job);

@@ -22,6 +22,19 @@ fn check_takes_the_arguments_of_the_test_program_of_ucc() {
 }
 
 #[test]
+fn bench_times_one_sided_access_and_active_messages_on_each_lane() {
+    for (nodes, how) in [(1, "shm direct"), (2, "tcp packets")] {
+        let table =
+            finish(&mut sinew(&format!("bench put get atomic am --sizes 8,20K --nodes {nodes}")))
+                .expect(0)
+                .out;
+        assert_eq!(table.lines().count(), 8, "{table}");
+        assert!(table.contains(how), "{table}");
+        assert!(table.contains("atomic") && table.contains("am "), "{table}");
+    }
+}
+
+#[test]
 fn bench_has_a_row_for_every_collective() {
     let names: Vec<_> = sinew::Collective::ALL.iter().map(|collective| collective.name()).collect();
     let rows =

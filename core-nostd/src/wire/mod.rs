@@ -2,6 +2,7 @@
 //!
 //! Fields are little-endian and headers need no alignment. `docs/protocol.md` has the layouts.
 
+mod active;
 mod address;
 mod datagram;
 mod door;
@@ -9,6 +10,7 @@ mod frame;
 mod greeting;
 mod message;
 
+pub use active::*;
 pub use address::*;
 pub use datagram::*;
 pub use door::*;

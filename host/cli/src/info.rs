@@ -30,6 +30,8 @@ enum Topic {
     Collectives,
     /// Every algorithm of every collective
     Algorithms,
+    /// What each lane and peer has carried so far
+    Counters,
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -72,6 +74,7 @@ fn report(job: &Job, topic: Topic) -> Report {
         Topic::Protocols => sinew::Topic::Protocols,
         Topic::Collectives => sinew::Topic::Collectives,
         Topic::Algorithms => sinew::Topic::Algorithms,
+        Topic::Counters => sinew::Topic::Counters,
     })
 }
 

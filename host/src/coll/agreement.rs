@@ -3,8 +3,8 @@
 use super::Group;
 use super::reduction::Reducer;
 use crate::data;
+use crate::driver::Engine;
 use crate::sys::machine::digest;
-use crate::worker::Engine;
 use sinew_core::coll::select::{Choice, Query};
 use sinew_core::coll::{Buffers, Call, Collective, Datatype, Failure, Op, Run, Shape};
 use zerocopy::{FromBytes, Immutable, IntoBytes};

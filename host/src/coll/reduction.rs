@@ -1,11 +1,11 @@
 //! How elements are combined.
 
+use crate::driver::contained;
 use crate::{Element, Error, Plain, Result};
 use sinew_core::coll::{self, Combine, Datatype, Kernel, Op};
 use std::any::Any;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 /// What a collective combines elements with: an [`Op`], or a function of your own.
@@ -31,20 +31,13 @@ pub(crate) enum Reducer {
     Function { function: Arc<dyn Any + Send + Sync>, combine: Combine, commutative: bool },
 }
 
-/// Runs the user's code. It is called while other operations hold borrowed buffers, so it must not unwind.
-#[inline]
-fn completes(code: impl FnOnce()) -> bool {
-    // The payload's destructor could panic in its turn.
-    catch_unwind(AssertUnwindSafe(code)).map_err(std::mem::forget).is_ok()
-}
-
 /// A value whose destructor does not unwind.
 struct Contained<F>(ManuallyDrop<F>);
 
 impl<F> Drop for Contained<F> {
     fn drop(&mut self) {
         // SAFETY: this is its only drop.
-        completes(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+        contained(|| unsafe { ManuallyDrop::drop(&mut self.0) });
     }
 }
 
@@ -65,7 +58,7 @@ impl<T: Plain> Reduction<T> {
             let all = || unsafe {
                 coll::elementwise(left, right, to, bytes, &*(*context.cast::<Contained<F>>()).0)
             };
-            completes(all)
+            contained(all).is_some()
         };
         Reduction(
             Reducer::Function {

@@ -4,8 +4,8 @@ use super::agreement::{Agreement, Verdict};
 use super::plan::Untyped;
 use super::reduction::Reducer;
 use super::{Group, explain};
+use crate::driver::{Driver, Engine, Subject};
 use crate::lane::Site;
-use crate::worker::{Engine, Worker};
 use crate::{Error, Result, data};
 use sinew_core::Context;
 use sinew_core::coll::select::Query;
@@ -352,7 +352,7 @@ impl Tasks {
     }
 }
 
-impl Worker {
+impl Driver {
     /// Waits for a collective to end. Its outcome can be had once.
     #[inline]
     pub fn finish_collective(&mut self, id: TaskId) -> Result<()> {
@@ -393,7 +393,32 @@ impl Worker {
 
     #[inline(never)]
     fn await_collective(&mut self, id: TaskId) {
-        self.wait_until(|worker| (!worker.tasks.is_running(id)).then_some(()), |_| None);
+        self.wait_until(
+            Subject::Collective(id),
+            |driver| (!driver.tasks.is_running(id)).then_some(()),
+            |_| None,
+        );
+    }
+
+    /// What a collective waits for, in words.
+    pub fn describe_collective(&self, id: TaskId) -> Option<String> {
+        let task = self.tasks.all.get(id.index as usize)?;
+        let (call, site) = (&task.call, self.site());
+        let awaited =
+            task.on_messages.pending().filter_map(|handle| self.engine.counterpart(handle));
+        let awaited = std::collections::BTreeSet::from_iter(
+            awaited.chain(task.on_board.awaited().map(|rank| call.peer(rank))),
+        );
+        let names =
+            Some(Vec::from_iter(awaited.into_iter().map(|peer| site.name(peer))).join(", "))
+                .filter(|names| !names.is_empty());
+        let (collective, algorithm) = (call.shape.collective.name(), call.algorithm);
+        let names = names.unwrap_or("other ranks".into());
+        Some(format!(
+            "{names} in {collective} ({} {}). SINEW_COLL_CHECK=y shows whether they made the same call",
+            algorithm.provider().name(),
+            algorithm.name()
+        ))
     }
 
     #[cold]

@@ -101,7 +101,7 @@ pub(crate) struct Candidate {
 
 /// The peer's addresses that are worth trying, best first.
 pub(crate) fn candidates(site: &Site, peer: Peer) -> Vec<Candidate> {
-    let (ours, theirs) = (site.roster.get(site.me), site.roster.get(peer));
+    let (ours, theirs) = (site.own(), site.contact(peer));
     let same_network = ours.header.network == theirs.header.network;
     let rate = |interface: &Interface| {
         let ip = Ipv6Addr::from(interface.ip).to_canonical();

@@ -43,10 +43,10 @@ impl Listeners {
     pub fn open(settings: &Settings, devices: &[Device], reach: Reach) -> Result<Listeners> {
         let mut usable: Vec<_> =
             devices.iter().filter(|device| device.ruled_out.is_none()).collect();
-        let loopback = usable
-            .iter()
-            .copied()
-            .find(|device| device.found.ip.is_loopback() && reach == Reach::Loopback);
+        let only_loopback =
+            reach == Reach::Loopback || usable.iter().all(|device| device.found.is_loopback);
+        let loopback =
+            usable.iter().copied().find(|device| device.found.ip.is_loopback() && only_loopback);
         if let Some(loopback) = loopback {
             usable = vec![loopback];
         }

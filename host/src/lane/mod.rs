@@ -1,53 +1,42 @@
 //! The lanes of one worker, joined into the core's [`Fabric`].
 
 pub(crate) mod devices;
+mod guests;
 mod listeners;
 mod loss;
 pub(crate) mod net;
 pub(crate) mod route;
 pub(crate) mod shm;
+mod site;
 
 pub(crate) use listeners::{Listeners, Reach};
 pub(crate) use loss::Loss;
+pub(crate) use site::{Contact, Site};
 
 use crate::Result;
-use crate::launch::Roster;
-use crate::logging::Log;
-use crate::settings::Settings;
 use crate::sys;
-use crate::sys::poller::{Poller, Source};
+use crate::sys::poller::{Source, Token};
+use crate::sys::signal::Nudge;
 use net::Net;
 use route::Lane;
 use shm::Shm;
+use sinew_core::access::Key;
 use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::ClaimState;
 use sinew_core::wire::{Farewell, Header, Region};
 use sinew_core::{Nanos, Peer};
+use socket2::Socket;
 use std::sync::Arc;
 
 /// While a worker is busy, it looks at its sockets this often.
 const LOOK_EVERY: Nanos = Nanos::millis(10);
-/// A caller that polls without waiting looks this often, if it has peers on the network.
+/// A caller that polls without waiting looks this often, unless all its peers are ranks on this node.
 const PEEK_EVERY: Nanos = Nanos::micros(10);
 /// The network is polled this many times after it was last of use. Then it is left to the looks,
 /// so that idle sockets cost shared memory nothing.
 const HEAT: u32 = 256;
-
-/// What every lane knows about the job.
-pub(crate) struct Site {
-    pub me: Peer,
-    pub roster: Roster,
-    pub settings: Settings,
-    pub devices: Vec<devices::Device>,
-    pub log: Log,
-    pub poller: Poller,
-    /// Whether this rank shares its processors with more ranks than there are of them.
-    pub crowded: bool,
-    /// The same of every rank.
-    pub crowds: Vec<bool>,
-}
 
 pub(crate) struct Lanes {
     pub site: Arc<Site>,
@@ -55,6 +44,14 @@ pub(crate) struct Lanes {
     pub routes: Vec<Option<Lane>>,
     pub shm: Shm,
     pub net: Option<Net>,
+    /// The sockets of lanes that nobody has needed yet.
+    spare_udp: Option<Socket>,
+    spare_tcp: Option<Socket>,
+    /// Events that are for the driver's listeners and calls, and when it wants one of the timer's.
+    pub knocks: Vec<Token>,
+    reminder: Nanos,
+    /// Whether a connection to a guest is being closed.
+    pub parting: bool,
     pub net_tables: net::Tables,
     /// In the order that the engine was told of them.
     pub losses: Vec<Loss>,
@@ -76,13 +73,19 @@ impl Lanes {
         let site = Arc::new(site);
         let routes: Vec<_> = site.roster.peers().map(|peer| route::choose(&site, peer)).collect();
         let needed = |lane| routes.contains(&Some(lane));
-        let (udp, tcp) = (
-            listeners.udp.filter(|_| needed(Lane::Udp)),
-            listeners.tcp.filter(|_| needed(Lane::Tcp)),
-        );
+        let (mut spare_udp, mut spare_tcp) = (listeners.udp, listeners.tcp);
+        let (udp, tcp) =
+            (spare_udp.take_if(|_| needed(Lane::Udp)), spare_tcp.take_if(|_| needed(Lane::Tcp)));
+        let mut net = (udp.is_some() || tcp.is_some()).then(Net::default);
+        net.as_mut().map(|net| net.start(&site, udp, tcp)).transpose()?;
         Ok(Lanes {
             shm: Shm::new(site.clone(), listeners.shm, &routes)?,
-            net: (udp.is_some() || tcp.is_some()).then(|| Net::new(&site, udp, tcp)).transpose()?,
+            net,
+            spare_udp,
+            spare_tcp,
+            knocks: Vec::new(),
+            reminder: Nanos::NEVER,
+            parting: false,
             net_tables: net::Tables::new(&site),
             site,
             routes,
@@ -103,17 +106,29 @@ impl Lanes {
         if peer == self.site.me {
             "self"
         } else {
-            self.routes[peer.index()].map_or("none", Lane::name)
+            self.routes.get(peer.index()).copied().flatten().map_or("none", Lane::name)
         }
+    }
+
+    pub fn remind_at(&mut self, time: Nanos) {
+        self.reminder = self.reminder.min(time);
+    }
+
+    /// When a look is next needed if no event comes.
+    pub fn deadline(&self) -> Nanos {
+        self.reminder.min(self.net.as_ref().map_or(Nanos::NEVER, |net| net.visit().deadline()))
     }
 
     /// Handles the sockets' events, waiting up to `timeout` for one. Returns whether any came.
     pub fn look(&mut self, mut timeout: Nanos) -> bool {
-        if let Some(net) = self.net.as_ref().filter(|_| timeout > Nanos(0)) {
-            timeout = timeout.min(net.visit().deadline() - sys::now());
-            self.heat = self.heat.max(1);
+        if timeout > Nanos(0) {
+            timeout = timeout.min(self.deadline() - sys::now());
+            self.heat = self.heat.max(self.net.is_some().into());
         }
         let stirred = self.site.poller.wait(timeout, |token| match (token.0, &self.net) {
+            (Source::Door | Source::Talk, _) => self.knocks.push(token),
+            (Source::Nudge, _) => self.site.nudge.get().into_iter().for_each(Nudge::take),
+            (Source::Timer, _) => self.heat = self.heat.max(self.net.is_some().into()),
             (Source::ShmListener | Source::ShmStranger | Source::ShmPeer, _) | (_, None) => {
                 self.shm.event(token)
             }
@@ -126,21 +141,34 @@ impl Lanes {
             self.heat = HEAT;
         }
         self.looked = sys::now();
+        if self.looked >= self.reminder {
+            self.reminder = Nanos::NEVER;
+            self.knocks.push(Token(Source::Timer, 0));
+        }
         self.shm.rest_idle_rings(self.looked);
         stirred
+    }
+
+    #[inline]
+    pub fn is_look_due(&self) -> bool {
+        sys::roughly_now() - self.looked >= LOOK_EVERY
     }
 
     /// Looks at the sockets if that has not been done lately.
     #[inline]
     pub fn glance(&mut self) {
-        if sys::roughly_now() - self.looked >= LOOK_EVERY {
+        if self.is_look_due() {
             self.look(Nanos(0));
         }
     }
 
     /// As [`Lanes::glance`], for a caller that has found nothing and will not wait.
     pub fn peek(&mut self) {
-        if self.net.is_some() && sys::now() - self.looked >= PEEK_EVERY {
+        if (self.net.is_some()
+            || self.routes.len() != self.site.roster.len()
+            || self.routes.len() == 1)
+            && sys::now() - self.looked >= PEEK_EVERY
+        {
             self.look(Nanos(0));
         }
         self.glance();
@@ -161,14 +189,19 @@ impl Lanes {
     }
 
     /// Asks every peer to wake us, and returns how long it is safe to sleep. Poll once more before
-    /// sleeping, and call [`Lanes::disarm`] after.
-    pub fn arm(&mut self) -> Nanos {
+    /// sleeping, and call [`Lanes::disarm`] after. Unless the sleep is `inside` a call of ours, the
+    /// application may stay away, so the thread goes on speaking for it.
+    pub fn arm(&mut self, inside: bool) -> Nanos {
         if let Some(net) = &self.net {
-            net.visit().watched = true;
+            net.visit().watched = inside;
             self.heat = self.heat.max(1);
         }
         // No event says that a peer's kernel has had our last bytes.
-        self.shm.arm().min(if self.closing { Nanos::millis(1) } else { Nanos::NEVER })
+        self.shm.arm().min(if self.closing || self.parting {
+            Nanos::millis(1)
+        } else {
+            Nanos::NEVER
+        })
     }
 
     pub fn disarm(&mut self) {
@@ -242,11 +275,15 @@ impl Lanes {
         for Loss { peer, fault, detail, .. } in &self.losses[known..] {
             // A send ends before its data is acknowledged, so no call may be left to report this.
             match fault {
-                Fault::Unreachable | Fault::Silent if self.closing => self
-                    .site
-                    .log
-                    .warn(format_args!("rank {peer} {fault}, and may lack messages: {detail}")),
-                _ => self.site.log.info(format_args!("rank {peer} {fault}: {detail}")),
+                Fault::Unreachable | Fault::Silent if self.closing => {
+                    self.site.log.warn(format_args!(
+                        "{} {fault}, and may lack messages: {detail}",
+                        self.site.name(*peer)
+                    ))
+                }
+                _ => {
+                    self.site.log.info(format_args!("{} {fault}: {detail}", self.site.name(*peer)))
+                }
             }
         }
     }
@@ -303,6 +340,12 @@ impl Fabric for Lanes {
 
     fn wake(&mut self, peer: Peer) {
         self.shm.wake(peer);
+    }
+
+    fn share(&mut self, peer: Peer, key: Key) {
+        if self.routes[peer.index()] == Some(Lane::Shm) {
+            self.shm.share(peer, key);
+        }
     }
 
     fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {

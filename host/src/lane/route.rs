@@ -55,7 +55,7 @@ enum Obstacle {
 }
 
 fn obstacle(site: &Site, peer: Peer, lane: Lane) -> Option<Obstacle> {
-    let (ours, theirs) = (site.roster.get(site.me).header, site.roster.get(peer).header);
+    let (ours, theirs) = (site.own().header, site.contact(peer).header);
     let allows =
         |header: AddressHeader| Lanes::from_bits_truncate(header.lanes).intersects(lane.flags());
     let port =
@@ -73,9 +73,14 @@ fn obstacle(site: &Site, peer: Peer, lane: Lane) -> Option<Obstacle> {
     })
 }
 
+/// A guest cannot know how many ranks our job has, so both count two.
+fn preference(site: &Site, peer: Peer) -> [Lane; 3] {
+    Lane::by_preference(if site.is_rank(peer) { site.roster.len() } else { 2 })
+}
+
 /// A rank reaches itself through the `shm` lane's code, whatever the settings.
 pub(crate) fn choose(site: &Site, peer: Peer) -> Option<Lane> {
-    Lane::by_preference(site.roster.len())
+    preference(site, peer)
         .into_iter()
         .find(|&lane| peer == site.me || obstacle(site, peer, lane).is_none())
 }
@@ -83,10 +88,12 @@ pub(crate) fn choose(site: &Site, peer: Peer) -> Option<Lane> {
 /// Every lane and why it does not lead to `peer`, and what to do. `failed` is the story of the
 /// lane that was chosen, if one was.
 pub(crate) fn explain(site: &Site, peer: Peer, failed: Option<(Lane, String)>) -> String {
-    let (tls, lanes) = (site.settings.entry(&config::TLS), Lane::by_preference(site.roster.len()));
+    let (tls, lanes) = (site.settings.entry(&config::TLS), preference(site, peer));
     let reason = |lane: Lane| match (obstacle(site, peer, lane), &failed) {
         (Some(Obstacle::Excluded), _) => format!("excluded by {tls}"),
-        (Some(Obstacle::ExcludedThere), _) => format!("excluded by rank {peer}'s SINEW_TLS"),
+        (Some(Obstacle::ExcludedThere), _) => {
+            format!("excluded by {}'s SINEW_TLS", site.name(peer))
+        }
         (Some(Obstacle::OtherHost), _) => "on another host".into(),
         (Some(Obstacle::OtherNode), _) => "on another node of this host".into(),
         (Some(Obstacle::OtherUser), _) => "it runs as another user".into(),

@@ -6,6 +6,7 @@ mod graph;
 mod protocols;
 
 use crate::coll::Group;
+use crate::driver::Driver;
 use crate::lane::Lanes;
 use crate::lane::devices::Device;
 use crate::logging::Log;
@@ -28,6 +29,8 @@ pub enum Topic {
     Collectives,
     /// Every algorithm, and what it needs.
     Algorithms,
+    /// What each lane and each peer has sent, received and dropped so far.
+    Counters,
 }
 
 /// A table of text. It displays with its columns aligned.
@@ -56,12 +59,17 @@ impl fmt::Display for Report {
     }
 }
 
-pub(crate) fn make(topic: Topic, lanes: &Lanes, world: &Group) -> Report {
+pub(crate) fn make(topic: Topic, driver: &Driver, world: Option<&Group>) -> Report {
+    let lanes = driver.engine.fabric();
     match topic {
         Topic::Devices => devices::report(lanes),
         Topic::Config => settings(lanes),
         Topic::Protocols => protocols::report(lanes),
-        Topic::Collectives => collectives::map(&lanes.site, world),
+        Topic::Collectives => world.map_or_else(
+            || Report { columns: Vec::new(), rows: Vec::new() },
+            |world| collectives::map(&lanes.site, world),
+        ),
+        Topic::Counters => driver.report_counters(),
         Topic::Algorithms => collectives::algorithms(),
     }
 }

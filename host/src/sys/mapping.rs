@@ -21,6 +21,14 @@ pub(crate) fn grow(file: impl AsFd, size: u64) -> io::Result<()> {
     }
 }
 
+/// A file takes its pages only when they are touched, so a size that could never be backed would
+/// end in the process being killed.
+pub(crate) fn afford(size: usize) -> io::Result<()> {
+    let system = rustix::system::sysinfo();
+    let fits = size as u64 <= (system.totalram + system.totalswap) * u64::from(system.mem_unit);
+    if fits { Ok(()) } else { Err(rustix::io::Errno::NOMEM.into()) }
+}
+
 /// The size of a file.
 pub(crate) fn size(file: impl AsFd) -> io::Result<u64> {
     Ok(fs::fstat(file)?.st_size as u64)

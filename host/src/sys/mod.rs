@@ -8,6 +8,7 @@ pub(crate) mod local;
 pub(crate) mod machine;
 pub(crate) mod mapping;
 pub(crate) mod poller;
+pub(crate) mod signal;
 pub(crate) mod stream;
 
 use rustix::time::{ClockId, clock_gettime};

@@ -20,11 +20,28 @@ pub(crate) enum Source {
     TcpListener,
     TcpHandshake,
     TcpPeer,
+    Door,
+    Talk,
+    Nudge,
+    Timer,
 }
 
-const SOURCES: [Source; 8] = {
+const SOURCES: [Source; 12] = {
     use Source::*;
-    [ShmListener, ShmStranger, ShmPeer, Udp, TcpChores, TcpListener, TcpHandshake, TcpPeer]
+    [
+        ShmListener,
+        ShmStranger,
+        ShmPeer,
+        Udp,
+        TcpChores,
+        TcpListener,
+        TcpHandshake,
+        TcpPeer,
+        Door,
+        Talk,
+        Nudge,
+        Timer,
+    ]
 };
 
 impl Token {

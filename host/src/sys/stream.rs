@@ -5,10 +5,9 @@ use sinew_core::memory::ReceiveBuffer;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-/// How long the other host has been silent, if the kernel has asked it twice with no answer.
-pub(crate) fn unanswered_for(socket: impl AsFd) -> Option<Nanos> {
+fn info(socket: impl AsFd) -> libc::tcp_info {
     // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `length` bytes of it.
-    let info = unsafe {
+    unsafe {
         let (mut info, mut length): (libc::tcp_info, _) =
             (std::mem::zeroed(), size_of::<libc::tcp_info>() as libc::socklen_t);
         libc::getsockopt(
@@ -19,7 +18,17 @@ pub(crate) fn unanswered_for(socket: impl AsFd) -> Option<Nanos> {
             &mut length,
         );
         info
-    };
+    }
+}
+
+/// How many segments the kernel has sent again.
+pub(crate) fn retransmitted(socket: impl AsFd) -> u64 {
+    info(socket).tcpi_total_retrans.into()
+}
+
+/// How long the other host has been silent, if the kernel has asked it twice with no answer.
+pub(crate) fn unanswered_for(socket: impl AsFd) -> Option<Nanos> {
+    let info = info(socket);
     let silence = Nanos::millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
     (info.tcpi_probes > 1 || info.tcpi_retransmits > 1).then_some(silence)
 }

@@ -14,7 +14,7 @@ use std::os::fd::OwnedFd;
 impl Team {
     pub(super) fn set_up_board(&self) -> Result<()> {
         let layout = self.0.group.layout();
-        let allowed = self.worker().site().settings.tuning().providers.allows(Provider::Shm);
+        let allowed = self.driver().site().settings.tuning().providers.allows(Provider::Shm);
         let board = match Geometry::new(layout.ranks) {
             _ if layout.ranks == 1 => Err("a team of one has nothing to share".into()),
             _ if layout.nodes > 1 => {
@@ -36,7 +36,7 @@ impl Team {
         let made = (self.rank() == 0).then(|| self.hand_out(geometry));
         self.for_setup(&Plan::fanout(0), &mut [])?;
         let leader = self.peer(0)?;
-        let file = made.unwrap_or_else(|| self.worker().engine.fabric_mut().shm.take_board(leader));
+        let file = made.unwrap_or_else(|| self.driver().engine.fabric_mut().shm.take_board(leader));
         let memory = file.and_then(|file| Mapping::new(file, 0, geometry.size()));
         // SAFETY: it is the file that rank 0 has just made for this team.
         let board = memory
@@ -50,7 +50,7 @@ impl Team {
             .as_ref()
             .err()
             .map_or(0, |error| u64::from(!self.0.rank) << 32 | u64::from(code(error)));
-        let mut worst = [failure, u64::from(!self.worker().engine.fabric().shm.is_light())];
+        let mut worst = [failure, u64::from(!self.driver().engine.fabric().shm.is_light())];
         self.for_setup(&Plan::allreduce(Op::Max), &mut worst)?;
         let (0, Ok(mut shared)) = (worst[0], board) else {
             let error = Error::system(
@@ -59,7 +59,7 @@ impl Team {
             );
             let story = format!("rank {} {error}", !(worst[0] >> 32) as u32);
             if self.rank() == 0 {
-                self.worker().site().log.warn(format_args!(
+                self.driver().site().log.warn(format_args!(
                     "a team of {} does without the shm provider: {story}",
                     self.size()
                 ));
@@ -75,7 +75,7 @@ impl Team {
     fn hand_out(&self, geometry: Geometry) -> io::Result<OwnedFd> {
         let file = mapping::create("sinew-board", geometry.size() as u64)?;
         self.others()
-            .try_for_each(|peer| self.worker().engine.fabric_mut().shm.give_board(peer, &file))?;
+            .try_for_each(|peer| self.driver().engine.fabric_mut().shm.give_board(peer, &file))?;
         Ok(file)
     }
 }

@@ -231,7 +231,7 @@ impl Team {
             bytes.min(usize::MAX / self.size()),
             1,
         );
-        let algorithm = self.0.group.choose(self.worker().site(), &Query::of(&shape))?.algorithm;
+        let algorithm = self.0.group.choose(self.driver().site(), &Query::of(&shape))?.algorithm;
         Ok(format!("{} {}", algorithm.provider().name(), algorithm.name()))
     }
 
@@ -245,27 +245,28 @@ impl Team {
     /// The order's buffers must be valid until this returns.
     #[inline(never)]
     unsafe fn run(&self, order: Order<'_>) -> Result<()> {
-        let worker = &mut *self.worker();
+        let driver = &mut *self.driver();
         // SAFETY: the caller's contract, and it has ended when this returns.
-        let id = unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, &order)? };
-        worker.finish_collective(id)
+        let id = unsafe { driver.tasks.start(&mut driver.engine, &self.0.group, &order)? };
+        driver.finish_collective(id)
     }
 
     /// # Safety
     /// As [`Tasks::start`](crate::coll::Tasks::start).
     pub(super) unsafe fn start(&self, order: Order<'_>) -> Result<TaskId> {
-        let worker = &mut *self.worker();
+        let driver = &mut *self.driver();
+        driver.touch();
         // SAFETY: the caller's contract.
-        unsafe { worker.tasks.start(&mut worker.engine, &self.0.group, &order) }
+        unsafe { driver.tasks.start(&mut driver.engine, &self.0.group, &order) }
     }
 
     /// Makes progress, and says whether the collective has ended.
     pub(super) fn test_collective(&self, id: TaskId) -> bool {
-        let mut worker = self.worker();
-        worker.engine.fabric_mut().release();
-        if worker.tasks.is_running(id) {
-            worker.poll();
+        let mut driver = self.driver();
+        driver.engine.fabric_mut().release();
+        if driver.tasks.is_running(id) {
+            driver.poll();
         }
-        !worker.tasks.is_running(id)
+        !driver.tasks.is_running(id)
     }
 }

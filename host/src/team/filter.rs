@@ -3,6 +3,7 @@
 use super::Team;
 use crate::Result;
 use sinew_core::tag::Pattern;
+use sinew_core::{Context, Peer};
 
 /// Whom a message may come from. A plain rank converts to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,11 @@ impl Tag {
     pub const fn masked(tag: u64, mask: u64) -> Tag {
         Tag { tag: tag & mask, mask }
     }
+
+    #[inline]
+    pub(crate) fn pattern(self, context: Context, source: Option<Peer>) -> Pattern {
+        Pattern::new(context, source, self.tag, self.mask)
+    }
 }
 
 impl From<u64> for Tag {
@@ -51,7 +57,6 @@ impl Team {
             Source::Rank(rank) => Some(self.peer(rank)?),
             Source::Any => None,
         };
-        let Tag { tag, mask } = tag.into();
-        Ok(Pattern::new(self.0.context, source, tag, mask))
+        Ok(tag.into().pattern(self.0.context, source))
     }
 }

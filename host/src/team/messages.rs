@@ -2,7 +2,7 @@
 
 use super::{Source, Status, Tag, Team};
 use crate::data::{self, Plain};
-use crate::worker::Worker;
+use crate::driver::Driver;
 use crate::{Error, Result};
 use sinew_core::engine::{Fabric, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -42,7 +42,7 @@ impl Team {
     /// Everything here stays in registers: see `padded` in the ring's writer for why that matters.
     pub(super) fn try_send(&self, to: usize, tag: u64, data: &[u8]) -> bool {
         self.peer_of(to)
-            .is_some_and(|peer| self.worker().engine.try_send(peer, self.0.context, tag, data))
+            .is_some_and(|peer| self.driver().engine.try_send(peer, self.0.context, tag, data))
     }
 
     /// As [`Team::send`], but returns only once a receive has matched the message.
@@ -89,8 +89,8 @@ impl Team {
 
     /// The lane and the protocol that `data` would take to rank `to`, such as `shm eager-short`.
     pub fn route<T: Plain>(&self, to: usize, data: &[T]) -> Result<String> {
-        let (peer, mut worker) = (self.peer(to)?, self.worker());
-        let lanes = worker.engine.fabric_mut();
+        let (peer, mut driver) = (self.peer(to)?, self.driver());
+        let lanes = driver.engine.fabric_mut();
         // SAFETY: the cursor is dropped before the borrow ends.
         let protocol =
             lanes.table(peer, &unsafe { data::source(data) }).protocol(size_of_val(data));
@@ -110,23 +110,24 @@ impl Team {
         data: SendBuffer,
         mode: Mode,
     ) -> Result<Handle> {
-        let mut worker = self.worker();
-        worker.engine.fabric_mut().may_hold = true;
-        let started = self.post_send(&mut worker, to, tag, data, mode);
-        worker.engine.fabric_mut().may_hold = false;
+        let mut driver = self.driver();
+        driver.touch();
+        driver.engine.fabric_mut().may_hold = true;
+        let started = self.post_send(&mut driver, to, tag, data, mode);
+        driver.engine.fabric_mut().may_hold = false;
         started
     }
 
     #[inline(always)]
     fn post_send(
         &self,
-        worker: &mut Worker,
+        driver: &mut Driver,
         to: usize,
         tag: u64,
         data: SendBuffer,
         mode: Mode,
     ) -> Result<Handle> {
-        worker
+        driver
             .engine
             .send(self.peer(to)?, self.0.context, tag, data, mode)
             .map_err(|_| Error::out_of_memory())
@@ -134,21 +135,21 @@ impl Team {
 
     #[inline(always)]
     fn send_now(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<()> {
-        let mut worker = self.worker();
-        let handle = self.post_send(&mut worker, to, tag, data, mode)?;
-        self.finish_apart(&mut worker, handle).map(drop)
+        let mut driver = self.driver();
+        let handle = self.post_send(&mut driver, to, tag, data, mode)?;
+        self.finish_apart(&mut driver, handle).map(drop)
     }
 
     #[inline(always)]
     fn receive_now(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Status> {
-        let mut worker = self.worker();
-        let handle = worker.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())?;
-        self.finish(&mut worker, handle)
+        let mut driver = self.driver();
+        let handle = driver.post_receive(pattern, room)?;
+        self.finish(&mut driver, handle)
     }
 
     /// [`Team::finish`], for callers that should not each carry a copy of the polling loop.
     #[inline(never)]
-    pub(super) fn finish_apart(&self, worker: &mut Worker, handle: Handle) -> Result<Status> {
-        self.finish(worker, handle)
+    pub(super) fn finish_apart(&self, driver: &mut Driver, handle: Handle) -> Result<Status> {
+        self.finish(driver, handle)
     }
 }

@@ -13,16 +13,16 @@ mod split;
 
 pub use filter::{Source, Tag};
 pub use outcome::Status;
-pub use owned::{Owned, OwnedRequest};
+pub use owned::OwnedRequest;
 pub use persistent::Persistent;
 pub use probe::Message;
 pub use scope::{Pending, Request, Scope};
 
 use crate::coll::Group;
-use crate::worker::Worker;
-use crate::{Error, Result};
+use crate::driver::{Driver, Guard, Hold, Home};
+use crate::{Endpoint, Error, Result, Worker};
 use sinew_core::{Context, Peer};
-use std::cell::{Cell, RefCell, RefMut};
+use std::cell::Cell;
 use std::rc::Rc;
 
 /// A group of ranks, numbered from 0, with its own space of tags. Clones are the same team.
@@ -33,7 +33,7 @@ use std::rc::Rc;
 pub struct Team(Rc<Shared>);
 
 struct Shared {
-    worker: Rc<RefCell<Worker>>,
+    driver: Rc<Hold>,
     rank: u32,
     size: u32,
     /// The peer of each rank, and the rank of each peer in order of peers. Both are empty in the world.
@@ -51,14 +51,14 @@ struct Shared {
 impl Team {
     /// Every member must call it.
     fn new(
-        worker: Rc<RefCell<Worker>>,
+        driver: Rc<Hold>,
         rank: u32,
         size: u32,
         members: Rc<[Peer]>,
         context: Context,
     ) -> Result<Team> {
         let group = Rc::new(Group::new(
-            worker.borrow().site(),
+            driver.enter().site(),
             rank,
             size,
             members.clone(),
@@ -68,7 +68,7 @@ impl Team {
         ranks.sort_unstable();
         let (losses_told, watching) = Default::default();
         let team = Team(Rc::new(Shared {
-            worker,
+            driver,
             rank,
             size,
             members,
@@ -81,9 +81,19 @@ impl Team {
         team.set_up_board().map(|()| team)
     }
 
-    pub(crate) fn world(worker: Worker) -> Result<Team> {
-        let (rank, size) = (worker.site().me.0, worker.site().roster.len() as u32);
-        Team::new(Rc::new(RefCell::new(worker)), rank, size, Rc::default(), Context(0))
+    pub(crate) fn world(driver: Driver) -> Result<Team> {
+        let (rank, size) = (driver.site().me.0, driver.site().roster.len() as u32);
+        Team::new(Hold::local(driver), rank, size, Rc::default(), Context(0))
+    }
+
+    pub(crate) fn worker(&self) -> Worker {
+        Worker::of(self.0.driver.clone())
+    }
+
+    /// The endpoint that leads to a rank, for active messages, streams and one-sided access. It is
+    /// the same from every team, and its tagged messages are apart from any team's.
+    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        Ok(Endpoint::to(&Home::local(self.0.driver.clone()), self.peer(rank)?))
     }
 
     pub(crate) fn group(&self) -> &Group {
@@ -103,8 +113,8 @@ impl Team {
     }
 
     #[inline]
-    pub(crate) fn worker(&self) -> RefMut<'_, Worker> {
-        self.0.worker.borrow_mut()
+    pub(crate) fn driver(&self) -> Guard<'_> {
+        self.0.driver.enter()
     }
 
     #[inline]

@@ -1,9 +1,9 @@
 //! Waiting for an operation, giving up on one that can never end, and wording its outcome.
 
 use super::Team;
+use crate::driver::{Driver, Engine, Subject};
 use crate::lane::Loss;
 use crate::sys;
-use crate::worker::{Engine, Worker};
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fabric, Fault};
 use sinew_core::table::Handle;
@@ -17,7 +17,7 @@ const WATCH_AFTER: Nanos = Nanos::millis(50);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Status {
-    /// The rank that sent it; for a send, the rank that it went to.
+    /// The rank or the endpoint's id that sent it; for a send, the one that it went to.
     pub source: usize,
     /// Its tag.
     pub tag: u64,
@@ -39,20 +39,21 @@ impl Team {
     }
 
     #[inline]
-    pub(super) fn outcome(&self, worker: &Worker, completion: Completion) -> Result<Status> {
+    pub(super) fn outcome(&self, driver: &Driver, completion: Completion) -> Result<Status> {
         let status = self.status(completion.peer, completion.tag, completion.length);
         if completion.end == End::Done {
             Ok(status)
         } else {
-            Err(failure(worker, status, completion))
+            Err(driver.failure(status, &completion))
         }
     }
 
     /// Waits for an operation to end. When this returns, its buffer is no longer in use.
     #[inline(always)]
-    pub(super) fn finish(&self, worker: &mut Worker, handle: Handle) -> Result<Status> {
+    pub(super) fn finish(&self, driver: &mut Driver, handle: Handle) -> Result<Status> {
         let (mut deadlocked, mut waiting, mut since) = (false, false, None);
-        let completion = worker.wait(
+        let completion = driver.wait(
+            Subject::Operation(handle),
             |engine| {
                 // Other traffic may keep a wait from ever stalling.
                 if std::mem::replace(&mut waiting, true) && is_wildcard(engine, handle) {
@@ -60,28 +61,32 @@ impl Team {
                 }
                 engine.take(handle)
             },
-            |worker| {
-                deadlocked |= self.reconsider(&mut worker.engine, handle);
+            |driver| {
+                deadlocked |= self.reconsider(&mut driver.engine, handle);
                 None
             },
         );
         if deadlocked && completion.end == End::Cancelled {
-            return Err(Error::Deadlock { rank: worker.engine.me().index() });
+            return Err(Error::Deadlock { rank: driver.engine.me().index() });
         }
-        self.outcome(worker, completion)
+        self.outcome(driver, completion)
     }
 
     /// Makes progress, and says whether the operation has ended.
     pub(super) fn test(&self, handle: Handle) -> bool {
-        let mut worker = self.worker();
-        worker.engine.fabric_mut().release();
-        if worker.engine.is_pending(handle) {
-            worker.poll();
+        let mut driver = self.driver();
+        driver.engine.fabric_mut().release();
+        if driver.engine.is_pending(handle) {
+            driver.poll();
         }
-        if is_wildcard(&worker.engine, handle) {
-            self.new_death(&mut worker.engine, true);
+        self.has_ended(&mut driver, handle)
+    }
+
+    pub(super) fn has_ended(&self, driver: &mut Driver, handle: Handle) -> bool {
+        if is_wildcard(&driver.engine, handle) {
+            self.new_death(&mut driver.engine, true);
         }
-        !worker.engine.is_pending(handle)
+        !driver.engine.is_pending(handle)
     }
 
     /// Ends an operation that nothing can complete. Returns whether it waits for this very rank.
@@ -126,8 +131,12 @@ impl Team {
         if watch && !self.0.watching.replace(true) {
             self.others().for_each(|peer| engine.fabric_mut().expect(peer));
         }
-        while let Some(&Loss { peer, fault, .. }) =
-            engine.fabric().losses.get(self.0.losses_told.get())
+        while let Some(&Loss { peer, fault, .. }) = engine
+            .fabric()
+            .losses
+            .iter()
+            .filter(|loss| engine.fabric().site.is_rank(loss.peer))
+            .nth(self.0.losses_told.get())
         {
             self.0.losses_told.update(|told| told + 1);
             if !matches!(fault, Fault::Left | Fault::Gone) && self.rank_of(peer).is_some() {
@@ -148,18 +157,4 @@ impl Team {
 #[inline]
 fn is_wildcard(engine: &Engine, handle: Handle) -> bool {
     engine.waits_for(handle).is_some_and(|pattern| pattern.source().is_none())
-}
-
-#[cold]
-fn failure(worker: &Worker, status: Status, completion: Completion) -> Error {
-    match completion.end {
-        End::Lost(fault) => worker.lost(completion.peer, fault),
-        End::Truncated => Error::Truncated {
-            from: status.source,
-            tag: status.tag,
-            length: status.bytes,
-            capacity: completion.kept as usize,
-        },
-        _ => Error::Cancelled,
-    }
 }

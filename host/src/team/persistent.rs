@@ -1,12 +1,14 @@
 //! Collectives that own their buffers, and can be started any number of times.
 
+use super::Team;
 use super::collectives::order;
-use super::owned::Parked;
-use super::{Owned, Team};
 use crate::coll::plan::Untyped;
 use crate::coll::{Plan, TaskId};
-use crate::{Error, Result};
+use crate::{Error, Owned, Result};
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ops::Range;
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
 /// A collective with its buffers. [`start`](Persistent::start) it and [`wait`](Persistent::wait)
 /// for it, once or many times; in between it advances during any call that waits or tests.
@@ -113,7 +115,7 @@ impl<B: Owned> Persistent<B> {
     /// Waits for it to end, if it has been started.
     pub fn wait(&mut self) -> Result<()> {
         let Some(id) = self.started else { return Ok(()) };
-        let outcome = self.team.worker().finish_collective(id);
+        let outcome = self.team.driver().finish_collective(id);
         self.started = None;
         outcome
     }
@@ -145,14 +147,29 @@ impl<B: Owned> Persistent<B> {
 
 impl<B: Owned> Drop for Persistent<B> {
     fn drop(&mut self) {
-        if let Some(id) = self.started {
-            // If the worker is busy, a reduction function has called this, and the buffers are leaked.
-            let buffers = std::mem::ManuallyDrop::new(self.buffers.take());
-            self.team
-                .worker()
-                .tasks
-                .detach(id, Box::new(std::mem::ManuallyDrop::into_inner(buffers)));
+        let Some(id) = self.started else { return };
+        let buffers = Box::new(self.buffers.take());
+        match self.team.0.driver.try_enter() {
+            Some(mut driver) => driver.tasks.detach(id, buffers),
+            None => std::mem::forget(buffers),
         }
+    }
+}
+
+/// Its elements are behind pointers.
+impl<B: Owned> Unpin for Persistent<B> {}
+
+/// `(&mut persistent).await` is [`Persistent::wait`] for a task.
+impl<B: Owned> Future for Persistent<B> {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Some(id) = self.started {
+            std::task::ready!(self.team.driver().poll_until(context.waker(), |driver| {
+                (!driver.tasks.is_running(id)).then_some(())
+            }));
+        }
+        Poll::Ready(self.wait())
     }
 }
 
@@ -162,5 +179,37 @@ impl<B: Owned> std::fmt::Debug for Persistent<B> {
             .field("collective", &self.plan.collective)
             .field("started", &self.started.is_some())
             .finish_non_exhaustive()
+    }
+}
+
+/// A buffer that is out of the compiler's sight, so that moving it claims no sole access to memory
+/// that an operation is using.
+struct Parked<B>(MaybeUninit<B>);
+
+impl<B> Parked<B> {
+    fn new(buffer: B) -> Self {
+        Parked(MaybeUninit::new(buffer))
+    }
+
+    fn get(&self) -> &B {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_ref() }
+    }
+
+    fn get_mut(&mut self) -> &mut B {
+        // SAFETY: it is always initialised.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    fn into_inner(self) -> B {
+        // SAFETY: it is initialised, and will not be dropped here.
+        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for Parked<B> {
+    fn drop(&mut self) {
+        // SAFETY: it is made only from an initialised buffer.
+        unsafe { self.0.assume_init_drop() }
     }
 }

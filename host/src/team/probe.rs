@@ -65,44 +65,45 @@ impl Team {
     }
 
     fn set_aside(&self, found: Probed) -> Message {
-        self.worker().engine.claim(found.handle);
+        self.driver().engine.claim(found.handle);
         Message { team: self.clone(), handle: found.handle, status: self.describe(found) }
     }
 
     fn find_message(&self, pattern: Pattern) -> Result<Option<Probed>> {
-        let mut worker = self.worker();
-        if let found @ Some(_) = worker.engine.probe(&pattern) {
+        let mut driver = self.driver();
+        if let found @ Some(_) = driver.engine.probe(&pattern) {
             return Ok(found);
         }
-        worker.poll();
-        if let found @ Some(_) = worker.engine.probe(&pattern) {
+        driver.poll();
+        if let found @ Some(_) = driver.engine.probe(&pattern) {
             return Ok(found);
         }
         let loss = match pattern.source() {
-            Some(peer) => worker.engine.fault(peer).map(|fault| (peer, fault)),
-            None => self.new_death(&mut worker.engine, true),
+            Some(peer) => driver.engine.fault(peer).map(|fault| (peer, fault)),
+            None => self.new_death(&mut driver.engine, true),
         };
-        loss.map_or(Ok(None), |(peer, fault)| Err(worker.lost(peer, fault)))
+        loss.map_or(Ok(None), |(peer, fault)| Err(driver.lost(peer, fault)))
     }
 
     fn await_message(&self, pattern: Pattern) -> Result<Probed> {
-        let (mut worker, mut since) = (self.worker(), None);
-        let me = worker.engine.me();
-        let found = worker.wait(
+        let (mut driver, mut since) = (self.driver(), None);
+        let me = driver.engine.me();
+        let found = driver.wait(
+            crate::driver::Subject::Probe(pattern),
             |engine| match (engine.probe(&pattern), pattern.source()) {
                 (Some(found), _) => Some(Ok(found)),
                 (None, Some(peer)) => engine.fault(peer).map(|fault| Err(Some((peer, fault)))),
                 (None, None) => self.review(engine, &mut since).map(|loss| Err(Some(loss))),
             },
-            |worker| match pattern.source() {
+            |driver| match pattern.source() {
                 source if source == Some(me) || self.size() == 1 => Some(Err(None)),
                 Some(_) => None,
-                None => self.deserted(&mut worker.engine).map(|loss| Err(Some(loss))),
+                None => self.deserted(&mut driver.engine).map(|loss| Err(Some(loss))),
             },
         );
         found.map_err(|loss| {
             loss.map_or(Error::Deadlock { rank: me.index() }, |(peer, fault)| {
-                worker.lost(peer, fault)
+                driver.lost(peer, fault)
             })
         })
     }
@@ -116,19 +117,20 @@ impl Message {
 
     /// Receives it into the start of `room`.
     pub fn recv<T: Plain>(self, room: &mut [T]) -> Result<Status> {
-        let mut worker = self.team.worker();
+        let mut driver = self.team.driver();
         // SAFETY: `room` is borrowed until the receive has ended.
-        worker.engine.receive_claimed(self.handle, unsafe { data::sink(room) });
-        self.team.finish_apart(&mut worker, self.handle)
+        driver.engine.receive_claimed(self.handle, unsafe { data::sink(room) });
+        self.team.finish_apart(&mut driver, self.handle)
     }
 }
 
 impl Drop for Message {
     fn drop(&mut self) {
-        let mut worker = self.team.worker();
-        if worker.engine.receive_claimed(self.handle, ReceiveBuffer::EMPTY) {
-            worker.engine.detach(self.handle);
-            worker.engine.progress();
+        let Some(mut driver) = self.team.0.driver.try_enter() else { return };
+        driver.touch();
+        if driver.engine.receive_claimed(self.handle, ReceiveBuffer::EMPTY) {
+            driver.engine.detach(self.handle);
+            driver.engine.progress();
         }
     }
 }

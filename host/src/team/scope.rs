@@ -71,7 +71,7 @@ impl Team {
     /// ```
     #[inline]
     pub fn scope<'env, T>(&'env self, body: impl FnOnce(&Scope<'env>) -> Result<T>) -> Result<T> {
-        let started = RefCell::new(self.worker().spare_lists.pop().unwrap_or_default());
+        let started = RefCell::new(self.driver().spare_lists.pop().unwrap_or_default());
         let mut scope =
             Scope { team: self, started, collectives: RefCell::default(), env: PhantomData };
         let value = body(&scope)?;
@@ -189,13 +189,13 @@ impl<'env> Scope<'env> {
     /// # Safety
     /// The order's buffers must be borrowed for `'env`.
     unsafe fn start_collective(&self, team: &Team, order: Order<'_>) -> Result<Pending<'_>> {
-        if !std::rc::Rc::ptr_eq(&team.0.worker, &self.team.0.worker) {
+        if !std::rc::Rc::ptr_eq(&team.0.driver, &self.team.0.driver) {
             return Err(Error::Argument("the team is not of the job that the scope is of".into()));
         }
         let mut started = self.collectives.borrow_mut();
         if started.len() == started.capacity() {
-            let mut worker = team.worker();
-            started.retain(|&id| worker.tasks.holds(id));
+            let mut driver = team.driver();
+            started.retain(|&id| driver.tasks.holds(id));
             let room = started.len().max(4);
             started.reserve(room);
         }
@@ -217,8 +217,8 @@ impl<'env> Scope<'env> {
 
     #[inline(always)]
     fn start_receive(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Request<'_>> {
-        let started = self.team.worker().engine.receive(pattern, room);
-        Ok(self.track(started.map_err(|_| Error::out_of_memory())?))
+        let started = self.team.driver().post_receive(pattern, room)?;
+        Ok(self.track(started))
     }
 
     #[inline]
@@ -234,20 +234,20 @@ impl<'env> Scope<'env> {
     /// Forgets what has been waited for, so that a scope may live as long as its program.
     #[cold]
     fn make_room(&self, started: &mut Vec<Handle>) {
-        let worker = self.team.worker();
-        started.retain(|&handle| worker.engine.holds(handle));
+        let driver = self.team.driver();
+        started.retain(|&handle| driver.engine.holds(handle));
         started.reserve(started.len().max(8));
     }
 
     /// Stops at the first error, and leaves the rest to `drop`.
     fn wait_for_all(&mut self) -> Result<()> {
-        let mut worker = self.team.worker();
-        worker.engine.fabric_mut().release();
+        let mut driver = self.team.driver();
+        driver.engine.fabric_mut().release();
         for &handle in self.started.get_mut().iter() {
-            let outcome = match worker.engine.take(handle) {
+            let outcome = match driver.engine.take(handle) {
                 Some(completion) if completion.end == End::Done => continue,
-                Some(completion) => self.team.outcome(&worker, completion),
-                None if worker.engine.holds(handle) => self.team.finish(&mut worker, handle),
+                Some(completion) => self.team.outcome(&driver, completion),
+                None if driver.engine.holds(handle) => self.team.finish(&mut driver, handle),
                 None => continue,
             };
             match outcome {
@@ -256,7 +256,7 @@ impl<'env> Scope<'env> {
             }
         }
         self.started.get_mut().clear();
-        self.collectives.get_mut().iter().try_for_each(|&id| worker.finish_collective(id))?;
+        self.collectives.get_mut().iter().try_for_each(|&id| driver.finish_collective(id))?;
         self.collectives.get_mut().clear();
         Ok(())
     }
@@ -264,25 +264,25 @@ impl<'env> Scope<'env> {
 
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
-        let mut worker = self.team.worker();
+        let mut driver = self.team.driver();
         let mut started = self.started.take();
-        started.iter().for_each(|&handle| worker.engine.cancel(handle));
+        started.iter().for_each(|&handle| driver.engine.cancel(handle));
         if !self.collectives.get_mut().is_empty() {
-            worker.abandon_collectives(self.collectives.get_mut());
+            driver.abandon_collectives(self.collectives.get_mut());
         }
         for handle in started.drain(..) {
-            if worker.engine.holds(handle) {
-                let _ = self.team.finish_apart(&mut worker, handle);
+            if driver.engine.holds(handle) {
+                let _ = self.team.finish_apart(&mut driver, handle);
             }
         }
-        worker.spare_lists.push(started);
+        driver.spare_lists.push(started);
     }
 }
 
 impl Request<'_> {
     /// Waits for the operation to end.
     pub fn wait(self) -> Result<Status> {
-        self.state.map_or_else(Ok, |handle| self.team.finish_apart(&mut self.team.worker(), handle))
+        self.state.map_or_else(Ok, |handle| self.team.finish_apart(&mut self.team.driver(), handle))
     }
 
     /// Makes progress without waiting, and says whether the operation has ended.
@@ -294,7 +294,7 @@ impl Request<'_> {
     /// data has left, takes its course.
     pub fn cancel(&self) {
         if let Ok(handle) = self.state {
-            self.team.worker().engine.cancel(handle);
+            self.team.driver().cancel(handle);
         }
     }
 }
@@ -302,7 +302,7 @@ impl Request<'_> {
 impl Pending<'_> {
     /// Waits for the collective to end.
     pub fn wait(self) -> Result<()> {
-        self.team.worker().finish_collective(self.id)
+        self.team.driver().finish_collective(self.id)
     }
 
     /// Makes progress without waiting, and says whether the collective has ended.

@@ -4,6 +4,7 @@
 //! living or freed, can ever match in it.
 
 use super::{Shared, Team};
+use crate::driver::contexts;
 use crate::{Error, Plan, Result};
 use sinew_core::Context;
 use sinew_core::memory::ReceiveBuffer;
@@ -54,13 +55,15 @@ impl Team {
 
     /// Everyone's `wish`, and a context that none of them has used.
     fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 2]>, Context)> {
-        let (mut all, unused) = (vec![[0; 3]; self.size()], self.worker().unused_context);
+        let (mut all, unused) = (vec![[0; 3]; self.size()], self.driver().unused_context);
         all[self.rank()] = [wish[0], wish[1], unused as usize];
         self.for_setup(&Plan::allgather(), &mut all)?;
         let context = all.iter().map(|entry| entry[2]).max().unwrap_or(0);
         // One for the team's messages, and one for its collectives.
-        let next = u32::try_from(context.saturating_add(2));
-        self.worker().unused_context = next.map_err(|_| {
+        let next = u32::try_from(context.saturating_add(2))
+            .ok()
+            .filter(|&next| next <= contexts::ENDPOINT.0);
+        self.driver().unused_context = next.ok_or_else(|| {
             Error::Argument("a rank can take part in making 2^31 teams; keep some for reuse".into())
         })?;
         Ok((all.iter().map(|entry| [entry[0], entry[1]]).collect(), Context(context as u32)))
@@ -69,7 +72,7 @@ impl Team {
     fn team_of(&self, ranks: &[usize], context: Context) -> Result<Option<Team>> {
         let members = || ranks.iter().filter_map(|&rank| self.peer_of(rank)).collect();
         let team = |rank| {
-            Team::new(self.0.worker.clone(), rank as u32, ranks.len() as u32, members(), context)
+            Team::new(self.0.driver.clone(), rank as u32, ranks.len() as u32, members(), context)
         };
         ranks.iter().position(|&rank| rank == self.rank()).map(team).transpose()
     }
@@ -78,16 +81,14 @@ impl Team {
 impl Drop for Shared {
     /// Messages that nobody can receive any more must not keep their senders' credit.
     fn drop(&mut self) {
-        let Some(mut worker) =
-            self.worker.try_borrow_mut().ok().filter(|_| !self.members.is_empty())
-        else {
+        let Some(mut driver) = self.driver.try_enter().filter(|_| !self.members.is_empty()) else {
             return;
         };
         let anything = Pattern::new(self.context, None, 0, 0);
-        while worker.engine.probe(&anything).is_some()
-            && let Ok(receive) = worker.engine.receive(anything, ReceiveBuffer::EMPTY)
+        while driver.engine.probe(&anything).is_some()
+            && let Ok(receive) = driver.engine.receive(anything, ReceiveBuffer::EMPTY)
         {
-            worker.engine.detach(receive);
+            driver.engine.detach(receive);
         }
     }
 }

@@ -42,6 +42,11 @@ impl Run {
         self.total
     }
 
+    /// The rank whose stamp it waits for.
+    pub fn awaited(&self) -> Option<u32> {
+        if let Some(Wait::Stamp(rank)) = self.wait { Some(rank) } else { None }
+    }
+
     /// Makes it fail at its next advance. From now on it touches no buffer.
     pub fn fail(&mut self, failure: Failure) {
         self.failure.get_or_insert(failure);

@@ -1,6 +1,7 @@
 //! `sinew bench`: times messages and collectives on ordinary heap buffers, and checks their data.
 
 mod memory;
+mod one_sided;
 mod pair;
 mod rows;
 mod team;
@@ -21,7 +22,7 @@ use std::sync::LazyLock;
 /// Measure messages and collectives, checking the data
 ///
 /// Each figure is the median of seven batches of at least 10 ms, taken on the slowest rank. The
-/// first four tests run between ranks 0 and 1. A TSV row is: test, bytes, time, "us".
+/// first eight tests run between ranks 0 and 1. A TSV row is: test, bytes, time, "us".
 #[derive(clap::Args)]
 pub struct Options {
     /// The tests to run [default: all]
@@ -46,6 +47,10 @@ enum Test {
     Echo,
     Stream,
     Match,
+    Put,
+    Get,
+    Atomic,
+    Active,
     Team(Collective),
 }
 
@@ -53,10 +58,19 @@ impl ValueEnum for Test {
     fn value_variants<'a>() -> &'a [Test] {
         static ALL: LazyLock<Vec<Test>> = LazyLock::new(|| {
             let collectives = Collective::ALL.iter().copied().map(Test::Team);
-            [Test::Latency, Test::Echo, Test::Stream, Test::Match]
-                .into_iter()
-                .chain(collectives)
-                .collect()
+            [
+                Test::Latency,
+                Test::Echo,
+                Test::Stream,
+                Test::Match,
+                Test::Put,
+                Test::Get,
+                Test::Atomic,
+                Test::Active,
+            ]
+            .into_iter()
+            .chain(collectives)
+            .collect()
         });
         &ALL
     }
@@ -72,6 +86,10 @@ impl ValueEnum for Test {
             Test::Match => {
                 ("match", "One message into a queue of posted receives, matched in reverse order")
             }
+            Test::Put => ("put", "Half of a round trip of puts, each side watching its own memory"),
+            Test::Get => ("get", "One get"),
+            Test::Atomic => ("atomic", "One fetch-and-add of 64 bits"),
+            Test::Active => ("am", "Half of a round trip of active messages"),
             Test::Team(collective) => (
                 collective.name(),
                 match (collective.reduces(), collective.has_root()) {
@@ -98,6 +116,7 @@ impl Test {
     fn sizes(self, asked: &[usize]) -> &[usize] {
         match self {
             Test::Team(collective) if !collective.has_data() => &[0],
+            Test::Atomic => &[8],
             _ if !asked.is_empty() => asked,
             Test::Latency | Test::Echo | Test::Stream => {
                 &[8, 128, 1 << 10, 8 << 10, 64 << 10, 1 << 20, 4 << 20]
@@ -146,13 +165,17 @@ impl Options {
         if self.tests == [Test::Match] && self.sizes.contains(&0) {
             return Err(Failure::Usage("match needs a depth of at least 1 in --sizes".into()));
         }
+        if self.tests == [Test::Put] && self.sizes.contains(&0) {
+            return Err(Failure::Usage("put needs at least 1 byte in --sizes, to watch".into()));
+        }
         let tests = if self.tests.is_empty() { Test::value_variants() } else { &self.tests };
         let rows = tests
             .iter()
             .copied()
             .filter(possible)
             .flat_map(|test| test.sizes(&self.sizes).iter().map(move |&size| (test, size)));
-        let rows: Vec<_> = rows.filter(|&row| row != (Test::Match, 0)).collect();
+        let rows: Vec<_> =
+            rows.filter(|&row| !matches!(row, (Test::Match | Test::Put, 0))).collect();
         let room = rows.iter().map(|&(test, size)| test.room(size, ranks)).max().unwrap_or(0);
         Ok((rows, room))
     }
@@ -176,7 +199,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     let mut printer = (world.rank() == 0).then(|| Printer::new(options.format));
     for (test, size) in rows {
         let (outgoing, incoming) = memory.both();
-        let route = match test.collective() {
+        let mut route = match test.collective() {
             Some(collective) => world.algorithm(collective, size)?,
             None => world.route(
                 (world.rank() + 1) % world.size(),
@@ -188,6 +211,16 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
             Test::Echo => pair::echo(&world, &mut outgoing[..size], &mut incoming[..size]),
             Test::Stream => pair::stream(&world, &mut outgoing[..size], &mut incoming[..size]),
             Test::Match => pair::deep_match(&world, size),
+            Test::Put | Test::Get | Test::Atomic => one_sided::access(
+                job,
+                test,
+                &mut outgoing[..size],
+                &mut incoming[..size],
+                &mut route,
+            ),
+            Test::Active => {
+                one_sided::active(job, &mut outgoing[..size], &mut incoming[..size], &mut route)
+            }
             Test::Team(collective) => team::measure(&world, collective, size, outgoing, incoming),
         }?;
         let mut wrong = [0];

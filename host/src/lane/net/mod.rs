@@ -11,8 +11,8 @@ use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys;
 use crate::sys::poller::{Source, Token};
+use crate::sys::signal::{self, Nudge};
 use crate::{Error, Result};
-use nix::sys::signal::{SigSet, SigmaskHow};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sinew_core::engine::{Carry, Inbox};
 use sinew_core::memory::SendBuffer;
@@ -21,7 +21,7 @@ use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -44,6 +44,7 @@ impl Tables {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Sockets {
     udp: Option<Udp>,
     tcp: Option<Tcp>,
@@ -54,12 +55,14 @@ pub(crate) struct Sockets {
     stopped: bool,
 }
 
+#[derive(Default)]
 struct Shared {
     sockets: Mutex<Sockets>,
     /// The thread has taken in something that the application should see.
     news: AtomicBool,
 }
 
+#[derive(Default)]
 pub(crate) struct Net {
     shared: Arc<Shared>,
     deputy: Option<JoinHandle<()>>,
@@ -70,7 +73,7 @@ impl Shared {
         self.sockets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn stand_in(&self, files: &[OwnedFd], tick: Duration) {
+    fn stand_in(&self, site: &Site, files: &[OwnedFd], tick: Duration) {
         let mut seen = 0;
         loop {
             let mut sockets = self.lock();
@@ -82,7 +85,9 @@ impl Shared {
                 std::thread::park_timeout(tick);
                 continue;
             }
-            self.news.fetch_or(sockets.serve(), Relaxed);
+            if sockets.serve() && !self.news.swap(true, SeqCst) {
+                site.nudge.get().into_iter().for_each(Nudge::give);
+            }
             let wait = Duration::from_nanos((sockets.deadline() - sys::now()).0).min(tick);
             drop(sockets);
             let mut watched: Vec<_> =
@@ -93,37 +98,47 @@ impl Shared {
 }
 
 impl Net {
-    pub fn new(site: &Arc<Site>, udp: Option<Socket>, tcp: Option<Socket>) -> Result<Net> {
-        let start = || -> std::io::Result<Net> {
-            let (udp, tcp) = (
-                udp.map(|socket| Udp::new(site.clone(), socket)),
-                tcp.map(|socket| Tcp::new(site.clone(), socket)).transpose()?,
-            );
-            let mut files = Vec::new();
-            for (file, source) in [
-                (udp.as_ref().map(Udp::as_fd), Source::Udp),
-                (tcp.as_ref().map(Tcp::as_fd), Source::TcpChores),
-            ] {
-                if let Some(file) = file {
-                    site.poller.watch(file, Token(source, 0))?;
-                    files.push(file.try_clone_to_owned()?);
-                }
+    /// Starts these lanes, beside any that run already.
+    pub fn start(
+        &mut self,
+        site: &Arc<Site>,
+        udp: Option<Socket>,
+        tcp: Option<Socket>,
+    ) -> Result<()> {
+        if udp.is_none() && tcp.is_none() && self.deputy.is_some() {
+            return Ok(());
+        }
+        self.stop_deputy();
+        let start = || -> std::io::Result<()> {
+            let mut sockets = self.shared.lock();
+            if let Some(udp) = udp.map(|socket| Udp::new(site.clone(), socket)) {
+                site.poller.watch(sockets.udp.insert(udp), Token(Source::Udp, 0))?;
             }
-            let sockets =
-                Mutex::new(Sockets { udp, tcp, polls: 0, watched: false, stopped: false });
-            let shared = Arc::new(Shared { sockets, news: AtomicBool::new(false) });
+            if let Some(tcp) = tcp.map(|socket| Tcp::new(site.clone(), socket)).transpose()? {
+                site.poller.watch(sockets.tcp.insert(tcp), Token(Source::TcpChores, 0))?;
+            }
+            sockets.stopped = false;
+            let files =
+                sockets.udp.iter().map(Udp::as_fd).chain(sockets.tcp.iter().map(Tcp::as_fd));
+            let files =
+                files.map(|file| file.try_clone_to_owned()).collect::<std::io::Result<Vec<_>>>()?;
             let tick = Nanos::millis(if site.crowded { 100 } else { 10 })
                 .min(Nanos(site.settings.timeout().0 / 16));
-            // The thread inherits a full mask, so the application's signals never land on it.
-            let (theirs, mask) =
-                (shared.clone(), SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?);
-            let deputy = std::thread::Builder::new()
-                .name("sinew-net".into())
-                .spawn(move || theirs.stand_in(&files, Duration::from_nanos(tick.0)));
-            mask.thread_set_mask()?;
-            Ok(Net { shared, deputy: Some(deputy?) })
+            let (shared, site) = (self.shared.clone(), site.clone());
+            self.deputy = Some(signal::spawn("sinew-net", move || {
+                shared.stand_in(&site, &files, Duration::from_nanos(tick.0))
+            })?);
+            Ok(())
         };
         start().map_err(|error| Error::system("start the network lanes", error))
+    }
+
+    fn stop_deputy(&mut self) {
+        self.visit().stopped = true;
+        if let Some(deputy) = self.deputy.take() {
+            deputy.thread().unpark();
+            let _ = deputy.join();
+        }
     }
 
     #[inline]
@@ -132,17 +147,13 @@ impl Net {
     }
 
     pub fn take_news(&self) -> bool {
-        self.shared.news.load(Relaxed) && self.shared.news.swap(false, Relaxed)
+        self.shared.news.load(SeqCst) && self.shared.news.swap(false, SeqCst)
     }
 }
 
 impl Drop for Net {
     fn drop(&mut self) {
-        self.visit().stopped = true;
-        if let Some(deputy) = self.deputy.take() {
-            deputy.thread().unpark();
-            let _ = deputy.join();
-        }
+        self.stop_deputy();
     }
 }
 
@@ -175,6 +186,39 @@ impl Sockets {
             (Lane::Udp, _, Some(udp)) => udp.expect(from),
             _ => {}
         }
+    }
+
+    pub fn introduce(&mut self, lane: Lane, guest: Peer) {
+        self.udp.iter_mut().filter(|_| lane == Lane::Udp).for_each(|udp| udp.introduce(guest));
+    }
+
+    /// As [`Sockets::close`], for one guest.
+    pub fn part_with(&mut self, lane: Lane, guest: Peer) -> bool {
+        match (lane, &mut self.tcp, &mut self.udp) {
+            (Lane::Tcp, Some(tcp), _) => tcp.part_with(guest),
+            (Lane::Udp, _, Some(udp)) => udp.part_with(guest, Farewell::default()),
+            _ => true,
+        }
+    }
+
+    pub fn hang_up(&mut self, guest: Peer) {
+        self.tcp.iter_mut().for_each(|tcp| tcp.hang_up(guest));
+        self.udp.iter_mut().for_each(|udp| udp.hang_up(guest));
+    }
+
+    pub fn retransmitted(&self, lane: Lane, peer: Peer) -> u64 {
+        match (lane, &self.tcp, &self.udp) {
+            (Lane::Tcp, Some(tcp), _) => tcp.retransmitted(peer),
+            (Lane::Udp, _, Some(udp)) => udp.retransmitted(peer),
+            _ => 0,
+        }
+    }
+
+    /// What has been dropped before it was known whose it was, by reason.
+    pub fn drops(&self) -> Vec<(Lane, &'static str, u64)> {
+        let udp =
+            self.udp.iter().flat_map(Udp::drops).map(|(reason, count)| (Lane::Udp, reason, count));
+        self.tcp.iter().map(|tcp| (Lane::Tcp, "stranger", tcp.strangers)).chain(udp).collect()
     }
 
     pub fn event(&mut self, token: Token) {

@@ -70,7 +70,7 @@ impl Path {
 }
 
 fn port(site: &Site, peer: Peer) -> u16 {
-    site.roster.get(peer).header.udp_port.get()
+    site.contact(peer).header.udp_port.get()
 }
 
 impl Link for Wire {
@@ -178,6 +178,46 @@ impl Udp {
         self.0.expect(from);
     }
 
+    pub fn introduce(&mut self, guest: Peer) {
+        let Wire { site, paths, .. } = self.0.link_mut();
+        let contact = site.contact(guest);
+        paths.get_mut(guest).into_iter().for_each(|path| *path = Path::new(guest));
+        // Without room it is a peer that never answers.
+        let _ = self.0.introduce(guest, contact.alias, contact.own_key ^ contact.header.key.get());
+    }
+
+    pub fn part_with(&mut self, peer: Peer, farewell: Farewell) -> bool {
+        self.0.close(peer, farewell);
+        self.0.flush();
+        matches!(self.0.phase(peer), Phase::Idle | Phase::Closed)
+    }
+
+    pub fn hang_up(&mut self, guest: Peer) {
+        self.0.dismiss(guest);
+        self.0
+            .link_mut()
+            .paths
+            .get_mut(guest)
+            .into_iter()
+            .for_each(|path| *path = Path::new(guest));
+    }
+
+    pub fn retransmitted(&self, peer: Peer) -> u64 {
+        self.0.retransmitted(peer)
+    }
+
+    pub fn drops(&self) -> [(&'static str, u64); 6] {
+        let counts = self.0.counters();
+        [
+            ("malformed", counts.malformed),
+            ("other version", counts.other_version),
+            ("bad checksum", counts.bad_checksum),
+            ("stale", counts.stale),
+            ("duplicate", counts.duplicate),
+            ("no room", counts.no_room),
+        ]
+    }
+
     /// The socket is readable. If it has no datagram, that is for an error.
     pub fn event(&mut self) {
         self.0.link_mut().socket.has_errors = true;
@@ -265,9 +305,7 @@ impl Udp {
 
     pub fn close(&mut self, farewell: Farewell) -> bool {
         let peers: Vec<_> = self.0.link().paths.values().iter().map(|path| path.peer).collect();
-        peers.iter().for_each(|&peer| _ = self.0.close(peer, farewell));
-        self.0.flush();
-        peers.iter().all(|&peer| matches!(self.0.phase(peer), Phase::Idle | Phase::Closed))
+        peers.into_iter().fold(true, |done, peer| self.part_with(peer, farewell) & done)
     }
 
     pub fn counts(&self) -> String {

@@ -36,7 +36,7 @@ impl Shm {
         let inbound = self.inbound.get(link.inbound as usize).map(|inbound| &inbound.line);
         match link.outbound.as_ref().map(|outbound| &outbound.line).or(inbound) {
             Some(line) => line.ring(),
-            None => drop(local::connect(self.site.roster.get(peer).header.id.get())),
+            None => drop(local::connect(self.site.contact(peer).header.id.get())),
         }
     }
 }

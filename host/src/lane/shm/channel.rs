@@ -6,8 +6,10 @@ use crate::sys::mapping::Mapping;
 use rustix::io::Errno;
 use sinew_core::Peer;
 use sinew_core::ring::{Geometry, Reader, Ring, Writer};
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use zerocopy::IntoBytes;
 
 /// The socket beside a ring. A worker's ring to itself has none.
 pub(super) struct Line {
@@ -21,6 +23,8 @@ pub(super) struct Line {
 pub(super) enum Gift {
     Heap,
     Board,
+    /// With its key's secret.
+    Region(u64),
 }
 
 impl Line {
@@ -36,7 +40,16 @@ impl Line {
 
     /// Sends a file, which the other side finds when it next listens.
     pub fn pass(&self, gift: Gift, file: impl AsFd) -> Result<(), Errno> {
-        local::send(self.socket.as_ref().ok_or(Errno::NOTCONN)?, &[gift as u8], Some(file.as_fd()))
+        let label: [u64; 2] = match gift {
+            Gift::Heap => [0, 0],
+            Gift::Board => [1, 0],
+            Gift::Region(secret) => [2, secret],
+        };
+        local::send(
+            self.socket.as_ref().ok_or(Errno::NOTCONN)?,
+            label.as_bytes(),
+            Some(file.as_fd()),
+        )
     }
 
     /// Reads the wake-ups, and gives `keep` each file that comes. Returns whether it is still open.
@@ -44,12 +57,14 @@ impl Line {
         let Some(socket) = &self.socket else { return true };
         // Bounded, so that a peer cannot keep us here.
         for _ in 0..256 {
-            let mut byte = [0];
-            match local::receive(socket, &mut byte) {
+            let mut label = [0u64; 2];
+            match local::receive(socket, label.as_mut_bytes()) {
                 Ok((1.., None)) => {}
-                Ok((1.., Some(file))) => {
-                    keep(if byte == [Gift::Board as u8] { Gift::Board } else { Gift::Heap }, file)
-                }
+                Ok((1.., Some(file))) => match label {
+                    [0, _] => keep(Gift::Heap, file),
+                    [1, _] => keep(Gift::Board, file),
+                    [_, secret] => keep(Gift::Region(secret), file),
+                },
                 Err(Errno::AGAIN) => break,
                 _ => return false,
             }
@@ -81,6 +96,8 @@ pub(super) struct Inbound {
     pub heap: PeerHeap,
     /// The board of the team that is being made.
     pub board: Option<OwnedFd>,
+    /// The files of regions that we have asked about, by their secrets.
+    pub regions: VecDeque<(u64, OwnedFd)>,
     _memory: Mapping,
 }
 
@@ -129,6 +146,7 @@ impl Inbound {
             broken: false,
             heap,
             board: None,
+            regions: VecDeque::new(),
             _memory: memory,
         })
     }

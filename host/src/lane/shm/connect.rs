@@ -6,7 +6,7 @@
 use super::channel::{Gift, Inbound, Line, Outbound};
 use super::{NOWHERE, Shm, Standing};
 use crate::Error;
-use crate::lane::Loss;
+use crate::lane::{Contact, Loss};
 use crate::sys::poller::{Source, Token};
 use crate::sys::{local, mapping};
 use rustix::io::Errno;
@@ -19,13 +19,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// How many connections may be waiting to identify themselves, besides one for each rank.
 const STRANGERS: usize = 64;
+/// How many files of regions are kept for a peer until they are mapped.
+const GIFTS: usize = 64;
 
 impl Shm {
     /// Makes sure of a ring to `peer`. If there is none, its loss or a retry is on the way.
     #[cold]
     pub(super) fn connect(&mut self, peer: Peer) -> bool {
         let link = &self.links[peer.index()];
-        if link.outbound.is_some() || link.standing == Standing::Lost {
+        if link.outbound.is_some() || matches!(link.standing, Standing::Lost | Standing::Reserved) {
             return link.outbound.is_some();
         }
         let Err(error) = self.open(peer) else { return true };
@@ -68,13 +70,12 @@ impl Shm {
         count: u32,
         file: Option<BorrowedFd<'_>>,
     ) -> io::Result<(OwnedFd, i32)> {
-        let address = self.site.roster.get(peer).header;
+        let Contact { header: address, alias, .. } = self.site.contact(peer);
         let socket = local::connect(address.id.get())?;
         // Anyone may take a name that its owner has left.
         let process = local::same_user(&socket).ok_or(Errno::CONNREFUSED)?;
         let length = self.geometry.data().into();
-        let greeting =
-            Greeting { purpose, from: self.site.me, count, length, key: address.key.get() };
+        let greeting = Greeting { purpose, from: alias, count, length, key: address.key.get() };
         local::send(&socket, &greeting.to_bytes(), file)?;
         Ok((socket, process))
     }
@@ -94,7 +95,7 @@ impl Shm {
             }
         }
         for _ in 0..2 * self.links.len() + STRANGERS {
-            match self.listener.as_ref().map(local::accept) {
+            match (!self.deaf).then(|| local::accept(&self.listener)) {
                 Some(Ok(socket)) => {
                     if let Some(process) = local::same_user(&socket) {
                         self.identify(socket, process);
@@ -108,12 +109,11 @@ impl Shm {
         }
     }
 
-    /// We cannot tell who is calling, so nobody new can be heard.
+    /// We cannot tell who is calling, so nobody new can be heard until a guest comes or goes.
     fn stop_listening(&mut self, error: Error) {
-        if let Some(listener) = self.listener.take() {
-            self.site.poller.forget(listener);
-        }
-        for peer in self.site.roster.peers() {
+        self.site.poller.forget(&self.listener);
+        self.deaf = true;
+        for peer in (0..self.links.len() as u32).map(Peer) {
             let link = &self.links[peer.index()];
             if peer != self.site.me && link.inbound == NOWHERE && link.standing == Standing::Present
             {
@@ -139,20 +139,22 @@ impl Shm {
             }
             Err(_) => return,
         };
-        let key = self.site.roster.get(self.site.me).header.key.get();
-        let Some(greeting) =
-            greeting.filter(|greeting| greeting.key == key && greeting.from != self.site.me)
-        else {
+        let genuine = |greeting: &Greeting| {
+            self.site.key_for(greeting.from) == Some(greeting.key) && greeting.from != self.site.me
+        };
+        let Some(greeting) = greeting.filter(genuine) else {
             return self.site.log.debug("dropped a local connection that did not show our key");
         };
         let peer = greeting.from;
-        let Some(link) =
-            self.links.get_mut(peer.index()).filter(|link| link.standing == Standing::Present)
+        let Some(link) = self
+            .links
+            .get_mut(peer.index())
+            .filter(|link| matches!(link.standing, Standing::Present | Standing::Reserved))
         else {
             return;
         };
         match greeting.purpose {
-            Purpose::Farewell => {
+            Purpose::Farewell if link.standing == Standing::Present => {
                 link.standing =
                     Standing::Leaving(Farewell::from_word(greeting.count).unwrap_or_default())
             }
@@ -203,6 +205,10 @@ impl Shm {
             open &= inbound.line.listen(|gift, file| match gift {
                 Gift::Heap => inbound.heap.file = Some(file),
                 Gift::Board => inbound.board = Some(file),
+                Gift::Region(secret) => {
+                    inbound.regions.push_front((secret, file));
+                    inbound.regions.truncate(GIFTS);
+                }
             });
             self.rouse(peer);
         }
@@ -228,11 +234,15 @@ impl Shm {
             line.socket.iter().for_each(|socket| self.site.poller.forget(socket));
         }
         self.lose(match farewell {
-            Some(Farewell { after_losing }) if after_losing == Some(self.site.me) => Loss::new(
-                peer,
-                Fault::Restarted,
-                "it could not keep its connection to us; see its own output for why",
-            ),
+            Some(Farewell { after_losing })
+                if after_losing == Some(self.site.contact(peer).alias) =>
+            {
+                Loss::new(
+                    peer,
+                    Fault::Restarted,
+                    "it could not keep its connection to us; see its own output for why",
+                )
+            }
             _ => Loss::ended(peer, farewell),
         });
     }
@@ -256,6 +266,10 @@ impl Shm {
     }
 
     fn lose(&mut self, loss: Loss) {
+        // Our own ring to it, once it is known, will meet the same end.
+        if self.links[loss.peer.index()].standing == Standing::Reserved {
+            return;
+        }
         if std::mem::replace(&mut self.links[loss.peer.index()].standing, Standing::Lost)
             != Standing::Lost
         {
@@ -274,8 +288,13 @@ impl Shm {
                 self.departing.push(loss);
                 continue;
             }
-            self.retire(loss.peer);
-            self.site.log.info(format_args!("rank {} {}: {}", loss.peer, loss.fault, loss.detail));
+            self.retire(loss.peer, Farewell { after_losing: Some(loss.peer) });
+            self.site.log.info(format_args!(
+                "{} {}: {}",
+                self.site.name(loss.peer),
+                loss.fault,
+                loss.detail
+            ));
             inbox.lost(loss.peer, loss.fault);
             losses.push(loss);
         }
@@ -283,9 +302,9 @@ impl Shm {
 
     /// Stops polling a lost peer, and lets it know if it is still there. The engine may yet ask
     /// about its claims, so a ring from it stays mapped.
-    fn retire(&mut self, peer: Peer) {
+    pub(super) fn retire(&mut self, peer: Peer, farewell: Farewell) {
         self.rest(peer);
-        self.take_leave(peer, Farewell { after_losing: Some(peer) });
+        self.take_leave(peer, farewell);
         let outbound = self.links[peer.index()].outbound.take();
         outbound
             .iter()

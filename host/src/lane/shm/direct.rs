@@ -95,11 +95,17 @@ impl Shm {
             }
         }
         // SAFETY: the batch lists parts that we were given to fill.
-        unsafe {
+        let copied = unsafe {
             batch.run(|ranges, room| {
                 self.attached(peer, |process| attach::read(process, ranges, room))
             })
-        }
+        };
+        // A peer that has cut us off has had its buffers back, perhaps before we read them.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        copied
+            && self
+                .inbound(peer)
+                .is_some_and(|inbound| inbound.reader.control().heard_farewell().is_none())
     }
 
     pub fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {

@@ -24,12 +24,7 @@ impl Heap {
 
     /// At least `length` zero bytes. Give the mapping to [`Heap::release`] before dropping it.
     pub fn allocate(&self, length: usize) -> io::Result<Mapping> {
-        // The file takes its pages only when they are touched, so a size that could never be backed
-        // would otherwise end in the process being killed.
-        let system = rustix::system::sysinfo();
-        if length as u64 > (system.totalram + system.totalswap) * u64::from(system.mem_unit) {
-            return Err(rustix::io::Errno::NOMEM.into());
-        }
+        mapping::afford(length)?;
         let length = length.max(1).next_multiple_of(rustix::param::page_size());
         let file = match self.file.get() {
             Some(file) => file,

@@ -7,6 +7,7 @@ mod board;
 mod channel;
 mod connect;
 mod direct;
+mod guests;
 pub(crate) mod heap;
 mod profile;
 mod rest;
@@ -20,24 +21,29 @@ use crate::sys::{self, barrier};
 use crate::{Error, Result};
 use channel::{Inbound, Outbound};
 use heap::Heap;
+use sinew_core::access::Key;
 use sinew_core::engine::{Carry, Inbox, Intake};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Table;
 use sinew_core::ring::Geometry;
 use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// How many packets are taken from one ring before the next has its turn.
 const BURST: usize = 64;
+/// A worker that has no other rank sizes its rings for this many neighbours.
+const GUESTS: usize = 32;
 const NOWHERE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Standing {
     Present,
+    /// A guest whose offer has yet to come. Its ring may come first, and is not read until then.
+    Reserved,
     /// Another lane leads to it, or none does.
     Elsewhere,
     /// It has told us, with no ring between us, that it is leaving.
@@ -46,12 +52,18 @@ enum Standing {
     Lost,
 }
 
-/// What we hold for each rank of the job.
+/// What we hold for each peer.
 struct Link {
     outbound: Option<Box<Outbound>>,
     /// Its place in `Shm::inbound`.
     inbound: u32,
     standing: Standing,
+}
+
+impl Link {
+    fn new(standing: Standing) -> Link {
+        Link { outbound: None, inbound: NOWHERE, standing }
+    }
 }
 
 pub(crate) struct Shm {
@@ -68,7 +80,11 @@ pub(crate) struct Shm {
     retrying: bool,
     /// Whether we use the process-wide barrier, in place of a fence for each packet.
     light: bool,
-    listener: Option<OwnedFd>,
+    listener: OwnedFd,
+    /// Whether the listener is not watched, for want of descriptors.
+    deaf: bool,
+    /// The memory of the regions that neighbours may map.
+    pub regions: HashMap<Key, OwnedFd>,
     /// Connections that have not said who they are, with their process ids.
     strangers: VecDeque<(OwnedFd, i32)>,
     geometry: Geometry,
@@ -83,10 +99,10 @@ impl Shm {
         let watched = site.poller.watch(&listener, Token(Source::ShmListener, 0));
         watched.map_err(|error| Error::system("watch for peers on this machine", error))?;
         let neighbours = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
-        let geometry = profile::geometry(neighbours);
+        let geometry = profile::geometry(if routes.len() == 1 { GUESTS } else { neighbours });
         let standing =
             |lane| if lane == Some(Lane::Shm) { Standing::Present } else { Standing::Elsewhere };
-        let link = |&lane| Link { outbound: None, inbound: NOWHERE, standing: standing(lane) };
+        let link = |&lane| Link::new(standing(lane));
         Ok(Shm {
             links: routes.iter().map(link).collect(),
             inbound: Vec::new(),
@@ -96,7 +112,9 @@ impl Shm {
             retrying: false,
             // Ranks that share processors sleep too often for the barrier to pay.
             light: neighbours > 1 && !site.crowded && barrier::is_available(),
-            listener: Some(listener),
+            listener,
+            deaf: false,
+            regions: HashMap::new(),
             strangers: VecDeque::new(),
             geometry,
             swept: sys::roughly_now(),

@@ -3,7 +3,7 @@
 //! A ring at rest has its bell armed, so its writer wakes us through the socket. That keeps the
 //! cost of a poll in proportion to the peers that are talking.
 
-use super::Shm;
+use super::{Shm, Standing};
 use crate::sys::barrier;
 use sinew_core::{Nanos, Peer};
 
@@ -24,7 +24,9 @@ impl Shm {
     #[cold]
     pub(super) fn rouse(&mut self, peer: Peer) {
         let place = self.links[peer.index()].inbound as usize;
-        let Some(inbound) = self.inbound.get_mut(place).filter(|inbound| !inbound.broken) else {
+        let known = self.links[peer.index()].standing != Standing::Reserved;
+        let Some(inbound) = self.inbound.get_mut(place).filter(|inbound| known && !inbound.broken)
+        else {
             return;
         };
         inbound.reader.control().reader_bell().disarm(self.light);

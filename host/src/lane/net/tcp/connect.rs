@@ -8,7 +8,7 @@ use super::Tcp;
 use super::connection::{Connection, Stage};
 use crate::Error;
 use crate::lane::route::{self, Lane};
-use crate::lane::{Loss, Site, devices};
+use crate::lane::{Loss, devices};
 use crate::sys;
 use crate::sys::poller::{Source, Token};
 use sinew_core::engine::Fault;
@@ -42,9 +42,8 @@ enum Outcome {
 }
 
 /// Shows that the speaker knows both keys, and gives neither to whoever is at a wrong address.
-fn proof(site: &Site, from: Peer, to: Peer) -> u64 {
-    let key = |peer| site.roster.get(peer).header.key.to_bytes();
-    sys::machine::digest(&[&key(from), &key(to)])
+fn proof(speaker: u64, listener: u64) -> u64 {
+    sys::machine::digest(&[&speaker.to_le_bytes(), &listener.to_le_bytes()])
 }
 
 impl Tcp {
@@ -56,10 +55,8 @@ impl Tcp {
             return;
         };
         let (waited, failed, refused) = (sys::now() - *since, *failed, *refused);
-        let (candidates, port) = (
-            devices::candidates(&self.site, peer),
-            self.site.roster.get(peer).header.tcp_port.get(),
-        );
+        let (candidates, port) =
+            (devices::candidates(&self.site, peer), self.site.contact(peer).header.tcp_port.get());
         let in_talks = self
             .handshakes
             .iter()
@@ -176,7 +173,7 @@ impl Tcp {
                 }
             }
             if self.handshakes.iter().filter(|handshake| handshake.peer.is_none()).count()
-                > STRANGERS + self.site.roster.len()
+                > STRANGERS + self.site.population()
             {
                 self.evict_stranger();
             }
@@ -197,6 +194,14 @@ impl Tcp {
         }
     }
 
+    pub(super) fn drop_handshakes_with(&mut self, peer: Peer) {
+        while let Some(place) =
+            self.handshakes.iter().position(|handshake| handshake.peer == Some(peer))
+        {
+            self.drop_handshake(place);
+        }
+    }
+
     fn drop_handshake(&mut self, place: usize) -> Handshake {
         let handshake = self.handshakes.remove(place);
         self.chores.forget(&handshake.socket);
@@ -213,11 +218,7 @@ impl Tcp {
             Ok(Outcome::Pending) => {}
             Ok(Outcome::Chosen(peer)) => {
                 let chosen = self.drop_handshake(place);
-                while let Some(rival) =
-                    self.handshakes.iter().position(|handshake| handshake.peer == Some(peer))
-                {
-                    self.drop_handshake(rival);
-                }
+                self.drop_handshakes_with(peer);
                 if let Err(error) = self.open(peer, chosen.socket) {
                     self.lose(Loss::new(
                         peer,
@@ -246,12 +247,13 @@ impl Tcp {
     fn converse(&mut self, place: usize) -> io::Result<Outcome> {
         let (site, handshake) = (&self.site, &mut self.handshakes[place]);
         let say = |socket: &Socket, purpose, to: Peer| {
+            let to = site.contact(to);
             let greeting = Greeting {
                 purpose,
-                from: site.me,
+                from: to.alias,
                 count: 0,
                 length: 0,
-                key: proof(site, site.me, to),
+                key: proof(to.own_key, to.header.key.get()),
             };
             socket.send_with_flags(&greeting.to_bytes(), libc::MSG_NOSIGNAL)
         };
@@ -273,8 +275,8 @@ impl Tcp {
             }
         }
         let genuine = |greeting: &Greeting| {
-            greeting.from.index() < site.roster.len()
-                && greeting.key == proof(site, greeting.from, site.me)
+            site.find(greeting.from)
+                .is_some_and(|from| greeting.key == proof(from.header.key.get(), from.own_key))
                 && handshake.peer.map_or(greeting.from != site.me, |peer| peer == greeting.from)
         };
         let greeting = Greeting::parse(&std::mem::take(&mut handshake.heard))
@@ -284,18 +286,19 @@ impl Tcp {
         let (peer, called) = (greeting.from, handshake.peer.replace(greeting.from).is_none());
         let wanted = match self.connections.get(&peer) {
             Some(connection) => matches!(connection.stage, Stage::Dialling { .. }),
-            None => self.closing.is_none(),
+            // A guest is called as soon as it is known, so one that we have no call to has been hung up on.
+            None => self.closing.is_none() && site.is_rank(peer),
         };
         if !wanted {
             return Err(ErrorKind::AlreadyExists.into());
         }
         self.connections.entry(peer).or_insert_with(|| Connection::new(sys::now()));
         match greeting.purpose {
-            Purpose::Stream if site.me < peer => {
+            Purpose::Stream if site.contact(peer).leads => {
                 say(&handshake.socket, Purpose::Chosen, peer).map(|_| Outcome::Chosen(peer))
             }
             Purpose::Stream if called => self.converse(place),
-            Purpose::Chosen if peer < site.me => Ok(Outcome::Chosen(peer)),
+            Purpose::Chosen if !site.contact(peer).leads => Ok(Outcome::Chosen(peer)),
             _ => Err(ErrorKind::InvalidData.into()),
         }
     }

@@ -48,6 +48,8 @@ pub(super) struct Connection {
     deframer: Deframer,
     /// Bytes that the engine had no room for.
     refused: Option<Vec<u8>>,
+    /// The kernel's count, once the socket is gone.
+    retransmitted: u64,
 }
 
 fn is_transient(error: &io::Error) -> bool {
@@ -67,6 +69,15 @@ impl Connection {
             leaving: false,
             deframer: Deframer::default(),
             refused: None,
+            retransmitted: 0,
+        }
+    }
+
+    pub fn retransmitted(&self) -> u64 {
+        if let Stage::Open { socket, .. } = &self.stage {
+            stream::retransmitted(socket)
+        } else {
+            self.retransmitted
         }
     }
 
@@ -233,6 +244,7 @@ impl Connection {
     }
 
     pub fn end(&mut self, poller: &Poller, chores: &Poller) {
+        self.retransmitted = self.retransmitted();
         if let Stage::Open { socket, .. } = std::mem::replace(&mut self.stage, Stage::Over) {
             poller.forget(&socket);
             chores.forget(&socket);

@@ -47,7 +47,7 @@ pub(super) struct Tcp {
     /// When the timers are next looked at.
     due: Nanos,
     closing: Option<Nanos>,
-    strangers: u64,
+    pub strangers: u64,
 }
 
 impl AsFd for Tcp {
@@ -205,6 +205,28 @@ impl Tcp {
             done &= connection.is_delivered(lingered);
         }
         done
+    }
+
+    pub fn part_with(&mut self, guest: Peer) -> bool {
+        self.connections.get_mut(&guest).is_none_or(|connection| {
+            connection.say_farewell(Farewell::default());
+            connection.flush(&self.chores);
+            connection.is_delivered(false)
+        })
+    }
+
+    pub fn hang_up(&mut self, guest: Peer) {
+        self.connections
+            .remove(&guest)
+            .into_iter()
+            .for_each(|mut connection| connection.end(&self.site.poller, &self.chores));
+        self.drop_handshakes_with(guest);
+        self.departing.retain(|loss| loss.peer != guest);
+        self.favourite.take_if(|favourite| *favourite == guest);
+    }
+
+    pub fn retransmitted(&self, peer: Peer) -> u64 {
+        self.connections.get(&peer).map_or(0, Connection::retransmitted)
     }
 
     pub fn counts(&self) -> String {

@@ -1,5 +1,11 @@
 //! The types that can be sent, received and reduced.
 
+mod held;
+mod layout;
+
+pub(crate) use held::Held;
+pub use layout::{Owned, Pack, Packed, RecvData, SendData, Strided, Unpack, Vectored};
+
 use crate::{Error, Result};
 use sinew_core::coll::{Complex32, Complex64, Datatype, Located, bf16, f16};
 use sinew_core::memory::{Cursor, ReceiveBuffer, Segment, SendBuffer};
@@ -54,6 +60,13 @@ pub(crate) unsafe fn source<T: Plain>(data: &[T]) -> SendBuffer {
 pub(crate) unsafe fn sink<T: Plain>(room: &mut [T]) -> ReceiveBuffer {
     // SAFETY: the caller's contract; any bytes are valid plain data.
     unsafe { ReceiveBuffer::new(room.as_mut_ptr().cast(), size_of_val(room)) }
+}
+
+pub(crate) fn copy_of(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    copy.try_reserve_exact(bytes.len()).map_err(|_| Error::out_of_memory())?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
 }
 
 /// All the room that a vector has, used or not.

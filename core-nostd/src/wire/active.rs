@@ -1,0 +1,40 @@
+//! What an active message adds to a tagged one. Its bytes are its header, and then its payload or a
+//! [`Parcel`].
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The tag of an active message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ActiveTag {
+    /// Which handler it is for.
+    pub id: u16,
+    /// Whether a parcel stands in for the payload.
+    pub has_parcel: bool,
+    /// The header's length, under 2^47.
+    pub header: u64,
+}
+
+impl ActiveTag {
+    /// The id in the low 16 bits, then one for the parcel, then the length.
+    #[inline]
+    pub fn to_word(self) -> u64 {
+        u64::from(self.id) | u64::from(self.has_parcel) << 16 | self.header << 17
+    }
+
+    /// Any word is one.
+    #[inline]
+    pub fn from_word(word: u64) -> ActiveTag {
+        ActiveTag { id: word as u16, has_parcel: word >> 16 & 1 == 1, header: word >> 17 }
+    }
+}
+
+/// Stands for a payload that follows as a message of its own.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Parcel {
+    /// That message's tag.
+    pub number: U64,
+    /// Its length.
+    pub length: U64,
+}

@@ -1,0 +1,239 @@
+//! Data that an operation owns while it runs: in one piece, in several, strided, or packed by the user.
+
+use super::{Plain, sealed::Sealed};
+use crate::{Buffer, Error, Result};
+use sinew_core::memory::Segment;
+use std::ops::DerefMut;
+use std::sync::Arc;
+use zerocopy::IntoBytes;
+
+/// Blocks of at least this many bytes are listed, so that lanes can copy them directly.
+const LISTED: usize = 2048;
+
+/// A buffer whose elements stay where they are when it is moved: a `Vec`, a boxed slice or a
+/// [`Buffer`].
+pub trait Owned: DerefMut<Target = [Self::Element]> + Sealed + RecvData {
+    /// What it holds.
+    type Element: Plain;
+}
+
+/// What an operation can take to send: an [`Owned`] buffer, an `Arc<[T]>`, a `&'static [T]`, or one of
+/// [`Vectored`], [`Strided`] and [`Packed`]. Any can be received as any other.
+pub trait SendData: private::Source + 'static {}
+
+/// What an operation can take to receive into: an [`Owned`] buffer, or one of [`Vectored`],
+/// [`Strided`] and [`Packed`].
+pub trait RecvData: private::Sink + 'static {}
+
+impl<B: private::Source + 'static> SendData for B {}
+impl<B: private::Sink + 'static> RecvData for B {}
+
+pub(crate) mod private {
+    use sinew_core::memory::Segment;
+
+    pub enum Form {
+        Whole(Segment),
+        Parts(Vec<Segment>),
+        /// This many bytes go through `pack` or `unpack`.
+        Packed(usize),
+    }
+
+    /// The memory of its form stays valid for as long as it is neither moved nor used.
+    pub trait Source {
+        fn form(&mut self) -> crate::Result<Form>;
+        fn pack(&mut self, _offset: usize, _room: &mut [u8]) {}
+    }
+
+    /// As `Source`, and that memory is writable.
+    pub trait Sink {
+        fn form(&mut self) -> crate::Result<Form>;
+        fn unpack(&mut self, _offset: usize, _bytes: &[u8]) {}
+    }
+}
+
+use private::{Form, Sink, Source};
+
+fn segment(bytes: &mut [u8]) -> Segment {
+    Segment { base: bytes.as_mut_ptr(), length: bytes.len() }
+}
+
+/// Implements both directions alike.
+macro_rules! both_ways {
+    (impl<$parameter:ident: $bound:ident> $type:ty, |$this:ident| $form:expr) => {
+        impl<$parameter: $bound> Source for $type {
+            fn form(&mut self) -> Result<Form> {
+                let $this = self;
+                $form
+            }
+        }
+        impl<$parameter: $bound> Sink for $type {
+            fn form(&mut self) -> Result<Form> {
+                Source::form(self)
+            }
+        }
+    };
+}
+
+macro_rules! owned {
+    ($($type:ty),*) => {$(
+        impl<T: Plain> Sealed for $type {}
+        impl<T: Plain> Owned for $type {
+            type Element = T;
+        }
+        both_ways!(impl<T: Plain> $type, |this| Ok(Form::Whole(segment(this.as_mut_bytes()))));
+    )*};
+}
+
+owned!(Vec<T>, Box<[T]>, Buffer<T>);
+
+macro_rules! read_only {
+    ($($type:ty),*) => {$(
+        impl<T: Plain> Source for $type {
+            fn form(&mut self) -> Result<Form> {
+                Ok(Form::Whole(Segment { base: self.as_ptr().cast_mut().cast(), length: size_of_val::<[T]>(self) }))
+            }
+        }
+    )*};
+}
+
+read_only!(Arc<[T]>, &'static [T]);
+
+/// Several buffers, end to end.
+#[derive(Clone, Debug)]
+pub struct Vectored<B>(pub Vec<B>);
+
+both_ways!(impl<B: Owned> Vectored<B>, |this| Ok(Form::Parts(this.0.iter_mut().map(|part| segment(part.as_mut_bytes())).collect())));
+
+/// Equal blocks at equal distances in a buffer, such as a column of a matrix.
+///
+/// ```
+/// let world = sinew::Job::join()?.world();
+/// let matrix: Vec<u32> = (0..12).collect(); // three rows of four
+/// let send = world.start_send(0, 0, sinew::Strided::new(matrix, 1, 1, 4, 3));
+/// let mut column = [0u32; 3];
+/// world.recv(0, 0, &mut column)?;
+/// assert_eq!(column, [1, 5, 9]);
+/// let matrix = send.wait().1.into_inner();
+/// # Ok::<(), sinew::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Strided<B> {
+    buffer: B,
+    start: usize,
+    block: usize,
+    stride: usize,
+    count: usize,
+}
+
+impl<B: Owned> Strided<B> {
+    /// `count` blocks of `block` elements, the first at `start` and each `stride` after the last.
+    /// An operation refuses it if they overlap, or pass the buffer's end.
+    pub fn new(buffer: B, start: usize, block: usize, stride: usize, count: usize) -> Self {
+        Strided { buffer, start, block, stride, count }
+    }
+
+    /// The buffer.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+
+    /// Where block `number` starts, in bytes.
+    fn place(&self, number: usize) -> usize {
+        (self.start + number * self.stride) * size_of::<B::Element>()
+    }
+
+    /// Calls `each` with each run of memory that holds some of `length` bytes from `offset` on, and
+    /// with how many of them came before it.
+    #[inline]
+    fn runs(&mut self, offset: usize, length: usize, mut each: impl FnMut(&mut [u8], usize)) {
+        let block = self.block * size_of::<B::Element>();
+        let (mut number, mut skip, mut done) = (offset / block.max(1), offset % block.max(1), 0);
+        while done < length {
+            let (start, run) = (self.place(number) + skip, (block - skip).min(length - done));
+            each(&mut self.buffer.as_mut_bytes()[start..start + run], done);
+            (number, skip, done) = (number + 1, 0, done + run);
+        }
+    }
+}
+
+impl<B: Owned> Source for Strided<B> {
+    fn form(&mut self) -> Result<Form> {
+        let Strided { start, block, stride, count, .. } = *self;
+        let end = count.checked_sub(1).map_or(Some(0), |last| {
+            last.checked_mul(stride)?.checked_add(start)?.checked_add(block)
+        });
+        if end.is_none_or(|end| end > self.buffer.len()) || (count > 1 && stride < block) {
+            let length = self.buffer.len();
+            return Err(Error::Argument(format!(
+                "{count} blocks of {block} elements, from {start} on and {stride} apart, overlap or do not fit a buffer of {length}"
+            )));
+        }
+        let (length, base) =
+            (block * size_of::<B::Element>(), self.buffer.as_mut_bytes().as_mut_ptr());
+        Ok(match length {
+            ..LISTED => Form::Packed(count * length),
+            _ => Form::Parts(
+                (0..count)
+                    .map(|number| Segment { base: base.wrapping_add(self.place(number)), length })
+                    .collect(),
+            ),
+        })
+    }
+
+    fn pack(&mut self, offset: usize, room: &mut [u8]) {
+        self.runs(offset, room.len(), |run, at| room[at..at + run.len()].copy_from_slice(run));
+    }
+}
+
+impl<B: Owned> Sink for Strided<B> {
+    fn form(&mut self) -> Result<Form> {
+        Source::form(self)
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.runs(offset, bytes.len(), |run, at| run.copy_from_slice(&bytes[at..at + run.len()]));
+    }
+}
+
+/// Makes a message's bytes a piece at a time, as its lane takes them.
+pub trait Pack: 'static {
+    /// How many bytes there are.
+    fn packed_len(&self) -> usize;
+
+    /// Fills `room` with the bytes from `offset` on. Pieces come in order, and may end anywhere.
+    fn pack(&mut self, offset: usize, room: &mut [u8]);
+}
+
+/// Takes a message's bytes a piece at a time, as they arrive.
+pub trait Unpack: 'static {
+    /// The most bytes that it takes.
+    fn capacity(&self) -> usize;
+
+    /// Takes the bytes from `offset` on. Pieces come in order, and may end anywhere.
+    fn unpack(&mut self, offset: usize, bytes: &[u8]);
+}
+
+/// Data that goes through your own [`Pack`] or [`Unpack`]. Those cannot call Sinew. If one panics,
+/// its operation fails, and so does the receive of a message that had begun to leave.
+#[derive(Clone, Debug)]
+pub struct Packed<P>(pub P);
+
+impl<P: Pack> Source for Packed<P> {
+    fn form(&mut self) -> Result<Form> {
+        Ok(Form::Packed(self.0.packed_len()))
+    }
+
+    fn pack(&mut self, offset: usize, room: &mut [u8]) {
+        self.0.pack(offset, room);
+    }
+}
+
+impl<P: Unpack> Sink for Packed<P> {
+    fn form(&mut self) -> Result<Form> {
+        Ok(Form::Packed(self.0.capacity()))
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.0.unpack(offset, bytes);
+    }
+}

@@ -1,0 +1,350 @@
+//! Active messages: how they are sent, and how their handlers are run.
+//!
+//! A short payload travels behind its header. A long one is a message of its own that waits at its
+//! sender, so that it can go straight to where the handler wants it.
+
+use super::{Driver, contexts};
+use crate::{Error, Result, data};
+use sinew_core::engine::{Active, End, Mode};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use sinew_core::wire::{ActiveTag, Parcel};
+use sinew_core::{Context, Peer};
+use std::collections::VecDeque;
+use zerocopy::{FromBytes, IntoBytes};
+
+/// A payload travels behind its header if the two together are shorter than this.
+pub(crate) const INLINE: usize = 8 << 10;
+/// How many handlers run before the lanes are polled again.
+const BURST: usize = 64;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Payload<'a> {
+    Here(&'a [u8]),
+    Waiting(Parcel),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Delivery<'a> {
+    pub from: Peer,
+    pub id: u16,
+    pub header: &'a [u8],
+    pub payload: Payload<'a>,
+}
+
+pub(crate) type Handler = Box<dyn FnMut(Delivery<'_>)>;
+/// Given the driver, it may have a callback to run.
+pub(crate) type Follower = Box<dyn FnMut(&mut Driver) -> Option<Box<dyn FnOnce()>>>;
+
+#[derive(Default)]
+enum Slot {
+    #[default]
+    Empty,
+    Running,
+    Ready(Handler),
+}
+
+/// A message that is being fetched, or is behind one of the same peer's.
+struct Queued {
+    from: Peer,
+    tag: u64,
+    length: usize,
+    receive: Option<Handle>,
+    bytes: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(crate) struct Actives {
+    handlers: Vec<Slot>,
+    /// Lent to the engine, except while a handler reads it.
+    room: Vec<u8>,
+    queued: VecDeque<Queued>,
+    pub followers: VecDeque<Follower>,
+    /// Callbacks do not run inside each other.
+    running: bool,
+    outgoing: Vec<u8>,
+    parcels: u64,
+}
+
+impl Actives {
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.queued.is_empty() & self.followers.is_empty()
+    }
+
+    pub fn involve(&self, peer: Peer) -> bool {
+        self.queued.iter().any(|queued| queued.from == peer)
+    }
+}
+
+pub(crate) fn payload_pattern(from: Peer, parcel: Parcel) -> Pattern {
+    Pattern::new(contexts::PAYLOAD, Some(from), parcel.number.get(), u64::MAX)
+}
+
+impl Driver {
+    pub fn set_handler(&mut self, id: u16, handler: Option<Handler>) {
+        let actives = &mut self.actives;
+        if actives.room.capacity() == 0 {
+            actives.room.reserve_exact(INLINE);
+            // SAFETY: it is left alone while the engine has it, and outlives the engine.
+            self.engine.await_active(unsafe { data::spare(&mut actives.room) });
+        }
+        actives
+            .handlers
+            .resize_with(actives.handlers.len().max(usize::from(id) + 1), Slot::default);
+        let old = std::mem::replace(
+            &mut actives.handlers[usize::from(id)],
+            handler.map_or(Slot::Empty, Slot::Ready),
+        );
+        self.lend(|| drop(old));
+    }
+
+    /// Drops the user's callbacks, which may hold shares in this very driver.
+    pub fn drop_callbacks(&mut self) {
+        let old = (
+            std::mem::take(&mut self.actives.handlers),
+            std::mem::take(&mut self.actives.followers),
+        );
+        self.lend(|| drop(old));
+    }
+
+    /// Sends a header and what goes behind it. If that cannot leave at once it is copied, and the
+    /// handle is of an operation that nobody need wait for.
+    #[inline]
+    fn post_front(
+        &mut self,
+        to: Peer,
+        tag: ActiveTag,
+        header: &[u8],
+        behind: &[u8],
+    ) -> Result<Option<Handle>> {
+        self.touch();
+        self.check_open(to)?;
+        let whole = match (header, behind) {
+            ([], only) | (only, []) => only,
+            _ => {
+                let outgoing = &mut self.actives.outgoing;
+                outgoing.clear();
+                outgoing.shrink_to(INLINE);
+                outgoing
+                    .try_reserve(header.len() + behind.len())
+                    .map_err(|_| Error::out_of_memory())?;
+                [header, behind].into_iter().for_each(|part| outgoing.extend_from_slice(part));
+                outgoing
+            }
+        };
+        if self.engine.try_send(to, Context::ACTIVE, tag.to_word(), whole) {
+            return Ok(None);
+        }
+        let copy = data::copy_of(whole)?;
+        self.send_copy(to, Context::ACTIVE, tag.to_word(), copy, Mode::Standard).map(Some)
+    }
+
+    /// Sends bytes that the driver keeps until they have gone.
+    pub fn send_copy(
+        &mut self,
+        to: Peer,
+        context: Context,
+        tag: u64,
+        bytes: Vec<u8>,
+        mode: Mode,
+    ) -> Result<Handle> {
+        // SAFETY: the vector is adopted, untouched, until the send has ended.
+        let handle = self
+            .engine
+            .send(to, context, tag, unsafe { data::source(&bytes) }, mode)
+            .map_err(|_| Error::out_of_memory())?;
+        self.adopt(handle, Box::new(bytes));
+        Ok(handle)
+    }
+
+    #[inline]
+    pub fn post_short(
+        &mut self,
+        to: Peer,
+        id: u16,
+        header: &[u8],
+        payload: &[u8],
+    ) -> Result<Option<Handle>> {
+        self.post_front(
+            to,
+            ActiveTag { id, header: header.len() as u64, has_parcel: false },
+            header,
+            payload,
+        )
+    }
+
+    /// Sends the header, and then starts the payload, whose handle it returns.
+    pub fn post_long(
+        &mut self,
+        to: Peer,
+        id: u16,
+        header: &[u8],
+        payload: SendBuffer,
+    ) -> Result<Handle> {
+        self.actives.parcels += 1;
+        let parcel =
+            Parcel { number: self.actives.parcels.into(), length: (payload.len() as u64).into() };
+        self.post_front(
+            to,
+            ActiveTag { id, header: header.len() as u64, has_parcel: true },
+            header,
+            parcel.as_bytes(),
+        )?;
+        self.engine
+            .send(to, contexts::PAYLOAD, parcel.number.get(), payload, Mode::Synchronous)
+            .map_err(|_| Error::out_of_memory())
+    }
+
+    /// Lets the sender of a long payload go, without taking it.
+    pub fn discard(&mut self, from: Peer, parcel: Parcel) {
+        self.touch();
+        self.engine
+            .receive(payload_pattern(from, parcel), ReceiveBuffer::EMPTY)
+            .into_iter()
+            .for_each(|handle| self.engine.detach(handle));
+    }
+
+    /// Returns whether any callback ran.
+    #[inline(never)]
+    pub(super) fn run_callbacks(&mut self) -> bool {
+        if std::mem::replace(&mut self.actives.running, true) {
+            return false;
+        }
+        let mut stirred = false;
+        for _ in 0..BURST {
+            let Some(active) = self.engine.next_active() else { break };
+            self.take_active(active);
+            stirred = true;
+        }
+        if !self.actives.is_idle() {
+            stirred |= self.run_queued() | self.run_followers();
+        }
+        self.actives.running = false;
+        stirred
+    }
+
+    #[inline]
+    fn take_active(&mut self, active: Active) {
+        match active {
+            Active::Landed { source, tag, length } => {
+                // SAFETY: the engine has written that many bytes, and has the room again only after this use.
+                let bytes =
+                    unsafe { std::slice::from_raw_parts(self.actives.room.as_ptr(), length) };
+                match self.actives.involve(source) {
+                    false => self.deliver(source, tag, bytes),
+                    true => self.actives.queued.push_back(Queued {
+                        from: source,
+                        tag,
+                        length,
+                        receive: None,
+                        bytes: bytes.into(),
+                    }),
+                }
+                // SAFETY: as in `set_handler`.
+                self.engine.await_active(unsafe { data::spare(&mut self.actives.room) });
+            }
+            Active::Claimed(message) => {
+                let (mut bytes, length) = (Vec::<u8>::new(), message.length as usize);
+                // Without room it ends as truncated, and is counted.
+                let _ = bytes.try_reserve_exact(length);
+                // SAFETY: the vector is kept, untouched, until the receive has ended.
+                self.engine.receive_claimed(message.handle, unsafe { data::spare(&mut bytes) });
+                self.actives.queued.push_back(Queued {
+                    from: message.source,
+                    tag: message.tag,
+                    length,
+                    receive: Some(message.handle),
+                    bytes,
+                });
+            }
+        }
+    }
+
+    fn run_queued(&mut self) -> bool {
+        let (mut held_up, mut place, before) = (Vec::new(), 0, self.actives.queued.len());
+        while let Some(&Queued { from, receive, .. }) = self.actives.queued.get(place) {
+            if held_up.contains(&from)
+                || receive.is_some_and(|receive| self.engine.is_pending(receive))
+            {
+                held_up.extend((!held_up.contains(&from)).then_some(from));
+                place += 1;
+                continue;
+            }
+            let Some(Queued { tag, length, bytes, .. }) = self.actives.queued.remove(place) else {
+                break;
+            };
+            match receive
+                .and_then(|receive| self.engine.take(receive))
+                .map_or(End::Done, |completion| completion.end)
+            {
+                // SAFETY: that many bytes have been written there.
+                End::Done => self.deliver(from, tag, unsafe {
+                    std::slice::from_raw_parts(bytes.as_ptr(), length)
+                }),
+                _ => self.companion(from).unhandled += 1,
+            }
+        }
+        self.actives.queued.len() != before
+    }
+
+    fn run_followers(&mut self) -> bool {
+        let mut stirred = false;
+        for _ in 0..self.actives.followers.len() {
+            let Some(mut follower) = self.actives.followers.pop_front() else { break };
+            match follower(self) {
+                None => self.actives.followers.push_back(follower),
+                Some(callback) => {
+                    stirred = true;
+                    self.run_callback("a completion callback", || (callback(), drop(follower)).0);
+                }
+            }
+        }
+        stirred
+    }
+
+    #[inline]
+    fn run_callback(&mut self, what: &str, callback: impl FnOnce()) {
+        if self.lend(callback).is_none() {
+            self.panics += 1;
+            self.site().log.warn(format_args!("{what} panicked; the worker goes on"));
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, from: Peer, tag: u64, bytes: &[u8]) {
+        let ActiveTag { id, header, has_parcel } = ActiveTag::from_word(tag);
+        let parts =
+            bytes.split_at_checked(header as usize).and_then(|(header, rest)| match has_parcel {
+                true => Parcel::read_from_bytes(rest)
+                    .ok()
+                    .map(|parcel| (header, Payload::Waiting(parcel))),
+                false => Some((header, Payload::Here(rest))),
+            });
+        let slot = self
+            .actives
+            .handlers
+            .get_mut(usize::from(id))
+            .filter(|slot| parts.is_some() && matches!(slot, Slot::Ready(_)));
+        let (Some(Slot::Ready(mut handler)), Some((header, payload))) =
+            (slot.map(|slot| std::mem::replace(slot, Slot::Running)), parts)
+        else {
+            if let Some((_, Payload::Waiting(parcel))) = parts {
+                self.discard(from, parcel);
+            }
+            return self.companion(from).unhandled += 1;
+        };
+        // The handler may drop the last endpoint, and the number must still be this peer's after that.
+        let is_guest = !self.site().is_rank(from);
+        is_guest.then(|| self.retain(from));
+        self.run_callback("an active message's handler", || {
+            handler(Delivery { from, id, header, payload })
+        });
+        is_guest.then(|| self.release(from));
+        match self.actives.handlers.get_mut(usize::from(id)) {
+            Some(slot @ Slot::Running) => *slot = Slot::Ready(handler),
+            _ => _ = self.lend(|| drop(handler)),
+        }
+    }
+}

@@ -1,0 +1,361 @@
+//! One worker's engine, and how it waits.
+
+pub(crate) mod active;
+mod alarm;
+mod counters;
+mod doors;
+mod guests;
+mod home;
+mod rota;
+mod stall;
+pub(crate) mod stream;
+
+pub use counters::Counters;
+pub use home::{Fits, Local, Shared};
+pub(crate) use home::{Guard, Hold, Home, contained};
+pub(crate) use stall::Subject;
+
+use crate::coll::Tasks;
+use crate::lane::{Lanes, Site};
+use crate::sys;
+use crate::tables::Growing;
+use crate::{Error, Result, Status};
+use sinew_core::engine::{Completion, End, Fault, WINDOW};
+use sinew_core::memory::ReceiveBuffer;
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use sinew_core::wire::Farewell;
+use sinew_core::{Nanos, Peer, config};
+use std::any::Any;
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ptr::NonNull;
+use std::sync;
+
+/// The contexts that no team has. Those of teams are below them all.
+pub(crate) mod contexts {
+    use sinew_core::Context;
+
+    pub const ENDPOINT: Context = Context(u32::MAX - 3);
+    pub const STREAM: Context = Context(u32::MAX - 2);
+    pub const PAYLOAD: Context = Context(u32::MAX - 1);
+}
+
+/// How many empty polls pass between looks at the clock.
+const POLLS: u32 = 128;
+/// For this long a wait makes no system call.
+const SPIN: Nanos = Nanos::micros(50);
+/// For this long it offers its processor to others, but stays runnable.
+const YIELD: Nanos = Nanos::millis(1);
+/// The longest sleep. A waiter then reconsiders whether its wait can ever end.
+const NAP: Nanos = Nanos::millis(100);
+
+pub(crate) type Engine = sinew_core::engine::Engine<Lanes, Growing>;
+
+pub(crate) struct Driver {
+    pub engine: Engine,
+    /// The buffers of requests that were dropped before they ended.
+    orphans: Vec<(Handle, Box<dyn Any>)>,
+    /// Emptied lists for scopes to use again, so that a scope allocates nothing.
+    pub spare_lists: Vec<Vec<Handle>>,
+    pub tasks: Tasks,
+    /// No team of this rank has had this context, or any above it.
+    pub unused_context: u32,
+    /// The first peer whose loss has failed an operation.
+    culprit: Cell<Option<Peer>>,
+    polls: u32,
+    hold: Option<NonNull<Hold>>,
+    alarm: alarm::Alarm,
+    pub actives: active::Actives,
+    doors: doors::Doors,
+    companions: BTreeMap<Peer, guests::Companion>,
+    /// Whether any guest is on its way out, and how many losses there were when they were last tended.
+    parting: bool,
+    losses_seen: usize,
+    /// By lane, of the guests that have gone.
+    retired: BTreeMap<&'static str, Counters>,
+    panics: u64,
+    /// How many `Worker`s there are. Callbacks go with the last.
+    pub workers: usize,
+}
+
+impl Driver {
+    pub fn new(lanes: Lanes) -> Driver {
+        let site = &lanes.site;
+        // All senders together may have about 32 MiB waiting at one receiver.
+        let window = ((32 << 20) / site.roster.len() as u32).clamp(32 << 10, WINDOW);
+        let polls = if site.crowded { 1 } else { POLLS };
+        let engine = Engine::new(site.me, lanes, window);
+        Driver {
+            engine,
+            orphans: Vec::new(),
+            spare_lists: Vec::new(),
+            tasks: Tasks::default(),
+            unused_context: 2,
+            culprit: Cell::new(None),
+            polls,
+            hold: None,
+            alarm: Default::default(),
+            actives: Default::default(),
+            doors: Default::default(),
+            companions: BTreeMap::new(),
+            parting: false,
+            losses_seen: 0,
+            retired: BTreeMap::new(),
+            panics: 0,
+            workers: 0,
+        }
+    }
+
+    pub fn site(&self) -> &Site {
+        &self.engine.fabric().site
+    }
+
+    /// Returns whether anything happened.
+    #[inline(always)]
+    fn progress(&mut self) -> bool {
+        let stirred = self.engine.progress();
+        let lanes = self.engine.fabric();
+        let has_chores =
+            self.parting | !lanes.knocks.is_empty() | (lanes.losses.len() != self.losses_seen);
+        stirred
+            | (!self.tasks.is_idle() && self.tasks.advance(&mut self.engine))
+            | ((self.engine.has_active() | !self.actives.is_idle()) && self.run_callbacks())
+            | (has_chores && self.do_chores())
+    }
+
+    #[cold]
+    fn do_chores(&mut self) -> bool {
+        let knocked = !self.engine.fabric().knocks.is_empty();
+        self.tend_doors();
+        self.tend_guests() | knocked
+    }
+
+    /// Makes what progress it can without waiting, and returns whether there was any.
+    pub fn poll(&mut self) -> bool {
+        self.touch();
+        self.engine.fabric_mut().release();
+        self.progress() || {
+            self.engine.fabric_mut().peek();
+            self.reap_some();
+            self.progress()
+        }
+    }
+
+    /// Makes progress until `ready` has an answer. Before each sleep `stalled` may end the wait, by
+    /// acting on the engine or with an answer.
+    #[inline(always)]
+    pub fn wait_until<T>(
+        &mut self,
+        subject: Subject,
+        mut ready: impl FnMut(&mut Driver) -> Option<T>,
+        mut stalled: impl FnMut(&mut Driver) -> Option<T>,
+    ) -> T {
+        self.touch();
+        self.engine.fabric_mut().release();
+        let mut stall = stall::Stall::default();
+        loop {
+            if let Some(answer) = ready(self) {
+                return answer;
+            }
+            let (mut polls, mut since) = (self.polls, None);
+            while !self.progress() {
+                polls -= 1;
+                if polls > 0 {
+                    continue;
+                }
+                polls = self.polls;
+                if self.pause(&mut since) {
+                    if let Some(answer) = stalled(self).or_else(|| ready(self)) {
+                        return answer;
+                    }
+                    stall.review(self, subject);
+                    if self.sleep() {
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    /// [`Driver::wait_until`], for an answer that the engine has.
+    #[inline(always)]
+    pub fn wait<T>(
+        &mut self,
+        subject: Subject,
+        mut ready: impl FnMut(&mut Engine) -> Option<T>,
+        stalled: impl FnMut(&mut Driver) -> Option<T>,
+    ) -> T {
+        self.wait_until(
+            subject,
+            #[inline(always)]
+            |driver| ready(&mut driver.engine),
+            stalled,
+        )
+    }
+
+    /// Lets a little time pass. Returns whether the wait has been idle long enough to sleep.
+    #[cold]
+    fn pause(&mut self, since: &mut Option<Nanos>) -> bool {
+        let now = sys::now();
+        let idle = now - *since.get_or_insert(now);
+        if idle >= YIELD {
+            return true;
+        }
+        if (idle >= SPIN || self.site().crowded) && !self.engine.fabric_mut().look(Nanos(0)) {
+            std::thread::yield_now();
+        }
+        false
+    }
+
+    /// Sleeps until a peer has news, unless there turns out to be work. Returns whether there was.
+    #[cold]
+    fn sleep(&mut self) -> bool {
+        self.reap();
+        self.touch();
+        self.tasks.set_asleep(true);
+        let longest = self.engine.fabric_mut().arm(true);
+        // A collective that is about to sleep asks after its peer, and the answer may be at hand.
+        let stirred = self.progress() || (!self.tasks.is_idle() && self.progress());
+        if !stirred {
+            self.engine.fabric_mut().look(longest.min(NAP));
+        }
+        self.engine.fabric_mut().disarm();
+        self.tasks.set_asleep(false);
+        stirred
+    }
+
+    #[inline(always)]
+    pub fn post_receive(&mut self, pattern: Pattern, room: ReceiveBuffer) -> Result<Handle> {
+        self.touch();
+        self.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())
+    }
+
+    pub fn cancel(&mut self, handle: Handle) {
+        self.touch();
+        self.engine.cancel(handle);
+    }
+
+    /// Nobody will ask for the operation's outcome.
+    pub fn let_go(&mut self, handle: Handle, cancel: bool, buffer: Box<dyn Any>) {
+        if cancel {
+            self.cancel(handle);
+        }
+        if self.engine.is_pending(handle) {
+            return self.adopt(handle, buffer);
+        }
+        self.engine.detach(handle);
+        self.lend(|| drop(buffer));
+    }
+
+    /// Keeps `buffer` until the operation that uses it has ended.
+    pub fn adopt(&mut self, handle: Handle, buffer: Box<dyn Any>) {
+        self.engine.detach(handle);
+        self.orphans.push((handle, buffer));
+        if self.orphans.len() == self.orphans.capacity() {
+            self.reap();
+            self.orphans.reserve(self.orphans.len());
+        }
+    }
+
+    fn reap(&mut self) {
+        let ended =
+            Vec::from_iter(self.orphans.extract_if(.., |orphan| !self.engine.is_pending(orphan.0)));
+        self.lend(|| drop(ended));
+    }
+
+    /// The oldest is the likeliest to have ended.
+    fn reap_some(&mut self) {
+        if self.orphans.first().is_some_and(|orphan| !self.engine.is_pending(orphan.0)) {
+            self.reap();
+        }
+    }
+
+    /// How an operation went, but for a message that was too long.
+    #[inline]
+    pub fn verdict(&self, completion: &Completion) -> Result<()> {
+        match completion.end {
+            End::Done => Ok(()),
+            End::Lost(fault) => Err(self.lost(completion.peer, fault)),
+            End::Denied(denial) => Err(Error::Denied(denial)),
+            End::Aborted => Err(Error::Abandoned(
+                "the sender's pack callback panicked, so the data is incomplete".into(),
+            )),
+            _ => Err(Error::Cancelled),
+        }
+    }
+
+    /// The error of a send or a receive that did not end well.
+    #[cold]
+    pub fn failure(&self, status: Status, completion: &Completion) -> Error {
+        let truncated = Error::Truncated {
+            from: status.source,
+            tag: status.tag,
+            length: status.bytes,
+            capacity: completion.kept as usize,
+        };
+        self.verdict(completion)
+            .err()
+            .filter(|_| completion.end != End::Truncated)
+            .unwrap_or(truncated)
+    }
+
+    /// The error for an operation that `peer`'s loss has ended.
+    #[cold]
+    pub fn lost(&self, peer: Peer, fault: Fault) -> Error {
+        let lanes = self.engine.fabric();
+        let loss = lanes.losses.iter().rfind(|loss| (loss.peer, loss.fault) == (peer, fault));
+        if self.companions.contains_key(&peer) && !lanes.site.is_rank(peer) {
+            return self.disconnected(peer, fault, loss.map(|loss| loss.detail.as_str()));
+        }
+        let culprit =
+            if fault == Fault::Left { loss.and_then(|loss| loss.cause) } else { Some(peer) };
+        self.culprit.set(self.culprit.get().or(culprit));
+        let detail = match loss {
+            Some(loss) => loss.detail.clone(),
+            None if fault == Fault::Left => "it closed its Job without taking part".into(),
+            None => "see its own output for why".into(),
+        };
+        let (host, lane) = (lanes.site.contact(peer).host, lanes.name(peer));
+        Error::PeerLost { rank: peer.index(), host, lane, fault, detail }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // To the peers this is a death. One of them may still be copying, so the buffers stay.
+            use std::mem::take;
+            return std::mem::forget((
+                take(&mut self.orphans),
+                take(&mut self.tasks),
+                take(&mut self.actives),
+                take(&mut self.companions),
+            ));
+        }
+        self.drop_callbacks();
+        self.halt_collectives();
+        self.dismiss_guests();
+        self.engine.close();
+        let mut last = None;
+        while let Some(handle) = self.engine.any_pending(last) {
+            last = Some(handle);
+            self.wait(
+                Subject::Operation(handle),
+                |engine| (!engine.is_pending(handle)).then_some(()),
+                |_| None,
+            );
+        }
+        let farewell = Farewell { after_losing: self.culprit.get() };
+        self.wait(
+            Subject::Nothing,
+            |engine| engine.fabric_mut().say_farewell(farewell).then_some(()),
+            |_| None,
+        );
+        if self.site().settings.is_on(&config::STATS) {
+            self.site()
+                .log
+                .tell(format_args!("counters\n{}", self.report_counters().to_string().trim_end()));
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A guest's coming and going, as the lanes see it.
+
+use super::route::{self, Lane};
+use super::{Lanes, Net};
+use crate::{Error, Result, sys};
+use sinew_core::Peer;
+use sinew_core::engine::Fabric;
+use sinew_core::wire::{Farewell, Offer};
+
+impl Lanes {
+    /// A number for a guest, and our [`Offer`] to it.
+    pub fn reserve(&mut self) -> Result<(Peer, Vec<u8>)> {
+        let key = sys::random().map_err(|error| Error::system("draw a random key", error))?;
+        let (guest, mut address, mut offer) = (self.site.reserve(key), self.site.own(), Vec::new());
+        address.header.key = key.into();
+        Offer { guest, address }.write(&mut offer);
+        self.routes.resize(self.routes.len().max(guest.index() + 1), None);
+        self.shm.reserve(guest);
+        Ok((guest, offer))
+    }
+
+    /// Takes the guest's offer, and starts to connect on the best lane.
+    pub fn introduce(&mut self, guest: Peer, offer: &[u8]) -> Result<()> {
+        let refuse =
+            |why: String| Error::Connect(format!("no lane leads to the other side: {why}"));
+        let offer = Offer::parse(offer).map_err(|_| {
+            Error::Connect(
+                "the other side's offer cannot be read; use the same version of Sinew on both"
+                    .into(),
+            )
+        })?;
+        self.site.introduce(guest, offer.address, offer.guest);
+        let lane = route::choose(&self.site, guest)
+            .ok_or_else(|| refuse(route::explain(&self.site, guest, None)))?;
+        if lane != Lane::Shm {
+            let (udp, tcp) = (
+                self.spare_udp.take_if(|_| lane == Lane::Udp),
+                self.spare_tcp.take_if(|_| lane == Lane::Tcp),
+            );
+            let net = self.net.get_or_insert_with(Net::default);
+            net.start(&self.site, udp, tcp)?;
+            net.visit().introduce(lane, guest);
+        }
+        self.routes[guest.index()] = Some(lane);
+        self.shm.introduce(guest, lane == Lane::Shm);
+        self.expect(guest);
+        Ok(())
+    }
+
+    /// Tells a guest that we leave it on purpose. Call it, and poll, until it returns `true`.
+    pub fn part_with(&mut self, guest: Peer) -> bool {
+        match (self.routes[guest.index()], &self.net) {
+            (Some(Lane::Shm), _) => self.shm.hang_up(guest, Farewell::default()),
+            (Some(lane), Some(net)) => {
+                self.heat = self.heat.max(1);
+                return net.visit().part_with(lane, guest);
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// Ends the connection to a guest at once, and reports nothing more of it.
+    pub fn hang_up(&mut self, guest: Peer) {
+        self.shm.hang_up(guest, Farewell { after_losing: Some(guest) });
+        self.net.iter().for_each(|net| net.visit().hang_up(guest));
+        self.unreachable.retain(|&peer| peer != guest);
+    }
+
+    /// Frees the number of a guest that the engine has forgotten.
+    pub fn vacate(&mut self, guest: Peer) {
+        self.hang_up(guest);
+        self.shm.vacate(guest);
+        self.site.vacate(guest);
+        self.routes[guest.index()] = None;
+        self.losses.retain(|loss| loss.peer != guest);
+    }
+}

@@ -1,0 +1,141 @@
+//! What every lane knows about this worker and its peers.
+//!
+//! The ranks of a job have the numbers of the roster, the same for all. A *guest* is a peer that was
+//! connected later. It has a free number above those, and its own number for us.
+
+use super::devices::Device;
+use crate::launch::Roster;
+use crate::logging::Log;
+use crate::settings::Settings;
+use crate::sys::poller::Poller;
+use crate::sys::signal::Nudge;
+use sinew_core::Peer;
+use sinew_core::wire::{Address, AddressHeader, Interface};
+use std::sync::{OnceLock, PoisonError, RwLock};
+
+pub(crate) struct Site {
+    pub me: Peer,
+    pub roster: Roster,
+    pub settings: Settings,
+    pub devices: Vec<Device>,
+    pub log: Log,
+    pub poller: Poller,
+    /// Makes the poller readable, once anyone waits on that from outside.
+    pub nudge: OnceLock<Nudge>,
+    /// Whether this rank shares its processors with more ranks than there are of them.
+    pub crowded: bool,
+    /// The same of every rank.
+    pub crowds: Vec<bool>,
+    pub guests: RwLock<Vec<Seat>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Seat {
+    /// What this guest must show us. `None` if the seat is free.
+    key: Option<u64>,
+    contact: Option<Contact>,
+}
+
+/// How to reach a peer, and who we are to it.
+#[derive(Clone)]
+pub(crate) struct Contact {
+    pub header: AddressHeader,
+    pub interfaces: Vec<Interface>,
+    pub host: String,
+    /// Its number for us.
+    pub alias: Peer,
+    /// What it must show us, as we must show it the key in `header`.
+    pub own_key: u64,
+    /// True on just one of the two sides.
+    pub leads: bool,
+}
+
+impl Contact {
+    fn new(
+        Address { header, interfaces, host }: Address<'_>,
+        alias: Peer,
+        own_key: u64,
+        leads: bool,
+    ) -> Contact {
+        Contact { header, interfaces: interfaces.into(), host: host.into(), alias, own_key, leads }
+    }
+}
+
+impl Site {
+    pub fn own(&self) -> Address<'_> {
+        self.roster.get(self.me)
+    }
+
+    #[inline]
+    pub fn is_rank(&self, peer: Peer) -> bool {
+        peer.index() < self.roster.len()
+    }
+
+    /// How many peers have, or have had, a number.
+    pub fn population(&self) -> usize {
+        self.roster.len() + self.guests.read().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
+    fn seat(&self, guest: Peer) -> Option<Seat> {
+        self.guests
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(guest.index() - self.roster.len())
+            .cloned()
+    }
+
+    /// What `peer` must show us. A guest has this from when its seat is reserved.
+    pub fn key_for(&self, peer: Peer) -> Option<u64> {
+        if self.is_rank(peer) { Some(self.own().header.key.get()) } else { self.seat(peer)?.key }
+    }
+
+    pub fn find(&self, peer: Peer) -> Option<Contact> {
+        match self.is_rank(peer) {
+            true => Some(Contact::new(
+                self.roster.get(peer),
+                self.me,
+                self.own().header.key.get(),
+                self.me < peer,
+            )),
+            false => self.seat(peer)?.contact,
+        }
+    }
+
+    /// A peer that is not known is one that no lane reaches.
+    pub fn contact(&self, peer: Peer) -> Contact {
+        let nobody = Address { header: AddressHeader::default(), interfaces: &[], host: "unknown" };
+        self.find(peer).unwrap_or_else(|| Contact::new(nobody, self.me, 0, false))
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut Vec<Seat>) -> T) -> T {
+        change(&mut self.guests.write().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Takes the lowest free number.
+    pub fn reserve(&self, key: u64) -> Peer {
+        self.update(|seats| {
+            let place = seats.iter().position(|seat| seat.key.is_none()).unwrap_or(seats.len());
+            seats.resize(seats.len().max(place + 1), Seat::default());
+            seats[place].key = Some(key);
+            Peer((self.roster.len() + place) as u32)
+        })
+    }
+
+    pub fn introduce(&self, guest: Peer, address: Address<'_>, alias: Peer) {
+        self.update(|seats| {
+            let seat = &mut seats[guest.index() - self.roster.len()];
+            seat.contact = seat
+                .key
+                .map(|key| Contact::new(address, alias, key, key < address.header.key.get()));
+        });
+    }
+
+    pub fn vacate(&self, guest: Peer) {
+        self.update(|seats| seats[guest.index() - self.roster.len()] = Seat::default());
+    }
+
+    /// Such as `rank 3`, or `endpoint 7`.
+    pub fn name(&self, peer: Peer) -> String {
+        format!("{} {peer}", if self.is_rank(peer) { "rank" } else { "endpoint" })
+    }
+}

@@ -1,0 +1,200 @@
+//! Active messages: those that run a handler where they arrive.
+
+use super::promise::Start;
+use super::{Endpoint, Promise, Transfer, Worker};
+use crate::data::{self, Held};
+use crate::driver::active::{Delivery, INLINE, Payload, payload_pattern};
+use crate::driver::{Home, Subject};
+use crate::{Error, Fits, Local, Plain, RecvData, Result, SendData, Status};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use zerocopy::IntoBytes;
+
+/// What a handler is given. A long payload that it does not [`receive`](ActiveMessage::receive) is thrown away.
+pub struct ActiveMessage<'a, M = Local> {
+    home: &'a Home<M>,
+    delivery: Delivery<'a>,
+}
+
+impl<M: 'static> Worker<M> {
+    /// Has `handler` called for each active message of this `id`, during any call that waits, tests or
+    /// polls. Those of one endpoint come in order, and one with no handler is counted and dropped.
+    ///
+    /// A handler may call anything, and may wait; but no other runs until it returns, so it must not
+    /// wait for one. If it panics, that is counted and logged, and the worker goes on.
+    ///
+    /// ```
+    /// let job = sinew::Job::join()?;
+    /// let (worker, myself) = (job.worker(), job.world().endpoint(job.world().rank())?);
+    /// let answer = std::rc::Rc::new(std::cell::Cell::new(0));
+    /// let seen = answer.clone();
+    /// worker.set_handler(1, |question| _ = question.reply(2, &[question.header()[0] * 2], &[0u8; 0]));
+    /// worker.set_handler(2, move |reply| seen.set(reply.header()[0]));
+    ///
+    /// myself.send_active(1, &[21], b"")?;
+    /// worker.wait_until(|| answer.get() == 42);
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn set_handler(
+        &self,
+        id: u16,
+        mut handler: impl FnMut(ActiveMessage<'_, M>) + Fits<M> + 'static,
+    ) {
+        let home = self.home.downgrade();
+        let handler = move |delivery: Delivery<'_>| {
+            home().iter().for_each(|home| handler(ActiveMessage { home, delivery }))
+        };
+        self.home.enter().set_handler(id, Some(Box::new(handler)));
+    }
+
+    /// Messages of this `id` are dropped from now on.
+    pub fn remove_handler(&self, id: u16) {
+        self.home.enter().set_handler(id, None);
+    }
+}
+
+fn is_short(header: &[u8], payload: usize) -> bool {
+    payload == 0 || header.len().saturating_add(payload) < INLINE
+}
+
+impl<M: 'static> Endpoint<M> {
+    /// Sends an active message, and returns once its data may be changed. If header and payload
+    /// together have 8 KiB or more, that is when the handler's receive has ended.
+    #[inline]
+    pub fn send_active<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<()> {
+        if !is_short(header, size_of_val(payload)) {
+            // SAFETY: `payload` is borrowed until the send has ended.
+            let handle = self
+                .home
+                .enter()
+                .post_long(self.peer, id, header, unsafe { data::source(payload) })?;
+            return self.home.finish(handle).map(drop);
+        }
+        let Some(handle) =
+            self.home.enter().post_short(self.peer, id, header, payload.as_bytes())?
+        else {
+            return Ok(());
+        };
+        self.home.wait(Subject::Operation(handle), |driver| {
+            (!driver.engine.is_pending(handle)).then(|| driver.check_open(self.peer))
+        })
+    }
+
+    /// Starts an [`Endpoint::send_active`]. The header is copied. A payload that is not in one piece
+    /// always comes as a long one.
+    pub fn start_active<B: SendData + Fits<M>>(
+        &self,
+        id: u16,
+        header: &[u8],
+        payload: B,
+    ) -> Transfer<B, M> {
+        let (held, data) = Held::source(payload);
+        if let Some(bytes) = data
+            .as_ref()
+            .ok()
+            .and_then(SendBuffer::as_slice)
+            .filter(|bytes| is_short(header, bytes.len()))
+        {
+            let status = Status { source: self.id(), tag: id.into(), bytes: bytes.len() };
+            let sent = self.home.enter().post_short(self.peer, id, header, bytes);
+            return Promise::ready(&self.home, held.release(sent.map(|_| status)));
+        }
+        self.start().transfer(held, false, |driver| driver.post_long(self.peer, id, header, data?))
+    }
+}
+
+impl<'a, M: 'static> ActiveMessage<'a, M> {
+    /// Its id.
+    pub fn id(&self) -> u16 {
+        self.delivery.id
+    }
+
+    /// Its header.
+    pub fn header(&self) -> &'a [u8] {
+        self.delivery.header
+    }
+
+    /// Its payload, if that is short and so has come with it.
+    pub fn payload(&self) -> Option<&'a [u8]> {
+        if let Payload::Here(bytes) = self.delivery.payload { Some(bytes) } else { None }
+    }
+
+    /// The bytes that its sender says its payload has.
+    pub fn payload_len(&self) -> usize {
+        match self.delivery.payload {
+            Payload::Here(bytes) => bytes.len(),
+            Payload::Waiting(parcel) => parcel.length.get() as usize,
+        }
+    }
+
+    /// The endpoint that it came through.
+    pub fn endpoint(&self) -> Endpoint<M> {
+        Endpoint::to(self.home, self.delivery.from)
+    }
+
+    /// The worker that it came to.
+    pub fn worker(&self) -> Worker<M> {
+        Worker::at(self.home.clone())
+    }
+
+    /// Sends an active message back. It never waits: what cannot leave at once is copied.
+    #[inline]
+    pub fn reply<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<()> {
+        let (mut driver, to) = (self.home.enter(), self.delivery.from);
+        if is_short(header, size_of_val(payload)) {
+            return driver.post_short(to, id, header, payload.as_bytes()).map(drop);
+        }
+        let copy = data::copy_of(payload.as_bytes())?;
+        // SAFETY: the copy is adopted, untouched, until the send has ended.
+        let handle = driver.post_long(to, id, header, unsafe { data::source(&copy) })?;
+        driver.adopt(handle, Box::new(copy));
+        Ok(())
+    }
+
+    /// Starts to receive its payload, short or long, into `room`. [`Promise::then`] is a way to go on
+    /// once it is there.
+    pub fn receive<B: RecvData + Fits<M>>(mut self, room: B) -> Transfer<B, M> {
+        let (from, (held, room)) = (self.endpoint(), Held::sink(room));
+        match (self.delivery.payload, room) {
+            (Payload::Waiting(parcel), Ok(room)) => {
+                self.delivery.payload = Payload::Here(&[]);
+                Start { home: self.home, endpoint: Some(&from) }.transfer(held, true, |driver| {
+                    driver.post_receive(payload_pattern(from.peer, parcel), room)
+                })
+            }
+            (_, room) => {
+                Promise::ready(self.home, held.release(room.and_then(|room| self.copy_to(room))))
+            }
+        }
+    }
+
+    fn copy_to(&self, mut room: ReceiveBuffer) -> Result<Status> {
+        let (bytes, capacity) = (self.payload().unwrap_or_default(), room.len());
+        let (from, tag) = (self.delivery.from.index(), self.id().into());
+        room.fill(bytes.into());
+        match bytes.len() {
+            length if length > capacity => Err(Error::Truncated { from, tag, length, capacity }),
+            bytes => Ok(Status { source: from, tag, bytes }),
+        }
+    }
+}
+
+impl<M> Drop for ActiveMessage<'_, M> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Payload::Waiting(parcel) = self.delivery.payload {
+            self.home
+                .try_enter()
+                .into_iter()
+                .for_each(|mut driver| driver.discard(self.delivery.from, parcel));
+        }
+    }
+}
+
+impl<M> std::fmt::Debug for ActiveMessage<'_, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("ActiveMessage")
+            .field("id", &self.delivery.id)
+            .field("from", &self.delivery.from.0)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,277 @@
+//! An operation of a worker that has been started.
+
+use super::Endpoint;
+use crate::data::Held;
+use crate::driver::{Driver, Home, Subject};
+use crate::{Error, Fits, Local, RecvData, Result, SendData, Shared, Status};
+use sinew_core::engine::{Completion, End};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+/// A value that comes when an operation ends. [`wait`](Promise::wait) for it, or `await` it on any executor.
+///
+/// Dropping it is always safe. What is being sent still goes, and what is being waited for is
+/// given up; a buffer is freed once nothing uses it.
+#[must_use = "the outcome comes from `wait` or `await`"]
+pub struct Promise<T, M = Local> {
+    home: Home<M>,
+    /// If a panic passes through a call, it is leaked.
+    work: ManuallyDrop<Option<Box<dyn Work<T>>>>,
+    value: Option<T>,
+}
+
+/// The promise of an operation that owns its data, and hands it back beside its outcome.
+///
+/// The data cannot be touched meanwhile:
+///
+/// ```compile_fail,E0382
+/// # fn example(endpoint: sinew::Endpoint) {
+/// let mut room = vec![0u8; 8];
+/// let receive = endpoint.start_recv(0, room);
+/// room[0] = 1;
+/// # }
+/// ```
+///
+/// Nor can it be lent, and then freed:
+///
+/// ```compile_fail,E0597
+/// # fn example(endpoint: sinew::Endpoint) {
+/// let data = vec![0u8; 8];
+/// std::mem::forget(endpoint.start_send(0, &data[..]));
+/// # }
+/// ```
+pub type Transfer<B, M = Local> = Promise<(Result<Status>, B), M>;
+
+// SAFETY: the work holds shares in the same driver, and data that is part of `T`.
+unsafe impl<T: Send> Send for Promise<T, Shared> {}
+// SAFETY: no method of a shared reference touches the work's data or the value.
+unsafe impl<T: Send> Sync for Promise<T, Shared> {}
+
+/// It is dropped while the driver is free, so it may own endpoints.
+pub(super) trait Work<T> {
+    /// The value, once.
+    fn poll(&mut self, driver: &mut Driver) -> Option<T>;
+
+    fn subject(&self) -> Subject {
+        Subject::Nothing
+    }
+
+    /// Nobody will ask for the value.
+    fn abandon(&mut self, _: &mut Driver) {}
+}
+
+/// Work that needs no tidying up.
+pub(super) struct Awaiting<F>(pub F);
+
+impl<T, F: FnMut(&mut Driver) -> Option<T>> Work<T> for Awaiting<F> {
+    fn poll(&mut self, driver: &mut Driver) -> Option<T> {
+        self.0(driver)
+    }
+}
+
+/// An operation of the engine's. `kept` is what it uses, which `conclude` makes the value of.
+struct Operation<K, F, M> {
+    handle: Handle,
+    cancels: bool,
+    kept: Option<(K, F)>,
+    /// Keeps the peer's number from being given to another.
+    _endpoint: Option<Endpoint<M>>,
+}
+
+impl<T, K: 'static, F: FnOnce(&mut Driver, Result<Completion>, K) -> T, M> Work<T>
+    for Operation<K, F, M>
+{
+    fn poll(&mut self, driver: &mut Driver) -> Option<T> {
+        let completion = driver.engine.take(self.handle)?;
+        self.kept.take().map(|(kept, conclude)| conclude(driver, Ok(completion), kept))
+    }
+
+    fn subject(&self) -> Subject {
+        Subject::Operation(self.handle)
+    }
+
+    fn abandon(&mut self, driver: &mut Driver) {
+        driver.let_go(self.handle, self.cancels, Box::new(self.kept.take().map(|kept| kept.0)));
+    }
+}
+
+/// Where an operation is started.
+pub(super) struct Start<'a, M> {
+    pub home: &'a Home<M>,
+    pub endpoint: Option<&'a Endpoint<M>>,
+}
+
+impl<M: 'static> Start<'_, M> {
+    pub fn operation<T, K: 'static>(
+        self,
+        (kept, cancels): (K, bool),
+        start: impl FnOnce(&mut Driver) -> Result<Handle>,
+        conclude: impl FnOnce(&mut Driver, Result<Completion>, K) -> T + 'static,
+    ) -> Promise<T, M> {
+        let _endpoint = self.endpoint.cloned();
+        let mut driver = self.home.enter();
+        driver.touch();
+        match start(&mut driver) {
+            Ok(handle) => Promise::new(
+                self.home,
+                Operation { handle, cancels, kept: Some((kept, conclude)), _endpoint },
+            ),
+            Err(error) => Promise::ready(self.home, conclude(&mut driver, Err(error), kept)),
+        }
+    }
+
+    pub fn transfer<B: 'static>(
+        self,
+        held: Held<B>,
+        cancels: bool,
+        start: impl FnOnce(&mut Driver) -> Result<Handle>,
+    ) -> Transfer<B, M> {
+        self.operation((held, cancels), start, |driver, ended, held| {
+            held.release(ended.and_then(|completion| driver.status(&completion)))
+        })
+    }
+
+    pub fn sending<B: SendData>(
+        self,
+        data: B,
+        start: impl FnOnce(&mut Driver, SendBuffer) -> Result<Handle>,
+    ) -> Transfer<B, M> {
+        let (held, data) = Held::source(data);
+        self.transfer(held, false, |driver| start(driver, data?))
+    }
+
+    pub fn receiving<B: RecvData>(
+        self,
+        room: B,
+        start: impl FnOnce(&mut Driver, ReceiveBuffer) -> Result<Handle>,
+    ) -> Transfer<B, M> {
+        let (held, room) = Held::sink(room);
+        self.transfer(held, true, |driver| start(driver, room?))
+    }
+}
+
+impl Driver {
+    #[inline]
+    fn status(&self, completion: &Completion) -> Result<Status> {
+        let status = Status {
+            source: completion.peer.index(),
+            tag: completion.tag,
+            bytes: completion.length as usize,
+        };
+        if completion.end == End::Done { Ok(status) } else { Err(self.failure(status, completion)) }
+    }
+}
+
+impl<M> Home<M> {
+    /// Waits for an operation on borrowed data.
+    #[inline]
+    pub(super) fn finish(&self, handle: Handle) -> Result<Status> {
+        self.wait(Subject::Operation(handle), |driver| {
+            driver.engine.take(handle).map(|completion| driver.status(&completion))
+        })
+    }
+}
+
+impl<T, M> Promise<T, M> {
+    pub(super) fn new(home: &Home<M>, work: impl Work<T> + 'static) -> Self {
+        Promise { home: home.clone(), work: ManuallyDrop::new(Some(Box::new(work))), value: None }
+    }
+
+    pub(super) fn ready(home: &Home<M>, value: T) -> Self {
+        Promise { home: home.clone(), work: ManuallyDrop::new(None), value: Some(value) }
+    }
+
+    /// Has `advance` try for the value, unless it is here. Returns whether it is.
+    fn try_for(&mut self, advance: impl FnOnce(&Home<M>, &mut dyn Work<T>) -> Option<T>) -> bool {
+        if let Some(work) = self.work.as_mut() {
+            self.value = advance(&self.home, &mut **work);
+            self.work.take_if(|_| self.value.is_some());
+        }
+        self.work.is_none()
+    }
+
+    fn take(&mut self) -> T {
+        self.value.take().expect("a future is not polled once it is ready")
+    }
+
+    /// Waits for the operation to end.
+    pub fn wait(mut self) -> T {
+        self.try_for(|home, work| Some(home.wait(work.subject(), |driver| work.poll(driver))));
+        self.take()
+    }
+
+    /// Makes progress without waiting, and says whether the operation has ended.
+    pub fn test(&mut self) -> bool {
+        self.try_for(|home, work| {
+            let mut driver = home.enter();
+            work.poll(&mut driver).or_else(|| (driver.poll(), work.poll(&mut driver)).1)
+        })
+    }
+
+    /// Asks for a send or a receive to end with [`Error::Cancelled`]. One that has been matched, or
+    /// whose data has left, takes its course, as does any other operation.
+    pub fn cancel(&mut self) {
+        if let Some(Subject::Operation(handle)) = self.work.as_ref().map(|work| work.subject()) {
+            self.home.enter().cancel(handle);
+        }
+    }
+}
+
+impl<T: Fits<M> + 'static, M: 'static> Promise<T, M> {
+    /// Has the worker call `callback` with the value, as it calls a handler.
+    pub fn then(self, callback: impl FnOnce(T) + Fits<M> + 'static) {
+        let (home, mut both) = (self.home.clone(), Some((self, callback)));
+        let follower = move |driver: &mut Driver| -> Option<Box<dyn FnOnce()>> {
+            let promise = &mut both.as_mut()?.0;
+            let value = promise.value.take().or_else(|| promise.work.as_mut()?.poll(driver))?;
+            let (mut promise, callback) = both.take()?;
+            Some(Box::new(move || {
+                drop(promise.work.take());
+                callback(value)
+            }))
+        };
+        let mut driver = home.enter();
+        driver.touch();
+        driver.actives.followers.push_back(Box::new(follower));
+    }
+}
+
+/// All that must stay in place is behind a pointer.
+impl<T, M> Unpin for Promise<T, M> {}
+
+impl<T, M> Future for Promise<T, M> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        let ended = self.try_for(|home, work| {
+            match home.enter().poll_until(context.waker(), |driver| work.poll(driver)) {
+                Poll::Ready(value) => Some(value),
+                Poll::Pending => None,
+            }
+        });
+        if ended { Poll::Ready(self.take()) } else { Poll::Pending }
+    }
+}
+
+impl<T, M> Drop for Promise<T, M> {
+    fn drop(&mut self) {
+        let abandoned = self
+            .work
+            .as_mut()
+            .and_then(|work| self.home.try_enter().map(|mut driver| work.abandon(&mut driver)));
+        self.work.take_if(|_| abandoned.is_some());
+    }
+}
+
+impl<T, M> std::fmt::Debug for Promise<T, M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Promise").field("ended", &self.work.is_none()).finish_non_exhaustive()
+    }
+}
+
+pub(super) fn full(_: sinew_core::table::Full) -> Error {
+    Error::out_of_memory()
+}

@@ -1,0 +1,52 @@
+//! Workers of this process, connected through a listener.
+
+use sinew::{Admission, Builder, Endpoint, Worker};
+
+/// Values of `SINEW_TLS`, each with the lane that it leads to. `posix` has no cross-memory attach.
+pub const LANES: [(&str, &str); 4] =
+    [("all", "shm"), ("posix", "shm"), ("tcp", "tcp"), ("udp", "udp")];
+
+/// Settings that allow these lanes, and keep all traffic on loopback.
+pub fn on(lanes: &str) -> Builder {
+    Builder::default().set("TLS", lanes).set("NET_DEVICES", "lo")
+}
+
+/// Runs a server and its client, each on a thread with a worker of its own.
+pub fn connected(
+    settings: &Builder,
+    server: impl FnOnce(&Worker, Endpoint) -> sinew::Result<()>,
+    client: impl FnOnce(&Worker, Endpoint) -> sinew::Result<()> + Send,
+) {
+    std::thread::scope(|scope| {
+        let worker = settings.clone().worker().unwrap();
+        let listener = worker.listen("127.0.0.1:0", Admission::Loopback).unwrap();
+        let address = listener.local_addr();
+        scope.spawn(move || {
+            let worker = settings.clone().worker().unwrap();
+            client(&worker, worker.connect(address, None).wait().unwrap()).unwrap();
+        });
+        server(&worker, listener.next_caller().wait().accept().unwrap()).unwrap();
+    });
+}
+
+/// Runs a future on this thread, with the simplest executor there is.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    struct Unpark(std::thread::Thread);
+    impl std::task::Wake for Unpark {
+        fn wake(self: std::sync::Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let (mut future, waker) =
+        (std::pin::pin!(future), std::sync::Arc::new(Unpark(std::thread::current())).into());
+    loop {
+        match future.as_mut().poll(&mut std::task::Context::from_waker(&waker)) {
+            std::task::Poll::Ready(value) => return value,
+            std::task::Poll::Pending => {
+                let start = std::time::Instant::now();
+                std::thread::park_timeout(std::time::Duration::from_secs(60));
+                assert!(start.elapsed().as_secs() < 60, "a wake-up was lost");
+            }
+        }
+    }
+}
