@@ -173,7 +173,7 @@ fn a_graceful_close_delivers_everything_first() {
             server.close().wait().and(send.wait().0)?;
             assert!(
                 matches!(unmatched.wait().0, Err(Error::Cancelled))
-                    && fault(clone.send(0, b"late")) == Fault::Closed
+                    && matches!(fault(clone.send(0, b"late")), Fault::Closed | Fault::Left)
             );
             Ok(())
         });

@@ -4,7 +4,7 @@
 use crate::world::{Program, World};
 use crate::{Network, Node, Options, Scenario};
 use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
-use sinew_core::coll::{Buffers, Call, Collective, Kernel, MAX_RADIX, Provider, Run, Shape};
+use sinew_core::coll::{Actions, Algorithm, Span, Buffers, Call, Collective, Kernel, MAX_RADIX, Provider, Run, Shape};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::{Context, Nanos, Peer};
 use std::cell::Cell;
@@ -49,6 +49,30 @@ impl Program for Timed {
     }
 }
 
+/// The bytes that one rank sends, and those that it receives.
+#[derive(Default)]
+struct Load([usize; 2]);
+
+impl Actions for Load {
+    fn send(&mut self, _: u32, data: Span) {
+        self.0[0] += data.length;
+    }
+    fn receive(&mut self, _: u32, room: Span) {
+        self.0[1] += room.length;
+    }
+    fn publish(&mut self) {}
+    fn copy(&mut self, _: Span, _: Span) {}
+    fn trade(&mut self, _: Span, _: Span, _: Span) {}
+    fn reduce(&mut self, _: Span, _: Span, _: Span) {}
+}
+
+/// No run can take less than the time that one rank's link needs for its bytes.
+fn floor(algorithm: &Algorithm, shape: &Shape<'_>, network: &Network) -> Nanos {
+    let mut load = Load::default();
+    (0..algorithm.steps(shape)).for_each(|step| _ = algorithm.step(shape, step, &mut load));
+    Nanos(load.0[0].max(load.0[1]) as u64 * 1000 / network.bandwidth.max(1))
+}
+
 /// The times of a first call, which makes the connections, and of a second. `None` past a limit.
 fn time(
     options: &Options,
@@ -62,6 +86,9 @@ fn time(
         shape.rank = rank;
         shape
     };
+    if [0, shape.size / 2].iter().any(|&rank| floor(choice.algorithm, &of_rank(rank), &options.network) > limits[1]) {
+        return None;
+    }
     let blocks = if shape.collective.gathers() || shape.collective.scatters() {
         shape.size as usize
     } else {

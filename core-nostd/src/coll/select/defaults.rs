@@ -23,13 +23,16 @@ fn apart(collective: Collective) -> &'static [Row] {
             Row(ALL, 2 * K, "knomial", WIDE),
             Row(ALL, 8 * K, "knomial", 4),
             Row(3, ANY, "knomial", 2),
+            Row(256, 256 * K, "sag_knomial", WIDE),
             Row(ALL, 512 * K, "sag_knomial", 16),
+            Row(256, 2 * M, "pipelined", 2),
             Row(ALL, ANY, "sag_knomial", 2),
         ],
         Reduce => &[
             Row(ALL, 4 * K, "knomial", WIDE),
             Row(3, ANY, "knomial", 2),
             Row(ALL, 512 * K, "srg", WIDE),
+            Row(ALL, M, "srg", 4),
             Row(ALL, ANY, "srg", 2),
         ],
         Allreduce => &[
@@ -40,7 +43,10 @@ fn apart(collective: Collective) -> &'static [Row] {
         // Many senders at once would overflow the queue in front of the root.
         Gather => &[
             Row(8, 32 * K, "linear", 16),
+            Row(64, 512, "knomial", WIDE),
+            Row(64, 2 * K, "linear", 16),
             Row(64, 8 * K, "knomial", WIDE),
+            Row(64, 16 * K, "knomial", 4),
             Row(ALL, 512, "knomial", WIDE),
             Row(ALL, 128 * K, "knomial", 2),
             Row(ALL, ANY, "linear", 2),
@@ -68,7 +74,12 @@ fn apart(collective: Collective) -> &'static [Row] {
         Scan | Exscan => &[
             Row(ALL, 2 * K, "knomial", WIDE),
             Row(ALL, 32 * K, "knomial", 4),
-            Row(ALL, 256 * K, "knomial", 2),
+            // A chain takes a step for each rank before it is full.
+            Row(64, 256 * K, "knomial", 2),
+            Row(64, ANY, "pipelined", 2),
+            Row(256, 2 * M, "knomial", 2),
+            Row(256, ANY, "pipelined", 2),
+            Row(ALL, 16 * M, "knomial", 2),
             Row(ALL, ANY, "pipelined", 2),
         ],
         Scatterv | Alltoallv => &[],

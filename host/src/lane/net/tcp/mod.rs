@@ -133,6 +133,11 @@ impl Tcp {
         self.readable.retain(|&peer| {
             let Some(connection) = self.connections.get_mut(&peer) else { return false };
             connection.read(peer, &mut self.spill, inbox).unwrap_or_else(|end| {
+                if end.is_ok() && !self.site.is_rank(peer) {
+                    // It may still be listening, and would take a bare hang-up for our death.
+                    connection.say_farewell(Farewell::default());
+                    connection.flush(&self.chores);
+                }
                 connection.end(&self.site.poller, &self.chores);
                 self.departing.push(match end {
                     Ok(farewell) => Loss::ended(peer, Some(farewell)),
