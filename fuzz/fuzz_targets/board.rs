@@ -46,20 +46,30 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act>| {
             let line = usize::from(line) % 132;
             let offset = if line < 4 { line * 128 } else { 512 + (line - 4) * 4224 };
             // SAFETY: it is an aligned word of the board, which a peer could write.
-            unsafe { base.add(offset).cast::<u64>().add(usize::from(word) % 4).write_volatile(value) };
+            unsafe {
+                base.add(offset).cast::<u64>().add(usize::from(word) % 4).write_volatile(value)
+            };
         }
         let collective = Collective::ALL[usize::from(collective) % Collective::ALL.len()];
-        let Some(algorithm) = collective.algorithms().iter().rfind(|known| known.provider() == Provider::Shm) else { continue };
+        let Some(algorithm) =
+            collective.algorithms().iter().rfind(|known| known.provider() == Provider::Shm)
+        else {
+            continue;
+        };
         let mut shape = Shape::new(collective, 1, RANKS, count.into(), 4);
         (shape.root, shape.segment) = (u32::from(root) % RANKS, 8192);
         let length = shape.bytes() * RANKS as usize;
         let (input, mut output) = (vec![1u8; length], vec![0u8; length + 1]);
         // SAFETY: both outlive the run. The schedule needs no scratch, as it is not in place.
         let buffers = unsafe {
-            let (input, output) = (SendBuffer::new(input.as_ptr(), length), ReceiveBuffer::new(output.as_mut_ptr(), length));
+            let (input, output) = (
+                SendBuffer::new(input.as_ptr(), length),
+                ReceiveBuffer::new(output.as_mut_ptr(), length),
+            );
             Buffers { input, output, scratch: ReceiveBuffer::EMPTY }
         };
-        let call = Call::new(algorithm, shape, buffers, Context(1), 0).reducing(Datatype::Uint32.kernel(Op::Sum));
+        let call = Call::new(algorithm, shape, buffers, Context(1), 0)
+            .reducing(Datatype::Uint32.kernel(Op::Sum));
         let mut run = Run::default();
         board.arm();
         if (0..3).all(|_| run.advance(&mut board, &mut engine, &call).is_none()) {

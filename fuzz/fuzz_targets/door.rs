@@ -10,7 +10,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     }
     let letter = match Letter::parse(bytes) {
         Ok(Some(letter)) => letter,
-        Ok(None) => return assert!(bytes.len() < MAX_LETTER, "a listener would keep more than a letter"),
+        Ok(None) => {
+            return assert!(bytes.len() < MAX_LETTER, "a listener would keep more than a letter");
+        }
         Err(_) => return,
     };
     if let Letter::Knock(_, code, offer) | Letter::Welcome(code, offer) = letter {

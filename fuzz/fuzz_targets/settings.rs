@@ -20,7 +20,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             let collective = Collective::ALL[text.len() % Collective::ALL.len()];
             tuning.boundaries(&layout, collective, |bytes| {
                 let all = tuning.candidates(&layout, &Query::new(collective, bytes));
-                assert!(all.len() >= 2 && all.is_sorted_by(|first, second| first.score >= second.score));
+                assert!(
+                    all.len() >= 2 && all.is_sorted_by(|first, second| first.score >= second.score)
+                );
             });
         }
         let _ = value.map_err(|invalid| invalid.to_string());

@@ -105,9 +105,6 @@ impl<S: Storage> Connections<S> {
             return;
         }
         let now = wire.now();
-        while let Some((to, reset)) = self.resets.pop_front() {
-            self.emit(wire, to, &reset, &[]);
-        }
         let mut next = core::mem::replace(&mut self.sending, (NONE, NONE)).0;
         while let Some(endpoint) = self.endpoints.get_mut(Peer(next)) {
             let (peer, notes) = (Peer(next), endpoint.notes);
@@ -115,6 +112,10 @@ impl<S: Storage> Connections<S> {
             next = endpoint.next_sending;
             self.serve(wire, now, peer, notes);
             self.set_alarm(peer);
+        }
+        // After the acknowledgements, so that a peer that has left knows that all it sent was taken.
+        while let Some((to, reset)) = self.resets.pop_front() {
+            self.emit(wire, to, &reset, &[]);
         }
         wire.flush();
     }

@@ -4,7 +4,9 @@
 use crate::world::{Program, World};
 use crate::{Network, Node, Options, Scenario};
 use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
-use sinew_core::coll::{Actions, Algorithm, Span, Buffers, Call, Collective, Kernel, MAX_RADIX, Provider, Run, Shape};
+use sinew_core::coll::{
+    Actions, Algorithm, Buffers, Call, Collective, Kernel, MAX_RADIX, Provider, Run, Shape, Span,
+};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::{Context, Nanos, Peer};
 use std::cell::Cell;
@@ -86,7 +88,10 @@ fn time(
         shape.rank = rank;
         shape
     };
-    if [0, shape.size / 2].iter().any(|&rank| floor(choice.algorithm, &of_rank(rank), &options.network) > limits[1]) {
+    if [0, shape.size / 2]
+        .iter()
+        .any(|&rank| floor(choice.algorithm, &of_rank(rank), &options.network) > limits[1])
+    {
         return None;
     }
     let blocks = if shape.collective.gathers() || shape.collective.scatters() {

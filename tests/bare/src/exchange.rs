@@ -86,8 +86,10 @@ fn exchange(nodes: &mut [Node<'_>; 2], from: usize, length: usize) {
 fn allreduce(nodes: &mut [Node<'_>; 2]) {
     let mut memory = [[20u64, 0, 0, 0], [22, 0, 0, 0]];
     let calls = [0, 1].map(|rank| {
-        let (base, mut shape) =
-            (memory[rank].as_mut_ptr().cast::<u8>(), Shape::new(Collective::Allreduce, rank as u32, 2, 1, 8));
+        let (base, mut shape) = (
+            memory[rank].as_mut_ptr().cast::<u8>(),
+            Shape::new(Collective::Allreduce, rank as u32, 2, 1, 8),
+        );
         // SAFETY: three separate parts, which are left alone until both runs have ended.
         let buffers = unsafe {
             Buffers {
@@ -98,7 +100,8 @@ fn allreduce(nodes: &mut [Node<'_>; 2]) {
         };
         let choice = Tuning::default().choose(&Layout::new(2, 2), &Query::of(&shape)).unwrap();
         choice.apply(&mut shape);
-        Call::new(choice.algorithm, shape, buffers, Context(1), 0).reducing(Datatype::Uint64.kernel(Op::Sum))
+        Call::new(choice.algorithm, shape, buffers, Context(1), 0)
+            .reducing(Datatype::Uint64.kernel(Op::Sum))
     });
     let mut runs = [Run::default(), Run::default()];
     for _ in 0..10 {
