@@ -196,8 +196,8 @@ impl Update {
         macro_rules! apply {
             ($atomic:ty, $word:ty) => {{
                 // SAFETY: it is valid by the caller's contract, and aligned.
-                let (word, operand) =
-                    (unsafe { <$atomic>::from_ptr(word.cast()) }, self.operand as $word);
+                let word = unsafe { <$atomic>::from_ptr(word.cast()) };
+                let operand = self.operand as $word;
                 match self.code & !NARROW {
                     0 => word.fetch_add(operand, SeqCst),
                     1 => word.fetch_and(operand, SeqCst),

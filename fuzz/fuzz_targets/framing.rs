@@ -1,8 +1,9 @@
 //! The byte stream of the `tcp` lane, cut anywhere, against an engine with operations in flight
-//! and small tables. Nothing may be written outside a receive's buffer.
+//! and small tables. Nothing may be written outside a receive's buffer or a writable region.
 #![no_main]
 
-use sinew_core::engine::{Carry, Engine, Fabric, Fault, Inbox, Mode};
+use sinew_core::access::{Grant, Rights};
+use sinew_core::engine::{Active, Ask, Carry, Engine, Fabric, Fault, Inbox, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::stream::{Deframer, Stop};
@@ -61,13 +62,29 @@ libfuzzer_sys::fuzz_target!(|pieces: Vec<(Option<u8>, Vec<u8>)>| {
             Mode::Standard,
         )
         .unwrap();
+    // Secrets of zero let the fuzzer find the keys. The last room is for reading only.
+    let mut key = None;
+    for (writable, rights) in [(40, Rights::all()), (0, Rights::READ)] {
+        let mut room = vec![GUARD; writable + 64];
+        // SAFETY: `rooms` outlives the engine, and is not read before that has gone.
+        key = unsafe { engine.register(room.as_mut_ptr(), Grant { length: 40, rights }, 0) }.ok();
+        rooms.push((writable, room));
+    }
     for (receive, bytes) in pieces {
         if let Some(length) = receive.map(usize::from) {
             let mut room = vec![GUARD; length + 64];
             // SAFETY: `rooms` outlives the engine, and is not read before that has gone.
-            let _ = engine.receive(Pattern::new(Context(0), None, 0, 0), unsafe {
-                ReceiveBuffer::new(room.as_mut_ptr(), length)
-            });
+            let buffer = unsafe { ReceiveBuffer::new(room.as_mut_ptr(), length) };
+            match length % 4 {
+                0 => _ = engine.ask(Peer(1), Ask::Get(key.unwrap(), 0, buffer)),
+                1 => match engine.next_active() {
+                    Some(Active::Claimed(message)) => {
+                        _ = engine.receive_claimed(message.handle, buffer)
+                    }
+                    _ => engine.await_active(buffer),
+                },
+                _ => _ = engine.receive(Pattern::new(Context(0), None, 0, 0), buffer),
+            }
             rooms.push((length, room));
         }
         engine.fabric_mut().waiting.extend(bytes);

@@ -29,7 +29,8 @@
 //!
 //! This crate binds `sinew-core` to the operating system, and decides nothing itself. It never
 //! aborts, installs no signal handler, hooks no allocator, and prints only warnings unless asked.
-//! A [`Job`] and all that comes from it stay on the thread that joined.
+//! A [`Job`] and all that comes from it stay on the thread that joined. Other threads each make a
+//! [`Worker`] of their own, or use one from [`Builder::shared_worker`].
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("the host crate runs on 64-bit Linux; sinew-core runs anywhere");
@@ -69,3 +70,7 @@ pub use worker::{
     ActiveMessage, Admission, Caller, Endpoint, Invitation, Listener, Promise, Region, Remote,
     Stream, Transfer, Word, Worker,
 };
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/guide.md")]
+struct Guide;

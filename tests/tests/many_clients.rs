@@ -56,7 +56,9 @@ fn a_server_is_as_it_began_once_its_1000_clients_are_killed() {
         rustix::process::Rlimit { current: limit.maximum, ..limit },
     )
     .unwrap();
-    let (worker, heard) = (on("all").worker().unwrap(), Rc::new(Cell::new(0)));
+    // On `udp` the dead are found by a ping, after a quarter of the time-out.
+    let (worker, heard) =
+        (on("all").set("TIMEOUT", "10s").worker().unwrap(), Rc::new(Cell::new(0)));
     let (listener, theirs) =
         (worker.listen("127.0.0.1:0", Admission::Secret(b"secret")).unwrap(), heard.clone());
     worker.set_handler(1, move |_| theirs.update(|heard| heard + 1));

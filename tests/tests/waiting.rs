@@ -58,7 +58,8 @@ fn an_armed_descriptor_is_quiet_until_there_is_news() {
     };
     connected(&on("all"), server, |_, server| {
         server.send::<u8>(0, &[]).and(server.recv::<u8>(0, &mut []))?;
-        (turn.wait(), turn.wait());
+        turn.wait();
+        turn.wait();
         server.send::<u8>(1, &[])
     });
 }

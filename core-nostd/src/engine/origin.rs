@@ -44,8 +44,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn ask(&mut self, to: Peer, ask: Ask) -> Result<Handle, Full> {
         let (none, nothing) = (Key { index: 0, secret: 0 }, ReceiveBuffer::EMPTY);
         let (verb, key, offset, buffer, update) = match ask {
-            // SAFETY: no stage of a put writes through its buffer.
             Ask::Put(key, offset, data) => {
+                // SAFETY: no stage of a put writes through its buffer.
                 (Verb::Put, key, offset, unsafe { ReceiveBuffer::holding(data) }, None)
             }
             Ask::Get(key, offset, room) => (Verb::Get, key, offset, room, None),

@@ -98,8 +98,8 @@ impl Reducer {
             Reducer::Builtin(datatype, op) => {
                 datatype.kernel(*op).ok_or_else(|| lacks(*datatype, *op))
             }
-            // SAFETY: the caller's contract. `combine` takes any bytes, and catches panics.
             Reducer::Function { function, combine, .. } => {
+                // SAFETY: the caller's contract. `combine` takes any bytes, and catches panics.
                 Ok(unsafe { Kernel::custom(*combine, Arc::as_ptr(function).cast()) })
             }
         }

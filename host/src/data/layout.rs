@@ -90,7 +90,7 @@ macro_rules! read_only {
     ($($type:ty),*) => {$(
         impl<T: Plain> Source for $type {
             fn form(&mut self) -> Result<Form> {
-                Ok(Form::Whole(Segment { base: self.as_ptr().cast_mut().cast(), length: size_of_val::<[T]>(self) }))
+                Ok(Form::Whole(Segment { base: self.as_ptr().cast_mut().cast(), length: size_of_val(&self[..]) }))
             }
         }
     )*};

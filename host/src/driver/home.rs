@@ -75,10 +75,9 @@ fn busy() -> ! {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        // SAFETY: no guard is left, so it is the pointer that came from the box.
-        if let Some(mut driver) =
-            self.free.take().map(|driver| unsafe { Box::from_raw(driver.as_ptr()) })
-        {
+        if let Some(driver) = self.free.take() {
+            // SAFETY: no guard is left, so it is the pointer that came from the box.
+            let mut driver = unsafe { Box::from_raw(driver.as_ptr()) };
             driver.hold = None;
         }
     }

@@ -218,9 +218,10 @@ impl<B, M> Region<B, M> {
     #[inline]
     pub fn write<T: Plain>(&self, offset: usize, data: &[T]) -> Result<()> {
         let _alone = self.home.enter();
-        // SAFETY: the bounds are checked first, and `data` is borrowed.
-        self.check(offset, size_of_val(data))
-            .map(|()| _ = unsafe { self.window.write(offset, data::source(data)) })
+        self.check(offset, size_of_val(data))?;
+        // SAFETY: the bounds are checked, and `data` is borrowed.
+        _ = unsafe { self.window.write(offset, data::source(data)) };
+        Ok(())
     }
 
     /// Changes the word at `offset`, atomically with all peers' operations, and returns its earlier value.

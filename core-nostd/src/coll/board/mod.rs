@@ -224,7 +224,7 @@ impl Board {
     #[inline]
     fn slot(&self, rank: u32, needs: Needs) -> *mut u8 {
         self.base.wrapping_add(match needs.room {
-            ..=BESIDE_STAMP => self.cell(rank) + size_of::<Stamp>(),
+            room if room <= BESIDE_STAMP => self.cell(rank) + size_of::<Stamp>(),
             ..=IN_CELL => self.cell(rank) + APART,
             _ => {
                 self.geometry.banks()

@@ -31,7 +31,9 @@ fn apart(collective: Collective) -> &'static [Row] {
         Reduce => &[
             Row(ALL, 4 * K, "knomial", WIDE),
             Row(3, ANY, "knomial", 2),
-            Row(ALL, 512 * K, "srg", WIDE),
+            Row(256, 512 * K, "srg", WIDE),
+            Row(ALL, 128 * K, "srg", WIDE),
+            Row(ALL, 512 * K, "srg", 8),
             Row(ALL, M, "srg", 4),
             Row(ALL, ANY, "srg", 2),
         ],
