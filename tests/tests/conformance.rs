@@ -254,6 +254,25 @@ fn bad_active_messages(worker: &Worker, peer: &Endpoint) -> Result<()> {
     worker.wait_until(|| calls.get() == 2);
     assert_eq!(peer.counters().drops["no handler"], 2);
     assert!(worker.counters().iter().any(|lane| lane.drops.get("callback panicked") == Some(&2)));
+
+    // Giving up on a long payload, at either end, does not leave the other end waiting.
+    let (first, second) = (calls.clone(), calls.clone());
+    worker.set_handler(5, move |message| {
+        first.update(|calls| calls + 1);
+        message.receive(vec![0u8; 1 << 20]).cancel();
+    });
+    worker.set_handler(6, move |message| {
+        let calls = second.clone();
+        message
+            .receive(vec![0u8; 1 << 20])
+            .then(move |(status, _)| calls.update(|calls| calls + i32::from(status.is_ok())));
+    });
+    meet(peer)?;
+    peer.send_active(5, b"", &vec![0u8; 1 << 20])?;
+    let mut send = peer.start_active(6, b"", vec![0u8; 1 << 20]);
+    send.cancel();
+    send.wait().0?;
+    worker.wait_until(|| calls.get() == 4);
     Ok(())
 }
 
@@ -294,7 +313,12 @@ fn on_regions(
         let remote = attach(peer, key)?;
         assert_eq!(
             (remote.len(), remote.is_direct()),
-            (length, is_allocated && peer.lane() == "shm")
+            (
+                length,
+                is_allocated
+                    && peer.lane() == "shm"
+                    && [Rights::READ, Rights::all()].contains(&rights)
+            )
         );
         body(&remote, &|| {
             peer.flush().wait().and(meet(peer)).unwrap();
@@ -351,7 +375,7 @@ fn atomics(worker: &Worker, peer: &Endpoint) -> Result<()> {
             assert_eq!($remote.fetch($offset, Atomic::<$word>::Swap(!0))?, model);
         };
     }
-    on_regions(worker, peer, 24, Rights::ATOMIC, |remote, own| {
+    on_regions(worker, peer, 24, Rights::all(), |remote, own| {
         each_operation!(remote, u32, 4);
         each_operation!(remote, u64, 8);
         assert_eq!(own(), [&[0; 4][..], &[255; 12], &[0; 8]].concat());
@@ -368,6 +392,14 @@ fn refused_accesses(worker: &Worker, peer: &Endpoint) -> Result<()> {
         assert_denied(remote.update(16, Atomic::Add(1u32)), Denial::Bounds);
         assert_denied(remote.fetch(4, Atomic::Add(1u64)), Denial::Alignment);
         assert_eq!(own(), [0; 16]);
+        Ok(())
+    })?;
+    on_regions(worker, peer, 16, Rights::READ, |remote, own| {
+        let mut seen = [1u8; 16];
+        remote.get(0, &mut seen)?;
+        assert_denied(remote.put(0, &[1u8]), Denial::Right);
+        assert_denied(remote.update(0, Atomic::Or(1u64)), Denial::Right);
+        assert!(seen == [0; 16] && own() == seen);
         Ok(())
     })?;
     on_regions(worker, peer, 16, Rights::empty(), |remote, own| {

@@ -221,3 +221,25 @@ fn counters_are_printed_at_exit_when_asked_for() {
         "{printed}"
     );
 }
+
+#[test]
+fn datagrams_that_are_not_answered_count_as_retransmissions() {
+    let turn = Barrier::new(2);
+    let server = |worker: &Worker, client: Endpoint| {
+        client.recv::<u8>(0, &mut []).and(client.send::<u8>(3, &[]))?;
+        worker.progress();
+        let before = client.counters().retransmissions;
+        turn.wait();
+        client.send::<u8>(1, &[])?;
+        worker.wait_until(|| client.counters().retransmissions > before);
+        turn.wait();
+        client.recv::<u8>(2, &mut []).map(drop)
+    };
+    connected(&on("udp"), server, |_, server| {
+        server.send::<u8>(0, &[]).and(server.recv::<u8>(3, &mut []))?;
+        turn.wait();
+        turn.wait();
+        server.recv::<u8>(1, &mut [])?;
+        server.send::<u8>(2, &[])
+    });
+}

@@ -55,7 +55,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
 impl<S: Storage> State<S> {
     /// Puts a whole message in the lent buffer, if it fits and none is ahead of it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn land_active(&mut self, from: Peer, tag: u64, payload: Foreign<'_>) -> bool {
         let fits = self.actives == 0 && payload.len() < self.active_room.len();
         if fits {

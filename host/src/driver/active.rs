@@ -111,7 +111,7 @@ impl Driver {
 
     /// Sends a header and what goes behind it. If that cannot leave at once it is copied, and the
     /// handle is of an operation that nobody need wait for.
-    #[inline]
+    #[inline(always)]
     fn post_front(
         &mut self,
         to: Peer,
@@ -312,7 +312,7 @@ impl Driver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, from: Peer, tag: u64, bytes: &[u8]) {
         let ActiveTag { id, header, has_parcel } = ActiveTag::from_word(tag);
         let parts =

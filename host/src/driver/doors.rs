@@ -156,11 +156,12 @@ impl Driver {
         self.end_talk(id).inspect(|talk| _ = talk.say(Letter::Refusal(reason)));
     }
 
-    /// Returns whether there was one.
+    /// Turns away the oldest, if there are more than `beyond`. Returns whether it did.
     fn evict_stranger(&mut self, beyond: usize) -> bool {
         let strangers =
             self.doors.talks.iter().filter(|talk| matches!(talk.1.role, Role::Challenged { .. }));
-        let oldest = strangers.map(|talk| *talk.0).rev().nth(beyond);
+        let oldest =
+            strangers.clone().next().filter(|_| strangers.count() > beyond).map(|talk| *talk.0);
         oldest
             .inspect(|&id| {
                 self.fail_talk(id, io::Error::other("too many callers have yet to show the secret"))

@@ -64,7 +64,10 @@ impl Rota {
             state.open = false;
             let wakers = std::mem::take(&mut state.wakers);
             drop(state);
-            wakers.into_values().for_each(Waker::wake);
+            // An executor's panic must not cost the other futures their watcher.
+            for waker in wakers.into_values() {
+                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| waker.wake()));
+            }
         }
     }
 

@@ -7,9 +7,24 @@ use std::os::fd::{AsFd, OwnedFd};
 
 /// A file of `size` zero bytes that can grow and never shrink.
 pub(crate) fn create(name: &str, size: u64) -> io::Result<OwnedFd> {
+    let file = unfinished(name, size)?;
+    fs::fcntl_add_seals(&file, SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Such a file and its mapping, which is the only way to write to it. A kernel that cannot
+/// promise that gives no file.
+pub(crate) fn publish(name: &str, size: usize) -> io::Result<(Mapping, Option<OwnedFd>)> {
+    let file = unfinished(name, size as u64)?;
+    let memory = Mapping::new(&file, 0, size)?;
+    let sealed = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
+    Ok((memory, sealed.is_ok().then_some(file)))
+}
+
+fn unfinished(name: &str, size: u64) -> io::Result<OwnedFd> {
     let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     grow(&file, size)?;
-    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
     Ok(file)
 }
 
@@ -34,20 +49,30 @@ pub(crate) fn size(file: impl AsFd) -> io::Result<u64> {
     Ok(fs::fstat(file)?.st_size as u64)
 }
 
-/// Part of such a file, mapped for reading and writing.
+/// Part of such a file, mapped.
 pub(crate) struct Mapping {
     base: *mut u8,
     length: usize,
 }
 
 impl Mapping {
-    /// Refuses a file that is too short or could be made so, as touching it would raise `SIGBUS`.
+    /// For reading and writing.
     pub fn new(file: impl AsFd, offset: u64, length: usize) -> io::Result<Mapping> {
+        Mapping::with(file, offset, length, true)
+    }
+
+    /// Refuses a file that is too short or could be made so, as touching it would raise `SIGBUS`.
+    pub fn with(
+        file: impl AsFd,
+        offset: u64,
+        length: usize,
+        writable: bool,
+    ) -> io::Result<Mapping> {
         let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || size(&file)?.saturating_sub(offset) < length as u64 {
             return Err(io::Error::other("the shared memory is too short, or may shrink"));
         }
-        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         // SAFETY: the kernel picks an address that nothing else uses.
         let base = unsafe {
             mm::mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, file, offset)?
@@ -69,5 +94,17 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: it is our own mapping, and whoever kept its address is dropped with it.
         let _ = unsafe { mm::munmap(self.base.cast(), self.length) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_published_file_can_only_be_read() {
+        let file = publish("test", 4096).unwrap().1.unwrap();
+        assert!(Mapping::new(&file, 0, 4096).is_err() && rustix::io::write(&file, b"x").is_err());
+        assert!(Mapping::with(&file, 0, 4096, false).is_ok());
     }
 }

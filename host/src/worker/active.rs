@@ -20,7 +20,7 @@ impl<M: 'static> Worker<M> {
     /// polls. Those of one endpoint come in order, and one with no handler is counted and dropped.
     ///
     /// A handler may call anything, and may wait; but no other runs until it returns, so it must not
-    /// wait for one. If it panics, that is counted and logged, and the worker goes on.
+    /// wait for one, nor for another thread's call of a shared worker. If it panics, that is counted and logged, and the worker goes on.
     ///
     /// ```
     /// let job = sinew::Job::join()?;
@@ -98,7 +98,9 @@ impl<M: 'static> Endpoint<M> {
             let sent = self.home.enter().post_short(self.peer, id, header, bytes);
             return Promise::ready(&self.home, held.release(sent.map(|_| status)));
         }
-        self.start().transfer(held, false, |driver| driver.post_long(self.peer, id, header, data?))
+        self.start()
+            .transfer(held, false, |driver| driver.post_long(self.peer, id, header, data?))
+            .firm()
     }
 }
 
@@ -151,15 +153,17 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
     }
 
     /// Starts to receive its payload, short or long, into `room`. [`Promise::then`] is a way to go on
-    /// once it is there.
+    /// once it is there. The receive runs to its end even if the promise is dropped.
     pub fn receive<B: RecvData + Fits<M>>(mut self, room: B) -> Transfer<B, M> {
         let (from, (held, room)) = (self.endpoint(), Held::sink(room));
         match (self.delivery.payload, room) {
             (Payload::Waiting(parcel), Ok(room)) => {
                 self.delivery.payload = Payload::Here(&[]);
-                Start { home: self.home, endpoint: Some(&from) }.transfer(held, true, |driver| {
-                    driver.post_receive(payload_pattern(from.peer, parcel), room)
-                })
+                Start { home: self.home, endpoint: Some(&from) }
+                    .transfer(held, false, |driver| {
+                        driver.post_receive(payload_pattern(from.peer, parcel), room)
+                    })
+                    .firm()
             }
             (_, room) => {
                 Promise::ready(self.home, held.release(room.and_then(|room| self.copy_to(room))))

@@ -1,8 +1,8 @@
 //! One peer of a worker: tagged messages, and closing.
 
-use super::promise::{Awaiting, Start, full};
+use super::promise::{Awaiting, Named, Start, full};
 use super::{Promise, Transfer};
-use crate::driver::{Driver, Home, contexts};
+use crate::driver::{Driver, Home, Subject, contexts};
 use crate::{Counters, Fits, Local, Plain, RecvData, Result, SendData, Status, Tag, data};
 use sinew_core::Peer;
 use sinew_core::engine::Mode;
@@ -46,6 +46,7 @@ impl<M> Endpoint<M> {
     }
 
     /// Why it has ended, if the worker has learnt that it has. It makes no progress itself.
+    #[inline]
     pub fn check(&self) -> Result<()> {
         self.home.enter().check_open(self.peer)
     }
@@ -109,13 +110,15 @@ impl<M: 'static> Endpoint<M> {
             (tag.into().pattern(contexts::ENDPOINT, Some(self.peer)), self.clone());
         Promise::new(
             &self.home,
-            Awaiting(move |driver: &mut Driver| match driver.engine.probe(&pattern) {
-                Some(found) => Some(Ok(Status {
-                    source: this.id(),
-                    tag: found.tag,
-                    bytes: found.length as usize,
-                })),
-                None => driver.check_open(this.peer).err().map(Err),
+            Named(Subject::Probe(pattern), move |driver: &mut Driver| {
+                match driver.engine.probe(&pattern) {
+                    Some(found) => Some(Ok(Status {
+                        source: this.id(),
+                        tag: found.tag,
+                        bytes: found.length as usize,
+                    })),
+                    None => driver.check_open(this.peer).err().map(Err),
+                }
             }),
         )
     }

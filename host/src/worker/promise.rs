@@ -21,6 +21,8 @@ pub struct Promise<T, M = Local> {
     /// If a panic passes through a call, it is leaked.
     work: ManuallyDrop<Option<Box<dyn Work<T>>>>,
     value: Option<T>,
+    /// The peer counts on it, so it cannot be cancelled.
+    firm: bool,
 }
 
 /// The promise of an operation that owns its data, and hands it back beside its outcome.
@@ -69,6 +71,19 @@ pub(super) struct Awaiting<F>(pub F);
 impl<T, F: FnMut(&mut Driver) -> Option<T>> Work<T> for Awaiting<F> {
     fn poll(&mut self, driver: &mut Driver) -> Option<T> {
         self.0(driver)
+    }
+}
+
+/// Such work, with a subject for the stall report.
+pub(super) struct Named<F>(pub Subject, pub F);
+
+impl<T, F: FnMut(&mut Driver) -> Option<T>> Work<T> for Named<F> {
+    fn poll(&mut self, driver: &mut Driver) -> Option<T> {
+        self.1(driver)
+    }
+
+    fn subject(&self) -> Subject {
+        self.0
     }
 }
 
@@ -177,11 +192,26 @@ impl<M> Home<M> {
 
 impl<T, M> Promise<T, M> {
     pub(super) fn new(home: &Home<M>, work: impl Work<T> + 'static) -> Self {
-        Promise { home: home.clone(), work: ManuallyDrop::new(Some(Box::new(work))), value: None }
+        Promise {
+            home: home.clone(),
+            work: ManuallyDrop::new(Some(Box::new(work))),
+            value: None,
+            firm: false,
+        }
     }
 
     pub(super) fn ready(home: &Home<M>, value: T) -> Self {
-        Promise { home: home.clone(), work: ManuallyDrop::new(None), value: Some(value) }
+        Promise {
+            home: home.clone(),
+            work: ManuallyDrop::new(None),
+            value: Some(value),
+            firm: false,
+        }
+    }
+
+    pub(super) fn firm(mut self) -> Self {
+        self.firm = true;
+        self
     }
 
     /// Has `advance` try for the value, unless it is here. Returns whether it is.
@@ -212,9 +242,10 @@ impl<T, M> Promise<T, M> {
     }
 
     /// Asks for a send or a receive to end with [`Error::Cancelled`]. One that has been matched, or
-    /// whose data has left, takes its course, as does any other operation.
+    /// whose data has left, takes its course, as does an active message or any other operation.
     pub fn cancel(&mut self) {
-        if let Some(Subject::Operation(handle)) = self.work.as_ref().map(|work| work.subject()) {
+        let work = self.work.as_ref().filter(|_| !self.firm);
+        if let Some(Subject::Operation(handle)) = work.map(|work| work.subject()) {
             self.home.enter().cancel(handle);
         }
     }

@@ -114,12 +114,19 @@ unsafe impl<B: Send> Sync for Region<B, Shared> {}
 
 impl<M: 'static> Worker<M> {
     /// A region of `length` zero bytes, aligned to a page. Peers on shared memory use it by direct
-    /// loads and stores, even while this worker computes. It takes one descriptor.
+    /// loads and stores, even while this worker computes, if `rights` is `READ` alone or has both `READ`
+    /// and `WRITE`. Then it takes one descriptor.
     pub fn allocate(&self, length: usize, rights: Rights) -> Result<Region<(), M>> {
         let size = length.saturating_add(PREAMBLE);
-        let make =
-            || mapping::afford(size).and_then(|()| mapping::create("sinew-region", size as u64));
-        let made = make().and_then(|file| Ok((Mapping::new(&file, 0, size)?, file)));
+        let made = mapping::afford(size).and_then(|()| {
+            if rights == Rights::READ {
+                return mapping::publish("sinew-region", size);
+            }
+            let file = mapping::create("sinew-region", size as u64)?;
+            // Whoever has the file can do anything with it.
+            let shared = rights.contains(Rights::READ | Rights::WRITE);
+            Ok((Mapping::new(&file, 0, size)?, shared.then_some(file)))
+        });
         let (memory, file) = made.map_err(|error| {
             Error::system(format!("allocate a region of {length} bytes"), error)
         })?;
@@ -132,7 +139,13 @@ impl<M: 'static> Worker<M> {
                 Some(Memory::Allocated(memory)),
             )?
         };
-        self.home.enter().engine.fabric_mut().shm.regions.insert(region.key, file);
+        self.home
+            .enter()
+            .engine
+            .fabric_mut()
+            .shm
+            .regions
+            .extend(file.map(|file| (region.key, file)));
         Ok(region)
     }
 

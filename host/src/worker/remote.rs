@@ -70,8 +70,9 @@ impl<M: 'static> Endpoint<M> {
             move |driver, ended, ()| {
                 let grant = Grant::from_word(value(driver, ended)?);
                 let file = driver.engine.fabric_mut().shm.take_region(peer, key);
-                let memory = file
-                    .and_then(|file| Mapping::new(file, 0, PREAMBLE + grant.length as usize).ok());
+                let (length, writable) =
+                    (PREAMBLE + grant.length as usize, grant.rights != Rights::READ);
+                let memory = file.and_then(|file| Mapping::with(file, 0, length, writable).ok());
                 driver.retain(peer);
                 Ok(Remote { endpoint: Endpoint::adopt(&home, peer), key, grant, memory })
             },
@@ -85,7 +86,7 @@ impl<M: 'static> Endpoint<M> {
     }
 
     /// Ends when every access that has been started through this endpoint has taken effect at the
-    /// peer. It fails if any put or update since the last flush was refused.
+    /// peer. It fails if any put or update since the last flush was refused, and no later one does for that.
     pub fn flush(&self) -> Promise<Result<()>, M> {
         std::sync::atomic::fence(SeqCst);
         let (mut driver, peer) = (self.home.enter(), self.peer);
