@@ -39,7 +39,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     /// The oldest active message. Those of one peer come in the order that they were sent.
-    #[inline]
+    #[inline(always)]
     pub fn next_active(&mut self) -> Option<Active> {
         let state = &mut self.state;
         state.actives = state.actives.checked_sub(1)?;
@@ -62,8 +62,7 @@ impl<S: Storage> State<S> {
             core::mem::replace(&mut self.active_room, ReceiveBuffer::EMPTY).fill(payload);
             (self.active_landed, self.actives, self.stirred) =
                 (Some((from, tag, payload.len())), 1, true);
-            self.count_received(from, payload.len() as u64);
-            self.refund(from, payload.len() as u64);
+            self.consume(from, payload.len() as u64);
         }
         fits
     }

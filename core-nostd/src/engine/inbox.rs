@@ -37,13 +37,6 @@ impl<S: Storage> Inbox for State<S> {
     fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
         let parsed = Packet::parse(front, back);
         if let Ok((Packet::Whole(header), payload)) = parsed
-            && header.lead.argument() == Context::ACTIVE.0
-            && self.peers.get(from).is_some_and(|peer| peer.fault.is_none())
-            && self.land_active(from, header.tag.get(), payload)
-        {
-            return Intake::Enough;
-        }
-        if let Ok((Packet::Whole(header), payload)) = parsed
             && self.peers.get(from).is_some_and(|peer| peer.fault.is_none())
             && let envelope = (Envelope {
                 context: Context(header.lead.argument()),
@@ -63,8 +56,7 @@ impl<S: Storage> Inbox for State<S> {
             if request.marks.contains(Marks::DETACHED) {
                 self.requests.free(index);
             }
-            self.count_received(from, payload.len() as u64);
-            self.refund(from, payload.len() as u64);
+            self.consume(from, payload.len() as u64);
             self.stirred = true;
             return if self.posted.is_empty() { Intake::Enough } else { Intake::Taken };
         }
@@ -104,6 +96,13 @@ impl<S: Storage> Inbox for State<S> {
 impl<S: Storage> State<S> {
     #[inline(never)]
     fn other_packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
+        if let Ok((Packet::Whole(header), payload)) = Packet::parse(front, back)
+            && header.lead.argument() == Context::ACTIVE.0
+            && self.peers.get(from).is_some_and(|peer| peer.fault.is_none())
+            && self.land_active(from, header.tag.get(), payload)
+        {
+            return Intake::Enough;
+        }
         let awaited = !self.posted.is_empty();
         match self.handle(from, front, back) {
             Ok(more) => {

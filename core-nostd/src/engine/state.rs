@@ -206,6 +206,19 @@ impl<S: Storage> State<S> {
         }
     }
 
+    /// Counts a message that was taken as it came, and refunds it.
+    #[inline(always)]
+    pub fn consume(&mut self, peer: Peer, length: u64) {
+        let due = self.credit_due();
+        if let Some(state) = self.peers.get_mut(peer) {
+            state.counters.count_received(length);
+            state.owed = state.owed.saturating_add(charge(length) as u64);
+            if state.owed >= due {
+                self.mark_busy(peer);
+            }
+        }
+    }
+
     /// Credit is returned in amounts of at least this.
     #[inline]
     pub fn credit_due(&self) -> u64 {

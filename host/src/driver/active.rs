@@ -159,7 +159,7 @@ impl Driver {
         Ok(handle)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_short(
         &mut self,
         to: Peer,
@@ -225,7 +225,7 @@ impl Driver {
         stirred
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_active(&mut self, active: Active) {
         match active {
             Active::Landed { source, tag, length } => {
@@ -304,7 +304,7 @@ impl Driver {
         stirred
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_callback(&mut self, what: &str, callback: impl FnOnce()) {
         if self.lend(callback).is_none() {
             self.panics += 1;

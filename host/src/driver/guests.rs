@@ -87,8 +87,17 @@ impl Driver {
     }
 
     /// Whether new operations are refused.
-    #[inline]
+    #[inline(always)]
     pub fn check_open(&self, peer: Peer) -> Result<()> {
+        if self.parting || self.engine.fault(peer).is_some() {
+            self.check_closely(peer)
+        } else {
+            Ok(())
+        }
+    }
+
+    #[cold]
+    fn check_closely(&self, peer: Peer) -> Result<()> {
         let closing =
             || self.companions.get(&peer).is_some_and(|companion| companion.phase != Phase::Open);
         match self.engine.fault(peer) {

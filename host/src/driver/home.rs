@@ -109,7 +109,7 @@ impl Drop for Guard<'_> {
 
 /// Runs the user's code while other operations hold borrowed buffers, so it must not unwind.
 /// `None` if it panicked.
-#[inline]
+#[inline(always)]
 pub(crate) fn contained<T>(code: impl FnOnce() -> T) -> Option<T> {
     // The payload's destructor could panic in its turn.
     catch_unwind(AssertUnwindSafe(code)).map_err(std::mem::forget).ok()
@@ -117,7 +117,7 @@ pub(crate) fn contained<T>(code: impl FnOnce() -> T) -> Option<T> {
 
 impl Driver {
     /// Runs the user's code, which may call Sinew, and so change anything in this driver.
-    #[inline]
+    #[inline(always)]
     pub fn lend<T>(&mut self, code: impl FnOnce() -> T) -> Option<T> {
         // SAFETY: the hold owns this driver, and clears the pointer before it goes.
         let free = self.hold.map(|hold| &unsafe { hold.as_ref() }.free);

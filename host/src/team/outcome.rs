@@ -54,6 +54,7 @@ impl Team {
         let (mut deadlocked, mut waiting, mut since) = (false, false, None);
         let completion = driver.wait(
             Subject::Operation(handle),
+            #[inline(always)]
             |engine| {
                 // Other traffic may keep a wait from ever stalling.
                 if std::mem::replace(&mut waiting, true) && is_wildcard(engine, handle) {

@@ -7,6 +7,7 @@ use crate::driver::active::{Delivery, INLINE, Payload, payload_pattern};
 use crate::driver::{Home, Subject};
 use crate::{Error, Fits, Local, Plain, RecvData, Result, SendData, Status};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
 use zerocopy::IntoBytes;
 
 /// What a handler is given. A long payload that it does not [`receive`](ActiveMessage::receive) is thrown away.
@@ -59,21 +60,25 @@ fn is_short(header: &[u8], payload: usize) -> bool {
 impl<M: 'static> Endpoint<M> {
     /// Sends an active message, and returns once its data may be changed. If header and payload
     /// together have 8 KiB or more, that is when the handler's receive has ended.
-    #[inline]
+    #[inline(always)]
     pub fn send_active<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<()> {
         if !is_short(header, size_of_val(payload)) {
-            // SAFETY: `payload` is borrowed until the send has ended.
-            let handle = self
-                .home
-                .enter()
-                .post_long(self.peer, id, header, unsafe { data::source(payload) })?;
-            return self.home.finish(handle).map(drop);
+            return self.send_long(id, header, payload.as_bytes());
         }
-        let Some(handle) =
-            self.home.enter().post_short(self.peer, id, header, payload.as_bytes())?
-        else {
-            return Ok(());
-        };
+        let waiting = self.home.enter().post_short(self.peer, id, header, payload.as_bytes())?;
+        waiting.map_or(Ok(()), |handle| self.await_departure(handle))
+    }
+
+    #[inline(never)]
+    fn send_long(&self, id: u16, header: &[u8], payload: &[u8]) -> Result<()> {
+        // SAFETY: `payload` is borrowed until the send has ended.
+        let payload = unsafe { data::source(payload) };
+        let handle = self.home.enter().post_long(self.peer, id, header, payload)?;
+        self.home.finish(handle).map(drop)
+    }
+
+    #[cold]
+    fn await_departure(&self, handle: Handle) -> Result<()> {
         self.home.wait(Subject::Operation(handle), |driver| {
             (!driver.engine.is_pending(handle)).then(|| driver.check_open(self.peer))
         })

@@ -46,7 +46,7 @@ impl<M> Endpoint<M> {
     }
 
     /// Why it has ended, if the worker has learnt that it has. It makes no progress itself.
-    #[inline]
+    #[inline(always)]
     pub fn check(&self) -> Result<()> {
         self.home.enter().check_open(self.peer)
     }

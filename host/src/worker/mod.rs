@@ -156,6 +156,7 @@ impl<M: 'static> Worker<M> {
 }
 
 /// `Some(false)` if it panicked.
+#[inline(always)]
 fn ask(driver: &mut Driver, condition: impl FnOnce() -> bool) -> Option<bool> {
     driver.lend(condition).map_or(Some(false), |holds| holds.then_some(true))
 }
