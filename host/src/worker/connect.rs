@@ -74,7 +74,8 @@ impl<M: 'static> Worker<M> {
     /// let mut word = [0u8; 5];
     /// endpoint.recv(7, &mut word)?;
     /// assert_eq!((&word, endpoint.lane()), (b"hello", "shm"));
-    /// # client.join().unwrap()
+    /// client.join().unwrap()?;
+    /// # Ok::<(), sinew::Error>(())
     /// ```
     pub fn listen(
         &self,
