@@ -155,7 +155,10 @@ fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
         Position { call: 0, round: 1 },
         Position { call: 1, round: 1 },
     ];
-    loom::model(|| {
+    // Two threads that spin on each other have too many orders to try them all.
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
         let board = Arc::new((Stamp::default(), Progress::default(), UnsafeCell::new(0)));
         let theirs = board.clone();
         let writing = thread::spawn(move || {
