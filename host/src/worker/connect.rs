@@ -2,7 +2,7 @@
 
 use super::promise::{Awaiting, Work};
 use super::{Endpoint, Promise, Worker};
-use crate::driver::{Driver, Home};
+use crate::driver::{Driver, Home, Subject};
 use crate::{Error, Local, Result};
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -160,7 +160,7 @@ impl<M: 'static> Listener<M> {
         let (home, door) = (self.home.clone(), self.door);
         Promise::new(
             &self.home,
-            Awaiting(move |driver: &mut Driver| {
+            Awaiting(Subject::Nothing, move |driver: &mut Driver| {
                 driver.next_caller(door).map(|(talk, address)| Caller {
                     home: home.clone(),
                     talk,

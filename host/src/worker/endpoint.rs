@@ -1,6 +1,6 @@
 //! One peer of a worker: tagged messages, and closing.
 
-use super::promise::{Awaiting, Named, Start, full};
+use super::promise::{Awaiting, Start, full};
 use super::{Promise, Transfer};
 use crate::driver::{Driver, Home, Subject, contexts};
 use crate::{Counters, Fits, Local, Plain, RecvData, Result, SendData, Status, Tag, data};
@@ -110,7 +110,7 @@ impl<M: 'static> Endpoint<M> {
             (tag.into().pattern(contexts::ENDPOINT, Some(self.peer)), self.clone());
         Promise::new(
             &self.home,
-            Named(Subject::Probe(pattern), move |driver: &mut Driver| {
+            Awaiting(Subject::Probe(pattern), move |driver: &mut Driver| {
                 match driver.engine.probe(&pattern) {
                     Some(found) => Some(Ok(Status {
                         source: this.id(),
@@ -129,7 +129,9 @@ impl<M: 'static> Endpoint<M> {
         let this = self.clone();
         Promise::new(
             &self.home,
-            Awaiting(move |driver: &mut Driver| driver.check_open(this.peer()).err()),
+            Awaiting(Subject::Nothing, move |driver: &mut Driver| {
+                driver.check_open(this.peer()).err()
+            }),
         )
     }
 
@@ -144,7 +146,10 @@ impl<M: 'static> Endpoint<M> {
     pub fn close(self) -> Promise<Result<()>, M> {
         let home = self.home.clone();
         home.enter().begin_closing(self.peer);
-        Promise::new(&home, Awaiting(move |driver: &mut Driver| driver.closed(self.peer())))
+        Promise::new(
+            &home,
+            Awaiting(Subject::Nothing, move |driver: &mut Driver| driver.closed(self.peer())),
+        )
     }
 
     /// Closes it by force, for every clone. Whatever is in flight fails, on both sides.

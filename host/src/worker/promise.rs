@@ -65,19 +65,10 @@ pub(super) trait Work<T> {
     fn abandon(&mut self, _: &mut Driver) {}
 }
 
-/// Work that needs no tidying up.
-pub(super) struct Awaiting<F>(pub F);
+/// Work that needs no tidying up, and its subject for the stall report.
+pub(super) struct Awaiting<F>(pub Subject, pub F);
 
 impl<T, F: FnMut(&mut Driver) -> Option<T>> Work<T> for Awaiting<F> {
-    fn poll(&mut self, driver: &mut Driver) -> Option<T> {
-        self.0(driver)
-    }
-}
-
-/// Such work, with a subject for the stall report.
-pub(super) struct Named<F>(pub Subject, pub F);
-
-impl<T, F: FnMut(&mut Driver) -> Option<T>> Work<T> for Named<F> {
     fn poll(&mut self, driver: &mut Driver) -> Option<T> {
         self.1(driver)
     }
