@@ -38,11 +38,13 @@ pub enum Error {
 
     /// A message was longer than the buffer, which holds its start. Later messages are unharmed.
     #[error(
-        "the message from rank {from} with tag {tag} has {length} bytes, but the buffer holds {capacity}: use a larger buffer, or probe for the length first"
+        "the message from {sender} {from} with tag {tag} has {length} bytes, but the buffer holds {capacity}: use a larger buffer, or probe for the length first"
     )]
     #[non_exhaustive]
     Truncated {
-        /// The rank that sent it.
+        /// `"rank"`, or `"endpoint"` for a client or a server.
+        sender: &'static str,
+        /// The rank that sent it, or its endpoint's id.
         from: usize,
         /// Its tag.
         tag: u64,

@@ -467,7 +467,14 @@ fn counters(worker: &Worker, peer: &Endpoint) -> Result<()> {
             .iter()
             .any(|lane| lane.lane == peer.lane() && lane.bytes_sent >= after.bytes_sent)
     );
-    Ok(())
+    let region = worker.register(vec![0u8; 900], Rights::all())?;
+    let remote = attach(peer, region.key())?;
+    let before = peer.counters();
+    remote.put(0, &[1u8; 700]).and(remote.get(0, &mut [0u8; 900]))?;
+    let after = peer.counters();
+    assert_eq!((after.accesses - before.accesses, after.bytes_sent - before.bytes_sent), (2, 700));
+    assert_eq!(after.bytes_received - before.bytes_received, 900);
+    meet(peer)
 }
 
 macro_rules! cases {

@@ -2,15 +2,40 @@
 
 use sinew::{Admission, Endpoint};
 use sinew_tests::on;
+use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const ADDRESS: &str = "TEST_SERVER_ADDRESS";
 const PROCESSES: usize = 10;
 const EACH: usize = 100;
 
-/// Descriptors, mappings of shared memory, and KiB of memory.
+/// Counts what is allocated. Freed pages are the C library's to keep or return.
+struct Counting;
+
+static HELD: AtomicUsize = AtomicUsize::new(0);
+
+// SAFETY: it passes every call on.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HELD.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's contract.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HELD.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's contract.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Descriptors, mappings of shared memory, and KiB of heap and shared memory.
 fn holdings() -> [usize; 3] {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let field = |name| {
@@ -27,7 +52,7 @@ fn holdings() -> [usize; 3] {
     [
         std::fs::read_dir("/proc/self/fd").unwrap().count(),
         mappings,
-        field("RssAnon:") + field("RssShmem:"),
+        HELD.load(Relaxed) / 1024 + field("RssShmem:"),
     ]
 }
 
@@ -95,7 +120,7 @@ fn a_server_is_as_it_began_once_its_1000_clients_are_killed() {
     );
     for (peak, after) in rounds {
         assert!(peak[0] > before[0] + 1000 && after[..2] == before[..2]);
-        // Tables keep their largest size, and the next clients use that again.
-        assert!(after[2] <= before[2] + 8 * PROCESSES * EACH && after[2] <= rounds[0].1[2] + 1024);
+        // Buffers go. A client's row in each table stays, for the next one.
+        assert!(after[2] <= before[2] + 2 * PROCESSES * EACH && after[2] <= rounds[0].1[2] + 512);
     }
 }

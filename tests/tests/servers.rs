@@ -293,3 +293,34 @@ fn the_other_examples_run() {
         .says("100000 bytes arrived whole")
         .says("the counter reads 42");
 }
+
+#[test]
+fn silent_callers_that_use_up_the_descriptors_give_way_to_a_real_one() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    use sinew_tests::{announce, await_event, shared_file};
+    sinew_tests::ranks(2).run(|_, world| {
+        let worker = on("tcp").worker()?;
+        if world.rank() == 0 {
+            let listener = worker.listen("127.0.0.1:0", Admission::Loopback)?;
+            std::fs::write(shared_file("address"), listener.local_addr().to_string()).unwrap();
+            let (limit, open) =
+                (getrlimit(Resource::Nofile), std::fs::read_dir("/proc/self/fd").unwrap().count());
+            announce("listening");
+            setrlimit(Resource::Nofile, Rlimit { current: Some(open as u64 + 8), ..limit })
+                .unwrap();
+            let caller = listener.next_caller().wait();
+            setrlimit(Resource::Nofile, limit).unwrap();
+            assert!(
+                worker
+                    .counters()
+                    .iter()
+                    .any(|lane| lane.drops.get("caller turned away") > Some(&10))
+            );
+            return caller.accept()?.recv(1, &mut [0u8]).map(drop);
+        }
+        await_event("listening");
+        let address = std::fs::read_to_string(shared_file("address")).unwrap();
+        let _silent = [(); 40].map(|()| TcpStream::connect(&address).unwrap());
+        worker.connect(&*address, None).wait()?.send(1, &[1u8])
+    });
+}

@@ -243,3 +243,58 @@ fn datagrams_that_are_not_answered_count_as_retransmissions() {
         server.send::<u8>(2, &[])
     });
 }
+
+#[test]
+fn a_probe_and_an_await_report_their_stalls_too() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = folder.path().join("log");
+    let told = |text: &str| std::fs::read_to_string(&log).unwrap().matches(text).count() == 1;
+    connected(
+        &on("all").set("STALL_WARN", "100ms").set("LOG_FILE", log.display()),
+        |_, client| {
+            client.probe(4).wait()?;
+            let error = block_on(client.start_recv(5, vec![0u8; 1])).0.unwrap_err();
+            assert!(error.to_string().starts_with("the message from endpoint 1 with"), "{error}");
+            Ok(())
+        },
+        |_, server| {
+            for tag in [4, 5] {
+                let report = format!("a message from endpoint 1 with tag {tag}");
+                sinew_tests::eventually(&report, || told(&report));
+                server.send(tag, b"late")?;
+            }
+            Ok(())
+        },
+    );
+}
+
+#[test]
+fn a_waker_that_panics_costs_other_futures_nothing() {
+    struct Panics(AtomicUsize);
+    impl std::task::Wake for Panics {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, SeqCst);
+            panic!("an executor's fault");
+        }
+    }
+    let (woken, go) = (Arc::new(Panics(AtomicUsize::new(0))), Barrier::new(2));
+    connected(
+        &on("all"),
+        |_, client| {
+            let (mut doomed, waker) = (client.start_recv(1, vec![0u8; 1]), woken.clone().into());
+            let mut context = std::task::Context::from_waker(&waker);
+            assert!(std::pin::Pin::new(&mut doomed).poll(&mut context).is_pending());
+            go.wait();
+            sinew_tests::eventually("the wake", || woken.0.load(SeqCst) > 0);
+            go.wait();
+            block_on(client.start_recv(2, vec![0u8; 1])).0.map(drop)
+        },
+        |_, server| {
+            go.wait();
+            server.send(1, &[1u8])?;
+            go.wait();
+            std::thread::sleep(Duration::from_millis(50));
+            server.send(2, &[2u8])
+        },
+    );
+}

@@ -138,6 +138,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 self.state.finish(index);
             }
         }
+        self.state.stash.trim();
         let window = self.state.window;
         self.state.peers.get_mut(peer).into_iter().for_each(|state| state.reset(window));
         true

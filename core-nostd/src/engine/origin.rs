@@ -57,6 +57,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let peer = self.state.peer(to)?;
         let fault = peer.fault;
         peer.counters.accesses += u64::from(!matches!(verb, Verb::Describe | Verb::Flush));
+        let bytes = match verb {
+            Verb::Get => &mut peer.counters.bytes_received,
+            _ => &mut peer.counters.bytes_sent,
+        };
+        *bytes = bytes.wrapping_add(buffer.len() as u64);
         let (handle, request) = self.state.request(to)?;
         (request.verb, request.ticket, request.tag) = (verb, key.index, key.secret);
         (request.offset, request.length, request.buffer) = (offset, buffer.len() as u64, buffer);

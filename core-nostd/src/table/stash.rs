@@ -77,6 +77,13 @@ impl<S: Storage> Stash<S> {
         })
     }
 
+    /// Gives a table that grows back to its lender, if no chunk is in use.
+    pub fn trim(&mut self) {
+        if <S::Chunks<Chunk>>::LIMIT >= NONE as usize && self.spare == self.chunks.len() {
+            *self = Stash::new();
+        }
+    }
+
     /// Frees the message's chunks.
     pub fn release(&mut self, message: &mut Stashed) {
         let Stashed { head, tail, length } = core::mem::replace(message, Stashed::EMPTY);

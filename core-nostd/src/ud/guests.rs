@@ -73,6 +73,7 @@ impl<L: Link, S: Storage> Reliable<L, S> {
             self.link.flush();
         }
         connections.wipe(self.link.now(), guest);
+        connections.store.stash.trim();
         connections.extras.get_mut(guest).into_iter().for_each(|extra| extra.identity = None);
     }
 

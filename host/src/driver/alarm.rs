@@ -65,6 +65,14 @@ impl Driver {
         lanes.site.nudge.get().inspect(|nudge| nudge.give());
     }
 
+    /// There will be news at `time`, if there is none before.
+    pub(super) fn remind_at(&mut self, time: Nanos) {
+        if time < self.engine.fabric().reminder {
+            self.touch();
+            self.engine.fabric_mut().remind_at(time);
+        }
+    }
+
     fn open_alarm(&mut self) -> io::Result<()> {
         if self.alarm.timer.is_none() {
             let (site, timer, nudge) = (self.site(), Timer::new()?, Nudge::new()?);

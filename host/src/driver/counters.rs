@@ -14,11 +14,11 @@ pub struct Counters {
     pub lane: &'static str,
     /// Messages that have begun to leave.
     pub messages_sent: u64,
-    /// Their bytes.
+    /// Their bytes, and those of our puts that are among the `accesses`.
     pub bytes_sent: u64,
     /// Messages that have begun to arrive.
     pub messages_received: u64,
-    /// Their bytes.
+    /// Their bytes, and those of our gets that are among the `accesses`.
     pub bytes_received: u64,
     /// One-sided accesses that were sent as packets. Direct ones are not counted.
     pub accesses: u64,

@@ -13,7 +13,7 @@ pub(crate) mod stream;
 pub use counters::Counters;
 pub use home::{Fits, Local, Shared};
 pub(crate) use home::{Guard, Hold, Home, contained};
-pub(crate) use stall::Subject;
+pub(crate) use stall::{Stall, Subject};
 
 use crate::coll::Tasks;
 use crate::lane::{Lanes, Site};
@@ -153,7 +153,7 @@ impl Driver {
     ) -> T {
         self.touch();
         self.engine.fabric_mut().release();
-        let mut stall = stall::Stall::default();
+        let mut stall = Stall::default();
         loop {
             if let Some(answer) = ready(self) {
                 return answer;
@@ -289,6 +289,7 @@ impl Driver {
     #[cold]
     pub fn failure(&self, status: Status, completion: &Completion) -> Error {
         let truncated = Error::Truncated {
+            sender: self.site().role(completion.peer),
             from: status.source,
             tag: status.tag,
             length: status.bytes,

@@ -24,11 +24,22 @@ pub(crate) enum Subject {
 }
 
 #[derive(Default)]
-pub(super) struct Stall {
+pub(crate) struct Stall {
     since: Option<Nanos>,
 }
 
 impl Stall {
+    /// As [`Stall::review`], for a wait that is not polled again unless the driver has news.
+    pub fn review_and_remind(&mut self, driver: &mut Driver, subject: Subject) {
+        self.review(driver, subject);
+        if let Some(since) = self.since.filter(|_| !matches!(subject, Subject::Nothing)) {
+            // The clock of `review` is coarse.
+            let due =
+                since + driver.site().settings.duration(&config::STALL_WARN) + Nanos::millis(20);
+            driver.remind_at(due);
+        }
+    }
+
     #[cold]
     pub fn review(&mut self, driver: &mut Driver, subject: Subject) {
         let (now, site) = (sys::roughly_now(), driver.site());

@@ -49,7 +49,7 @@ pub(crate) struct Lanes {
     spare_tcp: Option<Socket>,
     /// Events that are for the driver's listeners and calls, and when it wants one of the timer's.
     pub knocks: Vec<Token>,
-    reminder: Nanos,
+    pub reminder: Nanos,
     /// Whether a connection to a guest is being closed.
     pub parting: bool,
     pub net_tables: net::Tables,

@@ -134,8 +134,12 @@ impl Site {
         self.update(|seats| seats[guest.index() - self.roster.len()] = Seat::default());
     }
 
+    pub fn role(&self, peer: Peer) -> &'static str {
+        if self.is_rank(peer) { "rank" } else { "endpoint" }
+    }
+
     /// Such as `rank 3`, or `endpoint 7`.
     pub fn name(&self, peer: Peer) -> String {
-        format!("{} {peer}", if self.is_rank(peer) { "rank" } else { "endpoint" })
+        format!("{} {peer}", self.role(peer))
     }
 }

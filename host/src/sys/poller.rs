@@ -5,12 +5,14 @@ use sinew_core::Nanos;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use zerocopy::TryFromBytes;
 
 /// Says which socket an event is for: its kind, and a number whose meaning depends on that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(pub Source, pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 pub(crate) enum Source {
     ShmListener,
     ShmStranger,
@@ -25,24 +27,6 @@ pub(crate) enum Source {
     Nudge,
     Timer,
 }
-
-const SOURCES: [Source; 12] = {
-    use Source::*;
-    [
-        ShmListener,
-        ShmStranger,
-        ShmPeer,
-        Udp,
-        TcpChores,
-        TcpListener,
-        TcpHandshake,
-        TcpPeer,
-        Door,
-        Talk,
-        Nudge,
-        Timer,
-    ]
-};
 
 impl Token {
     fn data(self) -> epoll::EventData {
@@ -88,7 +72,9 @@ impl Poller {
         let Ok((events, _)) = epoll::wait(&self.0, &mut room, Some(&timeout)) else { return false };
         for event in events.iter() {
             let data = { event.data }.u64();
-            each(Token(SOURCES[(data >> 32) as usize], data as u32));
+            if let Ok(source) = Source::try_read_from_bytes(&[(data >> 32) as u8]) {
+                each(Token(source, data as u32));
+            }
         }
         !events.is_empty()
     }

@@ -181,7 +181,10 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
         let (from, tag) = (self.delivery.from.index(), self.id().into());
         room.fill(bytes.into());
         match bytes.len() {
-            length if length > capacity => Err(Error::Truncated { from, tag, length, capacity }),
+            length if length > capacity => {
+                let sender = self.home.enter().site().role(self.delivery.from);
+                Err(Error::Truncated { sender, from, tag, length, capacity })
+            }
             bytes => Ok(Status { source: from, tag, bytes }),
         }
     }

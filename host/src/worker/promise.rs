@@ -2,7 +2,7 @@
 
 use super::Endpoint;
 use crate::data::Held;
-use crate::driver::{Driver, Home, Subject};
+use crate::driver::{Driver, Home, Stall, Subject};
 use crate::{Error, Fits, Local, RecvData, Result, SendData, Shared, Status};
 use sinew_core::engine::{Completion, End};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -23,6 +23,7 @@ pub struct Promise<T, M = Local> {
     value: Option<T>,
     /// The peer counts on it, so it cannot be cancelled.
     firm: bool,
+    stall: Stall,
 }
 
 /// The promise of an operation that owns its data, and hands it back beside its outcome.
@@ -188,6 +189,7 @@ impl<T, M> Promise<T, M> {
             work: ManuallyDrop::new(Some(Box::new(work))),
             value: None,
             firm: false,
+            stall: Stall::default(),
         }
     }
 
@@ -197,6 +199,7 @@ impl<T, M> Promise<T, M> {
             work: ManuallyDrop::new(None),
             value: Some(value),
             firm: false,
+            stall: Stall::default(),
         }
     }
 
@@ -268,12 +271,18 @@ impl<T, M> Future for Promise<T, M> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        let mut stall = std::mem::take(&mut self.stall);
         let ended = self.try_for(|home, work| {
-            match home.enter().poll_until(context.waker(), |driver| work.poll(driver)) {
-                Poll::Ready(value) => Some(value),
-                Poll::Pending => None,
-            }
+            let (mut driver, subject) = (home.enter(), work.subject());
+            work.poll(&mut driver).or_else(|| {
+                stall.review_and_remind(&mut driver, subject);
+                match driver.poll_until(context.waker(), |driver| work.poll(driver)) {
+                    Poll::Ready(value) => Some(value),
+                    Poll::Pending => None,
+                }
+            })
         });
+        self.stall = stall;
         if ended { Poll::Ready(self.take()) } else { Poll::Pending }
     }
 }
