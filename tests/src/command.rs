@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 /// Longer than any test needs, on a loaded machine too. It turns a hang into a failure.
-const PATIENCE: Duration = Duration::from_secs(240);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(240);
 
 /// The folder with the command and the examples, built as this test was.
 fn programs() -> &'static Path {

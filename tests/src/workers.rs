@@ -1,5 +1,6 @@
 //! Workers of this process, connected through a listener.
 
+use crate::command::PATIENCE;
 use sinew::{Admission, Builder, Endpoint, Worker};
 
 /// Values of `SINEW_TLS`, each with the lane that it leads to. `posix` has no cross-memory attach.
@@ -17,6 +18,16 @@ pub fn connected(
     server: impl FnOnce(&Worker, Endpoint) -> sinew::Result<()>,
     client: impl FnOnce(&Worker, Endpoint) -> sinew::Result<()> + Send,
 ) {
+    // One side that fails may leave the other waiting for ever, and its own message unprinted.
+    let (_alive, watched) = std::sync::mpsc::channel::<()>();
+    let test = std::thread::current();
+    std::thread::spawn(move || {
+        if watched.recv_timeout(PATIENCE) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+            let hung = format!("{:?} hangs; --nocapture may show why\n", test.name());
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), hung.as_bytes());
+            std::process::exit(1);
+        }
+    });
     std::thread::scope(|scope| {
         let worker = settings.clone().worker().unwrap();
         let listener = worker.listen("127.0.0.1:0", Admission::Loopback).unwrap();

@@ -250,7 +250,8 @@ fn a_probe_and_an_await_report_their_stalls_too() {
     let log = folder.path().join("log");
     let told = |text: &str| std::fs::read_to_string(&log).unwrap().matches(text).count() == 1;
     connected(
-        &on("all").set("STALL_WARN", "100ms").set("LOG_FILE", log.display()),
+        // The reminder of the connection's time-out comes first, and must not displace the report's.
+        &on("all").set("TIMEOUT", "2s").set("STALL_WARN", "1200ms").set("LOG_FILE", log.display()),
         |_, client| {
             client.probe(4).wait()?;
             let error = block_on(client.start_recv(5, vec![0u8; 1])).0.unwrap_err();
@@ -295,6 +296,25 @@ fn a_waker_that_panics_costs_other_futures_nothing() {
             go.wait();
             std::thread::sleep(Duration::from_millis(50));
             server.send(2, &[2u8])
+        },
+    );
+}
+
+#[test]
+fn an_awaited_send_goes_on_as_soon_as_a_reader_that_paused_does() {
+    const LENGTH: usize = 64 << 20;
+    // With so long a time-out, no timer of the lane's stands in for a lost wake-up for five seconds.
+    connected(
+        &on("tcp").set("TIMEOUT", "1h"),
+        |_, client| block_on(client.start_send(1, vec![1u8; LENGTH])).0.map(drop),
+        |_, server| {
+            let (mut receive, mut turns) = (server.start_recv(1, vec![0u8; LENGTH]), 0);
+            while !receive.test() {
+                std::thread::sleep(Duration::from_millis(30));
+                turns += 1;
+                assert!(turns < 160, "the sender sleeps while there is room");
+            }
+            receive.wait().0.map(drop)
         },
     );
 }

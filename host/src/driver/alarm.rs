@@ -94,10 +94,12 @@ impl Driver {
         let lanes = self.engine.fabric_mut();
         lanes.release();
         lanes.look(Nanos(0));
-        let longest = lanes.arm(false);
+        let (longest, stirs) = (lanes.arm(false), lanes.stirs);
         // A callback that runs now may wait in its turn, but it counts as work.
-        self.alarm.armed = !(self.progress() || self.progress());
+        let worked = self.progress() || self.progress();
         let lanes = self.engine.fabric_mut();
+        // So does an event that those polls took, as it will not make the descriptor readable again.
+        self.alarm.armed = !worked && lanes.stirs == stirs;
         if self.alarm.armed {
             self.alarm
                 .timer

@@ -66,6 +66,8 @@ pub(crate) struct Lanes {
     closing: bool,
     polls: u8,
     looked: Nanos,
+    /// How many looks have found an event.
+    pub stirs: u64,
 }
 
 impl Lanes {
@@ -98,6 +100,7 @@ impl Lanes {
             closing: false,
             polls: 0,
             looked: sys::now(),
+            stirs: 0,
         })
     }
 
@@ -140,7 +143,7 @@ impl Lanes {
         if self.net.as_ref().is_some_and(Net::take_news) {
             self.heat = HEAT;
         }
-        self.looked = sys::now();
+        (self.looked, self.stirs) = (sys::now(), self.stirs + u64::from(stirred));
         if self.looked >= self.reminder {
             self.reminder = Nanos::NEVER;
             self.knocks.push(Token(Source::Timer, 0));

@@ -273,14 +273,16 @@ impl<T, M> Future for Promise<T, M> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
         let mut stall = std::mem::take(&mut self.stall);
         let ended = self.try_for(|home, work| {
-            let (mut driver, subject) = (home.enter(), work.subject());
-            work.poll(&mut driver).or_else(|| {
-                stall.review_and_remind(&mut driver, subject);
-                match driver.poll_until(context.waker(), |driver| work.poll(driver)) {
-                    Poll::Ready(value) => Some(value),
-                    Poll::Pending => None,
-                }
-            })
+            let ready = |driver: &mut Driver| {
+                work.poll(driver).or_else(|| {
+                    stall.review_and_remind(driver, work.subject());
+                    None
+                })
+            };
+            match home.enter().poll_until(context.waker(), ready) {
+                Poll::Ready(value) => Some(value),
+                Poll::Pending => None,
+            }
         });
         self.stall = stall;
         if ended { Poll::Ready(self.take()) } else { Poll::Pending }

@@ -140,9 +140,10 @@ impl Tcp {
         }
     }
 
-    pub(super) fn do_chores(&mut self) {
+    /// Returns whether there were any.
+    pub(super) fn do_chores(&mut self) -> bool {
         let mut events = Vec::new();
-        self.chores.wait(Nanos(0), |token| events.push(token));
+        let stirred = self.chores.wait(Nanos(0), |token| events.push(token));
         for Token(source, file) in events {
             match source {
                 Source::TcpListener => self.accept(),
@@ -150,6 +151,7 @@ impl Tcp {
                 _ => {}
             }
         }
+        stirred
     }
 
     fn accept(&mut self) {

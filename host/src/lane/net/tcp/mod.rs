@@ -155,9 +155,10 @@ impl Tcp {
 
     /// Returns whether there is news for the engine.
     pub fn serve(&mut self) -> bool {
-        self.has_chores = true;
+        // Each is told only once, and may be the room that a send of the engine's waits for.
+        let stirred = self.do_chores();
         self.tend();
-        !self.departing.is_empty()
+        stirred || !self.departing.is_empty()
     }
 
     fn tend(&mut self) {
