@@ -1,0 +1,284 @@
+//! All that one process holds of the cards, and one turn of their work.
+
+use crate::fabric::{Fabric, Frame};
+use crate::options::{self, Options};
+use crate::queues::{Completions, Receives};
+use crate::requester::Flight;
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+/// The error syndromes of completion entries.
+pub mod syndrome {
+    pub const LOCAL_LENGTH: u8 = 0x01;
+    pub const LOCAL_OPERATION: u8 = 0x02;
+    pub const LOCAL_PROTECTION: u8 = 0x04;
+    pub const FLUSHED: u8 = 0x05;
+    pub const REMOTE_REQUEST: u8 = 0x12;
+    pub const REMOTE_ACCESS: u8 = 0x13;
+    pub const REMOTE_OPERATION: u8 = 0x14;
+    pub const RETRY_EXCEEDED: u8 = 0x15;
+    pub const NOT_READY: u8 = 0x16;
+}
+
+pub mod right {
+    pub const LOCAL_WRITE: u32 = 1;
+    pub const WRITE: u32 = 2;
+    pub const READ: u32 = 4;
+    pub const ATOMIC: u32 = 8;
+}
+
+pub const MTU: usize = 4096;
+
+#[derive(Default)]
+pub struct Context {
+    pub card: u8,
+    pub events: Option<OwnedFd>,
+    /// The addresses of its pages of registers, by index.
+    pub pages: BTreeMap<usize, usize>,
+}
+
+pub struct Region {
+    pub domain: u32,
+    pub start: u64,
+    pub length: u64,
+    pub rights: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Ud,
+    Rc,
+    Initiator,
+    Target(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Reset,
+    Init,
+    Receiving,
+    Sending,
+    Error,
+}
+
+/// What `modify` sets.
+#[derive(Default)]
+pub struct Attributes {
+    pub qkey: u32,
+    pub pkey: u16,
+    pub rights: u32,
+    pub peer: u32,
+    /// The card that its path leads to, if any.
+    pub peer_card: Option<u8>,
+    pub send_psn: u32,
+    pub receive_psn: u32,
+    pub reads: u8,
+    pub retries: u8,
+    pub not_ready_retries: u8,
+}
+
+pub struct Pair {
+    pub kind: Kind,
+    pub state: State,
+    pub context: i32,
+    pub card: u8,
+    pub domain: u32,
+    /// The library's own number for it, which goes in its completions.
+    pub index: u32,
+    pub send_cq: u32,
+    pub receive_cq: u32,
+    pub shared: Option<u32>,
+    pub own: Option<Receives>,
+    pub scatters: bool,
+    pub sends: usize,
+    pub blocks: usize,
+    pub record: usize,
+    /// The number and address of a register that no other uses.
+    pub register: Option<(u32, usize)>,
+    /// The block at which the oldest entry that has not ended begins.
+    pub consumed: u16,
+    pub flight: Flight,
+    pub attributes: Attributes,
+}
+
+pub struct Model {
+    pub options: Options,
+    pub fabric: Fabric,
+    pub contexts: BTreeMap<i32, Context>,
+    /// The writing ends of completion channels, by their reading ends.
+    pub channels: BTreeMap<i32, OwnedFd>,
+    /// Each domain's context, and each address handle's domain.
+    pub domains: BTreeMap<u32, i32>,
+    pub handles: BTreeMap<u32, u32>,
+    pub regions: BTreeMap<u32, Region>,
+    pub completions: BTreeMap<u32, Completions>,
+    pub shared: BTreeMap<u32, Receives>,
+    pub pairs: BTreeMap<u32, Pair>,
+    pub serial: u32,
+    pub last_pair: u32,
+    pub commands: u32,
+    pub datagrams: u32,
+    /// A datagram that waits for the next to overtake it.
+    pub delayed: Option<(Instant, u32, Frame)>,
+    pub up: Vec<bool>,
+    checked: Instant,
+    ledger: BTreeMap<String, u64>,
+}
+
+/// Adds to a file that all processes of the fabric share.
+pub fn append(name: &str, text: &str) {
+    let file =
+        std::fs::File::options().create(true).append(true).open(options::folder().join(name));
+    let _ = file.and_then(|mut file| file.write_all(text.as_bytes()));
+}
+
+impl Model {
+    pub fn new() -> Model {
+        let options = Options::read().unwrap_or_else(|error| panic!("{error}"));
+        Model {
+            fabric: Fabric::join(options.slot).expect("a place on the fabric"),
+            up: vec![!options.down; options.cards.into()],
+            options,
+            contexts: BTreeMap::new(),
+            channels: BTreeMap::new(),
+            domains: BTreeMap::new(),
+            handles: BTreeMap::new(),
+            regions: BTreeMap::new(),
+            completions: BTreeMap::new(),
+            shared: BTreeMap::new(),
+            pairs: BTreeMap::new(),
+            serial: 0,
+            last_pair: 0,
+            commands: 0,
+            datagrams: 0,
+            delayed: None,
+            checked: Instant::now(),
+            ledger: BTreeMap::new(),
+        }
+    }
+
+    /// Counts something for the ledger, which is written as each context closes.
+    pub fn count(&mut self, what: impl ToString, amount: usize) {
+        *self.ledger.entry(what.to_string()).or_default() += amount as u64;
+    }
+
+    pub fn open(&mut self, file: i32, card: u8) {
+        self.contexts.insert(file, Context { card, ..Context::default() });
+        self.check_ports();
+        self.count("opened", 1);
+    }
+
+    pub fn map_registers(&mut self, file: i32, index: usize, page: usize) {
+        self.contexts.get_mut(&file).map(|context| context.pages.insert(index, page));
+    }
+
+    /// As the kernel does, frees whatever the context still has. That counts as a leak.
+    pub fn close(&mut self, file: i32) {
+        self.channels.remove(&file);
+        if self.contexts.remove(&file).is_none() {
+            return;
+        }
+        let objects = |model: &Model| {
+            model.domains.len()
+                + model.handles.len()
+                + model.regions.len()
+                + model.completions.len()
+                + model.shared.len()
+                + model.pairs.len()
+        };
+        let before = objects(self);
+        self.domains.retain(|_, context| *context != file);
+        self.handles.retain(|_, domain| self.domains.contains_key(domain));
+        self.regions.retain(|_, region| self.domains.contains_key(&region.domain));
+        self.shared.retain(|_, queue| self.domains.contains_key(&queue.domain));
+        self.completions.retain(|_, queue| queue.context != file);
+        self.pairs.retain(|_, pair| pair.context != file);
+        self.count(
+            "leaked",
+            before - objects(self) + if self.contexts.is_empty() { self.channels.len() } else { 0 },
+        );
+        self.count("closed", 1);
+        let ledger = std::mem::take(&mut self.ledger);
+        append(
+            "ledger",
+            &String::from_iter(ledger.iter().map(|(what, count)| format!("{what} {count}\n"))),
+        );
+    }
+
+    /// The address of registered bytes, if the key gives these rights to them.
+    pub fn reach(
+        &self,
+        domain: u32,
+        key: u32,
+        rights: u32,
+        address: u64,
+        length: usize,
+    ) -> Option<*mut u8> {
+        let region = self
+            .regions
+            .get(&key)
+            .filter(|region| region.domain == domain && region.rights & rights == rights)?;
+        (address.checked_sub(region.start)?.checked_add(length as u64)? <= region.length)
+            .then_some(address as *mut u8)
+    }
+
+    /// The card that a packet reaches with this LID, or from this GID of ours to that one.
+    pub fn route(&self, lid: u16, source: usize, gid: u128) -> Option<u8> {
+        (0..self.options.cards).find(|&card| match self.options.roce {
+            true => source == 4 && self.options.gids(card)[source].0 == gid,
+            false => lid == u16::from(card) + 1,
+        })
+    }
+
+    pub fn raise(&self, context: i32, element: u64, event: u64) {
+        let events = self.contexts.get(&context).and_then(|context| context.events.as_ref());
+        events
+            .map(|file| rustix::io::write(file, zerocopy::IntoBytes::as_bytes(&[element, event])));
+    }
+
+    pub fn check_ports(&mut self) {
+        self.checked = Instant::now();
+        for card in 0..self.options.cards {
+            let state = std::fs::read(options::folder().join(options::state_file(card)))
+                .unwrap_or_default();
+            let Some(up) = state.first().map(|&digit| digit == b'4') else { continue };
+            if std::mem::replace(&mut self.up[usize::from(card)], up) != up {
+                let contexts = self.contexts.iter().filter(|context| context.1.card == card);
+                contexts.for_each(|(&context, _)| self.raise(context, 1, if up { 9 } else { 10 }));
+            }
+        }
+    }
+
+    /// Does all that can be done now, and returns whether there was anything.
+    pub fn step(&mut self) -> bool {
+        if self.checked.elapsed() > Duration::from_millis(100) {
+            self.check_ports();
+        }
+        let (frames, broken) = self.fabric.receive();
+        let mut busy = !frames.is_empty();
+        for (line, frame) in frames {
+            match frame {
+                Frame::Datagram(datagram) => self.take_datagram(datagram),
+                Frame::Request(request) => {
+                    let reply = self.serve(request);
+                    self.fabric.reply(line, &Frame::Reply(reply));
+                }
+                Frame::Reply(reply) => self.take_reply(reply),
+            }
+        }
+        broken.into_iter().for_each(|slot| self.lose_slot(slot));
+        let mut next = 0;
+        while let Some((&number, _)) = self.pairs.range(next..).next() {
+            (busy, next) = (busy | self.work(number), number + 1);
+        }
+        if let Some((_, slot, frame)) =
+            self.delayed.take_if(|delayed| delayed.0.elapsed() > Duration::from_millis(1))
+        {
+            self.fabric.send(slot, &frame);
+        }
+        self.completions.values_mut().for_each(Completions::notify);
+        self.fabric.flush() | busy
+    }
+}

@@ -1,0 +1,144 @@
+//! Decodes a work entry, and refuses what a card would.
+
+use crate::card::{Kind, Pair, syndrome};
+use crate::fabric::Place;
+use crate::queues::{Segment, fetch, number};
+
+pub const NOP: u8 = 0x00;
+pub const WRITE: u8 = 0x08;
+pub const SEND: u8 = 0x0a;
+pub const SEND_IMMEDIATE: u8 = 0x0b;
+pub const READ: u8 = 0x10;
+pub const COMPARE_SWAP: u8 = 0x11;
+pub const ADD: u8 = 0x12;
+
+/// Whom a UD or DC entry is for.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Vector {
+    pub key: u64,
+    pub qp: u32,
+    pub lid: u16,
+    pub source: usize,
+    pub gid: u128,
+}
+
+pub enum Data {
+    Inline(Vec<u8>),
+    Pointer(Segment),
+}
+
+/// What the first segment says.
+#[derive(Clone, Copy)]
+pub struct Control {
+    pub mark: u16,
+    pub blocks: u16,
+    pub opcode: u8,
+    pub signalled: bool,
+}
+
+pub struct Entry {
+    pub control: Control,
+    pub bytes: Vec<u8>,
+    pub immediate: Option<u32>,
+    pub vector: Option<Vector>,
+    pub place: Place,
+    /// What is swapped in or added, and what is compared.
+    pub operands: (u64, u64),
+    pub data: Vec<Data>,
+}
+
+fn segment(pair: &Pair, mark: u16, index: usize) -> [u8; 16] {
+    fetch(pair.sends + (usize::from(mark) * 64 + index * 16) % (pair.blocks * 64))
+}
+
+pub fn control(pair: &Pair, mark: u16) -> Control {
+    let bytes = segment(pair, mark, 0);
+    Control {
+        mark,
+        blocks: u16::from(bytes[7] & 0x3f).div_ceil(4).max(1),
+        opcode: bytes[3],
+        signalled: bytes[11] & 8 != 0,
+    }
+}
+
+/// The entry at block `mark` of queue pair `qp`, or the syndrome that it earns.
+pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
+    let require = |holds: bool| if holds { Ok(()) } else { Err(syndrome::LOCAL_OPERATION) };
+    let (first, control) = (segment(pair, mark, 0), control(pair, mark));
+    let (size, opcode) = (usize::from(first[7]), control.opcode);
+    require(
+        first[0] == 0
+            && number(&first, 1, 2) == mark.into()
+            && number(&first, 4, 3) == qp.into()
+            && (1..=32).contains(&size),
+    )?;
+    let is_send = matches!(opcode, SEND | SEND_IMMEDIATE);
+    require(
+        is_send
+            || opcode == NOP
+            || pair.kind != Kind::Ud && matches!(opcode, WRITE | READ | COMPARE_SWAP | ADD),
+    )?;
+
+    let bytes = Vec::from_iter((0..size).flat_map(|index| segment(pair, mark, index)));
+    let mut rest = &bytes[16..];
+    let mut take = |length: usize| rest.split_off(..length).ok_or(syndrome::LOCAL_OPERATION);
+    let (mut vector, mut place, mut operands) = (None, Place { address: 0, key: 0 }, (0, 0));
+    if pair.kind != Kind::Rc && opcode != NOP {
+        let bytes = take(48)?;
+        require(bytes[8] == 0x80)?;
+        vector = Some(Vector {
+            key: number(bytes, 0, 8),
+            qp: number(bytes, 9, 3) as u32,
+            lid: number(bytes, 14, 2) as u16,
+            source: (number(bytes, 28, 4) >> 20 & 0xff) as usize,
+            gid: u128::from(number(bytes, 32, 8)) << 64 | u128::from(number(bytes, 40, 8)),
+        });
+    }
+    if !is_send && opcode != NOP {
+        let bytes = take(16)?;
+        place = Place { address: number(bytes, 0, 8), key: number(bytes, 8, 4) as u32 };
+    }
+    let is_atomic = matches!(opcode, COMPARE_SWAP | ADD);
+    if is_atomic {
+        let bytes = take(16)?;
+        operands = (number(bytes, 0, 8), number(bytes, 8, 8));
+    }
+    let mut data = Vec::new();
+    while let Some(&lead) = rest.first() {
+        let (is_inline, length) = (lead & 0x80 != 0, number(rest, 0, 4) as usize & 0x7fff_ffff);
+        require(!is_inline || !is_atomic && opcode != READ)?;
+        let size = if is_inline { (4 + length).next_multiple_of(16) } else { 16 };
+        let bytes = rest.split_off(..size).ok_or(syndrome::LOCAL_LENGTH)?;
+        data.push(if is_inline {
+            Data::Inline(bytes[4..4 + length].into())
+        } else {
+            Data::Pointer(Segment::parse(bytes))
+        });
+    }
+    let immediate = (opcode == SEND_IMMEDIATE).then(|| number(&first, 12, 4) as u32);
+    let entry = Entry { control, immediate, vector, place, operands, data, bytes };
+    if is_atomic && entry.length() != 8 || entry.length() > 1 << 30 {
+        Err(syndrome::LOCAL_LENGTH)
+    } else {
+        Ok(entry)
+    }
+}
+
+impl Entry {
+    pub fn length(&self) -> usize {
+        let length = |data: &Data| match data {
+            Data::Inline(bytes) => bytes.len(),
+            Data::Pointer(segment) => segment.length,
+        };
+        self.data.iter().map(length).sum()
+    }
+
+    pub fn pointers(&self) -> Vec<Segment> {
+        self.data
+            .iter()
+            .filter_map(
+                |data| if let Data::Pointer(segment) = data { Some(*segment) } else { None },
+            )
+            .collect()
+    }
+}

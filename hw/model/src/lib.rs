@@ -1,0 +1,19 @@
+//! A software mlx5 card, preloaded beneath the real `libibverbs` and `libmlx5`.
+//!
+//! It stands in for the kernel by answering the commands that they write to the device's file
+//! (`interpose`, `commands`), and for the card by executing the work entries that it finds in their
+//! queues (`entry`, `requester`, `responder`). Processes reach each other over local sockets (`fabric`).
+//!
+//! It depends on no other part of Sinew, so that a wrong layout there is not repeated here.
+
+mod card;
+mod commands;
+mod entry;
+mod fabric;
+mod interpose;
+mod options;
+mod queues;
+mod requester;
+mod responder;
+mod states;
+mod uverbs;

@@ -1,0 +1,95 @@
+//! How the cards behave, from the list in `MLX5_MODEL`, such as `cards=2,roce,drop=0.05`.
+
+#![allow(dead_code, reason = "the library and the command each read a part")]
+
+use std::path::PathBuf;
+
+/// The folder that holds the made-up `sysfs`, the ledger and the trace. Processes that have the same one
+/// are on one fabric.
+pub const FOLDER: &str = "MLX5_MODEL_DIR";
+
+#[derive(Default)]
+pub struct Options {
+    /// How many cards there are, of one port each.
+    pub cards: u8,
+    /// The ports are Ethernet, and only RoCE v2 over IPv4 gets through.
+    pub roce: bool,
+    /// Only the second partition key is a full member's.
+    pub partition: bool,
+    /// The ports start out down.
+    pub down: bool,
+    /// The device files may not be opened.
+    pub denied: bool,
+    /// Registrations count against `ulimit -l`, even for root.
+    pub memlock: bool,
+    /// The cards say that their atomics are atomic with the processor's.
+    pub global_atomics: bool,
+    /// There is no DC.
+    pub no_dc: bool,
+    /// A message that finds no receive fails at once, whatever the queue pair's retries.
+    pub no_rnr: bool,
+    /// Each work entry is written to the file `trace`.
+    pub trace: bool,
+    /// The chances of each UD packet.
+    pub drop: f64,
+    pub duplicate: f64,
+    pub reorder: f64,
+    /// The command with this number, counted from 1 in each process, fails. Those that free are not counted.
+    pub fail: u32,
+    /// The UD send with this number ends in an error.
+    pub spoil: u32,
+    /// The upper half of the numbers of queue pairs, if it is not to be random.
+    pub slot: u32,
+}
+
+impl Options {
+    pub fn read() -> Result<Options, String> {
+        let mut options = Options { cards: 1, ..Options::default() };
+        for word in std::env::var("MLX5_MODEL")
+            .unwrap_or_default()
+            .split(',')
+            .filter(|word| !word.is_empty())
+        {
+            let (name, value) = word.split_once('=').unwrap_or((word, "true"));
+            macro_rules! set {
+                ($($field:ident)*) => {
+                    match name {
+                        $(stringify!($field) => options.$field = value.parse().map_err(|error| format!("MLX5_MODEL: {word}: {error}"))?,)*
+                        _ => return Err(format!("MLX5_MODEL: {name} is none of {}", stringify!($($field)*))),
+                    }
+                };
+            }
+            set!(cards roce partition down denied memlock global_atomics no_dc no_rnr trace drop duplicate reorder fail spoil slot);
+        }
+        Ok(options)
+    }
+
+    pub fn pkeys(&self) -> &'static [u16] {
+        if self.partition { &[0x7fff, 0x8012, 0] } else { &[0xffff, 0, 0] }
+    }
+
+    /// A card's GIDs, and whether each is for RoCE v2. On Ethernet the second is no use to anyone.
+    pub fn gids(&self, card: u8) -> Vec<(u128, bool)> {
+        let (local, ipv4) =
+            (0xfe80 << 112 | u128::from(card + 1), 0xffff_0a00_0000 | u128::from(card + 1));
+        match self.roce {
+            true => vec![
+                (local, false),
+                (0xff02 << 112 | 1, true),
+                (local, true),
+                (ipv4, false),
+                (ipv4, true),
+            ],
+            false => vec![(local, false)],
+        }
+    }
+}
+
+pub fn folder() -> PathBuf {
+    std::env::var_os(FOLDER).unwrap_or_default().into()
+}
+
+/// A port is up while this file begins with `4`.
+pub fn state_file(card: u8) -> String {
+    format!("class/infiniband/mlx5_{card}/ports/1/state")
+}

@@ -1,0 +1,177 @@
+//! Completion and receive queues, as the card sees them in the program's memory.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
+
+/// No request for an event looks like this.
+const UNARMED: u32 = u32::MAX;
+
+fn record(address: usize) -> &'static AtomicU32 {
+    // SAFETY: the library keeps a doorbell record until its queue has been destroyed.
+    unsafe { AtomicU32::from_ptr(address as *mut u32) }
+}
+
+/// The count in a doorbell record.
+pub fn counter(address: usize) -> u32 {
+    u32::from_be(record(address).load(Acquire))
+}
+
+/// A copy of queue memory.
+pub fn fetch<const N: usize>(address: usize) -> [u8; N] {
+    // SAFETY: the library keeps a queue until it has been destroyed, and callers stay within it.
+    unsafe { (address as *const [u8; N]).read_volatile() }
+}
+
+/// A big-endian number of `length` bytes at `offset`.
+pub fn number(bytes: &[u8], offset: usize, length: usize) -> u64 {
+    bytes[offset..offset + length].iter().fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
+/// A pointer to registered memory.
+#[derive(Clone, Copy)]
+pub struct Segment {
+    pub length: usize,
+    pub key: u32,
+    pub address: u64,
+}
+
+impl Segment {
+    pub fn parse(bytes: &[u8]) -> Segment {
+        let length = number(bytes, 0, 4) as usize;
+        Segment {
+            length: if length == 0 { 1 << 31 } else { length },
+            key: number(bytes, 4, 4) as u32,
+            address: number(bytes, 8, 8),
+        }
+    }
+}
+
+pub struct Receives {
+    pub domain: u32,
+    pub base: usize,
+    pub count: usize,
+    pub stride: usize,
+    pub record: usize,
+    pub consumed: u16,
+    /// The next entry of a shared queue's list.
+    pub next: Option<u16>,
+}
+
+impl Receives {
+    /// The next receive: the number for its completion, and its buffers.
+    pub fn take(&mut self) -> Option<(u16, Vec<Segment>)> {
+        if counter(self.record) as u16 == self.consumed {
+            return None;
+        }
+        let mark = self.next.unwrap_or(self.consumed);
+        let entry = self.base + (usize::from(mark) & (self.count - 1)) * self.stride;
+        let mut segments = (entry..entry + self.stride).step_by(16).map(fetch::<16>);
+        if self.next.is_some() {
+            self.next = segments.next().map(|link| number(&link, 2, 2) as u16);
+        }
+        self.consumed = self.consumed.wrapping_add(1);
+        Some((
+            mark,
+            segments
+                .map(|bytes| Segment::parse(&bytes))
+                .take_while(|segment| segment.key != 0x100)
+                .collect(),
+        ))
+    }
+}
+
+#[derive(Default)]
+pub struct Completion<'a> {
+    pub is_receive: bool,
+    pub syndrome: Option<u8>,
+    pub qp: u32,
+    pub index: u32,
+    pub mark: u16,
+    /// Of the work entry.
+    pub opcode: u8,
+    pub length: usize,
+    pub immediate: Option<u32>,
+    /// The sender's LID and queue pair, and whether the packet had a global header.
+    pub source: (u16, u32, bool),
+    /// The message, if it goes in the entry.
+    pub scattered: Option<&'a [u8]>,
+}
+
+pub struct Completions {
+    pub context: i32,
+    /// The library's name for it in events.
+    pub name: u64,
+    pub channel: Option<OwnedFd>,
+    pub base: usize,
+    pub count: u32,
+    pub stride: usize,
+    pub record: usize,
+    pub produced: u32,
+    pub events: u32,
+    pub overrun: bool,
+}
+
+impl Completions {
+    pub fn disarm(&self) {
+        record(self.record + 4).store(UNARMED, Release);
+    }
+
+    /// Returns `false` if this is the entry that overruns it.
+    pub fn push(&mut self, completion: &Completion<'_>) -> bool {
+        if self.overrun
+            || self.produced.wrapping_sub(counter(self.record)) & 0xff_ffff >= self.count
+        {
+            return std::mem::replace(&mut self.overrun, true);
+        }
+        let &Completion { qp, index, mark, opcode, length, immediate, source, .. } = completion;
+        let mut whole = [0; 128];
+        let mut set = |offset: usize, bytes: &[u8]| {
+            whole[offset..offset + bytes.len()].copy_from_slice(bytes)
+        };
+        set(64 + 22, &source.0.to_be_bytes());
+        set(64 + 24, &(u32::from(source.2) << 28 | source.1).to_be_bytes());
+        set(64 + 32, &index.to_be_bytes());
+        set(64 + 36, &immediate.unwrap_or(0).to_be_bytes());
+        set(64 + 44, &(length as u32).to_be_bytes());
+        set(64 + 55, &[completion.syndrome.unwrap_or(0)]);
+        set(64 + 56, &(u32::from(opcode) << 24 | qp).to_be_bytes());
+        set(64 + 60, &mark.to_be_bytes());
+        let format = match completion.scattered {
+            Some(bytes) if bytes.len() <= 32 => (set(64, bytes), 4).1,
+            Some(bytes) => (set(0, bytes), 8).1,
+            None => 0,
+        };
+        let kind = match (completion.is_receive, completion.syndrome, immediate) {
+            (false, None, _) => 0,
+            (true, None, None) => 2,
+            (true, None, Some(_)) => 3,
+            (false, Some(_), _) => 13,
+            (true, Some(_), _) => 14,
+        };
+        let entry =
+            (self.base + (self.produced & (self.count - 1)) as usize * self.stride) as *mut u8;
+        // SAFETY: the entry is within the queue, and is the card's until its last byte is written.
+        unsafe {
+            entry.copy_from_nonoverlapping(whole[128 - self.stride..].as_ptr(), self.stride - 1);
+            AtomicU8::from_ptr(entry.add(self.stride - 1))
+                .store(kind << 4 | format | u8::from(self.produced & self.count != 0), SeqCst);
+        }
+        self.produced = self.produced.wrapping_add(1);
+        true
+    }
+
+    /// Gives an event if one is asked for and due. A request that has missed an event is stale.
+    pub fn notify(&mut self) {
+        let raw = record(self.record + 4).load(SeqCst);
+        let request = u32::from_be(raw);
+        let due = raw != UNARMED
+            && request >> 28 == self.events & 3
+            && (request ^ self.produced) & 0xff_ffff != 0;
+        if due && record(self.record + 4).compare_exchange(raw, UNARMED, SeqCst, SeqCst).is_ok() {
+            self.events += 1;
+            self.channel
+                .as_ref()
+                .map(|channel| rustix::io::write(channel, &self.name.to_ne_bytes()));
+        }
+    }
+}

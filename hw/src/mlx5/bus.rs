@@ -1,0 +1,97 @@
+//! Words that a card watches, and the barriers between it and the processor. Under loom they are
+//! atomics and fences.
+
+#[cfg(loom)]
+pub use model::*;
+#[cfg(not(loom))]
+pub use real::*;
+
+#[cfg(not(loom))]
+mod real {
+    use core::cell::UnsafeCell;
+
+    macro_rules! words {
+        ($($(#[$doc:meta])* $name:ident($word:ty))*) => {$(
+            $(#[$doc])*
+            #[repr(transparent)]
+            pub struct $name(UnsafeCell<$word>);
+
+            impl $name {
+                #[inline(always)]
+                pub(crate) fn set(&self, value: $word) {
+                    // SAFETY: only the card reads it, and the type is not `Sync`.
+                    unsafe { self.0.get().write_volatile(value) }
+                }
+            }
+        )*};
+    }
+
+    words! {
+        /// A doorbell record: a counter in ordinary memory.
+        Record(u32)
+        /// A word of the card's own, mapped for write-combining.
+        Register(u64)
+    }
+
+    macro_rules! barriers {
+        ($($(#[$doc:meta])* $name:ident: $x86:literal, $arm:literal;)*) => {$(
+            $(#[$doc])*
+            #[inline(always)]
+            pub(crate) fn $name() {
+                #[cfg(target_arch = "x86_64")]
+                // SAFETY: a barrier changes nothing.
+                unsafe { core::arch::asm!($x86, options(nostack, preserves_flags)) };
+                #[cfg(target_arch = "aarch64")]
+                // SAFETY: as above.
+                unsafe { core::arch::asm!($arm, options(nostack, preserves_flags)) };
+                #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+                core::sync::atomic::fence(core::sync::atomic::Ordering::SeqCst);
+            }
+        )*};
+    }
+
+    // x86-64 keeps ordinary stores in order, and loads too, so there only the compiler is held back.
+    barriers! {
+        /// The card sees earlier stores to memory before later ones.
+        stores_to_card: "", "dmb oshst";
+        /// Earlier loads of what the card wrote come before later loads and stores.
+        loads_from_card: "", "dmb oshld";
+        /// Earlier stores have left the processor, its write-combining buffers too.
+        flush_stores: "sfence", "dsb st";
+    }
+}
+
+#[cfg(loom)]
+#[allow(missing_docs)]
+mod model {
+    use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, fence};
+
+    #[derive(Default)]
+    pub struct Record(pub AtomicU32);
+    #[derive(Default)]
+    pub struct Register(pub AtomicU64);
+
+    impl Record {
+        pub(crate) fn set(&self, value: u32) {
+            self.0.store(value, Relaxed);
+        }
+    }
+
+    impl Register {
+        pub(crate) fn set(&self, value: u64) {
+            self.0.store(value, Relaxed);
+        }
+    }
+
+    pub(crate) fn stores_to_card() {
+        fence(Release);
+    }
+
+    pub(crate) fn loads_from_card() {
+        fence(Acquire);
+    }
+
+    pub(crate) fn flush_stores() {
+        fence(Release);
+    }
+}

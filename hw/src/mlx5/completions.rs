@@ -1,0 +1,122 @@
+//! Reads completion entries. The card flips an entry's owner bit on each lap of the queue.
+
+use super::bus::{Record, Register, flush_stores, loads_from_card};
+use crate::abi::*;
+use crate::{Completion, Failure};
+use zerocopy::FromBytes;
+
+const ENTRY: usize = size_of::<mlx5_cqe64>();
+
+/// A completion queue.
+pub struct CompletionRing {
+    base: *const u8,
+    count: u32,
+    /// 64, or 128 with the entry proper in the second half.
+    stride: usize,
+    /// How many entries have been read.
+    consumed: u32,
+    /// The first record has that count. The second has the request for an event.
+    records: *const Record,
+    register: *const Register,
+    number: u32,
+    /// How many events have come. The card ignores a request that does not know of them all.
+    events: u32,
+}
+
+/// What an entry of 64 or 128 bytes says, and the message itself if the card has put it there.
+/// `None` if it is of a kind that Sinew's queues do not have, or cannot hold that message.
+#[inline(always)]
+pub fn decode(bytes: &[u8]) -> Option<(Completion, Option<&[u8]>)> {
+    let (front, own) = bytes.split_at_checked(bytes.len().checked_sub(ENTRY)?)?;
+    let entry = mlx5_cqe64::ref_from_bytes(own).ok()?;
+    let mut completion = Completion {
+        qp: entry.sop_drop_qpn.get() & 0xff_ffff,
+        is_receive: false,
+        mark: entry.wqe_counter.get(),
+        length: 0,
+        outcome: Ok(()),
+    };
+    match entry.op_own >> 4 {
+        MLX5_CQE_REQ => Some((completion, None)),
+        MLX5_CQE_RESP_WR_IMM..=MLX5_CQE_RESP_SEND_INV => {
+            (completion.is_receive, completion.length) = (true, entry.byte_cnt.get());
+            let room = match entry.op_own & (MLX5_INLINE_SCATTER_32 | MLX5_INLINE_SCATTER_64) {
+                0 => return Some((completion, None)),
+                MLX5_INLINE_SCATTER_32 => &own[..32],
+                MLX5_INLINE_SCATTER_64 => front,
+                // Both together mark a compressed entry.
+                _ => return None,
+            };
+            Some((completion, Some(room.get(..completion.length as usize)?)))
+        }
+        kind @ (MLX5_CQE_REQ_ERR | MLX5_CQE_RESP_ERR) => {
+            completion.is_receive = kind == MLX5_CQE_RESP_ERR;
+            completion.outcome =
+                Err(Failure::from_syndrome(mlx5_err_cqe::ref_from_bytes(own).ok()?.syndrome));
+            Some((completion, None))
+        }
+        _ => None,
+    }
+}
+
+impl CompletionRing {
+    /// # Safety
+    /// The queue must be new and stay valid, with a power of two of entries of 64 or 128 bytes.
+    pub unsafe fn new(cq: &mlx5dv_cq) -> CompletionRing {
+        CompletionRing {
+            base: cq.buf,
+            count: cq.cqe_cnt,
+            stride: cq.cqe_size as usize,
+            consumed: 0,
+            records: cq.dbrec.cast(),
+            register: cq.cq_uar.wrapping_add(MLX5_CQ_DOORBELL).cast(),
+            number: cq.cqn,
+            events: 0,
+        }
+    }
+
+    /// The next completion, as [`decode`] gives it. An entry that it refuses is passed over.
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<(Completion, Option<&[u8]>)> {
+        loop {
+            let index = self.consumed;
+            let entry = self.base.wrapping_add((index & (self.count - 1)) as usize * self.stride);
+            // SAFETY: it lies within the queue.
+            let op_own = unsafe { entry.add(self.stride - 1).read_volatile() };
+            if (op_own & MLX5_CQE_OWNER_MASK != 0) != (index & self.count != 0)
+                || op_own >> 4 == MLX5_CQE_INVALID
+            {
+                return None;
+            }
+            // The rest of the entry, and the data that it is about, must not be read before that byte.
+            loads_from_card();
+            self.consumed = index.wrapping_add(1);
+            // SAFETY: the contract of `new`. The card is given back only the entries before this
+            // one, so it stays as it is for as long as it is borrowed.
+            let bytes = unsafe {
+                (*self.records).set((index & 0xff_ffff).to_be());
+                core::hint::assert_unchecked(self.stride >= ENTRY);
+                core::slice::from_raw_parts(entry, self.stride)
+            };
+            if let Some(found) = decode(bytes) {
+                return Some(found);
+            }
+        }
+    }
+
+    /// Asks for an event when there is an entry that has not been polled.
+    pub fn arm(&mut self) {
+        let request = (self.events & 3) << 28 | MLX5_CQ_DB_REQ_NOT | self.consumed & 0xff_ffff;
+        // SAFETY: the contract of `new`.
+        let (record, register) = unsafe { (&*self.records.add(1), &*self.register) };
+        record.set(request.to_be());
+        flush_stores();
+        register.set((u64::from(request) << 32 | u64::from(self.number)).to_be());
+        flush_stores();
+    }
+
+    /// Call it for each event.
+    pub fn count_event(&mut self) {
+        self.events = self.events.wrapping_add(1);
+    }
+}
