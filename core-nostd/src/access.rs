@@ -180,14 +180,24 @@ impl Update {
         (code & !NARROW <= 5).then_some(Update { code, operand, expected }).ok_or(Malformed)
     }
 
+    /// What it is, if its word has 64 bits.
+    pub fn wide(self) -> Option<Atomic<u64>> {
+        let Update { operand, expected, .. } = self;
+        let all = [Atomic::Add, Atomic::And, Atomic::Or, Atomic::Xor, Atomic::Swap]
+            .map(|kind| kind(operand));
+        all.into_iter()
+            .chain([Atomic::CompareSwap { expected, new: operand }])
+            .nth(self.code.into())
+    }
+
     /// The bytes of its word.
     #[inline]
     pub fn width(self) -> u64 {
         if self.code & NARROW != 0 { 4 } else { 8 }
     }
 
-    /// Does it with the processor's own instruction. Every lane ends up here, so all are atomic
-    /// with each other.
+    /// Does it with the processor's own instruction. Every lane ends up here, unless its card is
+    /// atomic with the processor, so all are atomic with each other.
     ///
     /// # Safety
     /// `word` must be valid for [`Update::width`] bytes.
@@ -216,4 +226,13 @@ impl Update {
             _ => Ok(apply!(AtomicU64, u64)),
         }
     }
+}
+
+/// How a lane's card reaches a peer's region without the peer's help.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// The first byte, as the card knows it.
+    pub address: u64,
+    /// What gives access. Only the lane gives it a meaning, and it is never 0.
+    pub key: u64,
 }

@@ -7,6 +7,7 @@
 //! - [`ring`]: a queue of packets in shared memory.
 //! - [`stream`]: packets on a stream of bytes.
 //! - [`ud`]: reliable connections over datagrams.
+//! - [`rc`]: how peers share a card's receive buffers, initiators and ports.
 //! - [`tag`]: matching, in MPI's order.
 //! - [`proto`]: which protocol carries which size.
 //! - [`access`]: keys, rights and atomic operations.
@@ -26,6 +27,7 @@ pub mod config;
 pub mod engine;
 pub mod memory;
 pub mod proto;
+pub mod rc;
 pub mod ring;
 pub mod stream;
 mod sync;

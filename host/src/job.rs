@@ -113,7 +113,12 @@ impl Builder {
         }
         let poller =
             Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
-        let listeners = Listeners::open(&settings, &devices, reach.unwrap_or(place.reach()))?;
+        let (listeners, cards) = Listeners::open(
+            &settings,
+            &devices,
+            reach.unwrap_or(place.reach()),
+            place.size as usize,
+        )?;
         let roster = place.exchange(&listeners.address, &settings)?;
         settings.require_shared(&roster, me)?;
         let crowds = roster.crowded();
@@ -124,6 +129,7 @@ impl Builder {
             roster,
             settings,
             devices,
+            cards,
             log,
             poller,
             crowded: crowds[me.index()],

@@ -14,9 +14,13 @@ fn programs() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
         let folder = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
+        // Inside a test bed, whoever started it has built them.
+        if crate::card_lane().is_some() {
+            return folder;
+        }
         let mut build = Command::new(env!("CARGO"));
         build
-            .args(["build", "--quiet", "--workspace", "--bins", "--examples"])
+            .args(["build", "--quiet", "--workspace", "--lib", "--bins", "--examples"])
             .current_dir(env!("CARGO_MANIFEST_DIR"));
         build.arg("--target-dir").arg(folder.parent().unwrap());
         build.args(folder.ends_with("release").then_some("--release"));

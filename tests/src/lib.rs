@@ -6,9 +6,10 @@ mod workers;
 
 pub use command::{Finished, example, finish, program, sinew};
 pub use ranks::{Ranks, ranks};
-pub use workers::{LANES, block_on, connected, on};
+pub use workers::{block_on, card_lane, connected, lanes, on};
 
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use sinew::Fault;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,10 @@ pub fn bytes(seed: usize, length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
     bytes
+}
+
+fn sysfs() -> PathBuf {
+    std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from)
 }
 
 /// Ends this process as `kill -9` does.
@@ -78,14 +83,16 @@ pub const PROVIDERS: &[&str] = &["SINEW_COLL_TUNE=shm:inf", "SINEW_COLL_PROVIDER
 
 /// Fails the test unless `outcome` is the loss of rank `culprit`.
 #[track_caller]
-pub fn assert_lost(
-    outcome: sinew::Result<impl std::fmt::Debug>,
-    culprit: usize,
-    how: sinew::Fault,
-) {
+pub fn assert_lost(outcome: sinew::Result<impl std::fmt::Debug>, culprit: usize, how: Fault) {
     let error = outcome.unwrap_err();
+    // A card does not tell a death from a silence.
+    let is_alike = |fault| {
+        card_lane().is_some()
+            && how == Fault::Died
+            && matches!(fault, Fault::Silent | Fault::Unreachable)
+    };
     assert!(
-        matches!(error, sinew::Error::PeerLost { rank, fault, .. } if (rank, fault) == (culprit, how)),
+        matches!(error, sinew::Error::PeerLost { rank, fault, .. } if rank == culprit && (fault == how || is_alike(fault))),
         "{error}"
     );
     assert!(error.to_string().starts_with(&format!("rank {culprit} (")), "{error}");

@@ -3,13 +3,25 @@
 use crate::command::PATIENCE;
 use sinew::{Admission, Builder, Endpoint, Worker};
 
-/// Values of `SINEW_TLS`, each with the lane that it leads to. `posix` has no cross-memory attach.
-pub const LANES: [(&str, &str); 4] =
-    [("all", "shm"), ("posix", "shm"), ("tcp", "tcp"), ("udp", "udp")];
+/// The lane of an RDMA card that this run of a suite is about, from `TEST_CARD_LANE`.
+pub fn card_lane() -> Option<&'static str> {
+    std::env::var("TEST_CARD_LANE").ok().map(|lane| &*lane.leak())
+}
 
-/// Settings that allow these lanes, and keep all traffic on loopback.
+/// Values of `SINEW_TLS`, each with the lane that it leads to. `posix` has no cross-memory attach.
+pub fn lanes() -> Vec<(&'static str, &'static str)> {
+    let usual = [("all", "shm"), ("posix", "shm"), ("tcp", "tcp"), ("udp", "udp")];
+    card_lane().map_or(usual.into(), |lane| vec![(lane, lane)])
+}
+
+/// Settings that allow these lanes, and keep all traffic on loopback or on a made-up card.
 pub fn on(lanes: &str) -> Builder {
-    Builder::default().set("TLS", lanes).set("NET_DEVICES", "lo")
+    let devices = if card_lane().is_some() { "lo,mlx5_0,mlx5_1,rxe0" } else { "lo" };
+    let here =
+        |name: &&str| *name == "lo" || crate::sysfs().join("class/infiniband").join(name).exists();
+    Builder::default()
+        .set("TLS", lanes)
+        .set("NET_DEVICES", Vec::from_iter(devices.split(',').filter(here)).join(","))
 }
 
 /// Runs a server and its client, each on a thread with a worker of its own.

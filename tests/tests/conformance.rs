@@ -5,7 +5,7 @@ use sinew::{
     Atomic, Denial, Endpoint, Error, Key, Pack, Packed, Remote, Result, Rights, Strided, Tag,
     Unpack, Vectored, Worker,
 };
-use sinew_tests::{LANES, block_on, bytes, connected, on, ranks};
+use sinew_tests::{block_on, bytes, card_lane, connected, on, ranks};
 use std::cell::{Cell, RefCell};
 use std::io::{Read, Write};
 use std::rc::Rc;
@@ -482,7 +482,7 @@ macro_rules! cases {
         mod client_and_server {$(
             #[test]
             fn $case() {
-                for (lanes, lane) in super::LANES {
+                for (lanes, lane) in sinew_tests::lanes() {
                     let side = |worker: &super::Worker, peer: super::Endpoint| {
                         assert_eq!(peer.lane(), lane);
                         super::$case(worker, &peer).and_then(|()| super::meet(&peer))
@@ -494,7 +494,8 @@ macro_rules! cases {
 
         #[test]
         fn every_case_passes_between_ranks_and_from_a_rank_to_itself() {
-            ranks(3).under(&["", "SINEW_TLS=tcp", "SINEW_TLS=udp"]).run(|job, world| {
+            let usual = ["", "SINEW_TLS=tcp", "SINEW_TLS=udp"];
+            ranks(3).under(if card_lane().is_some() { &[""] } else { &usual }).run(|job, world| {
                 std::panic::set_hook(Box::new(|panic| eprintln!("{panic}")));
                 let peer = world.endpoint([1, 0, 2][world.rank()])?;
                 $($case(&job.worker(), &peer).and_then(|()| meet(&peer))?;)*
@@ -512,9 +513,11 @@ cases! {
 #[test]
 fn eight_ranks_on_mixed_lanes_add_to_one_counter() {
     // Rank 0's node has four ranks. Of the others, two have only `udp`.
+    let second = card_lane().unwrap_or("tcp");
     let join = || {
         let rank: usize = std::env::var("SINEW_RANK").unwrap().parse().unwrap();
-        sinew::Job::builder().set("NODE", rank / 4).set("TLS", if rank < 6 { "all" } else { "udp" })
+        let lanes = if rank < 6 { format!("shm,udp,{second}") } else { "udp".into() };
+        sinew::Job::builder().set("NODE", rank / 4).set("TLS", lanes)
     };
     ranks(8).run_with(join, |job, world| {
         let (region, owner) = (job.worker().allocate(8, Rights::ATOMIC)?, world.endpoint(0)?);
@@ -523,7 +526,7 @@ fn eight_ranks_on_mixed_lanes_add_to_one_counter() {
         let counter = owner.attach(Key::from_bytes(&key).unwrap()).wait()?;
         assert_eq!(
             owner.lane(),
-            ["self", "shm", "shm", "shm", "tcp", "tcp", "udp", "udp"][world.rank()]
+            ["self", "shm", "shm", "shm", second, second, "udp", "udp"][world.rank()]
         );
         world.barrier()?;
         for round in 0..100_000 {

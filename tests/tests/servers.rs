@@ -1,7 +1,7 @@
 //! Listening, admitting, closing, and clients that misbehave or die.
 
 use sinew::{Admission, Endpoint, Error, Fault, Result, Rights, Worker};
-use sinew_tests::{LANES, bytes, connected, eventually, example, finish, on};
+use sinew_tests::{bytes, connected, eventually, example, finish, on};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::process::{Command, Stdio};
@@ -107,7 +107,7 @@ fn a_client_hears_why_it_was_not_connected() {
 
 #[test]
 fn workers_connect_through_invitations_and_one_may_send_before_the_other_is_ready() {
-    for (lanes, _) in LANES {
+    for (lanes, _) in sinew_tests::lanes() {
         let (first, second) = (on(lanes).worker().unwrap(), on(lanes).worker().unwrap());
         let (ours, theirs) = (first.invite().unwrap(), second.invite().unwrap());
         let our_bytes = ours.as_bytes().to_vec();
@@ -145,7 +145,7 @@ fn a_caller_that_is_silent_or_talks_nonsense_holds_nothing_past_the_time_out() {
 
 #[test]
 fn a_graceful_close_delivers_everything_first() {
-    for (lanes, _) in LANES {
+    for (lanes, _) in sinew_tests::lanes() {
         let server = |_: &Worker, client: Endpoint| {
             let mut room = vec![0u8; 3 << 20];
             client.recv(1, &mut room)?;
@@ -193,7 +193,7 @@ fn a_close_that_the_peer_never_serves_ends_at_the_time_out() {
 
 #[test]
 fn a_forced_close_fails_what_is_in_flight_on_both_sides() {
-    for (lanes, _) in LANES {
+    for (lanes, _) in sinew_tests::lanes() {
         let server = |worker: &Worker, client: Endpoint| {
             let region = worker.register(vec![0u8; 8], Rights::READ)?;
             let (send, receive) =
@@ -221,7 +221,7 @@ fn a_forced_close_fails_what_is_in_flight_on_both_sides() {
 
 #[test]
 fn a_new_client_gets_nothing_of_the_one_whose_number_it_takes() {
-    for (lanes, _) in LANES {
+    for (lanes, _) in sinew_tests::lanes() {
         let server = on(lanes).worker().unwrap();
         let listener = server.listen("127.0.0.1:0", Admission::Loopback).unwrap();
         let address = listener.local_addr();

@@ -2,7 +2,7 @@
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sinew::{Admission, Atomic, Endpoint, Op, Plan, Rights, Worker};
-use sinew_tests::{LANES, block_on, bytes, connected, finish, on, ranks, sinew};
+use sinew_tests::{block_on, bytes, connected, finish, on, ranks, sinew};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 use std::time::Duration;
@@ -16,7 +16,7 @@ fn is_readable(worker: &Worker, seconds: i64) -> bool {
 /// Only the descriptor wakes either side, so one lost wake-up stops both.
 #[test]
 fn no_wake_up_is_lost_on_the_descriptor() {
-    for (lanes, _) in LANES {
+    for (lanes, _) in sinew_tests::lanes() {
         let side = |worker: &Worker, peer: Endpoint| {
             let mut rng = fastrand::Rng::with_seed(std::ptr::from_ref(worker).addr() as u64);
             for round in 0..1500 {
@@ -67,7 +67,7 @@ fn an_armed_descriptor_is_quiet_until_there_is_news() {
 #[test]
 fn threads_share_a_worker() {
     const THREADS: u64 = 6;
-    for (lanes, _) in LANES {
+    for (lanes, _) in sinew_tests::lanes() {
         let (server, client) =
             (on(lanes).shared_worker().unwrap(), on(lanes).shared_worker().unwrap());
         let listener = server.listen("127.0.0.1:0", Admission::Loopback).unwrap();

@@ -31,7 +31,7 @@ impl<'a> List<'a> {
 bitflags::bitflags! {
     /// What a worker may use to reach others.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Lanes: u8 {
+    pub struct Lanes: u16 {
         /// Shared memory, under the first of UCX's two names for it.
         const POSIX = 1;
         /// Shared memory, under the second. Either will do, as in UCX.
@@ -42,6 +42,22 @@ bitflags::bitflags! {
         const UDP = 8;
         /// The `tcp` lane.
         const TCP = 16;
+        /// The `ud_verbs` lane.
+        const UD_VERBS = 1 << 8;
+        /// The `rc_verbs` lane.
+        const RC_VERBS = 1 << 9;
+        /// The `ud_mlx5` lane.
+        const UD_MLX5 = 1 << 10;
+        /// The `rc_mlx5` lane.
+        const RC_MLX5 = 1 << 11;
+        /// The `dc_mlx5` lane.
+        const DC = 1 << 12;
+        /// Either lane on UD. One talks to the other.
+        const UD = Self::UD_VERBS.bits() | Self::UD_MLX5.bits();
+        /// Either lane on RC. One talks to the other.
+        const RC = Self::RC_VERBS.bits() | Self::RC_MLX5.bits();
+        /// Every lane of an RDMA card.
+        const CARD = Self::UD.bits() | Self::RC.bits() | Self::DC.bits();
         /// The `shm` lane.
         const SHM = Self::POSIX.bits() | Self::SYSV.bits();
     }
@@ -57,24 +73,18 @@ const HERE: &[(Lanes, &[&str])] = &[
     (Lanes::CMA, &["cma"]),
     (Lanes::UDP, &["udp"]),
     (Lanes::TCP, &["tcp"]),
+    (Lanes::CARD, &["ib"]),
+    (Lanes::UD, &["ud"]),
+    (Lanes::UD_VERBS, &["ud_verbs", "ud_v"]),
+    (Lanes::UD_MLX5, &["ud_mlx5", "ud_x"]),
+    (Lanes::RC, &["rc"]),
+    (Lanes::RC_VERBS, &["rc_verbs", "rc_v"]),
+    (Lanes::RC_MLX5, &["rc_mlx5", "rc_x"]),
+    (Lanes::DC, &["dc_mlx5", "dc", "dc_x"]),
 ];
 
 /// Transports of UCX that Sinew does not have.
 const ELSEWHERE: &[&str] = &[
-    "ib",
-    "ud",
-    "ud_v",
-    "ud_x",
-    "ud_verbs",
-    "ud_mlx5",
-    "rc",
-    "rc_v",
-    "rc_x",
-    "rc_verbs",
-    "rc_mlx5",
-    "dc",
-    "dc_x",
-    "dc_mlx5",
     "gga",
     "gga_mlx5",
     "rc_gda",

@@ -25,13 +25,13 @@ pub struct Setting {
 }
 
 macro_rules! settings {
-    ($($id:ident: $kind:ident = $default:literal, [$($alias:literal),*], $help:literal;)*) => {
+    ($($id:ident: $kind:ident $(($($bound:literal),*))? = $default:literal, [$($alias:literal),*], $help:literal;)*) => {
         $(
             #[doc = $help]
             pub static $id: Setting = Setting {
                 name: concat!("SINEW_", stringify!($id)),
                 aliases: &[$($alias),*],
-                kind: Kind::$kind,
+                kind: Kind::$kind $(($($bound),*))?,
                 default: $default,
                 help: $help,
             };
@@ -43,9 +43,21 @@ macro_rules! settings {
 
 settings! {
     TLS: Lanes = "all", ["UCX_TLS"],
-        "The lanes that may be used, or after ^ those that may not: shm, tcp, udp, or UCX's names for them. A rank can always reach itself.";
+        "The lanes that may be used, or after ^ those that may not: shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5, or UCX's names for them. A rank can always reach itself.";
     NET_DEVICES: Text = "all", ["UCX_NET_DEVICES"],
-        "The network interfaces that peers may reach this rank on, or after ^ those that they may not.";
+        "The network interfaces and RDMA ports (such as mlx5_0:1) that peers may reach this rank on, or after ^ those that they may not.";
+    IB_RAILS: Between(1, 4) = "auto", ["UCX_MAX_RNDV_RAILS"],
+        "The most RDMA ports that a large message is striped over. With auto it is 2.";
+    IB_QUEUE_LEN: Between(4, 16384) = "auto", [],
+        "How many receive buffers each RDMA lane pins for all its peers together. With auto it is 256.";
+    IB_GID_INDEX: Between(0, 255) = "auto", ["UCX_IB_GID_INDEX"],
+        "Which of an RDMA port's addresses to use. With auto, RoCE v2 is preferred, and IPv4.";
+    IB_PKEY: Between(1, 65535) = "auto", ["UCX_IB_PKEY"],
+        "The InfiniBand partition to use. With auto it is the first that the port is a full member of.";
+    IB_SL: Between(0, 15) = "auto", ["UCX_IB_SL"],
+        "The service level of RDMA packets. With auto it is 0.";
+    IB_TRAFFIC_CLASS: Between(0, 255) = "auto", ["UCX_IB_TRAFFIC_CLASS"],
+        "The traffic class of RDMA packets, which a lossless RoCE network may require. With auto it is 0.";
     BCOPY_THRESH: Threshold = "auto", ["UCX_BCOPY_THRESH"],
         "Messages from this size on are copied through the lane's buffer, not sent as eager-short.";
     ZCOPY_THRESH: Threshold = "auto", ["UCX_ZCOPY_THRESH"],

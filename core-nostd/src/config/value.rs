@@ -17,6 +17,8 @@ pub enum Kind {
     Duration,
     /// A whole number, or nothing.
     Count,
+    /// A whole number from the first to the second, in decimal or hexadecimal, or `auto`.
+    Between(u32, u32),
     /// A log level.
     Level,
     /// A list of lanes.
@@ -54,7 +56,7 @@ pub enum Value<'a> {
     },
     /// Of [`Kind::Duration`].
     Duration(Nanos),
-    /// Of [`Kind::Count`] and [`Kind::Radix`].
+    /// Of [`Kind::Count`], [`Kind::Between`] and [`Kind::Radix`].
     Count(Option<u32>),
     /// Of [`Kind::Size`].
     Size(Option<u64>),
@@ -91,6 +93,9 @@ pub enum Invalid<'a> {
     /// It is wrong as a whole.
     #[error("expected {}", .0.allowed())]
     Whole(Kind),
+    /// It is not a number in this range.
+    #[error("expected auto, or a number from {0} to {1}")]
+    Range(u32, u32),
     /// A part of a tuning text is wrong.
     #[error("{0}")]
     Tune(Mistake<'a>),
@@ -121,9 +126,10 @@ impl Kind {
                 "a time above zero such as 500ms, 30s or 5m (a bare number is seconds), or inf"
             }
             Kind::Count => "a whole number",
+            Kind::Between(..) => "a number, or auto",
             Kind::Level => "off, error, warn, info, debug or trace",
             Kind::Lanes => {
-                "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp and UCX's names (sm, posix, sysv, cma, ud, rc, dc and others)"
+                "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5 and UCX's names (sm, posix, sysv, cma, ib, ud, rc, dc and others)"
             }
             Kind::Size => "a size above zero such as 8K or 1MiB, or auto",
             Kind::Radix => "a number from 2 to 16, or auto",
@@ -149,6 +155,16 @@ impl Kind {
             Kind::Duration => duration(text).map(Value::Duration),
             Kind::Count if text.is_empty() => Some(Value::Count(None)),
             Kind::Count => text.parse().ok().map(|count| Value::Count(Some(count))),
+            Kind::Between(..) if one_of(text, &["auto"]) => Some(Value::Count(None)),
+            Kind::Between(least, most) => {
+                let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+                let number =
+                    hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16));
+                let number = number.ok().filter(|number| (least..=most).contains(number));
+                return number
+                    .map(|number| Value::Count(Some(number)))
+                    .ok_or(Invalid::Range(least, most));
+            }
             Kind::Size if one_of(text, &["auto"]) => Some(Value::Size(None)),
             Kind::Size => {
                 parse_size(text).filter(|&size| size > 0).map(|size| Value::Size(Some(size)))

@@ -1,10 +1,11 @@
 //! What an engine needs from whatever carries its packets.
 
 use crate::Peer;
-use crate::access::Key;
-use crate::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use crate::access::{Key, Rights, Window};
+use crate::memory::{Foreign, ReceiveBuffer, Segment, SendBuffer};
 use crate::proto::Table;
 use crate::ring::ClaimState;
+use crate::table::Handle;
 use crate::wire::{Header, Region};
 
 /// Why a peer can no longer be talked to.
@@ -92,6 +93,25 @@ pub struct Part<Buffer> {
     pub ticket: u32,
 }
 
+/// Work that a card does while both processors do something else. Each buffer is in one piece, and
+/// each window starts where the access does.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Transfer {
+    /// Reads a message that its sender has [exposed](Fabric::expose).
+    Pull(Region, Segment),
+    /// Writes to a region.
+    Put(Window, Segment),
+    /// Reads from one.
+    Get(Window, Segment),
+    /// Adds to a 64-bit word.
+    Add(Window, u64),
+    /// Replaces a 64-bit word by the second number if it is the first.
+    CompareSwap(Window, u64, u64),
+    /// Ends after the accesses before it.
+    Flush,
+}
+
 /// The engine, as a [`Fabric`] sees it while polling.
 pub trait Inbox {
     /// Takes the next packet of `from`. Its header is in `front`, and its payload is either the
@@ -110,6 +130,18 @@ pub trait Inbox {
 
     /// Stands for a packet whose `length` bytes of payload are already at their [`Inbox::landing`].
     fn landed(&mut self, from: Peer, header: &[u8], length: usize);
+
+    /// A [`Transfer`] has ended, with a word's earlier value or 0. `None` has it done again in packets,
+    /// ahead of all that waits; so report a peer's failed accesses together, the youngest first.
+    fn transferred(&mut self, request: Handle, value: Option<u64>) {
+        let _ = (request, value);
+    }
+
+    /// Whether the peer may still read what was [exposed](Fabric::expose) for this request.
+    fn is_exposed(&self, request: Handle) -> bool {
+        let _ = request;
+        false
+    }
 }
 
 /// Carries packets to peers reliably and in order. No method may block.
@@ -152,15 +184,25 @@ pub trait Fabric {
         let _ = peer;
     }
 
-    /// `peer` has shown the key of a region, so it may be given that memory to map.
-    fn share(&mut self, peer: Peer, key: Key) {
-        let _ = (peer, key);
+    /// `peer` has shown the key of a region, so it may be given that memory to map, or a window on it.
+    fn share(&mut self, peer: Peer, key: Key, memory: Segment, rights: Rights) -> Option<Window> {
+        let _ = (peer, key, memory, rights);
+        None
     }
 
-    /// Describes `buffer` so that `peer` can copy to or from it.
-    fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {
-        let _ = (peer, buffer);
+    /// Describes a request's `buffer` so that `peer` can copy to or from it. It may be asked again.
+    fn expose(&mut self, peer: Peer, request: Handle, buffer: &SendBuffer) -> Option<Region> {
+        let _ = (peer, request, buffer);
         None
+    }
+
+    /// Starts a transfer, whose end it reports by [`Inbox::transferred`]. After `false` the engine
+    /// goes another way. Accesses take effect in order, and packets for `peer` are refused until their
+    /// ends have been reported. The card must be done with the buffer before `peer` is reported lost.
+    #[must_use]
+    fn transfer(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
+        let _ = (peer, request, transfer);
+        false
     }
 
     /// Fills each part from the memory of `peer`. After `false`, which may come part-way, the

@@ -70,6 +70,7 @@ impl<S: Storage> Inbox for State<S> {
     fn returned(&mut self, peer: Peer) {
         if let Some(state) = self.peers.get_mut(peer).filter(|state| state.fault.is_some()) {
             (state.fault, state.credit, state.owed) = (None, self.window.into(), 0);
+            state.packeted = Default::default();
             self.stirred = true;
         }
     }
@@ -90,6 +91,16 @@ impl<S: Storage> Inbox for State<S> {
         } else if request.buffer.is_empty() {
             self.finish(index);
         }
+    }
+
+    fn transferred(&mut self, request: Handle, value: Option<u64>) {
+        self.take_back(request, value);
+    }
+
+    fn is_exposed(&self, request: Handle) -> bool {
+        self.requests.get(request).is_some_and(|send| {
+            matches!(send.stage, Stage::Queued | Stage::Announced | Stage::Revoking)
+        })
     }
 }
 
@@ -174,6 +185,7 @@ impl<S: Storage> State<S> {
             Packet::Describe(header) => self.serve_describe(from, header)?,
             Packet::Flush(header) => self.serve_flush(from, header.request.get())?,
             Packet::Answer(header) => self.take_answer(from, header)?,
+            Packet::Described(header) => self.take_description(from, header)?,
             Packet::Credit(header) => {
                 let window = i64::from(self.window);
                 let peer = self.peer(from)?;

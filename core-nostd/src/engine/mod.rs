@@ -10,6 +10,7 @@ mod fabric;
 mod inbox;
 mod inspect;
 mod lifecycle;
+mod offload;
 mod origin;
 mod outbox;
 mod receive;
@@ -20,7 +21,7 @@ mod state;
 mod target;
 
 pub use active::Active;
-pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part};
+pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part, Transfer};
 pub use inspect::{Traffic, Waiting};
 pub use origin::Ask;
 pub use receive::Probed;

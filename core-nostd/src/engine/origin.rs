@@ -5,10 +5,10 @@ use super::request::{End, Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric};
 use crate::Peer;
-use crate::access::{Denial, Key, Update};
+use crate::access::{Denial, Key, Update, Window};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::table::{Full, Handle, NONE, Storage};
-use crate::wire::{Answer, Describe, Flush, Get, Malformed, Modify, Put};
+use crate::wire::{Answer, Describe, Described, Flush, Get, Malformed, Modify, Put, Region};
 
 /// What to do to a peer's memory. A value that comes back is in [`Completion::tag`](super::Completion::tag).
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +42,17 @@ pub(super) enum Verb {
 impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Starts a one-sided access. The peer's engine does it when it next makes progress.
     pub fn ask(&mut self, to: Peer, ask: Ask) -> Result<Handle, Full> {
+        self.ask_through(to, ask, None)
+    }
+
+    /// As [`Engine::ask`], but the lane's card does it if it can. `window` is from the region's
+    /// [description](super::Completion::window), and the access must be one that its grant allows.
+    pub fn ask_through(
+        &mut self,
+        to: Peer,
+        ask: Ask,
+        window: Option<Window>,
+    ) -> Result<Handle, Full> {
         let (none, nothing) = (Key { index: 0, secret: 0 }, ReceiveBuffer::EMPTY);
         let (verb, key, offset, buffer, update) = match ask {
             Ask::Put(key, offset, data) => {
@@ -65,6 +76,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let (handle, request) = self.state.request(to)?;
         (request.verb, request.ticket, request.tag) = (verb, key.index, key.secret);
         (request.offset, request.length, request.buffer) = (offset, buffer.len() as u64, buffer);
+        request.marks.set(Marks::WINDOW, window.is_some() || verb == Verb::Flush);
+        request.part = 0;
+        if let Some(Window { address, key }) = window {
+            request.region = Region { address: address.into(), key: key.into(), ..Region::NONE };
+        }
         if let Some(update) = update {
             (request.slot, request.part, request.remote) =
                 (update.code.into(), update.operand, Handle(update.expected));
@@ -79,13 +95,25 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Sends the first packet of an access. Returns `false` if the lane has no room.
     pub(super) fn send_ask(&mut self, index: u32) -> bool {
+        if self.offload_access(index) {
+            return true;
+        }
+        let Request { verb, peer, .. } = self.state.requests[index];
+        let sent = self.send_packet_of(index);
+        self.state
+            .peers
+            .get_mut(peer)
+            .filter(|_| sent)
+            .into_iter()
+            .for_each(|peer| peer.packeted.note(verb));
+        sent
+    }
+
+    fn send_packet_of(&mut self, index: u32) -> bool {
         let handle = self.state.requests.handle(index);
-        let Request { verb, peer, ticket, tag, offset, length, slot, part, remote, .. } =
+        let request @ Request { verb, peer, ticket, tag, offset, length, .. } =
             self.state.requests[index];
-        let (key, update) = (
-            Key { index: ticket, secret: tag },
-            Update { code: slot as u8, operand: part, expected: remote.0 },
-        );
+        let (key, update) = (Key { index: ticket, secret: tag }, request.update());
         let (sent, next) = match verb {
             Verb::Put => return self.fragment(index, &Put::new(key, offset, length)),
             Verb::Get => {
@@ -107,7 +135,29 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 }
 
+impl Request {
+    pub(super) fn update(&self) -> Update {
+        Update { code: self.slot as u8, operand: self.part, expected: self.remote.0 }
+    }
+}
+
 impl<S: Storage> State<S> {
+    pub(super) fn take_description(
+        &mut self,
+        from: Peer,
+        header: &Described,
+    ) -> Result<(), Malformed> {
+        let index = self.owned(from, header.request.get()).ok_or(Malformed)?;
+        let request = &mut self.requests[index];
+        if (request.stage, request.verb) != (Stage::Asked, Verb::Describe) {
+            return Err(Malformed);
+        }
+        (request.tag, request.length, request.part) =
+            (header.value.get(), header.address.get(), header.key.get());
+        self.finish_as(index, End::Done);
+        Ok(())
+    }
+
     /// An answer ends an access, or cuts short the data of a get, a message or a put.
     pub(super) fn take_answer(&mut self, from: Peer, header: &Answer) -> Result<(), Malformed> {
         let end = match header.lead.argument() {
@@ -129,7 +179,13 @@ impl<S: Storage> State<S> {
         let index = self.owned(from, header.request.get()).ok_or(Malformed)?;
         let request = &mut self.requests[index];
         match request.stage {
-            Stage::Asked => request.tag = header.value.get(),
+            Stage::Asked => {
+                request.tag = header.value.get();
+                self.peers
+                    .get_mut(from)
+                    .into_iter()
+                    .for_each(|peer| peer.packeted.note_answer(request.verb));
+            }
             Stage::Pulled if end != End::Done || request.buffer.is_empty() => {}
             _ => return Err(Malformed),
         }

@@ -131,14 +131,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     fn announce(&mut self, index: u32, protocol: Protocol) -> bool {
         let Request { peer, context, tag, length, buffer, .. } = self.state.requests[index];
+        let handle = self.state.requests.handle(index);
         let region = protocol
             .is_zero_copy()
-            .then(|| self.fabric.expose(peer, &buffer.as_source()))
+            .then(|| self.fabric.expose(peer, handle, &buffer.as_source()))
             .flatten();
         let mut flags = Flags::empty();
         flags.set(Flags::READABLE, region.is_some());
         flags.set(Flags::SHARE, protocol == Protocol::RndvSplit && buffer.contiguous().is_some());
-        let handle = self.state.requests.handle(index);
         let header =
             Announce::new(context, tag, length, handle, flags, region.unwrap_or(Region::NONE));
         let sent = self.control(peer, &header);

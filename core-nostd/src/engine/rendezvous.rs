@@ -5,6 +5,7 @@
 //! waits for a sender that is away. If a copy is refused, the message goes in packets instead.
 
 use super::request::{End, Marks, Request, Stage};
+use super::state::State;
 use super::{Engine, Fabric, Part};
 use crate::Peer;
 use crate::memory::{Cursor, ReceiveBuffer};
@@ -83,6 +84,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     fn make_offer(&mut self, index: u32) {
+        if self.offload_receive(index) {
+            return;
+        }
         self.state.shift(index, Stage::Reading);
         let Request { peer, flags, remote, buffer, .. } = self.state.requests[index];
         // A peer that has one of our messages to copy has no time to help with its own.
@@ -91,7 +95,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             return;
         }
         let slot = self.state.offers.trailing_ones();
-        let Some(region) = self.fabric.expose(peer, &buffer.as_source()) else { return };
+        let handle = self.state.requests.handle(index);
+        let Some(region) = self.fabric.expose(peer, handle, &buffer.as_source()) else { return };
         let Some(ticket) = self.fabric.offer(peer, slot) else { return };
         let [_, (offset, length)] = self.halves(index);
         // If the packet finds no room, the offer is simply one that the sender never comes for.
@@ -177,17 +182,24 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             }
             None => {}
         }
-        // The lane is full, perhaps of our own messages to a sender that is away. The receive does
-        // not wait for that unless there is no other request to carry the reply.
-        let reply = match self.state.request(peer) {
+        self.state.finish_with_reply(index);
+    }
+}
+
+impl<S: Storage> State<S> {
+    /// Ends a receive whose sender has yet to be told. The lane may be full, perhaps of our own messages
+    /// to a sender that is away, so the receive does not wait unless no other request can carry the reply.
+    pub(super) fn finish_with_reply(&mut self, index: u32) {
+        let Request { peer, remote, .. } = self.requests[index];
+        let reply = match self.request(peer) {
             Ok((reply, request)) => {
                 (request.remote, request.marks) = (remote, Marks::DETACHED);
-                self.state.finish(index);
+                self.finish(index);
                 reply.index()
             }
             Err(_) => index,
         };
-        self.state.requests[reply].flags = Flags::empty();
-        self.state.shift(reply, Stage::Replying);
+        self.requests[reply].flags = Flags::empty();
+        self.shift(reply, Stage::Replying);
     }
 }

@@ -2,7 +2,7 @@
 
 use super::Fault;
 use super::origin::Verb;
-use crate::access::Denial;
+use crate::access::{Denial, Window};
 use crate::memory::ReceiveBuffer;
 use crate::table::Stashed;
 use crate::table::{Handle, Link, Slot};
@@ -41,6 +41,13 @@ pub struct Completion {
     pub length: u64,
     /// After [`End::Truncated`], how many bytes the buffer had room for.
     pub kept: u64,
+}
+
+impl Completion {
+    /// Of an [`Ask::Describe`](super::Ask::Describe) that went well: the window on the region, if the lane has one.
+    pub fn window(&self) -> Option<Window> {
+        (self.kept != 0).then_some(Window { address: self.length, key: self.kept })
+    }
 }
 
 /// Where a request stands. The stage also says which queue it is in: see `State::shift`.
@@ -89,6 +96,9 @@ pub(super) enum Stage {
     /// An `Answer` packet that waits for room.
     Answering,
 
+    /// A receive or an access that the lane's card is carrying out.
+    Lent,
+
     Ended,
 }
 
@@ -131,6 +141,8 @@ bitflags::bitflags! {
         const TARGET = 128;
         /// An active message that has yet to be offered to the engine's owner.
         const ACTIVE = 256;
+        /// An access that the lane's card may be able to carry out, through the window in `region`.
+        const WINDOW = 512;
     }
 }
 

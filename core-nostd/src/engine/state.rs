@@ -1,5 +1,6 @@
 //! The engine's tables, and the one place where a request moves between queues.
 
+use super::offload::Packeted;
 use super::request::{End, Marks, Request, Stage};
 use super::target::Exposed;
 use super::{Fault, Traffic};
@@ -30,6 +31,7 @@ pub(super) struct PeerState {
     pub fault: Option<Fault>,
     /// The first of their accesses that was refused unheard since their last flush.
     pub denied: Option<Denial>,
+    pub packeted: Packeted,
     pub counters: Traffic,
 }
 
@@ -38,6 +40,7 @@ impl PeerState {
     pub fn reset(&mut self, window: u32) {
         (self.credit, self.owed, self.assembling, self.whole_below) = (window.into(), 0, NONE, 0);
         (self.fault, self.denied, self.counters) = (None, None, Traffic::default());
+        self.packeted = Packeted::default();
     }
 }
 
@@ -124,6 +127,7 @@ impl<S: Storage> State<S> {
             is_busy: false,
             fault: None,
             denied: None,
+            packeted: Packeted::default(),
             counters: Traffic::default(),
         })
     }

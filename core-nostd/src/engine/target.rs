@@ -1,14 +1,14 @@
 //! One-sided access, at the side that owns the memory. Each access is checked whole before any of
 //! it is done.
 
-use super::request::{End, Marks, Stage};
+use super::request::{End, Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric};
 use crate::Peer;
 use crate::access::{Denial, Grant, Key, Rights, Update};
-use crate::memory::ReceiveBuffer;
+use crate::memory::{ReceiveBuffer, Segment};
 use crate::table::{Full, Handle, Slot, Storage};
-use crate::wire::{Answer, Describe, Get, Modify, Put};
+use crate::wire::{Answer, Describe, Described, Get, Modify, Put};
 
 #[derive(Clone, Copy)]
 pub(super) struct Exposed {
@@ -46,7 +46,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     ///
     /// # Safety
     /// `base` must be valid for `grant.length` bytes until [`Engine::deregister`], and no reference
-    /// to them may be live while the engine runs.
+    /// to them may be live while the engine runs, or while the fabric has a window on them.
     pub unsafe fn register(
         &mut self,
         base: *mut u8,
@@ -85,18 +85,28 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Sends the answer that a request holds. Returns `false` if the lane has no room.
     pub(super) fn send_answer(&mut self, index: u32) -> bool {
-        let request = &mut self.state.requests[index];
-        if request.marks.contains(Marks::OFFERED) {
-            request.marks -= Marks::OFFERED;
-            self.fabric.share(request.peer, Key { index: request.ticket, secret: request.tag });
+        let Request { peer, marks, ticket, tag, remote, part, .. } = self.state.requests[index];
+        let key = Key { index: ticket, secret: tag };
+        if marks.contains(Marks::OFFERED)
+            && let Ok(&Exposed { base, grant, .. }) = self.state.region(key)
+            && let Some(window) = self.fabric.share(
+                peer,
+                key,
+                Segment { base, length: grant.length as usize },
+                grant.rights,
+            )
+        {
+            let sent = self.control(peer, &Described::new(remote, part, window));
+            return self.move_on(index, sent, Stage::Ended);
         }
+        let request = &mut self.state.requests[index];
+        request.marks -= Marks::OFFERED;
         let code = match request.end {
             End::Done => 0,
             End::Denied(denial) => denial as u32,
             _ => u32::MAX,
         };
-        let (peer, answer) = (request.peer, Answer::new(request.remote, code, request.part));
-        let sent = self.control(peer, &answer);
+        let sent = self.control(peer, &Answer::new(remote, code, part));
         self.move_on(index, sent, Stage::Ended)
     }
 }

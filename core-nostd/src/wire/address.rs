@@ -1,6 +1,6 @@
 //! What a worker tells the others so that they can reach it.
 
-use super::{Malformed, VERSION};
+use super::{CardAddress, Malformed, VERSION};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -15,7 +15,7 @@ pub struct AddressHeader {
     /// How many it may run on.
     pub cpus: U16,
     interfaces: u8,
-    /// The lanes that it may use, as [`Lanes`](crate::config::Lanes).
+    /// The lanes that it may use, but for those of cards: the low byte of [`Lanes`](crate::config::Lanes).
     pub lanes: u8,
     /// Its UDP port, or 0.
     pub udp_port: U16,
@@ -35,9 +35,11 @@ pub struct AddressHeader {
     pub key: U64,
     /// A digest of its values of the [settings that all must share](crate::config::SHARED).
     pub tuning: U64,
+    /// Its RDMA card, or zeros.
+    pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 64);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 96);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.

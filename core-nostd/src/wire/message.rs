@@ -2,7 +2,7 @@
 
 use super::{Header, MAX_HEADER, Malformed};
 use crate::Context;
-use crate::access::{Key, Update};
+use crate::access::{Key, Update, Window};
 use crate::memory::Foreign;
 use crate::table::Handle;
 use static_assertions::const_assert_eq;
@@ -147,6 +147,8 @@ packets! {
     /// Ends a request of the receiver's, or with `request` 0 the sender's put. The argument is 0,
     /// the code of a denial, or any other to say that the data could not be had.
     Answer = 16, 24 { request: U64, value: U64 }
+    /// Answers a `Describe` of a region that the lane's card can reach.
+    Described = 17, 40 { request: U64, value: U64, address: U64, key: U64 }
 }
 
 const_assert_eq!(memoffset::offset_of!(Announce, region), 32);
@@ -292,5 +294,13 @@ impl Answer {
             request: request.0.into(),
             value: value.into(),
         }
+    }
+}
+
+impl Described {
+    pub fn new(request: Handle, value: u64, window: Window) -> Self {
+        let [request, value, address, key] =
+            [request.0, value, window.address, window.key].map(U64::new);
+        Described { lead: Lead::new(Self::KIND, 0, 0), request, value, address, key }
     }
 }

@@ -4,6 +4,7 @@
 
 mod active;
 mod address;
+mod card;
 mod datagram;
 mod door;
 mod frame;
@@ -12,6 +13,7 @@ mod message;
 
 pub use active::*;
 pub use address::*;
+pub use card::*;
 pub use datagram::*;
 pub use door::*;
 pub use frame::*;

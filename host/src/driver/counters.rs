@@ -20,7 +20,7 @@ pub struct Counters {
     pub messages_received: u64,
     /// Their bytes, and those of our gets that are among the `accesses`.
     pub bytes_received: u64,
-    /// One-sided accesses that were sent as packets. Direct ones are not counted.
+    /// One-sided accesses that went as packets or through a card. Direct ones are not counted.
     pub accesses: u64,
     /// Datagrams or TCP segments that were sent again.
     pub retransmissions: u64,

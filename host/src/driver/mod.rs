@@ -214,10 +214,11 @@ impl Driver {
         self.reap();
         self.touch();
         self.tasks.set_asleep(true);
-        let longest = self.engine.fabric_mut().arm(true);
+        let (longest, stirs) = (self.engine.fabric_mut().arm(true), self.engine.fabric().stirs);
         // A collective that is about to sleep asks after its peer, and the answer may be at hand.
         let stirred = self.progress() || (!self.tasks.is_idle() && self.progress());
-        if !stirred {
+        // An event that those polls took will not end the sleep, and may have disarmed its source.
+        if !stirred && self.engine.fabric().stirs == stirs {
             self.engine.fabric_mut().look(longest.min(NAP));
         }
         self.engine.fabric_mut().disarm();

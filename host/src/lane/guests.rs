@@ -1,7 +1,7 @@
 //! A guest's coming and going, as the lanes see it.
 
+use super::Lanes;
 use super::route::{self, Lane};
-use super::{Lanes, Net};
 use crate::{Error, Result, sys};
 use sinew_core::Peer;
 use sinew_core::engine::Fabric;
@@ -32,16 +32,10 @@ impl Lanes {
         self.site.introduce(guest, offer.address, offer.guest);
         let lane = route::choose(&self.site, guest)
             .ok_or_else(|| refuse(route::explain(&self.site, guest, None)))?;
-        if lane != Lane::Shm {
-            let (udp, tcp) = (
-                self.spare_udp.take_if(|_| lane == Lane::Udp),
-                self.spare_tcp.take_if(|_| lane == Lane::Tcp),
-            );
-            let net = self.net.get_or_insert_with(Net::default);
-            net.start(&self.site, udp, tcp)?;
-            net.visit().introduce(lane, guest);
-        }
+        self.start(&[Some(lane)])?;
+        self.net.iter().for_each(|net| net.visit().introduce(lane, guest));
         self.routes[guest.index()] = Some(lane);
+        self.warn_of_card(guest);
         self.shm.introduce(guest, lane == Lane::Shm);
         self.expect(guest);
         Ok(())
@@ -52,7 +46,7 @@ impl Lanes {
         match (self.routes[guest.index()], &self.net) {
             (Some(Lane::Shm), _) => self.shm.hang_up(guest, Farewell::default()),
             (Some(lane), Some(net)) => {
-                self.heat = self.heat.max(1);
+                self.heat = self.heat.max(self.has_sockets.into());
                 return net.visit().part_with(lane, guest);
             }
             _ => {}
@@ -64,6 +58,7 @@ impl Lanes {
     pub fn hang_up(&mut self, guest: Peer) {
         self.shm.hang_up(guest, Farewell { after_losing: Some(guest) });
         self.net.iter().for_each(|net| net.visit().hang_up(guest));
+        self.pins.forget(guest);
         self.unreachable.retain(|&peer| peer != guest);
     }
 

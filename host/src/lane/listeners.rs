@@ -1,5 +1,6 @@
-//! The sockets that a worker listens on, opened before it knows its peers.
+//! The sockets and queue pairs that a worker listens on, opened before it knows its peers.
 
+use super::card::{Hardware, Survey};
 use super::devices::Device;
 use crate::settings::Settings;
 use crate::sys::{self, machine};
@@ -23,6 +24,7 @@ pub(crate) struct Listeners {
     pub shm: OwnedFd,
     pub udp: Option<Socket>,
     pub tcp: Option<Socket>,
+    pub card: Option<Hardware>,
     pub address: Vec<u8>,
 }
 
@@ -40,7 +42,21 @@ fn bind(ip: IpAddr, kind: Type) -> io::Result<Socket> {
 }
 
 impl Listeners {
-    pub fn open(settings: &Settings, devices: &[Device], reach: Reach) -> Result<Listeners> {
+    pub fn open(
+        settings: &Settings,
+        devices: &[Device],
+        reach: Reach,
+        ranks: usize,
+    ) -> Result<(Listeners, Survey)> {
+        // A job that shared memory will carry pins nothing, and hears nothing of cards.
+        let is_one_node = reach == Reach::Loopback
+            && settings.text(&config::NODE).is_none()
+            && settings.lanes().intersects(Lanes::SHM);
+        let (survey, card) = if reach == Reach::Nobody || is_one_node {
+            Default::default()
+        } else {
+            Survey::open(settings, ranks)
+        };
         let mut usable: Vec<_> =
             devices.iter().filter(|device| device.ruled_out.is_none()).collect();
         let only_loopback =
@@ -78,8 +94,8 @@ impl Listeners {
             (machine::machine().into(), network.into(), node.into());
         (header.id, header.key) = (random()?.into(), random()?.into());
         (header.lanes, header.udp_port, header.tcp_port) =
-            (settings.lanes().bits(), port(&udp).into(), port(&tcp).into());
-        header.tuning = settings.shared_digest().into();
+            (settings.lanes().bits() as u8, port(&udp).into(), port(&tcp).into());
+        (header.tuning, header.card) = (settings.shared_digest().into(), survey.address);
         header.user = rustix::process::geteuid().as_raw().into();
         let shm = sys::local::listen(header.id.get())
             .map_err(|error| Error::system("listen for peers on this machine", error))?;
@@ -87,6 +103,6 @@ impl Listeners {
             (usable.into_iter().map(Device::to_wire).collect(), Vec::new());
         Address { header, interfaces: &interfaces, host: &machine::host_name() }
             .write(&mut address);
-        Ok(Listeners { shm, udp, tcp, address })
+        Ok((Listeners { shm, udp, tcp, card, address }, survey))
     }
 }

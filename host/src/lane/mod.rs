@@ -1,10 +1,12 @@
 //! The lanes of one worker, joined into the core's [`Fabric`].
 
+pub(crate) mod card;
 pub(crate) mod devices;
 mod guests;
 mod listeners;
 mod loss;
 pub(crate) mod net;
+mod offload;
 pub(crate) mod route;
 pub(crate) mod shm;
 mod site;
@@ -17,14 +19,16 @@ use crate::Result;
 use crate::sys;
 use crate::sys::poller::{Source, Token};
 use crate::sys::signal::Nudge;
+use card::{Card, Hardware, Pins};
 use net::Net;
 use route::Lane;
 use shm::Shm;
-use sinew_core::access::Key;
-use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part};
-use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::access::{Key, Rights, Window};
+use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part, Transfer};
+use sinew_core::memory::{ReceiveBuffer, Segment, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::ClaimState;
+use sinew_core::table::Handle;
 use sinew_core::wire::{Farewell, Header, Region};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
@@ -44,9 +48,16 @@ pub(crate) struct Lanes {
     pub routes: Vec<Option<Lane>>,
     pub shm: Shm,
     pub net: Option<Net>,
-    /// The sockets of lanes that nobody has needed yet.
+    /// The sockets and queues of lanes that nobody has needed yet.
     spare_udp: Option<Socket>,
     spare_tcp: Option<Socket>,
+    spare_card: Option<Hardware>,
+    /// Whether any socket's lane runs, and any card's. A card is polled always, as that is cheap.
+    has_sockets: bool,
+    has_card: bool,
+    pub pins: Pins,
+    /// Whether it has been said that a card is of no use.
+    warned: bool,
     /// Events that are for the driver's listeners and calls, and when it wants one of the timer's.
     pub knocks: Vec<Token>,
     pub reminder: Nanos,
@@ -74,17 +85,16 @@ impl Lanes {
     pub fn new(site: Site, listeners: Listeners) -> Result<Lanes> {
         let site = Arc::new(site);
         let routes: Vec<_> = site.roster.peers().map(|peer| route::choose(&site, peer)).collect();
-        let needed = |lane| routes.contains(&Some(lane));
-        let (mut spare_udp, mut spare_tcp) = (listeners.udp, listeners.tcp);
-        let (udp, tcp) =
-            (spare_udp.take_if(|_| needed(Lane::Udp)), spare_tcp.take_if(|_| needed(Lane::Tcp)));
-        let mut net = (udp.is_some() || tcp.is_some()).then(Net::default);
-        net.as_mut().map(|net| net.start(&site, udp, tcp)).transpose()?;
-        Ok(Lanes {
+        let mut lanes = Lanes {
             shm: Shm::new(site.clone(), listeners.shm, &routes)?,
-            net,
-            spare_udp,
-            spare_tcp,
+            net: None,
+            spare_udp: listeners.udp,
+            spare_tcp: listeners.tcp,
+            spare_card: listeners.card,
+            has_sockets: false,
+            has_card: false,
+            pins: Pins::default(),
+            warned: false,
             knocks: Vec::new(),
             reminder: Nanos::NEVER,
             parting: false,
@@ -101,7 +111,32 @@ impl Lanes {
             polls: 0,
             looked: sys::now(),
             stirs: 0,
-        })
+        };
+        let routes = lanes.routes.clone();
+        lanes.start(&routes)?;
+        lanes.site.clone().roster.peers().for_each(|peer| lanes.warn_of_card(peer));
+        Ok(lanes)
+    }
+
+    /// Starts those of these lanes that do not run yet.
+    fn start(&mut self, wanted: &[Option<Lane>]) -> Result<()> {
+        let wants = |test: fn(Lane) -> bool| wanted.iter().flatten().copied().any(test);
+        if !wants(|lane| lane != Lane::Shm) {
+            return Ok(());
+        }
+        let udp = self.spare_udp.take_if(|_| wants(|lane| lane == Lane::Udp));
+        let tcp = self.spare_tcp.take_if(|_| wants(|lane| lane == Lane::Tcp));
+        let card = self.spare_card.take_if(|_| wants(Lane::is_card)).map(|hardware| {
+            Card::new(&self.site, hardware, &self.routes[..self.site.roster.len()])
+        });
+        (self.has_sockets, self.has_card) =
+            (self.has_sockets | udp.is_some() | tcp.is_some(), self.has_card | card.is_some());
+        self.net.get_or_insert_with(Net::default).start(&self.site, udp, tcp, card)
+    }
+
+    /// Makes sure of one more poll of the sockets.
+    fn warm(&mut self) {
+        self.heat = self.heat.max(self.has_sockets.into());
     }
 
     /// The name of the lane that leads to `peer`.
@@ -126,21 +161,22 @@ impl Lanes {
     pub fn look(&mut self, mut timeout: Nanos) -> bool {
         if timeout > Nanos(0) {
             timeout = timeout.min(self.deadline() - sys::now());
-            self.heat = self.heat.max(self.net.is_some().into());
+            self.warm();
         }
         let stirred = self.site.poller.wait(timeout, |token| match (token.0, &self.net) {
             (Source::Door | Source::Talk, _) => self.knocks.push(token),
             (Source::Nudge, _) => self.site.nudge.get().into_iter().for_each(Nudge::take),
-            (Source::Timer, _) => self.heat = self.heat.max(self.net.is_some().into()),
+            (Source::Timer, _) => self.heat = self.heat.max(self.has_sockets.into()),
             (Source::ShmListener | Source::ShmStranger | Source::ShmPeer, _) | (_, None) => {
                 self.shm.event(token)
             }
+            (Source::Card, Some(net)) => net.visit().event(token),
             (_, Some(net)) => {
                 net.visit().event(token);
                 self.heat = HEAT;
             }
         });
-        if self.net.as_ref().is_some_and(Net::take_news) {
+        if self.net.as_ref().is_some_and(Net::take_news) && self.has_sockets {
             self.heat = HEAT;
         }
         (self.looked, self.stirs) = (sys::now(), self.stirs + u64::from(stirred));
@@ -167,7 +203,7 @@ impl Lanes {
 
     /// As [`Lanes::glance`], for a caller that has found nothing and will not wait.
     pub fn peek(&mut self) {
-        if (self.net.is_some()
+        if (self.has_sockets
             || self.routes.len() != self.site.roster.len()
             || self.routes.len() == 1)
             && sys::now() - self.looked >= PEEK_EVERY
@@ -196,9 +232,11 @@ impl Lanes {
     /// application may stay away, so the thread goes on speaking for it.
     pub fn arm(&mut self, inside: bool) -> Nanos {
         if let Some(net) = &self.net {
-            net.visit().watched = inside;
-            self.heat = self.heat.max(1);
+            let mut sockets = net.visit();
+            sockets.watched = inside;
+            sockets.card.iter_mut().for_each(Card::arm);
         }
+        self.warm();
         // No event says that a peer's kernel has had our last bytes.
         self.shm.arm().min(if self.closing || self.parting {
             Nanos::millis(1)
@@ -231,8 +269,10 @@ impl Lanes {
 
     /// Notes a use of the network. Returns the lane, unless no lane leads to `peer`.
     fn afar(&mut self, peer: Peer) -> Option<(Lane, &Net)> {
-        self.heat = HEAT;
         let found = self.routes[peer.index()].zip(self.net.as_ref());
+        if found.is_none_or(|(lane, _)| !lane.is_card()) {
+            self.heat = HEAT;
+        }
         if found.is_none() && !self.unreachable.contains(&peer) {
             self.unreachable.push(peer);
         }
@@ -248,7 +288,7 @@ impl Lanes {
         carry: Carry,
     ) -> bool {
         // The first packet of a burst goes at once. Those behind it share a system call.
-        let hold = self.may_hold && self.burst.replace(to) == Some(to);
+        let hold = self.may_hold && self.has_sockets && self.burst.replace(to) == Some(to);
         self.holding |= hold;
         self.afar(to)
             .is_some_and(|(lane, net)| net.visit().send(lane, to, header, payload, carry, hold))
@@ -275,6 +315,21 @@ impl Lanes {
             self.look(Nanos(0));
         }
         self.net.iter().for_each(|net| net.visit().poll(inbox, &mut self.losses));
+        self.log_losses(known);
+    }
+
+    #[inline(never)]
+    fn poll_card(&mut self, inbox: &mut impl Inbox) {
+        let known = self.losses.len();
+        let stirred =
+            self.net.as_ref().is_some_and(|net| net.visit().poll_card(inbox, &mut self.losses));
+        if stirred || self.polls == 0 {
+            self.pins.sweep(inbox);
+            self.log_losses(known);
+        }
+    }
+
+    fn log_losses(&self, known: usize) {
         for Loss { peer, fault, detail, .. } in &self.losses[known..] {
             // A send ends before its data is acknowledged, so no call may be left to report this.
             match fault {
@@ -322,6 +377,9 @@ impl Fabric for Lanes {
         if self.heat > 0 {
             self.poll_afar(inbox);
         }
+        if self.has_card {
+            self.poll_card(inbox);
+        }
     }
 
     #[inline]
@@ -329,6 +387,7 @@ impl Fabric for Lanes {
         match self.routes[to.index()] {
             Some(Lane::Shm) => self.shm.table(to, data),
             Some(Lane::Udp) => &self.net_tables.udp,
+            Some(lane) if lane.is_card() => self.card_table(lane, to, data),
             _ => &self.net_tables.tcp,
         }
     }
@@ -345,26 +404,34 @@ impl Fabric for Lanes {
         self.shm.wake(peer);
     }
 
-    fn share(&mut self, peer: Peer, key: Key) {
-        if self.routes[peer.index()] == Some(Lane::Shm) {
-            self.shm.share(peer, key);
+    fn share(&mut self, peer: Peer, key: Key, memory: Segment, rights: Rights) -> Option<Window> {
+        let lane = self.routes[peer.index()]?;
+        (lane == Lane::Shm).then(|| self.shm.share(peer, key));
+        lane.is_connected().then(|| self.pins.share(&self.site, key, memory, rights))?
+    }
+
+    fn expose(&mut self, peer: Peer, request: Handle, buffer: &SendBuffer) -> Option<Region> {
+        match self.routes[peer.index()]? {
+            Lane::Shm => self.shm.expose(peer, buffer),
+            lane if lane.is_connected() => self.expose_to_card(peer, request, buffer),
+            _ => None,
         }
     }
 
-    fn expose(&mut self, peer: Peer, buffer: &SendBuffer) -> Option<Region> {
-        self.routes[peer.index()]
-            .filter(|&lane| lane == Lane::Shm)
-            .and_then(|_| self.shm.expose(peer, buffer))
+    #[inline]
+    fn transfer(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
+        self.routes[peer.index()].is_some_and(Lane::is_connected)
+            && self.offload(peer, request, transfer)
     }
 
     fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
         // A process id is reused once its owner is gone, so we must have looked recently.
         self.glance();
-        self.shm.read(peer, parts)
+        self.routes[peer.index()] == Some(Lane::Shm) && self.shm.read(peer, parts)
     }
 
     fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
-        self.shm.offer(sender, slot)
+        (self.routes[sender.index()] == Some(Lane::Shm)).then(|| self.shm.offer(sender, slot))?
     }
 
     fn offer_state(&mut self, sender: Peer, ticket: u32, withdraw: bool) -> ClaimState {
@@ -373,6 +440,6 @@ impl Fabric for Lanes {
 
     fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
         self.glance();
-        self.shm.write(receiver, parts);
+        (self.routes[receiver.index()] == Some(Lane::Shm)).then(|| self.shm.write(receiver, parts));
     }
 }

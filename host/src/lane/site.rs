@@ -3,6 +3,7 @@
 //! The ranks of a job have the numbers of the roster, the same for all. A *guest* is a peer that was
 //! connected later. It has a free number above those, and its own number for us.
 
+use super::card::Survey;
 use super::devices::Device;
 use crate::launch::Roster;
 use crate::logging::Log;
@@ -18,6 +19,7 @@ pub(crate) struct Site {
     pub roster: Roster,
     pub settings: Settings,
     pub devices: Vec<Device>,
+    pub cards: Survey,
     pub log: Log,
     pub poller: Poller,
     /// Makes the poller readable, once anyone waits on that from outside.

@@ -1,9 +1,43 @@
 //! The lanes and interfaces, and why each is used or not.
 
 use super::Report;
-use crate::lane::Lanes;
+use crate::lane::card::{self, Survey};
+use crate::lane::devices::Device;
 use crate::lane::route::{self, Lane, MOST_ON_TCP};
+use crate::lane::{Lanes, Site};
+use crate::settings::Settings;
+use sinew_core::rc::MOST_ON_RC;
 use sinew_core::{Bytes, config};
+
+/// What the cards offer. A job that has needed none opens them just to see.
+pub(super) fn survey(site: &Site) -> Survey {
+    match site.cards.rails.len() + site.cards.passed_over.len() {
+        0 => Survey::open(&site.settings, site.roster.len()).0,
+        _ => site.cards.clone(),
+    }
+}
+
+/// The names in `SINEW_NET_DEVICES` that are of no interface with an address, and of no RDMA port.
+pub(super) fn unknown<'a>(settings: &'a Settings, devices: &[Device]) -> Vec<&'a str> {
+    let (list, cards) =
+        (config::List::new(&settings.entry(&config::NET_DEVICES).text), card::survey::cards());
+    let ports = cards
+        .iter()
+        .flat_map(|card| card::survey::ports(card).map(move |port| format!("{card}:{port}")));
+    let known = Vec::from_iter(
+        devices
+            .iter()
+            .map(|device| device.found.name.clone())
+            .chain(cards.clone())
+            .chain(ports)
+            .chain(["all".into()]),
+    );
+    list.names()
+        .filter(|name| {
+            !list.excludes && !known.iter().any(|known| known.eq_ignore_ascii_case(name))
+        })
+        .collect()
+}
 
 pub(super) fn report(lanes: &Lanes) -> Report {
     let (site, tables) = (&lanes.site, &lanes.shm.tables);
@@ -33,6 +67,40 @@ pub(super) fn report(lanes: &Lanes) -> Report {
         "cma",
         allowed(Lane::Shm).and(attach).map(|()| "cross-memory attach, for large messages".into()),
     );
+    let cards = survey(site);
+    let names = Vec::from_iter(cards.rails.iter().map(|rail| rail.name.as_str())).join(", ");
+    for lane in Lane::by_preference(site.roster.len()).into_iter().filter(|lane| lane.is_card()) {
+        let is_open = cards.lanes.contains(&(lane, Ok(())));
+        let role = match lane {
+            Lane::DcMlx5 => format!("preferred between nodes in jobs of over {MOST_ON_RC} ranks"),
+            _ if lane.is_connected() => {
+                format!("preferred between nodes in jobs of up to {MOST_ON_RC} ranks")
+            }
+            _ => "used where neither RC nor DC is".into(),
+        };
+        let verdict = allowed(lane).and(if is_open { Ok(role) } else { Err(cards.why_not(lane)) });
+        row(lane.name(), if is_open { &names } else { "-" }, verdict);
+    }
+    cards.rails.iter().for_each(|rail| row("rdma", &rail.name, Ok(rail.describe())));
+    cards.passed_over.iter().for_each(|(name, why)| row("rdma", name, Err(why.clone())));
+    if card::survey::cards().is_empty() {
+        let fix = "no device is in /sys/class/infiniband; if there is a card, load its driver and ib_uverbs";
+        row("rdma", "-", Err(fix.into()));
+        card::survey::library()
+            .err()
+            .into_iter()
+            .for_each(|why| row("rdma", "libibverbs", Err(why)));
+    }
+    for name in unknown(&site.settings, &site.devices) {
+        let entry = site.settings.entry(&config::NET_DEVICES);
+        row(
+            "-",
+            name,
+            Err(format!(
+                "named in {entry}, but nothing here has that name; choose from this table"
+            )),
+        );
+    }
     for (lane, when) in [(Lane::Tcp, "up to"), (Lane::Udp, "over")] {
         for device in &site.devices {
             let role = match device.last_resort {

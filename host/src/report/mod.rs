@@ -89,13 +89,8 @@ pub(crate) fn note_skipped(settings: &Settings, devices: &[Device], log: &Log) {
         ));
     }
     let entry = settings.entry(&config::NET_DEVICES);
-    let list = config::List::new(&entry.text);
-    let here = |name: &str| {
-        name.eq_ignore_ascii_case("all")
-            || devices.iter().any(|device| device.found.name.eq_ignore_ascii_case(name))
-    };
-    for name in list.names().filter(|name| !list.excludes && !here(name)) {
-        log.warn(format_args!("{entry}: no interface {name} has an address here, so it is skipped; `sinew info devices` lists them"));
+    for name in devices::unknown(settings, devices) {
+        log.warn(format_args!("{entry}: no interface {name} has an address here, and no RDMA port has that name, so it is skipped; `sinew info devices` lists them"));
     }
 }
 

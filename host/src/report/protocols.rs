@@ -2,25 +2,41 @@
 
 use super::Report;
 use crate::lane::Lanes;
+use crate::lane::card::Tables;
 use sinew_core::proto::{Cost, Range, Reason, Table};
 use sinew_core::{Bytes, config};
 
 /// One table, and what it is for.
-pub(super) struct Case<'a> {
+pub(super) struct Case {
     pub lane: &'static str,
     pub memory: &'static str,
-    pub table: &'a Table,
+    pub table: Table,
 }
 
-pub(super) fn cases(lanes: &Lanes) -> Vec<Case<'_>> {
+pub(super) fn cases(lanes: &Lanes) -> Vec<Case> {
     let tables = &lanes.shm.tables;
-    vec![
-        Case { lane: "self", memory: "any", table: &tables.own },
-        Case { lane: "shm", memory: "ordinary", table: &tables.private },
-        Case { lane: "shm", memory: "Buffer", table: &tables.mapped },
-        Case { lane: "tcp", memory: "any", table: &lanes.net_tables.tcp },
-        Case { lane: "udp", memory: "any", table: &lanes.net_tables.udp },
-    ]
+    let mut cases = vec![
+        Case { lane: "self", memory: "any", table: tables.own.clone() },
+        Case { lane: "shm", memory: "ordinary", table: tables.private.clone() },
+        Case { lane: "shm", memory: "Buffer", table: tables.mapped.clone() },
+        Case { lane: "tcp", memory: "any", table: lanes.net_tables.tcp.clone() },
+        Case { lane: "udp", memory: "any", table: lanes.net_tables.udp.clone() },
+    ];
+    let cards = super::devices::survey(&lanes.site);
+    let Tables { datagrams, ordinary, pinned } = Tables::new(&cards, &lanes.site.settings);
+    for (lane, _) in cards.lanes.iter().filter(|lane| lane.1.is_ok()) {
+        let tables = if lane.is_connected() {
+            vec![("ordinary", &ordinary), ("Buffer", &pinned)]
+        } else {
+            vec![("any", &datagrams)]
+        };
+        cases.extend(tables.into_iter().map(|(memory, table)| Case {
+            lane: lane.name(),
+            memory,
+            table: table.clone(),
+        }));
+    }
+    cases
 }
 
 pub(super) fn formula(cost: Cost) -> String {

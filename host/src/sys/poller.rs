@@ -22,6 +22,7 @@ pub(crate) enum Source {
     TcpListener,
     TcpHandshake,
     TcpPeer,
+    Card,
     Door,
     Talk,
     Nudge,

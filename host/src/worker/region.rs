@@ -149,8 +149,8 @@ impl<M: 'static> Worker<M> {
         Ok(region)
     }
 
-    /// Makes a region of `buffer`, until [`Region::deregister`] gives it back. This worker carries out
-    /// every access to it, so peers are served only while it makes progress.
+    /// Makes a region of `buffer`, until [`Region::deregister`] gives it back. Unless a card does, this
+    /// worker carries out every access to it, so peers are served only while it makes progress.
     pub fn register<B: Owned + Fits<M>>(&self, buffer: B, rights: Rights) -> Result<Region<B, M>> {
         let (held, room) = Held::sink(buffer);
         let memory = room?.piece(usize::MAX);
@@ -162,7 +162,7 @@ impl<M: 'static> Worker<M> {
     ///
     /// # Safety
     /// Until the region is dropped the memory must be valid for reads and writes, and no reference to
-    /// it may be live during a call of this worker's.
+    /// it may be live while a peer may use it: with an RDMA card, that is not only during calls.
     pub unsafe fn register_raw(&self, memory: *mut [u8], rights: Rights) -> Result<Region<(), M>> {
         // SAFETY: the caller's contract.
         unsafe { self.expose(memory.cast(), memory.len(), rights, None) }
@@ -252,6 +252,7 @@ impl<B, M> Region<B, M> {
         driver.touch();
         driver.engine.deregister(self.key);
         driver.engine.fabric_mut().shm.regions.remove(&self.key);
+        driver.engine.fabric_mut().pins.withdraw(self.key);
         self.memory.take().inspect(|memory| {
             if let Memory::Allocated(memory) = memory {
                 retired(memory).store(1, SeqCst);

@@ -10,7 +10,7 @@ use crate::{
     Atomic, Denial, Error, Fits, Key, Local, Plain, RecvData, Result, Rights, SendData, Shared,
     Status,
 };
-use sinew_core::access::{Grant, Update};
+use sinew_core::access::{self, Grant, Update};
 use sinew_core::engine::{Ask, Completion};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
@@ -29,6 +29,8 @@ pub struct Remote<M = Local> {
     key: Key,
     grant: Grant,
     memory: Option<Mapping>,
+    /// How our card reaches it.
+    window: Option<access::Window>,
 }
 
 // SAFETY: the mapping is touched only while the driver's lock is held.
@@ -66,23 +68,24 @@ impl<M: 'static> Endpoint<M> {
         let (home, peer) = (self.home.clone(), self.peer);
         self.start().operation(
             ((), false),
-            |driver| self.ask(driver, Ask::Describe(key)),
+            |driver| self.ask(driver, Ask::Describe(key), None),
             move |driver, ended, ()| {
+                let window = ended.as_ref().ok().and_then(Completion::window);
                 let grant = Grant::from_word(value(driver, ended)?);
                 let file = driver.engine.fabric_mut().shm.take_region(peer, key);
                 let (length, writable) =
                     (PREAMBLE + grant.length as usize, grant.rights != Rights::READ);
                 let memory = file.and_then(|file| Mapping::with(file, 0, length, writable).ok());
                 driver.retain(peer);
-                Ok(Remote { endpoint: Endpoint::adopt(&home, peer), key, grant, memory })
+                Ok(Remote { endpoint: Endpoint::adopt(&home, peer), key, grant, memory, window })
             },
         )
     }
 
-    fn ask(&self, driver: &mut Driver, ask: Ask) -> Result<Handle> {
+    fn ask(&self, driver: &mut Driver, ask: Ask, window: Option<access::Window>) -> Result<Handle> {
         driver.touch();
         driver.check_open(self.peer)?;
-        driver.engine.ask(self.peer, ask).map_err(full)
+        driver.engine.ask_through(self.peer, ask, window).map_err(full)
     }
 
     /// Ends when every access that has been started through this endpoint has taken effect at the
@@ -98,7 +101,7 @@ impl<M: 'static> Endpoint<M> {
         drop(driver);
         self.start().operation(
             ((), false),
-            |driver| self.ask(driver, Ask::Flush),
+            |driver| self.ask(driver, Ask::Flush, None),
             move |driver, ended, ()| {
                 value(driver, ended).map(|_| driver.companion(peer).flushed = asked)
             },
@@ -128,6 +131,11 @@ impl<M: 'static> Remote<M> {
         self.memory.is_some()
     }
 
+    /// Whether the two sides' RDMA cards carry out its puts and gets, which then need nothing of the peer.
+    pub fn is_offloaded(&self) -> bool {
+        self.window.is_some()
+    }
+
     /// Checks an access, and does it with `direct` or starts it as `ask`.
     #[inline(always)]
     fn access(
@@ -139,7 +147,7 @@ impl<M: 'static> Remote<M> {
         self.grant.check(right, offset as u64, length as u64).map_err(Error::Denied)?;
         let mut driver = self.endpoint.home.enter();
         let Some(memory) = &self.memory else {
-            return self.endpoint.ask(&mut driver, ask()).map(Access::Started);
+            return self.endpoint.ask(&mut driver, ask(), self.window).map(Access::Started);
         };
         driver.check_open(self.endpoint.peer)?;
         match retired(memory).load(Relaxed) {

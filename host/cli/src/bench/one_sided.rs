@@ -32,8 +32,17 @@ pub fn access(
     let key = Key::from_bytes(&keys[other]).map_err(|error| Error::Argument(error.to_string()))?;
     let endpoint = world.endpoint(other)?;
     let remote = endpoint.attach(key).wait()?;
-    *route =
-        format!("{} {}", endpoint.lane(), if remote.is_direct() { "direct" } else { "packets" });
+    *route = format!(
+        "{} {}",
+        endpoint.lane(),
+        if remote.is_direct() {
+            "direct"
+        } else if remote.is_offloaded() {
+            "card"
+        } else {
+            "packets"
+        }
+    );
 
     let (mut round, mut intact) = (0u64, true);
     // The last byte of a put carries the round.

@@ -1,12 +1,14 @@
-//! The `tcp` and `udp` lanes, and the thread that speaks for them while the application computes.
+//! The lanes between nodes, and the thread that speaks for them while the application computes.
 //!
-//! Their state is behind a lock, which costs nothing beside a system call. The thread takes a turn
-//! only when the application has stayed away for a while. It acknowledges, retransmits, connects
-//! and flushes, and never touches the engine or a user's buffer.
+//! Their state is behind a lock, which is free unless the thread takes a turn, and it does so only when
+//! the application has stayed away for a while. It acknowledges, retransmits, connects and flushes. It
+//! never touches the engine, nor a user's buffer that has not been lent to a card.
 
+pub(super) mod reliable;
 mod tcp;
 mod udp;
 
+use super::card::{self, Card};
 use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys;
@@ -28,10 +30,11 @@ use std::time::Duration;
 use tcp::Tcp;
 use udp::Udp;
 
-/// The protocol tables of the two lanes.
+/// The protocol tables of these lanes.
 pub(crate) struct Tables {
     pub tcp: Table,
     pub udp: Table,
+    pub card: card::Tables,
 }
 
 impl Tables {
@@ -40,6 +43,7 @@ impl Tables {
         Tables {
             tcp: Table::new(tcp::profile(), thresholds),
             udp: Table::new(udp::profile(), thresholds),
+            card: card::Tables::new(&site.cards, &site.settings),
         }
     }
 }
@@ -48,6 +52,7 @@ impl Tables {
 pub(crate) struct Sockets {
     udp: Option<Udp>,
     tcp: Option<Tcp>,
+    pub card: Option<Card>,
     /// Counts the application's polls. A send alone does not listen to the peer, so is not one.
     polls: u64,
     /// The application sleeps on these sockets itself.
@@ -104,8 +109,9 @@ impl Net {
         site: &Arc<Site>,
         udp: Option<Socket>,
         tcp: Option<Socket>,
+        card: Option<std::io::Result<Card>>,
     ) -> Result<()> {
-        if udp.is_none() && tcp.is_none() && self.deputy.is_some() {
+        if udp.is_none() && tcp.is_none() && card.is_none() && self.deputy.is_some() {
             return Ok(());
         }
         self.stop_deputy();
@@ -117,9 +123,16 @@ impl Net {
             if let Some(tcp) = tcp.map(|socket| Tcp::new(site.clone(), socket)).transpose()? {
                 site.poller.watch(sockets.tcp.insert(tcp), Token(Source::TcpChores, 0))?;
             }
+            if let Some(card) = card.transpose()? {
+                site.poller.watch(sockets.card.insert(card), Token(Source::Card, 0))?;
+            }
             sockets.stopped = false;
-            let files =
-                sockets.udp.iter().map(Udp::as_fd).chain(sockets.tcp.iter().map(Tcp::as_fd));
+            let files = sockets
+                .udp
+                .iter()
+                .map(Udp::as_fd)
+                .chain(sockets.tcp.iter().map(Tcp::as_fd))
+                .chain(sockets.card.iter().map(Card::as_fd));
             let files =
                 files.map(|file| file.try_clone_to_owned()).collect::<std::io::Result<Vec<_>>>()?;
             let tick = Nanos::millis(if site.crowded { 100 } else { 10 })
@@ -171,7 +184,11 @@ impl Sockets {
         match (lane, &mut self.tcp, &mut self.udp) {
             (Lane::Tcp, Some(tcp), _) => tcp.send(to, header, payload, carry, hold),
             (Lane::Udp, _, Some(udp)) => udp.send(to, header, payload, hold),
-            _ => false,
+            _ => self
+                .card
+                .as_mut()
+                .filter(|_| lane.is_card())
+                .is_some_and(|card| card.send(lane, to, header, payload)),
         }
     }
 
@@ -184,12 +201,16 @@ impl Sockets {
         match (lane, &mut self.tcp, &mut self.udp) {
             (Lane::Tcp, Some(tcp), _) => tcp.expect(from),
             (Lane::Udp, _, Some(udp)) => udp.expect(from),
-            _ => {}
+            _ => self.card.iter_mut().filter(|_| lane.is_card()).for_each(|card| card.expect(from)),
         }
     }
 
     pub fn introduce(&mut self, lane: Lane, guest: Peer) {
         self.udp.iter_mut().filter(|_| lane == Lane::Udp).for_each(|udp| udp.introduce(guest));
+        self.card
+            .iter_mut()
+            .filter(|_| lane.is_card())
+            .for_each(|card| card.introduce(lane, guest));
     }
 
     /// As [`Sockets::close`], for one guest.
@@ -197,20 +218,21 @@ impl Sockets {
         match (lane, &mut self.tcp, &mut self.udp) {
             (Lane::Tcp, Some(tcp), _) => tcp.part_with(guest),
             (Lane::Udp, _, Some(udp)) => udp.part_with(guest, Farewell::default()),
-            _ => true,
+            _ => self.card.as_mut().is_none_or(|card| card.part_with(guest, Farewell::default())),
         }
     }
 
     pub fn hang_up(&mut self, guest: Peer) {
         self.tcp.iter_mut().for_each(|tcp| tcp.hang_up(guest));
         self.udp.iter_mut().for_each(|udp| udp.hang_up(guest));
+        self.card.iter_mut().for_each(|card| card.hang_up(guest));
     }
 
     pub fn retransmitted(&self, lane: Lane, peer: Peer) -> u64 {
         match (lane, &self.tcp, &self.udp) {
             (Lane::Tcp, Some(tcp), _) => tcp.retransmitted(peer),
             (Lane::Udp, _, Some(udp)) => udp.retransmitted(peer),
-            _ => 0,
+            _ => self.card.as_ref().map_or(0, |card| card.retransmitted(peer)),
         }
     }
 
@@ -218,12 +240,18 @@ impl Sockets {
     pub fn drops(&self) -> Vec<(Lane, &'static str, u64)> {
         let udp =
             self.udp.iter().flat_map(Udp::drops).map(|(reason, count)| (Lane::Udp, reason, count));
-        self.tcp.iter().map(|tcp| (Lane::Tcp, "stranger", tcp.strangers)).chain(udp).collect()
+        self.tcp
+            .iter()
+            .map(|tcp| (Lane::Tcp, "stranger", tcp.strangers))
+            .chain(udp)
+            .chain(self.card.iter().flat_map(Card::drops))
+            .collect()
     }
 
     pub fn event(&mut self, token: Token) {
         match token.0 {
             Source::Udp => self.udp.iter_mut().for_each(Udp::event),
+            Source::Card => self.card.iter_mut().for_each(Card::event),
             _ => self.tcp.iter_mut().for_each(|tcp| tcp.event(token)),
         }
     }
@@ -239,9 +267,19 @@ impl Sockets {
         self.udp.iter_mut().for_each(|udp| udp.poll(inbox, losses));
     }
 
+    /// Returns whether anything had come.
+    #[inline]
+    pub fn poll_card(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) -> bool {
+        // Sockets that are not polled still need the thread.
+        self.polls += u64::from(self.tcp.is_none() && self.udp.is_none());
+        self.card.as_mut().is_some_and(|card| card.poll(inbox, losses))
+    }
+
     /// Returns whether there is news for the engine.
     fn serve(&mut self) -> bool {
-        self.tcp.as_mut().is_some_and(Tcp::serve) | self.udp.as_mut().is_some_and(Udp::serve)
+        self.tcp.as_mut().is_some_and(Tcp::serve)
+            | self.udp.as_mut().is_some_and(Udp::serve)
+            | self.card.as_mut().is_some_and(Card::serve)
     }
 
     /// When a poll is next needed if no event comes.
@@ -250,6 +288,7 @@ impl Sockets {
             .iter()
             .map(Tcp::deadline)
             .chain(self.udp.iter().map(Udp::deadline))
+            .chain(self.card.iter().map(Card::deadline))
             .min()
             .unwrap_or(Nanos::NEVER)
     }
@@ -257,13 +296,16 @@ impl Sockets {
     /// Says farewell to every peer that we have talked to. Returns whether all have had it.
     pub fn close(&mut self, farewell: Farewell) -> bool {
         self.stopped = self.tcp.as_mut().is_none_or(|tcp| tcp.close(farewell))
-            & self.udp.as_mut().is_none_or(|udp| udp.close(farewell));
+            & self.udp.as_mut().is_none_or(|udp| udp.close(farewell))
+            & self.card.as_mut().is_none_or(|card| card.close(farewell));
         self.stopped
     }
 
     /// What each lane has sent and dropped, in words.
     pub fn counts(&self) -> Vec<(Lane, String)> {
         let tcp = self.tcp.iter().map(|tcp| (Lane::Tcp, tcp.counts()));
-        tcp.chain(self.udp.iter().map(|udp| (Lane::Udp, udp.counts()))).collect()
+        tcp.chain(self.udp.iter().map(|udp| (Lane::Udp, udp.counts())))
+            .chain(self.card.iter().flat_map(Card::counts))
+            .collect()
     }
 }

@@ -1,7 +1,7 @@
 //! The `udp` lane: the core's reliable connections, on one socket for all peers.
 
+use super::reliable;
 use crate::lane::devices::{self, candidates};
-use crate::lane::route::{self, Lane};
 use crate::lane::{Loss, Site};
 use crate::sys;
 use crate::sys::datagrams::{Datagrams, LONGEST, path_mtu};
@@ -10,14 +10,13 @@ use sinew_core::engine::{Fabric, Fault, Inbox, Intake};
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::table::PeerMap;
-use sinew_core::ud::{self, Link, Reliable, handshake::Phase};
+use sinew_core::ud::{self, Link, Reliable};
 use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 /// What every IPv6 path carries, and so the size to use until the path is known.
 const SAFE_MTU: usize = 1232;
@@ -48,6 +47,8 @@ struct Wire {
     site: Arc<Site>,
     socket: Datagrams,
     paths: PeerMap<Path, Growing>,
+    /// Whether a datagram has come since this was cleared.
+    heard: bool,
 }
 
 impl Path {
@@ -100,6 +101,7 @@ impl Link for Wire {
 
     fn receive(&mut self, mut each: impl FnMut(&[u8]) -> Option<Peer>) {
         let mut take = |datagram: &[u8], from: SocketAddr| {
+            self.heard = true;
             if let Some(Ok(path)) =
                 each(datagram).map(|peer| self.paths.entry(peer, || Path::new(peer)))
             {
@@ -129,13 +131,6 @@ impl AsFd for Udp {
 
 impl Udp {
     pub fn new(site: Arc<Site>, socket: Socket) -> Udp {
-        let born = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |age| age.as_nanos() as u64);
-        let mut options = ud::Options::new(
-            site.me,
-            site.roster.len() as u32,
-            site.roster.get(Peer(0)).header.key.get(),
-            born,
-        );
         let socket = Datagrams::new(socket);
         // One sender alone must not overrun the socket, even with the longest datagrams.
         let longest = site
@@ -146,11 +141,12 @@ impl Udp {
             .map(|interface| usize::from(interface.mtu.get()))
             .filter(|&mtu| mtu < 65_535)
             .max();
-        options.window =
-            (socket.capacity() / 2 / longest.unwrap_or(LONGEST).max(SAFE_MTU)).clamp(2, 256) as u16;
-        options.timeout = site.settings.timeout();
+        let options = reliable::options(
+            &site,
+            socket.capacity() / 2 / longest.unwrap_or(LONGEST).max(SAFE_MTU),
+        );
         Udp(Reliable::new(
-            Wire { site, socket, paths: PeerMap::default() },
+            Wire { site, socket, paths: PeerMap::default(), heard: false },
             Table::new(profile(), Thresholds::default()),
             options,
         ))
@@ -179,17 +175,18 @@ impl Udp {
     }
 
     pub fn introduce(&mut self, guest: Peer) {
-        let Wire { site, paths, .. } = self.0.link_mut();
-        let contact = site.contact(guest);
-        paths.get_mut(guest).into_iter().for_each(|path| *path = Path::new(guest));
-        // Without room it is a peer that never answers.
-        let _ = self.0.introduce(guest, contact.alias, contact.own_key ^ contact.header.key.get());
+        let site = self.0.link().site.clone();
+        self.0
+            .link_mut()
+            .paths
+            .get_mut(guest)
+            .into_iter()
+            .for_each(|path| *path = Path::new(guest));
+        reliable::introduce(&mut self.0, &site, guest);
     }
 
     pub fn part_with(&mut self, peer: Peer, farewell: Farewell) -> bool {
-        self.0.close(peer, farewell);
-        self.0.flush();
-        matches!(self.0.phase(peer), Phase::Idle | Phase::Closed)
+        reliable::part_with(&mut self.0, peer, farewell)
     }
 
     pub fn hang_up(&mut self, guest: Peer) {
@@ -207,15 +204,7 @@ impl Udp {
     }
 
     pub fn drops(&self) -> [(&'static str, u64); 6] {
-        let counts = self.0.counters();
-        [
-            ("malformed", counts.malformed),
-            ("other version", counts.other_version),
-            ("bad checksum", counts.bad_checksum),
-            ("stale", counts.stale),
-            ("duplicate", counts.duplicate),
-            ("no room", counts.no_room),
-        ]
+        reliable::drops(self.0.counters())
     }
 
     /// The socket is readable. If it has no datagram, that is for an error.
@@ -234,35 +223,25 @@ impl Udp {
                 continue;
             }
             let site = &self.0.link().site;
-            let timeout = site.settings.entry(&sinew_core::config::TIMEOUT);
-            losses.push(match fault {
-                Fault::Left => {
-                    Loss::ended(peer, self.0.farewell(peer).or(Some(Farewell::default())))
-                }
-                Fault::Died => Loss::ended(peer, None),
-                Fault::Unreachable => {
-                    let story = format!(
-                        "no answer from {} within {timeout}",
-                        devices::tried(site, peer, port(site, peer))
-                    );
-                    Loss::new(peer, fault, route::explain(site, peer, Some((Lane::Udp, story))))
-                }
-                _ => Loss::on_network(site, peer, fault),
-            });
+            losses.push(reliable::loss(&self.0, site, peer, fault, || {
+                devices::tried(site, peer, port(site, peer))
+            }));
         }
     }
 
     pub fn serve(&mut self) -> bool {
+        self.0.link_mut().heard = false;
         self.0.serve();
         self.event();
         self.read_errors();
-        self.0.has_news()
+        // An acknowledgement may be the room that a send of the engine's waits for.
+        self.0.has_news() || self.0.link().heard
     }
 
     /// Acts on what the network has sent back, and returns whether that ended a connection.
     fn read_errors(&mut self) -> bool {
         let mut ended = Vec::new();
-        let Wire { site, socket, paths } = self.0.link_mut();
+        let Wire { site, socket, paths, .. } = self.0.link_mut();
         while socket.has_errors
             && let Some((to, error)) = socket.take_error()
         {
@@ -309,21 +288,7 @@ impl Udp {
     }
 
     pub fn counts(&self) -> String {
-        let ud::Counters {
-            sent,
-            retransmitted,
-            malformed,
-            other_version,
-            bad_checksum,
-            stale,
-            duplicate,
-            no_room,
-            ..
-        } = *self.0.counters();
-        let foreign = malformed + other_version + bad_checksum;
-        format!(
-            "sent {sent} datagrams, {retransmitted} of them again; dropped {foreign} foreign or damaged, {stale} stale, {duplicate} doubled, {no_room} for want of room"
-        )
+        reliable::counts(self.0.counters())
     }
 }
 

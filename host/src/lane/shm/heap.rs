@@ -1,12 +1,17 @@
 //! The memory behind `Buffer`s: one file per worker, which its neighbours can map.
 
+use crate::lane::card::Pin;
 use crate::sys::mapping::{self, Mapping};
 use rustix::fs::{FallocateFlags, fallocate};
-use sinew_core::memory::SendBuffer;
+use sinew_core::memory::{Segment, SendBuffer};
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+/// The most blocks that stay registered with a card.
+const PINS: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Heap {
@@ -15,6 +20,8 @@ pub(crate) struct Heap {
     blocks: RefCell<BTreeMap<usize, (u64, usize)>>,
     /// The unused parts of the file: lengths by offset.
     gaps: RefCell<BTreeMap<u64, u64>>,
+    /// The blocks that a card has used, by address.
+    pins: RefCell<BTreeMap<usize, Arc<Pin>>>,
 }
 
 impl Heap {
@@ -56,6 +63,7 @@ impl Heap {
         let Some((offset, length)) = self.blocks.borrow_mut().remove(&block.base().addr()) else {
             return;
         };
+        self.pins.borrow_mut().remove(&block.base().addr());
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // A part that could not be emptied is not zeros, so it is not used again.
         if self.file().is_some_and(|file| fallocate(file, punch, offset, length as u64).is_ok()) {
@@ -77,13 +85,39 @@ impl Heap {
         gaps.insert(offset, length);
     }
 
+    /// The address, offset and length of the block that has these bytes.
+    #[inline]
+    fn block(&self, address: usize, bytes: usize) -> Option<(usize, u64, usize)> {
+        self.file.get()?;
+        let (&start, &(offset, length)) = self.blocks.borrow().range(..=address).next_back()?;
+        (address - start + bytes <= length).then_some((start, offset, length))
+    }
+
     /// Where `data` is in the file, if it is there.
     #[inline]
-    pub(super) fn offset_of(&self, data: &SendBuffer) -> Option<u64> {
-        self.file.get()?;
+    pub fn offset_of(&self, data: &SendBuffer) -> Option<u64> {
         let address = data.contiguous()?.addr();
-        let (&start, &(offset, length)) = self.blocks.borrow().range(..=address).next_back()?;
-        (address - start + data.len() <= length).then_some(offset + (address - start) as u64)
+        self.block(address, data.len()).map(|(start, offset, _)| offset + (address - start) as u64)
+    }
+
+    /// The pin of the block that has `memory`, if one does. `register` makes it the first time.
+    pub fn pin(
+        &self,
+        memory: Segment,
+        register: impl FnOnce(Segment) -> Option<Arc<Pin>>,
+    ) -> Option<Arc<Pin>> {
+        let ((start, _, length), mut pins) =
+            (self.block(memory.base.addr(), memory.length)?, self.pins.borrow_mut());
+        if !pins.contains_key(&start) {
+            (pins.len() == PINS).then(|| pins.pop_first());
+            pins.insert(start, register(Segment { base: memory.base.with_addr(start), length })?);
+        }
+        pins.get(&start).cloned()
+    }
+
+    /// Makes room for other registrations.
+    pub fn unpin_all(&self) {
+        self.pins.borrow_mut().clear();
     }
 }
 

@@ -1,0 +1,126 @@
+//! Hands receives and accesses to a lane's card, and takes back what the card could not do.
+//!
+//! An access that a card refuses is done again in packets. So the target's engine has the last word, and
+//! gives the same reason on every lane.
+
+use super::origin::Verb;
+use super::request::{Marks, Request, Stage};
+use super::state::{State, link};
+use super::{Engine, Fabric, Transfer};
+use crate::access::{Atomic, Window};
+use crate::table::{Handle, NONE, Storage};
+
+/// The accesses that have gone to a peer in packets. Its engine does those when it comes to them, so the
+/// card's must not overtake them.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Packeted {
+    /// Fetches and flushes that have not been answered.
+    unanswered: u16,
+    /// Whether there has been any access since the last flush, and any that writes and has no answer.
+    asked: bool,
+    wrote: bool,
+}
+
+impl Packeted {
+    pub fn note(&mut self, verb: Verb) {
+        match verb {
+            Verb::Describe => {}
+            Verb::Get => self.asked = true,
+            Verb::Put | Verb::Update => (self.asked, self.wrote) = (true, true),
+            Verb::Fetch => self.unanswered = self.unanswered.saturating_add(1),
+            Verb::Flush => {
+                *self =
+                    Packeted { unanswered: self.unanswered.saturating_add(1), ..Self::default() }
+            }
+        }
+    }
+
+    /// A count that has overflowed stays so, and keeps the peer on packets.
+    pub fn note_answer(&mut self, verb: Verb) {
+        if matches!(verb, Verb::Fetch | Verb::Flush) && self.unanswered != u16::MAX {
+            self.unanswered = self.unanswered.saturating_sub(1);
+        }
+    }
+
+    fn allows(self, verb: Verb) -> bool {
+        self.unanswered == 0 && !if verb == Verb::Flush { self.asked } else { self.wrote }
+    }
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    fn lend(&mut self, index: u32, transfer: Option<Transfer>) -> bool {
+        let (peer, handle) = (self.state.requests[index].peer, self.state.requests.handle(index));
+        let taken = transfer.is_some_and(|transfer| self.fabric.transfer(peer, handle, transfer));
+        if taken {
+            self.state.shift(index, Stage::Lent);
+        }
+        taken
+    }
+
+    /// Returns whether the card has taken a receive of an announced message.
+    pub(super) fn offload_receive(&mut self, index: u32) -> bool {
+        let Request { region, mut buffer, .. } = self.state.requests[index];
+        self.lend(
+            index,
+            buffer.contiguous().map(|_| Transfer::Pull(region, buffer.piece(usize::MAX))),
+        )
+    }
+
+    /// Returns whether the card has taken an access. It is asked only once.
+    pub(super) fn offload_access(&mut self, index: u32) -> bool {
+        let request @ Request { verb, peer, marks, region, offset, mut buffer, .. } =
+            self.state.requests[index];
+        if !marks.contains(Marks::WINDOW)
+            || self.state.peers.get(peer).is_none_or(|peer| !peer.packeted.allows(verb))
+        {
+            return false;
+        }
+        let window =
+            Window { address: region.address.get().wrapping_add(offset), key: region.key.get() };
+        let memory = buffer
+            .contiguous()
+            .map(|_| buffer.piece(usize::MAX))
+            .filter(|memory| memory.length > 0);
+        let transfer = match (verb, request.update().wide()) {
+            (Verb::Put, _) => memory.map(|memory| Transfer::Put(window, memory)),
+            (Verb::Get, _) => memory.map(|memory| Transfer::Get(window, memory)),
+            (Verb::Flush, _) => Some(Transfer::Flush),
+            (Verb::Update | Verb::Fetch, Some(Atomic::Add(addend))) => {
+                Some(Transfer::Add(window, addend))
+            }
+            (Verb::Update | Verb::Fetch, Some(Atomic::CompareSwap { expected, new })) => {
+                Some(Transfer::CompareSwap(window, expected, new))
+            }
+            _ => None,
+        };
+        let taken = self.lend(index, transfer);
+        self.state.requests[index].marks.set(Marks::WINDOW, taken);
+        taken
+    }
+}
+
+impl<S: Storage> State<S> {
+    pub(super) fn take_back(&mut self, handle: Handle, value: Option<u64>) {
+        let Some(&Request { stage: Stage::Lent, peer, marks, .. }) = self.requests.get(handle)
+        else {
+            return;
+        };
+        let index = handle.index();
+        self.stirred = true;
+        match (marks.contains(Marks::WINDOW), value) {
+            (false, Some(_)) => self.finish_with_reply(index),
+            (false, None) => self.shift(index, Stage::Pulling),
+            (true, Some(value)) => {
+                self.requests[index].tag = value;
+                self.finish(index);
+            }
+            (true, None) => {
+                let Some(state) = self.peers.get_mut(peer) else { return };
+                (self.requests[index].stage, self.requests[index].marks) =
+                    (Stage::Asking, marks - Marks::WINDOW);
+                state.outbox.insert(&mut self.requests.entries, NONE, index, link);
+                self.mark_busy(peer);
+            }
+        }
+    }
+}

@@ -1,0 +1,252 @@
+//! Shares out one queue of receive buffers, so that no packet finds it empty however many peers there are.
+//!
+//! Each credit that a peer holds is backed by a posted buffer. A peer that sends is topped up, on packets
+//! that go its way or else by a memo. One that has run out asks, and is served in turn. If those that
+//! ask must wait while others sit on credits, those are recalled.
+
+use super::queue::{Place, Queue};
+use crate::table::{Full, PeerMap, Storage};
+use crate::wire::{Malformed, Slip};
+use crate::{Nanos, Peer};
+
+/// The most buffers that one peer has a claim on.
+const MOST: u32 = 64;
+/// How long those that ask wait for buffers to come back by themselves.
+const PATIENCE: Nanos = Nanos::millis(1);
+
+#[derive(Default)]
+struct Account {
+    peer: u32,
+    is_open: bool,
+    /// Its claim on our buffers. Of those it has not been told of some, and has filled some.
+    granted: u32,
+    untold: u32,
+    filled: u32,
+    /// Each time that it runs out, its quota doubles.
+    doublings: u8,
+    asks: bool,
+    recalled: bool,
+    /// Our claim on its buffers.
+    held: u32,
+    /// Whether we have asked and had nothing yet, and whether we have asked and sent nothing yet.
+    asked: bool,
+    pressed: bool,
+    asking: Place,
+    hungry: Place,
+}
+
+/// The credits of one worker, given and held. Each `post` sends a memo, reliably and in order.
+pub struct Credits<S: Storage> {
+    accounts: PeerMap<Account, S>,
+    asking: Queue<Account>,
+    hungry: Queue<Account>,
+    buffers: u32,
+    open: u32,
+    /// Posted buffers that nobody has a claim on.
+    spare: i64,
+    recall_at: Nanos,
+}
+
+impl<S: Storage> Credits<S> {
+    /// For this many posted buffers.
+    pub fn new(buffers: u32) -> Self {
+        Credits {
+            accounts: PeerMap::default(),
+            asking: Queue::new(|account| &mut account.asking),
+            hungry: Queue::new(|account| &mut account.hungry),
+            buffers,
+            open: 0,
+            spare: buffers.into(),
+            recall_at: Nanos::NEVER,
+        }
+    }
+
+    /// We are ready for the peer's packets.
+    pub fn open(&mut self, peer: Peer) -> Result<(), Full> {
+        let account = self.accounts.entry(peer, Account::default)?;
+        self.open += u32::from(!core::mem::replace(&mut account.is_open, true));
+        account.peer = peer.0;
+        self.hungry.push(&mut self.accounts, peer);
+        Ok(())
+    }
+
+    /// The peer has gone. The buffers that it had filled come back as they are posted.
+    pub fn close(&mut self, peer: Peer) {
+        if let Some(account) = self.accounts.get_mut(peer).filter(|account| account.is_open) {
+            (self.spare, self.open) =
+                (self.spare + i64::from(account.granted - account.filled), self.open - 1);
+            *account =
+                Account { asking: account.asking, hungry: account.hungry, ..Account::default() };
+        }
+    }
+
+    fn account(&mut self, peer: Peer) -> Result<&mut Account, Malformed> {
+        self.accounts.get_mut(peer).filter(|account| account.is_open).ok_or(Malformed)
+    }
+
+    /// Whether a packet may go to `peer`. If not, credits are asked for.
+    #[inline]
+    pub fn allow(&mut self, peer: Peer, post: impl FnOnce(Peer, Slip)) -> bool {
+        let Ok(account) = self.account(peer) else { return false };
+        if account.held == 0 && !core::mem::replace(&mut account.asked, true) {
+            account.pressed = true;
+            post(peer, Slip::Want);
+        }
+        account.held > 0
+    }
+
+    /// A packet goes. Returns the credits for it to carry.
+    #[inline]
+    pub fn spend(&mut self, peer: Peer) -> u8 {
+        self.account(peer).map_or(0, |account| {
+            (account.held, account.pressed) = (account.held.saturating_sub(1), false);
+            core::mem::take(&mut account.untold) as u8
+        })
+    }
+
+    /// A packet that carries these credits has filled a buffer. It fails if its sender had no claim on
+    /// one: call [`Credits::stray`] then.
+    #[inline]
+    pub fn arrive(&mut self, peer: Peer, credits: u8) -> Result<(), Malformed> {
+        let account = self.account(peer)?;
+        if account.filled + account.untold >= account.granted {
+            return Err(Malformed);
+        }
+        account.filled += 1;
+        account.gain(credits.into());
+        Ok(())
+    }
+
+    /// A buffer has been used that nobody had a claim on.
+    pub fn stray(&mut self) {
+        self.spare -= 1;
+    }
+
+    /// A packet of the peer's has been taken out of its buffer.
+    #[inline]
+    pub fn consume(&mut self, peer: Peer) {
+        let Some(account) = self.account(peer).ok().filter(|account| account.filled > 0) else {
+            return;
+        };
+        (account.filled, account.granted) = (account.filled - 1, account.granted - 1);
+        if account.asks { &mut self.asking } else { &mut self.hungry }
+            .push(&mut self.accounts, peer);
+    }
+
+    /// Whether free buffers should be posted now, and not wait for more to share a doorbell.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.spare <= (self.buffers / 4).into()
+    }
+
+    /// This many buffers have been posted again.
+    #[inline]
+    pub fn replenish(&mut self, count: u32) {
+        self.spare += i64::from(count);
+    }
+
+    /// Takes a memo.
+    pub fn hear(
+        &mut self,
+        peer: Peer,
+        slip: Slip,
+        post: impl FnOnce(Peer, Slip),
+    ) -> Result<(), Malformed> {
+        let account = self.account(peer)?;
+        match slip {
+            Slip::Grant(count) => account.gain(count),
+            Slip::Want => {
+                (account.asks, account.doublings) = (true, (account.doublings + 1).min(6));
+                self.asking.push(&mut self.accounts, peer);
+            }
+            Slip::Recall => {
+                // One is kept for a packet that has waited its turn, but only once.
+                let kept = u32::from(core::mem::take(&mut account.pressed)).min(account.held);
+                post(peer, Slip::Release(core::mem::replace(&mut account.held, kept) - kept));
+            }
+            Slip::Release(count) if count > account.granted - account.filled - account.untold => {
+                return Err(Malformed);
+            }
+            Slip::Release(count) => {
+                (account.granted, account.recalled) = (account.granted - count, false);
+                self.spare += i64::from(count);
+                // It may have asked while it had all that it may have.
+                let asks = self.account(peer)?.asks;
+                asks.then(|| self.asking.push(&mut self.accounts, peer));
+            }
+        }
+        Ok(())
+    }
+
+    /// When [`Credits::tend`] is next needed if nothing happens.
+    pub fn deadline(&self) -> Nanos {
+        self.recall_at
+    }
+
+    /// Gives out what is spare. Call it after any of the others but `allow` and `spend`.
+    #[inline]
+    pub fn tend(&mut self, now: impl FnOnce() -> Nanos, mut post: impl FnMut(Peer, Slip)) {
+        if self.asking.length + self.hungry.length > 0 {
+            self.serve(&mut post);
+        }
+        if self.asking.length == 0 {
+            self.recall_at = Nanos::NEVER;
+        } else {
+            self.recall(now(), post);
+        }
+    }
+
+    fn serve(&mut self, post: &mut impl FnMut(Peer, Slip)) {
+        // Half of the buffers are split evenly, and a quarter is kept from those that have more.
+        let even = (self.buffers / 2 / self.open.max(1)).clamp(1, MOST);
+        while self.spare > 0 {
+            let share = (self.spare / i64::from(self.asking.length.max(1))).max(1) as u32;
+            let Some(peer) =
+                self.asking.pop(&mut self.accounts).or_else(|| self.hungry.pop(&mut self.accounts))
+            else {
+                return;
+            };
+            let is_short = self.is_short();
+            let Ok(account) = self.account(peer) else { continue };
+            let quota = if is_short { even } else { (even << account.doublings).min(MOST) };
+            let least = u32::from(account.asks && account.granted < MOST);
+            let more = quota.saturating_sub(account.granted).min(share).max(least);
+            (account.granted, account.untold) = (account.granted + more, account.untold + more);
+            let known = account.granted - account.untold - account.filled;
+            if account.untold > 0 && (account.asks || known * 2 < quota) {
+                account.asks = false;
+                post(peer, Slip::Grant(core::mem::take(&mut account.untold)));
+            }
+            (self.spare, self.recall_at) = (self.spare - i64::from(more), Nanos::NEVER);
+        }
+    }
+
+    #[cold]
+    fn recall(&mut self, now: Nanos, mut post: impl FnMut(Peer, Slip)) {
+        if now < self.recall_at {
+            return self.recall_at = self.recall_at.min(now + PATIENCE);
+        }
+        let mut idle = false;
+        for account in
+            self.accounts.values_mut().iter_mut().filter(|account| account.granted > account.filled)
+        {
+            let untold = core::mem::take(&mut account.untold);
+            (account.granted, account.doublings, idle) = (account.granted - untold, 0, true);
+            self.spare += i64::from(untold);
+            if account.granted > account.filled && !core::mem::replace(&mut account.recalled, true)
+            {
+                post(Peer(account.peer), Slip::Recall);
+            }
+        }
+        // If every buffer is filled, only the engine can help.
+        self.recall_at = now + if idle { PATIENCE } else { Nanos::millis(1000) };
+        self.serve(&mut post);
+    }
+}
+
+impl Account {
+    #[inline]
+    fn gain(&mut self, credits: u32) {
+        (self.held, self.asked) = (self.held.saturating_add(credits), self.asked && credits == 0);
+    }
+}

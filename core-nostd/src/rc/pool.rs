@@ -1,0 +1,116 @@
+//! Shares a few DC initiators among any number of flows.
+//!
+//! A flow keeps its initiator while it has work in flight, so its work stays in order and a failure hits
+//! it alone. While others wait it may post only one turn's worth, and then goes to the back of the queue.
+
+use super::queue::{Place, Queue};
+use crate::Peer;
+use crate::table::{PeerMap, Storage};
+
+/// How many initiators there are.
+pub const INITIATORS: usize = 8;
+/// The work entries in a turn.
+const TURN: u32 = 32;
+
+#[derive(Clone, Copy, Default)]
+struct Seat {
+    flow: Option<u32>,
+    flying: u32,
+    posted: u32,
+    /// It has just been handed over, and is kept until the next rotation.
+    promised: bool,
+    /// Its flow has had its turn, and wants another.
+    again: bool,
+}
+
+/// Who has which initiator, and who waits for one. A flow is any small number.
+pub struct Pool<S: Storage> {
+    seats: [Seat; INITIATORS],
+    places: PeerMap<Place, S>,
+    waiting: Queue<Place>,
+}
+
+impl<S: Storage> Default for Pool<S> {
+    fn default() -> Self {
+        Pool {
+            seats: Default::default(),
+            places: PeerMap::default(),
+            waiting: Queue::new(|place| place),
+        }
+    }
+}
+
+impl<S: Storage> Pool<S> {
+    /// The initiator that `flow` has, or had last.
+    #[inline]
+    pub fn seat(&self, flow: u32) -> Option<usize> {
+        self.seats.iter().position(|seat| seat.flow == Some(flow))
+    }
+
+    /// The initiator that `flow` may post to now. After `None` it is in the queue.
+    #[inline]
+    pub fn claim(&mut self, flow: u32) -> Option<usize> {
+        let contended = self.waiting.length > 0;
+        if let Some(index) = self.seat(flow) {
+            let seat = &mut self.seats[index];
+            seat.again = contended && seat.posted >= TURN;
+            return (!seat.again).then_some(index);
+        }
+        let free = self
+            .seats
+            .iter()
+            .position(|seat| seat.flying == 0 && !seat.promised)
+            .filter(|_| !contended);
+        match free {
+            Some(index) => self.seats[index] = Seat { flow: Some(flow), ..Seat::default() },
+            None if self.places.entry(Peer(flow), || None).is_ok() => {
+                self.waiting.push(&mut self.places, Peer(flow))
+            }
+            None => {}
+        }
+        free
+    }
+
+    /// An entry has been posted.
+    #[inline]
+    pub fn post(&mut self, index: usize) {
+        let seat = &mut self.seats[index];
+        (seat.flying, seat.posted) = (seat.flying + 1, seat.posted.saturating_add(1));
+    }
+
+    /// An entry has completed.
+    #[inline]
+    pub fn complete(&mut self, index: usize) {
+        self.seats[index].flying = self.seats[index].flying.saturating_sub(1);
+    }
+
+    /// The initiator has been emptied by force.
+    pub fn vacate(&mut self, index: usize) {
+        self.seats[index] = Seat::default();
+    }
+
+    /// Whether a rotation would hand one over.
+    pub fn is_due(&self) -> bool {
+        self.waiting.length > 0 && self.seats.iter().any(|seat| seat.flying == 0)
+    }
+
+    /// Hands idle initiators to the flows that have waited longest, and returns whether it did. Let
+    /// every flow try again before the next call.
+    #[inline]
+    pub fn rotate(&mut self) -> bool {
+        let mut handed = false;
+        for seat in self.seats.iter_mut().filter(|seat| seat.flying == 0) {
+            seat.promised = false;
+            let Some(next) = self.waiting.pop(&mut self.places) else { continue };
+            if let Some(flow) = seat
+                .flow
+                .filter(|&flow| seat.again && self.places.entry(Peer(flow), || None).is_ok())
+            {
+                self.waiting.push(&mut self.places, Peer(flow));
+            }
+            (*seat, handed) =
+                (Seat { flow: Some(next.0), promised: true, ..Seat::default() }, true);
+        }
+        handed
+    }
+}

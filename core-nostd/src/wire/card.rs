@@ -1,0 +1,217 @@
+//! What the lanes of RDMA cards add: a port's address, the prefix of each packet on RC and DC, and the
+//! memos that set those up and pass credits over UD.
+
+use super::{Header, Malformed};
+use crate::Peer;
+use static_assertions::const_assert_eq;
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// One port of a card.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    FromBytes,
+    IntoBytes,
+    Immutable,
+    KnownLayout,
+    Unaligned,
+)]
+#[repr(C)]
+pub struct PortAddress {
+    /// Its GID.
+    pub gid: [u8; 16],
+    /// Its LID, on InfiniBand.
+    pub lid: U16,
+    /// Its partition key.
+    pub pkey: U16,
+    /// The most payload in one of its packets.
+    pub mtu: U16,
+    /// 0 on InfiniBand, or the version of RoCE.
+    pub roce: u8,
+    /// Not zero if every packet needs a global header.
+    pub needs_gid: u8,
+    /// The most reads that it has in flight on one queue pair.
+    pub reads: u8,
+}
+
+/// Why two ports cannot talk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Mismatch {
+    #[error("the two ports are not both InfiniBand, or both the same version of RoCE")]
+    Link,
+    #[error("the two ports are in different InfiniBand subnets")]
+    Subnet,
+    #[error("one port's GID is IPv4 and the other's IPv6; choose with SINEW_IB_GID_INDEX")]
+    Family,
+    #[error(
+        "the two ports share no partition that one is a full member of; choose with SINEW_IB_PKEY"
+    )]
+    Partition,
+    #[error("the two ports have different MTUs")]
+    Mtu,
+}
+
+impl PortAddress {
+    /// Whether packets can pass between the two, as far as their addresses tell.
+    pub fn reaches(&self, other: &PortAddress) -> Result<(), Mismatch> {
+        let is_ipv4 =
+            |port: &PortAddress| core::net::Ipv6Addr::from(port.gid).to_ipv4_mapped().is_some();
+        let pkeys = (self.pkey.get(), other.pkey.get());
+        match () {
+            () if self.roce != other.roce => Err(Mismatch::Link),
+            () if self.roce == 0 && self.gid[..8] != other.gid[..8] => Err(Mismatch::Subnet),
+            () if is_ipv4(self) != is_ipv4(other) => Err(Mismatch::Family),
+            () if (pkeys.0 ^ pkeys.1) & 0x7fff != 0 || (pkeys.0 | pkeys.1) & 0x8000 == 0 => {
+                Err(Mismatch::Partition)
+            }
+            () => Ok(()),
+        }
+    }
+}
+
+/// A worker's first port, and what it offers there.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct CardAddress {
+    /// The port.
+    pub port: PortAddress,
+    /// How many ports it stripes over.
+    pub rails: u8,
+    /// The lanes that it has opened, as [`Lanes`](crate::config::Lanes).
+    pub lanes: U16,
+    /// Its UD queue pair.
+    pub qp: U32,
+}
+
+/// What goes before each packet on RC and DC.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Prefix {
+    ticket: U32,
+    /// The sender in the upper 24 bits, and the credits below.
+    word: U32,
+}
+
+impl Prefix {
+    /// `ticket` is from the receiver's [`Memo::Hello`], and `from` is the receiver's number for us.
+    #[inline]
+    pub fn new(ticket: u32, from: Peer, credits: u8) -> Prefix {
+        Prefix { ticket: ticket.into(), word: (from.0 << 8 | u32::from(credits)).into() }
+    }
+
+    /// The three values of [`Prefix::new`], and the packet behind them.
+    #[inline]
+    pub fn parse(bytes: &[u8]) -> Result<(u32, Peer, u8, &[u8]), Malformed> {
+        let (Prefix { ticket, word }, packet) =
+            Prefix::read_from_prefix(bytes).map_err(|_| Malformed)?;
+        Ok((ticket.get(), Peer(word.get() >> 8), word.get() as u8, packet))
+    }
+}
+
+/// An RC queue pair, or a DC target and its key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gate {
+    /// Its number.
+    pub qp: u32,
+    /// Its key, on DC.
+    pub key: u64,
+    /// Its port.
+    pub port: PortAddress,
+}
+
+/// A memo about credits. One credit is the promise of one posted receive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slip {
+    /// Gives this many.
+    Grant(u32),
+    /// Asks for some.
+    Want,
+    /// Asks for the unused ones back.
+    Recall,
+    /// Answers that with this many.
+    Release(u32),
+}
+
+/// What two peers on RC or DC say to each other over their `ud` connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memo {
+    /// Where to send packets, and the ticket that they must show. Each side says it once.
+    Hello(Gate, u32),
+    /// Asks for a way to read and write over a rail, in place of any earlier one.
+    Open(u8, Gate),
+    /// Answers that. Without a gate, the rail is of no use.
+    Opened(u8, Option<Gate>),
+    /// Credits.
+    Slip(Slip),
+}
+
+/// A [`Memo`] as it travels.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Sealed {
+    kind: U32,
+    argument: U32,
+    key: U64,
+    qp: U32,
+    port: PortAddress,
+    zeros: [u8; 3],
+}
+
+impl Header for Sealed {}
+
+const_assert_eq!(size_of::<CardAddress>(), 32);
+const_assert_eq!(size_of::<Prefix>(), 8);
+const_assert_eq!(size_of::<Sealed>(), 48);
+
+impl Memo {
+    /// To be sent as a header with no payload.
+    pub fn seal(self) -> Sealed {
+        let (kind, argument, gate) = match self {
+            Memo::Hello(gate, ticket) => (1, ticket, Some(gate)),
+            Memo::Open(rail, gate) => (2, rail.into(), Some(gate)),
+            Memo::Opened(rail, gate) => (3 + u32::from(gate.is_none()), rail.into(), gate),
+            Memo::Slip(Slip::Grant(count)) => (5, count, None),
+            Memo::Slip(Slip::Want) => (6, 0, None),
+            Memo::Slip(Slip::Recall) => (7, 0, None),
+            Memo::Slip(Slip::Release(count)) => (8, count, None),
+        };
+        let Gate { qp, key, port } = gate.unwrap_or_default();
+        Sealed {
+            kind: kind.into(),
+            argument: argument.into(),
+            key: key.into(),
+            qp: qp.into(),
+            port,
+            zeros: [0; 3],
+        }
+    }
+
+    /// Reads one, which must be all of `bytes`.
+    pub fn parse(bytes: &[u8]) -> Result<Memo, Malformed> {
+        let Sealed { kind, argument, key, qp, port, .. } =
+            Sealed::read_from_bytes(bytes).map_err(|_| Malformed)?;
+        let (argument, gate) = (argument.get(), Gate { qp: qp.get(), key: key.get(), port });
+        let rail = u8::try_from(argument)
+            .ok()
+            .filter(|&rail| usize::from(rail) < crate::rc::RAILS)
+            .ok_or(Malformed);
+        Ok(match kind.get() {
+            1 => Memo::Hello(gate, argument),
+            2 => Memo::Open(rail?, gate),
+            3 => Memo::Opened(rail?, Some(gate)),
+            4 => Memo::Opened(rail?, None),
+            5 => Memo::Slip(Slip::Grant(argument)),
+            6 => Memo::Slip(Slip::Want),
+            7 => Memo::Slip(Slip::Recall),
+            8 => Memo::Slip(Slip::Release(argument)),
+            _ => return Err(Malformed),
+        })
+    }
+}

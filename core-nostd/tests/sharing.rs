@@ -1,0 +1,154 @@
+//! Credits, initiators and stripes.
+
+use sinew_core::rc::{Credits, INITIATORS, Pool, stripes};
+use sinew_core::table::Fixed;
+use sinew_core::wire::Slip;
+use sinew_core::{Nanos, Peer};
+use std::collections::VecDeque;
+
+type Tables = Fixed<512, 0, 0>;
+
+/// Peer 0 and one of its peers, with the memos and packets on their way in each direction.
+struct Pair {
+    theirs: Credits<Tables>,
+    memos: [VecDeque<Slip>; 2],
+    packets: [VecDeque<u8>; 2],
+    unsent: u32,
+}
+
+/// Many peers send to one, which sometimes answers, in a random order of all events. Returns the recalls.
+fn incast(seed: u64, buffers: u32, peers: u32) -> u32 {
+    let (mut rng, mut ours, hub) =
+        (fastrand::Rng::with_seed(seed), Credits::<Tables>::new(buffers), Peer(0));
+    let mut pairs = Vec::from_iter((0..peers).map(|peer| {
+        let mut theirs = Credits::new(4);
+        ours.open(Peer(peer)).and(theirs.open(hub)).unwrap();
+        // Half of them sit on their credits.
+        Pair {
+            theirs,
+            memos: Default::default(),
+            packets: Default::default(),
+            unsent: peer % 2 * rng.u32(1..200),
+        }
+    }));
+    let (mut posted, mut filled, mut free, mut recalls) = (buffers, VecDeque::new(), 0, 0);
+    let mut awaited: u32 = pairs.iter().map(|pair| pair.unsent).sum();
+    for step in 0.. {
+        assert!(step < 30_000_000, "{awaited} packets are stuck with seed {seed}");
+        let (peer, now) = (Peer(rng.u32(..peers)), || Nanos::micros(step));
+        let Pair { theirs, memos: [inward, outward], packets, unsent } = &mut pairs[peer.index()];
+        match rng.u8(..8) {
+            0 if *unsent > 0 && theirs.allow(hub, |_, slip| inward.push_back(slip)) => {
+                *unsent -= 1;
+                packets[0].push_back(theirs.spend(hub));
+            }
+            1 if rng.u8(..) < 8 && ours.allow(peer, |_, slip| outward.push_back(slip)) => {
+                packets[1].push_back(ours.spend(peer))
+            }
+            2 => inward
+                .pop_front()
+                .into_iter()
+                .for_each(|slip| ours.hear(peer, slip, |_, slip| outward.push_back(slip)).unwrap()),
+            3 => outward
+                .pop_front()
+                .into_iter()
+                .for_each(|slip| theirs.hear(hub, slip, |_, slip| inward.push_back(slip)).unwrap()),
+            4 => packets[0].pop_front().into_iter().for_each(|credits| {
+                posted = posted.checked_sub(1).expect("a packet finds no buffer");
+                ours.arrive(peer, credits).unwrap();
+                filled.push_back(peer);
+            }),
+            5 => packets[1].pop_front().into_iter().for_each(|credits| {
+                theirs.arrive(hub, credits).unwrap();
+                theirs.consume(hub);
+                theirs.replenish(1);
+            }),
+            6 => filled.pop_front().into_iter().for_each(|peer| {
+                ours.consume(peer);
+                (free, awaited) = (free + 1, awaited - 1);
+            }),
+            _ if awaited == 0 => break,
+            _ => {}
+        }
+        theirs.tend(now, |_, slip| inward.push_back(slip));
+        if free >= 16 || ours.is_short() {
+            posted += free;
+            ours.replenish(std::mem::take(&mut free));
+        }
+        ours.tend(now, |peer, slip| {
+            recalls += u32::from(slip == Slip::Recall);
+            pairs[peer.index()].memos[1].push_back(slip)
+        });
+    }
+    recalls
+}
+
+#[test]
+fn no_packet_finds_the_queue_empty_and_every_packet_gets_through() {
+    for seed in 0..20 {
+        assert_eq!(incast(seed, 256, 2), 0);
+        assert!(incast(seed, 4, 40) > 0);
+        incast(seed, 1, 6);
+        incast(seed, 256, 64);
+    }
+    assert!(incast(0, 64, 300) > 0);
+}
+
+#[test]
+fn a_peer_cannot_use_or_return_what_it_was_not_given() {
+    let (mut credits, peer) = (Credits::<Tables>::new(4), Peer(1));
+    assert!(credits.arrive(peer, 0).is_err() && credits.hear(peer, Slip::Want, |_, _| ()).is_err());
+    credits.open(peer).unwrap();
+    credits.tend(|| Nanos(0), |_, slip| assert_eq!(slip, Slip::Grant(2)));
+    assert!(credits.hear(peer, Slip::Release(3), |_, _| ()).is_err());
+    assert_eq!([(); 3].map(|()| credits.arrive(peer, 0).is_ok()), [true, true, false]);
+}
+
+#[test]
+fn flows_that_never_pause_get_equal_shares_and_never_two_initiators() {
+    const FLOWS: usize = 50;
+    let (mut pool, mut rng) = (Pool::<Tables>::default(), fastrand::Rng::with_seed(1));
+    let (mut flying, mut posted) = ([const { Vec::new() }; INITIATORS], [0; FLOWS]);
+    for _ in 0..20_000 {
+        for flow in 0..FLOWS {
+            if let Some(seat) = pool.claim(flow as u32) {
+                assert!(flying.iter().enumerate().all(|(other, flows)| {
+                    flows.iter().all(|&owner| (owner == flow) == (other == seat))
+                }));
+                (0..2).for_each(|_| (pool.post(seat), flying[seat].push(flow)).0);
+                posted[flow] += 2;
+            }
+        }
+        (0..INITIATORS)
+            .filter(|&seat| rng.bool() && flying[seat].pop().is_some())
+            .for_each(|seat| pool.complete(seat));
+        pool.rotate();
+    }
+    let (least, most) = (posted.iter().min().unwrap(), posted.iter().max().unwrap());
+    assert!(*least > 1000 && most - least <= 96, "{posted:?}");
+}
+
+#[test]
+fn a_flow_that_has_lost_interest_holds_nobody_up() {
+    let mut pool = Pool::<Tables>::default();
+    (0..INITIATORS as u32)
+        .for_each(|flow| pool.claim(flow).into_iter().for_each(|seat| pool.post(seat)));
+    assert_eq!([pool.claim(20), pool.claim(21)], [None; 2]);
+    pool.complete(3);
+    assert!(pool.rotate() && pool.claim(21).is_none() && pool.is_due());
+    assert!(pool.rotate() && pool.claim(21) == Some(3));
+}
+
+#[test]
+fn stripes_cover_a_message_in_proportion() {
+    assert_eq!(stripes(3 << 20, [100, 0, 200, 0]).map(|part| part.len()), [1 << 20, 0, 2 << 20, 0]);
+    assert_eq!(stripes(9000, [0, 5, 5, 5]).map(|part| part.len()), [0, 9000, 0, 0]);
+    for length in [1, 65_536, 70_001, usize::MAX] {
+        let parts = stripes(length, [3, 1, 0, u32::MAX]);
+        assert!(
+            parts[0].start == 0
+                && parts[3].end == length
+                && parts.windows(2).all(|pair| pair[0].end == pair[1].start)
+        );
+    }
+}

@@ -1,0 +1,396 @@
+//! The lanes of RDMA cards.
+//!
+//! Every peer has a connection of the core's `ud` on one UD queue pair. On the UD lanes that carries the
+//! engine's packets. On RC and DC it carries only memos and signs of life, and the packets go through
+//! `connected`. A verbs lane and its mlx5 twin differ in nothing but the mode of their queues.
+
+mod buffers;
+mod connected;
+mod datagrams;
+mod pins;
+mod profile;
+mod rail;
+mod sender;
+pub(crate) mod survey;
+
+pub(crate) use connected::Local;
+pub(crate) use pins::{Pin, Pins};
+pub(crate) use profile::Tables;
+pub(crate) use rail::Rail;
+pub(crate) use survey::{Hardware, Survey};
+
+use super::net::reliable;
+use super::route::Lane;
+use super::{Loss, Site};
+use crate::sys::poller::{Poller, Source, Token};
+use crate::tables::Growing;
+use connected::{Connected, Counts};
+use datagrams::Wire;
+use rustix::process::{Resource, getrlimit};
+use sinew_core::engine::{Fabric, Fault, Inbox, Intake, Transfer};
+use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use sinew_core::ud::{Reliable, handshake::Phase};
+use sinew_core::wire::{Farewell, Header, Memo};
+use sinew_core::{Bytes, Nanos, Peer};
+use sinew_hw::verbs::{Completions, Error, Event};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+/// A step that failed, with its fix where that is known.
+fn explain(Error { step, code }: Error) -> String {
+    let failed = format!("cannot {step}: {}", std::io::Error::from_raw_os_error(code));
+    match getrlimit(Resource::Memlock)
+        .current
+        .filter(|_| matches!(code, libc::ENOMEM | libc::EPERM) && step != "open the device")
+    {
+        Some(limit) => format!(
+            "{failed}; `ulimit -l` lets a process pin {}, so raise it, or lower SINEW_IB_QUEUE_LEN",
+            Bytes(limit)
+        ),
+        None => failed,
+    }
+}
+
+pub(crate) struct Card {
+    site: Arc<Site>,
+    reliable: Reliable<Wire, Growing>,
+    connected: Option<Connected>,
+    /// Has the descriptors of the completion queues, and then those of the devices.
+    events: Poller,
+    /// Whether every completion queue has been asked for an event since its last.
+    armed: bool,
+    /// Losses that the engine has yet to hear of, with the story of those that the card found.
+    lost: Vec<(Peer, Fault)>,
+    stories: Vec<Loss>,
+}
+
+impl AsFd for Card {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.events.as_fd()
+    }
+}
+
+impl Card {
+    pub fn new(
+        site: &Arc<Site>,
+        Hardware { datagrams, mut connected }: Hardware,
+        routes: &[Option<Lane>],
+    ) -> std::io::Result<Card> {
+        let (options, table) = (
+            reliable::options(site, datagrams.depth() / 2),
+            Tables::new(&site.cards, &site.settings).datagrams,
+        );
+        let peers =
+            site.roster.peers().filter(|peer| routes[peer.index()].is_some_and(Lane::is_connected));
+        peers.for_each(|peer| connected.iter_mut().for_each(|connected| connected.admit(peer)));
+        let reliable = Reliable::new(Wire::new(site.clone(), datagrams), table, options);
+        let mut card = Card {
+            site: site.clone(),
+            reliable,
+            connected,
+            events: Poller::new()?,
+            armed: false,
+            lost: Vec::new(),
+            stories: Vec::new(),
+        };
+        let queues = Vec::from_iter(card.queues().map(|queue| queue.events()));
+        let files =
+            queues.into_iter().chain(site.cards.rails.iter().map(|rail| rail.device.events()));
+        for (number, file) in (0..).zip(files) {
+            // SAFETY: the card and its site keep these open. Two ports of one device have the same.
+            match card
+                .events
+                .watch(unsafe { BorrowedFd::borrow_raw(file) }, Token(Source::Card, number))
+            {
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
+                outcome => outcome?,
+            }
+        }
+        Ok(card)
+    }
+
+    fn queues(&mut self) -> impl Iterator<Item = &mut Completions> {
+        [&mut self.reliable.link_mut().queues.completions]
+            .into_iter()
+            .chain(self.connected.iter_mut().flat_map(Connected::queues))
+    }
+
+    #[inline]
+    pub fn send<H: Header>(
+        &mut self,
+        lane: Lane,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+    ) -> bool {
+        let Some(connected) = self.connected.as_mut().filter(|_| lane.is_connected()) else {
+            return self.reliable.send(to, header, payload, sinew_core::engine::Carry::Copied);
+        };
+        connected.greet(&self.site, to);
+        let sent = connected.send(to, header, payload);
+        self.send_memos();
+        sent
+    }
+
+    pub fn transfer(
+        &mut self,
+        peer: Peer,
+        request: Handle,
+        transfer: Transfer,
+        pin: impl FnOnce(Local) -> Option<Arc<Pin>>,
+    ) -> bool {
+        let taken = self
+            .connected
+            .as_mut()
+            .is_some_and(|connected| connected.transfer(peer, request, transfer, pin));
+        self.send_memos();
+        taken
+    }
+
+    #[inline]
+    fn send_memos(&mut self) {
+        let Some(Connected { memos, .. }) =
+            self.connected.as_mut().filter(|connected| !connected.memos.is_empty())
+        else {
+            return;
+        };
+        // All are of one size, so none overtakes another of its peer's that has been refused.
+        memos.retain(|&(to, memo)| {
+            !self.reliable.queue(to, &memo.seal(), SendBuffer::EMPTY)
+                && matches!(self.reliable.phase(to), Phase::Connecting | Phase::Open)
+        });
+        self.reliable.flush();
+    }
+
+    pub fn expect(&mut self, from: Peer) {
+        self.reliable.expect(from);
+    }
+
+    pub fn introduce(&mut self, lane: Lane, guest: Peer) {
+        reliable::introduce(&mut self.reliable, &self.site, guest);
+        self.connected
+            .iter_mut()
+            .filter(|_| lane.is_connected())
+            .for_each(|connected| connected.admit(guest));
+    }
+
+    /// The farewell follows the last packet on RC or DC. Returns whether the peer has had it.
+    pub fn part_with(&mut self, peer: Peer, farewell: Farewell) -> bool {
+        self.connected.as_mut().is_none_or(|connected| connected.is_delivered(peer))
+            && reliable::part_with(&mut self.reliable, peer, farewell)
+    }
+
+    pub fn close(&mut self, farewell: Farewell) -> bool {
+        (0..self.site.population() as u32)
+            .map(Peer)
+            .fold(true, |done, peer| self.part_with(peer, farewell) & done)
+    }
+
+    pub fn hang_up(&mut self, guest: Peer) {
+        self.connected.iter_mut().for_each(|connected| connected.forget(guest));
+        self.reliable.dismiss(guest);
+        self.reliable.link_mut().forget(guest);
+        self.lost.retain(|lost| lost.0 != guest);
+        self.stories.retain(|story| story.peer != guest);
+    }
+
+    /// Takes the events that make the descriptor readable.
+    pub fn event(&mut self) {
+        let mut ready = 0u32;
+        self.events.wait(Nanos(0), |token| ready |= 1 << token.1);
+        self.armed &= ready == 0;
+        let mut bits = (0..).map(|number| ready >> number & 1 == 1);
+        self.queues().for_each(|queue| {
+            bits.next().filter(|&is_ready| is_ready).into_iter().for_each(|_| queue.take_events())
+        });
+        for (rail, _) in self.site.cards.rails.iter().zip(bits).filter(|(_, is_ready)| *is_ready) {
+            let (name, log) = (rail.name.split(':').next().unwrap_or_default(), &self.site.log);
+            while let Some(event) = rail.device.next_event() {
+                match event {
+                    Event::PortDown(port) => log.warn(format_args!("{name}:{port} has gone down; peers that are reached through it will time out")),
+                    Event::PortUp(port) => log.info(format_args!("{name}:{port} is up again")),
+                    Event::Fatal => log.warn(format_args!("{name} has failed; see the kernel's log")),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// Has the descriptor become readable at the next completion. Poll before sleeping.
+    pub fn arm(&mut self) {
+        if !std::mem::replace(&mut self.armed, true) {
+            self.queues().for_each(Completions::arm);
+        }
+    }
+
+    /// Takes in what has come. Returns whether anything had.
+    #[inline]
+    fn turn(&mut self, inbox: &mut impl Inbox) -> bool {
+        let Card { site, reliable, connected, lost, .. } = self;
+        reliable.poll(&mut Sorter { site, inbox, connected, lost });
+        // After the losses have been heard of, so that what was sent before a farewell has been seen.
+        let stirred = connected.as_mut().is_some_and(Connected::tend);
+        stirred | std::mem::take(&mut reliable.link_mut().queues.stirred)
+    }
+
+    #[inline]
+    fn wind_up(&mut self) {
+        let Some(connected) = &mut self.connected else { return };
+        connected.restock();
+        connected.warnings.drain(..).for_each(|warning| self.site.log.warn(warning));
+        for (peer, fault, detail) in connected.failures.drain(..) {
+            self.reliable.abort(peer, fault);
+            // A farewell that has come explains why its card no longer answers.
+            if self.lost.iter().all(|lost| lost.0 != peer) {
+                self.lost.push((peer, fault));
+                self.stories.extend((!detail.is_empty()).then(|| Loss::new(peer, fault, detail)));
+            }
+        }
+        self.send_memos();
+    }
+
+    /// Returns whether anything had come.
+    #[inline]
+    pub fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) -> bool {
+        let had_news = self.connected.as_ref().is_some_and(Connected::has_news);
+        let stirred = self.turn(inbox);
+        let is_delivered = self.connected.as_mut().is_none_or(|connected| connected.deliver(inbox));
+        self.wind_up();
+        let has_losses = is_delivered && !self.lost.is_empty();
+        has_losses.then(|| self.report_losses(inbox, losses));
+        had_news | stirred | has_losses
+    }
+
+    #[cold]
+    fn report_losses(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        for (peer, fault) in self.lost.drain(..) {
+            self.connected.iter_mut().for_each(|connected| connected.forget(peer));
+            inbox.lost(peer, fault);
+            let told = self
+                .stories
+                .iter()
+                .position(|story| story.peer == peer)
+                .map(|place| self.stories.swap_remove(place));
+            let tried = || {
+                let (theirs, ours) = (
+                    rail::place(&self.site.contact(peer).header.card.port),
+                    &self.site.cards.rails[0].name,
+                );
+                let unresolved =
+                    self.reliable.link().unresolved.map(|error| format!(" ({})", explain(error)));
+                format!("{theirs} through {ours}{}", unresolved.unwrap_or_default())
+            };
+            if losses.iter().all(|loss| loss.peer != peer) {
+                losses.push(told.unwrap_or_else(|| {
+                    reliable::loss(&self.reliable, &self.site, peer, fault, tried)
+                }));
+            }
+        }
+    }
+
+    /// Stands in for the application. Returns whether there is news for the engine.
+    pub fn serve(&mut self) -> bool {
+        self.event();
+        self.arm();
+        let stirred = match self.connected {
+            Some(_) => self.turn(&mut Away),
+            None => {
+                (
+                    self.reliable.serve(),
+                    std::mem::take(&mut self.reliable.link_mut().queues.stirred),
+                )
+                    .1
+            }
+        };
+        self.wind_up();
+        stirred || !self.lost.is_empty() || self.reliable.has_news()
+    }
+
+    pub fn deadline(&self) -> Nanos {
+        self.connected
+            .iter()
+            .map(Connected::deadline)
+            .fold(self.reliable.deadline().min(self.reliable.link().deadline()), Nanos::min)
+    }
+
+    pub fn retransmitted(&self, peer: Peer) -> u64 {
+        self.reliable.retransmitted(peer)
+    }
+
+    /// The lane that UD's traffic is counted under.
+    fn datagram_lane(&self) -> Lane {
+        let mut open =
+            self.site.cards.lanes.iter().filter(|lane| lane.1.is_ok()).map(|lane| lane.0);
+        open.clone().find(|lane| !lane.is_connected()).or(open.next()).unwrap_or(Lane::UdVerbs)
+    }
+
+    pub fn drops(&self) -> impl Iterator<Item = (Lane, &'static str, u64)> {
+        let datagrams = reliable::drops(self.reliable.counters())
+            .map(|(reason, count)| (self.datagram_lane(), reason, count));
+        datagrams.into_iter().chain(
+            self.connected
+                .iter()
+                .map(|connected| (connected.lane, "stray", connected.counts.strays)),
+        )
+    }
+
+    pub fn counts(&self) -> impl Iterator<Item = (Lane, String)> {
+        let connected = self.connected.iter().map(|Connected { lane, counts: Counts { packets, transfers, redone, strays }, .. }| {
+            (*lane, format!("sent {packets} packets; started {transfers} transfers, {redone} of them done again in packets; dropped {strays} strays"))
+        });
+        connected.chain([(self.datagram_lane(), reliable::counts(self.reliable.counters()))])
+    }
+}
+
+/// Gives memos to the connected lane, and packets to the engine. It keeps the losses for later.
+struct Sorter<'a, I> {
+    site: &'a Site,
+    inbox: &'a mut I,
+    connected: &'a mut Option<Connected>,
+    lost: &'a mut Vec<(Peer, Fault)>,
+}
+
+impl<I: Inbox> Inbox for Sorter<'_, I> {
+    #[inline]
+    fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
+        match self.connected.as_mut().filter(|connected| connected.serves(from)) {
+            Some(connected) => Memo::parse(front)
+                .and_then(|memo| connected.hear(self.site, from, memo))
+                .map_or(Intake::Broken, |()| Intake::Taken),
+            None => self.inbox.packet(from, front, back),
+        }
+    }
+
+    fn lost(&mut self, peer: Peer, fault: Fault) {
+        self.lost.push((peer, fault));
+    }
+
+    /// As on `udp`, a peer that has been lost stays so.
+    fn returned(&mut self, _: Peer) {}
+
+    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
+        None
+    }
+
+    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
+}
+
+/// The engine of an application that is computing.
+struct Away;
+
+impl Inbox for Away {
+    fn packet(&mut self, _: Peer, _: &[u8], _: Foreign<'_>) -> Intake {
+        Intake::Later
+    }
+
+    fn lost(&mut self, _: Peer, _: Fault) {}
+
+    fn returned(&mut self, _: Peer) {}
+
+    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
+        None
+    }
+
+    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
+}

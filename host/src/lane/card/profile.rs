@@ -1,0 +1,49 @@
+//! What the protocols cost on a card. The link's rate is the port's own; the rest are estimates, as no
+//! card has been measured.
+
+use super::Survey;
+use super::connected::PACKET;
+use crate::settings::Settings;
+use sinew_core::proto::{Profile, Table, ZeroCopy};
+use sinew_core::wire::MAX_HEADER;
+
+/// One way, in nanoseconds.
+const LATENCY: u32 = 1200;
+/// Copying into and out of the lane's buffers, in megabytes per second.
+const COPYING: u32 = 4000;
+/// One registration, in nanoseconds and then in megabytes per second. They are UCX's defaults.
+const PINNING: (u32, u32) = (16_000, 16_667);
+
+pub(crate) struct Tables {
+    pub datagrams: Table,
+    pub ordinary: Table,
+    /// For a `Buffer`, which is registered only once.
+    pub pinned: Table,
+}
+
+impl Tables {
+    pub fn new(survey: &Survey, settings: &Settings) -> Tables {
+        let rates = survey.rails.iter().map(|rail| rail.port.bandwidth);
+        let (first, all) = (rates.clone().next().unwrap_or(1), rates.sum::<u32>().max(1));
+        let table = |profile| Table::new(profile, settings.thresholds(false));
+
+        let mut datagrams = Profile::packets(64 << 10, LATENCY + 300, first.min(COPYING / 2));
+        datagrams.max_eager = 256 << 10;
+
+        let mut packets = Profile::packets(PACKET - MAX_HEADER, LATENCY, first.min(COPYING));
+        (packets.max_eager, packets.packet_bandwidth) = (256 << 10, packets.stream_bandwidth / 2);
+        // Both sides register, on every rail, before the read and its round trip begin.
+        let pins = 2 * survey.rails.len() as u32;
+        let slowed = 1.0 / (1.0 / f64::from(all) + f64::from(pins) / f64::from(PINNING.1));
+        let with = |setup, bandwidth| {
+            let mut profile = packets;
+            profile.zero_copy = Some(ZeroCopy { setup, bandwidth, parallel: false });
+            table(profile)
+        };
+        Tables {
+            datagrams: table(datagrams),
+            ordinary: with(LATENCY + pins * PINNING.0, slowed as u32),
+            pinned: with(LATENCY, all),
+        }
+    }
+}

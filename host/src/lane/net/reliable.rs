@@ -1,0 +1,81 @@
+//! What the lanes on the core's reliable connections have in common, whatever carries their datagrams.
+
+use crate::lane::{Loss, Site, route};
+use crate::tables::Growing;
+use sinew_core::engine::Fault;
+use sinew_core::ud::{Counters, Link, Options, Reliable, handshake::Phase};
+use sinew_core::wire::Farewell;
+use sinew_core::{Peer, config};
+use std::time::SystemTime;
+
+/// `window` is how many datagrams one peer may have on their way to us.
+pub(crate) fn options(site: &Site, window: usize) -> Options {
+    let born = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |age| age.as_nanos() as u64);
+    let key = site.roster.get(Peer(0)).header.key.get();
+    let mut options = Options::new(site.me, site.roster.len() as u32, key, born);
+    (options.window, options.timeout) = (window.clamp(2, 256) as u16, site.settings.timeout());
+    options
+}
+
+pub(crate) fn introduce(reliable: &mut Reliable<impl Link, Growing>, site: &Site, guest: Peer) {
+    let contact = site.contact(guest);
+    // Without room it is a peer that never answers.
+    let _ = reliable.introduce(guest, contact.alias, contact.own_key ^ contact.header.key.get());
+}
+
+/// Says farewell, and returns whether the connection is over.
+pub(crate) fn part_with(
+    reliable: &mut Reliable<impl Link, Growing>,
+    peer: Peer,
+    farewell: Farewell,
+) -> bool {
+    reliable.close(peer, farewell);
+    reliable.flush();
+    matches!(reliable.phase(peer), Phase::Idle | Phase::Closed)
+}
+
+/// `tried` says where the peer was looked for.
+pub(crate) fn loss(
+    reliable: &Reliable<impl Link, Growing>,
+    site: &Site,
+    peer: Peer,
+    fault: Fault,
+    tried: impl FnOnce() -> String,
+) -> Loss {
+    match fault {
+        Fault::Left => Loss::ended(peer, reliable.farewell(peer).or(Some(Farewell::default()))),
+        Fault::Died => Loss::ended(peer, None),
+        Fault::Unreachable => {
+            let story = format!(
+                "no answer from {} within {}",
+                tried(),
+                site.settings.entry(&config::TIMEOUT)
+            );
+            Loss::new(
+                peer,
+                fault,
+                route::explain(site, peer, route::choose(site, peer).map(|lane| (lane, story))),
+            )
+        }
+        _ => Loss::on_network(site, peer, fault),
+    }
+}
+
+pub(crate) fn drops(counts: &Counters) -> [(&'static str, u64); 6] {
+    [
+        ("malformed", counts.malformed),
+        ("other version", counts.other_version),
+        ("bad checksum", counts.bad_checksum),
+        ("stale", counts.stale),
+        ("duplicate", counts.duplicate),
+        ("no room", counts.no_room),
+    ]
+}
+
+pub(crate) fn counts(counts: &Counters) -> String {
+    let Counters { sent, retransmitted, stale, duplicate, no_room, .. } = *counts;
+    let foreign = counts.malformed + counts.other_version + counts.bad_checksum;
+    format!(
+        "sent {sent} datagrams, {retransmitted} of them again; dropped {foreign} foreign or damaged, {stale} stale, {duplicate} doubled, {no_room} for want of room"
+    )
+}
