@@ -9,6 +9,15 @@ use std::time::{Duration, Instant};
 /// Longer than any test needs, on a loaded machine too. It turns a hang into a failure.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(240);
 
+/// Cargo, for the whole workspace, with its programs going to `folder`.
+pub(crate) fn cargo(action: &str, folder: &Path) -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args([action, "--quiet", "--workspace"]).current_dir(env!("CARGO_MANIFEST_DIR"));
+    cargo.arg("--target-dir").arg(folder.parent().unwrap());
+    cargo.args(folder.ends_with("release").then_some("--release"));
+    cargo
+}
+
 /// The folder with the command and the examples, built as this test was.
 fn programs() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
@@ -18,13 +27,13 @@ fn programs() -> &'static Path {
         if crate::card_lane().is_some() {
             return folder;
         }
-        let mut build = Command::new(env!("CARGO"));
-        build
-            .args(["build", "--quiet", "--workspace", "--lib", "--bins", "--examples"])
-            .current_dir(env!("CARGO_MANIFEST_DIR"));
-        build.arg("--target-dir").arg(folder.parent().unwrap());
-        build.args(folder.ends_with("release").then_some("--release"));
-        assert!(build.status().unwrap().success());
+        assert!(
+            cargo("build", &folder)
+                .args(["--lib", "--bins", "--examples"])
+                .status()
+                .unwrap()
+                .success()
+        );
         folder
     })
 }
@@ -80,6 +89,11 @@ impl Finished {
 
 /// Runs a command to its end, or kills it for hanging.
 pub fn finish(command: &mut Command) -> Finished {
+    finish_within(PATIENCE, command)
+}
+
+/// As [`finish`], for a command that takes long.
+pub fn finish_within(patience: Duration, command: &mut Command) -> Finished {
     let mut files = [(); 2].map(|()| tempfile::tempfile().unwrap());
     let mut child = command
         .stdout(files[0].try_clone().unwrap())
@@ -87,7 +101,7 @@ pub fn finish(command: &mut Command) -> Finished {
         .spawn()
         .unwrap();
     let start = Instant::now();
-    while child.try_wait().unwrap().is_none() && start.elapsed() < PATIENCE {
+    while child.try_wait().unwrap().is_none() && start.elapsed() < patience {
         std::thread::sleep(Duration::from_millis(5));
     }
     let _ = child.kill();

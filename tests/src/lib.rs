@@ -1,10 +1,13 @@
 //! Runs a test's body as several processes, and runs the `sinew` command.
 
+mod beds;
 mod command;
+pub mod queues;
 mod ranks;
 mod workers;
 
-pub use command::{Finished, example, finish, program, sinew};
+pub use beds::{Model, compile, is_on_model, set_port, suite, system};
+pub use command::{Finished, example, finish, finish_within, program, sinew};
 pub use ranks::{Ranks, ranks};
 pub use workers::{block_on, card_lane, connected, lanes, on};
 
@@ -33,15 +36,20 @@ pub fn die() -> ! {
 
 /// Makes these system calls fail with `EPERM` on this thread from now on, as a container does.
 pub fn forbid(calls: &[i64]) {
+    filter(calls, SeccompAction::Allow, SeccompAction::Errno(libc::EPERM as u32));
+}
+
+/// Has any system call of this thread but its own exit kill the process.
+pub fn forbid_all() {
+    filter(&[libc::SYS_exit], SeccompAction::KillProcess, SeccompAction::Allow);
+}
+
+fn filter(calls: &[i64], others: SeccompAction, these: SeccompAction) {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
     let architecture = std::env::consts::ARCH.try_into().unwrap();
-    let filter = SeccompFilter::new(
-        rules,
-        SeccompAction::Allow,
-        SeccompAction::Errno(libc::EPERM as u32),
-        architecture,
-    );
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+    let filter = SeccompFilter::new(rules, others, these, architecture);
+    // It is not freed, as that might take a system call.
+    seccompiler::apply_filter(BpfProgram::try_from(filter.unwrap()).unwrap().leak()).unwrap();
 }
 
 /// The two calls of cross-memory attach.

@@ -60,6 +60,8 @@ impl Ranks {
                 .env(FOLDER, folder.path());
             command.envs(variant.split_whitespace().filter_map(|word| word.split_once('=')));
             let finished = finish(&mut command);
+            // So that a test which runs itself on a card sees what its ranks logged.
+            crate::is_on_model().then(|| eprint!("{}", finished.err));
             for rank in 0..self.count {
                 let ended = folder.path().join(format!("finished-{rank}")).exists();
                 assert_eq!(

@@ -1,8 +1,11 @@
 //! The steady path of small messages allocates nothing.
 
 use sinew::{Op, Team};
+use sinew_hw::{Data, Operation, verbs::Mode};
+use sinew_tests::{Model, is_on_model, queues::Loop};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::sync::OnceLock;
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
@@ -47,6 +50,49 @@ fn small_messages_and_collectives_allocate_nothing_once_warm() {
         let before = ALLOCATIONS.get();
         assert!(before > 0, "the counter counts");
         (0..2000).try_for_each(|_| round(world, 4))?;
+        assert_eq!(ALLOCATIONS.get(), before);
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn posting_and_polling_make_no_system_call_and_allocate_nothing() {
+    if !is_on_model() {
+        return drop(Model::new("").run("rc", ""));
+    }
+    static ALLOCATED: OnceLock<usize> = OnceLock::new();
+    let mut queues = Loop::new("rc", Mode::Direct, 1000, 1024);
+    // SAFETY: the thread has nothing to tidy up, and the data is short.
+    std::thread::spawn(move || unsafe {
+        sinew_tests::forbid_all();
+        let before = ALLOCATIONS.get();
+        for _ in 0..500 {
+            queues.post(Operation::Send, Data::Inline(&[b"ABCDEFGH"]), true);
+            let sent = std::iter::repeat_with(|| queues.completions.poll().map(|found| found.0))
+                .flatten()
+                .find(|found| !found.is_receive);
+            sent.inspect(|sent| queues.qp.retire(sent.mark)).unwrap().outcome.unwrap();
+        }
+        ALLOCATED.get_or_init(|| ALLOCATIONS.get() - before);
+        libc::syscall(libc::SYS_exit, 0);
+    });
+    sinew_tests::eventually("the thread", || ALLOCATED.get().is_some());
+    assert_eq!(ALLOCATED.get(), Some(&0));
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn small_messages_on_a_card_allocate_nothing_once_warm() {
+    if !is_on_model() {
+        return ["rc_verbs", "rc_mlx5", "dc_mlx5", "ud_mlx5"]
+            .into_iter()
+            .for_each(|lane| drop(Model::new("").run(lane, "")));
+    }
+    sinew_tests::ranks(2).run(|_, world| {
+        round(world, 300)?;
+        let before = ALLOCATIONS.get();
+        (0..300).try_for_each(|_| round(world, 4))?;
         assert_eq!(ALLOCATIONS.get(), before);
         Ok(())
     });

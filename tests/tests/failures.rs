@@ -2,7 +2,7 @@
 
 use sinew::{Error, Fault, Job, Op, Source, Tag};
 use sinew_tests::{
-    PROVIDERS, announce, assert_lost, await_event, bytes, die, peak_mebibytes, ranks,
+    PROVIDERS, announce, assert_lost, await_event, bytes, card_lane, die, peak_mebibytes, ranks,
 };
 use std::time::Duration;
 
@@ -114,7 +114,13 @@ fn a_rank_that_leaves_because_of_a_death_passes_on_whose() {
             die();
         }
         let error = world.recv(world.rank() + 1, 0, &mut [0u8]).unwrap_err().to_string();
-        assert!(error.contains(["after losing rank 2", "died"][world.rank()]), "{error}");
+        assert!(
+            error.contains(
+                ["after losing rank 2", if card_lane().is_some() { "rank 2 (" } else { "died" }]
+                    [world.rank()]
+            ),
+            "{error}"
+        );
         Ok(())
     });
 }

@@ -158,7 +158,10 @@ fn an_idle_waiting_worker_does_not_spin() {
             Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime))
                 .unwrap()
         };
-        let (waiters, lanes) = (Barrier::new(2), ["all", "tcp", "udp"][world.rank()]);
+        let (waiters, lanes) = (
+            Barrier::new(2),
+            sinew_tests::card_lane().unwrap_or(["all", "tcp", "udp"][world.rank()]),
+        );
         let server = |_: &Worker, client: Endpoint| {
             client.recv::<u8>(0, &mut [])?;
             waiters.wait();

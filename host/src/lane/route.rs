@@ -182,6 +182,9 @@ pub(crate) fn explain(site: &Site, peer: Peer, failed: Option<(Lane, String)>) -
         (None, _) => "not tried, as another lane ranks higher".into(),
     };
     let advice = match Vec::from_iter(lanes.iter().copied().map(obstacle)) {
+        _ if failed.as_ref().is_some_and(|failed| failed.0.is_card()) => {
+            "See its own output for whether it has ended; else check that the two ports are on one fabric, or choose with SINEW_NET_DEVICES and SINEW_TLS"
+        }
         _ if failed.is_some() => {
             "Check firewalls and routes, or choose with SINEW_NET_DEVICES and SINEW_TLS"
         }

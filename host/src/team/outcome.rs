@@ -3,6 +3,7 @@
 use super::Team;
 use crate::driver::{Driver, Engine, Subject};
 use crate::lane::Loss;
+use crate::lane::route::Lane;
 use crate::sys;
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fabric, Fault};
@@ -140,7 +141,11 @@ impl Team {
             .nth(self.0.losses_told.get())
         {
             self.0.losses_told.update(|told| told + 1);
-            if !matches!(fault, Fault::Left | Fault::Gone) && self.rank_of(peer).is_some() {
+            // Through a card, a rank that had ended before it was first called just never answers.
+            let is_on_card = engine.fabric().routes[peer.index()].is_some_and(Lane::is_card);
+            let may_have_left = matches!(fault, Fault::Left | Fault::Gone)
+                || fault == Fault::Unreachable && is_on_card;
+            if !may_have_left && self.rank_of(peer).is_some() {
                 self.fail_wildcards(engine, (peer, fault));
                 return Some((peer, fault));
             }

@@ -125,6 +125,38 @@ impl Queues {
     }
 }
 
+impl Drop for Queues {
+    /// What has been posted last is often the answer to a farewell, and must leave before the queue pair goes.
+    fn drop(&mut self) {
+        if self.sender.open == 0 {
+            return;
+        }
+        let (own, deadline) = (self.rail.way(&self.rail.address), sys::now() + REST + REST);
+        while self.sender.open > 0 && self.broken.is_none() && sys::now() < deadline {
+            if let Some(own) =
+                own.as_ref().ok().filter(|_| self.sender.quiet > 0 && self.sender.has_room())
+            {
+                // It is only there for its completion: with this key nobody receives it.
+                let to = Some(&own.to_datagram(self.number(), QKEY + 1));
+                // SAFETY: it has no data, and nothing else uses the device now.
+                let _ = unsafe {
+                    self.sender.post(
+                        Work {
+                            operation: Operation::Send,
+                            data: Data::Inline(&[]),
+                            to,
+                            signal: true,
+                        },
+                        None,
+                    )
+                };
+            }
+            std::thread::yield_now();
+            self.drain();
+        }
+    }
+}
+
 pub(super) struct Wire {
     pub site: Arc<Site>,
     pub queues: Queues,

@@ -3,6 +3,7 @@
 //! A peer's `ud` connection carries the memos that set this up and pass credits, and tells of its end.
 
 mod outlet;
+mod packets;
 mod transfers;
 mod wireup;
 
@@ -11,20 +12,17 @@ pub(crate) use transfers::Local;
 use super::Rail;
 use super::buffers::{Arrival, Buffers, Inlet};
 use crate::lane::route::Lane;
-use crate::sys;
 use crate::tables::Growing;
 use outlet::{Flow, Note, Outlet, Route};
-use sinew_core::engine::{Fault, Inbox, Intake};
-use sinew_core::memory::{Foreign, SendBuffer};
+use sinew_core::engine::Fault;
 use sinew_core::rc::{Credits, RAILS};
-use sinew_core::wire::{Header, Memo, Prefix};
+use sinew_core::wire::{Memo, Prefix};
 use sinew_core::{Nanos, Peer};
 use sinew_hw::verbs::{Completions, Error, QueuePair, Receives};
-use sinew_hw::{Completion, Data, Failure, Operation, Remote};
+use sinew_hw::{Completion, Failure};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use transfers::{Jobs, Line};
-use zerocopy::IntoBytes;
 
 const BUFFER: usize = 8 << 10;
 /// The longest packet, with its header.
@@ -39,6 +37,8 @@ struct Connection {
     /// What its packets must show, once we have said hello; and what ours must, once it has.
     ours: Option<u32>,
     theirs: Option<u32>,
+    /// The packets that wait for the connection. `None` once it is ready and they have gone.
+    early: Option<VecDeque<Vec<u8>>>,
     /// The ways of our transfers on each rail, and our ends of its own.
     lines: [Line; RAILS],
     ends: [Option<QueuePair>; RAILS],
@@ -61,6 +61,8 @@ pub(super) struct Connected {
     pub lane: Lane,
     /// By peer, for those that this lane leads to. Each is made on first use.
     connections: Vec<Option<Option<Box<Connection>>>>,
+    /// The peers that have `early` packets, or may get some.
+    starting: Vec<Peer>,
     outlets: Vec<Outlet>,
     inlet: Inlet,
     outgoing: Buffers,
@@ -105,6 +107,7 @@ impl Connected {
         Ok(Connected {
             lane,
             connections: Vec::new(),
+            starting: Vec::new(),
             outlets: [first].into_iter().chain(others).collect(),
             credits: Credits::new(inlet.post(true)),
             inlet,
@@ -137,69 +140,6 @@ impl Connected {
         self.connections.get(peer.index()).is_some_and(Option::is_some)
     }
 
-    #[inline]
-    pub fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
-        let Some(Connection {
-            route: Some(route),
-            theirs: Some(ticket),
-            alias,
-            accesses: 0,
-            has_failed: false,
-            ..
-        }) = connection(&mut self.connections, to)
-        else {
-            return false;
-        };
-        let flow = Flow { peer: to, transfers: false };
-        if !self.credits.allow(to, |to, slip| self.memos.push_back((to, Memo::Slip(slip)))) {
-            return false;
-        }
-        let Some((index, inline)) = self.outlets[0].claim(route, flow) else { return false };
-        let (front, length) = (
-            size_of::<Prefix>() + size_of::<H>(),
-            size_of::<Prefix>() + size_of::<H>() + payload.len(),
-        );
-        let mut prefix = || Prefix::new(*ticket, Peer(*alias), self.credits.spend(to));
-        let posted = match payload.as_slice().filter(|_| length <= inline) {
-            // SAFETY: it fits.
-            Some(bytes) => unsafe {
-                self.outlets[0].post(
-                    index,
-                    route,
-                    Operation::Send,
-                    Data::Inline(&[prefix().as_bytes(), header.as_bytes(), bytes]),
-                    None,
-                )
-            },
-            None => {
-                let Some(slot) = self.outgoing.free.pop() else { return false };
-                let (head, rest) = self.outgoing.bytes(slot, length).split_at_mut(front);
-                head[..size_of::<Prefix>()].copy_from_slice(prefix().as_bytes());
-                head[size_of::<Prefix>()..].copy_from_slice(header.as_bytes());
-                payload.read(rest);
-                // SAFETY: the slot is freed by its note.
-                unsafe {
-                    self.outlets[0].post(
-                        index,
-                        route,
-                        Operation::Send,
-                        Data::Registered(self.outgoing.slice(slot, length)),
-                        Some(Note::Packet(slot)),
-                    )
-                }
-            }
-        };
-        self.counts.packets += 1;
-        posted.map_err(|note| self.refused(flow.peer, note)).is_ok()
-    }
-
-    /// A peer's queue pair has refused a packet, so it has failed.
-    #[cold]
-    fn refused(&mut self, peer: Peer, note: Option<Note>) {
-        self.free(note);
-        self.give_up(peer, 0, Failure::Flushed);
-    }
-
     fn give_up(&mut self, peer: Peer, rail: usize, failure: Failure) {
         let name = &self.outlets[rail].rail.name;
         self.fail(peer, Fault::Silent, format!("on {name}, {failure}; see its own output for whether it ended, and check the ports at both ends"));
@@ -218,30 +158,6 @@ impl Connected {
             Note::Packet(slot) => Some(slot),
             Note::Piece(_, slot) => slot,
         }));
-    }
-
-    #[inline]
-    fn take_packet(&mut self, arrival: Arrival) {
-        let from = Prefix::parse(self.inlet.buffers.bytes(arrival.slot, arrival.length as usize))
-            .ok()
-            .and_then(|(ticket, from, credits, _)| {
-                connection(&mut self.connections, from)
-                    .filter(|connection| connection.ours == Some(ticket))
-                    .map(|_| (from, credits))
-            });
-        match from.map(|(from, credits)| (from, self.credits.arrive(from, credits))) {
-            Some((from, Ok(()))) => return self.backlog.push_back((from, arrival)),
-            Some((from, Err(_))) => self.fail(
-                from,
-                Fault::Malformed,
-                "it sent a packet without a credit; run the same version of Sinew on every rank"
-                    .into(),
-            ),
-            None => {}
-        }
-        self.counts.strays += 1;
-        self.credits.stray();
-        self.inlet.buffers.free.push(arrival.slot);
     }
 
     #[inline]
@@ -282,38 +198,6 @@ impl Connected {
         stirred
     }
 
-    /// Posts the buffers that are free, and gives out credits for them.
-    #[inline]
-    pub fn restock(&mut self) {
-        let posted = self.inlet.post(self.credits.is_short());
-        self.credits.replenish(posted);
-        self.credits.tend(sys::now, |to, slip| self.memos.push_back((to, Memo::Slip(slip))));
-    }
-
-    /// Tells the engine of the transfers that have ended and the packets that have come. Returns whether
-    /// it took them all.
-    #[inline]
-    pub fn deliver(&mut self, inbox: &mut impl Inbox) -> bool {
-        self.report_jobs(inbox);
-        while let Some(&(from, Arrival { slot, length })) = self.backlog.front() {
-            let packet = self
-                .inlet
-                .buffers
-                .bytes(slot, length as usize)
-                .get(size_of::<Prefix>()..)
-                .unwrap_or_default();
-            match inbox.packet(from, packet, Foreign::EMPTY) {
-                Intake::Later => return false,
-                Intake::Broken => self.fail(from, Fault::Malformed, String::new()),
-                Intake::Taken | Intake::Enough => {}
-            }
-            self.backlog.pop_front();
-            self.inlet.buffers.free.push(slot);
-            self.credits.consume(from);
-        }
-        true
-    }
-
     pub fn has_news(&self) -> bool {
         !self.backlog.is_empty() || self.jobs.have_ended()
     }
@@ -324,33 +208,6 @@ impl Connected {
             .iter()
             .map(Outlet::deadline)
             .fold(self.credits.deadline().min(urgent), Nanos::min)
-    }
-
-    /// Whether the peer's card has all our packets. Call it, and poll, until it does.
-    pub fn is_delivered(&mut self, peer: Peer) -> bool {
-        let flow = Flow { peer, transfers: false };
-        let Some(Connection { route: Some(route), has_failed: false, .. }) =
-            connection(&mut self.connections, peer)
-        else {
-            return true;
-        };
-        let (open, quiet) = self.outlets[0].open(route, flow);
-        if quiet > 0
-            && let Some((index, _)) = self.outlets[0].claim(route, flow)
-        {
-            // SAFETY: it has no data. It needs no key and no receive, and completes after all before it.
-            let posted = unsafe {
-                self.outlets[0].post(
-                    index,
-                    route,
-                    Operation::Write(Remote::default()),
-                    Data::Inline(&[]),
-                    None,
-                )
-            };
-            posted.unwrap_or_else(|note| self.refused(flow.peer, note));
-        }
-        open == 0
     }
 
     /// Drops all that is held about a peer. The card then leaves its operations' buffers alone.

@@ -94,7 +94,7 @@ impl Connected {
         pin: impl FnOnce(Local) -> Option<Arc<Pin>>,
     ) -> bool {
         let Some(state) = connection(&mut self.connections, peer)
-            .filter(|state| state.theirs.is_some() && !state.has_failed)
+            .filter(|state| state.early.is_none() && !state.has_failed)
         else {
             return false;
         };

@@ -32,6 +32,7 @@ impl Connected {
             alias: contact.alias.0,
             rails,
             ours: Some(ticket),
+            early: Some(Default::default()),
             ..Connection::default()
         };
         let prepared =
@@ -41,6 +42,7 @@ impl Connected {
             self.memos.push_back((peer, Memo::Hello(gate, ticket)));
         });
         self.connections[peer.index()] = Some(Some(Box::new(new)));
+        self.starting.push(peer);
         said.unwrap_or_else(|error| self.cannot_connect(peer, error));
     }
 

@@ -1,0 +1,208 @@
+//! The engine's packets, each one send.
+
+use super::super::buffers::Arrival;
+use super::outlet::{Flow, Note};
+use super::{Connected, Connection, connection};
+use crate::sys;
+use sinew_core::Peer;
+use sinew_core::engine::{Fault, Inbox, Intake};
+use sinew_core::memory::{Foreign, SendBuffer};
+use sinew_core::wire::{Header, Memo, Prefix};
+use sinew_hw::{Data, Failure, Operation, Remote};
+use std::collections::VecDeque;
+use zerocopy::IntoBytes;
+
+/// How many packets are taken for a peer that has yet to answer, so that a first send does not wait for it.
+const EARLY: usize = 16;
+
+impl Connected {
+    #[inline]
+    pub fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
+        match connection(&mut self.connections, to) {
+            Some(Connection { early: None, accesses: 0, .. }) => {
+                self.post(to, header.as_bytes(), payload)
+            }
+            Some(Connection { early: Some(early), .. }) if early.len() < EARLY => {
+                let mut packet = [header.as_bytes(), &vec![0; payload.len()]].concat();
+                payload.read(&mut packet[size_of::<H>()..]);
+                early.push_back(packet);
+                self.send_early();
+                true
+            }
+            _ => false,
+        }
+    }
+
+    /// Sends the packets that were taken before their connections were ready.
+    #[cold]
+    fn send_early(&mut self) {
+        let mut peers = std::mem::take(&mut self.starting);
+        peers.retain(|&peer| {
+            let state = connection(&mut self.connections, peer);
+            let Some((is_ready, mut early)) =
+                state.and_then(|state| Some((state.theirs.is_some(), state.early.take()?)))
+            else {
+                return false;
+            };
+            while early.front().is_some_and(|packet| self.post(peer, packet, SendBuffer::EMPTY)) {
+                early.pop_front();
+            }
+            let rest = Some(early).filter(|early| !is_ready || !early.is_empty());
+            connection(&mut self.connections, peer)
+                .is_some_and(|state| (state.early = rest, state.early.is_some()).1)
+        });
+        self.starting = peers;
+    }
+
+    #[inline(always)]
+    fn post(&mut self, to: Peer, header: &[u8], payload: SendBuffer) -> bool {
+        let Some(Connection {
+            route: Some(route),
+            theirs: Some(ticket),
+            alias,
+            has_failed: false,
+            ..
+        }) = connection(&mut self.connections, to)
+        else {
+            return false;
+        };
+        if !self.credits.allow(to, |to, slip| self.memos.push_back((to, Memo::Slip(slip)))) {
+            return false;
+        }
+        let Some((index, inline)) =
+            self.outlets[0].claim(route, Flow { peer: to, transfers: false })
+        else {
+            return false;
+        };
+        let front = size_of::<Prefix>() + header.len();
+        let (length, mut prefix) =
+            (front + payload.len(), || Prefix::new(*ticket, Peer(*alias), self.credits.spend(to)));
+        let posted = match payload.as_slice().filter(|_| length <= inline) {
+            // SAFETY: it fits.
+            Some(bytes) => unsafe {
+                self.outlets[0].post(
+                    index,
+                    route,
+                    Operation::Send,
+                    Data::Inline(&[prefix().as_bytes(), header, bytes]),
+                    None,
+                )
+            },
+            None => {
+                let Some(slot) = self.outgoing.free.pop() else { return false };
+                let (head, rest) = self.outgoing.bytes(slot, length).split_at_mut(front);
+                head[..size_of::<Prefix>()].copy_from_slice(prefix().as_bytes());
+                head[size_of::<Prefix>()..].copy_from_slice(header);
+                payload.read(rest);
+                let data = Data::Registered(self.outgoing.slice(slot, length));
+                // SAFETY: the slot is freed by its note.
+                unsafe {
+                    self.outlets[0].post(
+                        index,
+                        route,
+                        Operation::Send,
+                        data,
+                        Some(Note::Packet(slot)),
+                    )
+                }
+            }
+        };
+        self.counts.packets += 1;
+        posted.map_err(|note| self.refused(to, note)).is_ok()
+    }
+
+    /// A peer's queue pair has refused a packet, so it has failed.
+    #[cold]
+    fn refused(&mut self, peer: Peer, note: Option<Note>) {
+        self.free(note);
+        self.give_up(peer, 0, Failure::Flushed);
+    }
+
+    #[inline]
+    pub(super) fn take_packet(&mut self, arrival: Arrival) {
+        let from = Prefix::parse(self.inlet.buffers.bytes(arrival.slot, arrival.length as usize))
+            .ok()
+            .and_then(|(ticket, from, credits, _)| {
+                connection(&mut self.connections, from)
+                    .filter(|connection| connection.ours == Some(ticket))
+                    .map(|_| (from, credits))
+            });
+        match from.map(|(from, credits)| (from, self.credits.arrive(from, credits))) {
+            Some((from, Ok(()))) => return self.backlog.push_back((from, arrival)),
+            Some((from, Err(_))) => self.fail(
+                from,
+                Fault::Malformed,
+                "it sent a packet without a credit; run the same version of Sinew on every rank"
+                    .into(),
+            ),
+            None => {}
+        }
+        self.counts.strays += 1;
+        self.credits.stray();
+        self.inlet.buffers.free.push(arrival.slot);
+    }
+
+    /// Posts the buffers that are free, gives out credits for them, and uses any first credits of ours.
+    #[inline]
+    pub fn restock(&mut self) {
+        let posted = self.inlet.post(self.credits.is_short());
+        if !self.starting.is_empty() {
+            self.send_early();
+        }
+        self.credits.replenish(posted);
+        self.credits.tend(sys::now, |to, slip| self.memos.push_back((to, Memo::Slip(slip))));
+    }
+
+    /// Tells the engine of the transfers that have ended and the packets that have come. Returns whether
+    /// it took them all.
+    #[inline]
+    pub fn deliver(&mut self, inbox: &mut impl Inbox) -> bool {
+        self.report_jobs(inbox);
+        while let Some(&(from, Arrival { slot, length })) = self.backlog.front() {
+            let packet = self
+                .inlet
+                .buffers
+                .bytes(slot, length as usize)
+                .get(size_of::<Prefix>()..)
+                .unwrap_or_default();
+            match inbox.packet(from, packet, Foreign::EMPTY) {
+                Intake::Later => return false,
+                Intake::Broken => self.fail(from, Fault::Malformed, String::new()),
+                Intake::Taken | Intake::Enough => {}
+            }
+            self.backlog.pop_front();
+            self.inlet.buffers.free.push(slot);
+            self.credits.consume(from);
+        }
+        true
+    }
+
+    /// Whether the peer's card has all our packets. Call it, and poll, until it does.
+    pub fn is_delivered(&mut self, peer: Peer) -> bool {
+        let flow = Flow { peer, transfers: false };
+        let Some(state) = connection(&mut self.connections, peer).filter(|state| !state.has_failed)
+        else {
+            return true;
+        };
+        let (Some(route), None) = (&state.route, &state.early) else {
+            return state.early.as_ref().is_none_or(VecDeque::is_empty);
+        };
+        let (open, quiet) = self.outlets[0].open(route, flow);
+        if quiet > 0
+            && let Some((index, _)) = self.outlets[0].claim(route, flow)
+        {
+            // SAFETY: it has no data. It needs no key and no receive, and completes after all before it.
+            let posted = unsafe {
+                self.outlets[0].post(
+                    index,
+                    route,
+                    Operation::Write(Remote::default()),
+                    Data::Inline(&[]),
+                    None,
+                )
+            };
+            posted.unwrap_or_else(|note| self.refused(flow.peer, note));
+        }
+        open == 0
+    }
+}

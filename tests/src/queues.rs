@@ -1,0 +1,141 @@
+//! A card's queues that talk to themselves, used through `sinew-hw` alone.
+
+use sinew_hw::verbs::{
+    Access, Completions, Device, Library, Link, Mode, Path, QueuePair, Receives, Registration,
+    Transport, Way,
+};
+use sinew_hw::{Completion, Data, Destination, Operation, Remote, Slice, Work};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// Where the memory is, in every process and in `tests/system/loop.h`.
+pub const BASE: u64 = 0x1000_0000;
+/// Its first 8 KiB are free for use, and the rest are receives of 512 bytes.
+pub const LENGTH: usize = 1 << 20;
+/// The key of a UD queue pair or a DC target.
+pub const KEY: u32 = 0x1234;
+
+/// A queue pair, and whatever receives from it.
+#[allow(missing_docs, reason = "the types say it")]
+pub struct Loop {
+    pub qp: QueuePair,
+    pub completions: Completions,
+    pub receives: Receives,
+    pub to: Option<Destination>,
+    pub way: Arc<Way>,
+    pub other: QueuePair,
+    pub memory: Registration,
+    pub device: Arc<Device>,
+}
+
+impl Loop {
+    /// `transport` is `ud`, `rc` or `dc`. It posts this many receives, and has room for that many completions.
+    pub fn new(transport: &str, mode: Mode, receives: u16, completions: u16) -> Loop {
+        let library = Box::leak(Box::new(Library::load().unwrap()));
+        let device = Device::open(library, &library.devices()[0]).unwrap();
+        // SAFETY: nothing else is mapped there, and the pages are never unmapped.
+        let memory = unsafe {
+            libc::mmap(
+                BASE as *mut _,
+                LENGTH,
+                libc::PROT_READ | libc::PROT_WRITE,
+                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE,
+                -1,
+                0,
+            );
+            Registration::new(&device, BASE as *const u8, LENGTH, Access::all()).unwrap()
+        };
+        let (completions, port) =
+            (Completions::new(&device, completions, mode).unwrap(), device.port(1).unwrap());
+        let path = Path {
+            port: 1,
+            lid: port.lid,
+            global: port.needs_gid.then(|| (1, device.gid(1, 1).unwrap().bytes)),
+            ..Path::default()
+        };
+        let (way, link) = (Way::new(&device, &path).unwrap(), |peer| Link {
+            path,
+            mtu: port.mtu,
+            peer,
+            reads: 4,
+            patience: 16,
+            ..Link::default()
+        });
+        let [receiver, sender] = match transport {
+            "ud" => [Transport::Datagram { receives: 1024, qkey: KEY }; 2],
+            "rc" => [Transport::Reliable; 2],
+            _ => [Transport::Target(KEY.into()), Transport::Initiator],
+        };
+        let shared = (transport != "ud").then(|| Receives::shared(&completions, 1024).unwrap());
+        let mut other = QueuePair::new(&completions, receiver, 0, shared.as_ref()).unwrap();
+        let mut qp = QueuePair::new(&completions, sender, 15, None).unwrap();
+        let own = other.start(&link(qp.number())).unwrap();
+        qp.start(&link(other.number())).unwrap();
+        let to = match transport {
+            "ud" => Some(way.to_datagram(other.number(), KEY)),
+            "rc" => None,
+            _ => Some(way.to_target(other.number(), KEY.into())),
+        };
+        let mut this = Loop {
+            qp,
+            completions,
+            receives: shared.or(own).unwrap(),
+            to,
+            way,
+            other,
+            memory,
+            device,
+        };
+        let buffers = Vec::from_iter(
+            (0..receives).map(|slot| (slot, this.slice(8192 + 512 * u64::from(slot), 512))),
+        );
+        // SAFETY: the memory is never freed.
+        assert_eq!(unsafe { this.receives.post(buffers.into_iter()) }, usize::from(receives));
+        this
+    }
+
+    /// A part of the memory.
+    pub fn slice(&self, offset: u64, length: u32) -> Slice {
+        Slice { address: BASE + offset, length, key: self.memory.local_key }
+    }
+
+    /// A place in the memory.
+    pub fn remote(&self, offset: u64) -> Remote {
+        Remote { address: BASE + offset, key: self.memory.remote_key }
+    }
+
+    /// Posts an entry that there is room for.
+    pub fn post(&mut self, operation: Operation, data: Data<'_>, signal: bool) -> u16 {
+        // SAFETY: the memory is never freed, and callers keep inline data short.
+        unsafe { self.qp.post(&Work { operation, data, to: self.to.as_ref(), signal }) }.unwrap()
+    }
+
+    /// Waits for the next completion of either kind, and passes over those of the other.
+    pub fn next(&mut self, of_receive: bool) -> Completion {
+        let start = Instant::now();
+        loop {
+            assert!(start.elapsed() < Duration::from_secs(20), "no completion");
+            match self.completions.poll().map(|(completion, _)| completion) {
+                Some(completion) if completion.is_receive == of_receive => {
+                    // SAFETY: it is the latest.
+                    (!of_receive).then(|| unsafe { self.qp.retire(completion.mark) });
+                    return completion;
+                }
+                _ => std::hint::spin_loop(),
+            }
+        }
+    }
+
+    /// Posts a signalled entry, and waits for it.
+    pub fn run(&mut self, operation: Operation, data: Data<'_>) -> Completion {
+        let (mark, completion) = (self.post(operation, data, true), self.next(false));
+        assert_eq!((completion.mark, completion.qp), (mark, self.qp.number()));
+        completion
+    }
+}
+
+/// A copy of some of the memory.
+pub fn peek<const N: usize>(offset: u64) -> [u8; N] {
+    // SAFETY: a `Loop` has mapped it.
+    unsafe { ((BASE + offset) as *const [u8; N]).read_volatile() }
+}
