@@ -45,7 +45,8 @@ fn the_conformance_suite_and_check_pass_on_every_lane_of_the_model() {
             printed.err
         );
         // DC signals every entry, to know when an initiator is free.
-        assert!(ledger("inline") > sends / 4 && (transport == "dc" || ledger("signalled") < sends));
+        let all = ledger("ud-send") + ledger("rc-send");
+        assert!(ledger("inline") > 10_000 && (transport == "dc" || ledger("signalled") < all));
         assert!(
             transport == "ud"
                 || ledger(&format!("{transport}-read")) * ledger(&format!("{transport}-write")) > 0
@@ -174,8 +175,8 @@ fn the_default_goes_from_rc_to_dc_or_ud_as_a_job_grows() {
             .expect(0);
         assert!(
             ran.err.contains(&format!("lanes {lane}, self")) && !ran.err.contains("WARN"),
-            "{}",
-            ran.err
+            "{:?}",
+            Vec::from_iter(ran.err.lines().filter(|line| !line.contains("INFO")))
         );
         // On RC one is for each peer, and one is a trial.
         assert_eq!(["made-rc", "made-dci"].map(model.ledger()), pairs.map(|each| each * ranks));
@@ -359,8 +360,10 @@ fn retries_that_run_out_fail_that_peer_alone() {
             die();
         }
         announce(&format!("{} is through", world.rank()));
-        // Most of these are flushed.
-        let error = (0..1 << 24).try_for_each(|_| world.send(2, 0, &[0u8; 300])).unwrap_err();
+        let error = match world.rank() {
+            0 => (0..1 << 24).try_for_each(|_| world.send(2, 0, &[0u8; 300])).unwrap_err(),
+            _ => world.recv(2, 0, &mut [0u8]).unwrap_err(),
+        };
         assert!(matches!(error, Error::PeerLost { rank: 2, fault: Fault::Silent, .. }), "{error}");
         assert!(error.to_string().contains("on mlx5_0:1, the card's retries ran out"), "{error}");
         for round in 0..600 {

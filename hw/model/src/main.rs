@@ -3,6 +3,8 @@
 mod options;
 
 use options::Options;
+use rustix::process::{Signal, set_parent_process_death_signal};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
@@ -72,6 +74,8 @@ fn run() -> Outcome<ExitCode> {
         .env("LD_PRELOAD", library)
         .env("SYSFS_PATH", &folder)
         .env(options::FOLDER, &folder);
+    // SAFETY: it makes one system call. A test that gives up kills only this process.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     Ok(ExitCode::from(command.status()?.code().unwrap_or(1) as u8))
 }
 

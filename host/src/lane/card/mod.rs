@@ -165,6 +165,7 @@ impl Card {
 
     pub fn expect(&mut self, from: Peer) {
         self.reliable.expect(from);
+        self.connected.iter_mut().for_each(|connected| connected.expect(from));
     }
 
     pub fn introduce(&mut self, lane: Lane, guest: Peer) {

@@ -46,6 +46,8 @@ struct Connection {
     accesses: u32,
     has_refusals: bool,
     has_failed: bool,
+    /// Whether something has waited for it since its last packet.
+    is_awaited: bool,
 }
 
 /// What has gone through the lane.
@@ -70,6 +72,8 @@ pub(super) struct Connected {
     /// Packets that wait for the engine.
     backlog: VecDeque<(Peer, Arrival)>,
     jobs: Jobs,
+    /// When the cards of the peers that are awaited are next asked for a sign.
+    probe_at: Nanos,
     /// To be sent over UD.
     pub memos: VecDeque<(Peer, Memo)>,
     /// Peers that must be given up, and rails that have been.
@@ -114,6 +118,7 @@ impl Connected {
             outgoing,
             backlog: VecDeque::with_capacity(depth.into()),
             jobs: Jobs::default(),
+            probe_at: Nanos::NEVER,
             memos: VecDeque::with_capacity(64),
             failures: Vec::new(),
             warnings: Vec::new(),
@@ -207,7 +212,7 @@ impl Connected {
         self.outlets
             .iter()
             .map(Outlet::deadline)
-            .fold(self.credits.deadline().min(urgent), Nanos::min)
+            .fold(self.credits.deadline().min(urgent).min(self.probe_at), Nanos::min)
     }
 
     /// Drops all that is held about a peer. The card then leaves its operations' buffers alone.

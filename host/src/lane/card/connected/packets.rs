@@ -4,10 +4,10 @@ use super::super::buffers::Arrival;
 use super::outlet::{Flow, Note};
 use super::{Connected, Connection, connection};
 use crate::sys;
-use sinew_core::Peer;
 use sinew_core::engine::{Fault, Inbox, Intake};
 use sinew_core::memory::{Foreign, SendBuffer};
 use sinew_core::wire::{Header, Memo, Prefix};
+use sinew_core::{Nanos, Peer};
 use sinew_hw::{Data, Failure, Operation, Remote};
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
@@ -15,12 +15,58 @@ use zerocopy::IntoBytes;
 /// How many packets are taken for a peer that has yet to answer, so that a first send does not wait for it.
 const EARLY: usize = 16;
 
+/// A card answers for its process until that ends, so its silence is news long before the time-out.
+const PROBE_EVERY: Nanos = Nanos::millis(1000);
+
 impl Connected {
+    #[inline]
+    pub fn expect(&mut self, peer: Peer) {
+        if let Some(state) = connection(&mut self.connections, peer) {
+            state.is_awaited = true;
+            if self.probe_at == Nanos::NEVER {
+                self.probe_at = sys::now() + PROBE_EVERY;
+            }
+        }
+    }
+
+    /// Posts an entry that needs no key and no receive, and completes after all before it.
+    fn probe(&mut self, peer: Peer) {
+        let Some(Connection { route: Some(route), early: None, has_failed: false, .. }) =
+            connection(&mut self.connections, peer)
+        else {
+            return;
+        };
+        if let Some((index, _)) = self.outlets[0].claim(route, Flow { peer, transfers: false }) {
+            // SAFETY: it has no data.
+            let posted = unsafe {
+                self.outlets[0].post(
+                    index,
+                    route,
+                    Operation::Write(Remote::default()),
+                    Data::Inline(&[]),
+                    None,
+                )
+            };
+            posted.unwrap_or_else(|note| self.refused(peer, note));
+        }
+    }
+
+    #[cold]
+    fn probe_awaited(&mut self) {
+        self.probe_at = Nanos::NEVER;
+        for peer in (0..self.connections.len() as u32).map(Peer) {
+            if connection(&mut self.connections, peer).is_some_and(|state| state.is_awaited) {
+                self.probe(peer);
+                self.expect(peer);
+            }
+        }
+    }
+
     #[inline]
     pub fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
         match connection(&mut self.connections, to) {
             Some(Connection { early: None, accesses: 0, .. }) => {
-                self.post(to, header.as_bytes(), payload)
+                self.post(to, header.as_bytes(), payload) || (self.expect(to), false).1
             }
             Some(Connection { early: Some(early), .. }) if early.len() < EARLY => {
                 let mut packet = [header.as_bytes(), &vec![0; payload.len()]].concat();
@@ -125,7 +171,7 @@ impl Connected {
             .and_then(|(ticket, from, credits, _)| {
                 connection(&mut self.connections, from)
                     .filter(|connection| connection.ours == Some(ticket))
-                    .map(|_| (from, credits))
+                    .map(|connection| (connection.is_awaited = false, (from, credits)).1)
             });
         match from.map(|(from, credits)| (from, self.credits.arrive(from, credits))) {
             Some((from, Ok(()))) => return self.backlog.push_back((from, arrival)),
@@ -142,12 +188,16 @@ impl Connected {
         self.inlet.buffers.free.push(arrival.slot);
     }
 
-    /// Posts the buffers that are free, gives out credits for them, and uses any first credits of ours.
+    /// Posts the buffers that are free, gives out credits for them, uses any first credits of ours, and probes.
     #[inline]
     pub fn restock(&mut self) {
         let posted = self.inlet.post(self.credits.is_short());
         if !self.starting.is_empty() {
             self.send_early();
+        }
+        if self.probe_at != Nanos::NEVER && sys::roughly_now() + Nanos::millis(20) >= self.probe_at
+        {
+            self.probe_awaited();
         }
         self.credits.replenish(posted);
         self.credits.tend(sys::now, |to, slip| self.memos.push_back((to, Memo::Slip(slip))));
@@ -184,24 +234,14 @@ impl Connected {
         else {
             return true;
         };
+        // Once it has our farewell it may go, and its card with it.
+        state.is_awaited = false;
         let (Some(route), None) = (&state.route, &state.early) else {
             return state.early.as_ref().is_none_or(VecDeque::is_empty);
         };
         let (open, quiet) = self.outlets[0].open(route, flow);
-        if quiet > 0
-            && let Some((index, _)) = self.outlets[0].claim(route, flow)
-        {
-            // SAFETY: it has no data. It needs no key and no receive, and completes after all before it.
-            let posted = unsafe {
-                self.outlets[0].post(
-                    index,
-                    route,
-                    Operation::Write(Remote::default()),
-                    Data::Inline(&[]),
-                    None,
-                )
-            };
-            posted.unwrap_or_else(|note| self.refused(flow.peer, note));
+        if quiet > 0 {
+            self.probe(peer);
         }
         open == 0
     }
