@@ -75,4 +75,14 @@ pub struct Work<'a> {
     pub to: Option<&'a Destination>,
     /// Whether it has a completion even if it succeeds.
     pub signal: bool,
+    /// Whether it waits until the reads and atomics before it have been answered.
+    pub fence: bool,
+}
+
+impl<'a> Work<'a> {
+    /// For a connected queue pair, with no signal and no fence.
+    #[inline(always)]
+    pub fn new(operation: Operation, data: Data<'a>) -> Work<'a> {
+        Work { operation, data, to: None, signal: false, fence: false }
+    }
 }

@@ -15,6 +15,7 @@ fn counted_post(qp: &mut QueuePair, bytes: &[u8], to: Option<&Destination>) -> b
             data: Data::Inline(&[bytes]),
             to,
             signal: true,
+            fence: false,
         })
     }
     .is_some()

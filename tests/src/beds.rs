@@ -17,7 +17,7 @@ pub struct Model {
 impl Model {
     /// With these options of `MLX5_MODEL`.
     pub fn new(options: &str) -> Model {
-        Model { folder: tempfile::tempdir().unwrap(), options: options.into() }
+        Model { folder: tempfile::tempdir().unwrap(), options: format!("blueflame,{options}") }
     }
 
     /// A program on it, with settings such as `TLS=rc TIMEOUT=2s`.

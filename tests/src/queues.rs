@@ -59,6 +59,7 @@ impl Loop {
             peer,
             reads: 4,
             patience: 16,
+            receive_retries: 6,
             ..Link::default()
         });
         let [receiver, sender] = match transport {
@@ -104,10 +105,19 @@ impl Loop {
         Remote { address: BASE + offset, key: self.memory.remote_key }
     }
 
-    /// Posts an entry that there is room for.
+    /// Posts an entry that there is room for. A compare-and-swap is fenced.
     pub fn post(&mut self, operation: Operation, data: Data<'_>, signal: bool) -> u16 {
         // SAFETY: the memory is never freed, and callers keep inline data short.
-        unsafe { self.qp.post(&Work { operation, data, to: self.to.as_ref(), signal }) }.unwrap()
+        unsafe {
+            self.qp.post(&Work {
+                operation,
+                data,
+                to: self.to.as_ref(),
+                signal,
+                fence: matches!(operation, Operation::CompareSwap(..)),
+            })
+        }
+        .unwrap()
     }
 
     /// Waits for the next completion of either kind, and passes over those of the other.

@@ -14,14 +14,14 @@ pub fn lanes() -> Vec<(&'static str, &'static str)> {
     card_lane().map_or(usual.into(), |lane| vec![(lane, lane)])
 }
 
-/// Settings that allow these lanes, and keep all traffic on loopback or on a made-up card.
+/// Settings that allow these lanes, and keep all traffic on loopback, or within this machine's card.
 pub fn on(lanes: &str) -> Builder {
-    let devices = if card_lane().is_some() { "lo,mlx5_0,mlx5_1,rxe0" } else { "lo" };
-    let here =
-        |name: &&str| *name == "lo" || crate::sysfs().join("class/infiniband").join(name).exists();
+    let cards = card_lane().and_then(|_| crate::sysfs().join("class/infiniband").read_dir().ok());
+    let cards =
+        cards.into_iter().flatten().map(|card| format!(",{}", card.unwrap().file_name().display()));
     Builder::default()
         .set("TLS", lanes)
-        .set("NET_DEVICES", Vec::from_iter(devices.split(',').filter(here)).join(","))
+        .set("NET_DEVICES", format!("lo{}", String::from_iter(cards)))
 }
 
 /// Runs a server and its client, each on a thread with a worker of its own.

@@ -26,8 +26,9 @@ static void end(int offset, int length) {
         if (ibv_poll_cq(cq, 1, &done) < 1) continue;
         CHECK(done.status == IBV_WC_SUCCESS);
         if (done.opcode != IBV_WC_RECV) return;
-        char *last = BASE + 8192 + 512 * done.wr_id + done.byte_len - 1;
-        CHECK(done.byte_len == 0 || done.byte_len == 300 || *last == (char)('a' + done.byte_len % 26));
+        char *arrived = BASE + 8192 + 512 * done.wr_id;
+        for (unsigned place = 0; place < done.byte_len; place++)
+            CHECK(arrived[place] == (done.byte_len == 300 ? BASE[place] : (char)('a' + done.byte_len % 26)));
         received++;
     }
 }
@@ -52,6 +53,7 @@ int main(void) {
     start(initiator, 0, 0, IBV_QP_AV | IBV_QP_PATH_MTU, RETRIES);
 
     uint64_t far = (uintptr_t)BASE, *words = (uint64_t *)BASE;
+    for (int place = 0; place < 700; place++) BASE[place % 300] = BASE[3000 + place] = 1 + place % 101;
     for (uint64_t round = 0; round < 40; round++) {
         int lengths[] = {0, 1, 8, 12, 13, 44, 45, 100 + round % 29};
         for (int place = 0; place < 8; place++) begin(place % 2), ibv_wr_send(sender), end(-1, lengths[place]);
@@ -61,8 +63,9 @@ int main(void) {
         begin(1), ibv_wr_rdma_write(sender, mr->rkey, far + 2048), end(3000, 700);
         begin(1), ibv_wr_rdma_read(sender, mr->rkey, far + 1024), end(4096, 24);
         begin(1), ibv_wr_atomic_fetch_add(sender, mr->rkey, far + 512, 3), end(520, 8);
-        CHECK(BASE[4096 + 23] == 'y' && words[65] == 4 * round);
-        begin(1), ibv_wr_atomic_cmp_swp(sender, mr->rkey, far + 512, 4 * round + 3, 4 * round + 4), end(520, 8);
+        CHECK(!memcmp(BASE + 2048, BASE + 3000, 700) && strspn(BASE + 4096, "y") == 24 && words[65] == 4 * round);
+        begin(1), sender->wr_flags |= IBV_SEND_FENCE;
+        ibv_wr_atomic_cmp_swp(sender, mr->rkey, far + 512, 4 * round + 3, 4 * round + 4), end(520, 8);
         CHECK(words[65] == 4 * round + 3 && words[64] == 4 * round + 4);
     }
     printf("%d messages arrived whole\n", received);

@@ -156,14 +156,14 @@ fn whichever_step_of_setting_up_fails_nothing_is_left_and_no_job_hangs() {
                 ),
             );
             // Once the addresses are exchanged a lane cannot be taken back, so there the peer is lost.
+            let fell_back = warnings(&ran).iter().any(|warning| warning.contains("falling back"));
+            let lost =
+                !fell_back && ran.code == Some(1) && ran.err.contains("Cannot allocate memory");
             assert!(
-                ran.code == Some(0) || ran.err.contains("Cannot allocate memory"),
+                (ran.code == Some(0) || lost) && !ran.err.contains("panicked"),
                 "step {step}: {ran:?}"
             );
-            outcomes.insert((
-                ran.code,
-                warnings(&ran).iter().any(|warning| warning.contains("falling back")),
-            ));
+            outcomes.insert((ran.code, fell_back));
             let ledger = model.ledger();
             assert!(
                 ledger("opened") > 0

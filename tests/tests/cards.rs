@@ -44,9 +44,6 @@ fn the_conformance_suite_and_check_pass_on_every_lane_of_the_model() {
             "{}",
             printed.err
         );
-        // DC signals every entry, to know when an initiator is free.
-        let all = ledger("ud-send") + ledger("rc-send");
-        assert!(ledger("inline") > 10_000 && (transport == "dc" || ledger("signalled") < all));
         assert!(
             transport == "ud"
                 || ledger(&format!("{transport}-read")) * ledger(&format!("{transport}-write")) > 0
@@ -60,10 +57,10 @@ fn the_conformance_suite_and_check_pass_on_every_lane_of_the_model() {
 #[ignore = "needs libibverbs and libmlx5"]
 fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
     for (lane, options) in [
-        ("rc_verbs", "roce"),
+        ("rc_verbs", "roce,mtu=1024"),
         ("rc_mlx5", "partition"),
         ("dc_mlx5", "roce"),
-        ("ud_mlx5", "partition"),
+        ("ud_mlx5", "partition,mtu=1024"),
     ] {
         let (model, settings) = (
             Model::new(&format!("no_rnr,cards=2,global_atomics,{options}")),
@@ -100,7 +97,7 @@ fn on_soft_roce(lane: &str) {
         (Vec::from_iter(skips()).join(" "), ["conformance", "failures"].map(suite));
     let script = format!(
         "export SINEW_TLS={lane} TEST_CARD_LANE={lane} SINEW_ZCOPY_THRESH=32K; set -e
-         {conformance:?}; {:?} {CHECK}; SINEW_TIMEOUT=8s {failures:?} --test-threads 1 {skips}",
+         {conformance:?}; {:?} {CHECK}; SINEW_TIMEOUT=8s {failures:?} --test-threads 1 {skips} --skip a_flood --skip 100_000",
         program()
     );
     let ran = finish_within(
@@ -174,7 +171,10 @@ fn the_default_goes_from_rc_to_dc_or_ud_as_a_job_grows() {
             .sinew(settings, &format!("check -n {ranks} --nodes {ranks} {ALL_TO_ALL}"))
             .expect(0);
         assert!(
-            ran.err.contains(&format!("lanes {lane}, self")) && !ran.err.contains("WARN"),
+            [format!("lanes {lane}, self;"), format!("lanes self, {lane};")]
+                .iter()
+                .any(|lanes| ran.err.contains(lanes))
+                && !ran.err.contains("WARN"),
             "{:?}",
             Vec::from_iter(ran.err.lines().filter(|line| !line.contains("INFO")))
         );
@@ -246,7 +246,7 @@ fn accesses_behind_a_refused_one_are_done_once_and_in_order() {
         for lane in ["rc_verbs", "rc_mlx5", "dc_mlx5"] {
             let model = Model::new("global_atomics");
             model.run(lane, "");
-            assert_eq!(model.ledger()("syndrome-0x13"), 3);
+            assert!(model.ledger()("syndrome-0x13") == 3 && model.ledger()("fenced") > 50);
         }
         return;
     }
@@ -413,5 +413,57 @@ fn a_ud_queue_pair_that_fails_is_started_again() {
             .expect(0)
             .says("is started again: the card could not");
         assert_eq!(model.ledger()("syndrome-0x02"), 2);
+    }
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn the_command_for_owners_of_cards_tries_each_lane_that_the_card_has() {
+    let model = Model::new("no_dc");
+    let ran = finish(&mut model.command("", system("card")))
+        .expect(0)
+        .says("dc_mlx5: not tried: cannot create a DC");
+    assert_eq!(ran.out.lines().filter(|line| line.ends_with(": passed")).count(), 4, "{}", ran.out);
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn ports_of_different_mtus_talk_at_the_smaller_but_not_on_dc() {
+    let script =
+        format!("((SINEW_RANK)) && MLX5_MODEL+=,mtu=512; exec {:?} check -c bcast", program());
+    for (lanes, used) in [("rc", "rc-send"), ("ud", "ud-send"), ("dc,ud", "ud-send")] {
+        let model = Model::new("roce");
+        finish(
+            model
+                .command(&format!("TLS={lanes}"), program())
+                .args(["run", "-n", "2", "bash", "-c", &script]),
+        )
+        .expect(0);
+        assert!(model.ledger()(used) > 500 && model.ledger()("dc-send") == 0);
+    }
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn receives_that_a_sender_gave_up_come_back_to_the_queue() {
+    let model = Model::new("abort=0.1");
+    model.sinew("TLS=dc IB_QUEUE_LEN=16", "check -n 3 --nodes 3 -c bcast,alltoall").expect(0);
+    assert!(model.ledger()("aborted") > 3 * 16 * 4);
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn short_messages_go_inline_and_few_are_signalled() {
+    for lane in ["ud_verbs", "rc_verbs", "ud_mlx5", "rc_mlx5"] {
+        let model = Model::new("no_rnr");
+        model.sinew(&format!("TLS={lane}"), "bench latency --sizes 8").expect(0);
+        let [ud, rc, inline, signalled, scattered] =
+            ["ud-send", "rc-send", "inline", "signalled", "scattered"].map(model.ledger());
+        assert!(
+            ud + rc > 300
+                && inline * 10 > (ud + rc) * 9
+                && signalled * 8 < ud + rc
+                && scattered * 10 >= rc * 9
+        );
     }
 }

@@ -433,7 +433,7 @@ fn stale_and_forged_keys(worker: &Worker, peer: &Endpoint) -> Result<()> {
         worker.register(registered.deregister(), Rights::all())?,
         worker.allocate(1 << 20, Rights::all())?,
     );
-    meet(peer)?;
+    let _attached = [attach(peer, heirs.1.key())?, attach(peer, heirs.0.key())?];
     assert_denied(peer.attach(key).wait(), Denial::Key);
     for remote in remotes {
         assert_denied(remote.get(0, &mut [0u8; 8]), Denial::Key);

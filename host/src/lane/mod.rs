@@ -325,6 +325,8 @@ impl Lanes {
             self.net.as_ref().is_some_and(|net| net.visit().poll_card(inbox, &mut self.losses));
         if stirred || self.polls == 0 {
             self.pins.sweep(inbox);
+            // On DC a lost peer could still read a `Buffer` that had been announced to it.
+            (self.losses.len() > known).then(|| self.shm.heap.unpin_all());
             self.log_losses(known);
         }
     }

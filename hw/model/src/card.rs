@@ -20,6 +20,7 @@ pub mod syndrome {
     pub const REMOTE_OPERATION: u8 = 0x14;
     pub const RETRY_EXCEEDED: u8 = 0x15;
     pub const NOT_READY: u8 = 0x16;
+    pub const REMOTE_ABORTED: u8 = 0x22;
 }
 
 pub mod right {
@@ -28,8 +29,6 @@ pub mod right {
     pub const READ: u32 = 4;
     pub const ATOMIC: u32 = 8;
 }
-
-pub const MTU: usize = 4096;
 
 #[derive(Default)]
 pub struct Context {
@@ -42,6 +41,8 @@ pub struct Context {
 pub struct Region {
     pub domain: u32,
     pub start: u64,
+    /// What work entries call its first byte.
+    pub alias: u64,
     pub length: u64,
     pub rights: u32,
 }
@@ -74,7 +75,9 @@ pub struct Attributes {
     pub peer_card: Option<u8>,
     pub send_psn: u32,
     pub receive_psn: u32,
+    pub mtu: u8,
     pub reads: u8,
+    pub peer_reads: u8,
     pub retries: u8,
     pub not_ready_retries: u8,
 }
@@ -220,8 +223,9 @@ impl Model {
             .regions
             .get(&key)
             .filter(|region| region.domain == domain && region.rights & rights == rights)?;
-        (address.checked_sub(region.start)?.checked_add(length as u64)? <= region.length)
-            .then_some(address as *mut u8)
+        let offset = address.checked_sub(region.alias)?;
+        (offset.checked_add(length as u64)? <= region.length)
+            .then(|| (region.start + offset) as *mut u8)
     }
 
     /// The card that a packet reaches with this LID, or from this GID of ours to that one.
@@ -278,7 +282,7 @@ impl Model {
         {
             self.fabric.send(slot, &frame);
         }
-        self.completions.values_mut().for_each(Completions::notify);
+        self.completions.values_mut().for_each(|queue| queue.notify(self.serial));
         self.fabric.flush() | busy
     }
 }

@@ -124,7 +124,7 @@ impl Model {
                     pkeys: 3,
                     lid: if roce { 0 } else { u16::from(card) + 1 },
                     state: if up { 4 } else { 1 },
-                    mtus: [5; 2],
+                    mtus: [5, (self.options.mtu / 128).ilog2() as u8],
                     width: 2,
                     speed: 32,
                     physical: if up { 5 } else { 3 },
@@ -159,21 +159,22 @@ impl Model {
                     self.channels.get(&channel).and_then(|channel| channel.try_clone().ok());
                 let (base, record, stride, count) =
                     (base as usize, record as usize, stride as usize, entries + 1);
-                let (queue, number) = (
-                    Completions {
-                        context: file,
-                        name,
-                        channel,
-                        base,
-                        count,
-                        stride,
-                        record,
-                        produced: 0,
-                        events: 0,
-                        overrun: false,
-                    },
-                    self.next_serial(),
-                );
+                let (doorbell, number) =
+                    (self.contexts[&file].pages.get(&0).ok_or(EINVAL)? + 0x20, self.next_serial());
+                let queue = Completions {
+                    context: file,
+                    name,
+                    number,
+                    doorbell,
+                    channel,
+                    base,
+                    count,
+                    stride,
+                    record,
+                    produced: 0,
+                    events: 0,
+                    overrun: false,
+                };
                 queue.disarm();
                 self.completions.insert(number, queue);
                 reply([number, entries, number])
@@ -210,9 +211,13 @@ impl Model {
         }
     }
 
-    fn register(&mut self, Register { start, length, domain, rights, .. }: Register) -> Outcome {
+    fn register(
+        &mut self,
+        Register { start, length, virtual_address: alias, domain, rights }: Register,
+    ) -> Outcome {
         require(
             length > 0
+                && (start ^ alias) % 4096 == 0
                 && (rights & (right::WRITE | right::ATOMIC) == 0
                     || rights & right::LOCAL_WRITE != 0),
             EINVAL,
@@ -242,8 +247,12 @@ impl Model {
             } == 0,
             EFAULT,
         )?;
-        let key = (self.next_serial() + 1) << 8 | 0x5a;
-        self.regions.insert(key, Region { domain, start, length, rights });
+        // Worse than any card, it uses a key again as soon as it can.
+        let key = (3..)
+            .map(|index| index << 8 | 0x5a)
+            .find(|key| !self.regions.contains_key(key))
+            .ok_or(ENOMEM)?;
+        self.regions.insert(key, Region { domain, start, alias, length, rights });
         self.count("registered", 1);
         reply([key; 3])
     }

@@ -61,6 +61,17 @@ pub fn control(pair: &Pair, mark: u16) -> Control {
     }
 }
 
+/// Whether half of a register has all of the entry that it names, if that fits. One bare segment need not.
+pub fn is_copied(pair: &Pair, half: &[u8; 256]) -> bool {
+    let (mark, size) = (number(half, 1, 2) as u16, usize::from(half[7]));
+    !(2..=16).contains(&size)
+        || half
+            .chunks(16)
+            .take(size)
+            .enumerate()
+            .all(|(index, copy)| copy == segment(pair, mark, index))
+}
+
 /// The entry at block `mark` of queue pair `qp`, or the syndrome that it earns.
 pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
     let require = |holds: bool| if holds { Ok(()) } else { Err(syndrome::LOCAL_OPERATION) };

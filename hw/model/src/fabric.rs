@@ -53,6 +53,7 @@ pub struct Request {
     pub to: End,
     pub pkey: u16,
     pub psn: u32,
+    pub mtu: u8,
     /// For DC.
     pub key: Option<u64>,
     pub operations: Vec<Operation>,

@@ -28,6 +28,12 @@ pub struct Options {
     pub no_dc: bool,
     /// A message that finds no receive fails at once, whatever the queue pair's retries.
     pub no_rnr: bool,
+    /// An entry that fits a BlueFlame register must be copied there whole. Posting several at once breaks this.
+    pub blueflame: bool,
+    /// The ports' MTU.
+    pub mtu: usize,
+    /// The chance that a DC target is first sent the start of a message that never ends.
+    pub abort: f64,
     /// Each work entry is written to the file `trace`.
     pub trace: bool,
     /// The chances of each UD packet.
@@ -44,7 +50,7 @@ pub struct Options {
 
 impl Options {
     pub fn read() -> Result<Options, String> {
-        let mut options = Options { cards: 1, ..Options::default() };
+        let mut options = Options { cards: 1, mtu: 4096, ..Options::default() };
         for word in std::env::var("MLX5_MODEL")
             .unwrap_or_default()
             .split(',')
@@ -59,7 +65,7 @@ impl Options {
                     }
                 };
             }
-            set!(cards roce partition down denied memlock global_atomics no_dc no_rnr trace drop duplicate reorder fail spoil slot);
+            set!(cards roce partition down denied memlock global_atomics no_dc no_rnr blueflame mtu abort trace drop duplicate reorder fail spoil slot);
         }
         Ok(options)
     }

@@ -60,10 +60,20 @@ pub struct Receives {
 impl Receives {
     /// The next receive: the number for its completion, and its buffers.
     pub fn take(&mut self) -> Option<(u16, Vec<Segment>)> {
-        if counter(self.record) as u16 == self.consumed {
+        let (posted, mark) = (
+            (counter(self.record) as u16).wrapping_sub(self.consumed),
+            self.next.unwrap_or(self.consumed),
+        );
+        if posted == 0 {
             return None;
         }
-        let mark = self.next.unwrap_or(self.consumed);
+        // A queue that has been overrun, or wrongly linked, gives a buffer that no key reaches.
+        if usize::from(posted) > self.count
+            || self.next.is_some_and(|next| usize::from(next) >= self.count)
+        {
+            self.consumed = self.consumed.wrapping_add(1);
+            return Some((mark, vec![Segment { length: 1 << 31, key: 0, address: 0 }]));
+        }
         let entry = self.base + (usize::from(mark) & (self.count - 1)) * self.stride;
         let mut segments = (entry..entry + self.stride).step_by(16).map(fetch::<16>);
         if self.next.is_some() {
@@ -101,6 +111,9 @@ pub struct Completions {
     pub context: i32,
     /// The library's name for it in events.
     pub name: u64,
+    pub number: u32,
+    /// The register that requests for events are written to. Its context's queues share it.
+    pub doorbell: usize,
     pub channel: Option<OwnedFd>,
     pub base: usize,
     pub count: u32,
@@ -161,13 +174,21 @@ impl Completions {
     }
 
     /// Gives an event if one is asked for and due. A request that has missed an event is stale.
-    pub fn notify(&mut self) {
+    pub fn notify(&mut self, last_number: u32) {
         let raw = record(self.record + 4).load(SeqCst);
         let request = u32::from_be(raw);
         let due = raw != UNARMED
             && request >> 28 == self.events & 3
             && (request ^ self.produced) & 0xff_ffff != 0;
-        if due && record(self.record + 4).compare_exchange(raw, UNARMED, SeqCst, SeqCst).is_ok() {
+        // The record alone does nothing. The last ring must be this request, or another queue's.
+        let ring = fetch::<8>(self.doorbell);
+        let (rung, queue) = (number(&ring, 0, 4) as u32, number(&ring, 4, 4) as u32);
+        let is_rung =
+            if queue == self.number { rung == request } else { (1..=last_number).contains(&queue) };
+        if due
+            && is_rung
+            && record(self.record + 4).compare_exchange(raw, UNARMED, SeqCst, SeqCst).is_ok()
+        {
             self.events += 1;
             self.channel
                 .as_ref()

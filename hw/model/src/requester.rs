@@ -1,6 +1,6 @@
 //! Executes the entries of a send queue.
 
-use crate::card::{Kind, MTU, Model, Pair, State, append, syndrome};
+use crate::card::{Kind, Model, Pair, State, append, syndrome};
 use crate::entry::{self, Control, Data, Entry};
 use crate::fabric::{Datagram, End, Frame, Operation, Reply, Request, SLOT_SHIFT, Stop};
 use crate::queues::{Completion, counter, fetch, number};
@@ -22,7 +22,7 @@ pub struct Flight {
 }
 
 /// How many blocks from the oldest on begin an entry that the card has been told of.
-fn announced(pair: &Pair, qp: u32) -> u16 {
+fn announced(pair: &Pair, qp: u32, blueflame: bool) -> u16 {
     let recorded = (counter(pair.record + 4) as u16).wrapping_sub(pair.consumed);
     let Some((_, register)) =
         pair.register.filter(|_| recorded > 0 && usize::from(recorded) <= pair.blocks)
@@ -30,10 +30,9 @@ fn announced(pair: &Pair, qp: u32) -> u16 {
         return recorded;
     };
     // The record alone starts nothing: either half of the register must name the entry, or a later one.
-    let rings = [0, 256]
-        .map(|half| fetch::<8>(register + half))
-        .into_iter()
-        .filter(|ring| number(ring, 4, 3) == qp.into());
+    let rings = [0, 256].map(|half| fetch::<256>(register + half)).into_iter().filter(|ring| {
+        number(ring, 4, 3) == qp.into() && (!blueflame || entry::is_copied(pair, ring))
+    });
     let rung = rings
         .map(|ring| (number(&ring, 1, 2) as u16).wrapping_sub(pair.consumed))
         .filter(|&at| at < recorded)
@@ -50,11 +49,17 @@ impl Model {
         }
         let waits = !pair.flight.entries.is_empty()
             || pair.flight.resume.is_some_and(|resume| Instant::now() < resume);
-        if pair.blocks == 0 || pair.state == State::Reset || waits || announced(pair, qp) == 0 {
+        if pair.blocks == 0
+            || pair.state == State::Reset
+            || waits
+            || announced(pair, qp, self.options.blueflame) == 0
+        {
             return false;
         }
         let outcome = match pair.kind {
-            _ if pair.state != State::Sending || usize::from(announced(pair, qp)) > pair.blocks => {
+            _ if pair.state != State::Sending
+                || usize::from(announced(pair, qp, self.options.blueflame)) > pair.blocks =>
+            {
                 Err(syndrome::LOCAL_OPERATION)
             }
             Kind::Ud => self.send_datagrams(qp),
@@ -100,9 +105,13 @@ impl Model {
             flushed = true;
             self.end(qp, entry::control(pair, pair.consumed), 0, Some(syndrome::FLUSHED));
         }
-        while let Some((mark, _)) =
-            self.pairs.get_mut(&qp).and_then(|pair| pair.own.as_mut()?.take())
+        // Like a card it takes its time, so flushes go on after the change of state has returned.
+        let mut batch = 0..8;
+        while batch.next().is_some()
+            && let Some((mark, _)) =
+                self.pairs.get_mut(&qp).and_then(|pair| pair.own.as_mut()?.take())
         {
+            flushed = true;
             self.complete(
                 qp,
                 Completion {
@@ -159,6 +168,7 @@ impl Model {
         let card = *card;
         self.count(format_args!("{transport}-{operation}"), 1);
         self.count(format_args!("{operation}-bytes-{card}"), length);
+        self.count("fenced", (entry.bytes[11] >> 7).into());
         self.count("signalled", entry.control.signalled.into());
         self.count("inline", matches!(entry.data[..], [Data::Inline(_)]).into());
         if self.options.trace {
@@ -174,12 +184,12 @@ impl Model {
 
     fn send_datagrams(&mut self, qp: u32) -> Result<(), u8> {
         while let pair = &self.pairs[&qp]
-            && announced(pair, qp) > 0
+            && announced(pair, qp, self.options.blueflame) > 0
         {
             let entry = entry::decode(pair, qp, pair.consumed)?;
             let (from, pkey, to) =
                 (End { card: pair.card, qp }, pair.attributes.pkey, self.aim(pair, &entry));
-            let bytes = if entry.length() > MTU {
+            let bytes = if entry.length() > self.options.mtu {
                 Err(syndrome::LOCAL_LENGTH)
             } else {
                 self.gather(pair, &entry)
@@ -244,7 +254,7 @@ impl Model {
     fn send_request(&mut self, qp: u32) -> Result<(), u8> {
         let (pair, mut entries, mut operations) =
             (&self.pairs[&qp], Vec::<Entry>::new(), Vec::new());
-        let (end, mut at, mut bytes) = (announced(pair, qp), 0, 0);
+        let (end, mut at, mut bytes) = (announced(pair, qp, self.options.blueflame), 0, 0);
         while at < end && bytes < BATCH {
             let decoded = entry::decode(pair, qp, pair.consumed.wrapping_add(at));
             let (operation, entry) = match decoded
@@ -265,11 +275,12 @@ impl Model {
             (fastrand::u32(..), End { card: pair.card, qp }, self.aim(pair, first));
         let (pkey, psn, key) =
             (pair.attributes.pkey, pair.attributes.send_psn, first.vector.map(|vector| vector.key));
+        let mtu = pair.attributes.mtu;
         let slot = to.map_or(0, |to| to.qp >> SLOT_SHIFT);
         let sent = to.and_then(|to| {
             self.fabric.send(
                 slot,
-                &Frame::Request(Request { serial, from, to, pkey, psn, key, operations }),
+                &Frame::Request(Request { serial, from, to, pkey, psn, mtu, key, operations }),
             )
         });
         let flight = &mut self.pairs.get_mut(&qp).expect("it is at work").flight;

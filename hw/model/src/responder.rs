@@ -87,15 +87,31 @@ impl Model {
     }
 
     pub fn take_datagram(&mut self, Datagram { from, to, pkey, qkey, immediate, bytes }: Datagram) {
-        if self
-            .listener(to, pkey)
-            .is_some_and(|pair| pair.kind == Kind::Ud && pair.attributes.qkey == qkey)
-        {
+        if self.listener(to, pkey).is_some_and(|pair| {
+            pair.kind == Kind::Ud && pair.attributes.qkey == qkey && bytes.len() <= self.options.mtu
+        }) {
             match self.deliver(from, to.qp, &[&[0; GLOBAL_HEADER], &bytes[..]].concat(), immediate)
             {
                 None => self.count("unreceived", 1),
                 Some(outcome) => outcome.unwrap_or_else(|_| self.break_down(to.qp)),
             }
+        }
+    }
+
+    fn abort_receive(&mut self, qp: u32) {
+        if let Some((mark, _)) =
+            self.pairs[&qp].shared.and_then(|queue| self.shared.get_mut(&queue)?.take())
+        {
+            self.count("aborted", 1);
+            self.complete(
+                qp,
+                Completion {
+                    is_receive: true,
+                    mark,
+                    syndrome: Some(syndrome::REMOTE_ABORTED),
+                    ..Completion::default()
+                },
+            );
         }
     }
 
@@ -110,7 +126,7 @@ impl Model {
 
     pub fn serve(
         &mut self,
-        Request { serial, from, to, pkey, psn, key, operations }: Request,
+        Request { serial, from, to, pkey, psn, mtu, key, operations }: Request,
     ) -> Reply {
         let mut reply = Reply { serial, qp: from.qp, results: Vec::new(), stop: None };
         let expects = |pair: &Pair| match (pair.kind, &pair.attributes) {
@@ -121,8 +137,12 @@ impl Model {
             }
             (kind, _) => key.map(Kind::Target) == Some(kind),
         };
-        if !self.listener(to, pkey).is_some_and(expects) {
+        if !self.listener(to, pkey).is_some_and(|pair| pair.attributes.mtu == mtu && expects(pair))
+        {
             return Reply { stop: Some(Stop::Silence), ..reply };
+        }
+        if key.is_some() && fastrand::f64() < self.options.abort {
+            self.abort_receive(to.qp);
         }
         reply.stop = operations
             .into_iter()
@@ -154,6 +174,11 @@ impl Model {
             _ => Err(Stop::Syndrome(syndrome::REMOTE_REQUEST)),
         };
         match operation {
+            Operation::Read(..) | Operation::Add(..) | Operation::CompareSwap(..)
+                if pair.kind == Kind::Rc && pair.attributes.peer_reads == 0 =>
+            {
+                Err(Stop::Syndrome(syndrome::REMOTE_REQUEST))
+            }
             Operation::Write(place, bytes) => reach(place, right::WRITE, bytes.len()).map(|base| {
                 // SAFETY: it is registered.
                 unsafe { base.copy_from(bytes.as_ptr(), bytes.len()) };

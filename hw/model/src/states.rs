@@ -26,7 +26,7 @@ fn masks(kind: Kind, from: State, to: State) -> Option<(u32, u32)> {
     Some(match (kind, from, to) {
         (Target(_), Reset, Init) => (RIGHTS | PKEY | PORT, 0),
         (Target(_), Init, Receiving) => (TIMER | PATH | MTU, 0),
-        (Target(_), ..) => return None,
+        (Target(_), ..) | (_, Reset, Error) => return None,
         (_, _, Reset | Error) => (0, 0),
         (Ud, Reset, Init) => (PKEY | PORT | QKEY, 0),
         (Ud, Init, Receiving) => (0, PKEY | QKEY),
@@ -65,7 +65,8 @@ impl Model {
             EINVAL,
         )?;
         require(
-            (!has(PKEY) || pkey.is_some()) && (!has(MTU) || (1..=5).contains(&wanted.mtu)),
+            (!has(PKEY) || pkey.is_some())
+                && (!has(MTU) || (256..=self.options.mtu).contains(&(128 << wanted.mtu.min(6)))),
             EINVAL,
         )?;
         require(
@@ -83,6 +84,8 @@ impl Model {
             PATH: peer_card = peer_card;
             SEND_PSN: send_psn = wanted.send_psn & 0xff_ffff;
             RECEIVE_PSN: receive_psn = wanted.receive_psn & 0xff_ffff;
+            MTU: mtu = wanted.mtu;
+            PEER_READS: peer_reads = wanted.peer_reads;
             READS: reads = wanted.reads;
             RETRIES: retries = wanted.retries;
             RETRIES: not_ready_retries = wanted.not_ready_retries;
@@ -95,8 +98,6 @@ impl Model {
             // SAFETY: the register is mapped for as long as its context is open.
             pair.register
                 .inspect(|&(_, register)| unsafe { (register as *mut u8).write_bytes(0, 512) });
-        } else if state == State::Error {
-            self.flush(qp);
         }
         Ok(())
     }

@@ -135,7 +135,7 @@ values! {
         IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13, IBV_QP_MIN_RNR_TIMER = 1 << 15, IBV_QP_SQ_PSN = 1 << 16,
         IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_DEST_QPN = 1 << 20;
     u32: IBV_WR_RDMA_WRITE = 0, IBV_WR_SEND = 2, IBV_WR_RDMA_READ = 4, IBV_WR_ATOMIC_CMP_AND_SWP = 5,
-        IBV_WR_ATOMIC_FETCH_AND_ADD = 6, IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8;
+        IBV_WR_ATOMIC_FETCH_AND_ADD = 6, IBV_SEND_FENCE = 1, IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8;
     u32: IBV_WC_SUCCESS = 0, IBV_WC_LOC_LEN_ERR = 1, IBV_WC_LOC_QP_OP_ERR = 2, IBV_WC_LOC_PROT_ERR = 4,
         IBV_WC_WR_FLUSH_ERR = 5, IBV_WC_MW_BIND_ERR = 6, IBV_WC_BAD_RESP_ERR = 7, IBV_WC_LOC_ACCESS_ERR = 8,
         IBV_WC_REM_INV_REQ_ERR = 9, IBV_WC_REM_ACCESS_ERR = 10, IBV_WC_REM_OP_ERR = 11, IBV_WC_RETRY_EXC_ERR = 12,
@@ -157,7 +157,7 @@ functions! { Verbs:
     ibv_ack_async_event(*mut ibv_async_event) = "void(struct ibv_async_event *)";
     ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd = "struct ibv_pd *(struct ibv_context *)";
     ibv_dealloc_pd(*mut ibv_pd) -> c_int = "int(struct ibv_pd *)";
-    ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_int) -> *mut ibv_mr = "struct ibv_mr *(struct ibv_pd *, void *, size_t, int)";
+    ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, c_int) -> *mut ibv_mr = "struct ibv_mr *(struct ibv_pd *, void *, size_t, uint64_t, int)";
     ibv_dereg_mr(*mut ibv_mr) -> c_int = "int(struct ibv_mr *)";
     ibv_create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah = "struct ibv_ah *(struct ibv_pd *, struct ibv_ah_attr *)";
     ibv_destroy_ah(*mut ibv_ah) -> c_int = "int(struct ibv_ah *)";

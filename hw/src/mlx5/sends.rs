@@ -77,7 +77,8 @@ impl SendRing {
             &mlx5_wqe_ctrl_seg {
                 opmod_idx_opcode: (u32::from(mark) << 8 | u32::from(opcode)).into(),
                 qpn_ds: (self.qpn | segments as u32).into(),
-                fm_ce_se: if work.signal { MLX5_WQE_CTRL_CQ_UPDATE } else { 0 },
+                fm_ce_se: (u8::from(work.signal) * MLX5_WQE_CTRL_CQ_UPDATE)
+                    | (u8::from(work.fence) * MLX5_WQE_CTRL_FENCE),
                 ..Default::default()
             },
         );
@@ -142,8 +143,11 @@ impl SendRing {
 
     /// The entry with this mark has completed, so those before it may be overwritten. Its own blocks
     /// wait for the next completion, which saves keeping its size.
+    ///
+    /// # Safety
+    /// `mark` must be that of its latest completion.
     #[inline(always)]
-    pub fn retire(&mut self, mark: u16) {
+    pub unsafe fn retire(&mut self, mark: u16) {
         self.limit = mark.wrapping_add(self.blocks);
     }
 }

@@ -43,12 +43,28 @@ impl Registration {
         length: usize,
         access: Access,
     ) -> Result<Registration, Error> {
+        // SAFETY: the caller's contract.
+        unsafe { Registration::at(base.addr() as u64, device, base, length, access) }
+    }
+
+    /// As [`Registration::new`], but work entries know its first byte as `alias`, which has the same place in its page.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn at(
+        alias: u64,
+        device: &Arc<Device>,
+        base: *const u8,
+        length: usize,
+        access: Access,
+    ) -> Result<Registration, Error> {
         // SAFETY: the domain is valid, and the kernel checks the range.
         unsafe {
-            let raw = (device.library.verbs.ibv_reg_mr)(
+            let raw = (device.library.verbs.ibv_reg_mr_iova)(
                 device.domain,
                 base.cast_mut().cast(),
                 length,
+                alias,
                 access.bits() as i32,
             );
             let raw = made("register memory", raw)?;

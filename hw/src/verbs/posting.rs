@@ -44,7 +44,8 @@ impl Posting {
             Data::Registered(Slice { address, length, key }) => add(address, length, key),
         }
         request.sg_list = list.as_mut_ptr();
-        request.send_flags |= if work.signal { IBV_SEND_SIGNALED } else { 0 };
+        request.send_flags |=
+            (u32::from(work.signal) * IBV_SEND_SIGNALED) | (u32::from(work.fence) * IBV_SEND_FENCE);
         let rdma =
             |Remote { address, key }| Operands { rdma: Rdma { remote_addr: address, rkey: key } };
         let atomic = |Remote { address, key }, compare_add, swap| Operands {

@@ -48,6 +48,8 @@ pub struct Link {
     pub reads: u8,
     /// A packet is tried eight times, and each try waits 4.096 µs times two to this power.
     pub patience: u8,
+    /// How often a send is repeated, 0.64 ms apart, if the peer has no receive. 7 means for ever.
+    pub receive_retries: u8,
 }
 
 pub(super) struct Shared {
@@ -90,6 +92,12 @@ impl QueuePair {
         let receives = receives.and_then(|receives| {
             if let Owner::Shared(shared) = &receives.owner { Some(shared.clone()) } else { None }
         });
+        if receives.as_ref().is_some_and(|shared| !Arc::ptr_eq(&shared.completions, queue)) {
+            return Err(Error {
+                step: "use the receive queue of another completion queue",
+                code: libc::EINVAL,
+            });
+        }
         let srq = receives.as_ref().map_or(null_mut(), |shared| shared.raw);
         let create = |inline| {
             let own =
@@ -197,9 +205,8 @@ impl QueuePair {
             pkey_index: link.pkey_index,
             max_rd_atomic: link.reads,
             max_dest_rd_atomic: link.reads,
-            // Credits keep receives from running out. If they do, this waits 0.64 ms six times.
             min_rnr_timer: 12,
-            rnr_retry: 6,
+            rnr_retry: link.receive_retries.min(7),
             port_num: link.path.port,
             timeout: link.patience.clamp(1, 31),
             retry_cnt: 7,
@@ -267,7 +274,7 @@ impl QueuePair {
     }
 
     /// Empties its queues and keeps its number, so that it can be started again. Poll away its
-    /// completions first, and use the receive queue that it had no more.
+    /// completions before that.
     pub fn reset(&mut self) -> Result<(), Error> {
         self.sends = Sends::Verbs(Posting::new(self.shared.raw, 0));
         self.modify(IBV_QPS_RESET, Default::default(), 0)
@@ -277,8 +284,8 @@ impl QueuePair {
     ///
     /// # Safety
     /// Registered data must be left to the card until the entry has completed or the queue pair is
-    /// dropped. Inline data must have at most three pieces and [`QueuePair::inline`] bytes. A
-    /// destination must be of the same device, and is given exactly if the transport has no one
+    /// dropped, with its own receive queue if it has one. Inline data must have at most three pieces and [`QueuePair::inline`] bytes. A
+    /// destination must be of the same device and outlive the entry, and is given exactly if the transport has no one
     /// peer. Queue pairs of one device must not post at the same time.
     #[inline(always)]
     pub unsafe fn post(&mut self, work: &Work<'_>) -> Option<u16> {
@@ -298,7 +305,8 @@ impl QueuePair {
     #[inline(always)]
     pub unsafe fn retire(&mut self, mark: u16) {
         match &mut self.sends {
-            Sends::Direct(ring) => ring.retire(mark),
+            // SAFETY: the caller's contract.
+            Sends::Direct(ring) => unsafe { ring.retire(mark) },
             Sends::Verbs(posting) => posting.retire(mark),
         }
     }

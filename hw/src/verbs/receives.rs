@@ -1,7 +1,7 @@
 //! A receive queue: a UD queue pair's own, or one that many share.
 
 use super::completions::RECEIVE;
-use super::{Completions, Device, Error, Mode, made, queue_pair};
+use super::{Completions, Error, Mode, completions, made, queue_pair};
 use crate::Slice;
 use crate::abi::*;
 use crate::mlx5::ReceiveRing;
@@ -12,7 +12,7 @@ use core::ptr::null_mut;
 const BATCH: usize = 32;
 
 pub(super) struct Shared {
-    device: Arc<Device>,
+    pub completions: Arc<completions::Shared>,
     pub raw: *mut ibv_srq,
 }
 
@@ -49,7 +49,10 @@ impl Receives {
             )?;
             let mut receives = Receives {
                 ring: None,
-                owner: Owner::Shared(Arc::new(Shared { device: device.clone(), raw })),
+                owner: Owner::Shared(Arc::new(Shared {
+                    completions: completions.shared.clone(),
+                    raw,
+                })),
             };
             if completions.shared.mode == Mode::Direct {
                 let mut found = mlx5dv_srq::default();
@@ -67,6 +70,7 @@ impl Receives {
     ///
     /// # Safety
     /// The card may write to each until its completion has been polled, or its registration dropped.
+    /// The queue pair must not have been reset since it gave out this queue.
     #[inline]
     pub unsafe fn post(&mut self, mut buffers: impl Iterator<Item = (u16, Slice)>) -> usize {
         if let Some(ring) = &mut self.ring {
@@ -97,7 +101,7 @@ impl Receives {
                 (*batch.add(count - 1)).0.next = null_mut();
                 let (post, queue) = match &self.owner {
                     Owner::Shared(shared) => {
-                        ((*shared.device.context).post_srq_recv, shared.raw.cast())
+                        ((*shared.completions.device.context).post_srq_recv, shared.raw.cast())
                     }
                     Owner::Pair(pair) => ((*(*pair.raw).context).post_recv, pair.raw.cast()),
                 };
@@ -123,6 +127,6 @@ impl Receives {
 impl Drop for Shared {
     fn drop(&mut self) {
         // SAFETY: no queue pair is left.
-        unsafe { (self.device.library.verbs.ibv_destroy_srq)(self.raw) };
+        unsafe { (self.completions.device.library.verbs.ibv_destroy_srq)(self.raw) };
     }
 }

@@ -98,7 +98,8 @@ impl Queues {
         fill(bytes);
         let is_short = length <= self.sender.qp.inline();
         let data = if is_short { Data::Inline(&[bytes]) } else { Data::Registered(slice) };
-        let work = Work { operation: Operation::Send, data, to: Some(to), signal: false };
+        let work =
+            Work { operation: Operation::Send, data, to: Some(to), signal: false, fence: false };
         // SAFETY: the slot is kept until the completion, and the lane's lock is held.
         let posted = unsafe { self.sender.post(work, (!is_short).then_some(slot)) };
         if is_short || posted.is_err() {
@@ -112,9 +113,9 @@ impl Queues {
     /// Peers know its number, so it is reset and not replaced. What it held is lost, like any datagram.
     #[cold]
     fn restart(&mut self) -> Result<(), Error> {
-        self.sender.qp.halt();
-        self.drain();
         self.sender.qp.reset()?;
+        // Only now has the card stopped flushing.
+        self.drain();
         self.outgoing.free.extend(self.sender.abandon());
         self.inlet.receives =
             self.sender.qp.start(&self.rail.own_link())?.expect("UD has a receive queue");
@@ -146,6 +147,7 @@ impl Drop for Queues {
                             data: Data::Inline(&[]),
                             to,
                             signal: true,
+                            fence: false,
                         },
                         None,
                     )

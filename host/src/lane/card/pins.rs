@@ -24,6 +24,8 @@ const EXPOSED: usize = 256;
 const OPEN: u64 = 1 << 32;
 const ATOMIC: u64 = 1 << 33;
 
+const HUGE_PAGE: u64 = (2 << 20) - 1;
+
 /// Some memory, registered on the first few rails.
 pub(crate) struct Pin(pub(super) Vec<Registration>);
 
@@ -57,10 +59,12 @@ impl Pins {
         rails: &[Arc<Rail>],
         memory: Segment,
         access: Access,
+        alias: Option<u64>,
     ) -> Option<Arc<Pin>> {
+        let alias = alias.unwrap_or(memory.base.addr() as u64);
         // SAFETY: the caller's contract.
         let each = rails.iter().map(|rail| unsafe {
-            Registration::new(&rail.device, memory.base, memory.length, access)
+            Registration::at(alias, &rail.device, memory.base, memory.length, access)
         });
         let refused = |error| {
             self.refusals += 1;
@@ -93,12 +97,12 @@ impl Pins {
         unsafe {
             let whole = site.is_rank(peer).then(|| {
                 heap.pin(memory, |block| {
-                    self.register(site, all, block, Access::READ | Access::LOCAL_WRITE)
+                    self.register(site, all, block, Access::READ | Access::LOCAL_WRITE, None)
                 })
             });
-            let pin = whole
-                .flatten()
-                .or_else(|| self.register(site, &all[..rails.min(all.len())], memory, access));
+            let pin = whole.flatten().or_else(|| {
+                self.register(site, &all[..rails.min(all.len())], memory, access, None)
+            });
             pin.is_none().then(|| heap.unpin_all());
             pin
         }
@@ -159,15 +163,18 @@ impl Pins {
         ];
         let access =
             Access::from_iter(given.into_iter().filter(|right| right.0).map(|right| right.1));
+        // A card uses its keys again, so the address is the region's own: with it a stale window misses
+        // a later region in the same memory. Its place within a huge page stays.
+        let address = (key.secret() >> 2) & !HUGE_PAGE | memory.base.addr() as u64 & HUGE_PAGE;
         if !self.regions.contains_key(&key) && !access.is_empty() && memory.length > 0 {
             // SAFETY: a region calls `withdraw` before it lets go of its memory, and gives out no reference.
-            let pin = unsafe { self.register(site, first, memory, access) }?;
+            let pin = unsafe { self.register(site, first, memory, access, Some(address)) }?;
             self.regions.insert(key, pin);
         }
         let key = u64::from(self.regions.get(&key)?.0.first()?.remote_key)
             | OPEN
             | if atomics { ATOMIC } else { 0 };
-        Some(Window { address: memory.base.addr() as u64, key })
+        Some(Window { address, key })
     }
 
     pub fn withdraw(&mut self, key: Key) {

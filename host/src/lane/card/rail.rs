@@ -113,7 +113,8 @@ impl Rail {
         };
         // Each of a packet's eight tries takes up to a second, and all together under half of the time-out.
         let patience = (settings.timeout().0 / 16 / 4096).max(1).ilog2().clamp(12, 18) as u8;
-        let link = Link { path, pkey_index, patience, ..Link::default() };
+        // Credits keep receives from running out, but on DC a peer that has been given up can still use some.
+        let link = Link { path, pkey_index, patience, receive_retries: 7, ..Link::default() };
         Ok(Rail {
             name,
             device: device.clone(),

@@ -217,6 +217,7 @@ impl Connected {
 
     /// Drops all that is held about a peer. The card then leaves its operations' buffers alone.
     pub fn forget(&mut self, peer: Peer) {
+        self.stop_transfers(peer);
         self.memos.retain(|memo| memo.0 != peer);
         self.failures.retain(|failure| failure.0 != peer);
         let Some(connection) =
@@ -224,21 +225,15 @@ impl Connected {
         else {
             return;
         };
-        let lines = connection
-            .lines
-            .iter()
-            .map(|line| &line.route)
-            .enumerate()
-            .map(|(rail, route)| (rail, route, true));
-        for (rail, route, transfers) in lines.chain([(0, &connection.route, false)]) {
-            let notes =
-                route.as_ref().map(|route| self.outlets[rail].cut(route, Flow { peer, transfers }));
-            self.free(notes.into_iter().flatten());
-        }
-        self.jobs.forget(peer);
+        let notes = connection
+            .route
+            .map(|route| self.outlets[0].cut(&route, Flow { peer, transfers: false }));
+        self.free(notes.into_iter().flatten());
         self.credits.close(peer);
         self.backlog.retain(|&(from, arrival)| {
             from != peer || (self.inlet.buffers.free.push(arrival.slot), false).1
         });
+        // Others may be waiting for the buffers and the room that it had.
+        self.pump_all();
     }
 }

@@ -10,7 +10,7 @@ use sinew_core::rc::{INITIATORS, Pool};
 use sinew_core::wire::Gate;
 use sinew_core::{Nanos, Peer};
 use sinew_hw::verbs::{Completions, Error, Mode, QueuePair, Receives, Transport};
-use sinew_hw::{Completion, Data, Destination, Failure, Operation, Work};
+use sinew_hw::{Completion, Destination, Failure, Operation, Work};
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
@@ -186,16 +186,15 @@ impl Outlet {
         &mut self,
         index: usize,
         route: &Route,
-        operation: Operation,
-        data: Data<'_>,
+        work: Work<'_>,
         note: Option<Note>,
     ) -> Result<(), Option<Note>> {
         let Some((sender, _)) = &mut self.senders[index] else { return Err(note) };
         let to = if let Route::Target(to) = route { Some(to) } else { None };
         // An initiator must be seen to be idle. And quiet entries of idle peers must not use up the load.
-        let signal = to.is_some() || self.load >= LOAD / 2 || operation != Operation::Send;
+        let signal = to.is_some() || self.load >= LOAD / 2 || work.operation != Operation::Send;
         // SAFETY: the caller's contract, and the lane's lock is held.
-        unsafe { sender.post(Work { operation, data, to, signal }, note) }?;
+        unsafe { sender.post(Work { to, signal, ..work }, note) }?;
         self.load += 1;
         self.dc.iter_mut().for_each(|dc| dc.pool.post(index));
         Ok(())

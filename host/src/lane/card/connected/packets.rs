@@ -8,7 +8,7 @@ use sinew_core::engine::{Fault, Inbox, Intake};
 use sinew_core::memory::{Foreign, SendBuffer};
 use sinew_core::wire::{Header, Memo, Prefix};
 use sinew_core::{Nanos, Peer};
-use sinew_hw::{Data, Failure, Operation, Remote};
+use sinew_hw::{Data, Failure, Operation, Remote, Work};
 use std::collections::VecDeque;
 use zerocopy::IntoBytes;
 
@@ -42,8 +42,7 @@ impl Connected {
                 self.outlets[0].post(
                     index,
                     route,
-                    Operation::Write(Remote::default()),
-                    Data::Inline(&[]),
+                    Work::new(Operation::Write(Remote::default()), Data::Inline(&[])),
                     None,
                 )
             };
@@ -129,8 +128,7 @@ impl Connected {
                 self.outlets[0].post(
                     index,
                     route,
-                    Operation::Send,
-                    Data::Inline(&[prefix().as_bytes(), header, bytes]),
+                    Work::new(Operation::Send, Data::Inline(&[prefix().as_bytes(), header, bytes])),
                     None,
                 )
             },
@@ -146,8 +144,7 @@ impl Connected {
                     self.outlets[0].post(
                         index,
                         route,
-                        Operation::Send,
-                        data,
+                        Work::new(Operation::Send, data),
                         Some(Note::Packet(slot)),
                     )
                 }
@@ -217,7 +214,10 @@ impl Connected {
                 .unwrap_or_default();
             match inbox.packet(from, packet, Foreign::EMPTY) {
                 Intake::Later => return false,
-                Intake::Broken => self.fail(from, Fault::Malformed, String::new()),
+                // The engine has just ended the peer's operations.
+                Intake::Broken => {
+                    (self.stop_transfers(from), self.fail(from, Fault::Malformed, String::new())).1
+                }
                 Intake::Taken | Intake::Enough => {}
             }
             self.backlog.pop_front();

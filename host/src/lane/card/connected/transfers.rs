@@ -12,7 +12,7 @@ use sinew_core::memory::Segment;
 use sinew_core::rc::{RAILS, stripes};
 use sinew_core::table::Handle;
 use sinew_hw::verbs::Access;
-use sinew_hw::{Data, Failure, Operation, Remote, Slice};
+use sinew_hw::{Data, Failure, Operation, Remote, Slice, Work};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
@@ -30,6 +30,8 @@ pub(super) struct Line {
     pub standing: Standing,
     pub route: Option<Route>,
     waiting: VecDeque<Piece>,
+    /// What was posted last.
+    last: Option<Operation>,
 }
 
 /// One work entry. Without a key, its data goes through a buffer of the lane's.
@@ -71,7 +73,7 @@ impl Jobs {
         !self.ended.is_empty()
     }
 
-    pub fn forget(&mut self, peer: Peer) {
+    fn forget(&mut self, peer: Peer) {
         self.running.retain(|_, job| job.peer != peer);
         self.ended.retain(|job| job.peer != peer);
         self.busy.retain(|line| line.0 != peer);
@@ -201,7 +203,7 @@ impl Connected {
             self.open_line(peer, rail);
         }
         let flow = Flow { peer, transfers: true };
-        let Some(Line { standing: Standing::Open, route: Some(route), waiting }) =
+        let Some(Line { standing: Standing::Open, route: Some(route), waiting, last }) =
             connection(&mut self.connections, peer).map(|state| &mut state.lines[rail])
         else {
             return;
@@ -231,11 +233,16 @@ impl Connected {
                     (Data::Registered(self.outgoing.slice(slot, length)), Some(slot))
                 }
             };
+            // A card lets other entries pass a read or an atomic that is still to be answered.
+            let fence = match (*last, operation) {
+                (None | Some(Operation::Write(_)), _)
+                | (Some(Operation::Read(_)), Operation::Read(_)) => false,
+                _ => self.outlets[rail].open(route, flow).0 > 0,
+            };
+            let work = Work { fence, ..Work::new(operation, data) };
             // SAFETY: the job keeps the pin, and the note the slot.
-            if unsafe {
-                self.outlets[rail].post(index, route, operation, data, Some(Note::Piece(job, slot)))
-            }
-            .is_err()
+            if unsafe { self.outlets[rail].post(index, route, work, Some(Note::Piece(job, slot))) }
+                .is_err()
             {
                 self.outgoing.free.extend(slot);
                 // The queue pair has failed. If an entry is open, its completion will say why.
@@ -245,6 +252,7 @@ impl Connected {
                 return;
             }
             waiting.pop_front();
+            *last = Some(operation);
         }
         self.jobs.busy.remove(&(peer, rail));
     }
@@ -280,6 +288,12 @@ impl Connected {
                 self.close_line(peer, rail, Standing::Useless);
             }
         }
+    }
+
+    /// Takes the peer's transfers off the card, and never reports them.
+    pub(super) fn stop_transfers(&mut self, peer: Peer) {
+        (0..self.outlets.len()).for_each(|rail| self.close_line(peer, rail, Standing::Useless));
+        self.jobs.forget(peer);
     }
 
     pub(super) fn close_line(&mut self, peer: Peer, rail: usize, standing: Standing) {
