@@ -110,13 +110,13 @@ fn flows_that_never_pause_get_equal_shares_and_never_two_initiators() {
     let (mut pool, mut rng) = (Pool::<Tables>::default(), fastrand::Rng::with_seed(1));
     let (mut flying, mut posted) = ([const { Vec::new() }; INITIATORS], [0; FLOWS]);
     for _ in 0..20_000 {
-        for flow in 0..FLOWS {
+        for (flow, posted) in posted.iter_mut().enumerate() {
             if let Some(seat) = pool.claim(flow as u32) {
                 assert!(flying.iter().enumerate().all(|(other, flows)| {
                     flows.iter().all(|&owner| (owner == flow) == (other == seat))
                 }));
                 (0..2).for_each(|_| (pool.post(seat), flying[seat].push(flow)).0);
-                posted[flow] += 2;
+                *posted += 2;
             }
         }
         (0..INITIATORS)

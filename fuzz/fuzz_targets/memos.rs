@@ -36,12 +36,15 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u8, Event)>)| {
             }
             Event::Memo(front, back) => {
                 if let Ok(Memo::Slip(slip)) = Memo::parse(&[&front[..], &back].concat())
-                    && let (Ok(()), Slip::Release(count)) = (credits.hear(peer, slip, |_, _| ()), slip)
+                    && let (Ok(()), Slip::Release(count)) =
+                        (credits.hear(peer, slip, |_, _| ()), slip)
                 {
                     told[index] -= count;
                 }
             }
-            Event::Packet(bytes) if credits.arrive(peer, Prefix::parse(&bytes).unwrap().2).is_ok() => {
+            Event::Packet(bytes)
+                if credits.arrive(peer, Prefix::parse(&bytes).unwrap().2).is_ok() =>
+            {
                 (told[index], filled[index]) = (told[index] - 1, filled[index] + 1)
             }
             Event::Consume if filled[index] > 0 => {
@@ -49,11 +52,18 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u8, Event)>)| {
                 credits.consume(peer);
                 credits.replenish(1);
             }
-            Event::Send if credits.allow(peer, |_, _| ()) => told[index] += u32::from(credits.spend(peer)),
+            Event::Send if credits.allow(peer, |_, _| ()) => {
+                told[index] += u32::from(credits.spend(peer))
+            }
             Event::Wait(nanos) => now = now + Nanos(nanos.into()),
             _ => {}
         }
-        credits.tend(|| now, |peer, slip| told[peer.index()] += if let Slip::Grant(count) = slip { count } else { 0 });
+        credits.tend(
+            || now,
+            |peer, slip| {
+                told[peer.index()] += if let Slip::Grant(count) = slip { count } else { 0 }
+            },
+        );
         assert!(told.iter().chain(&filled).sum::<u32>() <= buffers);
     }
 });

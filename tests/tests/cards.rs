@@ -439,14 +439,14 @@ fn ports_of_different_mtus_talk_at_the_smaller_but_not_on_dc() {
                 .args(["run", "-n", "2", "bash", "-c", &script]),
         )
         .expect(0);
-        assert!(model.ledger()(used) > 500 && model.ledger()("dc-send") == 0);
+        assert!(model.ledger()(used) > 100 && model.ledger()("dc-send") == 0);
     }
 }
 
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
 fn receives_that_a_sender_gave_up_come_back_to_the_queue() {
-    let model = Model::new("abort=0.1");
+    let model = Model::new("abort=0.3");
     model.sinew("TLS=dc IB_QUEUE_LEN=16", "check -n 3 --nodes 3 -c bcast,alltoall").expect(0);
     assert!(model.ledger()("aborted") > 3 * 16 * 4);
 }

@@ -46,8 +46,8 @@ settings! {
         "The lanes that may be used, or after ^ those that may not: shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5, or UCX's names for them. A rank can always reach itself.";
     NET_DEVICES: Text = "all", ["UCX_NET_DEVICES"],
         "The network interfaces and RDMA ports (such as mlx5_0:1) that peers may reach this rank on, or after ^ those that they may not.";
-    IB_RAILS: Between(1, 4) = "auto", ["UCX_MAX_RNDV_RAILS"],
-        "The most RDMA ports that a large message is striped over. With auto it is 2.";
+    IB_RAILS: Between(1, 64) = "auto", ["UCX_MAX_RNDV_RAILS"],
+        "The most RDMA ports that a large message is striped over. With auto it is 2, and over 4 counts as 4.";
     IB_QUEUE_LEN: Between(4, 16384) = "auto", [],
         "How many receive buffers each RDMA lane pins for all its peers together. With auto it is 256.";
     IB_GID_INDEX: Between(0, 255) = "auto", ["UCX_IB_GID_INDEX"],

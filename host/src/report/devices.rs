@@ -106,7 +106,9 @@ pub(super) fn report(lanes: &Lanes) -> Report {
             let role = match device.last_resort {
                 _ if device.found.is_loopback => "only for peers on this host".into(),
                 true => "a bridge or tunnel, tried only if nothing else answers".into(),
-                false => format!("preferred between nodes in jobs of {when} {MOST_ON_TCP} ranks"),
+                false => format!(
+                    "without RDMA, preferred between nodes in jobs of {when} {MOST_ON_TCP} ranks"
+                ),
             };
             let (found, verdict) =
                 (&device.found, allowed(lane).and(device.ruled_out.clone().map_or(Ok(role), Err)));

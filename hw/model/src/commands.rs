@@ -236,17 +236,10 @@ impl Model {
         } else {
             libc::MADV_POPULATE_READ
         };
+        let first = (start - start % 4096) as *mut _;
         // SAFETY: it changes no byte.
-        require(
-            unsafe {
-                libc::madvise(
-                    (start - start % 4096) as *mut _,
-                    pages(start, length) as usize,
-                    advice,
-                )
-            } == 0,
-            EFAULT,
-        )?;
+        let status = unsafe { libc::madvise(first, pages(start, length) as usize, advice) };
+        require(status == 0, EFAULT)?;
         // Worse than any card, it uses a key again as soon as it can.
         let key = (3..)
             .map(|index| index << 8 | 0x5a)
@@ -273,7 +266,7 @@ impl Model {
             EINVAL,
         )?;
         let mut numbers = (1..=1 << SLOT_SHIFT).map(|step| {
-            self.fabric.slot << SLOT_SHIFT | (self.last_pair + step) % (1 << SLOT_SHIFT)
+            (self.fabric.slot << SLOT_SHIFT) | ((self.last_pair + step) % (1 << SLOT_SHIFT))
         });
         let number = numbers.find(|number| !self.pairs.contains_key(number)).ok_or(ENOMEM)?;
         let (base, record, count, stride) = (

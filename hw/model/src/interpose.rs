@@ -87,6 +87,7 @@ unsafe extern "C" fn stat(path: *const c_char, found: *mut libc::stat) -> c_int 
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
     // SAFETY: as in `stat`.
     let Some(card) = (unsafe { card_at(path) }) else {
+        // SAFETY: as in `stat`.
         return unsafe { libc::openat(libc::AT_FDCWD, path, flags, mode) };
     };
     let mut model = model();

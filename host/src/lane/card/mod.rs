@@ -98,11 +98,10 @@ impl Card {
         let files =
             queues.into_iter().chain(site.cards.rails.iter().map(|rail| rail.device.events()));
         for (number, file) in (0..).zip(files) {
-            // SAFETY: the card and its site keep these open. Two ports of one device have the same.
-            match card
-                .events
-                .watch(unsafe { BorrowedFd::borrow_raw(file) }, Token(Source::Card, number))
-            {
+            // SAFETY: the card and its site keep these open.
+            let file = unsafe { BorrowedFd::borrow_raw(file) };
+            match card.events.watch(file, Token(Source::Card, number)) {
+                // Two ports of one device have the same.
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
                 outcome => outcome?,
             }

@@ -7,6 +7,7 @@ use super::{Rail, explain};
 use crate::lane::route::Lane;
 use crate::settings::Settings;
 use sinew_core::config::{self, Lanes, List};
+use sinew_core::rc::RAILS;
 use sinew_core::wire::CardAddress;
 use sinew_hw::verbs::{Device, Library, Mode};
 use std::path::PathBuf;
@@ -127,7 +128,7 @@ impl Survey {
             (settings.count(&config::IB_RAILS).unwrap_or(2) as usize, Vec::<Arc<Rail>>::new());
         for rail in std::mem::take(&mut self.rails) {
             let why = match kept.first() {
-                Some(_) if kept.len() == most => {
+                Some(_) if kept.len() == most.min(RAILS) => {
                     format!("faster or earlier ports fill {}", settings.entry(&config::IB_RAILS))
                 }
                 Some(first) if first.port.is_ethernet != rail.port.is_ethernet => {
