@@ -239,7 +239,10 @@ impl Fabric {
         }
         for line in ended {
             self.lines.remove(&line).map(|line| epoll::delete(&self.poller, &line.socket));
-            self.called.retain(|&slot, called| *called != line || (broken.push(slot), false).1);
+            broken.extend(
+                self.called.iter().find(|called| *called.1 == line).map(|called| *called.0),
+            );
+            self.called.retain(|_, called| *called != line);
         }
         (frames, broken)
     }

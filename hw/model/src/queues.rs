@@ -150,8 +150,14 @@ impl Completions {
         set(64 + 56, &(u32::from(opcode) << 24 | qp).to_be_bytes());
         set(64 + 60, &mark.to_be_bytes());
         let format = match completion.scattered {
-            Some(bytes) if bytes.len() <= 32 => (set(64, bytes), 4).1,
-            Some(bytes) => (set(0, bytes), 8).1,
+            Some(bytes) if bytes.len() <= 32 => {
+                set(64, bytes);
+                4
+            }
+            Some(bytes) => {
+                set(0, bytes);
+                8
+            }
             None => 0,
         };
         let kind = match (completion.is_receive, completion.syndrome, immediate) {

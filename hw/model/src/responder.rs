@@ -196,7 +196,7 @@ impl Model {
                 .to_ne_bytes()
                 .into()),
             Operation::Send(bytes, immediate) => match self.deliver(from, qp, &bytes, immediate) {
-                None => Err((self.count("not-ready", 1), Stop::NotReady).1),
+                None => Err(Stop::NotReady),
                 Some(Ok(())) => Ok(Vec::new()),
                 Some(Err(syndrome::LOCAL_LENGTH)) => Err(Stop::Syndrome(syndrome::REMOTE_REQUEST)),
                 Some(Err(_)) => Err(Stop::Syndrome(syndrome::REMOTE_OPERATION)),

@@ -6,11 +6,13 @@
 
 mod buffers;
 mod connected;
+mod counts;
 mod datagrams;
 mod pins;
 mod profile;
 mod rail;
 mod sender;
+mod sorter;
 pub(crate) mod survey;
 
 pub(crate) use connected::Local;
@@ -24,16 +26,17 @@ use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys::poller::{Poller, Source, Token};
 use crate::tables::Growing;
-use connected::{Connected, Counts};
+use connected::Connected;
 use datagrams::Wire;
 use rustix::process::{Resource, getrlimit};
-use sinew_core::engine::{Fabric, Fault, Inbox, Intake, Transfer};
-use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use sinew_core::engine::{Fabric, Fault, Inbox, Transfer};
+use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
 use sinew_core::ud::{Reliable, handshake::Phase};
-use sinew_core::wire::{Farewell, Header, Memo};
+use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Bytes, Nanos, Peer};
 use sinew_hw::verbs::{Completions, Error, Event};
+use sorter::{Away, Sorter};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -60,6 +63,8 @@ pub(crate) struct Card {
     events: Poller,
     /// Whether every completion queue has been asked for an event since its last.
     armed: bool,
+    /// Whether the application has polled it since the thread last came by for the sockets' sake.
+    pub is_attended: bool,
     /// Losses that the engine has yet to hear of, with the story of those that the card found.
     lost: Vec<(Peer, Fault)>,
     stories: Vec<Loss>,
@@ -91,6 +96,7 @@ impl Card {
             connected,
             events: Poller::new()?,
             armed: false,
+            is_attended: false,
             lost: Vec::new(),
             stories: Vec::new(),
         };
@@ -195,15 +201,15 @@ impl Card {
         self.stories.retain(|story| story.peer != guest);
     }
 
-    /// Takes the events that make the descriptor readable.
-    pub fn event(&mut self) {
+    /// Takes the events that make the descriptor readable, and returns whether there were any.
+    pub fn event(&mut self) -> bool {
         let mut ready = 0u32;
         self.events.wait(Nanos(0), |token| ready |= 1 << token.1);
         self.armed &= ready == 0;
         let mut bits = (0..).map(|number| ready >> number & 1 == 1);
-        self.queues().for_each(|queue| {
-            bits.next().filter(|&is_ready| is_ready).into_iter().for_each(|_| queue.take_events())
-        });
+        for (queue, _) in self.queues().zip(&mut bits).filter(|(_, is_ready)| *is_ready) {
+            queue.take_events();
+        }
         for (rail, _) in self.site.cards.rails.iter().zip(bits).filter(|(_, is_ready)| *is_ready) {
             let (name, log) = (rail.name.split(':').next().unwrap_or_default(), &self.site.log);
             while let Some(event) = rail.device.next_event() {
@@ -215,6 +221,7 @@ impl Card {
                 }
             }
         }
+        ready != 0
     }
 
     /// Has the descriptor become readable at the next completion. Poll before sleeping.
@@ -291,18 +298,18 @@ impl Card {
 
     /// Stands in for the application. Returns whether there is news for the engine.
     pub fn serve(&mut self) -> bool {
-        self.event();
+        let had_event = self.event();
+        // Only the sockets beside this card are neglected. Arming would cost an interrupt for each packet.
+        if std::mem::take(&mut self.is_attended) {
+            return had_event;
+        }
         self.arm();
-        let stirred = match self.connected {
-            Some(_) => self.turn(&mut Away),
-            None => {
-                (
-                    self.reliable.serve(),
-                    std::mem::take(&mut self.reliable.link_mut().queues.stirred),
-                )
-                    .1
-            }
-        };
+        let mut stirred = false;
+        match self.connected {
+            Some(_) => stirred = self.turn(&mut Away),
+            None => self.reliable.serve(),
+        }
+        stirred |= std::mem::take(&mut self.reliable.link_mut().queues.stirred);
         self.wind_up();
         stirred || !self.lost.is_empty() || self.reliable.has_news()
     }
@@ -317,80 +324,4 @@ impl Card {
     pub fn retransmitted(&self, peer: Peer) -> u64 {
         self.reliable.retransmitted(peer)
     }
-
-    /// The lane that UD's traffic is counted under.
-    fn datagram_lane(&self) -> Lane {
-        let mut open =
-            self.site.cards.lanes.iter().filter(|lane| lane.1.is_ok()).map(|lane| lane.0);
-        open.clone().find(|lane| !lane.is_connected()).or(open.next()).unwrap_or(Lane::UdVerbs)
-    }
-
-    pub fn drops(&self) -> impl Iterator<Item = (Lane, &'static str, u64)> {
-        let datagrams = reliable::drops(self.reliable.counters())
-            .map(|(reason, count)| (self.datagram_lane(), reason, count));
-        datagrams.into_iter().chain(
-            self.connected
-                .iter()
-                .map(|connected| (connected.lane, "stray", connected.counts.strays)),
-        )
-    }
-
-    pub fn counts(&self) -> impl Iterator<Item = (Lane, String)> {
-        let connected = self.connected.iter().map(|Connected { lane, counts: Counts { packets, transfers, redone, strays }, .. }| {
-            (*lane, format!("sent {packets} packets; started {transfers} transfers, {redone} of them done again in packets; dropped {strays} strays"))
-        });
-        connected.chain([(self.datagram_lane(), reliable::counts(self.reliable.counters()))])
-    }
-}
-
-/// Gives memos to the connected lane, and packets to the engine. It keeps the losses for later.
-struct Sorter<'a, I> {
-    site: &'a Site,
-    inbox: &'a mut I,
-    connected: &'a mut Option<Connected>,
-    lost: &'a mut Vec<(Peer, Fault)>,
-}
-
-impl<I: Inbox> Inbox for Sorter<'_, I> {
-    #[inline]
-    fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
-        match self.connected.as_mut().filter(|connected| connected.serves(from)) {
-            Some(connected) => Memo::parse(front)
-                .and_then(|memo| connected.hear(self.site, from, memo))
-                .map_or(Intake::Broken, |()| Intake::Taken),
-            None => self.inbox.packet(from, front, back),
-        }
-    }
-
-    fn lost(&mut self, peer: Peer, fault: Fault) {
-        self.lost.push((peer, fault));
-    }
-
-    /// As on `udp`, a peer that has been lost stays so.
-    fn returned(&mut self, _: Peer) {}
-
-    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
-        None
-    }
-
-    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
-}
-
-/// The engine of an application that is computing.
-struct Away;
-
-impl Inbox for Away {
-    fn packet(&mut self, _: Peer, _: &[u8], _: Foreign<'_>) -> Intake {
-        Intake::Later
-    }
-
-    fn lost(&mut self, _: Peer, _: Fault) {}
-
-    fn returned(&mut self, _: Peer) {}
-
-    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
-        None
-    }
-
-    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
 }

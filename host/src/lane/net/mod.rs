@@ -251,7 +251,7 @@ impl Sockets {
     pub fn event(&mut self, token: Token) {
         match token.0 {
             Source::Udp => self.udp.iter_mut().for_each(Udp::event),
-            Source::Card => self.card.iter_mut().for_each(Card::event),
+            Source::Card => self.card.iter_mut().for_each(|card| _ = card.event()),
             _ => self.tcp.iter_mut().for_each(|tcp| tcp.event(token)),
         }
     }
@@ -270,9 +270,11 @@ impl Sockets {
     /// Returns whether anything had come.
     #[inline]
     pub fn poll_card(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) -> bool {
+        let Some(card) = &mut self.card else { return false };
         // Sockets that are not polled still need the thread.
-        self.polls += u64::from(self.tcp.is_none() && self.udp.is_none());
-        self.card.as_mut().is_some_and(|card| card.poll(inbox, losses))
+        card.is_attended = self.tcp.is_some() || self.udp.is_some();
+        self.polls += u64::from(!card.is_attended);
+        card.poll(inbox, losses)
     }
 
     /// Returns whether there is news for the engine.

@@ -230,9 +230,9 @@ impl Connected {
             .map(|route| self.outlets[0].cut(&route, Flow { peer, transfers: false }));
         self.free(notes.into_iter().flatten());
         self.credits.close(peer);
-        self.backlog.retain(|&(from, arrival)| {
-            from != peer || (self.inlet.buffers.free.push(arrival.slot), false).1
-        });
+        let theirs = self.backlog.iter().filter(|packet| packet.0 == peer);
+        self.inlet.buffers.free.extend(theirs.map(|packet| packet.1.slot));
+        self.backlog.retain(|packet| packet.0 != peer);
         // Others may be waiting for the buffers and the room that it had.
         self.pump_all();
     }

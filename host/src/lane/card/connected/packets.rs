@@ -65,7 +65,11 @@ impl Connected {
     pub fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
         match connection(&mut self.connections, to) {
             Some(Connection { early: None, accesses: 0, .. }) => {
-                self.post(to, header.as_bytes(), payload) || (self.expect(to), false).1
+                let sent = self.post(to, header.as_bytes(), payload);
+                if !sent {
+                    self.expect(to);
+                }
+                sent
             }
             Some(Connection { early: Some(early), .. }) if early.len() < EARLY => {
                 let mut packet = [header.as_bytes(), &vec![0; payload.len()]].concat();
@@ -93,8 +97,10 @@ impl Connected {
                 early.pop_front();
             }
             let rest = Some(early).filter(|early| !is_ready || !early.is_empty());
-            connection(&mut self.connections, peer)
-                .is_some_and(|state| (state.early = rest, state.early.is_some()).1)
+            connection(&mut self.connections, peer).is_some_and(|state| {
+                state.early = rest;
+                state.early.is_some()
+            })
         });
         self.starting = peers;
     }
@@ -168,7 +174,10 @@ impl Connected {
             .and_then(|(ticket, from, credits, _)| {
                 connection(&mut self.connections, from)
                     .filter(|connection| connection.ours == Some(ticket))
-                    .map(|connection| (connection.is_awaited = false, (from, credits)).1)
+                    .map(|connection| {
+                        connection.is_awaited = false;
+                        (from, credits)
+                    })
             });
         match from.map(|(from, credits)| (from, self.credits.arrive(from, credits))) {
             Some((from, Ok(()))) => return self.backlog.push_back((from, arrival)),
@@ -216,7 +225,8 @@ impl Connected {
                 Intake::Later => return false,
                 // The engine has just ended the peer's operations.
                 Intake::Broken => {
-                    (self.stop_transfers(from), self.fail(from, Fault::Malformed, String::new())).1
+                    self.stop_transfers(from);
+                    self.fail(from, Fault::Malformed, String::new());
                 }
                 Intake::Taken | Intake::Enough => {}
             }

@@ -80,7 +80,9 @@ impl Jobs {
     }
 
     fn end_piece(&mut self, number: u64) {
-        if self.running.get_mut(&number).is_some_and(|job| (job.pieces -= 1, job.pieces == 0).1) {
+        let Some(job) = self.running.get_mut(&number) else { return };
+        job.pieces -= 1;
+        if job.pieces == 0 {
             self.ended.extend(self.running.remove(&number));
         }
     }
