@@ -1,8 +1,8 @@
-//! Credits, initiators and stripes.
+//! Credits, initiators, stripes, and which ports can talk.
 
 use sinew_core::rc::{Credits, INITIATORS, Pool, stripes};
 use sinew_core::table::Fixed;
-use sinew_core::wire::Slip;
+use sinew_core::wire::{Mismatch, PortAddress, Slip};
 use sinew_core::{Nanos, Peer};
 use std::collections::VecDeque;
 
@@ -150,5 +150,26 @@ fn stripes_cover_a_message_in_proportion() {
                 && parts[3].end == length
                 && parts.windows(2).all(|pair| pair[0].end == pair[1].start)
         );
+    }
+}
+
+#[test]
+fn ports_that_cannot_talk_are_told_apart_from_either_side() {
+    let port = |gid: &str, roce, pkey: u16| PortAddress {
+        gid: gid.parse::<std::net::Ipv6Addr>().unwrap().octets(),
+        roce,
+        pkey: pkey.into(),
+        ..PortAddress::default()
+    };
+    for (ours, theirs, verdict) in [
+        (port("fe80::1", 0, 0x8012), port("fe80::2", 0, 0x12), Ok(())),
+        (port("fd00::1", 2, 0xffff), port("fd01::2", 2, 0xffff), Ok(())),
+        (port("fe80::1", 0, 0xffff), port("fe80::2", 2, 0xffff), Err(Mismatch::Link)),
+        (port("fe80::1", 0, 0xffff), port("fec0::2", 0, 0xffff), Err(Mismatch::Subnet)),
+        (port("::ffff:10.0.0.1", 2, 0xffff), port("fd00::2", 2, 0xffff), Err(Mismatch::Family)),
+        (port("fe80::1", 0, 0x12), port("fe80::2", 0, 0x12), Err(Mismatch::Partition)),
+        (port("fe80::1", 0, 0x8012), port("fe80::2", 0, 0xffff), Err(Mismatch::Partition)),
+    ] {
+        assert_eq!([ours.reaches(&theirs), theirs.reaches(&ours)], [verdict; 2]);
     }
 }

@@ -11,6 +11,7 @@ use std::rc::Rc;
 ///
 /// Use it like any slice. Ranks on the same node copy large messages from and to it with a plain
 /// `memcpy`, which is the fastest way there is and works where cross-memory attach is refused.
+/// An RDMA card registers it once, and not for each message.
 pub struct Buffer<T> {
     memory: Mapping,
     length: usize,

@@ -47,10 +47,13 @@ impl Loop {
         };
         let (completions, port) =
             (Completions::new(&device, completions, mode).unwrap(), device.port(1).unwrap());
+        // The last of the IPv4 addresses is that of RoCE v2.
+        let gids =
+            (0..8).rev().filter_map(|index| Some((index, device.gid(1, index.into())?.bytes)));
         let path = Path {
             port: 1,
             lid: port.lid,
-            global: port.needs_gid.then(|| (1, device.gid(1, 1).unwrap().bytes)),
+            global: gids.filter(|_| port.needs_gid).find(|gid| gid.1[10..12] == [255; 2]),
             ..Path::default()
         };
         let (way, link) = (Way::new(&device, &path).unwrap(), |peer| Link {

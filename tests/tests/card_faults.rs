@@ -135,6 +135,9 @@ fn a_wrong_name_index_or_partition_is_named() {
             "choose one that",
         );
     }
+    model
+        .sinew("IB_RAILS=1", INFO)
+        .says("mlx5_1:1\tno\tfaster or earlier ports fill SINEW_IB_RAILS=1");
     model.sinew("IB_SL=16", INFO).says("a number from 0 to 15");
 }
 
@@ -174,4 +177,37 @@ fn whichever_step_of_setting_up_fails_nothing_is_left_and_no_job_hangs() {
         }
         assert!(steps > 20 && outcomes.contains(&(Some(0), true)), "{steps} {outcomes:?}");
     }
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn without_libmlx5_the_verbs_lanes_are_used() {
+    let (model, folder) = (Model::new(""), tempfile::tempdir().unwrap());
+    std::fs::write(folder.path().join("libmlx5.so.1"), "").unwrap();
+    let run = |arguments: &str| {
+        finish(
+            model
+                .command("LOG_LEVEL=info", program())
+                .args(arguments.split(' '))
+                .env("LD_LIBRARY_PATH", folder.path()),
+        )
+        .expect(0)
+    };
+    run(INFO).says("install libmlx5");
+    run(JOB).says("lanes rc_verbs, self, shm");
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn the_service_level_and_the_traffic_class_are_in_each_datagrams_entry() {
+    let model = Model::new("roce,trace");
+    model.sinew("TLS=ud IB_SL=3 IB_TRAFFIC_CLASS=0x6a", JOB).expect(0);
+    // On RoCE the level stands one bit up.
+    let trace = model.read("trace");
+    assert!(
+        !trace.is_empty()
+            && trace
+                .lines()
+                .all(|line| (&line[3 + 56..][..2], &line[3 + 84..][..2]) == ("06", "6a"))
+    );
 }

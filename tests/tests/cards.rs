@@ -281,15 +281,15 @@ fn accesses_behind_a_refused_one_are_done_once_and_in_order() {
 
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
-fn only_a_buffer_stays_registered_and_only_while_it_lives() {
+fn by_default_only_a_buffer_is_striped_and_stays_registered_while_it_lives() {
     if !is_on_model() {
         let model = Model::new("cards=2");
-        model.run("rc_mlx5", "ZCOPY_THRESH=16K");
-        // Each rank has four sets of buffers of its own. On each of two ports it registers the vector
-        // ten times, and each of two `Buffer`s once.
+        model.run("rc_mlx5", "");
+        // Each rank has four sets of buffers of its own. It registers the vector ten times on one
+        // port, and each of two `Buffer`s once on both.
         return assert_eq!(
             ["registered", "read-bytes-0", "read-bytes-1", "leaked"].map(model.ledger()),
-            [2 * (4 + 2 * (10 + 2)), 15 << 20, 15 << 20, 0]
+            [2 * (4 + 10 + 2 * 2), 20 << 20, 10 << 20, 0]
         );
     }
     ranks(2).run(|job, world| {
@@ -385,6 +385,7 @@ fn a_second_port_that_goes_down_is_done_without_and_a_first_fails_the_peer() {
                 .says("mlx5_1:1 no longer carries")
                 .says("mlx5_0:1 has gone down");
         }
+        Model::new("cards=2").run("ud_mlx5", "TIMEOUT=2s").says("mlx5_0:1 has gone down");
         return;
     }
     ranks(2).run(|_, world| {
@@ -466,4 +467,22 @@ fn short_messages_go_inline_and_few_are_signalled() {
                 && scattered * 10 >= rc * 9
         );
     }
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn registration_is_priced_into_the_choice_of_protocol() {
+    let first_read = |options, settings, memory: &str| {
+        let table =
+            Model::new(options).sinew(settings, "info protocols --format tsv").expect(0).out;
+        let row = table.lines().find(|row| {
+            row.starts_with(&format!("rc_mlx5\t{memory}\t")) && row.contains("rndv-get")
+        });
+        row.and_then(|row| sinew_core::config::parse_size(row.split('\t').nth(2)?))
+    };
+    for options in ["", "cards=2"] {
+        assert!((1..8 << 10).contains(&first_read(options, "", "Buffer").unwrap()));
+        assert!((256 << 10..1 << 20).contains(&first_read(options, "", "ordinary").unwrap()));
+    }
+    assert_eq!(first_read("", "ZCOPY_THRESH=16K", "ordinary"), Some(16 << 10));
 }

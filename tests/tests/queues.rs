@@ -1,6 +1,6 @@
 //! The software card against the vendor's programs, and our work entries against the vendor's.
 
-use sinew_hw::verbs::{Access, Event, Mode, Registration};
+use sinew_hw::verbs::{Access, Event, Link, Mode, Path, Registration};
 use sinew_hw::{Data, Failure, Operation, Remote, Slice};
 use sinew_tests::queues::{BASE, KEY, LENGTH, Loop, peek};
 use sinew_tests::{Model, compile, eventually, finish, is_on_model, system};
@@ -102,6 +102,12 @@ fn every_kind_of_work_entry_equals_that_of_libmlx5() {
                 .says("360 messages arrived whole"),
             _ => finish(theirs.this_test(transport, "").env("TEST_VERBS", "y")).expect(0),
         };
+        // The last datagrams may still be on their way when their program ends.
+        let receives = [&ours, &theirs].map(|model| {
+            Vec::from_iter(model.read("receives").lines().take(350).map(String::from))
+        });
+        assert_eq!([receives[0].len(), receives[1].len()], [350; 2], "on {transport}");
+        receives[0].iter().zip(&receives[1]).for_each(|(ours, theirs)| assert_eq!(ours, theirs));
         // On RoCE libmlx5 draws a UDP port for each address handle, in the place of the LID.
         let port = if options == "roce" { 60..64 } else { 0..0 };
         let [ours, theirs] = [ours, theirs].map(|model| {
@@ -188,6 +194,11 @@ fn the_model_refuses_what_a_card_would_and_both_modes_say_so_alike() {
             );
         }
     }
+
+    let started = Loop::new("ud", Mode::Verbs, 0, 16)
+        .qp
+        .start(&Link { path: Path { port: 1, ..Path::default() }, ..Link::default() });
+    assert_eq!(started.err().map(|error| error.code), Some(libc::EINVAL), "it was ready already");
 
     // Only a direct queue can be given an operation that its transport does not have.
     let mut queues = Loop::new("ud", Mode::Direct, 1, 16);

@@ -7,6 +7,7 @@ use sinew_core::Peer;
 use sinew_core::engine::Transfer;
 use sinew_core::memory::{Segment, SendBuffer};
 use sinew_core::proto::Table;
+use sinew_core::rc::RAILS;
 use sinew_core::table::Handle;
 use sinew_core::wire::Region;
 
@@ -29,11 +30,23 @@ impl Lanes {
     ) -> Option<Region> {
         let memory =
             Segment { base: data.contiguous().filter(|_| !data.is_empty())?, length: data.len() };
-        self.pins.expose((&self.site, &self.shm.heap), peer, request, memory)
+        self.pins.expose(
+            (&self.site, &self.shm.heap),
+            peer,
+            request,
+            memory,
+            self.net_tables.card.rails,
+        )
     }
 
     #[inline(never)]
     pub(super) fn offload(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
+        let rails = match transfer {
+            Transfer::Pull(_, room) if self.site.is_rank(peer) && self.shm.heap.holds(room) => {
+                RAILS
+            }
+            _ => self.net_tables.card.rails,
+        };
         // SAFETY: the transfer keeps the pin, and drops it before its end is reported.
         let pin = |Local(memory, rails, access)| unsafe {
             self.pins.pin((&self.site, &self.shm.heap), peer, memory, rails, access)
@@ -42,7 +55,7 @@ impl Lanes {
             net.visit()
                 .card
                 .as_mut()
-                .is_some_and(|card| card.transfer(peer, request, transfer, pin))
+                .is_some_and(|card| card.transfer(peer, request, transfer, rails, pin))
         })
     }
 

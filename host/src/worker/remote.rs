@@ -221,7 +221,7 @@ impl<M: 'static> Remote<M> {
         self.wait(self.begin_get(offset, unsafe { data::sink(room) })?).map(drop)
     }
 
-    /// Changes a word atomically, and does not wait to hear of it.
+    /// Changes a word atomically, and does not wait to hear of it unless a card does it.
     #[inline]
     pub fn update<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<()> {
         self.wait(self.begin_atomic(offset, W::update(atomic), Ask::Update)?).map(drop)

@@ -34,7 +34,7 @@ pub struct Options {
     pub mtu: usize,
     /// The chance that a DC target is first sent the start of a message that never ends.
     pub abort: f64,
-    /// Each work entry is written to the file `trace`.
+    /// Each work entry is written to the file `trace`, and each receive to `receives`.
     pub trace: bool,
     /// The chances of each UD packet.
     pub drop: f64,

@@ -58,6 +58,11 @@ pub struct Receives {
 }
 
 impl Receives {
+    /// The address of the entry that completes with this number.
+    pub fn entry(&self, mark: u16) -> usize {
+        self.base + (usize::from(mark) & (self.count - 1)) * self.stride
+    }
+
     /// The next receive: the number for its completion, and its buffers.
     pub fn take(&mut self) -> Option<(u16, Vec<Segment>)> {
         let (posted, mark) = (
@@ -74,7 +79,7 @@ impl Receives {
             self.consumed = self.consumed.wrapping_add(1);
             return Some((mark, vec![Segment { length: 1 << 31, key: 0, address: 0 }]));
         }
-        let entry = self.base + (usize::from(mark) & (self.count - 1)) * self.stride;
+        let entry = self.entry(mark);
         let mut segments = (entry..entry + self.stride).step_by(16).map(fetch::<16>);
         if self.next.is_some() {
             self.next = segments.next().map(|link| number(&link, 2, 2) as u16);

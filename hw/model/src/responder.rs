@@ -1,8 +1,8 @@
 //! What a card does with the packets that reach it.
 
-use crate::card::{Kind, Model, Pair, State, right, syndrome};
+use crate::card::{Kind, Model, Pair, State, append, right, syndrome};
 use crate::fabric::{Datagram, End, Operation, Place, Reply, Request, Stop};
-use crate::queues::{Completion, Segment};
+use crate::queues::{Completion, Segment, fetch};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// The room for a global header, in front of every datagram.
@@ -62,6 +62,16 @@ impl Model {
         let pair = self.pairs.get_mut(&qp)?;
         let queue = pair.own.as_mut().or_else(|| self.shared.get_mut(&pair.shared?))?;
         let ((mark, segments), domain) = (queue.take()?, queue.domain);
+        if self.options.trace {
+            let entry = queue.entry(mark);
+            append(
+                "receives",
+                &format!(
+                    "{:02x?}\n",
+                    Vec::from_iter((entry..entry + queue.stride).step_by(16).map(fetch::<16>))
+                ),
+            );
+        }
         let room = if pair.scatters { self.completions[&pair.receive_cq].stride / 2 } else { 0 };
         let fits = bytes.len() <= segments.iter().map(|segment| segment.length).sum();
         let scattered = Some(bytes).filter(|bytes| fits && (1..=room).contains(&bytes.len()));

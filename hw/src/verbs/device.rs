@@ -162,7 +162,9 @@ impl Device {
     /// Whether its queues can be driven directly, and if not, why.
     pub fn allows_direct(&self) -> Result<(), String> {
         match &self.library.direct {
-            Err(why) => Err(why.clone()),
+            Err(why) => Err(alloc::format!(
+                "{why}; if this is an mlx5 card, install libmlx5 (ibverbs-providers, or rdma-core)"
+            )),
             Ok(_) if !self.is_mlx5 => Err("it is not an mlx5 card".into()),
             Ok(_) if !crate::mlx5::SUPPORTED => Err("they are for x86-64 and AArch64".into()),
             Ok(_) => Ok(()),

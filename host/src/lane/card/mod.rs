@@ -143,12 +143,13 @@ impl Card {
         peer: Peer,
         request: Handle,
         transfer: Transfer,
+        rails: usize,
         pin: impl FnOnce(Local) -> Option<Arc<Pin>>,
     ) -> bool {
         let taken = self
             .connected
             .as_mut()
-            .is_some_and(|connected| connected.transfer(peer, request, transfer, pin));
+            .is_some_and(|connected| connected.transfer(peer, request, transfer, rails, pin));
         self.send_memos();
         taken
     }

@@ -36,7 +36,8 @@ pub(crate) struct Pins {
     pub refusals: u64,
 }
 
-/// Where a rail's card finds an exposed message. The keys of the four rails fill the region's two words.
+/// Where a rail's card finds an exposed message. The keys of the four rails fill the region's two words,
+/// with 0 for a rail that it is not registered on.
 pub(super) fn on_rail(region: &Region, rail: usize) -> Remote {
     let keys = u128::from(region.segments.get()) << 64 | u128::from(region.key.get());
     Remote { address: region.address.get(), key: (keys >> (32 * rail)) as u32 }
@@ -115,12 +116,13 @@ impl Pins {
         peer: Peer,
         request: Handle,
         memory: Segment,
+        rails: usize,
     ) -> Option<Region> {
         if self.exposed.iter().rfind(|exposed| exposed.1 == request).is_none()
             && self.exposed.len() < EXPOSED
         {
             // SAFETY: `sweep` drops it in the poll that ends the send. Peers can only read it.
-            let pin = unsafe { self.pin(owners, peer, memory, RAILS, Access::READ) }?;
+            let pin = unsafe { self.pin(owners, peer, memory, rails, Access::READ) }?;
             self.exposed.push((peer, request, pin));
         }
         let (_, _, pin) = self.exposed.iter().rfind(|exposed| exposed.1 == request)?;

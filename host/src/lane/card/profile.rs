@@ -17,6 +17,8 @@ const PINNING: (u32, u32) = (16_000, 16_667);
 pub(crate) struct Tables {
     pub datagrams: Table,
     pub ordinary: Table,
+    /// How many rails ordinary memory is registered on.
+    pub rails: usize,
     /// For a `Buffer`, which is registered only once.
     pub pinned: Table,
 }
@@ -24,7 +26,7 @@ pub(crate) struct Tables {
 impl Tables {
     pub fn new(survey: &Survey, settings: &Settings) -> Tables {
         let rates = survey.rails.iter().map(|rail| rail.port.bandwidth);
-        let (first, all) = (rates.clone().next().unwrap_or(1), rates.sum::<u32>().max(1));
+        let (first, all) = (rates.clone().next().unwrap_or(1), rates.clone().sum::<u32>().max(1));
         let table = |profile| Table::new(profile, settings.thresholds(false));
 
         let mut datagrams = Profile::packets(64 << 10, LATENCY + 300, first.min(COPYING / 2));
@@ -32,9 +34,15 @@ impl Tables {
 
         let mut packets = Profile::packets(PACKET - MAX_HEADER, LATENCY, first.min(COPYING));
         (packets.max_eager, packets.packet_bandwidth) = (256 << 10, packets.stream_bandwidth / 2);
-        // Both sides register, on every rail, before the read and its round trip begin.
-        let pins = 2 * survey.rails.len() as u32;
-        let slowed = 1.0 / (1.0 / f64::from(all) + f64::from(pins) / f64::from(PINNING.1));
+        // Both sides register, on every rail that is used, before the read and its round trip begin.
+        // So another rail can cost more than it brings, and is then used only if the user overrides the costs.
+        let slowed = |rails: usize| {
+            let link = rates.clone().take(rails).sum::<u32>().max(1);
+            (1.0 / (1.0 / f64::from(link) + 2.0 * rails as f64 / f64::from(PINNING.1))) as u32
+        };
+        let least =
+            if settings.thresholds(false).zero_copy.is_some() { survey.rails.len() } else { 1 };
+        let rails = (least..=survey.rails.len()).max_by_key(|&rails| slowed(rails)).unwrap_or(1);
         let with = |setup, bandwidth| {
             let mut profile = packets;
             profile.zero_copy = Some(ZeroCopy { setup, bandwidth, parallel: false });
@@ -42,7 +50,8 @@ impl Tables {
         };
         Tables {
             datagrams: table(datagrams),
-            ordinary: with(LATENCY + pins * PINNING.0, slowed as u32),
+            ordinary: with(LATENCY + 2 * rails as u32 * PINNING.0, slowed(rails)),
+            rails,
             pinned: with(LATENCY, all),
         }
     }

@@ -100,6 +100,10 @@ impl Heap {
         self.block(address, data.len()).map(|(start, offset, _)| offset + (address - start) as u64)
     }
 
+    pub fn holds(&self, memory: Segment) -> bool {
+        self.block(memory.base.addr(), memory.length).is_some()
+    }
+
     /// The pin of the block that has `memory`, if one does. `register` makes it the first time.
     pub fn pin(
         &self,

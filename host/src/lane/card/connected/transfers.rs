@@ -89,12 +89,13 @@ impl Jobs {
 }
 
 impl Connected {
-    /// Starts a transfer, unless it is one for packets. `pin` is asked for memory that is too long to stage.
+    /// Starts a transfer on at most that many `rails`, unless it is one for packets. `pin` is asked for memory that is too long to stage.
     pub fn transfer(
         &mut self,
         peer: Peer,
         request: Handle,
         transfer: Transfer,
+        rails: usize,
         pin: impl FnOnce(Local) -> Option<Arc<Pin>>,
     ) -> bool {
         let Some(state) = connection(&mut self.connections, peer)
@@ -125,7 +126,14 @@ impl Connected {
         // Accesses keep to one rail, and so to their order.
         let (is_access, is_staged) =
             (!matches!(transfer, Transfer::Pull(..)), memory.length <= BUFFER);
-        let rails = if is_access || is_staged { 1 } else { state.rails };
+        let rails = match transfer {
+            Transfer::Pull(region, _) if !is_staged => {
+                let exposed =
+                    1 + (1..RAILS).take_while(|&rail| on_rail(&region, rail).key != 0).count();
+                exposed.min(state.rails).min(rails)
+            }
+            _ => 1,
+        };
         let usable = |rail: usize| rail < rails && state.lines[rail].standing != Standing::Useless;
         let bandwidths: [u32; RAILS] = std::array::from_fn(|rail| {
             if usable(rail) { self.outlets[rail].rail.port.bandwidth.max(1) } else { 0 }
