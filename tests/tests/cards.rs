@@ -24,9 +24,10 @@ fn skips() -> impl Iterator<Item = &'static str> {
     ELSEWHERE.into_iter().flat_map(|test| ["--skip", test])
 }
 
-fn run_suite(model: &Model, lane: &str, settings: &str, name: &str) {
+fn run_suite(model: &Model, lane: &str, settings: &str, name: &str, filter: &[&str]) {
     let mut command = model.command(&format!("TLS={lane} {settings}"), suite(name));
-    let printed = finish(command.args(skips()).env("TEST_CARD_LANE", lane)).expect(0).out;
+    let printed =
+        finish(command.args(skips()).args(filter).env("TEST_CARD_LANE", lane)).expect(0).out;
     println!("{lane}, {name}: {}", printed.trim_end().lines().last().unwrap());
 }
 
@@ -35,7 +36,7 @@ fn run_suite(model: &Model, lane: &str, settings: &str, name: &str) {
 fn the_conformance_suite_and_check_pass_on_every_lane_of_the_model() {
     for lane in LANES {
         let model = Model::new("no_rnr");
-        run_suite(&model, lane, "", "conformance");
+        run_suite(&model, lane, "", "conformance", &[]);
         let printed = model.sinew(&format!("TLS={lane}"), CHECK).expect(0).says(CHECKED);
         let (ledger, transport) = (model.ledger(), &lane[..2]);
         let sends = ledger(&format!("{transport}-send"));
@@ -66,7 +67,13 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
             Model::new(&format!("no_rnr,cards=2,global_atomics,{options}")),
             "IB_QUEUE_LEN=4 ZCOPY_THRESH=100",
         );
-        run_suite(&model, lane, settings, "conformance");
+        // Each of the 200,000 additions through the card waits for its answer, so one lane does those.
+        let (filter, atomics) = if lane == "rc_mlx5" {
+            (&[][..], 100_000)
+        } else {
+            (&["--skip", "eight_ranks"][..], 10)
+        };
+        run_suite(&model, lane, settings, "conformance", filter);
         model
             .sinew(
                 &format!("TLS={lane} {settings}"),
@@ -76,7 +83,7 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
         let ledger = model.ledger();
         assert!(
             lane == "ud_mlx5"
-                || ledger(&format!("{}-atomic", &lane[..2])) > 100_000
+                || ledger(&format!("{}-atomic", &lane[..2])) > atomics
                     && ledger("read-bytes-1") > 10 << 20
         );
     }
@@ -86,9 +93,11 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
 #[ignore = "needs libibverbs and libmlx5"]
 fn the_suites_of_failures_servers_and_waiting_pass_on_the_model() {
     for lane in ["rc_mlx5", "dc_mlx5", "ud_mlx5"] {
-        ["failures", "servers", "waiting"]
-            .into_iter()
-            .for_each(|name| run_suite(&Model::new("no_rnr"), lane, "TIMEOUT=3s", name));
+        // UD's failures are tried on Soft-RoCE.
+        for name in ["failures", "servers", "waiting"].into_iter().skip((lane == "ud_mlx5").into())
+        {
+            run_suite(&Model::new("no_rnr"), lane, "TIMEOUT=3s", name, &[]);
+        }
     }
 }
 
@@ -97,7 +106,8 @@ fn on_soft_roce(lane: &str) {
         (Vec::from_iter(skips()).join(" "), ["conformance", "failures"].map(suite));
     let script = format!(
         "export SINEW_TLS={lane} TEST_CARD_LANE={lane} SINEW_ZCOPY_THRESH=32K; set -e
-         {conformance:?}; {:?} {CHECK}; SINEW_TIMEOUT=8s {failures:?} --test-threads 1 {skips} --skip a_flood --skip 100_000",
+         {conformance:?}; {:?} {CHECK}; echo total: $SECONDS s so far
+         SINEW_TIMEOUT=8s {failures:?} --test-threads 3 {skips} --skip a_flood --skip 100_000",
         program()
     );
     let ran = finish_within(
