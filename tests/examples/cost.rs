@@ -36,7 +36,11 @@ fn main() {
     let mut queues = Loop::new(&transport, Mode::Direct, 1000, 1024);
     for _ in 0..100 {
         assert!(counted_post(&mut queues.qp, black_box(b"ABCDEFGH"), queues.to.as_ref()));
-        std::thread::sleep(std::time::Duration::from_millis(40));
+        // The model works in each yield.
+        for _ in 0..20 {
+            std::thread::yield_now();
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
         // On UD the send completes before its receive, and on RC after it.
         (transport != "ud").then(|| queues.next(true));
         assert!(counted_poll(&mut queues.completions, &mut queues.qp));

@@ -1,5 +1,6 @@
 /* Posts 8-byte sends and polls their completions through libmlx5, for tests/system/cost. */
 #include "loop.h"
+#include <sched.h>
 #include <unistd.h>
 
 __attribute__((noipa)) int counted_post(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused) {
@@ -30,7 +31,8 @@ int main(int count, char **arguments) {
     for (int round = 0; round < 100; round++) {
         struct ibv_wc done;
         CHECK(!counted_post(qp, &request, &refused));
-        usleep(40000);
+        /* The model works in each yield. */
+        for (int turn = 0; turn < 20; turn++) sched_yield(), usleep(2000);
         /* On UD the send completes before its receive, and on RC after it. */
         CHECK(is_ud || ibv_poll_cq(cq, 1, &done) == 1);
         CHECK(counted_poll(cq, &done) == 1 && done.status == IBV_WC_SUCCESS && done.opcode == IBV_WC_SEND);
