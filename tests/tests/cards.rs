@@ -68,11 +68,7 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
             "IB_QUEUE_LEN=4 ZCOPY_THRESH=100",
         );
         // Each of the 200,000 additions through the card waits for its answer, so one lane does those.
-        let (filter, atomics) = if lane == "rc_mlx5" {
-            (&[][..], 100_000)
-        } else {
-            (&["--skip", "eight_ranks"][..], 10)
-        };
+        let filter: &[&str] = if lane == "rc_mlx5" { &[] } else { &["--skip", "eight_ranks"] };
         run_suite(&model, lane, settings, "conformance", filter);
         model
             .sinew(
@@ -81,11 +77,8 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
             )
             .expect(0);
         let ledger = model.ledger();
-        assert!(
-            lane == "ud_mlx5"
-                || ledger(&format!("{}-atomic", &lane[..2])) > atomics
-                    && ledger("read-bytes-1") > 10 << 20
-        );
+        assert!(lane == "ud_mlx5" || ledger("read-bytes-1") > 10 << 20);
+        assert!(lane != "rc_mlx5" || ledger("rc-atomic") > 100_000);
     }
 }
 

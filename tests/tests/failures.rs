@@ -63,6 +63,12 @@ fn waiting_for_oneself_is_an_error_and_not_a_hang() {
 #[test]
 fn a_killed_rank_fails_every_kind_of_pending_operation() {
     ranks(7).losing(6).run(|_, world| {
+        // Through a card, a rank that dies before it is first called is not known to have died.
+        match world.rank() {
+            2 if card_lane().is_some() => world.recv::<u8>(6, 2, &mut []).map(drop)?,
+            6 if card_lane().is_some() => world.send_sync::<u8>(2, 2, &[])?,
+            _ => {}
+        }
         match world.rank() {
             0 => assert_lost(world.recv(6, 0, &mut [0u8]), 6, Fault::Died),
             1 => assert_lost(world.send_sync(6, 0, &bytes(0, 1 << 20)), 6, Fault::Died),
