@@ -70,6 +70,13 @@ impl Path {
     }
 }
 
+impl Wire {
+    /// The way to whoever has this number is to be found anew.
+    fn forget(&mut self, guest: Peer) {
+        self.paths.get_mut(guest).into_iter().for_each(|path| *path = Path::new(guest));
+    }
+}
+
 fn port(site: &Site, peer: Peer) -> u16 {
     site.contact(peer).header.udp_port.get()
 }
@@ -176,12 +183,7 @@ impl Udp {
 
     pub fn introduce(&mut self, guest: Peer) {
         let site = self.0.link().site.clone();
-        self.0
-            .link_mut()
-            .paths
-            .get_mut(guest)
-            .into_iter()
-            .for_each(|path| *path = Path::new(guest));
+        self.0.link_mut().forget(guest);
         reliable::introduce(&mut self.0, &site, guest);
     }
 
@@ -191,12 +193,7 @@ impl Udp {
 
     pub fn hang_up(&mut self, guest: Peer) {
         self.0.dismiss(guest);
-        self.0
-            .link_mut()
-            .paths
-            .get_mut(guest)
-            .into_iter()
-            .for_each(|path| *path = Path::new(guest));
+        self.0.link_mut().forget(guest);
     }
 
     pub fn retransmitted(&self, peer: Peer) -> u64 {
