@@ -13,6 +13,7 @@
 //! - [`access`]: keys, rights and atomic operations.
 //! - [`engine`]: tagged and active messages and one-sided access, over any [`Fabric`](engine::Fabric).
 //! - [`coll`]: collectives, as pure schedules and one executor.
+//! - [`mcast`]: allgather and bcast by multicast, and their repair.
 //! - [`config`]: the settings.
 //!
 //! The crate may not allocate, make a system call, or panic on anything that a peer sends. To
@@ -25,6 +26,7 @@ pub mod access;
 pub mod coll;
 pub mod config;
 pub mod engine;
+pub mod mcast;
 pub mod memory;
 pub mod proto;
 pub mod rc;

@@ -7,7 +7,7 @@ use sinew_core::coll::{Collective, Provider};
 
 fn chosen(text: &str, collective: Collective, ranks: u32, bytes: u64) -> String {
     let (mut tuning, mut layout) = (Tuning::default(), Layout::new(ranks, 1));
-    (tuning.all, layout.board) = (Tune::parse(text, None).unwrap(), Geometry::new(ranks));
+    (tuning.all, layout.board) = (Tune::parse(text, Provider::ALL).unwrap(), Geometry::new(ranks));
     let choice = tuning.choose(&layout, &Query::new(collective, bytes));
     choice.map_or("none".into(), |choice| {
         format!("{} {}", choice.algorithm.provider().name(), choice.algorithm.name())
@@ -68,11 +68,11 @@ fn mistakes_are_found() {
         ("allreduce,bcast:@ring", Mistake::NoAlgorithm(Some(Collective::Bcast), "ring")),
         ("allreduce:@99", Mistake::NoAlgorithm(Some(Collective::Allreduce), "99")),
     ] {
-        assert_eq!(Tune::parse(text, None), Err(mistake));
+        assert_eq!(Tune::parse(text, Provider::ALL), Err(mistake));
     }
-    assert_eq!(Tune::parse("shm:0", Some(Provider::P2p)), Err(Mistake::OtherProvider("shm:0")));
-    assert!(Tune::parse("allreduce:@split", None).is_ok());
-    assert!(Tune::parse("allreduce:@split", Some(Provider::P2p)).is_err());
+    assert_eq!(Tune::parse("shm:0", &[Provider::P2p]), Err(Mistake::OtherProvider("shm:0")));
+    assert!(Tune::parse("allreduce:@split", Provider::ALL).is_ok());
+    assert!(Tune::parse("allreduce:@split", &[Provider::P2p]).is_err());
 }
 
 #[test]

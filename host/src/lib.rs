@@ -44,6 +44,7 @@ mod job;
 mod lane;
 mod launch;
 mod logging;
+mod offload;
 mod report;
 mod settings;
 mod sys;

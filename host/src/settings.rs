@@ -105,6 +105,10 @@ impl Settings {
         if let Some(Value::Count(count)) = self.value(setting) { count } else { None }
     }
 
+    pub fn address(&self, setting: &'static Setting) -> Option<std::net::SocketAddr> {
+        if let Some(Value::Address(address)) = self.value(setting) { address } else { None }
+    }
+
     pub fn timeout(&self) -> Nanos {
         self.duration(&config::TIMEOUT)
     }
@@ -137,15 +141,7 @@ impl Settings {
     pub fn tuning(&self) -> Tuning<'_> {
         let mut tuning = Tuning::default();
         for &setting in config::SHARED {
-            match self.value(setting) {
-                Some(Value::Providers(providers)) => tuning.providers = providers,
-                Some(Value::Layers(layers)) => tuning.layers = layers,
-                Some(Value::Tune(tune)) if setting.kind == config::Kind::Tune => tuning.all = tune,
-                Some(Value::Tune(tune)) => tuning.p2p = tune,
-                Some(Value::Count(radix)) => tuning.radix = radix,
-                Some(Value::Size(segment)) => tuning.segment = segment.map(|bytes| bytes as usize),
-                _ => {}
-            }
+            self.value(setting).into_iter().for_each(|value| tuning.set(setting, value));
         }
         tuning
     }
@@ -159,16 +155,18 @@ impl Settings {
                 .map(|&provider| tuning.providers.allows(provider)),
         );
         let all = (
-            providers,
+            (providers, tuning.providers.names_offload()),
+            tuning.mcast,
             tuning.layers,
             tuning.radix,
             tuning.segment,
             self.is_on(&config::COLL_CHECK),
         );
-        let texts = [&config::COLL_TUNE, &config::COLL_P2P_TUNE].map(|setting| {
-            self.entry(setting).text.to_lowercase().replace(char::is_whitespace, "")
-        });
-        digest(&[format!("{all:?}").as_bytes(), texts[0].as_bytes(), texts[1].as_bytes()])
+        let texts =
+            [&config::COLL_TUNE, &config::COLL_P2P_TUNE, &config::COLL_MLX5_TUNE].map(|setting| {
+                self.entry(setting).text.to_lowercase().replace(char::is_whitespace, "")
+            });
+        digest(&[format!("{all:?}{texts:?}").as_bytes()])
     }
 
     /// Ranks that chose different algorithms would wait for each other for ever.

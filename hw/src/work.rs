@@ -46,6 +46,8 @@ pub enum Data<'a> {
     Inline(&'a [&'a [u8]]),
     /// Memory that the card uses until the entry has completed.
     Registered(Slice),
+    /// Two such pieces, of which neither is empty.
+    Gathered(&'a [Slice; 2]),
 }
 
 /// Where a UD queue pair or a DC initiator sends to. [`Way::to_datagram`] and [`Way::to_target`] make one.

@@ -21,7 +21,15 @@ fn assertion(fact: Fact) -> Option<String> {
 
 fn compile(facts: impl Iterator<Item = Fact>) -> Output {
     let mut compiler = Command::new("cc")
-        .args(["-fsyntax-only", "-include", "infiniband/mlx5dv.h", "-xc", "-"])
+        .args([
+            "-fsyntax-only",
+            "-include",
+            "infiniband/mlx5dv.h",
+            "-include",
+            "rdma/rdma_cma.h",
+            "-xc",
+            "-",
+        ])
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
@@ -32,7 +40,7 @@ fn compile(facts: impl Iterator<Item = Fact>) -> Output {
 }
 
 #[test]
-#[ignore = "needs a C compiler and libibverbs-dev"]
+#[ignore = "needs a C compiler, libibverbs-dev and librdmacm-dev"]
 fn every_size_offset_constant_and_signature_is_that_of_the_headers() {
     let checked = compile(facts());
     assert!(checked.status.success(), "{}", String::from_utf8_lossy(&checked.stderr));

@@ -1,4 +1,4 @@
-//! Carries out any schedule of the `p2p` provider on an engine.
+//! Carries out any schedule of messages on an engine.
 //!
 //! A rank whose collective fails does not just stop, or those waiting for it would hang. It walks
 //! the rest of its schedule, sending in place of each message an empty one that names the culprit,
@@ -6,7 +6,7 @@
 //! on it, and no message is left over.
 
 use super::call::{Local, SEQUENCE};
-use super::{Actions, Call, Failure, MAX_TRANSFERS, Span};
+use super::{Actions, Call, Failure, MAX_TRANSFERS, Span, Verdict};
 use crate::Peer;
 use crate::engine::{End, Engine, Fabric, Mode};
 use crate::memory::{ReceiveBuffer, SendBuffer};
@@ -26,6 +26,9 @@ pub struct Run {
     /// A peer that we could not send to. Our own data is still good, and if that peer gave up
     /// because of another, a message that names the other may yet come.
     unsent: Option<Failure>,
+    /// Whether it waits for [`Run::take_back`], and whether that brought the work done.
+    handed_over: bool,
+    taken: bool,
 }
 
 impl Run {
@@ -33,7 +36,7 @@ impl Run {
     #[inline]
     pub fn reset(&mut self) {
         (self.step, self.exhausted, self.failure, self.unsent) = (0, false, None, None);
-        self.recalled = false;
+        (self.recalled, self.handed_over, self.taken) = (false, false, false);
         self.pending.clear();
     }
 
@@ -48,6 +51,22 @@ impl Run {
         self.failure.get_or_insert(failure);
     }
 
+    /// Why it has failed, if it has.
+    pub fn failure(&self) -> Option<Failure> {
+        self.failure
+    }
+
+    /// Whether it has [handed over](Actions::hand_over), and waits for [`Run::take_back`].
+    pub fn has_handed_over(&self) -> bool {
+        self.handed_over
+    }
+
+    /// Goes on after the provider's own means have had their turn.
+    pub fn take_back(&mut self, outcome: Result<Verdict, Failure>) {
+        (self.handed_over, self.taken) = (false, outcome == Ok(Verdict::Fit));
+        self.failure = self.failure.or(outcome.err());
+    }
+
     /// Does all that can be done without waiting, and returns the result once there is one. Until
     /// then pass the same call each time, and make the engine progress in between.
     #[inline]
@@ -58,7 +77,7 @@ impl Run {
     ) -> Option<Result<(), Failure>> {
         loop {
             self.collect(engine, call);
-            if !self.pending.is_empty() {
+            if !self.pending.is_empty() | self.handed_over {
                 return None;
             }
             if self.exhausted {
@@ -231,6 +250,14 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
 
     fn trade(&mut self, _: Span, _: Span, _: Span) {
         self.publish();
+    }
+
+    fn hand_over(&mut self) {
+        self.run.handed_over = true;
+    }
+
+    fn was_taken(&self) -> bool {
+        self.run.taken
     }
 
     fn copy(&mut self, from: Span, to: Span) {

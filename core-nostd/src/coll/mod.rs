@@ -6,6 +6,7 @@
 //! - [`select`] chooses the [`Provider`] and the algorithm for a call.
 //! - [`Run`] carries out any schedule of the `p2p` provider, as messages of an engine.
 //! - [`board`] carries out those of the `shm` provider, in memory that the whole team shares.
+//! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
 
 mod algorithms;
 pub mod board;
@@ -16,6 +17,8 @@ mod kernel;
 mod schedule;
 pub mod select;
 mod shape;
+pub mod tiles;
+mod vote;
 
 pub use call::{Buffers, Call, Failure};
 pub use collective::Collective;
@@ -24,3 +27,5 @@ pub use half::{bf16, f16};
 pub use kernel::{Combine, Complex32, Complex64, Datatype, Kernel, Located, Op, elementwise};
 pub use schedule::{Actions, Algorithm, Area, MAX_RADIX, MAX_TRANSFERS, Provider, Span};
 pub use shape::{Blocks, Nodes, Shape};
+pub use tiles::Tiles;
+pub use vote::{Leaders, Verdict, Vote};

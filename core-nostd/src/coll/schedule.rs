@@ -1,6 +1,7 @@
 //! The vocabulary that algorithms are written in.
 
 use super::Shape;
+use core::ops::Range;
 
 /// The most sends and receives that one step may have.
 pub const MAX_TRANSFERS: usize = 64;
@@ -15,18 +16,30 @@ pub enum Provider {
     P2p,
     /// A [`Board`](super::board::Board) that all ranks of the team share.
     Shm,
+    /// [Multicast](crate::mcast) among the leaders of the nodes.
+    Mcast,
+    /// The cards of the leaders, on [`Tiles`](super::Tiles). The ranks of a node have one scratch between them.
+    Mlx5,
 }
 
 impl Provider {
     /// Every provider.
-    pub const ALL: &'static [Provider] = &[Provider::Shm, Provider::P2p];
+    pub const ALL: &'static [Provider] =
+        &[Provider::Shm, Provider::P2p, Provider::Mcast, Provider::Mlx5];
 
     /// The name that reports and settings use.
     pub const fn name(self) -> &'static str {
         match self {
             Provider::P2p => "p2p",
             Provider::Shm => "shm",
+            Provider::Mcast => "mcast",
+            Provider::Mlx5 => "mlx5",
         }
+    }
+
+    /// Whether its schedules [hand over](Actions::hand_over) to the network.
+    pub const fn offloads(self) -> bool {
+        matches!(self, Provider::Mcast | Provider::Mlx5)
     }
 }
 
@@ -123,6 +136,13 @@ pub trait Actions {
     fn trade(&mut self, slot: Span, to: Span, next: Span);
     /// `to = left ∘ right`, element by element. Spans are the same or do not overlap.
     fn reduce(&mut self, left: Span, right: Span, to: Span);
+    /// Offers what the leaders do among themselves to the provider's own means. It is alone in its
+    /// step, and the steps after it do the same with messages.
+    fn hand_over(&mut self) {}
+    /// Whether those means have done it, so that those steps are left out.
+    fn was_taken(&self) -> bool {
+        false
+    }
 }
 
 /// Lets an algorithm be written as its phases one after another, while only one step is acted on.
@@ -148,6 +168,22 @@ impl Steps<'_> {
     #[inline]
     pub fn once_if(&mut self, condition: bool, act: impl FnOnce(&mut dyn Actions)) {
         self.phase(condition.into(), |_, actions| act(actions));
+    }
+
+    /// A phase that acts on each of `all`, with as many in a step as may each send and receive.
+    pub fn windows(&mut self, all: Range<u32>, mut act: impl FnMut(u32, &mut dyn Actions)) {
+        const WINDOW: usize = MAX_TRANSFERS / 2;
+        self.phase(all.len().div_ceil(WINDOW) as u32, |number, step| {
+            all.skip(number as usize * WINDOW).take(WINDOW).for_each(|each| act(each, step));
+        });
+    }
+
+    /// A step that hands over, and the phases that stand in for it.
+    pub fn hand_over(&mut self, instead: impl FnOnce(&mut Steps<'_>)) {
+        self.once_if(true, |step| step.hand_over());
+        if !self.actions.was_taken() {
+            instead(self);
+        }
     }
 
     /// The phases of a part of the team, whose ranks `rank_of` turns into the team's.

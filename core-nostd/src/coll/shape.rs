@@ -53,7 +53,8 @@ impl<'a> Nodes<'a> {
         Nodes(table)
     }
 
-    pub(crate) fn of(self, rank: u32) -> u32 {
+    /// The node of a rank.
+    pub fn of(self, rank: u32) -> u32 {
         self.0[rank as usize]
     }
 
@@ -65,7 +66,13 @@ impl<'a> Nodes<'a> {
         self.0[self.0.len() / 3 * 2 + node as usize] as usize
     }
 
-    pub(crate) fn count(self) -> u32 {
+    /// The ranks of a node, from the lowest up.
+    pub fn members(self, node: u32) -> &'a [u32] {
+        &self.ranks()[self.start(node)..self.start(node + 1)]
+    }
+
+    /// How many there are.
+    pub fn count(self) -> u32 {
         self.ranks().last().map_or(0, |&rank| self.of(rank) + 1)
     }
 }

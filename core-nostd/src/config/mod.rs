@@ -69,13 +69,15 @@ settings! {
     PROTO_INFO_DIR: Text = "", ["UCX_PROTO_INFO_DIR"],
         "A folder in which each rank writes its whole protocol decision as a Graphviz file.";
     COLL_PROVIDERS: Providers = "all", ["UCC_CL_BASIC_TLS", "UCC_TLS"],
-        "The providers that collectives may use, or after ^ those that they may not: shm, and p2p (or ucp). Making a team never depends on it.";
+        "The providers that collectives may use, or after ^ those that they may not: shm, p2p (or ucp), mcast, and mlx5, which as in UCC covers mcast too. If mcast or mlx5 is listed, p2p still takes the calls that no other can. Making a team never depends on it.";
     COLL_LAYERS: Layers = "auto", ["UCC_CLS"],
         "When collectives use their node-aware two-level forms: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
     COLL_TUNE: Tune = "", [],
         "Scores and algorithms for collectives, in UCC's grammar, such as allreduce:0-4k:@ring#shm:alltoall:0. An entry may name a provider.";
     COLL_P2P_TUNE: P2pTune = "", ["UCC_TL_UCP_TUNE"],
         "The same for the p2p provider alone. SINEW_COLL_TUNE overrides it.";
+    COLL_MLX5_TUNE: Mlx5Tune = "", ["UCC_TL_MLX5_TUNE"],
+        "The same for the mlx5 provider, and for mcast too if SINEW_MCAST is y.";
     COLL_RADIX: Radix = "auto", [],
         "The radix of every algorithm that has one.";
     COLL_SEGMENT: Size = "auto", [],
@@ -84,6 +86,38 @@ settings! {
         "Before each collective the ranks compare their calls, and fail if they differ. It costs an exchange among all.";
     COLL_TRACE: Trace = "n", ["UCC_COLL_TRACE"],
         "Prints each collective's provider and algorithm, and why any with a higher score was passed over: from rank 0 of the team with y or info, and from every rank with debug.";
+    MLX5_NET_DEVICES: Text = "", ["UCC_TL_MLX5_NET_DEVICES"],
+        "The RDMA ports that the mlx5 provider may use, if not those of SINEW_NET_DEVICES.";
+    MLX5_DC_THRESHOLD: Between(1, 4294967295) = "auto", ["UCC_TL_MLX5_DC_THRESHOLD"],
+        "From this many nodes on, the mlx5 provider writes over DC and not RC, if every card has DC. With auto it is 128.";
+    MLX5_DM_HOST: Switch = "n", ["UCC_TL_MLX5_DM_HOST"],
+        "The mlx5 provider takes no device memory, and transposes on the processor.";
+    MCAST: Wish = "auto", ["UCC_TL_MLX5_MCAST_ENABLE"],
+        "Whether allgather and bcast between nodes use multicast: with y or try at every size, with n never, and with auto where it should be faster.";
+    MCAST_ALLGATHER: Switch = "y", ["UCC_TL_MLX5_MCAST_ALLGATHER_ENABLE"],
+        "Whether allgather may.";
+    MCAST_BCAST: Switch = "y", ["UCC_TL_MLX5_MCAST_BCAST_ENABLE"],
+        "Whether bcast may.";
+    MCAST_ZCOPY_ALLGATHER: Switch = "y", ["UCC_TL_MLX5_MCAST_ZERO_COPY_ALLGATHER_ENABLE"],
+        "Whether a multicast allgather may receive straight into the user's buffer.";
+    MCAST_ZCOPY_BCAST: Switch = "y", ["UCC_TL_MLX5_MCAST_ZERO_COPY_BCAST_ENABLE"],
+        "Whether a multicast bcast may.";
+    MCAST_ZCOPY_THRESH: Threshold = "auto", ["UCC_TL_MLX5_MCAST_ZERO_COPY_COLL_MIN_MSG"],
+        "Blocks from this size on do so, and smaller ones are staged. With auto it is 16K.";
+    MCAST_CONCURRENCY: Between(1, 64) = "auto", ["UCC_TL_MLX5_MCAST_GROUP_COUNT"],
+        "How many ranks multicast in one step, each on a group of its own. With auto it is 4.";
+    MCAST_BUCKET: Between(1, 4294967295) = "auto", ["UCC_TL_MLX5_MCAST_ZERO_COPY_PREPOST_BUCKET_SIZE"],
+        "How many packets each of them sends in a step. It is shrunk until two steps fit the depth, and auto is the most that do.";
+    MCAST_DEPTH: Between(2, 16384) = "auto", ["UCC_TL_MLX5_MCAST_RX_DEPTH"],
+        "How many multicast receives a node has posted at most. With auto it is 384.";
+    MCAST_SEND_DEPTH: Between(2, 16384) = "auto", ["UCC_TL_MLX5_MCAST_SX_DEPTH"],
+        "How many multicast packets a card has been given and not yet sent. With auto it is 128.";
+    MCAST_PATIENCE_US: Between(1, 60000000) = "auto", ["UCC_TL_MLX5_MCAST_TIMEOUT"],
+        "For how many microseconds nothing must come before a multicast packet that is due counts as lost. With auto it is 1000.";
+    MCAST_NET_DEVICE: Text = "", ["UCC_TL_MLX5_MCAST_NET_DEVICE"],
+        "The RDMA port or the network interface to multicast on, if not the one that messages use.";
+    MCAST_ADDRESS: Address = "auto", [],
+        "The first of a team's multicast groups. The others count up from it. With auto each team draws its own, in 239.192.0.0/14 or ff15::/16.";
     LOG_LEVEL: Level = "warn", ["UCX_LOG_LEVEL"],
         "How much is logged.";
     LOG_FILE: Text = "", ["UCX_LOG_FILE"],
@@ -119,7 +153,17 @@ pub static SHARED: &[&Setting] = &[
     &COLL_LAYERS,
     &COLL_TUNE,
     &COLL_P2P_TUNE,
+    &COLL_MLX5_TUNE,
     &COLL_RADIX,
     &COLL_SEGMENT,
     &COLL_CHECK,
+    &MCAST,
+    &MCAST_ALLGATHER,
+    &MCAST_BCAST,
+    &MCAST_ZCOPY_ALLGATHER,
+    &MCAST_ZCOPY_BCAST,
+    &MCAST_ZCOPY_THRESH,
+    &MCAST_CONCURRENCY,
+    &MCAST_BUCKET,
+    &MCAST_DEPTH,
 ];

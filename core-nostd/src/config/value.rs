@@ -4,6 +4,7 @@ use super::Selection;
 use crate::Nanos;
 use crate::coll::select::{Layers, Mistake, Providers, Tune};
 use crate::coll::{MAX_RADIX, Provider};
+use core::net::SocketAddr;
 
 /// The type of a setting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,12 @@ pub enum Kind {
     Tune,
     /// Scores for `p2p`.
     P2pTune,
+    /// Scores for `mlx5`.
+    Mlx5Tune,
+    /// Yes, no or `auto`.
+    Wish,
+    /// A multicast address, with a port or without, or `auto`.
+    Address,
     /// Yes, no, or a log level.
     Trace,
     /// Any text.
@@ -64,8 +71,12 @@ pub enum Value<'a> {
     Providers(Providers<'a>),
     /// Of [`Kind::Layers`].
     Layers(Layers),
-    /// Of [`Kind::Tune`] and [`Kind::P2pTune`].
+    /// Of [`Kind::Tune`], [`Kind::P2pTune`] and [`Kind::Mlx5Tune`].
     Tune(Tune<'a>),
+    /// Of [`Kind::Wish`]. `None` is `auto`.
+    Wish(Option<bool>),
+    /// Of [`Kind::Address`]. `None` is `auto`, and a port of 0 is none.
+    Address(Option<SocketAddr>),
     /// Of [`Kind::Level`] and [`Kind::Trace`].
     Level(Level),
     /// Of [`Kind::Lanes`].
@@ -134,10 +145,14 @@ impl Kind {
             Kind::Size => "a size above zero such as 8K or 1MiB, or auto",
             Kind::Radix => "a number from 2 to 16, or auto",
             Kind::Providers => {
-                "all, or a list such as p2p,shm or ^shm, of shm, p2p and UCC's names (ucp, self, mlx5 and others)"
+                "all, or a list such as p2p,shm or ^shm, of shm, p2p, mcast, mlx5 and UCC's names (ucp, self and others)"
             }
             Kind::Layers => "auto, or a list of basic and hier",
-            Kind::Tune | Kind::P2pTune => {
+            Kind::Wish => "y (or try), n, or auto",
+            Kind::Address => {
+                "a multicast address such as 239.1.2.3, 239.1.2.3:5000 or ff15::7, or auto"
+            }
+            Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune => {
                 "entries such as allreduce:0-4k:@ring, with # between them"
             }
             Kind::Trace => "y, n, or a log level such as info or debug",
@@ -177,8 +192,22 @@ impl Kind {
                 .map(|radix| Value::Count(Some(radix))),
             Kind::Providers => Providers::parse(text).map(Value::Providers),
             Kind::Layers => Layers::parse(text).map(Value::Layers),
-            Kind::Tune | Kind::P2pTune => {
-                let only = (self == Kind::P2pTune).then_some(Provider::P2p);
+            Kind::Wish if one_of(text, &["auto"]) => Some(Value::Wish(None)),
+            Kind::Wish if one_of(text, YES) || one_of(text, &["try"]) => {
+                Some(Value::Wish(Some(true)))
+            }
+            Kind::Wish => one_of(text, NO).then_some(Value::Wish(Some(false))),
+            Kind::Address if one_of(text, &["auto"]) => Some(Value::Address(None)),
+            Kind::Address => (text.parse().ok())
+                .or_else(|| Some(SocketAddr::new(text.parse().ok()?, 0)))
+                .filter(|address: &SocketAddr| address.ip().is_multicast())
+                .map(|address| Value::Address(Some(address))),
+            Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune => {
+                let only: &[_] = match self {
+                    Kind::P2pTune => &[Provider::P2p],
+                    Kind::Mlx5Tune => &[Provider::Mlx5, Provider::Mcast],
+                    _ => Provider::ALL,
+                };
                 return Tune::parse(text, only).map(Value::Tune).map_err(Invalid::Tune);
             }
             Kind::Trace if one_of(text, YES) || one_of(text, &["diag"]) => {

@@ -60,11 +60,27 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// The engine touches the memory no more. Accesses that were part-way through are refused the rest.
     pub fn deregister(&mut self, key: Key) {
-        let state = &mut self.state;
-        if state.region(key).is_err() {
-            return;
+        if self.state.region(key).is_ok() {
+            self.state.regions.free(key.index);
+            self.cut_off(key);
         }
-        state.regions.free(key.index);
+    }
+
+    /// Has a key stand for other memory, as if the old were deregistered. The fabric's window on the
+    /// old, if it has made one, is for the caller to withdraw.
+    ///
+    /// # Safety
+    /// As [`Engine::register`].
+    pub unsafe fn rebind(&mut self, key: Key, base: *mut u8, grant: Grant) {
+        if let Ok(old) = self.state.region(key).map(|region| region.grant) {
+            let region = &mut self.state.regions.entries[key.index as usize];
+            (region.base, region.grant) = (base, grant);
+            (old.length > 0).then(|| self.cut_off(key));
+        }
+    }
+
+    fn cut_off(&mut self, key: Key) {
+        let state = &mut self.state;
         for index in 0..state.requests.entries.len() as u32 {
             let request = &mut state.requests[index];
             match request.stage {

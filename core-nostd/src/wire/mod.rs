@@ -10,6 +10,7 @@ mod door;
 mod frame;
 mod greeting;
 mod message;
+mod multicast;
 
 pub use active::*;
 pub use address::*;
@@ -19,6 +20,7 @@ pub use door::*;
 pub use frame::*;
 pub use greeting::*;
 pub use message::*;
+pub use multicast::*;
 
 use zerocopy::{Immutable, IntoBytes};
 

@@ -205,13 +205,16 @@ impl Action {
     }
 }
 
-pub fn run_messages(ranks: &mut [Rank]) -> Verdict {
+/// Each rank works in the scratch of its `keeper`.
+pub fn run_messages(ranks: &mut [Rank], keeper: impl Fn(usize) -> usize) -> Verdict {
     // The unmatched sends, each with what its sender had heard, and the unmatched receives.
     let mut channels = HashMap::<(usize, usize), (VecDeque<_>, VecDeque<_>)>::new();
     let (mut open, mut ready) = (vec![0; ranks.len()], Vec::from_iter(0..ranks.len()));
     while let Some(me) = ready.pop() {
         let Some(step) = ranks[me].steps.pop_front() else { continue };
+        ranks[me].scratch = std::mem::take(&mut ranks[keeper(me)].scratch);
         let (transfers, heard) = (ranks[me].begin(step)?, ranks[me].heard);
+        ranks[keeper(me)].scratch = std::mem::take(&mut ranks[me].scratch);
         open[me] = transfers.len();
         ready.extend(transfers.is_empty().then_some(me));
         for transfer in transfers {

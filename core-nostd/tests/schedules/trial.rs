@@ -150,7 +150,15 @@ impl Trial {
                 return Err("the slots are too long".into());
             }
             Provider::Shm => machine::run_board(&mut ranks)?,
-            _ => machine::run_messages(&mut ranks)?,
+            Provider::Mlx5 => {
+                // Shared memory starts with something in it, and unused columns travel.
+                let (nodes, junk) = (Nodes::new(&nodes), Some(Holding::input(191, (0, 0))));
+                ranks.iter_mut().for_each(|rank| rank.scratch.fill(junk));
+                machine::run_messages(&mut ranks, |rank| {
+                    nodes.members(nodes.of(rank as u32))[0] as usize
+                })?
+            }
+            _ => machine::run_messages(&mut ranks, |rank| rank)?,
         }
         let everyone = Ranks::of(0..self.size);
         for (((rank, wanted), before), me) in ranks.iter().zip(wanted).zip(before).zip(0..) {

@@ -1,40 +1,68 @@
 //! Collectives, one after another, with every result checked.
 
-use crate::Node;
+use crate::caster::Caster;
 use crate::world::Program;
-use sinew_core::coll::select::{Layout, Query, Tuning};
-use sinew_core::coll::{Algorithm, Buffers, Call, Collective, Datatype, Op, Run, Shape};
+use crate::{Node, Options};
+use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
+use sinew_core::coll::{Buffers, Call, Collective, Datatype, Nodes, Op, Run, Shape};
+use sinew_core::mcast::Counts;
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
-use sinew_core::{Context, Peer};
+use sinew_core::{Context, Nanos, Peer};
+use std::cell::Cell;
+use std::rc::Rc;
+
+/// What all ranks have in common.
+pub(crate) struct Series {
+    shape: Shape<'static>,
+    choice: Choice,
+    nodes: Vec<u32>,
+    /// How many rounds the ranks may have begun.
+    pub rounds: Cell<u32>,
+}
 
 pub(crate) struct Rounds {
-    collective: Collective,
+    series: Rc<Series>,
     shape: Shape<'static>,
-    algorithm: &'static Algorithm,
-    rounds: u32,
     round: u32,
     run: Option<Run>,
+    caster: Caster,
     input: Vec<u8>,
     output: Vec<u8>,
     scratch: Vec<u8>,
 }
 
-impl Rounds {
-    pub fn new(collective: Collective, rank: u32, size: u32, length: usize, rounds: u32) -> Rounds {
-        let room = if collective == Collective::Alltoall { length * size as usize } else { length };
-        let mut shape = Shape::new(collective, rank, size, length, 1);
-        let choice = Tuning::default().choose(&Layout::new(size, size), &Query::of(&shape));
-        let choice = choice.expect("untuned, p2p takes any call");
+impl Series {
+    pub fn new(collective: Collective, options: &Options) -> Series {
+        let (size, tuning) = (options.ranks, Tuning::default());
+        let mut shape = Shape::new(collective, 0, size, options.length, 1);
+        let (layout, query) = (Layout::new(size, size), Query::of(&shape));
+        let choice = match options.algorithm {
+            Some(algorithm) => tuning.parameters(algorithm, &layout, &query),
+            None => tuning.choose(&layout, &query).expect("untuned, p2p takes any call"),
+        };
         choice.apply(&mut shape);
+        shape.in_place = collective == Collective::Bcast;
+        let mut nodes = Vec::from_iter(0..size);
+        nodes.resize(Nodes::table_length(size), 0);
+        Nodes::arrange(&mut nodes);
+        Series { shape, choice, nodes, rounds: Cell::new(0) }
+    }
+}
+
+impl Rounds {
+    pub fn new(series: &Rc<Series>, rank: u32, options: &Options) -> Rounds {
+        let mut shape = series.shape;
+        shape.rank = rank;
+        let room =
+            |has_blocks| vec![0; shape.count * if has_blocks { shape.size as usize } else { 1 }];
         Rounds {
-            collective,
+            series: series.clone(),
             shape,
-            algorithm: choice.algorithm,
-            rounds,
             round: 0,
             run: None,
-            input: vec![0; room],
-            output: vec![0; room],
+            caster: Caster::new(options),
+            input: room(shape.collective.scatters()),
+            output: room(shape.collective.gathers()),
             scratch: Vec::new(),
         }
     }
@@ -46,26 +74,40 @@ impl Rounds {
         (mixed >> 56) + rank * (mixed >> 48 & 0xff | 1)
     }
 
-    fn expected(&self, at: usize) -> u8 {
-        let (size, count) = (u64::from(self.shape.size), self.shape.count);
-        match self.collective {
+    /// Byte `at` of a block of the output.
+    fn expected(&self, block: u64, at: usize) -> u8 {
+        let size = u64::from(self.shape.size);
+        match self.shape.collective {
             Collective::Alltoall => {
-                self.value((at / count) as u64, self.shape.rank as usize * count + at % count) as u8
+                self.value(block, self.shape.rank as usize * self.shape.count + at) as u8
             }
+            Collective::Allgather | Collective::Bcast => self.value(block, at) as u8,
             _ => ((size - 1) * self.value(0, at) + self.value(size * (size - 1) / 2, at)) as u8,
         }
+    }
+
+    fn first_wrong(&self) -> Option<usize> {
+        self.output.chunks(self.shape.count.max(1)).enumerate().find_map(|(block, bytes)| {
+            let wrong = bytes
+                .iter()
+                .enumerate()
+                .position(|(at, &byte)| byte != self.expected(block as u64, at));
+            Some(block * self.shape.count + wrong?)
+        })
     }
 }
 
 impl Program for Rounds {
     fn step(&mut self, node: &mut Node) -> Result<bool, String> {
-        while self.round < self.rounds {
-            let algorithm = self.algorithm;
+        while self.round < self.series.rounds.get() {
+            let (algorithm, mut shape) = (self.series.choice.algorithm, self.shape);
+            shape.nodes = Some(Nodes::new(&self.series.nodes));
             if self.run.is_none() {
                 self.input = (0..self.input.len())
                     .map(|at| self.value(self.shape.rank.into(), at) as u8)
                     .collect();
-                self.scratch.resize(algorithm.room(&self.shape), 0);
+                shape.in_place.then(|| self.output.copy_from_slice(&self.input));
+                self.scratch = vec![0; algorithm.room(&shape)];
             }
             // SAFETY: the three are left alone until the run has ended, and outlive the engine.
             let buffers = unsafe {
@@ -77,15 +119,16 @@ impl Program for Rounds {
             };
             let kernel = Datatype::Uint8.kernel(Op::Sum);
             let call =
-                Call::new(algorithm, self.shape, buffers, Context(1), self.round).reducing(kernel);
-            let Some(outcome) = self.run.get_or_insert_default().advance(&mut node.engine, &call)
-            else {
-                return Ok(false);
+                Call::new(algorithm, shape, buffers, Context(1), self.round).reducing(kernel);
+            let run = self.run.get_or_insert_default();
+            let Some(outcome) = run.advance(&mut node.engine, &call) else {
+                match run.has_handed_over() && self.caster.advance(node, run, &call)? {
+                    true => continue,
+                    false => return Ok(false),
+                }
             };
             outcome.map_err(|failure| failure.to_string())?;
-            if let Some(at) =
-                (0..self.output.len()).find(|&at| self.output[at] != self.expected(at))
-            {
+            if let Some(at) = self.first_wrong() {
                 return Err(format!("round {} has the wrong bytes, from byte {at}", self.round));
             }
             (self.run, self.round) = (None, self.round + 1);
@@ -96,13 +139,17 @@ impl Program for Rounds {
         }
     }
 
+    fn deadline(&self) -> Nanos {
+        self.caster.deadline()
+    }
+
+    fn counts(&self) -> Counts {
+        self.caster.counts
+    }
+
     fn checked(&self) -> u64 {
-        u64::from(self.round)
-            * if self.collective == Collective::Alltoall {
-                u64::from(self.shape.size) - 1
-            } else {
-                1
-            }
+        let is_alltoall = self.shape.collective == Collective::Alltoall;
+        u64::from(self.round) * if is_alltoall { u64::from(self.shape.size) - 1 } else { 1 }
     }
 
     fn awaited(&self) -> Vec<Peer> {

@@ -1,5 +1,6 @@
 //! One engine, on a link whose clock and queues are in its owner's hands.
 
+use crate::Radio;
 use crate::memory::Metered;
 use sinew_core::engine::{Carry, Engine, Fabric, Fault, Inbox, Intake, Mode};
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
@@ -11,7 +12,7 @@ use sinew_core::wire::Header;
 use sinew_core::{Context, Nanos, Peer};
 
 /// The longest datagram: what UDP over IPv4 leaves of an Ethernet frame.
-const MTU: usize = 1472;
+pub(crate) const MTU: usize = 1472;
 
 #[derive(Default)]
 pub struct Port {
@@ -117,6 +118,7 @@ impl Fabric for Tapped {
 /// An engine on reliable datagrams. Nothing moves unless its owner moves it.
 pub struct Node {
     pub(crate) engine: Engine<Tapped, Metered>,
+    pub(crate) radio: Radio,
     /// The buffers of operations in flight. They come after the engine, so as to outlive it.
     buffers: Vec<(Handle, Vec<u8>)>,
 }
@@ -129,6 +131,7 @@ impl Node {
             Reliable::new(Port { now, ..Port::default() }, TABLE.with(Table::clone), options);
         Node {
             engine: Engine::new(options.me, Tapped { reliable, sabotage, packets: 0 }, 256 << 10),
+            radio: Radio::default(),
             buffers: Vec::new(),
         }
     }
@@ -147,6 +150,7 @@ impl Node {
     pub fn advance(&mut self, now: Nanos) {
         let port = self.transport().link_mut();
         port.now = port.now.max(now);
+        self.radio.now = self.now();
     }
 
     /// Queues a datagram for the next poll.

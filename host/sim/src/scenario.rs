@@ -1,11 +1,12 @@
 //! What can be simulated, and what comes of it.
 
-use crate::collective::Rounds;
+use crate::collective::{Rounds, Series};
 use crate::traffic::{Plan, Traffic, VARIETY};
 use crate::world::World;
 use crate::{Network, Sabotage, memory};
 use sinew_core::Nanos;
-use sinew_core::coll::Collective;
+use sinew_core::coll::{Algorithm, Collective, Provider};
+use sinew_core::mcast::{self, Counts};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -23,6 +24,10 @@ pub enum Scenario {
     Alltoall,
     /// Rounds of allreduce.
     Allreduce,
+    /// Rounds of allgather by multicast, each begun by all ranks at once.
+    McastAllgather,
+    /// The same of bcast.
+    McastBcast,
 }
 
 impl Scenario {
@@ -33,6 +38,8 @@ impl Scenario {
         Scenario::Restart,
         Scenario::Alltoall,
         Scenario::Allreduce,
+        Scenario::McastAllgather,
+        Scenario::McastBcast,
     ];
 
     /// Its name on the command line.
@@ -43,7 +50,25 @@ impl Scenario {
             Scenario::Restart => "restart",
             Scenario::Alltoall => "alltoall",
             Scenario::Allreduce => "allreduce",
+            Scenario::McastAllgather => "mcast-allgather",
+            Scenario::McastBcast => "mcast-bcast",
         }
+    }
+
+    /// The collective that it runs, if any.
+    pub const fn collective(self) -> Option<Collective> {
+        match self {
+            Scenario::Alltoall => Some(Collective::Alltoall),
+            Scenario::Allreduce => Some(Collective::Allreduce),
+            Scenario::McastAllgather => Some(Collective::Allgather),
+            Scenario::McastBcast => Some(Collective::Bcast),
+            _ => None,
+        }
+    }
+
+    /// Whether it is about multicast.
+    pub const fn is_multicast(self) -> bool {
+        matches!(self, Scenario::McastAllgather | Scenario::McastBcast)
     }
 }
 
@@ -71,6 +96,10 @@ pub struct Options {
     pub busy: Nanos,
     /// A fault to plant in rank 0.
     pub sabotage: Option<Sabotage>,
+    /// What runs the collective, if not the default of `p2p`.
+    pub algorithm: Option<&'static Algorithm>,
+    /// The settings of multicast.
+    pub multicast: mcast::Options,
 }
 
 impl Options {
@@ -82,6 +111,8 @@ impl Options {
             Scenario::Restart => (30, 3000),
             Scenario::Alltoall => (2, 8),
             Scenario::Allreduce => (2, 64 << 10),
+            Scenario::McastAllgather => (2, 32 << 10),
+            Scenario::McastBcast => (2, 1 << 20),
         };
         let (network, timeout) = (Network::default(), Nanos::millis(60_000));
         Options {
@@ -95,6 +126,10 @@ impl Options {
             window: 256,
             busy: Nanos(0),
             sabotage: None,
+            algorithm: scenario
+                .collective()
+                .and_then(|collective| collective.algorithm(Provider::Mcast, "multicast")),
+            multicast: mcast::Options::default(),
         }
     }
 }
@@ -115,8 +150,15 @@ pub struct Report {
     pub overflows: u64,
     /// Those that a receiver dropped as damaged, stale or doubled.
     pub discarded: u64,
-    /// The virtual time until the last message was received.
+    /// The virtual time until the last message was received. For multicast, that of the last round
+    /// alone, when the first has made the connections.
     pub time: Nanos,
+    /// The bytes that the ranks put on their links in that time, with all framing.
+    pub bytes_out: u64,
+    /// Those that came to them.
+    pub bytes_in: u64,
+    /// What became of the multicast packets of all ranks and rounds.
+    pub multicast: Counts,
     /// The mean of the ranks' peak bytes in the core's tables.
     pub memory_per_rank: usize,
 }
@@ -145,16 +187,22 @@ pub fn run(options: &Options) -> Report {
         restart: scenario == Scenario::Restart,
         pool,
     });
-    let mut world = World::new(options, |rank| match scenario {
-        Scenario::Alltoall => {
-            Box::new(Rounds::new(Collective::Alltoall, rank, ranks, length, messages))
-        }
-        Scenario::Allreduce => {
-            Box::new(Rounds::new(Collective::Allreduce, rank, ranks, length, messages))
-        }
-        _ => Box::new(Traffic::new(plan.clone(), rank)),
+    let series = scenario.collective().map(|collective| Rc::new(Series::new(collective, options)));
+    let mut world = World::new(options, |rank| match &series {
+        Some(series) => Box::new(Rounds::new(series, rank, options)),
+        None => Box::new(Traffic::new(plan.clone(), rank)),
     });
-    let failure = world.run().err();
+    let (mut start, mut traffic) = (Nanos(0), [0; 2]);
+    let failure =
+        (if scenario.is_multicast() { 1 } else { messages }..=messages).find_map(|rounds| {
+            series.iter().for_each(|series| series.rounds.set(rounds));
+            if scenario.is_multicast() {
+                (start, traffic) = (world.resume(), world.switch.traffic);
+            }
+            world.run().err()
+        });
+    let mut multicast = Counts::default();
+    world.ranks.iter().for_each(|rank| multicast += rank.program.counts());
     let mut counters = world.retired.clone();
     counters.extend(world.ranks.iter_mut().map(|rank| *rank.node.transport().counters()));
     Report {
@@ -173,7 +221,10 @@ pub fn run(options: &Options) -> Report {
                     + counts.duplicate
             })
             .sum(),
-        time: world.progressed,
+        time: world.progressed - start,
+        bytes_out: world.switch.traffic[0] - traffic[0],
+        bytes_in: world.switch.traffic[1] - traffic[1],
+        multicast,
         memory_per_rank: (memory::in_use() - before) / ranks.max(1) as usize,
     }
 }

@@ -1,7 +1,8 @@
 //! The event loop: each node runs when a datagram or a timer is due, in order of virtual time.
 
-use crate::network::Switch;
+use crate::network::{Datagram, Switch};
 use crate::{Node, Options};
+use sinew_core::mcast::Counts;
 use sinew_core::ud::{self, Counters};
 use sinew_core::{Nanos, Peer};
 use std::cmp::Reverse;
@@ -18,6 +19,16 @@ pub(crate) trait Program {
     /// The program that runs after this rank has restarted.
     fn reborn(&self) -> Option<Box<dyn Program>> {
         None
+    }
+
+    /// When it wants its next step, if nothing comes.
+    fn deadline(&self) -> Nanos {
+        Nanos::NEVER
+    }
+
+    /// What became of its multicast packets.
+    fn counts(&self) -> Counts {
+        Counts::default()
     }
 
     /// How many messages it has received and checked.
@@ -130,7 +141,10 @@ impl<'a> World<'a> {
         }
         rank.node.advance(now);
         while let Some(datagram) = self.switch.take(index, now) {
-            rank.node.arrive(datagram);
+            match datagram {
+                Datagram::Unicast(bytes) => rank.node.arrive(bytes),
+                Datagram::Multicast(group, bytes) => _ = rank.node.radio.arrive(group, &bytes),
+            }
         }
         let busy = index == 0 && now < self.options.busy;
         if busy {
@@ -150,15 +164,26 @@ impl<'a> World<'a> {
                 self.progressed = now;
             }
         }
-        let wake = if busy { self.options.busy } else { Nanos::NEVER };
+        let wake = if busy { self.options.busy } else { rank.program.deadline() };
         let timer = if rank.program.reborn().is_some() {
             now
         } else {
             rank.node.transport().deadline().min(wake)
         };
         rank.due = Nanos::NEVER;
-        for (to, datagram) in rank.node.departures() {
-            self.switch.send(now, index, to, datagram);
+        let (packets, datagrams) = (rank.node.radio.departures(), rank.node.departures());
+        let (others, has_multicast) =
+            ((0..self.ranks.len()).filter(|&to| to != index), !packets.is_empty());
+        for (group, packet) in packets {
+            self.ranks[index].node.radio.arrive(group, &packet);
+            self.switch.send(now, index, others.clone(), &Datagram::Multicast(group, packet));
+        }
+        if has_multicast {
+            others.for_each(|to| self.plan(to, self.switch.next(to).max(now + POLL)));
+            self.plan(index, now + POLL);
+        }
+        for (to, datagram) in datagrams {
+            self.switch.send(now, index, [to.index()].into_iter(), &Datagram::Unicast(datagram));
             self.plan(to.index(), self.switch.next(to.index()).max(now + POLL));
         }
         self.plan(index, timer.min(self.switch.next(index)).max(now + POLL));

@@ -4,7 +4,9 @@ use super::Group;
 use crate::Error;
 use crate::lane::Site;
 use sinew_core::Bytes;
+use sinew_core::coll::Shape;
 use sinew_core::coll::select::{Candidate, Candidates, Choice, Obstacle, Query};
+use sinew_core::coll::tiles::LONGEST_BLOCK;
 
 pub(crate) fn candidates(site: &Site, group: &Group, query: &Query) -> Candidates {
     site.settings.tuning().candidates(&group.layout(), query)
@@ -30,7 +32,7 @@ pub(crate) fn parameters(Choice { algorithm, radix, segment, .. }: Choice) -> St
 /// The candidates that cannot run, each with why.
 pub(crate) fn obstacles(
     site: &Site,
-    board: &str,
+    group: &Group,
     query: &Query,
     candidates: &[Candidate],
 ) -> String {
@@ -38,21 +40,19 @@ pub(crate) fn obstacles(
         let why = match candidate.obstacle? {
             Obstacle::Setting(setting) => format!("ruled out by {}", site.settings.entry(setting)),
             Obstacle::Unsupported => format!("it has no {}", query.collective.name()),
-            Obstacle::NoBoard => board.into(),
+            Obstacle::NoBoard | Obstacle::NotSetUp => group.lack(candidate.provider).into(),
+            Obstacle::OneNode => "the team has one node".into(),
+            Obstacle::OneRankEach => "the team has one rank per node".into(),
+            Obstacle::LongBlock => format!("its blocks are over {LONGEST_BLOCK} bytes"),
             Obstacle::LongElement => {
                 format!("an element of {} bytes is too long for its slots", query.unit)
             }
             Obstacle::Order => "it needs an operation that commutes".into(),
-            _ => "it needs several nodes, and several ranks on one of them".into(),
+            _ => "it cannot take the call".into(),
         };
         Some(format!("{} (score {}): {why}", name(candidate), score(candidate)))
     };
     Vec::from_iter(candidates.iter().filter_map(words)).join("; ")
-}
-
-/// Why the team has no board, if it has none.
-pub(crate) fn no_board(group: &Group) -> &str {
-    group.board.get().and_then(|board| board.as_ref().err()).map_or("", String::as_str)
 }
 
 fn subject(group: &Group, query: &Query) -> String {
@@ -62,7 +62,7 @@ fn subject(group: &Group, query: &Query) -> String {
 }
 
 pub(super) fn unsupported(site: &Site, group: &Group, query: &Query) -> Error {
-    let reasons = obstacles(site, no_board(group), query, &candidates(site, group, query));
+    let reasons = obstacles(site, group, query, &candidates(site, group, query));
     Error::Unsupported(format!(
         "no provider may run {}: {reasons}. Allow p2p, which has every collective",
         subject(group, query)
@@ -70,12 +70,21 @@ pub(super) fn unsupported(site: &Site, group: &Group, query: &Query) -> Error {
 }
 
 #[cold]
-pub(super) fn trace(site: &Site, group: &Group, query: &Query) {
+pub(super) fn trace(site: &Site, group: &Group, shape: &Shape<'_>) {
+    let query = &Query::of(shape);
     let all = candidates(site, group, query);
     let Some(place) = all.iter().position(|candidate| candidate.obstacle.is_none()) else { return };
     let chosen = &all[place];
     let tuned = chosen.tuned_by.map(|setting| format!("by {}", site.settings.entry(setting)));
-    let details = [Some(format!("score {}", score(chosen))), tuned, chosen.choice.map(parameters)];
+    let resort = chosen.is_last_resort.then(|| "as no provider that is allowed can take it".into());
+    let means = group.offload(chosen.provider).map(|offload| offload.borrow().describe(shape));
+    let details = [
+        Some(format!("score {}", score(chosen))),
+        tuned,
+        resort,
+        chosen.choice.map(parameters),
+        means,
+    ];
     let details = Vec::from_iter(details.into_iter().flatten().filter(|detail| !detail.is_empty()))
         .join(", ");
     // A provider with a score of 0 sorts last, but would have been ahead.
@@ -83,8 +92,7 @@ pub(super) fn trace(site: &Site, group: &Group, query: &Query) {
         |candidate: &&Candidate| candidate.score == 0 && candidate.provider != chosen.provider;
     let passed: Vec<_> =
         all[..place].iter().chain(all[place..].iter().filter(ruled_out)).copied().collect();
-    let passed =
-        Some(obstacles(site, no_board(group), query, &passed)).filter(|passed| !passed.is_empty());
+    let passed = Some(obstacles(site, group, query, &passed)).filter(|passed| !passed.is_empty());
     let passed = passed.map(|passed| format!("; passed over {passed}")).unwrap_or_default();
     site.log.tell(format_args!("{}: {} ({details}){passed}", subject(group, query), name(chosen)));
 }

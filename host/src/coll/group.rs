@@ -3,6 +3,7 @@
 use super::explain;
 use crate::Result;
 use crate::lane::{Site, route};
+use crate::offload::Offload;
 use crate::sys::mapping::Mapping;
 use sinew_core::coll::board::{Board, Geometry};
 use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
@@ -27,6 +28,8 @@ pub(crate) struct Group {
     nodes: Vec<u32>,
     /// Set while the team is made: its board, or why it has none.
     pub board: OnceCell<Result<RefCell<SharedBoard>, String>>,
+    /// The same of `mcast` and of `mlx5`, if any call would go to them.
+    offloads: [OnceCell<Result<RefCell<Offload>, String>>; 2],
     choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
     pub checks: bool,
     pub traces: bool,
@@ -35,9 +38,23 @@ pub(crate) struct Group {
 /// A board, and the queue of this rank's calls for it.
 pub(crate) struct SharedBoard {
     pub board: Board,
-    pub next_ticket: u64,
-    pub serving: u64,
+    pub turns: Turns,
     _memory: Mapping,
+}
+
+/// Lets a rank's calls use something one at a time, in order.
+#[derive(Default)]
+pub(crate) struct Turns {
+    next_ticket: u64,
+    pub serving: u64,
+}
+
+impl Turns {
+    #[inline]
+    pub fn take_ticket(&mut self) -> u64 {
+        let next = self.next_ticket + 1;
+        std::mem::replace(&mut self.next_ticket, next)
+    }
 }
 
 impl SharedBoard {
@@ -46,7 +63,7 @@ impl SharedBoard {
     pub unsafe fn new(memory: Mapping, geometry: Geometry, rank: u32, crowded: bool) -> Self {
         // SAFETY: the caller's contract, and the mapping is kept with the board.
         let board = unsafe { Board::new(memory.base(), geometry, rank, crowded) };
-        SharedBoard { board, next_ticket: 0, serving: 0, _memory: memory }
+        SharedBoard { board, turns: Turns::default(), _memory: memory }
     }
 }
 
@@ -64,6 +81,7 @@ impl Group {
         Nodes::arrange(&mut nodes);
         let mut layout = Layout::new(size, numbers.len() as u32);
         layout.crowded = peers().any(|peer| site.crowds[peer.index()]);
+        layout.has_cards = peers().all(|peer| site.roster.get(peer).header.card.lanes != 0);
         // On rings and sockets alike, a send takes a good part of a message's whole time.
         layout.breadth = 4;
         let trace = site.settings.level(&config::COLL_TRACE);
@@ -75,6 +93,7 @@ impl Group {
             sequence: Cell::new(0),
             layout,
             board: OnceCell::new(),
+            offloads: Default::default(),
             choices: [const { Cell::new(None) }; REMEMBERED],
             checks: site.settings.is_on(&config::COLL_CHECK),
             traces: trace > Level::Info || (trace == Level::Info && rank == 0),
@@ -89,7 +108,30 @@ impl Group {
     pub fn layout(&self) -> Layout {
         let mut layout = self.layout;
         layout.board = self.shared_board().and(Geometry::new(layout.ranks));
+        [layout.has_mcast, layout.has_mlx5] =
+            [Provider::Mcast, Provider::Mlx5].map(|provider| self.offload(provider).is_some());
         layout
+    }
+
+    /// The place of a provider that offloads.
+    pub fn offloads(&self, provider: Provider) -> &OnceCell<Result<RefCell<Offload>, String>> {
+        &self.offloads[usize::from(provider == Provider::Mlx5)]
+    }
+
+    #[inline]
+    pub fn offload(&self, provider: Provider) -> Option<&RefCell<Offload>> {
+        provider.offloads().then(|| self.offloads(provider).get()?.as_ref().ok())?
+    }
+
+    /// Why the team does without a provider, if it does.
+    pub fn lack(&self, provider: Provider) -> &str {
+        match provider {
+            Provider::Shm => {
+                self.board.get().and_then(|board| board.as_ref().err()).map_or("", String::as_str)
+            }
+            _ => (self.offloads(provider).get().and_then(|offload| offload.as_ref().err()))
+                .map_or("it is not set up, as no call would go to it", String::as_str),
+        }
     }
 
     #[inline]

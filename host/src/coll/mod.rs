@@ -9,7 +9,7 @@ mod reduction;
 mod tasks;
 mod validate;
 
-pub(crate) use group::{Group, SharedBoard};
+pub(crate) use group::{Group, SharedBoard, Turns};
 pub use plan::Plan;
 pub use reduction::Reduction;
 pub(crate) use tasks::{Order, TaskId, Tasks};

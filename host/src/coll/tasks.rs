@@ -6,12 +6,14 @@ use super::reduction::Reducer;
 use super::{Group, explain};
 use crate::driver::{Driver, Engine, Subject};
 use crate::lane::Site;
+use crate::offload::Offload;
 use crate::{Error, Result, data};
 use sinew_core::Context;
 use sinew_core::coll::select::Query;
 use sinew_core::coll::{Blocks, Buffers, Call, Collective, Failure, Provider, Run, Shape, board};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use std::any::Any;
+use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -49,7 +51,7 @@ struct Task {
     /// What the agreement found wrong, and whether the call is therefore not made.
     story: Option<String>,
     skipped: bool,
-    /// Its place in the board's queue, if it runs there.
+    /// Its place in its provider's queue, if that has one.
     ticket: Option<u64>,
     on_messages: Run,
     on_board: board::Run,
@@ -98,7 +100,35 @@ impl Task {
     fn progress(&self) -> usize {
         self.on_messages.steps()
             + self.on_board.actions()
+            + self.offload().map_or(0, |offload| offload.borrow().moves)
             + self.agreement.as_ref().map_or(0, |agreement| agreement.steps())
+    }
+
+    /// The means of its provider, while it is its turn to use them.
+    fn offload(&self) -> Option<&RefCell<Offload>> {
+        let offload = self.group.as_ref()?.offload(self.call.algorithm.provider())?;
+        (self.ticket == Some(offload.borrow().turns.serving)).then_some(offload)
+    }
+
+    #[inline(never)]
+    fn advance_offloaded(
+        &mut self,
+        engine: &mut Engine,
+        skip: Option<Result<(), Failure>>,
+    ) -> Option<Result<(), Failure>> {
+        self.offload()?;
+        let offload =
+            &mut *self.group.as_ref()?.offload(self.call.algorithm.provider())?.borrow_mut();
+        // SAFETY: it lies in the group, which the task keeps until it has ended.
+        let outcome = skip
+            .or_else(|| unsafe { offload.advance(engine, &mut self.on_messages, &mut self.call) });
+        outcome.inspect(|_| offload.turns.serving += 1)
+    }
+
+    /// Whether the engine, a card or the kernel may still touch its buffers.
+    fn is_busy(&self) -> bool {
+        self.on_messages.pending().next().is_some()
+            || self.offload().is_some_and(|offload| offload.borrow().is_busy())
     }
 
     fn fail(&mut self, failure: Failure) {
@@ -115,15 +145,16 @@ impl Task {
         let (call, Some(group)) = (&self.call, &self.group) else { return true };
         let skip = self.skipped.then(|| Err(Failure::Mismatch(engine.me())));
         self.outcome = match self.ticket.zip(group.shared_board()) {
+            None if self.ticket.is_some() => self.advance_offloaded(engine, skip),
             None => skip.or_else(|| self.on_messages.advance(engine, call)),
             Some((ticket, shared)) => {
                 let shared = &mut *shared.borrow_mut();
-                if shared.serving != ticket {
+                if shared.turns.serving != ticket {
                     return false;
                 }
                 let outcome =
                     skip.or_else(|| self.on_board.advance(&mut shared.board, engine, call));
-                shared.serving += u64::from(outcome.is_some());
+                shared.turns.serving += u64::from(outcome.is_some());
                 outcome.inspect(|_| shared.board.disarm())
             }
         };
@@ -203,19 +234,22 @@ impl Task {
         };
         choice.apply(shape);
         if group.traces && !order.setup {
-            explain::trace(site, group, &query);
+            explain::trace(site, group, shape);
         }
         if group.checks {
             self.agreement =
                 Some(Box::new(Agreement::new(group, shape, plan.reducer.as_ref(), order.setup)));
         }
-        if let Some(shared) =
-            group.shared_board().filter(|_| choice.algorithm.provider() == Provider::Shm)
-        {
-            let next = &mut shared.borrow_mut().next_ticket;
-            self.ticket = Some(std::mem::replace(next, *next + 1));
-        }
-        let room = choice.algorithm.room(shape);
+        let provider = choice.algorithm.provider();
+        self.ticket = match provider {
+            Provider::P2p => None,
+            Provider::Shm => {
+                group.shared_board().map(|shared| shared.borrow_mut().turns.take_ticket())
+            }
+            _ => group.offload(provider).map(|offload| offload.borrow_mut().turns.take_ticket()),
+        };
+        // The ranks of a node have that provider's scratch between them.
+        let room = if provider == Provider::Mlx5 { 0 } else { choice.algorithm.room(shape) };
         // Without room the run fails, and tells the other ranks so.
         let _ = self.scratch.try_reserve(room.saturating_add(if room > PAGE { PAGE } else { 0 }));
         // SAFETY: the task keeps the group until `forget` has dropped the references to it.
@@ -377,7 +411,7 @@ impl Driver {
         ids.iter().for_each(|&id| _ = self.tasks.find(id).map(|task| task.fail(failure)));
         self.poll();
         for &id in ids {
-            if self.tasks.find(id).is_some_and(|task| task.on_messages.pending().next().is_some()) {
+            if self.tasks.find(id).is_some_and(|task| task.is_busy()) {
                 self.await_collective(id);
             }
             self.tasks.detach(id, Box::new(()));
@@ -404,8 +438,12 @@ impl Driver {
     pub fn describe_collective(&self, id: TaskId) -> Option<String> {
         let task = self.tasks.all.get(id.index as usize)?;
         let (call, site) = (&task.call, self.site());
-        let awaited =
-            task.on_messages.pending().filter_map(|handle| self.engine.counterpart(handle));
+        let votes = task.offload().map(|offload| offload.borrow().pending()).unwrap_or_default();
+        let awaited = task
+            .on_messages
+            .pending()
+            .chain(votes)
+            .filter_map(|handle| self.engine.counterpart(handle));
         let awaited = std::collections::BTreeSet::from_iter(
             awaited.chain(task.on_board.awaited().map(|rank| call.peer(rank))),
         );

@@ -26,11 +26,13 @@ pub struct Counters {
     pub retransmissions: u64,
     /// The messages sent, by the name of their protocol.
     pub protocols: BTreeMap<&'static str, u64>,
+    /// For `mcast` and `mlx5`, which count as lanes: how their bytes got to their places.
+    pub offloaded: BTreeMap<&'static str, u64>,
     /// What came and was dropped, by reason. Only reasons that have occurred are listed.
     pub drops: BTreeMap<&'static str, u64>,
 }
 
-fn tally(
+pub(crate) fn tally(
     into: &mut BTreeMap<&'static str, u64>,
     counts: impl IntoIterator<Item = (&'static str, u64)>,
 ) {
@@ -52,12 +54,16 @@ impl Counters {
         sum.accesses += self.accesses;
         sum.retransmissions += self.retransmissions;
         tally(&mut sum.protocols, self.protocols);
+        tally(&mut sum.offloaded, self.offloaded);
         tally(&mut sum.drops, self.drops);
     }
 
     fn row(&self, peer: String) -> Vec<String> {
-        let list = |counts: &BTreeMap<_, u64>| {
-            Vec::from_iter(counts.iter().map(|(name, count)| format!("{name} {count}"))).join(", ")
+        let list = |counts: &[&BTreeMap<_, u64>]| {
+            Vec::from_iter(
+                counts.iter().copied().flatten().map(|(name, count)| format!("{name} {count}")),
+            )
+            .join(", ")
         };
         let numbers = [
             self.messages_sent,
@@ -70,7 +76,7 @@ impl Counters {
         [self.lane.into(), peer]
             .into_iter()
             .chain(numbers.map(|number| number.to_string()))
-            .chain([list(&self.protocols), list(&self.drops)])
+            .chain([list(&[&self.protocols, &self.offloaded]), list(&[&self.drops])])
             .collect()
     }
 }
@@ -124,6 +130,7 @@ impl Driver {
 
     pub fn lane_counters(&self) -> Vec<Counters> {
         let mut lanes = self.retired.clone();
+        lanes.extend(self.engine.fabric().offloaded.clone());
         self.active_peers().for_each(|peer| self.counters(peer).add_to(&mut lanes));
         let drops = self
             .engine

@@ -11,6 +11,7 @@ mod stall;
 pub(crate) mod stream;
 
 pub use counters::Counters;
+pub(crate) use counters::tally;
 pub use home::{Fits, Local, Shared};
 pub(crate) use home::{Guard, Hold, Home, contained};
 pub(crate) use stall::{Stall, Subject};

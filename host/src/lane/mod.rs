@@ -15,10 +15,10 @@ pub(crate) use listeners::{Listeners, Reach};
 pub(crate) use loss::Loss;
 pub(crate) use site::{Contact, Site};
 
-use crate::Result;
 use crate::sys;
 use crate::sys::poller::{Source, Token};
 use crate::sys::signal::Nudge;
+use crate::{Counters, Result};
 use card::{Card, Hardware, Pins};
 use net::Net;
 use route::Lane;
@@ -32,6 +32,7 @@ use sinew_core::table::Handle;
 use sinew_core::wire::{Farewell, Header, Region};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 /// While a worker is busy, it looks at its sockets this often.
@@ -56,6 +57,8 @@ pub(crate) struct Lanes {
     has_sockets: bool,
     has_card: bool,
     pub pins: Pins,
+    /// What the providers that offload have done, by name.
+    pub offloaded: BTreeMap<&'static str, Counters>,
     /// Whether it has been said that a card is of no use.
     warned: bool,
     /// Events that are for the driver's listeners and calls, and when it wants one of the timer's.
@@ -94,6 +97,7 @@ impl Lanes {
             has_sockets: false,
             has_card: false,
             pins: Pins::default(),
+            offloaded: BTreeMap::new(),
             warned: false,
             knocks: Vec::new(),
             reminder: Nanos::NEVER,

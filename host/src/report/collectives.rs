@@ -45,7 +45,7 @@ pub(super) fn map(site: &Site, group: &Group) -> Report {
                     String::new(),
                 ];
             }
-            cells[6] = explain::obstacles(site, explain::no_board(group), &query, &all);
+            cells[6] = explain::obstacles(site, group, &query, &all);
             ranges
                 .extend(ranges.last().is_none_or(|last| last.1 != cells).then_some((first, cells)));
         }
@@ -82,7 +82,7 @@ pub(super) fn algorithms() -> Report {
                 listed([(algorithm.has_radix(), "radix"), (algorithm.has_segments(), "segment")]);
             let needs = listed([
                 (!algorithm.keeps_order(), "a commutative operation"),
-                (algorithm.is_two_level(), "several nodes"),
+                (algorithm.is_two_level() || algorithm.provider().offloads(), "several nodes"),
             ]);
             [collective.name(), algorithm.provider().name(), algorithm.name(), &parameters, &needs]
                 .map(String::from)

@@ -43,6 +43,13 @@ pub struct Report {
     pub rows: Vec<Vec<String>>,
 }
 
+impl Report {
+    /// A table of one's own.
+    pub fn new(columns: &[&'static str], rows: Vec<Vec<String>>) -> Report {
+        Report { columns: columns.into(), rows }
+    }
+}
+
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let header: Vec<String> = self.columns.iter().map(|name| name.to_uppercase()).collect();

@@ -7,6 +7,7 @@ pub(crate) mod interfaces;
 pub(crate) mod local;
 pub(crate) mod machine;
 pub(crate) mod mapping;
+pub(crate) mod multicast;
 pub(crate) mod poller;
 pub(crate) mod signal;
 pub(crate) mod stream;

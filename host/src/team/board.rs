@@ -1,15 +1,12 @@
 //! Gives a new team its board. If any rank cannot map it, all go without.
 
 use super::Team;
-use crate::coll::{Plan, SharedBoard};
-use crate::sys::mapping::{self, Mapping};
-use crate::{Error, Op, Result};
-use rustix::io::Errno;
+use super::setup::Attempt;
+use crate::Result;
+use crate::coll::SharedBoard;
 use sinew_core::coll::Provider;
 use sinew_core::coll::board::{Geometry, MAX_RANKS};
 use std::cell::RefCell;
-use std::io;
-use std::os::fd::OwnedFd;
 
 impl Team {
     pub(super) fn set_up_board(&self) -> Result<()> {
@@ -28,54 +25,15 @@ impl Team {
         Ok(())
     }
 
-    fn share_board(
-        &self,
-        geometry: Geometry,
-        crowded: bool,
-    ) -> Result<Result<SharedBoard, String>> {
-        let made = (self.rank() == 0).then(|| self.hand_out(geometry));
-        self.for_setup(&Plan::fanout(0), &mut [])?;
-        let leader = self.peer(0)?;
-        let file = made.unwrap_or_else(|| self.driver().engine.fabric_mut().shm.take_board(leader));
-        let memory = file.and_then(|file| Mapping::new(file, 0, geometry.size()));
+    fn share_board(&self, geometry: Geometry, crowded: bool) -> Attempt<SharedBoard> {
+        let memory = self.share("sinew-board", geometry.size())?;
         // SAFETY: it is the file that rank 0 has just made for this team.
         let board = memory
             .map(|memory| unsafe { SharedBoard::new(memory, geometry, self.0.rank, crowded) });
-
-        // The lowest rank that failed gives the highest word, and is the one to name.
-        let code = |error: &io::Error| {
-            Errno::from_io_error(error).unwrap_or(Errno::INVAL).raw_os_error() as u32
-        };
-        let failure = board
-            .as_ref()
-            .err()
-            .map_or(0, |error| u64::from(!self.0.rank) << 32 | u64::from(code(error)));
-        let mut worst = [failure, u64::from(!self.driver().engine.fabric().shm.is_light())];
-        self.for_setup(&Plan::allreduce(Op::Max), &mut worst)?;
-        let (0, Ok(mut shared)) = (worst[0], board) else {
-            let error = Error::system(
-                "map the team's shared memory",
-                io::Error::from_raw_os_error(worst[0] as i32),
-            );
-            let story = format!("rank {} {error}", !(worst[0] >> 32) as u32);
-            if self.rank() == 0 {
-                self.driver().site().log.warn(format_args!(
-                    "a team of {} does without the shm provider: {story}",
-                    self.size()
-                ));
-            }
-            return Ok(Err(story));
-        };
-        if worst[1] == 0 {
-            shared.board.go_light();
-        }
-        Ok(Ok(shared))
-    }
-
-    fn hand_out(&self, geometry: Geometry) -> io::Result<OwnedFd> {
-        let file = mapping::create("sinew-board", geometry.size() as u64)?;
-        self.others()
-            .try_for_each(|peer| self.driver().engine.fabric_mut().shm.give_board(peer, &file))?;
-        Ok(file)
+        let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.is_light())];
+        let mut board =
+            self.agree(board, &mut is_heavy)?.inspect_err(|why| self.regret(Provider::Shm, why));
+        board.iter_mut().filter(|_| is_heavy == [0]).for_each(|shared| shared.board.go_light());
+        Ok(board)
     }
 }

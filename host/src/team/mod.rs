@@ -4,11 +4,13 @@ mod board;
 mod collectives;
 mod filter;
 mod messages;
+mod offload;
 mod outcome;
 mod owned;
 mod persistent;
 mod probe;
 mod scope;
+mod setup;
 mod split;
 
 pub use filter::{Source, Tag};
@@ -78,7 +80,7 @@ impl Team {
             losses_told,
             watching,
         }));
-        team.set_up_board().map(|()| team)
+        team.set_up_board().and_then(|()| team.set_up_offloads()).map(|()| team)
     }
 
     pub(crate) fn world(driver: Driver) -> Result<Team> {

@@ -7,8 +7,10 @@ use super::{Shared, Team};
 use crate::driver::contexts;
 use crate::{Error, Plan, Result};
 use sinew_core::Context;
+use sinew_core::coll::Provider;
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::tag::Pattern;
+use std::rc::Rc;
 
 impl Team {
     /// Makes a team of each group of ranks that give the same `colour`. Ranks are numbered by `key`,
@@ -84,6 +86,11 @@ impl Drop for Shared {
         let Some(mut driver) = self.driver.try_enter().filter(|_| !self.members.is_empty()) else {
             return;
         };
+        if Rc::strong_count(&self.group) == 1 {
+            let offloads =
+                Provider::ALL.iter().filter_map(|&provider| self.group.offload(provider));
+            offloads.for_each(|offload| offload.borrow().retire(&mut driver.engine));
+        }
         let anything = Pattern::new(self.context, None, 0, 0);
         while driver.engine.probe(&anything).is_some()
             && let Ok(receive) = driver.engine.receive(anything, ReceiveBuffer::EMPTY)

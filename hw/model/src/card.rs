@@ -1,6 +1,8 @@
 //! All that one process holds of the cards, and one turn of their work.
 
 use crate::fabric::{Fabric, Frame};
+use crate::groups::Groups;
+use crate::keys::Keys;
 use crate::options::{self, Options};
 use crate::queues::{Completions, Receives};
 use crate::requester::Flight;
@@ -119,6 +121,8 @@ pub struct Model {
     pub completions: BTreeMap<u32, Completions>,
     pub shared: BTreeMap<u32, Receives>,
     pub pairs: BTreeMap<u32, Pair>,
+    pub groups: Groups,
+    pub keys: Keys,
     pub serial: u32,
     pub last_pair: u32,
     pub commands: u32,
@@ -152,6 +156,8 @@ impl Model {
             completions: BTreeMap::new(),
             shared: BTreeMap::new(),
             pairs: BTreeMap::new(),
+            groups: Groups::default(),
+            keys: Keys::default(),
             serial: 0,
             last_pair: 0,
             commands: 0,
@@ -180,6 +186,7 @@ impl Model {
     /// As the kernel does, frees whatever the context still has. That counts as a leak.
     pub fn close(&mut self, file: i32) {
         self.channels.remove(&file);
+        self.close_manager(file);
         if self.contexts.remove(&file).is_none() {
             return;
         }
@@ -190,6 +197,7 @@ impl Model {
                 + model.completions.len()
                 + model.shared.len()
                 + model.pairs.len()
+                + model.keys.len()
         };
         let before = objects(self);
         self.domains.retain(|_, context| *context != file);
@@ -198,11 +206,16 @@ impl Model {
         self.shared.retain(|_, queue| self.domains.contains_key(&queue.domain));
         self.completions.retain(|_, queue| queue.context != file);
         self.pairs.retain(|_, pair| pair.context != file);
+        self.keys.close(file);
         self.count(
             "leaked",
             before - objects(self) + if self.contexts.is_empty() { self.channels.len() } else { 0 },
         );
         self.count("closed", 1);
+        self.write_ledger();
+    }
+
+    pub fn write_ledger(&mut self) {
         let ledger = std::mem::take(&mut self.ledger);
         append(
             "ledger",

@@ -19,7 +19,7 @@ pub fn require(holds: bool, code: i32) -> Outcome<()> {
     if holds { Ok(()) } else { Err(code) }
 }
 
-fn parse<T: FromBytes>(bytes: &[u8]) -> Outcome<T> {
+pub fn parse<T: FromBytes>(bytes: &[u8]) -> Outcome<T> {
     T::read_from_prefix(bytes).map(|parsed| parsed.0).map_err(|_| EINVAL)
 }
 
@@ -47,12 +47,8 @@ impl Model {
             room = room * 2
                 + usize::from(parse::<[u16; 4]>(body.split_off(..8).ok_or(EINVAL)?)?[1]) * 8;
         }
-        let mut answer = self.free(command, body).unwrap_or_else(|| {
-            self.commands += 1;
-            self.count("commands", 1);
-            require(self.commands != self.options.fail, ENOMEM)
-                .and_then(|()| self.make(file, command, body))
-        })?;
+        let mut answer = (self.free(command, body))
+            .unwrap_or_else(|| self.admit().and_then(|()| self.make(file, command, body)))?;
         answer.resize(room, 0);
         if room > 0 {
             // SAFETY: the command says that there is this much room there.
@@ -61,7 +57,14 @@ impl Model {
         Ok(())
     }
 
-    fn next_serial(&mut self) -> u32 {
+    /// Counts a command that makes something, and fails the one that is to fail.
+    pub fn admit(&mut self) -> Outcome<()> {
+        self.commands += 1;
+        self.count("commands", 1);
+        require(self.commands != self.options.fail, ENOMEM)
+    }
+
+    pub fn next_serial(&mut self) -> u32 {
         self.serial += 1;
         self.serial
     }
@@ -114,6 +117,13 @@ impl Model {
                 ports: 1,
                 ..Default::default()
             }),
+            EX_QUERY_DEVICE => self.make(file, QUERY_DEVICE, body).map(|mut answer| {
+                answer.resize(304, 0);
+                answer[180..184].copy_from_slice(304u32.as_bytes());
+                answer[288..296].copy_from_slice((crate::keys::DEVICE_MEMORY as u64).as_bytes());
+                answer
+            }),
+            ATTACH_MCAST => parse(body).and_then(|wanted| self.attach(wanted)).and(Ok(Vec::new())),
             QUERY_PORT => {
                 require(body.first() == Some(&1), EINVAL)?;
                 self.check_ports();
@@ -240,14 +250,19 @@ impl Model {
         // SAFETY: it changes no byte.
         let status = unsafe { libc::madvise(first, pages(start, length) as usize, advice) };
         require(status == 0, EFAULT)?;
-        // Worse than any card, it uses a key again as soon as it can.
+        let key = self.add_region(Region { domain, start, alias, length, rights })?;
+        reply([key; 3])
+    }
+
+    /// Worse than any card, it uses a key again as soon as it can.
+    pub fn add_region(&mut self, region: Region) -> Outcome<u32> {
         let key = (3..)
             .map(|index| index << 8 | 0x5a)
             .find(|key| !self.regions.contains_key(key))
             .ok_or(ENOMEM)?;
-        self.regions.insert(key, Region { domain, start, alias, length, rights });
+        self.regions.insert(key, region);
         self.count("registered", 1);
-        reply([key; 3])
+        Ok(key)
     }
 
     fn create_pair(&mut self, context: i32, wanted: CreateQp) -> Outcome {
@@ -351,7 +366,9 @@ impl Model {
         Some(match command {
             DESTROY_AH => gone(self.handles.remove(&handle).is_some()),
             DEREG_MR => gone(self.regions.remove(&handle).is_some()),
-            DESTROY_QP => gone(self.pairs.remove(&handle).is_some()),
+            DETACH_MCAST => parse(body).and_then(|wanted| gone(self.detach(wanted))),
+            DESTROY_QP => require(!self.groups.has(handle), EBUSY)
+                .and_then(|()| gone(self.pairs.remove(&handle).is_some())),
             DESTROY_SRQ => used(&|pair| pair.shared == Some(handle))
                 .and_then(|()| gone(self.shared.remove(&handle).is_some())),
             DESTROY_CQ => used(&|pair| pair.send_cq == handle || pair.receive_cq == handle)

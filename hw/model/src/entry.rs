@@ -11,6 +11,8 @@ pub const SEND_IMMEDIATE: u8 = 0x0b;
 pub const READ: u8 = 0x10;
 pub const COMPARE_SWAP: u8 = 0x11;
 pub const ADD: u8 = 0x12;
+pub const UMR: u8 = 0x25;
+pub const TRANSPOSE: u8 = 0x32;
 
 /// Whom a UD or DC entry is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -87,14 +89,16 @@ pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
     require(
         is_send
             || opcode == NOP
-            || pair.kind != Kind::Ud && matches!(opcode, WRITE | READ | COMPARE_SWAP | ADD),
+            || pair.kind != Kind::Ud
+                && matches!(opcode, WRITE | READ | COMPARE_SWAP | ADD | UMR | TRANSPOSE),
     )?;
 
     let bytes = Vec::from_iter((0..size).flat_map(|index| segment(pair, mark, index)));
-    let mut rest = &bytes[16..];
+    let is_bare = matches!(opcode, NOP | UMR | TRANSPOSE);
+    let mut rest = if is_bare { &[] } else { &bytes[16..] };
     let mut take = |length: usize| rest.split_off(..length).ok_or(syndrome::LOCAL_OPERATION);
     let (mut vector, mut place, mut operands) = (None, Place { address: 0, key: 0 }, (0, 0));
-    if pair.kind != Kind::Rc && opcode != NOP {
+    if pair.kind != Kind::Rc && !is_bare {
         let bytes = take(48)?;
         require(bytes[8] == 0x80)?;
         vector = Some(Vector {
@@ -105,7 +109,7 @@ pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
             gid: u128::from(number(bytes, 32, 8)) << 64 | u128::from(number(bytes, 40, 8)),
         });
     }
-    if !is_send && opcode != NOP {
+    if !is_send && !is_bare {
         let bytes = take(16)?;
         place = Place { address: number(bytes, 0, 8), key: number(bytes, 8, 4) as u32 };
     }
@@ -136,6 +140,11 @@ pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
 }
 
 impl Entry {
+    /// Whether the card does it alone.
+    pub fn is_local(&self) -> bool {
+        matches!(self.control.opcode, UMR | TRANSPOSE)
+    }
+
     pub fn length(&self) -> usize {
         let length = |data: &Data| match data {
             Data::Inline(bytes) => bytes.len(),

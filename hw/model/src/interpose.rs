@@ -86,20 +86,38 @@ unsafe extern "C" fn stat(path: *const c_char, found: *mut libc::stat) -> c_int 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
     // SAFETY: as in `stat`.
-    let Some(card) = (unsafe { card_at(path) }) else {
+    let card = unsafe { card_at(path) };
+    // SAFETY: as in `stat`.
+    if card.is_none()
+        && (path.is_null() || unsafe { CStr::from_ptr(path) } != c"/dev/infiniband/rdma_cm")
+    {
         // SAFETY: as in `stat`.
         return unsafe { libc::openat(libc::AT_FDCWD, path, flags, mode) };
-    };
+    }
     let mut model = model();
     if model.options.denied {
         return refuse(libc::EACCES);
     }
-    // SAFETY: as in `stat`. An `ioctl` on this file fails, so the library falls back to `write`.
+    // SAFETY: as in `stat`.
     let file = unsafe { libc::openat(libc::AT_FDCWD, c"/dev/null".as_ptr(), flags) };
-    if file >= 0 {
-        model.open(claim(file), card);
+    match card {
+        _ if file < 0 => {}
+        Some(card) => model.open(claim(file), card),
+        None => model.groups.open(claim(file)),
     }
     file
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ioctl(file: c_int, request: libc::c_ulong, argument: *mut c_void) -> c_int {
+    const VERBS: libc::c_ulong = 0xc018_1b01;
+    // SAFETY: as in `stat`.
+    unsafe {
+        match is_ours(file) && request == VERBS {
+            true => model().control(file, argument.cast()).map_or_else(refuse, |()| 0),
+            false => syscall(libc::SYS_ioctl, c_long::from(file), request, argument) as c_int,
+        }
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -119,8 +137,13 @@ unsafe extern "C" fn write(file: c_int, bytes: *const c_void, length: size_t) ->
         return unsafe { syscall(libc::SYS_write, c_long::from(file), bytes, length) } as ssize_t;
     }
     // SAFETY: as in `stat`.
-    let outcome =
-        model().command(file, unsafe { std::slice::from_raw_parts(bytes.cast(), length) });
+    let (bytes, mut model) = (unsafe { std::slice::from_raw_parts(bytes.cast(), length) }, model());
+    let outcome = if model.groups.is_manager(file) {
+        model.manage(file, bytes)
+    } else {
+        model.command(file, bytes)
+    };
+    drop(model);
     outcome.map_or_else(|code| refuse(code) as ssize_t, |()| length as ssize_t)
 }
 
@@ -150,7 +173,11 @@ unsafe extern "C" fn mmap(
     }
     let page =
         map(libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
-    model().map_registers(file, (offset as usize / length) & 0xff, page as usize);
+    // The second byte of the page's number says what is mapped, and 8 is device memory.
+    let number = offset as usize / rustix::param::page_size();
+    if number >> 8 & 0xff != 8 {
+        model().map_registers(file, number & 0xff, page as usize);
+    }
     page
 }
 

@@ -1,8 +1,9 @@
-//! A software mlx5 card, preloaded beneath the real `libibverbs` and `libmlx5`.
+//! A software mlx5 card, preloaded beneath the real `libibverbs`, `libmlx5` and `librdmacm`.
 //!
 //! It stands in for the kernel by answering the commands that they write to the device's file
 //! (`interpose`, `commands`), and for the card by executing the work entries that it finds in their
 //! queues (`entry`, `requester`, `responder`). Processes reach each other over local sockets (`fabric`).
+//! `groups` has multicast and `librdmacm`'s commands, and `keys` device memory, UMR and the transpose.
 //!
 //! It depends on no other part of Sinew, so that a wrong layout there is not repeated here.
 
@@ -10,7 +11,9 @@ mod card;
 mod commands;
 mod entry;
 mod fabric;
+mod groups;
 mod interpose;
+mod keys;
 mod options;
 mod queues;
 mod requester;

@@ -19,6 +19,8 @@ fn describe(root: &Path, options: &Options) -> std::io::Result<()> {
             .and_then(|()| std::fs::write(path, format!("{text}\n")))
     };
     file("class/infiniband_verbs/abi_version".into(), "6")?;
+    // On InfiniBand the loopback interface stands in for the first card's IPoIB.
+    file("class/infiniband/mlx5_0/device/net/lo/dev_port".into(), "0")?;
     for card in 0..options.cards {
         let (node, device) = (
             format!("class/infiniband_verbs/uverbs{card}"),

@@ -40,9 +40,17 @@ pub struct Options {
     pub drop: f64,
     pub duplicate: f64,
     pub reorder: f64,
+    /// The chance that a multicast packet misses a member, beyond `drop`.
+    pub multicast_drop: f64,
+    /// That does not befall this many of the first packets of each process.
+    pub spare: u32,
+    /// Bytes of each card's device memory that something else has taken.
+    pub memory_taken: usize,
+    /// The cards cannot transpose.
+    pub no_transpose: bool,
     /// The command with this number, counted from 1 in each process, fails. Those that free are not counted.
     pub fail: u32,
-    /// The UD send with this number ends in an error.
+    /// The UD send or the transpose with this number ends in an error.
     pub spoil: u32,
     /// The upper half of the numbers of queue pairs, if it is not to be random.
     pub slot: u32,
@@ -65,7 +73,7 @@ impl Options {
                     }
                 };
             }
-            set!(cards roce partition down denied memlock global_atomics no_dc no_rnr blueflame mtu abort trace drop duplicate reorder fail spoil slot);
+            set!(cards roce partition down denied memlock global_atomics no_dc no_rnr blueflame mtu abort trace drop duplicate reorder multicast_drop spare memory_taken no_transpose fail spoil slot);
         }
         Ok(options)
     }

@@ -1,8 +1,9 @@
 //! Executes the entries of a send queue.
 
 use crate::card::{Kind, Model, Pair, State, append, syndrome};
-use crate::entry::{self, Control, Data, Entry};
+use crate::entry::{self, Control, Data, Entry, Vector};
 use crate::fabric::{Datagram, End, Frame, Operation, Reply, Request, SLOT_SHIFT, Stop};
+use crate::groups::{self, EVERYONE};
 use crate::queues::{Completion, counter, fetch, number};
 use std::time::{Duration, Instant};
 
@@ -63,7 +64,7 @@ impl Model {
                 Err(syndrome::LOCAL_OPERATION)
             }
             Kind::Ud => self.send_datagrams(qp),
-            _ => self.send_request(qp),
+            _ => self.work_alone(qp).and_then(|()| self.send_request(qp)),
         };
         outcome.unwrap_or_else(|syndrome| self.fail(qp, syndrome));
         true
@@ -128,16 +129,10 @@ impl Model {
     fn gather(&self, pair: &Pair, entry: &Entry) -> Result<Vec<u8>, u8> {
         let mut bytes = Vec::new();
         for data in &entry.data {
-            bytes.extend_from_slice(match data {
-                Data::Inline(inline) => inline,
-                Data::Pointer(segment) => {
-                    let base = self
-                        .reach(pair.domain, segment.key, 0, segment.address, segment.length)
-                        .ok_or(syndrome::LOCAL_PROTECTION)?;
-                    // SAFETY: it is registered.
-                    unsafe { std::slice::from_raw_parts(base, segment.length) }
-                }
-            });
+            match data {
+                Data::Inline(inline) => bytes.extend_from_slice(inline),
+                Data::Pointer(segment) => bytes.append(&mut self.load(pair.domain, *segment)?),
+            }
         }
         Ok(bytes)
     }
@@ -160,6 +155,9 @@ impl Model {
         };
         let operation = match entry.control.opcode {
             entry::NOP => "nop",
+            entry::UMR => "umr",
+            entry::TRANSPOSE => "transpose",
+            _ if entry.vector.is_some_and(|vector| vector.qp == EVERYONE) => "multicast",
             entry::READ => "read",
             entry::WRITE => "write",
             entry::ADD | entry::COMPARE_SWAP => "atomic",
@@ -198,16 +196,52 @@ impl Model {
             if self.datagrams == self.options.spoil {
                 return Err(syndrome::LOCAL_OPERATION);
             }
-            if let Some((to, vector)) = to.zip(entry.vector) {
+            let (vector, immediate) =
+                (entry.vector.filter(|_| self.up[usize::from(from.card)]), entry.immediate);
+            let targets = match vector {
+                Some(Vector { qp: EVERYONE, gid, .. }) => self.hearers(gid),
+                _ => Vec::from_iter(to),
+            };
+            for (to, vector) in targets.into_iter().filter_map(|to| Some((to, vector?))) {
                 let datagram = Datagram {
                     from,
                     to,
                     pkey,
                     qkey: (vector.key >> 32) as u32,
-                    immediate: entry.immediate,
-                    bytes,
+                    immediate,
+                    bytes: bytes.clone(),
                 };
                 self.scatter_on_wire(to.qp >> SLOT_SHIFT, Frame::Datagram(datagram));
+            }
+            self.note(qp, &entry);
+            self.end(qp, entry.control, 0, None);
+        }
+        Ok(())
+    }
+
+    /// The members that the next packet to a group reaches.
+    fn hearers(&mut self, gid: u128) -> Vec<End> {
+        let mut members = groups::members(gid);
+        let all = members.len();
+        self.groups.sent += 1;
+        members.retain(|_| {
+            self.groups.sent <= self.options.spare || fastrand::f64() >= self.options.multicast_drop
+        });
+        self.count("multicast-dropped", all - members.len());
+        self.count("multicast-delivered", members.len());
+        members
+    }
+
+    /// Executes the entries at the front of a queue that need no peer.
+    fn work_alone(&mut self, qp: u32) -> Result<(), u8> {
+        while let pair = &self.pairs[&qp]
+            && announced(pair, qp, self.options.blueflame) > 0
+            && let Some(entry) =
+                Some(entry::decode(pair, qp, pair.consumed)?).filter(Entry::is_local)
+        {
+            match entry.control.opcode {
+                entry::UMR => self.interleave(pair.domain, &entry.bytes)?,
+                _ => self.transpose(pair.domain, &entry.bytes)?,
             }
             self.note(qp, &entry);
             self.end(qp, entry.control, 0, None);
@@ -257,6 +291,9 @@ impl Model {
         let (end, mut at, mut bytes) = (announced(pair, qp, self.options.blueflame), 0, 0);
         while at < end && bytes < BATCH {
             let decoded = entry::decode(pair, qp, pair.consumed.wrapping_add(at));
+            if decoded.as_ref().is_ok_and(Entry::is_local) {
+                break;
+            }
             let (operation, entry) = match decoded
                 .and_then(|entry| Ok((self.operation(pair, &entry)?, entry)))
             {

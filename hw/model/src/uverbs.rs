@@ -20,8 +20,11 @@ pub const CREATE_QP: u32 = 24;
 pub const QUERY_QP: u32 = 25;
 pub const MODIFY_QP: u32 = 26;
 pub const DESTROY_QP: u32 = 27;
+pub const ATTACH_MCAST: u32 = 30;
+pub const DETACH_MCAST: u32 = 31;
 pub const CREATE_SRQ: u32 = 32;
 pub const DESTROY_SRQ: u32 = 35;
+pub const EX_QUERY_DEVICE: u32 = 1 << 31 | QUERY_DEVICE;
 pub const EX_MODIFY_QP: u32 = 1 << 31 | MODIFY_QP;
 
 macro_rules! layouts {
@@ -50,6 +53,7 @@ layouts! {
         mtus: [u8; 2], unused: [u8; 5], width: u8, speed: u8, physical: u8, link_layer: u8,
     }
     Register { start: u64, length: u64, virtual_address: u64, domain: u32, rights: u32 }
+    Attach { gid: [u8; 16], qp: u32, lid: u16 }
     CreateCq { name: u64, entries: u32, vector: u32, channel: i32, reserved: u32, base: u64, record: u64, stride: u32 }
     CreateSrq { name: u64, domain: u32, entries: u32, segments: u32, limit: u32, base: u64, record: u64 }
     CreateQp {

@@ -15,6 +15,14 @@ layouts! {
     mlx5_wqe_atomic_seg { swap_add: U64, compare: U64 }
     #[derive(IntoBytes, Immutable)]
     mlx5_wqe_data_seg { byte_count: U32, lkey: U32, addr: U64 }
+    #[derive(IntoBytes, Immutable)]
+    mlx5_wqe_umr_ctrl_seg { flags: u8, _a: [u8; 3], klm_octowords: U16, translation_offset: U16, mkey_mask: U64, _b: [u8; 32] }
+    #[derive(IntoBytes, Immutable)]
+    mlx5_wqe_mkey_context_seg { free: u8, _a: u8, access_flags: u8, _b: u8, qpn_mkey: U32, _c: [u8; 16], len: U64, _d: [u8; 32] }
+    #[derive(IntoBytes, Immutable)]
+    mlx5_wqe_umr_repeat_block_seg { byte_count: U32, op: U32, repeat_count: U32, reserved: U16, num_ent: U16 }
+    #[derive(IntoBytes, Immutable)]
+    mlx5_wqe_umr_repeat_ent_seg { stride: U16, byte_count: U16, memkey: U32, va: U64 }
     mlx5_wqe_inl_data_seg { byte_count: U32 }
     mlx5_wqe_srq_next_seg { _a: [u8; 2], next_wqe_index: U16, _b: [u8; 12] }
     #[derive(FromBytes, Immutable, KnownLayout)]

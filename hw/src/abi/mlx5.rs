@@ -1,7 +1,8 @@
 //! From `infiniband/mlx5dv.h`: how a queue's memory is found.
 
 use super::{
-    ibv_ah, ibv_context, ibv_cq, ibv_device, ibv_qp, ibv_qp_init_attr_ex, ibv_srq, mlx5_wqe_av,
+    ibv_ah, ibv_alloc_dm_attr, ibv_context, ibv_cq, ibv_device, ibv_dm, ibv_pd, ibv_qp,
+    ibv_qp_init_attr_ex, ibv_srq, mlx5_wqe_av,
 };
 use core::ffi::{c_int, c_void};
 
@@ -22,6 +23,9 @@ layouts! {
         srq = "srq.in": *mut ibv_srq, srq_out = "srq.out": *mut mlx5dv_srq, _a: [usize; 4],
         ah = "ah.in": *mut ibv_ah, ah_out = "ah.out": *mut mlx5dv_ah,
     }
+    mlx5dv_alloc_dm_attr { kind = "type": u32, comp_mask: u64 }
+    mlx5dv_mkey_init_attr { pd: *mut ibv_pd, create_flags: u32, max_entries: u16 }
+    mlx5dv_mkey { lkey: u32, rkey: u32 }
     mlx5dv_qp_init_attr {
         comp_mask: u64, create_flags: u32, _a: u32, dc_type = "dc_init_attr.dc_type": u32,
         dct_access_key = "dc_init_attr.dct_access_key": u64, send_ops_flags: u64,
@@ -31,6 +35,12 @@ layouts! {
 values! {
     u64: MLX5DV_OBJ_QP = 1, MLX5DV_OBJ_CQ = 2, MLX5DV_OBJ_SRQ = 4, MLX5DV_OBJ_AH = 32, MLX5DV_QP_INIT_ATTR_MASK_DC = 2;
     u32: MLX5DV_DCTYPE_DCT = 1, MLX5DV_DCTYPE_DCI = 2;
+    u32: MLX5DV_DM_TYPE_MEMIC = 0, MLX5DV_MKEY_INIT_ATTR_FLAGS_INDIRECT = 1;
+    u8: MLX5_OPCODE_UMR = 0x25, MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE = 0x20, MLX5_WQE_UMR_CTRL_FLAG_INLINE = 0x80;
+    u64: MLX5_WQE_UMR_CTRL_MKEY_MASK_LEN = 1, MLX5_WQE_UMR_CTRL_MKEY_MASK_MKEY = 1 << 13,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_LOCAL_WRITE = 1 << 18, MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_READ = 1 << 19,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_WRITE = 1 << 20, MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_ATOMIC = 1 << 21,
+        MLX5_WQE_UMR_CTRL_MKEY_MASK_FREE = 1 << 29;
     usize: MLX5_RCV_DBR = 0, MLX5_SND_DBR = 1, MLX5_SEND_WQE_BB = 64, MLX5_CQ_DOORBELL = 0x20;
     u32: MLX5_INLINE_SEG = 1 << 31, MLX5_EXTENDED_UD_AV = 1 << 31, MLX5_INVALID_LKEY = 0x100, MLX5_CQ_DB_REQ_NOT = 0;
     u8: MLX5_OPCODE_RDMA_WRITE = 0x08, MLX5_OPCODE_SEND = 0x0a, MLX5_OPCODE_RDMA_READ = 0x10,
@@ -51,5 +61,8 @@ values! {
 functions! { Direct:
     mlx5dv_is_supported(*mut ibv_device) -> bool = "bool(struct ibv_device *)";
     mlx5dv_init_obj(*mut mlx5dv_obj, u64) -> c_int = "int(struct mlx5dv_obj *, uint64_t)";
+    mlx5dv_alloc_dm(*mut ibv_context, *mut ibv_alloc_dm_attr, *mut mlx5dv_alloc_dm_attr) -> *mut ibv_dm = "struct ibv_dm *(struct ibv_context *, struct ibv_alloc_dm_attr *, struct mlx5dv_alloc_dm_attr *)";
+    mlx5dv_create_mkey(*mut mlx5dv_mkey_init_attr) -> *mut mlx5dv_mkey = "struct mlx5dv_mkey *(struct mlx5dv_mkey_init_attr *)";
+    mlx5dv_destroy_mkey(*mut mlx5dv_mkey) -> c_int = "int(struct mlx5dv_mkey *)";
     mlx5dv_create_qp(*mut ibv_context, *mut ibv_qp_init_attr_ex, *mut mlx5dv_qp_init_attr) -> *mut ibv_qp = "struct ibv_qp *(struct ibv_context *, struct ibv_qp_init_attr_ex *, struct mlx5dv_qp_init_attr *)";
 }

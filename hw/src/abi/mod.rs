@@ -27,6 +27,7 @@ pub fn facts() -> impl Iterator<Item = Fact> {
     lists
         .into_iter()
         .chain([verbs::OPERANDS, verbs::CALLS, Verbs::FACTS, Direct::FACTS])
+        .chain([cm::LAYOUTS, cm::VALUES, Manager::FACTS])
         .flatten()
         .copied()
 }
@@ -98,10 +99,12 @@ macro_rules! functions {
     };
 }
 
+mod cm;
 mod entries;
 mod mlx5;
 mod verbs;
 
+pub use cm::*;
 pub use entries::*;
 pub use mlx5::*;
 pub use verbs::*;

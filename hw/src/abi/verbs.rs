@@ -8,8 +8,17 @@ type Post<Request> =
 type PollCq = Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>;
 type NotifyCq = Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>;
 
+type RegisterDm =
+    Option<unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr>;
+type FreeDm = Option<unsafe extern "C" fn(*mut ibv_dm) -> c_int>;
+
 /// The calls of the data path are inline in C, and go through the context.
 pub(super) const CALLS: &[Fact] = &[
+    Fact::Function(
+        "((struct verbs_context *)0)->reg_dm_mr",
+        "struct ibv_mr *(struct ibv_pd *, struct ibv_dm *, uint64_t, size_t, unsigned)",
+    ),
+    Fact::Function("((struct verbs_context *)0)->free_dm", "int(struct ibv_dm *)"),
     Fact::Function(
         "((struct ibv_context *)0)->ops.poll_cq",
         "int(struct ibv_cq *, int, struct ibv_wc *)",
@@ -38,6 +47,12 @@ layouts! {
         post_send = "ops.post_send": Post<ibv_send_wr>, post_recv = "ops.post_recv": Post<ibv_recv_wr>,
         _d: [usize; 5], cmd_fd: c_int, async_fd: c_int,
     }
+    verbs_context[..] {
+        _a: [usize; 7], reg_dm_mr: RegisterDm, _b: usize, free_dm: FreeDm, _c: [usize; 29], sz: usize,
+        context = "context.device": *mut ibv_device,
+    }
+    ibv_dm[..] { context: *mut ibv_context }
+    ibv_alloc_dm_attr { length: usize, log_align_req: u32, comp_mask: u32 }
     ibv_pd[..] { context: *mut ibv_context }
     ibv_ah[..] { context: *mut ibv_context }
     ibv_cq[..] { context: *mut ibv_context }
@@ -126,7 +141,8 @@ values! {
     u32: IBV_PORT_DOWN = 1, IBV_PORT_INIT = 2, IBV_PORT_ACTIVE = 4, IBV_MTU_256 = 1, IBV_MTU_4096 = 5;
     u32: IBV_GID_TYPE_IB = 0, IBV_GID_TYPE_ROCE_V1 = 1, IBV_GID_TYPE_ROCE_V2 = 2;
     u32: IBV_ATOMIC_NONE = 0, IBV_ATOMIC_GLOB = 2;
-    u32: IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_REMOTE_ATOMIC = 8;
+    u32: IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_REMOTE_ATOMIC = 8,
+        IBV_ACCESS_ZERO_BASED = 32;
     u32: IBV_QPT_RC = 2, IBV_QPT_UD = 4, IBV_QPT_DRIVER = 0xff, IBV_QP_INIT_ATTR_PD = 1;
     u32: IBV_QPS_RESET = 0, IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6;
     u32: IBV_QP_STATE = 1, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,
@@ -171,5 +187,7 @@ functions! { Verbs:
     ibv_destroy_srq(*mut ibv_srq) -> c_int = "int(struct ibv_srq *)";
     ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp = "struct ibv_qp *(struct ibv_pd *, struct ibv_qp_init_attr *)";
     ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int = "int(struct ibv_qp *, struct ibv_qp_attr *, int)";
+    ibv_attach_mcast(*mut ibv_qp, *const u128, u16) -> c_int = "int(struct ibv_qp *, const union ibv_gid *, uint16_t)";
+    ibv_detach_mcast(*mut ibv_qp, *const u128, u16) -> c_int = "int(struct ibv_qp *, const union ibv_gid *, uint16_t)";
     ibv_destroy_qp(*mut ibv_qp) -> c_int = "int(struct ibv_qp *)";
 }

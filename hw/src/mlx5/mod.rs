@@ -6,12 +6,14 @@
 mod bus;
 mod completions;
 mod doorbell;
+mod jobs;
 mod receives;
 mod sends;
 
 pub use bus::{Record, Register};
 pub use completions::{CompletionRing, decode};
 pub use doorbell::Doorbell;
+pub use jobs::Job;
 pub use receives::ReceiveRing;
 pub use sends::SendRing;
 

@@ -53,43 +53,28 @@ impl SendRing {
         let length = match work.data {
             Data::Inline(pieces) => pieces.iter().map(|piece| piece.len()).sum(),
             Data::Registered(slice) => slice.length as usize,
+            Data::Gathered([first, second]) => first.length as usize + second.length as usize,
         };
         let data = match work.data {
             // In a data segment a length of zero would mean 2 GiB.
             _ if length == 0 => 0,
             Data::Inline(_) => (LEAD + length).div_ceil(SEGMENT),
             Data::Registered(_) => 1,
+            Data::Gathered(_) => 2,
         };
         let segments = 1
             + 3 * usize::from(work.to.is_some())
             + usize::from(remote.is_some())
             + usize::from(operands.is_some())
             + data;
-        let (mark, blocks) = (self.head, (segments * SEGMENT).div_ceil(BLOCK));
-        if usize::from(self.limit.wrapping_sub(mark)) < blocks {
-            return None;
-        }
-
-        let start = usize::from(mark) * BLOCK;
-        let mut at = start;
-        self.put(
-            &mut at,
-            &mlx5_wqe_ctrl_seg {
-                opmod_idx_opcode: (u32::from(mark) << 8 | u32::from(opcode)).into(),
-                qpn_ds: (self.qpn | segments as u32).into(),
-                fm_ce_se: (u8::from(work.signal) * MLX5_WQE_CTRL_CQ_UPDATE)
-                    | (u8::from(work.fence) * MLX5_WQE_CTRL_FENCE),
-                ..Default::default()
-            },
-        );
+        let flags = (u8::from(work.signal) * MLX5_WQE_CTRL_CQ_UPDATE)
+            | (u8::from(work.fence) * MLX5_WQE_CTRL_FENCE);
+        let mut at = self.begin(opcode, segments, flags, 0)?;
         if let Some(to) = work.to {
             self.put(&mut at, &to.vector);
         }
-        if let Some(Remote { address, key }) = remote {
-            self.put(
-                &mut at,
-                &mlx5_wqe_raddr_seg { raddr: address.into(), rkey: key.into(), reserved: 0.into() },
-            );
+        if let Some(remote) = remote {
+            self.put(&mut at, &mlx5_wqe_raddr_seg::from(remote));
         }
         if let Some((swap_add, compare)) = operands {
             self.put(
@@ -104,20 +89,55 @@ impl SendRing {
                 pieces.iter().for_each(|piece| self.copy(&mut at, piece));
             }
             Data::Registered(slice) => self.put(&mut at, &mlx5_wqe_data_seg::from(slice)),
+            Data::Gathered(slices) => {
+                slices.iter().for_each(|&slice| self.put(&mut at, &mlx5_wqe_data_seg::from(slice)))
+            }
         }
+        Some(self.ring(segments))
+    }
 
+    /// Writes the first segment of an entry if there is room for all, and returns where the second goes.
+    #[inline(always)]
+    pub(super) fn begin(
+        &mut self,
+        opcode: u8,
+        segments: usize,
+        fm_ce_se: u8,
+        immediate: u32,
+    ) -> Option<usize> {
+        let mark = self.head;
+        if usize::from(self.limit.wrapping_sub(mark)) < (segments * SEGMENT).div_ceil(BLOCK) {
+            return None;
+        }
+        let mut at = usize::from(mark) * BLOCK;
+        let control = mlx5_wqe_ctrl_seg {
+            opmod_idx_opcode: (u32::from(mark) << 8 | u32::from(opcode)).into(),
+            qpn_ds: (self.qpn | segments as u32).into(),
+            fm_ce_se,
+            imm: immediate.into(),
+            ..Default::default()
+        };
+        self.put(&mut at, &control);
+        Some(at)
+    }
+
+    /// Tells the card of the entry that has been written, and returns its mark.
+    #[inline(always)]
+    pub(super) fn ring(&mut self, segments: usize) -> u16 {
+        let (mark, blocks) = (self.head, (segments * SEGMENT).div_ceil(BLOCK));
+        let start = usize::from(mark) * BLOCK;
         self.head = mark.wrapping_add(blocks as u16);
         let (base, mask) = (self.base, self.mask);
         self.doorbell.ring(self.head, blocks, |number| {
             // SAFETY: a block is aligned, and lies within the queue.
             unsafe { base.add((start + number * BLOCK) & mask).cast::<[u64; 8]>().read() }
         });
-        Some(mark)
+        mark
     }
 
     /// Writes something that does not cross the end of a block.
     #[inline(always)]
-    fn put<T: IntoBytes + Immutable + Copy>(&mut self, at: &mut usize, value: &T) {
+    pub(super) fn put<T: IntoBytes + Immutable + Copy>(&mut self, at: &mut usize, value: &T) {
         // SAFETY: the block lies within the queue.
         unsafe { self.base.add(*at & self.mask).cast::<T>().write_unaligned(*value) };
         *at += size_of::<T>();
@@ -156,5 +176,12 @@ impl From<Slice> for mlx5_wqe_data_seg {
     #[inline(always)]
     fn from(Slice { address, length, key }: Slice) -> Self {
         mlx5_wqe_data_seg { byte_count: length.into(), lkey: key.into(), addr: address.into() }
+    }
+}
+
+impl From<Remote> for mlx5_wqe_raddr_seg {
+    #[inline(always)]
+    fn from(Remote { address, key }: Remote) -> Self {
+        mlx5_wqe_raddr_seg { raddr: address.into(), rkey: key.into(), reserved: 0.into() }
     }
 }

@@ -12,7 +12,7 @@ pub struct Library {
     pub(super) direct: Result<Direct, String>,
 }
 
-fn load<T>(
+pub(super) fn load<T>(
     name: &CStr,
     table: impl FnOnce(&dyn Fn(&str) -> *mut c_void) -> Result<T, &'static str>,
 ) -> Result<T, String> {

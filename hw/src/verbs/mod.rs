@@ -5,8 +5,10 @@
 
 mod completions;
 mod device;
+mod keys;
 mod library;
 mod memory;
+mod multicast;
 mod posting;
 mod queue_pair;
 mod receives;
@@ -14,8 +16,10 @@ mod way;
 
 pub use completions::{Completions, Mode};
 pub use device::{Device, Event, Gid, GidKind, Limits, Port, PortState};
+pub use keys::{DeviceMemory, IndirectKey};
 pub use library::Library;
 pub use memory::{Access, Registration};
+pub use multicast::{Group, Joiner};
 pub use queue_pair::{Link, QueuePair, Transport};
 pub use receives::Receives;
 pub use way::{Path, Way};

@@ -4,7 +4,7 @@ use crate::abi::*;
 use crate::{Data, Operation, Remote, Slice, Work};
 use core::ptr::null_mut;
 
-/// The most pieces of inline data.
+/// The most pieces of an entry's data.
 pub(super) const PIECES: usize = 3;
 
 /// A send queue. Its marks count entries.
@@ -42,6 +42,9 @@ impl Posting {
                 request.send_flags = IBV_SEND_INLINE;
             }
             Data::Registered(Slice { address, length, key }) => add(address, length, key),
+            Data::Gathered(slices) => {
+                slices.iter().for_each(|slice| add(slice.address, slice.length, slice.key))
+            }
         }
         request.sg_list = list.as_mut_ptr();
         request.send_flags |=

@@ -2,10 +2,12 @@
 
 use super::posting::{PIECES, Posting};
 use super::receives::Owner;
-use super::{Access, Completions, Error, Mode, Path, Receives, completions, done, made, receives};
+use super::{
+    Access, Completions, Error, Group, Mode, Path, Receives, completions, done, made, receives,
+};
 use crate::Work;
 use crate::abi::*;
-use crate::mlx5::{Doorbell, ReceiveRing, SendRing};
+use crate::mlx5::{Doorbell, Job, ReceiveRing, SendRing};
 use alloc::sync::Arc;
 use core::ptr::null_mut;
 use core::sync::atomic::AtomicUsize;
@@ -24,6 +26,13 @@ pub enum Transport {
         receives: u16,
         /// The key. Its top bit must be clear.
         qkey: u32,
+    },
+    /// UD, attached to a group. Its receives have several pieces, so it needs [`Mode::Verbs`].
+    Multicast {
+        /// How many receives it takes.
+        receives: u16,
+        /// What it hears.
+        group: Group,
     },
     /// RC.
     Reliable,
@@ -56,6 +65,24 @@ pub(super) struct Shared {
     pub raw: *mut ibv_qp,
     completions: Arc<completions::Shared>,
     _receives: Option<Arc<receives::Shared>>,
+    group: Option<Group>,
+}
+
+impl Transport {
+    /// For UD, how many receives it takes, in how many pieces, and its key.
+    fn datagrams(self) -> Option<(u16, usize, u32)> {
+        match self {
+            Transport::Datagram { receives, qkey } => Some((receives, 1, qkey)),
+            Transport::Multicast { receives, group } => Some((receives, PIECES, group.qkey)),
+            _ => None,
+        }
+    }
+}
+
+impl Group {
+    fn address(&self) -> (u128, u16) {
+        (u128::from_ne_bytes(self.path.global.unwrap_or_default().1), self.path.lid)
+    }
 }
 
 // SAFETY: the calls of libibverbs may be made from any thread.
@@ -100,14 +127,13 @@ impl QueuePair {
         }
         let srq = receives.as_ref().map_or(null_mut(), |shared| shared.raw);
         let create = |inline| {
-            let own =
-                if let Transport::Datagram { receives, .. } = transport { receives } else { 0 };
+            let (own, pieces, _) = transport.datagrams().unwrap_or_default();
             let mut cap = ibv_qp_cap {
                 // A ring frees an entry only at the next completion.
                 max_send_wr: u32::from(depth) + 1,
                 max_recv_wr: own.into(),
                 max_send_sge: PIECES as u32,
-                max_recv_sge: (own > 0).into(),
+                max_recv_sge: if own > 0 { pieces as u32 } else { 0 },
                 max_inline_data: inline,
             };
             let (send_cq, recv_cq) = (queue.raw, queue.raw);
@@ -120,7 +146,9 @@ impl QueuePair {
                 })
             };
             let (dc_type, dct_access_key) = match transport {
-                Transport::Datagram { .. } => return verbs(IBV_QPT_UD),
+                Transport::Datagram { .. } | Transport::Multicast { .. } => {
+                    return verbs(IBV_QPT_UD);
+                }
                 Transport::Reliable => return verbs(IBV_QPT_RC),
                 Transport::Initiator => (MLX5DV_DCTYPE_DCI, 0),
                 Transport::Target(key) => {
@@ -156,11 +184,27 @@ impl QueuePair {
                 code: libc::EOPNOTSUPP,
             });
         }
+        if matches!(transport, Transport::Multicast { .. }) && queue.mode != Mode::Verbs {
+            return Err(Error {
+                step: "post a multicast receive directly",
+                code: libc::EOPNOTSUPP,
+            });
+        }
         let attempt = |inline| create(inline).map(|raw| (raw, inline));
         let (raw, inline) = INLINE[1..]
             .iter()
             .fold(attempt(INLINE[0]), |outcome, &inline| outcome.or_else(|_| attempt(inline)))?;
-        let shared = Arc::new(Shared { raw, completions: queue.clone(), _receives: receives });
+        let mut shared =
+            Shared { raw, completions: queue.clone(), _receives: receives, group: None };
+        if let Transport::Multicast { group, .. } = transport {
+            let (gid, lid) = group.address();
+            // SAFETY: it is valid.
+            done("attach to a multicast group", unsafe {
+                (device.library.verbs.ibv_attach_mcast)(raw, &gid, lid)
+            })?;
+            shared.group = Some(group);
+        }
+        let shared = Arc::new(shared);
         Ok(QueuePair {
             sends: Sends::Verbs(Posting::new(raw, 0)),
             shared,
@@ -198,7 +242,7 @@ impl QueuePair {
             if device.limits().atomics { Access::all() } else { Access::READ | Access::WRITE };
         let attributes = ibv_qp_attr {
             path_mtu: (link.mtu / 128).max(2).ilog2().min(IBV_MTU_4096),
-            qkey: if let Transport::Datagram { qkey, .. } = self.transport { qkey } else { 0 },
+            qkey: self.transport.datagrams().unwrap_or_default().2,
             dest_qp_num: link.peer & 0xff_ffff,
             qp_access_flags: (rights - Access::LOCAL_WRITE).bits(),
             ah_attr: link.path.attributes(),
@@ -220,7 +264,9 @@ impl QueuePair {
             | IBV_QP_MAX_QP_RD_ATOMIC;
         let peer = IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC;
         let masks: &[u32] = match self.transport {
-            Transport::Datagram { .. } => &[port | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN],
+            Transport::Datagram { .. } | Transport::Multicast { .. } => {
+                &[port | IBV_QP_QKEY, 0, IBV_QP_SQ_PSN]
+            }
             Transport::Reliable => {
                 &[port | IBV_QP_ACCESS_FLAGS, path | peer | IBV_QP_MIN_RNR_TIMER, retries]
             }
@@ -239,7 +285,7 @@ impl QueuePair {
             }
             (_, Mode::Direct) => Some(self.take_over()?),
         };
-        let has_own = matches!(self.transport, Transport::Datagram { .. });
+        let has_own = self.transport.datagrams().is_some();
         Ok(has_own.then(|| Receives { ring, owner: Owner::Pair(self.shared.clone()) }))
     }
 
@@ -298,6 +344,16 @@ impl QueuePair {
         }
     }
 
+    /// As [`QueuePair::post`], for what only an mlx5 card does. `None` too if it is not in [`Mode::Direct`].
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn post_job(&mut self, job: &Job<'_>, signal: bool) -> Option<u16> {
+        let Sends::Direct(ring) = &mut self.sends else { return None };
+        // SAFETY: the caller's contract.
+        unsafe { ring.post_job(job, signal) }
+    }
+
     /// Frees the room of the entries up to one that has completed.
     ///
     /// # Safety
@@ -314,7 +370,13 @@ impl QueuePair {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // SAFETY: it is ours.
-        unsafe { (self.completions.device.library.verbs.ibv_destroy_qp)(self.raw) };
+        let verbs = &self.completions.device.library.verbs;
+        // SAFETY: it is ours. One that is attached cannot be destroyed.
+        unsafe {
+            self.group
+                .map(|group| group.address())
+                .map(|(gid, lid)| (verbs.ibv_detach_mcast)(self.raw, &gid, lid));
+            (verbs.ibv_destroy_qp)(self.raw);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! A receive queue: a UD queue pair's own, or one that many share.
 
 use super::completions::RECEIVE;
+use super::posting::PIECES;
 use super::{Completions, Error, Mode, completions, made, queue_pair};
 use crate::Slice;
 use crate::abi::*;
@@ -114,6 +115,32 @@ impl Receives {
                 }
             }
             posted += count;
+        }
+    }
+
+    /// Posts one receive of a [multicast](super::Transport::Multicast) queue pair, whose pieces are filled in
+    /// turn. Returns whether it was taken.
+    ///
+    /// # Safety
+    /// As [`Receives::post`].
+    pub unsafe fn post_pieces(&mut self, slot: u16, pieces: [Slice; PIECES]) -> bool {
+        let (None, Owner::Pair(pair)) = (&self.ring, &self.owner) else { return false };
+        let (mut list, mut num_sge) = ([ibv_sge::default(); PIECES], 0);
+        for Slice { address, length, key } in pieces.into_iter().filter(|piece| piece.length > 0) {
+            list[num_sge as usize] = ibv_sge { addr: address, length, lkey: key };
+            num_sge += 1;
+        }
+        let mut request = ibv_recv_wr {
+            wr_id: RECEIVE | u64::from(slot),
+            next: null_mut(),
+            sg_list: list.as_mut_ptr(),
+            num_sge,
+        };
+        // SAFETY: the queue pair is valid. The rest is the caller's contract.
+        unsafe {
+            (*(*pair.raw).context)
+                .post_recv
+                .is_some_and(|post| post(pair.raw.cast(), &mut request, &mut null_mut()) == 0)
         }
     }
 

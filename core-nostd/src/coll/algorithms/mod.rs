@@ -1,8 +1,10 @@
 //! The catalogue of schedules.
 
+mod aggregated;
 mod bruck;
 mod cube;
 mod direct;
+mod multicast;
 mod pipeline;
 mod ring;
 mod scan;
@@ -50,6 +52,7 @@ impl Collective {
                 P2p "pipelined" pipeline::bcast, none, RADIX, SEGMENT;
                 P2p "two_level" two_level::bcast, none, RADIX, NODES;
                 Shm "direct" shared::bcast, shared::piece, SEGMENT;
+                Mcast "multicast" multicast::bcast, none;
             },
             Collective::Reduce => list! {
                 P2p "knomial" tree::reduce, vectors, RADIX;
@@ -92,6 +95,7 @@ impl Collective {
                 P2p "tree" tree::allgather, none, RADIX;
                 P2p "two_level" two_level::allgather, Shape::total, RADIX, NODES;
                 Shm "direct" shared::allgather, shared::piece, SEGMENT, TRADES;
+                Mcast "multicast" multicast::allgather, Shape::total;
             },
             Collective::Allgatherv => list! {
                 P2p "bruck" bruck::allgatherv, Shape::total, RADIX;
@@ -102,7 +106,9 @@ impl Collective {
             Collective::Alltoall => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;
                 P2p "bruck" bruck::alltoall, bruck::alltoall_room, RADIX;
+                P2p "two_level" aggregated::alltoall, aggregated::room, NODES;
                 Shm "direct" shared::alltoall, shared::row, SEGMENT, TRADES;
+                Mlx5 "transpose" aggregated::shared, aggregated::shared_room, NODES;
             },
             Collective::Alltoallv => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;

@@ -9,15 +9,15 @@ use crate::coll::{Nodes, Shape};
 /// From this size on, the leaders split the vector among themselves.
 const LONG: usize = 32 << 10;
 
-struct Levels<'a> {
-    shape: &'a Shape<'a>,
-    nodes: Nodes<'a>,
-    node: u32,
+pub(super) struct Levels<'a> {
+    pub shape: &'a Shape<'a>,
+    pub nodes: Nodes<'a>,
+    pub node: u32,
 }
 
 impl<'a> Levels<'a> {
     /// With no nodes there is no schedule: selection never lets that happen.
-    fn with(shape: &'a Shape<'a>, phases: impl FnOnce(Levels<'a>)) {
+    pub fn with(shape: &'a Shape<'a>, phases: impl FnOnce(Levels<'a>)) {
         if let Some(nodes) = shape.nodes {
             phases(Levels { shape, nodes, node: nodes.of(shape.rank) });
         }
@@ -28,18 +28,23 @@ impl<'a> Levels<'a> {
     }
 
     /// The root leads its node, and the lowest rank leads each other.
-    fn leader(&self, node: u32) -> u32 {
-        if node == self.root_node() {
-            self.shape.root
-        } else {
-            self.nodes.ranks()[self.nodes.start(node)]
-        }
+    pub fn leader(&self, node: u32) -> u32 {
+        if node == self.root_node() { self.shape.root } else { self.nodes.members(node)[0] }
+    }
+
+    /// The ranks of this node.
+    pub fn members(&self) -> &'a [u32] {
+        self.nodes.members(self.node)
+    }
+
+    /// Blocks `first..end` of an allgather, as they are gathered in scratch in the order of their nodes.
+    pub fn gathered(&self, first: usize, end: usize) -> Span {
+        Area::Scratch.span(first * self.shape.bytes(), (end - first) * self.shape.bytes())
     }
 
     /// Phases of the ranks of this node, with their leader as the root.
-    fn within(&self, steps: &mut Steps<'_>, phases: impl FnOnce(&Shape<'_>, &mut Steps<'_>)) {
-        let ranks =
-            &self.nodes.ranks()[self.nodes.start(self.node)..self.nodes.start(self.node + 1)];
+    pub fn within(&self, steps: &mut Steps<'_>, phases: impl FnOnce(&Shape<'_>, &mut Steps<'_>)) {
+        let ranks = self.members();
         let place = |rank| ranks.partition_point(|&other| other < rank) as u32;
         let (rank, root) = (place(self.shape.rank), place(self.leader(self.node)));
         let shape = Shape { rank, root, size: ranks.len() as u32, ..*self.shape };
@@ -65,9 +70,13 @@ pub(super) fn barrier(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     });
 }
 
+pub(super) fn bcast_between(levels: &Levels<'_>, steps: &mut Steps<'_>) {
+    levels.between(steps, if levels.shape.bytes() < LONG { tree::bcast } else { bruck::bcast });
+}
+
 pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     Levels::with(shape, |levels| {
-        levels.between(steps, if shape.bytes() < LONG { tree::bcast } else { bruck::bcast });
+        bcast_between(&levels, steps);
         levels.within(steps, tree::bcast);
     });
 }
@@ -94,35 +103,37 @@ pub(super) fn allreduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     });
 }
 
-/// The blocks are gathered in scratch, in the order of their nodes.
+pub(super) fn allgather_between(levels: &Levels<'_>, steps: &mut Steps<'_>) {
+    levels.between(steps, |leaders, steps| {
+        bruck::spread(&Shape { root: 0, ..*leaders }, steps, false, |first, end| {
+            levels.gathered(levels.nodes.start(first), levels.nodes.start(end))
+        });
+    });
+}
+
+/// Copies the gathered blocks to the output.
+pub(super) fn sort(levels: &Levels<'_>, steps: &mut Steps<'_>) {
+    steps.once_if(true, |step| {
+        for (&rank, at) in levels.nodes.ranks().iter().zip(0..) {
+            step.copy(levels.gathered(at, at + 1), levels.shape.incoming(rank));
+        }
+    });
+}
+
 pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let run = |first: usize, end: usize| -> Span {
-        Area::Scratch.span(first * shape.bytes(), (end - first) * shape.bytes())
-    };
     Levels::with(shape, |levels| {
         levels.within(steps, |node, steps| {
             let at = |place: u32| levels.nodes.start(levels.node) + place as usize;
             steps.once_if(true, |step| {
-                step.copy(shape.contribution(), run(at(node.rank), at(node.rank + 1)))
+                step.copy(shape.contribution(), levels.gathered(at(node.rank), at(node.rank + 1)))
             });
-            Tree::new(node).up(steps, |place, extent| [run(at(place), at(place + extent))]);
+            Tree::new(node)
+                .up(steps, |place, extent| [levels.gathered(at(place), at(place + extent))]);
         });
-        levels.between(steps, |leaders, steps| {
-            let leaders = Shape { root: 0, ..*leaders };
-            bruck::spread(&leaders, steps, false, |first, end| {
-                run(levels.nodes.start(first), levels.nodes.start(end))
-            });
-        });
+        allgather_between(&levels, steps);
         levels.within(steps, |node, steps| {
-            Tree::new(node).down(steps, |_, _| [run(0, shape.size as usize)])
+            Tree::new(node).down(steps, |_, _| [levels.gathered(0, shape.size as usize)])
         });
-        steps.once_if(true, |step| {
-            levels
-                .nodes
-                .ranks()
-                .iter()
-                .zip(0..)
-                .for_each(|(&rank, at)| step.copy(run(at, at + 1), shape.incoming(rank)));
-        });
+        sort(&levels, steps);
     });
 }

@@ -127,6 +127,16 @@ pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
         Provider::Shm if copied_once => WORSE,
         Provider::Shm => BETTER,
         Provider::P2p => PLAIN,
+        // `sinew sim mcast-bcast` shows where, if little is lost. On sockets each packet costs too much.
+        Provider::Mcast
+            if layout.has_cards
+                && query.collective == Bcast
+                && layout.nodes > 2
+                && block > 256 * K =>
+        {
+            BETTER
+        }
+        Provider::Mcast | Provider::Mlx5 => WORSE,
     }
 }
 
@@ -143,8 +153,15 @@ pub(super) fn algorithms(
         // With `direct` every rank reads every vector whole.
         return [None, named("split").filter(|_| layout.ranks > 2 && query.bytes > 4 * K), general];
     }
+    if provider.offloads() {
+        return [None, None, general];
+    }
     let two_level = layout.has_levels()
         && match layers {
+            // The leader copies every block of its node three times.
+            Layers::Auto if query.collective == Alltoall => {
+                query.bytes <= K * u64::from(layout.ranks)
+            }
             // Long vectors are better split among all ranks, which then all reduce at once.
             Layers::Auto => query.bytes <= M || !query.collective.reduces(),
             Layers::Basic => false,

@@ -11,12 +11,14 @@ pub use names::{Layers, Providers};
 pub use tune::{Mistake, Tune};
 
 use super::board::Geometry;
+use super::tiles::LONGEST_BLOCK;
 use super::{Algorithm, Collective, Provider, Shape};
-use crate::config::{self, List, Setting};
+use crate::config::{self, List, Setting, Value};
+use crate::mcast;
 
 /// The score of `p2p`, which is that of UCC's `ucp`.
 const PLAIN: u32 = 10;
-/// That of `shm`, where it is expected to be faster than `p2p` and where it is not.
+/// That of another provider, where it is expected to be faster than `p2p` and where it is not.
 const BETTER: u32 = 20;
 const WORSE: u32 = 5;
 /// That of an algorithm that an entry names without a score.
@@ -34,6 +36,10 @@ pub struct Tuning<'a> {
     pub all: Tune<'a>,
     /// [`config::COLL_P2P_TUNE`].
     pub p2p: Tune<'a>,
+    /// [`config::COLL_MLX5_TUNE`].
+    pub mlx5: Tune<'a>,
+    /// [`config::MCAST`], and the settings that follow it.
+    pub mcast: mcast::Options,
     /// [`config::COLL_RADIX`].
     pub radix: Option<u32>,
     /// [`config::COLL_SEGMENT`].
@@ -42,9 +48,37 @@ pub struct Tuning<'a> {
 
 impl Default for Tuning<'_> {
     fn default() -> Self {
-        let (providers, layers, all, p2p) =
-            (Providers(List::new("all")), Layers::Auto, Tune::default(), Tune::default());
-        Tuning { providers, layers, all, p2p, radix: None, segment: None }
+        let (providers, layers) = (Providers(List::new("all")), Layers::Auto);
+        let (all, p2p, mlx5, mcast) = Default::default();
+        Tuning { providers, layers, all, p2p, mlx5, mcast, radix: None, segment: None }
+    }
+}
+
+impl<'a> Tuning<'a> {
+    /// Takes the value of one of [`config::SHARED`].
+    pub fn set(&mut self, setting: &Setting, value: Value<'a>) {
+        let (is, mcast) = (|other: &Setting| setting.name == other.name, &mut self.mcast);
+        match value {
+            Value::Providers(providers) => self.providers = providers,
+            Value::Layers(layers) => self.layers = layers,
+            Value::Tune(tune) if is(&config::COLL_P2P_TUNE) => self.p2p = tune,
+            Value::Tune(tune) if is(&config::COLL_MLX5_TUNE) => self.mlx5 = tune,
+            Value::Tune(tune) => self.all = tune,
+            Value::Size(segment) => self.segment = segment.map(|bytes| bytes as usize),
+            Value::Wish(wanted) => mcast.wanted = wanted,
+            Value::Switch(on) if is(&config::MCAST_ALLGATHER) => mcast.allowed[0] = on,
+            Value::Switch(on) if is(&config::MCAST_BCAST) => mcast.allowed[1] = on,
+            Value::Switch(on) if is(&config::MCAST_ZCOPY_ALLGATHER) => mcast.zero_copy[0] = on,
+            Value::Switch(on) if is(&config::MCAST_ZCOPY_BCAST) => mcast.zero_copy[1] = on,
+            Value::Threshold { inter: Some(bytes), .. } => mcast.zero_copy_from = bytes,
+            Value::Count(radix) if is(&config::COLL_RADIX) => self.radix = radix,
+            Value::Count(bucket) if is(&config::MCAST_BUCKET) => mcast.bucket = bucket,
+            Value::Count(Some(count)) if is(&config::MCAST_CONCURRENCY) => {
+                mcast.concurrency = count
+            }
+            Value::Count(Some(depth)) if is(&config::MCAST_DEPTH) => mcast.depth = depth,
+            _ => {}
+        }
     }
 }
 
@@ -63,12 +97,28 @@ pub struct Layout {
     pub breadth: u32,
     /// Its board, if every rank has mapped one.
     pub board: Option<Geometry>,
+    /// Whether cards join its nodes.
+    pub has_cards: bool,
+    /// Whether the `mcast` provider has been set up for it.
+    pub has_mcast: bool,
+    /// Whether the `mlx5` provider has.
+    pub has_mlx5: bool,
 }
 
 impl Layout {
     /// Ranks with processors of their own and cheap sends, and no board.
     pub const fn new(ranks: u32, nodes: u32) -> Layout {
-        Layout { ranks, nodes, crowded: false, breadth: super::MAX_RADIX, board: None }
+        let (crowded, has_cards, has_mcast, has_mlx5) = (false, false, false, false);
+        Layout {
+            ranks,
+            nodes,
+            crowded,
+            breadth: super::MAX_RADIX,
+            board: None,
+            has_cards,
+            has_mcast,
+            has_mlx5,
+        }
     }
 
     /// Whether it has several nodes, and any has several ranks.
@@ -144,8 +194,14 @@ pub enum Obstacle {
     LongElement,
     /// It would take the operands out of order.
     Order,
-    /// The team has one node, or one rank on each.
-    OneLevel,
+    /// The team has one node.
+    OneNode,
+    /// It has one rank on each node.
+    OneRankEach,
+    /// A block is longer than [`LONGEST_BLOCK`].
+    LongBlock,
+    /// Its provider has not been set up for the team.
+    NotSetUp,
 }
 
 /// One way that a call might be done.
@@ -162,10 +218,12 @@ pub struct Candidate {
     pub tuned_by: Option<&'static Setting>,
     /// Why it cannot run, if it cannot.
     pub obstacle: Option<Obstacle>,
+    /// Whether the settings rule it out, but leave nothing else that can take the call.
+    pub is_last_resort: bool,
 }
 
 /// Every candidate for a call, from the highest score down.
-pub type Candidates = heapless::Vec<Candidate, 8>;
+pub type Candidates = heapless::Vec<Candidate, 10>;
 
 /// A value, and the setting that gave it.
 type Given<T> = Option<(T, &'static Setting)>;
@@ -185,7 +243,44 @@ impl Tuning<'_> {
                     .insert(all.partition_point(|known| known.score >= candidate.score), candidate);
             });
         }
+        if self.providers.names_offload()
+            && all.iter().all(|candidate| candidate.obstacle.is_some())
+        {
+            all.retain(|candidate| candidate.provider != Provider::P2p);
+            let untuned = Tuning {
+                layers: self.layers,
+                radix: self.radix,
+                segment: self.segment,
+                ..Tuning::default()
+            };
+            untuned.offer(Provider::P2p, layout, query, &mut |candidate| {
+                let _ = all.push(Candidate { score: 0, is_last_resort: true, ..candidate });
+            });
+        }
         all
+    }
+
+    /// Whether any call would go to a provider that [offloads](Provider::offloads), if it were set up.
+    pub fn would_use(&self, provider: Provider, layout: &Layout) -> bool {
+        let ready = Layout {
+            has_mcast: provider == Provider::Mcast,
+            has_mlx5: provider == Provider::Mlx5,
+            ..*layout
+        };
+        let has = |collective: &Collective| {
+            collective.algorithms().iter().any(|known| known.provider == provider)
+        };
+        let mut used = false;
+        for collective in Collective::ALL.iter().copied().filter(has).filter(|_| layout.nodes > 1) {
+            let mut consider = |bytes| {
+                let wins = |choice: Choice| choice.algorithm.provider == provider;
+                used =
+                    used || self.choose(&ready, &Query::new(collective, bytes)).is_some_and(wins);
+            };
+            consider(0);
+            self.boundaries(layout, collective, consider);
+        }
+        used
     }
 
     /// The sizes at which a collective's candidates may differ from those of one byte less.
@@ -209,12 +304,17 @@ impl Tuning<'_> {
         provider: Provider,
         ranks: u32,
     ) -> impl Iterator<Item = (tune::Entry<'_>, &'static Setting)> {
-        let own = if provider == Provider::P2p { self.p2p } else { Tune::default() };
-        [(own, &config::COLL_P2P_TUNE), (self.all, &config::COLL_TUNE)].into_iter().flat_map(
-            move |(tune, setting)| {
-                tune.entries(collective, provider, ranks).map(move |entry| (entry, setting))
-            },
-        )
+        let own = match provider {
+            Provider::P2p => (self.p2p, &config::COLL_P2P_TUNE),
+            Provider::Mlx5 => (self.mlx5, &config::COLL_MLX5_TUNE),
+            Provider::Mcast if self.mcast.wanted == Some(true) => {
+                (self.mlx5, &config::COLL_MLX5_TUNE)
+            }
+            _ => (Tune::default(), &config::COLL_TUNE),
+        };
+        [own, (self.all, &config::COLL_TUNE)].into_iter().flat_map(move |(tune, setting)| {
+            tune.entries(collective, provider, ranks).map(move |entry| (entry, setting))
+        })
     }
 
     /// The score and the algorithm that the entries give. A later entry overrides an earlier one,
@@ -250,31 +350,45 @@ impl Tuning<'_> {
         query: &Query,
         each: &mut dyn FnMut(Candidate),
     ) {
+        let usual = defaults::algorithms(provider, self.layers, layout, query);
+        if provider.offloads() && usual.iter().all(Option::is_none) {
+            return;
+        }
         let (score, named) = self.tuned(provider, layout, query);
+        let is_bcast = query.collective == Collective::Bcast;
         // A team of one sends nothing, and so needs no provider's leave.
         let allowed = self.providers.allows(provider) || layout.ranks == 1;
         let ruled_out = match score {
             _ if !allowed => Some(&config::COLL_PROVIDERS),
+            _ if provider == Provider::Mcast && self.mcast.wanted == Some(false) => {
+                Some(&config::MCAST)
+            }
+            _ if provider == Provider::Mcast && !self.mcast.allowed[usize::from(is_bcast)] => {
+                Some(if is_bcast { &config::MCAST_BCAST } else { &config::MCAST_ALLGATHER })
+            }
             Some((0, setting)) if layout.ranks > 1 => Some(setting),
             _ => None,
         };
-        let usual_score = defaults::score(provider, layout, query);
+        let is_wished = provider == Provider::Mcast && self.mcast.wanted == Some(true);
+        let usual_score = if is_wished { BETTER } else { defaults::score(provider, layout, query) };
         let mut offer = |choice: Option<Choice>, usual, named_by: Option<&'static Setting>| {
             let obstacle =
                 ruled_out.map(Obstacle::Setting).or_else(|| obstacle(choice, layout, query));
-            let tuned_by = named_by.or(score.map(|score| score.1));
+            let tuned_by =
+                named_by.or(score.map(|score| score.1)).or(is_wished.then_some(&config::MCAST));
             each(Candidate {
                 provider,
                 choice,
                 score: score.map_or(usual, |score| score.0),
                 tuned_by,
                 obstacle,
+                is_last_resort: false,
             });
             // Only an obstacle of the algorithm's own calls for another of the same provider.
-            obstacle
-                .is_some_and(|obstacle| matches!(obstacle, Obstacle::Order | Obstacle::OneLevel))
+            obstacle.is_some_and(|obstacle| {
+                matches!(obstacle, Obstacle::Order | Obstacle::OneNode | Obstacle::OneRankEach)
+            })
         };
-        let usual = defaults::algorithms(provider, self.layers, layout, query);
         if usual.iter().all(Option::is_none) {
             offer(None, usual_score, None);
         }
@@ -301,11 +415,11 @@ impl Tuning<'_> {
     ) -> Choice {
         let (radix, segment) = defaults::parameters(algorithm, layout, query);
         let segment = match algorithm.provider {
-            Provider::P2p => self.segment.unwrap_or(segment),
             // A call of several rounds must use banks, and an element must fit.
             Provider::Shm => (self.segment.unwrap_or(segment).max(8192))
                 .max(query.unit.saturating_mul(layout.ranks as usize))
                 .min(layout.board.map_or(usize::MAX, Geometry::slot)),
+            _ => self.segment.unwrap_or(segment),
         };
         Choice { algorithm, radix: self.radix.unwrap_or(radix).clamp(2, super::MAX_RADIX), segment }
     }
@@ -321,7 +435,15 @@ fn obstacle(choice: Option<Choice>, layout: &Layout, query: &Query) -> Option<Ob
         Provider::Shm if query.unit.saturating_mul(columns) > segment => {
             Some(Obstacle::LongElement)
         }
-        _ if algorithm.is_two_level() && !layout.has_levels() => Some(Obstacle::OneLevel),
+        provider if layout.nodes == 1 && (provider.offloads() || algorithm.is_two_level()) => {
+            Some(Obstacle::OneNode)
+        }
+        _ if algorithm.is_two_level() && !layout.has_levels() => Some(Obstacle::OneRankEach),
+        Provider::Mlx5 if query.bytes > LONGEST_BLOCK as u64 * u64::from(layout.ranks) => {
+            Some(Obstacle::LongBlock)
+        }
+        Provider::Mlx5 if !layout.has_mlx5 => Some(Obstacle::NotSetUp),
+        Provider::Mcast if !layout.has_mcast => Some(Obstacle::NotSetUp),
         _ => (!query.commutative && !algorithm.keeps_order()).then_some(Obstacle::Order),
     }
 }

@@ -5,7 +5,7 @@ use crate::config::{List, one_of};
 use core::fmt;
 
 /// UCC's transports and layers that Sinew does not have.
-const ELSEWHERE: &[&str] = &["cuda", "mlx5", "nccl", "rccl", "sharp", "doca_urom"];
+const ELSEWHERE: &[&str] = &["cuda", "nccl", "rccl", "sharp", "doca_urom"];
 
 pub(super) fn provider(name: &str) -> Option<Provider> {
     let ours = Provider::ALL.iter().copied().find(|provider| one_of(name, &[provider.name()]));
@@ -97,8 +97,15 @@ impl<'a> Providers<'a> {
 
     /// Whether it lets `provider` be used.
     pub fn allows(self, wanted: Provider) -> bool {
-        self.0.names().any(|name| provider(name) == Some(wanted) || one_of(name, &["all"]))
+        let covers =
+            |named| named == wanted || (named, wanted) == (Provider::Mlx5, Provider::Mcast);
+        self.0.names().any(|name| provider(name).is_some_and(covers) || one_of(name, &["all"]))
             != self.0.excludes
+    }
+
+    /// Whether it asks by name for a provider that takes only some calls, and needs messages itself.
+    pub fn names_offload(self) -> bool {
+        !self.0.excludes && self.0.names().filter_map(provider).any(Provider::offloads)
     }
 
     /// The names that were asked for and that Sinew does not have.

@@ -10,7 +10,7 @@ use crate::config::{one_of, parse_size};
 pub enum Mistake<'a> {
     /// A qualifier is none of the kinds.
     #[error(
-        "{0:?} is not a list of collectives (allreduce,bcast), of sizes (0-4k,1M-inf) or of team sizes ([2-8,64]), a provider (p2p, shm), a memory type (host), a score (0 to inf) or an @algorithm"
+        "{0:?} is not a list of collectives (allreduce,bcast), of sizes (0-4k,1M-inf) or of team sizes ([2-8,64]), a provider (p2p, shm, mcast, mlx5), a memory type (host), a score (0 to inf) or an @algorithm"
     )]
     Unknown(&'a str),
     /// An entry has two qualifiers of one kind.
@@ -137,12 +137,10 @@ impl<'a> Entry<'a> {
     }
 
     /// Each collective that is listed must have the algorithm, and some must if none is listed.
-    fn check_algorithm(&self, only: Option<Provider>) -> Result<(), Mistake<'a>> {
+    fn check_algorithm(&self, only: &[Provider]) -> Result<(), Mistake<'a>> {
         let Some(name) = self.algorithm.filter(|_| self.host != Some(false)) else { return Ok(()) };
-        let providers =
-            Provider::ALL.iter().filter(|&&provider| only.is_none_or(|only| only == provider));
         let has = |collective: &Collective| {
-            providers.clone().any(|&provider| self.concerns(*collective, provider))
+            only.iter().any(|&provider| self.concerns(*collective, provider))
         };
         let mut listed =
             Collective::ALL.iter().copied().filter(|&collective| self.covers(collective));
@@ -160,14 +158,14 @@ impl<'a> Entry<'a> {
 }
 
 impl<'a> Tune<'a> {
-    /// Reads a text that is about every provider, or about `only` one.
-    pub fn parse(text: &'a str, only: Option<Provider>) -> Result<Tune<'a>, Mistake<'a>> {
+    /// Reads a text that is about these providers.
+    pub fn parse(text: &'a str, only: &[Provider]) -> Result<Tune<'a>, Mistake<'a>> {
         for text in Tune(text).texts() {
             let entry = Entry::parse(text)?;
             if entry.score.is_none() && entry.algorithm.is_none() {
                 return Err(Mistake::NoEffect(text));
             }
-            if only.zip(entry.provider).is_some_and(|(only, named)| only != named) {
+            if entry.provider.is_some_and(|named| !only.contains(&named)) {
                 return Err(Mistake::OtherProvider(text));
             }
             entry.check_algorithm(only)?;

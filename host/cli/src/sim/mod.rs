@@ -1,6 +1,7 @@
 //! `sinew sim`.
 
 mod algorithms;
+mod multicast;
 
 use crate::bench::{afford, size};
 use crate::check::named;
@@ -19,7 +20,8 @@ use std::process::ExitCode;
 /// It exits with 1 on any wrong, lost or doubled message, or a lost peer. The same options give the
 /// same run. `handshake` is not a run but a search of every ordering of a two-peer connection.
 /// `algorithms` times each collective's default against every other algorithm and radix, and fails
-/// if it is over 15% slower than the best.
+/// if it is over 15% slower than the best. The `mcast` scenarios time their last round beside
+/// algorithms on messages, and give each one's bytes for a mean rank and round.
 #[derive(clap::Args)]
 pub struct Options {
     /// What the ranks do
@@ -61,7 +63,7 @@ pub struct Options {
     /// Of each link, in MB/s
     #[arg(long, default_value = "12500", value_parser = clap::value_parser!(u64).range(1..))]
     bandwidth: u64,
-    /// The least time that a link takes over a datagram [default: 0, or 100ns for `algorithms`]
+    /// The least time that a link takes over a datagram [default: 0, or 100ns for `algorithms` and multicast]
     #[arg(long, value_name = "TIME", value_parser = time)]
     gap: Option<Nanos>,
     /// For `algorithms`: only these collectives
@@ -82,6 +84,8 @@ pub struct Options {
     /// How to print the report
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
+    #[command(flatten)]
+    multicast: multicast::Shape,
 }
 
 fn chance(text: &str) -> Result<f64, &'static str> {
@@ -137,11 +141,12 @@ impl Options {
         (network.latency, network.bandwidth, network.queue) =
             (self.latency, self.bandwidth, self.queue as u64);
         network.partition = self.partition.map_or(Nanos(0)..Nanos(0), |(from, to)| from..to);
+        network.multicast_loss = self.multicast.mcast_loss;
         network.gap = self.gap.unwrap_or(usual_gap);
         network
     }
 
-    fn simulate(&self, scenario: Scenario) -> Result<(Value, Option<String>)> {
+    fn of(&self, scenario: Scenario) -> Result<sinew_sim::Options> {
         let mut options = sinew_sim::Options::new(scenario, self.ranks);
         (options.messages, options.length) =
             (self.messages.unwrap_or(options.messages), self.size.unwrap_or(options.length));
@@ -153,17 +158,22 @@ impl Options {
             .into_iter()
             .find(|known| self.sabotage.as_deref() == Some(known.0))
             .map(|known| known.1);
-        options.network = self.network(Nanos(0));
-        let peers = if matches!(scenario, Scenario::Wireup | Scenario::Alltoall) {
-            self.ranks as usize
-        } else {
-            3
-        };
+        options.network = self.network(Nanos(if scenario.is_multicast() { 100 } else { 0 }));
+        let peers =
+            if matches!(scenario, Scenario::Wireup | Scenario::Alltoall | Scenario::McastAllgather)
+            {
+                self.ranks as usize
+            } else {
+                3
+            };
         let per_peer =
             options.length.saturating_mul(2).saturating_add(700 + 160 * options.messages as usize);
         afford(peers.saturating_mul(per_peer), self.ranks as usize, "this simulation")?;
+        Ok(options)
+    }
 
-        let report = sinew_sim::run(&options);
+    fn simulate(&self, scenario: Scenario) -> Result<(Value, Option<String>)> {
+        let report = sinew_sim::run(&self.of(scenario)?);
         let figures = json!({
             "scenario": scenario.name(), "ranks": self.ranks, "seed": self.seed, "messages": report.messages,
             "datagrams": report.datagrams, "retransmissions": report.retransmissions, "queue_overflows": report.overflows,
@@ -189,7 +199,17 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         .iter()
         .find(|known| known.name().eq_ignore_ascii_case(&options.scenario))
     {
-        Some(&scenario) => options.simulate(scenario)?,
+        Some(&scenario) => match scenario.collective().filter(|_| scenario.is_multicast()) {
+            Some(collective) => {
+                return multicast::run(
+                    options.of(scenario)?,
+                    collective,
+                    &options.multicast,
+                    options.format,
+                );
+            }
+            None => options.simulate(scenario)?,
+        },
         None => match sinew_sim::explore(options.bounds) {
             Ok(search) => (
                 json!({ "scenario": "handshake", "states": search.states, "longest_path": search.depth }),

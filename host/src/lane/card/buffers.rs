@@ -21,7 +21,7 @@ impl Drop for Pages {
 }
 
 /// Each is known by its number, its slot. No peer can reach them but by sending.
-pub(super) struct Buffers {
+pub(crate) struct Buffers {
     registration: Registration,
     pages: Pages,
     pub size: usize,
@@ -60,6 +60,14 @@ impl Buffers {
     pub fn slice(&self, slot: u16, length: usize) -> Slice {
         let address = (self.pages.0.addr() + usize::from(slot) * self.size) as u64;
         Slice { address, length: length.min(self.size) as u32, key: self.registration.local_key }
+    }
+
+    /// A buffer that the card does not have.
+    pub fn read(&self, slot: u16) -> &[u8] {
+        let start = usize::from(slot) * self.size;
+        assert!(start < self.pages.1);
+        // SAFETY: it lies within the pages.
+        unsafe { std::slice::from_raw_parts(self.pages.0.add(start), self.size) }
     }
 
     /// The start of a buffer that the card does not have.

@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// Any number with its top bit clear would do. Each datagram has its own keyed checksum.
 const QKEY: u32 = 0x5349_4e57;
 /// The card leaves this much room for a global header in front of each datagram.
-const GLOBAL_HEADER: usize = 40;
+pub(crate) const GLOBAL_HEADER: usize = 40;
 /// The most datagrams that wait for room in the send queue. Further ones are lost, and sent again.
 const WAITING: usize = 1024;
 /// A queue pair that has failed is started again no more often than this.

@@ -15,10 +15,13 @@ mod sender;
 mod sorter;
 pub(crate) mod survey;
 
+pub(crate) use buffers::Buffers;
 pub(crate) use connected::Local;
+pub(crate) use datagrams::GLOBAL_HEADER;
 pub(crate) use pins::{Pin, Pins};
 pub(crate) use profile::Tables;
 pub(crate) use rail::Rail;
+pub(crate) use sender::Sender;
 pub(crate) use survey::{Hardware, Survey};
 
 use super::net::reliable;
@@ -41,7 +44,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 /// A step that failed, with its fix where that is known.
-fn explain(Error { step, code }: Error) -> String {
+pub(crate) fn explain(Error { step, code }: Error) -> String {
     let failed = format!("cannot {step}: {}", std::io::Error::from_raw_os_error(code));
     match getrlimit(Resource::Memlock)
         .current

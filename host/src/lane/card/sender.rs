@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 /// At least one entry in this many is signalled.
 const SIGNAL_EVERY: u16 = 16;
 
-pub(super) struct Sender<Note> {
+pub(crate) struct Sender<Note> {
     pub qp: QueuePair,
     depth: u16,
     /// The entries that are not known to have ended, and those of them since the last that is signalled.

@@ -6,7 +6,7 @@ use super::datagrams::Queues;
 use super::{Rail, explain};
 use crate::lane::route::Lane;
 use crate::settings::Settings;
-use sinew_core::config::{self, Lanes, List};
+use sinew_core::config::{self, Lanes, List, Setting};
 use sinew_core::rc::RAILS;
 use sinew_core::wire::CardAddress;
 use sinew_hw::verbs::{Device, Library, Mode};
@@ -36,12 +36,15 @@ pub(crate) struct Hardware {
     pub(super) connected: Option<Connected>,
 }
 
+fn in_sysfs(path: &str) -> PathBuf {
+    std::env::var_os("SYSFS_PATH")
+        .map_or("/sys".into(), PathBuf::from)
+        .join("class/infiniband")
+        .join(path)
+}
+
 fn listed(folder: &str) -> impl Iterator<Item = String> + use<> {
-    let root = std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from);
-    let entries = std::fs::read_dir(root.join("class/infiniband").join(folder))
-        .into_iter()
-        .flatten()
-        .flatten();
+    let entries = std::fs::read_dir(in_sysfs(folder)).into_iter().flatten().flatten();
     entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
 }
 
@@ -55,6 +58,18 @@ pub(crate) fn cards() -> Vec<String> {
 /// The numbers of a card's ports.
 pub(crate) fn ports(card: &str) -> impl Iterator<Item = String> + use<> {
     listed(&format!("{card}/ports"))
+}
+
+/// The network interfaces of a port such as `mlx5_0:1`.
+pub(crate) fn interfaces(port: &str) -> Vec<String> {
+    let (card, number) = port.split_once(':').unwrap_or((port, "1"));
+    let is_its = |name: &String| {
+        let index =
+            std::fs::read_to_string(in_sysfs(&format!("{card}/device/net/{name}/dev_port")));
+        index.ok().and_then(|index| index.trim().parse::<u32>().ok()).map(|index| index + 1)
+            == number.parse().ok()
+    };
+    listed(&format!("{card}/device/net")).filter(is_its).collect()
 }
 
 pub(crate) fn library() -> Result<&'static Library, String> {
@@ -79,8 +94,21 @@ fn open_device(name: &str) -> Result<Arc<Device>, String> {
 }
 
 impl Survey {
-    fn find_rails(&mut self, settings: &Settings) {
-        let entry = settings.entry(&config::NET_DEVICES);
+    /// The best port that the first of `lists` which is set allows, opened anew so that the lanes'
+    /// thread never posts on the same device. Fails with what this rank lacks.
+    pub fn rail(settings: &Settings, lists: &[&'static Setting]) -> Result<Arc<Rail>, String> {
+        let (mut survey, list) =
+            (Survey::default(), lists.iter().find(|list| settings.text(list).is_some()));
+        survey.find_rails(settings, list.unwrap_or(&&config::NET_DEVICES));
+        survey
+            .rails
+            .first()
+            .cloned()
+            .ok_or_else(|| format!("has no RDMA port to use: {}", survey.why_unused()))
+    }
+
+    fn find_rails(&mut self, settings: &Settings, list: &'static Setting) {
+        let entry = settings.entry(list);
         let list = List::new(&entry.text);
         // A card's name stands for all its ports.
         let allows = |card: &str, port: &str| {
@@ -148,7 +176,7 @@ impl Survey {
     pub fn open(settings: &Settings, ranks: usize) -> (Survey, Option<Hardware>) {
         let (mut survey, allowed) = (Survey::default(), settings.lanes());
         if allowed.intersects(Lanes::CARD) {
-            survey.find_rails(settings);
+            survey.find_rails(settings, &config::NET_DEVICES);
         }
         let Some(first) = survey.rails.first().cloned() else { return (survey, None) };
         let (direct, depth) = (
@@ -231,11 +259,14 @@ impl Survey {
             .iter()
             .find(|considered| considered.0 == lane)
             .and_then(|considered| considered.1.clone().err());
-        let unused = || {
-            self.trouble
-                .clone()
-                .or_else(|| self.passed_over.first().map(|(name, why)| format!("{name}: {why}")))
-        };
-        considered.or_else(unused).unwrap_or_else(|| "this machine has no RDMA device".into())
+        considered.unwrap_or_else(|| self.why_unused())
+    }
+
+    fn why_unused(&self) -> String {
+        let passed = || self.passed_over.first().map(|(name, why)| format!("{name}: {why}"));
+        self.trouble
+            .clone()
+            .or_else(passed)
+            .unwrap_or_else(|| "this machine has no RDMA device".into())
     }
 }

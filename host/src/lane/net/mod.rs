@@ -22,6 +22,7 @@ use sinew_core::proto::Table;
 use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -234,6 +235,14 @@ impl Sockets {
             (Lane::Udp, _, Some(udp)) => udp.retransmitted(peer),
             _ => self.card.as_ref().map_or(0, |card| card.retransmitted(peer)),
         }
+    }
+
+    /// The address at which a peer has answered, if one has.
+    pub fn address_of(&self, peer: Peer) -> Option<IpAddr> {
+        let found = self.tcp.as_ref().and_then(|tcp| tcp.address_of(peer));
+        found
+            .or_else(|| self.udp.as_ref()?.address_of(peer))
+            .map(|address| address.ip().to_canonical())
     }
 
     /// What has been dropped before it was known whose it was, by reason.

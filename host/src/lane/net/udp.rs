@@ -200,6 +200,10 @@ impl Udp {
         self.0.retransmitted(peer)
     }
 
+    pub fn address_of(&self, peer: Peer) -> Option<SocketAddr> {
+        self.0.link().paths.get(peer)?.address
+    }
+
     pub fn drops(&self) -> [(&'static str, u64); 6] {
         reliable::drops(self.0.counters())
     }

@@ -235,6 +235,11 @@ impl Tcp {
         self.connections.get(&peer).map_or(0, Connection::retransmitted)
     }
 
+    pub fn address_of(&self, peer: Peer) -> Option<std::net::SocketAddr> {
+        let Stage::Open { socket, .. } = &self.connections.get(&peer)?.stage else { return None };
+        socket.peer_addr().ok()?.as_socket()
+    }
+
     pub fn counts(&self) -> String {
         format!(
             "connected to {} peers; dropped {} strangers",

@@ -1,7 +1,9 @@
 //! `sinew info`.
 
+mod schedule;
+
 use crate::failure::Result;
-use crate::output::{Format, print};
+use crate::output::{Format, json, print, render};
 use clap::ValueEnum;
 use serde_json::{Map, Value};
 use sinew::{Job, Report};
@@ -16,6 +18,8 @@ pub struct Options {
     #[arg(long, default_value = "table", ignore_case = true)]
     /// How to print it
     format: Format,
+    #[command(flatten)]
+    schedule: schedule::Options,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -41,6 +45,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if job.world().rank() != 0 {
         return Ok(ExitCode::SUCCESS);
     }
+    if let Some(text) = schedule::describe(&job, &options.schedule, options.format)? {
+        return Ok(print(text).map(|()| ExitCode::SUCCESS)?);
+    }
     let topics = options.topic.as_ref().map_or(Topic::value_variants(), std::slice::from_ref);
     let reports =
         topics.iter().map(|&topic| (format!("{topic:?}").to_lowercase(), report(&job, topic)));
@@ -58,7 +65,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         format => {
             let sections = reports.map(|(name, report)| {
                 let title = if titled { format!("# {name}\n") } else { String::new() };
-                title + &if format == Format::Tsv { tsv(&report) } else { table(report) }
+                title + &render(report, format)
             });
             sections.collect::<Vec<_>>().join("\n")
         }
@@ -76,39 +83,4 @@ fn report(job: &Job, topic: Topic) -> Report {
         Topic::Algorithms => sinew::Topic::Algorithms,
         Topic::Counters => sinew::Topic::Counters,
     })
-}
-
-/// A last column of help is too wide for a terminal, so it goes under its row.
-fn table(mut report: Report) -> String {
-    if report.columns.last() != Some(&"help") {
-        return report.to_string();
-    }
-    report.columns.pop();
-    let help: Vec<_> =
-        report.rows.iter_mut().filter_map(Vec::pop).map(|help| format!("    {help}\n")).collect();
-    let below = [String::new()].into_iter().chain(help);
-    report.to_string().lines().zip(below).map(|(row, help)| format!("{row}\n{help}")).collect()
-}
-
-fn tsv(report: &Report) -> String {
-    let line = |row: &Vec<String>| {
-        row.iter().map(|cell| cell.replace(['\t', '\n'], " ")).collect::<Vec<_>>().join("\t")
-    };
-    [report.columns.join("\t")]
-        .into_iter()
-        .chain(report.rows.iter().map(line))
-        .map(|line| line + "\n")
-        .collect()
-}
-
-fn json(report: &Report) -> Value {
-    let object = |row: &Vec<String>| -> Map<_, _> {
-        report
-            .columns
-            .iter()
-            .zip(row)
-            .map(|(&name, cell)| (name.to_owned(), cell.as_str().into()))
-            .collect()
-    };
-    report.rows.iter().map(object).collect()
 }

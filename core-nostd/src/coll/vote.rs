@@ -1,0 +1,105 @@
+//! How the leaders of a team's nodes keep in step while a provider works outside the engine.
+//!
+//! A vote is a barrier that also finds a call which differs, a failure, or a leader whose means have
+//! broken. Every leader that passes it has the same verdict.
+
+use super::{Buffers, Call, Collective, Datatype, Failure, MAX_RADIX, Op, Provider, Run, Shape};
+use crate::Peer;
+use crate::engine::{Engine, Fabric};
+use crate::memory::{ReceiveBuffer, SendBuffer};
+use crate::table::{Handle, Storage};
+
+const WORDS: usize = 3;
+
+/// The lowest rank of each node.
+#[derive(Clone, Copy, Debug)]
+pub struct Leaders<'a> {
+    /// By node.
+    pub peers: &'a [Peer],
+    /// This one's place among them.
+    pub node: u32,
+    /// As [`Layout::breadth`](super::select::Layout::breadth).
+    pub breadth: u32,
+}
+
+/// What the leaders have found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// All could do their part.
+    Fit,
+    /// This one could not, so all go on with messages.
+    Unfit(Peer),
+}
+
+/// One vote at a time.
+#[derive(Debug)]
+pub struct Vote {
+    run: Run,
+    /// The highest digest of a call, the complement of the lowest, and that of the lowest unfit peer.
+    words: [u64; WORDS],
+    scratch: [u64; WORDS * MAX_RADIX as usize],
+}
+
+impl Default for Vote {
+    fn default() -> Vote {
+        Vote { run: Run::default(), words: [0; _], scratch: [0; _] }
+    }
+}
+
+impl Vote {
+    /// Starts one. The last must have ended.
+    pub fn begin(&mut self, call: &Call<'_>, leaders: &Leaders<'_>, is_fit: bool) {
+        let Shape { collective, root, .. } = call.shape;
+        let facts = [collective as u64, root.into(), call.shape.bytes() as u64];
+        let digest = xxhash_rust::xxh3::xxh3_64(zerocopy::IntoBytes::as_bytes(&facts));
+        let unfit = leaders.peers.get(leaders.node as usize).filter(|_| !is_fit);
+        self.words = [digest, !digest, unfit.map_or(0, |me| !u64::from(me.0))];
+        self.run.reset();
+    }
+
+    /// As [`Run::fail`].
+    pub fn fail(&mut self, failure: Failure) {
+        self.run.fail(failure);
+    }
+
+    /// As [`Run::steps`].
+    pub fn steps(&self) -> usize {
+        self.run.steps()
+    }
+
+    /// As [`Run::pending`].
+    pub fn pending(&self) -> impl Iterator<Item = Handle> {
+        self.run.pending()
+    }
+
+    /// As [`Run::advance`]. Its messages are among those of `call`.
+    ///
+    /// # Safety
+    /// It must not move or be dropped until it has returned a result.
+    pub unsafe fn advance<F: Fabric, S: Storage>(
+        &mut self,
+        engine: &mut Engine<F, S>,
+        call: &Call<'_>,
+        leaders: &Leaders<'_>,
+    ) -> Option<Result<Verdict, Failure>> {
+        let size = leaders.peers.len() as u32;
+        let mut shape = Shape::new(Collective::Allreduce, leaders.node, size, WORDS, 8);
+        (shape.in_place, shape.radix) = (true, leaders.breadth.min(size).clamp(2, MAX_RADIX));
+        // Among many, a tree's two messages for each leader take the least from the data's links.
+        let name = if size <= shape.radix { "knomial" } else { "tree" };
+        let algorithm = Collective::Allreduce.algorithm(Provider::P2p, name)?;
+        // SAFETY: the caller's contract.
+        let [output, scratch] = [&mut self.words[..], &mut self.scratch].map(|words| unsafe {
+            ReceiveBuffer::new(words.as_mut_ptr().cast(), size_of_val(words))
+        });
+        let buffers = Buffers { input: SendBuffer::EMPTY, output, scratch };
+        let mut vote = Call::new(algorithm, shape, buffers, call.context, call.sequence)
+            .reducing(Datatype::Uint64.kernel(Op::Max));
+        vote.members = leaders.peers;
+        Some(self.run.advance(engine, &vote)?.and_then(|()| match self.words {
+            [highest, lowest, _] if highest != !lowest => Err(Failure::Mismatch(engine.me())),
+            [.., 0] => Ok(Verdict::Fit),
+            [.., unfit] => Ok(Verdict::Unfit(Peer(!unfit as u32))),
+        }))
+    }
+}

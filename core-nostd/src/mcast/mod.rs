@@ -1,0 +1,76 @@
+//! Allgather and bcast by multicast.
+//!
+//! - [`Schedule`] says which packets each step sends, and which receives it posts.
+//! - [`Receiver`] aims receives at a buffer, and puts right what loss and disorder do to them.
+//! - [`Exchange`] is one node's part in one collective: the steps, and then the repairs.
+//! - [`Probe`] finds out whether a network delivers multicast at all.
+//!
+//! To run them on a network, implement [`Medium`].
+
+mod exchange;
+mod options;
+mod probe;
+mod receiver;
+mod repair;
+mod schedule;
+
+pub use exchange::{Channel, Exchange};
+pub use options::Options;
+pub use probe::Probe;
+pub use receiver::{Counts, Receiver};
+pub use schedule::{Burst, Limits, Nonsense, Schedule};
+
+use crate::Nanos;
+use crate::memory::Segment;
+use crate::wire::Label;
+
+/// The most groups that a team joins.
+pub const MAX_GROUPS: u32 = 64;
+
+/// Unreliable multicast on a few groups, each with a queue of receives that packets fill in order.
+///
+/// A sender hears its own packets. There are [`Limits::depth`] slots, each with room for a [`Label`]
+/// and [`Limits::packet`] bytes after it.
+pub trait Medium {
+    /// The time.
+    fn now(&self) -> Nanos;
+
+    /// Starts a call. With a `buffer`, places and payloads lie in it and are not copied. Without,
+    /// places are empty, and payloads may be copied.
+    ///
+    /// # Safety
+    /// `buffer` must be valid until [`Medium::end`].
+    unsafe fn begin(&mut self, buffer: Option<Segment>);
+
+    /// Posts a receive. The start of its payload goes to `place`, and every other byte to where it
+    /// would be in the slot.
+    ///
+    /// # Safety
+    /// `place` must be left to the medium until the receive has been polled, or [`Medium::end`].
+    unsafe fn post(&mut self, group: u32, slot: u32, place: Segment);
+
+    /// Queues a packet. Returns `false` if there is no room for now.
+    ///
+    /// # Safety
+    /// `payload` must not change until [`Medium::flush`] has returned `true`, or [`Medium::end`].
+    unsafe fn send(&mut self, group: u32, label: &Label, payload: Segment) -> bool;
+
+    /// Sends what is queued, and returns whether all has left.
+    fn flush(&mut self) -> bool;
+
+    /// Ends the group's oldest receive if it has been filled, and returns the length of its packet.
+    fn poll(&mut self, group: u32) -> Option<usize>;
+
+    /// The bytes of a slot that is not posted.
+    fn slot(&self, slot: u32) -> &[u8];
+
+    /// Takes back every receive and send. No memory of the call is touched after this.
+    fn end(&mut self);
+
+    /// Whether it has failed for good. It must then still take every call, and [`Medium::flush`]
+    /// must return `true`.
+    fn is_broken(&self) -> bool;
+}
+
+/// A place of no bytes.
+const NOWHERE: Segment = Segment { base: core::ptr::dangling_mut(), length: 0 };

@@ -1,0 +1,78 @@
+//! Finds out whether a network delivers multicast.
+//!
+//! In each round every leader listens, and once all do, the first two call on every group. A leader is
+//! content when it has heard another on each.
+
+use super::{Limits, Medium, NOWHERE};
+use crate::Nanos;
+use crate::memory::Segment;
+use crate::wire::Label;
+
+/// One leader's part. Between rounds, [end](Medium::end) the medium's call.
+#[derive(Debug)]
+pub struct Probe {
+    label: Label,
+    node: u32,
+    share: u32,
+    groups: u32,
+    /// A bit for each group on which nobody else has been heard.
+    silent: u64,
+    polled: [u32; super::MAX_GROUPS as usize],
+}
+
+impl Probe {
+    /// How long to listen in each round. A switch may take a while to learn of a new member.
+    pub fn rounds() -> impl Iterator<Item = Nanos> {
+        (0..14).map(|round| Nanos::millis(1 << round.min(5)))
+    }
+
+    /// For the leader of `node`, in a team of `ranks`.
+    pub fn new(key: u64, node: u32, ranks: u32, limits: Limits) -> Probe {
+        let groups = limits.groups(ranks).min(super::MAX_GROUPS);
+        let (label, share) = (Label::new(!key, 0).of(node, 0), limits.depth / groups);
+        Probe { label, node, share, groups, silent: u64::MAX >> (64 - groups), polled: [0; _] }
+    }
+
+    /// Begins a round.
+    pub fn listen(&mut self, medium: &mut (impl Medium + ?Sized)) {
+        self.polled.fill(0);
+        // SAFETY: no memory is lent.
+        unsafe {
+            medium.begin(None);
+            (0..self.groups * self.share)
+                .for_each(|slot| medium.post(slot / self.share, slot, NOWHERE));
+        }
+    }
+
+    /// Calls, if this leader is one that does. `filler` should be as long as a packet's payload, so
+    /// that a link which is too narrow for those is found out.
+    ///
+    /// # Safety
+    /// `filler` must outlive the round.
+    pub unsafe fn call(&self, medium: &mut (impl Medium + ?Sized), filler: &[u8]) {
+        let payload = Segment { base: filler.as_ptr().cast_mut(), length: filler.len() };
+        for group in (0..self.groups).filter(|_| self.node < 2) {
+            // SAFETY: the caller's contract.
+            while !unsafe { medium.send(group, &self.label, payload) } && !medium.is_broken() {
+                medium.flush();
+            }
+        }
+        medium.flush();
+    }
+
+    /// Takes what has come, and returns whether this leader is content.
+    pub fn hear(&mut self, medium: &mut (impl Medium + ?Sized)) -> bool {
+        for (polled, group) in self.polled.iter_mut().zip(0..self.groups) {
+            while *polled < self.share
+                && let Some(length) = medium.poll(group)
+            {
+                let packet = medium.slot(group * self.share + *polled).get(..length);
+                let label = packet.and_then(|packet| self.label.find(packet));
+                self.silent &=
+                    !(u64::from(label.is_some_and(|label| label.sender != self.node)) << group);
+                *polled += 1;
+            }
+        }
+        self.silent == 0
+    }
+}

@@ -1,0 +1,172 @@
+//! The providers that have the network do part of a collective: `mcast` and `mlx5`.
+//!
+//! Their schedules run as messages, but for one step that a node's leader hands over to this module.
+//! A team's calls of one provider take turns, in the order that they were made.
+
+pub(crate) mod alltoall;
+pub(crate) mod multicast;
+
+use crate::coll::Turns;
+use crate::driver::{Counters, Engine};
+use crate::sys;
+use alltoall::Aggregator;
+use multicast::Caster;
+use sinew_core::coll::{Call, Failure, Leaders, Provider, Run, Shape, Verdict};
+use sinew_core::table::Handle;
+use sinew_core::{Nanos, Peer};
+
+/// Nothing that a sleeper watches tells of a card's or a group's news, so it looks this often.
+const NAP: Nanos = Nanos::millis(1);
+
+pub(crate) enum Means {
+    Multicast(Caster),
+    Alltoall(Aggregator),
+}
+
+pub(crate) struct Offload {
+    pub turns: Turns,
+    /// Grows whenever a call gets anywhere.
+    pub moves: usize,
+    leaders: Vec<Peer>,
+    node: u32,
+    breadth: u32,
+    means: Means,
+    /// Why the leaders have gone over to messages.
+    trouble: Option<String>,
+}
+
+impl Offload {
+    pub fn new(leaders: Leaders<'_>, means: Means) -> Offload {
+        let Leaders { peers, node, breadth } = leaders;
+        Offload {
+            turns: Turns::default(),
+            moves: 0,
+            leaders: peers.into(),
+            node,
+            breadth,
+            means,
+            trouble: None,
+        }
+    }
+
+    /// As [`Run::advance`], for the call whose turn it is.
+    ///
+    /// # Safety
+    /// It must not move or be dropped until it has returned a result.
+    pub unsafe fn advance(
+        &mut self,
+        engine: &mut Engine,
+        run: &mut Run,
+        call: &mut Call<'_>,
+    ) -> Option<Result<(), Failure>> {
+        if let (0, Means::Alltoall(aggregator)) = (run.steps(), &mut self.means) {
+            aggregator.begin(run, call);
+        }
+        loop {
+            if let Some(outcome) = run.advance(engine, call) {
+                if let Means::Alltoall(aggregator) = &mut self.means {
+                    aggregator.end(outcome, engine.me());
+                }
+                return Some(outcome);
+            }
+            run.has_handed_over().then_some(())?;
+            let leaders = Leaders { peers: &self.leaders, node: self.node, breadth: self.breadth };
+            // SAFETY: the caller's contract.
+            let Turn { outcome, moves, is_polling } = unsafe {
+                match &mut self.means {
+                    Means::Multicast(caster) => {
+                        caster.advance(engine, call, leaders, run.failure())
+                    }
+                    Means::Alltoall(aggregator) => {
+                        aggregator.advance(engine, call, leaders, run.failure())
+                    }
+                }
+            };
+            self.moves += moves;
+            is_polling.then(|| engine.fabric_mut().remind_at(sys::now() + NAP));
+            let outcome = outcome?;
+            if let Ok(Verdict::Unfit(culprit)) = outcome {
+                self.fall_back(engine, call.algorithm.provider(), culprit);
+            }
+            run.take_back(outcome);
+        }
+    }
+
+    #[cold]
+    fn fall_back(&mut self, engine: &Engine, provider: Provider, culprit: Peer) {
+        let story = match &mut self.means {
+            Means::Multicast(caster) => caster.close(),
+            Means::Alltoall(aggregator) => aggregator.close(),
+        };
+        let site = &engine.fabric().site;
+        let why = format!(
+            "{} {}",
+            site.name(culprit),
+            story
+                .filter(|_| culprit == site.me)
+                .as_deref()
+                .unwrap_or("could not go on, and its log says why")
+        );
+        if culprit == site.me && self.trouble.is_none() {
+            site.log.warn(format_args!(
+                "a team's {} provider has gone over to messages: {why}",
+                provider.name()
+            ));
+        }
+        self.trouble.get_or_insert(why);
+    }
+
+    /// Whether the call whose turn it is has lent its buffers out.
+    pub fn is_busy(&self) -> bool {
+        matches!(&self.means, Means::Multicast(caster) if caster.is_busy())
+    }
+
+    /// The messages that its leaders' vote waits for.
+    pub fn pending(&self) -> Vec<Handle> {
+        match &self.means {
+            Means::Multicast(caster) => {
+                caster.vote().into_iter().flat_map(|vote| vote.pending()).collect()
+            }
+            Means::Alltoall(aggregator) => aggregator.vote().pending().collect(),
+        }
+    }
+
+    /// How it runs a call, for the trace.
+    pub fn describe(&self, shape: &Shape<'_>) -> String {
+        match (&self.trouble, &self.means) {
+            (Some(trouble), _) => format!("in messages, as {trouble}"),
+            (None, Means::Multicast(caster)) => caster.describe(shape),
+            (None, Means::Alltoall(aggregator)) => aggregator.story.clone(),
+        }
+    }
+
+    /// Gives back what it has of the engine's.
+    pub fn retire(&self, engine: &mut Engine) {
+        if let Means::Multicast(caster) = &self.means {
+            caster
+                .regions
+                .get(self.node as usize)
+                .filter(|_| self.leaders[self.node as usize] == engine.me())
+                .inspect(|&&key| engine.deregister(key));
+        }
+    }
+}
+
+/// What a leader's means have come to.
+struct Turn {
+    outcome: Option<Result<Verdict, Failure>>,
+    /// How much they got done.
+    moves: usize,
+    /// Whether they wait for something other than the engine.
+    is_polling: bool,
+}
+
+/// A provider's row among the worker's counters.
+fn counters(engine: &mut Engine, provider: Provider) -> &mut Counters {
+    let lane = provider.name();
+    engine
+        .fabric_mut()
+        .offloaded
+        .entry(lane)
+        .or_insert_with(|| Counters { lane, ..Counters::default() })
+}

@@ -1,0 +1,189 @@
+//! Sets the `mcast` and `mlx5` providers up for a new team, if any call would go to them.
+
+use super::Team;
+use super::setup::{Attempt, attempt};
+use crate::coll::Plan;
+use crate::lane::route::Lane;
+use crate::offload::alltoall::{self, Aggregator, Card, Writer};
+use crate::offload::multicast::{self, Caster, Joined};
+use crate::offload::{Means, Offload};
+use crate::{Error, Result, sys};
+use sinew_core::access::{Grant, Key, Rights};
+use sinew_core::coll::{Leaders, Provider};
+use sinew_core::mcast::{Limits, Probe};
+use sinew_core::{Nanos, config};
+use std::cell::RefCell;
+use std::time::Duration;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The number of nodes from which a queue pair for each costs too much.
+const DC_FROM: u32 = 128;
+
+impl Team {
+    pub(super) fn set_up_offloads(&self) -> Result<()> {
+        let (group, layout) = (&self.0.group, self.0.group.layout());
+        if layout.nodes == 1 {
+            return Ok(());
+        }
+        let peers = Vec::from_iter(self.leaders().filter_map(|rank| self.peer_of(rank)));
+        let leaders =
+            Leaders { peers: &peers, node: group.nodes().of(self.0.rank), breadth: layout.breadth };
+        let site = self.driver().engine.fabric().site.clone();
+        let tuning = site.settings.tuning();
+        for provider in [Provider::Mcast, Provider::Mlx5]
+            .into_iter()
+            .filter(|&provider| tuning.would_use(provider, &layout))
+        {
+            let means = match provider {
+                Provider::Mcast => self.set_up_multicast(leaders)?.map(Means::Multicast),
+                _ => self.set_up_alltoall(leaders)?.map(Means::Alltoall),
+            };
+            let offload = means.map(|means| RefCell::new(Offload::new(leaders, means)));
+            group
+                .offloads(provider)
+                .get_or_init(|| offload.inspect_err(|why| self.regret(provider, why)));
+        }
+        Ok(())
+    }
+
+    fn leaders(&self) -> impl Iterator<Item = usize> {
+        let nodes = self.0.group.nodes();
+        (0..nodes.count()).map(move |node| nodes.members(node)[0] as usize)
+    }
+
+    fn is_leader(&self, leaders: Leaders<'_>) -> bool {
+        self.peer_of(self.rank()) == Some(leaders.peers[leaders.node as usize])
+    }
+
+    /// What each leader gives, by node.
+    fn gather_from_leaders<T: FromBytes + IntoBytes + Immutable + Copy + 'static>(
+        &self,
+        ours: Option<T>,
+    ) -> Result<Vec<T>> {
+        let mut all = vec![T::new_zeroed(); self.size()];
+        all[self.rank()] = ours.unwrap_or(T::new_zeroed());
+        self.for_setup(&Plan::allgather(), &mut all)?;
+        Ok(self.leaders().map(|rank| all[rank]).collect())
+    }
+
+    fn set_up_multicast(&self, leaders: Leaders<'_>) -> Attempt<Caster> {
+        let site = self.driver().engine.fabric().site.clone();
+        let (options, has_cards) = (site.settings.tuning().mcast, self.0.group.layout().has_cards);
+        let mut key = [sys::random().map_err(|error| Error::system("draw a random key", error))?];
+        self.for_setup(&Plan::bcast(0), &mut key)?;
+        let ([key], groups) = (key, options.limits(1, u32::MAX).groups(self.0.size));
+        let open = || {
+            multicast::open(self.driver().engine.fabric(), leaders.peers, has_cards, key, groups)
+        };
+        let network = self.is_leader(leaders).then(open).transpose();
+
+        // The highest complement is that of the least.
+        let mut words = network.iter().flatten().next().map_or([0; 4], |network| {
+            let (packet, depth) = network.medium.capacity();
+            [!packet as u64, !u64::from(depth), !network.kind, network.kind]
+        });
+        let mut network = attempt!(self.agree(network, &mut words));
+        if !words[2] != words[3] {
+            return Ok(Err("its nodes would multicast on different kinds of network; choose with SINEW_MCAST_NET_DEVICE".into()));
+        }
+        let limits = options.limits(!words[0] as usize, !words[1] as u32);
+        network.iter_mut().for_each(|network| network.medium.settle(limits));
+        let probe = Probe::new(key, leaders.node, self.0.size, limits);
+        attempt!(self.try_multicast(
+            network.as_mut().map(|network| (&mut *network.medium, &*network.place)),
+            probe,
+            limits
+        ));
+
+        let nothing = Grant { length: 0, rights: Rights::READ };
+        // SAFETY: it has no bytes.
+        let register = |_| unsafe {
+            self.driver().engine.register(std::ptr::dangling_mut(), nothing, key.rotate_left(32))
+        };
+        let region =
+            network.as_ref().map(register).transpose().map_err(|_| Error::out_of_memory())?;
+        let regions = self.gather_from_leaders(region.map(Key::to_bytes))?;
+        let patience =
+            Nanos::micros(site.settings.count(&config::MCAST_PATIENCE_US).unwrap_or(1000).into());
+        let mut caster = Caster::new(network, options, limits, key, patience);
+        caster.regions = regions.iter().filter_map(|bytes| Key::from_bytes(bytes).ok()).collect();
+        Ok(Ok(caster))
+    }
+
+    fn try_multicast(
+        &self,
+        mut leader: Option<(&mut (dyn Joined + 'static), &str)>,
+        mut probe: Probe,
+        limits: Limits,
+    ) -> Attempt<()> {
+        let (filler, mut verdict) = (vec![0; limits.packet], Ok(()));
+        for patience in Probe::rounds() {
+            leader.iter_mut().for_each(|(medium, _)| probe.listen(*medium));
+            self.for_setup(&Plan::barrier(), &mut [])?;
+            let mut heard = Ok(());
+            if let Some((medium, place)) = &mut leader {
+                // SAFETY: the round is ended below.
+                unsafe { probe.call(*medium, &filler) };
+                let deadline = sys::now() + patience;
+                while !(medium.flush() & probe.hear(*medium)) && sys::now() < deadline {
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+                let silence = || {
+                    format!(
+                        "hears no multicast on {place}; check the switch and any firewall, or set SINEW_MCAST=n"
+                    )
+                };
+                heard = medium
+                    .trouble()
+                    .or_else(|| (!probe.hear(*medium)).then(silence))
+                    .map_or(Ok(()), Err);
+            }
+            let agreed = self.agree(heard, &mut []);
+            leader.iter_mut().for_each(|(medium, _)| medium.end());
+            verdict = agreed?;
+            if verdict.is_ok() {
+                break;
+            }
+        }
+        Ok(verdict)
+    }
+
+    fn set_up_alltoall(&self, leaders: Leaders<'_>) -> Attempt<Aggregator> {
+        let (site, nodes) = (self.driver().engine.fabric().site.clone(), self.0.group.nodes());
+        let memory = self.share("sinew-alltoall", 2 * alltoall::bank(nodes, leaders.node))?;
+        let memory = attempt!(self.agree(memory, &mut []));
+        let wants_dc = nodes.count()
+            >= site.settings.count(&config::MLX5_DC_THRESHOLD).unwrap_or(DC_FROM)
+            || leaders.peers.iter().any(|peer| {
+                self.driver().engine.fabric().routes[peer.index()] == Some(Lane::DcMlx5)
+            });
+        // SAFETY: it is declared after the memory here, and before it in the aggregator.
+        let open = || unsafe {
+            Writer::new(
+                &site.settings,
+                &memory,
+                leaders.node,
+                nodes.members(leaders.node).len(),
+                wants_dc,
+            )
+        };
+        let mut writer =
+            attempt!(self.agree(self.is_leader(leaders).then(open).transpose(), &mut []));
+
+        let cards: Vec<Card> =
+            self.gather_from_leaders(writer.as_ref().map(|writer| writer.card))?;
+        let ours = attempt!(
+            self.agree(writer.as_mut().map(|writer| writer.prepare(&cards)).transpose(), &mut [])
+        );
+        let mut numbers = vec![0; self.size()];
+        self.leaders()
+            .zip(ours.into_iter().flatten())
+            .for_each(|(rank, number)| numbers[rank] = number);
+        self.for_setup(&Plan::alltoall(), &mut numbers)?;
+        let theirs = Vec::from_iter(self.leaders().map(|rank| numbers[rank]));
+        attempt!(
+            self.agree(writer.as_mut().map(|writer| writer.connect(&theirs)).transpose(), &mut [])
+        );
+        Ok(Ok(Aggregator::new(memory, writer)))
+    }
+}

@@ -1,0 +1,183 @@
+//! Multicast groups, and the commands that `librdmacm` writes to join them (`rdma/rdma_user_cm.h`).
+//!
+//! A group is a folder, with a file for each queue pair that is attached to it.
+
+use crate::card::{Kind, Model};
+use crate::commands::{Outcome, parse, require};
+use crate::fabric::End;
+use crate::options;
+use crate::uverbs::Attach;
+use libc::{EADDRNOTAVAIL, EAGAIN, EINVAL};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::path::PathBuf;
+use zerocopy::IntoBytes;
+
+const CREATE_ID: u32 = 0;
+const DESTROY_ID: u32 = 1;
+const BIND_IP: u32 = 2;
+const QUERY_ROUTE: u32 = 5;
+const GET_EVENT: u32 = 12;
+const JOIN: u32 = 16;
+const LEAVE: u32 = 17;
+
+/// The number that a packet for a group is sent to.
+pub const EVERYONE: u32 = 0xff_ffff;
+const QKEY: u32 = 0x0123_4567;
+const LID: u16 = 0xc001;
+
+#[derive(Default)]
+pub struct Groups {
+    /// The events that wait on each open `rdma_cm`.
+    events: BTreeMap<i32, VecDeque<Vec<u8>>>,
+    /// Each id's card, once it is bound.
+    ids: BTreeMap<u32, Option<u8>>,
+    /// Each join's group, and whether its event has been read.
+    joins: BTreeMap<u32, ([u8; 16], bool)>,
+    attached: BTreeSet<(u32, [u8; 16])>,
+    pub sent: u32,
+}
+
+impl Groups {
+    pub fn open(&mut self, file: i32) {
+        self.events.insert(file, VecDeque::new());
+    }
+
+    pub fn is_manager(&self, file: i32) -> bool {
+        self.events.contains_key(&file)
+    }
+
+    pub fn has(&self, qp: u32) -> bool {
+        self.attached.iter().any(|attached| attached.0 == qp)
+    }
+}
+
+fn folder(gid: u128) -> PathBuf {
+    options::folder().join(format!("groups/{gid:x}"))
+}
+
+/// The queue pairs that are attached to a group, in any process.
+pub fn members(gid: u128) -> Vec<End> {
+    let files = std::fs::read_dir(folder(gid)).into_iter().flatten().flatten();
+    let member = |name: &str| {
+        let (card, qp) = name.split_once('-')?;
+        Some(End { card: card.parse().ok()?, qp: qp.parse().ok()? })
+    };
+    files.filter_map(|file| member(file.file_name().to_str()?)).collect()
+}
+
+/// Writes `bytes` at `offset`, making room for them.
+fn put(answer: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
+    answer.resize(answer.len().max(offset + bytes.len()), 0);
+    answer[offset..][..bytes.len()].copy_from_slice(bytes);
+}
+
+impl Model {
+    fn entry(&self, Attach { gid, qp, .. }: Attach) -> Option<PathBuf> {
+        let pair = self.pairs.get(&qp).filter(|pair| pair.kind == Kind::Ud)?;
+        Some(folder(u128::from_be_bytes(gid)).join(format!("{}-{qp}", pair.card)))
+    }
+
+    pub fn attach(&mut self, wanted: Attach) -> Outcome<()> {
+        let is_joined = self.groups.joins.values().any(|join| join.0 == wanted.gid);
+        let file = self
+            .entry(wanted)
+            .filter(|_| is_joined && (self.options.roce || wanted.lid == LID))
+            .ok_or(EINVAL)?;
+        file.parent()
+            .map_or(Ok(()), std::fs::create_dir_all)
+            .and_then(|()| std::fs::write(file, ""))
+            .map_err(|_| libc::EIO)?;
+        self.groups.attached.insert((wanted.qp, wanted.gid));
+        self.count("attached", 1);
+        Ok(())
+    }
+
+    pub fn detach(&mut self, wanted: Attach) -> bool {
+        self.entry(wanted).map(std::fs::remove_file);
+        self.count("detached", 1);
+        self.groups.attached.remove(&(wanted.qp, wanted.gid))
+    }
+
+    pub fn close_manager(&mut self, file: i32) {
+        if self.groups.events.remove(&file).is_some() {
+            self.write_ledger();
+        }
+    }
+
+    pub fn manage(&mut self, file: i32, bytes: &[u8]) -> Outcome<()> {
+        let (command, room, body) =
+            (parse::<u32>(bytes)?, parse::<[u16; 4]>(bytes)?[3], &bytes[8..]);
+        let word = |offset: usize| parse::<u32>(body.get(offset..).ok_or(EINVAL)?);
+        let mut answer = Vec::new();
+        match command {
+            CREATE_ID => {
+                let id = self.next_serial();
+                self.groups.ids.insert(id, None);
+                put(&mut answer, 0, id.as_bytes());
+            }
+            DESTROY_ID => require(self.groups.ids.remove(&word(8)?).is_some(), EINVAL)?,
+            BIND_IP => {
+                self.admit()?;
+                let card = match (word(12)?.to_ne_bytes(), self.options.roce) {
+                    ([10, 0, 0, host], true) if (1..=self.options.cards).contains(&host) => {
+                        host - 1
+                    }
+                    ([127, 0, 0, 1], false) => 0,
+                    _ => return Err(EADDRNOTAVAIL),
+                };
+                *self.groups.ids.get_mut(&word(36)?).ok_or(EINVAL)? = Some(card);
+            }
+            QUERY_ROUTE => {
+                let card = self.groups.ids.get(&word(8)?).copied().flatten().ok_or(EINVAL)?;
+                put(&mut answer, 0, &u64::from(card + 1).to_be_bytes());
+                put(&mut answer, 196, &[1, 0, 0, 0, 0xff, 0xff, 0xff, 0xff]);
+            }
+            JOIN => {
+                self.admit()?;
+                let ip = word(20)?.to_ne_bytes();
+                require(
+                    self.groups.ids.get(&word(44)?).is_some_and(Option::is_some)
+                        && ip[0] >> 4 == 14,
+                    EINVAL,
+                )?;
+                let prefix: u128 =
+                    if self.options.roce { 0xffff << 32 } else { 0xff12_401b_ffff << 80 };
+                let (gid, join) = (
+                    (prefix | u128::from(u32::from_be_bytes(ip))).to_be_bytes(),
+                    self.next_serial(),
+                );
+                self.groups.joins.insert(join, (gid, false));
+                self.count("joined", 1);
+                let mut event = body[8..16].to_vec();
+                put(&mut event, 8, [join, 12, 0, EVERYONE, QKEY].as_bytes());
+                put(&mut event, 28, &gid);
+                put(&mut event, 48, &[if self.options.roce { 4 } else { 0 }, 1]);
+                put(&mut event, 52, if self.options.roce { 0 } else { LID }.as_bytes());
+                put(&mut event, 57, &[1, 1]);
+                self.groups.events.entry(file).or_default().push_back(event);
+                put(&mut answer, 0, join.as_bytes());
+            }
+            GET_EVENT => {
+                answer = self.groups.events.entry(file).or_default().pop_front().ok_or(EAGAIN)?;
+                self.groups
+                    .joins
+                    .get_mut(&parse(&answer[8..])?)
+                    .into_iter()
+                    .for_each(|join| join.1 = true);
+            }
+            LEAVE => {
+                let (_, was_told) = self.groups.joins.remove(&word(8)?).ok_or(EINVAL)?;
+                self.count("left", 1);
+                put(&mut answer, 0, u32::from(was_told).as_bytes());
+            }
+            _ => return Err(EINVAL),
+        }
+        if room > 0 {
+            let address: u64 = parse(&body[if command == CREATE_ID { 8 } else { 0 }..])?;
+            answer.resize(room.into(), 0);
+            // SAFETY: the command says that there is this much room there.
+            unsafe { (address as *mut u8).copy_from(answer.as_ptr(), answer.len()) };
+        }
+        Ok(())
+    }
+}

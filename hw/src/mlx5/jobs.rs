@@ -1,0 +1,158 @@
+//! Work entries that have the card rearrange memory.
+
+use super::SendRing;
+use crate::abi::*;
+use crate::{Destination, Remote, Slice};
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{Immutable, IntoBytes};
+
+/// No header has this opcode or the segment below. Both are as UCC posts them.
+const TRANSPOSE: u8 = 0x32;
+/// Says that a key's entries repeat.
+const REPEAT: u32 = 0x400;
+/// An entry with more would pass 512 bytes, which is all that some cards take.
+const MOST_ROWS: usize = 23;
+
+#[derive(Clone, Copy, IntoBytes, Immutable)]
+#[repr(C)]
+struct Matrix {
+    element: U32,
+    columns: U16,
+    rows: U16,
+    padding: [u8; 8],
+}
+
+/// One work entry, for an RC queue pair or a DC initiator.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Job<'a> {
+    /// Has an [`IndirectKey`](crate::verbs::IndirectKey) read as the first piece of each row, then the
+    /// second of each, and so on. Nothing may use the key until this has completed.
+    Interleave {
+        /// Its local key.
+        key: u32,
+        /// The first piece of each, of under 64 KiB. There are 23 at most.
+        rows: &'a [Slice],
+        /// How many pieces each has.
+        pieces: u32,
+    },
+    /// Reads a matrix row by row, and writes it column by column.
+    Transpose {
+        /// The matrix.
+        from: Slice,
+        /// Room of the same length.
+        to: Slice,
+        /// How many rows it has: 64 at most.
+        rows: u16,
+        /// How many columns: 64 at most.
+        columns: u16,
+    },
+    /// Writes to a peer's memory, once the jobs before it are done.
+    Forward {
+        /// Bytes that those may have made.
+        data: Slice,
+        /// Where they go.
+        remote: Remote,
+        /// To whom, unless the queue pair is connected.
+        to: Option<&'a Destination>,
+    },
+}
+
+impl SendRing {
+    /// As [`SendRing::post`]. `None` too if the job has too many rows, or no elements.
+    ///
+    /// # Safety
+    /// The same.
+    pub unsafe fn post_job(&mut self, job: &Job<'_>, signal: bool) -> Option<u16> {
+        let flags = u8::from(signal) * MLX5_WQE_CTRL_CQ_UPDATE;
+        let segments = match *job {
+            Job::Interleave { key, rows, pieces } => self.interleave(key, rows, pieces, flags)?,
+            Job::Transpose { from, to, rows, columns } => {
+                let element = from.length.checked_div(u32::from(rows) * u32::from(columns))?.into();
+                let at = &mut self.begin(TRANSPOSE, 4, flags, 0)?;
+                self.put(
+                    at,
+                    &Matrix {
+                        element,
+                        columns: columns.into(),
+                        rows: rows.into(),
+                        padding: [0; 8],
+                    },
+                );
+                [from, to]
+                    .into_iter()
+                    .for_each(|slice| self.put(at, &mlx5_wqe_data_seg::from(slice)));
+                4
+            }
+            Job::Forward { data, remote, to } => {
+                let (segments, flags) = (
+                    3 + 3 * usize::from(to.is_some()),
+                    flags | MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE,
+                );
+                let at = &mut self
+                    .begin(MLX5_OPCODE_RDMA_WRITE, segments, flags, 0)
+                    .filter(|_| data.length > 0)?;
+                to.inspect(|to| self.put(at, &to.vector));
+                self.put(at, &mlx5_wqe_raddr_seg::from(remote));
+                self.put(at, &mlx5_wqe_data_seg::from(data));
+                segments
+            }
+        };
+        Some(self.ring(segments))
+    }
+
+    /// Returns how many segments it has written.
+    fn interleave(&mut self, key: u32, rows: &[Slice], pieces: u32, flags: u8) -> Option<usize> {
+        let (entries, round) = (
+            (rows.len() + 1).next_multiple_of(4),
+            rows.iter().map(|row| row.length & 0xffff).sum::<u32>(),
+        );
+        (rows.len() <= MOST_ROWS).then_some(())?;
+        let at = &mut self.begin(MLX5_OPCODE_UMR, 8 + entries, flags, key)?;
+        // The rights are among what is set, and are all left clear: only our own card reads through it.
+        let changed = MLX5_WQE_UMR_CTRL_MKEY_MASK_LEN
+            | MLX5_WQE_UMR_CTRL_MKEY_MASK_MKEY
+            | MLX5_WQE_UMR_CTRL_MKEY_MASK_FREE
+            | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_LOCAL_WRITE
+            | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_READ
+            | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_WRITE
+            | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_ATOMIC;
+        let (flags, klm_octowords) = (MLX5_WQE_UMR_CTRL_FLAG_INLINE, (entries as u16).into());
+        self.put(
+            at,
+            &mlx5_wqe_umr_ctrl_seg {
+                flags,
+                klm_octowords,
+                mkey_mask: changed.into(),
+                ..Default::default()
+            },
+        );
+        let (qpn_mkey, len) = ((key | !0xff).into(), (u64::from(round) * u64::from(pieces)).into());
+        self.put(at, &mlx5_wqe_mkey_context_seg { qpn_mkey, len, ..Default::default() });
+        let (byte_count, repeat_count, num_ent) =
+            (round.into(), pieces.into(), (rows.len() as u16).into());
+        self.put(
+            at,
+            &mlx5_wqe_umr_repeat_block_seg {
+                byte_count,
+                op: REPEAT.into(),
+                repeat_count,
+                reserved: 0.into(),
+                num_ent,
+            },
+        );
+        for row in rows.iter().copied().chain([Slice::default(); 3]).take(entries - 1) {
+            let piece = U16::new(row.length as u16);
+            self.put(
+                at,
+                &mlx5_wqe_umr_repeat_ent_seg {
+                    stride: piece,
+                    byte_count: piece,
+                    memkey: row.key.into(),
+                    va: row.address.into(),
+                },
+            );
+        }
+        Some(8 + entries)
+    }
+}
