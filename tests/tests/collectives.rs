@@ -29,10 +29,13 @@ fn force_each(
     options: &str,
     settings: &[(&str, &str)],
 ) {
-    for ((provider, name), collectives) in algorithms() {
+    // That provider needs a card, and has its own suite.
+    for ((provider, name), collectives) in
+        algorithms().into_iter().filter(|known| known.0.0 != "mlx5")
+    {
         for job in sizes(provider == "shm")
             .iter()
-            .filter(|job| name != "two_level" || job.contains("nodes"))
+            .filter(|job| !matches!(name, "two_level" | "multicast") || job.contains("nodes"))
         {
             let mut check = sinew(&format!("check {job} {options} -c {}", collectives.join(",")));
             check

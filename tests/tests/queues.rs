@@ -1,6 +1,7 @@
 //! The software card against the vendor's programs, and our work entries against the vendor's.
 
-use sinew_hw::verbs::{Access, Event, Link, Mode, Path, Registration};
+use sinew_hw::mlx5::Job;
+use sinew_hw::verbs::{Access, Event, IndirectKey, Link, Mode, Path, Registration};
 use sinew_hw::{Data, Failure, Operation, Remote, Slice};
 use sinew_tests::queues::{BASE, KEY, LENGTH, Loop, peek};
 use sinew_tests::{Model, compile, eventually, finish, is_on_model, system};
@@ -280,4 +281,42 @@ fn every_operation_works_through_verbs_on_soft_roce() {
     finish(guest.args(["--ignored", "--exact", std::thread::current().name().unwrap()]))
         .expect(0)
         .says("1 passed");
+}
+
+/// Ours is the same as `tests/system/umr.c`.
+#[test]
+#[ignore = "needs a C compiler and libibverbs-dev"]
+fn a_umr_entry_and_the_write_behind_it_equal_those_of_libmlx5() {
+    if is_on_model() {
+        let mut queues = Loop::new("rc", Mode::Direct, 1, 1024);
+        let indirect = IndirectKey::new(&queues.device, 8).unwrap();
+        let (key, rows) =
+            (indirect.local_key(), Vec::from_iter((0..8).map(|row| queues.slice(100 * row, 5))));
+        for count in 1..=8 {
+            let (data, remote) =
+                (Slice { address: 0, length: 15 * count as u32, key }, queues.remote(2048));
+            for job in [
+                Job::Interleave { key, rows: &rows[..count], pieces: 3 },
+                Job::Forward { data, remote, to: None },
+            ] {
+                // SAFETY: the memory is never freed.
+                unsafe { queues.qp.post_job(&job, true) }.unwrap();
+                queues.next(false).outcome.unwrap();
+            }
+        }
+        return;
+    }
+    let (folder, [ours, theirs]) =
+        (tempfile::tempdir().unwrap(), [(); 2].map(|()| Model::new("trace,slot=7")));
+    ours.run("rc", "");
+    finish(&mut theirs.command("", compile("umr", folder.path())))
+        .expect(0)
+        .says("8 keys read rightly");
+    // The two number their queue pairs and their indirect keys differently.
+    let [ours, theirs] = [ours, theirs].map(|model| {
+        let trace = model.read("trace");
+        let (qp, key) = (&trace[11..17], &trace[27..35]);
+        Vec::from_iter(trace.lines().map(|entry| entry.replace(key, "key").replacen(qp, "qp", 1)))
+    });
+    assert_eq!((ours.len(), ours), (16, theirs));
 }

@@ -248,13 +248,13 @@ impl Task {
             }
             _ => group.offload(provider).map(|offload| offload.borrow_mut().turns.take_ticket()),
         };
+        // SAFETY: the task keeps the group until `forget` has dropped the references to it.
+        let group = unsafe { &*Rc::as_ptr(self.group.insert(group.clone())) };
+        shape.nodes = Some(group.nodes());
         // The ranks of a node have that provider's scratch between them.
         let room = if provider == Provider::Mlx5 { 0 } else { choice.algorithm.room(shape) };
         // Without room the run fails, and tells the other ranks so.
         let _ = self.scratch.try_reserve(room.saturating_add(if room > PAGE { PAGE } else { 0 }));
-        // SAFETY: the task keeps the group until `forget` has dropped the references to it.
-        let group = unsafe { &*Rc::as_ptr(self.group.insert(group.clone())) };
-        shape.nodes = Some(group.nodes());
         let call = &mut self.call;
         (call.algorithm, call.members) = (choice.algorithm, &group.members);
         (call.context, call.sequence) = (group.context, group.next_sequence());

@@ -7,7 +7,7 @@ use crate::lane::route::Lane;
 use crate::offload::alltoall::{self, Aggregator, Card, Writer};
 use crate::offload::multicast::{self, Caster, Joined};
 use crate::offload::{Means, Offload};
-use crate::{Error, Result, sys};
+use crate::{Error, Op, Result, sys};
 use sinew_core::access::{Grant, Key, Rights};
 use sinew_core::coll::{Leaders, Provider};
 use sinew_core::mcast::{Limits, Probe};
@@ -70,7 +70,8 @@ impl Team {
         let site = self.driver().engine.fabric().site.clone();
         let (options, has_cards) = (site.settings.tuning().mcast, self.0.group.layout().has_cards);
         let mut key = [sys::random().map_err(|error| Error::system("draw a random key", error))?];
-        self.for_setup(&Plan::bcast(0), &mut key)?;
+        // Unlike a bcast, this has every leader hear from another, and so learn which interface leads there.
+        self.for_setup(&Plan::allreduce(Op::BitXor), &mut key)?;
         let ([key], groups) = (key, options.limits(1, u32::MAX).groups(self.0.size));
         let open = || {
             multicast::open(self.driver().engine.fabric(), leaders.peers, has_cards, key, groups)
