@@ -114,6 +114,15 @@ impl Key {
         Ok(Key { index: packed.index.get(), secret: packed.secret.get() })
     }
 
+    /// Another key for the same place in its owner's table, for [`Engine::rebind`](crate::engine::Engine::rebind).
+    #[must_use]
+    pub fn varied(self, salt: u32) -> Key {
+        Key {
+            secret: self.secret ^ (u64::from(salt) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            ..self
+        }
+    }
+
     /// The number that its owner drew for it.
     pub fn secret(self) -> u64 {
         self.secret

@@ -49,3 +49,18 @@ fn the_target_refuses_and_changes_nothing() {
     drop(cluster);
     assert_eq!(memory, std::array::from_fn(|word| u64::from(word == 7)));
 }
+
+#[test]
+fn a_rebound_region_answers_only_to_its_latest_key() {
+    let (mut memory, mut cluster) = ([0u8; 8], Cluster::<Heap>::new(2, 4, 1 << 20));
+    let (base, grant) = (memory.as_mut_ptr(), Grant { length: 8, rights: Rights::READ });
+    // SAFETY: `memory` is left alone until the engines have gone.
+    let first = unsafe { cluster.0[1].register(base, grant, 7) }.unwrap();
+    // SAFETY: as above.
+    [0, 1]
+        .into_iter()
+        .for_each(|call| unsafe { cluster.0[1].rebind(first.varied(call), base, grant) });
+    let ends =
+        [first, first.varied(0), first.varied(1)].map(|key| end(&mut cluster, Ask::Describe(key)));
+    assert_eq!(ends, [End::Denied(Denial::Key), End::Denied(Denial::Key), End::Done]);
+}

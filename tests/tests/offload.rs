@@ -245,11 +245,11 @@ fn the_model_multicasts_at_every_loss() {
         assert_eq!([in_place > 0, repaired > 0], [options != "1", options != "0"], "{options}");
         let ledger = model.ledger();
         match options {
-            // Each packet reaches each of three nodes once, and only the probe left its queue pairs with receives.
-            "0" => assert_eq!(
-                [ledger("multicast-delivered"), ledger("attached")],
-                [3 * ledger("ud-multicast"), 2 * 3 * 4]
-            ),
+            // Each packet reaches each of three nodes once. Only the probe's rounds leave receives behind.
+            "0" => {
+                assert_eq!(ledger("multicast-delivered"), 3 * ledger("ud-multicast"));
+                assert!(ledger("attached") <= 3 * 4 * 15);
+            }
             "1" => assert!(ledger("rc-read") > 0),
             _ => {}
         }

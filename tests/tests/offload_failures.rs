@@ -76,11 +76,19 @@ fn disagree_and_give_up(_: &Job, world: &Team) -> sinew::Result<()> {
         Err(Error::Mismatch(_))
     ));
     assert_sound(world)?;
+    // The first still goes to the same provider as the others' call, and the second does not.
+    for odd in [16, 200] {
+        let (length, room) = (5 * if world.rank() == 2 { odd } else { 8 }, &mut [0u8; 1000]);
+        let outcome = world.collective_in_place(&Plan::alltoall(), &mut room[..length]);
+        assert!(matches!(outcome, Err(Error::Mismatch(_))), "{outcome:?}");
+        assert_sound(world)?;
+    }
     for quitter in [1, 2] {
-        let (input, mut traded) = (block(0, 0, 90_000), [0u8; 5]);
+        let (input, mut traded, mut again) = (block(0, 0, 90_000), [0u8; 5], [0u8; 5]);
         if world.rank() == quitter {
             let gave_up = world.scope(|scope| {
                 scope.collective(world, &Plan::alltoall(), &[1; 5], &mut traded).map(drop)?;
+                scope.collective(world, &Plan::alltoall(), &[1; 5], &mut again).map(drop)?;
                 scope.collective(world, &Plan::allgather(), &input, room).map(drop)?;
                 Err::<(), _>(Error::Cancelled)
             });
@@ -90,7 +98,11 @@ fn disagree_and_give_up(_: &Job, world: &Team) -> sinew::Result<()> {
         } else {
             await_event(&format!("{quitter} gave up"));
             // What the quitter had sent by then may be enough for the others.
-            let outcomes = [world.alltoall(&[1; 5], &mut traded), world.allgather(&input, room)];
+            let outcomes = [
+                world.alltoall(&[1; 5], &mut traded),
+                world.alltoall(&[1; 5], &mut again),
+                world.allgather(&input, room),
+            ];
             assert!(
                 outcomes.iter().all(|outcome| matches!(outcome, Ok(()) | Err(Error::Abandoned(_)))),
                 "{outcomes:?}"

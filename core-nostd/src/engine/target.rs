@@ -66,16 +66,17 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
     }
 
-    /// Has a key stand for other memory, as if the old were deregistered. The fabric's window on the
-    /// old, if it has made one, is for the caller to withdraw.
+    /// Has a region's place stand for other memory, as if the old were deregistered. `key` is the region's
+    /// first, or one [varied](Key::varied) from it, and from now on no other gives access. The fabric's
+    /// window on the old memory, if it has made one, is for the caller to withdraw.
     ///
     /// # Safety
-    /// As [`Engine::register`].
+    /// As [`Engine::register`], and the region must not have been deregistered.
     pub unsafe fn rebind(&mut self, key: Key, base: *mut u8, grant: Grant) {
-        if let Ok(old) = self.state.region(key).map(|region| region.grant) {
-            let region = &mut self.state.regions.entries[key.index as usize];
-            (region.base, region.grant) = (base, grant);
-            (old.length > 0).then(|| self.cut_off(key));
+        if let Some(region) = self.state.regions.entries.get_mut(key.index as usize) {
+            let was_empty = region.grant.length == 0;
+            (region.base, region.grant, region.secret) = (base, grant, key.secret);
+            (!was_empty).then(|| self.cut_off(key));
         }
     }
 

@@ -22,7 +22,8 @@ pub struct Channel<'a, M: ?Sized> {
     pub medium: Option<&'a mut M>,
     /// Who votes.
     pub leaders: Leaders<'a>,
-    /// For each leader, a region with the right to read. An exchange binds this one's to its buffer.
+    /// For each leader, a region with the right to read. An exchange binds this one's to its buffer, under
+    /// the key [varied](Key::varied) by its call's sequence number, so that a late repair reads no later call's.
     pub regions: &'a [Key],
     /// The team's random key.
     pub key: u64,
@@ -186,7 +187,7 @@ impl Exchange {
         };
         let (label, region) = (
             Label::new(channel.key, call.sequence),
-            channel.regions[channel.leaders.node as usize],
+            channel.regions[channel.leaders.node as usize].varied(call.sequence),
         );
         // SAFETY: the output is the call's until it ends, and both are undone before that.
         unsafe {
@@ -301,7 +302,7 @@ impl Exchange {
             let room: ReceiveBuffer = call.buffers.output.after(range.start).first(range.len());
             let gap = Gap {
                 owner: channel.leaders.peers[node],
-                key: channel.regions[node],
+                key: channel.regions[node].varied(call.sequence),
                 offset,
                 room,
             };

@@ -59,6 +59,8 @@ pub(crate) struct Lanes {
     pub pins: Pins,
     /// What the providers that offload have done, by name.
     pub offloaded: BTreeMap<&'static str, Counters>,
+    /// Whether a team has found that multicast is not delivered.
+    pub is_deaf: bool,
     /// Whether it has been said that a card is of no use.
     warned: bool,
     /// Events that are for the driver's listeners and calls, and when it wants one of the timer's.
@@ -98,6 +100,7 @@ impl Lanes {
             has_card: false,
             pins: Pins::default(),
             offloaded: BTreeMap::new(),
+            is_deaf: false,
             warned: false,
             knocks: Vec::new(),
             reminder: Nanos::NEVER,

@@ -59,14 +59,11 @@ impl Offload {
         run: &mut Run,
         call: &mut Call<'_>,
     ) -> Option<Result<(), Failure>> {
-        if let (0, Means::Alltoall(aggregator)) = (run.steps(), &mut self.means) {
-            aggregator.begin(run, call);
+        if let Means::Alltoall(aggregator) = &self.means {
+            call.buffers.scratch = aggregator.scratch();
         }
         loop {
             if let Some(outcome) = run.advance(engine, call) {
-                if let Means::Alltoall(aggregator) = &mut self.means {
-                    aggregator.end(outcome, engine.me());
-                }
                 return Some(outcome);
             }
             run.has_handed_over().then_some(())?;

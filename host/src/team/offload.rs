@@ -3,13 +3,14 @@
 use super::Team;
 use super::setup::{Attempt, attempt};
 use crate::coll::Plan;
+use crate::lane::Lanes;
 use crate::lane::route::Lane;
 use crate::offload::alltoall::{self, Aggregator, Card, Writer};
 use crate::offload::multicast::{self, Caster, Joined};
 use crate::offload::{Means, Offload};
 use crate::{Error, Op, Result, sys};
 use sinew_core::access::{Grant, Key, Rights};
-use sinew_core::coll::{Leaders, Provider};
+use sinew_core::coll::{Collective, Leaders, Provider};
 use sinew_core::mcast::{Limits, Probe};
 use sinew_core::{Nanos, config};
 use std::cell::RefCell;
@@ -32,7 +33,7 @@ impl Team {
         let tuning = site.settings.tuning();
         for provider in [Provider::Mcast, Provider::Mlx5]
             .into_iter()
-            .filter(|&provider| tuning.would_use(provider, &layout))
+            .filter(|&provider| tuning.would_use(provider, &layout, Collective::ALL))
         {
             let means = match provider {
                 Provider::Mcast => self.set_up_multicast(leaders)?.map(Means::Multicast),
@@ -68,13 +69,22 @@ impl Team {
 
     fn set_up_multicast(&self, leaders: Leaders<'_>) -> Attempt<Caster> {
         let site = self.driver().engine.fabric().site.clone();
-        let (options, has_cards) = (site.settings.tuning().mcast, self.0.group.layout().has_cards);
-        let mut key = [sys::random().map_err(|error| Error::system("draw a random key", error))?];
+        let (tuning, layout) = (site.settings.tuning(), self.0.group.layout());
+        let (mut options, has_cards) = (tuning.mcast, layout.has_cards);
+        if !tuning.would_use(Provider::Mcast, &layout, &[Collective::Allgather]) {
+            options.concurrency = 1;
+        }
+        let mut key =
+            [sys::random().unwrap_or_else(|_| sys::machine::digest(&[sys::now().0.as_bytes()]))];
         // Unlike a bcast, this has every leader hear from another, and so learn which interface leads there.
         self.for_setup(&Plan::allreduce(Op::BitXor), &mut key)?;
         let ([key], groups) = (key, options.limits(1, u32::MAX).groups(self.0.size));
-        let open = || {
-            multicast::open(self.driver().engine.fabric(), leaders.peers, has_cards, key, groups)
+        // Where nobody has asked for multicast, a network that has failed once is not tried again.
+        let open = || match self.driver().engine.fabric() {
+            Lanes { is_deaf: true, .. } if options.wanted.is_none() => {
+                Err("has found for an earlier team that multicast is not delivered".into())
+            }
+            lanes => multicast::open(lanes, leaders.peers, has_cards, key, groups),
         };
         let network = self.is_leader(leaders).then(open).transpose();
 
@@ -101,9 +111,15 @@ impl Team {
         let register = |_| unsafe {
             self.driver().engine.register(std::ptr::dangling_mut(), nothing, key.rotate_left(32))
         };
-        let region =
-            network.as_ref().map(register).transpose().map_err(|_| Error::out_of_memory())?;
-        let regions = self.gather_from_leaders(region.map(Key::to_bytes))?;
+        let region = network
+            .as_ref()
+            .map(register)
+            .transpose()
+            .map_err(|_| Error::out_of_memory().to_string());
+        let ours = region.clone().ok().flatten();
+        let undo = || ours.into_iter().for_each(|key| self.driver().engine.deregister(key));
+        attempt!(self.agree(region, &mut []).inspect(|agreed| _ = agreed.is_err().then(undo)));
+        let regions = self.gather_from_leaders(ours.map(Key::to_bytes))?;
         let patience =
             Nanos::micros(site.settings.count(&config::MCAST_PATIENCE_US).unwrap_or(1000).into());
         let mut caster = Caster::new(network, options, limits, key, patience);
@@ -143,15 +159,16 @@ impl Team {
             leader.iter_mut().for_each(|(medium, _)| medium.end());
             verdict = agreed?;
             if verdict.is_ok() {
-                break;
+                return Ok(verdict);
             }
         }
+        self.driver().engine.fabric_mut().is_deaf = true;
         Ok(verdict)
     }
 
     fn set_up_alltoall(&self, leaders: Leaders<'_>) -> Attempt<Aggregator> {
         let (site, nodes) = (self.driver().engine.fabric().site.clone(), self.0.group.nodes());
-        let memory = self.share("sinew-alltoall", 2 * alltoall::bank(nodes, leaders.node))?;
+        let memory = self.share("sinew-alltoall", alltoall::room(nodes, leaders.node))?;
         let memory = attempt!(self.agree(memory, &mut []));
         let wants_dc = nodes.count()
             >= site.settings.count(&config::MLX5_DC_THRESHOLD).unwrap_or(DC_FROM)

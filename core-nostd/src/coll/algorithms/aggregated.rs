@@ -1,6 +1,6 @@
 //! Alltoall in which one leader speaks for each node, so that a pair of nodes trades one message.
 
-use super::tree;
+use super::bruck;
 use super::two_level::Levels;
 use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Shape, Tiles};
@@ -80,16 +80,35 @@ pub(super) fn shared_room(shape: &Shape<'_>) -> usize {
 }
 
 /// The ranks of a node have one scratch between them, and the leader hands the trading over to its card.
+///
+/// A rank writes its row only when its leader has begun the call, and a card writes only when all
+/// leaders have their rows. So nothing is overwritten that an earlier call may still read, however that ended.
 pub(super) fn shared(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     Levels::with(shape, |levels| {
-        let tiles = Tiles::padded(levels.nodes, levels.node, shape.bytes());
-        let place = levels.members().partition_point(|&rank| rank < shape.rank);
+        let (tiles, members) =
+            (Tiles::padded(levels.nodes, levels.node, shape.bytes()), levels.members());
+        let (place, others) =
+            (members.partition_point(|&rank| rank < shape.rank), 1..members.len() as u32);
+        let signal = |steps: &mut Steps<'_>| match place {
+            0 => steps.windows(others.clone(), |place, step| {
+                step.send(members[place as usize], Span::NOTHING)
+            }),
+            _ => steps.once_if(true, |step| step.receive(members[0], Span::NOTHING)),
+        };
+        signal(steps);
         steps.once_if(true, |step| pack(shape, &tiles, tiles.row(place), step));
-        levels.within(steps, tree::fanin);
-        if place == 0 {
+        // A block says that the row is ready, and shows that both ranks have the same length.
+        if place > 0 {
+            steps.once_if(true, |step| step.send(members[0], shape.outgoing(0)));
+        } else {
+            let unused = Area::Scratch.span(tiles.outgoing(0).start, shape.bytes());
+            steps.windows(others.clone(), |place, step| {
+                step.receive(members[place as usize], unused.nth(place))
+            });
+            levels.between(steps, bruck::barrier);
             steps.hand_over(|steps| trade(&levels, &tiles, steps));
         }
-        levels.within(steps, |node, steps| tree::bcast(&Shape { count: 0, ..*node }, steps));
+        signal(steps);
         steps
             .once_if(true, |step| unpack(&tiles, place, Area::Output.span(0, shape.total()), step));
     });

@@ -108,7 +108,7 @@ impl Collective {
                 P2p "bruck" bruck::alltoall, bruck::alltoall_room, RADIX;
                 P2p "two_level" aggregated::alltoall, aggregated::room, NODES;
                 Shm "direct" shared::alltoall, shared::row, SEGMENT, TRADES;
-                Mlx5 "transpose" aggregated::shared, aggregated::shared_room, NODES;
+                Mlx5 "transpose" aggregated::shared, aggregated::shared_room, RADIX, NODES;
             },
             Collective::Alltoallv => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;

@@ -52,7 +52,7 @@ impl<'a> Levels<'a> {
     }
 
     /// Phases of the leaders, whose data is in place by then.
-    fn between(&self, steps: &mut Steps<'_>, phases: impl FnOnce(&Shape<'_>, &mut Steps<'_>)) {
+    pub fn between(&self, steps: &mut Steps<'_>, phases: impl FnOnce(&Shape<'_>, &mut Steps<'_>)) {
         let size = self.nodes.count();
         let shape =
             Shape { rank: self.node, root: self.root_node(), size, in_place: true, ..*self.shape };

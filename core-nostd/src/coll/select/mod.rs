@@ -260,8 +260,13 @@ impl Tuning<'_> {
         all
     }
 
-    /// Whether any call would go to a provider that [offloads](Provider::offloads), if it were set up.
-    pub fn would_use(&self, provider: Provider, layout: &Layout) -> bool {
+    /// Whether any call of these would go to a provider that [offloads](Provider::offloads), if it were set up.
+    pub fn would_use(
+        &self,
+        provider: Provider,
+        layout: &Layout,
+        collectives: &[Collective],
+    ) -> bool {
         let ready = Layout {
             has_mcast: provider == Provider::Mcast,
             has_mlx5: provider == Provider::Mlx5,
@@ -271,7 +276,7 @@ impl Tuning<'_> {
             collective.algorithms().iter().any(|known| known.provider == provider)
         };
         let mut used = false;
-        for collective in Collective::ALL.iter().copied().filter(has).filter(|_| layout.nodes > 1) {
+        for collective in collectives.iter().copied().filter(has).filter(|_| layout.nodes > 1) {
             let mut consider = |bytes| {
                 let wins = |choice: Choice| choice.algorithm.provider == provider;
                 used =

@@ -1,7 +1,4 @@
-//! The `mlx5` provider's alltoall.
-//!
-//! The ranks of a node share memory of two banks, which calls use in turn. So another node may write
-//! the next call's blocks while this one's ranks still read the last's.
+//! The `mlx5` provider's alltoall: the memory that a node's ranks share, and its leader's part.
 
 mod transposer;
 mod writer;
@@ -11,9 +8,8 @@ pub(crate) use writer::{Card, Writer};
 use super::{Turn, counters};
 use crate::driver::{Engine, tally};
 use crate::sys::mapping::Mapping;
-use sinew_core::Peer;
 use sinew_core::coll::tiles::LONGEST_BLOCK;
-use sinew_core::coll::{Call, Failure, Leaders, Nodes, Provider, Run, Tiles, Vote};
+use sinew_core::coll::{Call, Failure, Leaders, Nodes, Provider, Tiles, Vote};
 use sinew_core::memory::ReceiveBuffer;
 
 pub(crate) struct Aggregator {
@@ -24,18 +20,16 @@ pub(crate) struct Aggregator {
     pub story: String,
     /// Why the writer was closed.
     trouble: Option<String>,
-    calls: usize,
-    /// How many calls in a row this rank has left while its leader might still read its row.
-    abandoned: u8,
+    is_writing: bool,
     vote: Vote,
     is_voting: bool,
 }
 
-/// The bytes of one of a node's banks.
-pub(crate) fn bank(nodes: Nodes<'_>, node: u32) -> usize {
+/// The bytes that a node's ranks share.
+pub(crate) fn room(nodes: Nodes<'_>, node: u32) -> usize {
     let longest =
         (3..=LONGEST_BLOCK.ilog2()).map(|bits| Tiles::padded(nodes, node, 1 << bits).room());
-    longest.max().unwrap_or(0).next_multiple_of(64)
+    longest.max().unwrap_or(0)
 }
 
 impl Aggregator {
@@ -46,33 +40,16 @@ impl Aggregator {
             memory,
             story,
             trouble: None,
-            calls: 0,
-            abandoned: 0,
+            is_writing: false,
             vote: Vote::default(),
             is_voting: false,
         }
     }
 
-    /// Gives a call whose turn has come its bank.
-    pub(super) fn begin(&mut self, run: &mut Run, call: &mut Call<'_>) {
-        let length = self.memory.len() / 2;
-        self.calls += 1;
-        // SAFETY: it lies within the mapping, which the call's team keeps.
-        call.buffers.scratch =
-            unsafe { ReceiveBuffer::new(self.memory.base().add(self.calls % 2 * length), length) };
-        if self.abandoned > 1 {
-            run.fail(Failure::Abandoned(call.peer(call.shape.rank)));
-        }
-    }
-
-    pub(super) fn end(&mut self, outcome: Result<(), Failure>, me: Peer) {
-        match outcome {
-            Ok(()) => self.abandoned = 0,
-            Err(failure) => {
-                self.abandoned =
-                    self.abandoned.saturating_add((failure == Failure::Abandoned(me)).into())
-            }
-        }
+    /// What a call has for its scratch.
+    pub(super) fn scratch(&self) -> ReceiveBuffer {
+        // SAFETY: the call's team keeps the mapping.
+        unsafe { ReceiveBuffer::new(self.memory.base(), self.memory.len()) }
     }
 
     /// Writes to every node, and then votes, which tells each that all have.
@@ -88,13 +65,15 @@ impl Aggregator {
     ) -> Turn {
         let mut moves = 0;
         if !self.is_voting {
+            // Writes that have begun are seen to their end, so that none lands in a later call.
+            self.is_writing |= failure.is_none();
             if let Some((writer, nodes)) =
-                self.writer.as_mut().zip(call.shape.nodes).filter(|_| failure.is_none())
+                self.writer.as_mut().zip(call.shape.nodes).filter(|_| self.is_writing)
             {
                 let tiles = Tiles::padded(nodes, leaders.node, call.shape.bytes());
-                match writer.advance(&tiles, self.calls % 2, &mut moves) {
+                match writer.advance(&tiles, &mut moves) {
                     None => return Turn { outcome: None, moves, is_polling: true },
-                    Some(Err(why)) => self.stop(why),
+                    Some(Err(why)) => (self.writer, self.trouble) = (None, Some(why)),
                     Some(Ok(work)) => {
                         let sums = counters(engine, Provider::Mlx5);
                         (sums.messages_sent, sums.bytes_sent) =
@@ -107,23 +86,14 @@ impl Aggregator {
                 }
             }
             self.vote.begin(call, &leaders, self.writer.is_some());
-            self.is_voting = true;
+            (self.is_writing, self.is_voting) = (false, true);
         }
         failure.inspect(|&failure| self.vote.fail(failure));
         let before = self.vote.steps();
         // SAFETY: the caller's contract.
         let outcome = unsafe { self.vote.advance(engine, call, &leaders) };
         self.is_voting = outcome.is_none();
-        if let Some(Err(failure)) = outcome {
-            // Writes of this call may still be on their way, and must not land in a later one.
-            self.stop(format!("closed its queues after a call that failed ({failure})"));
-        }
         Turn { outcome, moves: moves + self.vote.steps() - before, is_polling: false }
-    }
-
-    fn stop(&mut self, why: String) {
-        self.writer = None;
-        self.trouble.get_or_insert(why);
     }
 
     /// Frees all that it has of the card, and returns why it could not go on.

@@ -20,8 +20,8 @@ pub(super) struct Transposer {
     qp: QueuePair,
     completions: Completions,
     is_waiting: bool,
-    /// By bank and band, each with the length of block that it is set for.
-    keys: [Vec<(IndirectKey, usize)>; 2],
+    /// One for each band, with the length of block that it is set for.
+    keys: Vec<(IndirectKey, usize)>,
     memory: DeviceMemory,
 }
 
@@ -38,10 +38,7 @@ impl Transposer {
             .map_err(|_| "the card's device memory is taken, or it has none")?;
         let open = || {
             let key = |_| IndirectKey::new(device, BAND as u16).map(|key| (key, 0));
-            let keys = [
-                (0..bands).map(key).collect::<Result<_, _>>()?,
-                (0..bands).map(key).collect::<Result<_, _>>()?,
-            ];
+            let keys = (0..bands).map(key).collect::<Result<_, _>>()?;
             let completions = Completions::new(device, 8, Mode::Direct)?;
             let mut qp = QueuePair::new(&completions, Transport::Reliable, 8, None)?;
             qp.start(&rail.link(&rail.address, qp.number()))?;
@@ -56,12 +53,12 @@ impl Transposer {
 
     /// No card says whether it can, so it is given two rows of three.
     fn test(&mut self, (base, registration): (*mut u8, &Registration)) -> Result<(), String> {
-        let (address, key) = (base.addr() as u64, self.keys[0][0].0.local_key());
+        let (address, key) = (base.addr() as u64, self.keys[0].0.local_key());
         let row =
             |offset| Slice { address: address + offset, length: 3, key: registration.local_key };
         let (from, to) = (Slice { address: 0, length: 6, key }, self.chunk(0, 6));
         let remote = Remote { address: address + 16, key: registration.remote_key };
-        // SAFETY: a bank is longer than this.
+        // SAFETY: the memory is longer than this.
         unsafe { base.cast::<[u8; 11]>().write_volatile(*b"abc-----def") };
         let deadline = sys::now() + PATIENCE;
         for job in [
@@ -96,32 +93,27 @@ impl Transposer {
         Ok(!self.is_waiting)
     }
 
-    /// Sets a bank's keys for these tiles, and returns whether they are ready. `start` is the bank's first byte.
-    pub fn prepare(
-        &mut self,
-        tiles: &Tiles<'_>,
-        bank: usize,
-        start: Slice,
-    ) -> Result<bool, String> {
+    /// Sets the keys for these tiles, and returns whether they are ready. `start` is the shared memory's first byte.
+    pub fn prepare(&mut self, tiles: &Tiles<'_>, start: Slice) -> Result<bool, String> {
         let (block, piece) = (tiles.block(), tiles.block() * tiles.width());
         for (band, places) in tiles.bands().enumerate() {
-            if self.keys[bank][band].1 != block && self.is_idle()? {
+            if self.keys[band].1 != block && self.is_idle()? {
                 let row = |place| Slice {
                     address: start.address + tiles.row(places.start + place) as u64,
                     length: piece as u32,
                     ..start
                 };
                 let (rows, key) =
-                    (std::array::from_fn::<_, BAND, _>(row), self.keys[bank][band].0.local_key());
+                    (std::array::from_fn::<_, BAND, _>(row), self.keys[band].0.local_key());
                 self.post(&Job::Interleave {
                     key,
                     rows: &rows[..places.len()],
                     pieces: (tiles.row_length() / piece) as u32,
                 })?;
-                self.keys[bank][band].1 = block;
+                self.keys[band].1 = block;
             }
         }
-        Ok(self.is_idle()? && self.keys[bank].iter().all(|key| key.1 == block))
+        Ok(self.is_idle()? && self.keys.iter().all(|key| key.1 == block))
     }
 
     /// `length` bytes of the device memory.
@@ -130,11 +122,11 @@ impl Transposer {
     }
 
     /// The entry that transposes a tile to `offset` in the device memory.
-    pub fn job(&self, tiles: &Tiles<'_>, bank: usize, tile: &Tile, offset: usize) -> Job<'static> {
+    pub fn job(&self, tiles: &Tiles<'_>, tile: &Tile, offset: usize) -> Job<'static> {
         let to = self.chunk(offset, tile.gathered.len());
         let from = Slice {
             address: tile.gathered.start as u64,
-            key: self.keys[bank][tile.band].0.local_key(),
+            key: self.keys[tile.band].0.local_key(),
             ..to
         };
         Job::Transpose { from, to, rows: tile.height as u16, columns: tiles.width() as u16 }

@@ -28,7 +28,7 @@ const DEPTH: u16 = (CHUNKS * (TILES + 1)) as u16;
 #[repr(C)]
 pub(crate) struct Card {
     port: PortAddress,
-    banks: [U64; 2],
+    address: U64,
     key: U32,
     /// For DC, its target and the key to that.
     target: U32,
@@ -98,7 +98,7 @@ impl Writer {
         let target = wants_dc.then(target).and_then(Result::ok);
         let card = Card {
             port: rail.address,
-            banks: [0, memory.len() / 2].map(|offset| ((base.addr() + offset) as u64).into()),
+            address: (base.addr() as u64).into(),
             key: registration.remote_key.into(),
             target: target.as_ref().map_or(0, |target| target.0.number()).into(),
             secret: secret.into(),
@@ -173,18 +173,17 @@ impl Writer {
     pub(super) fn advance(
         &mut self,
         tiles: &Tiles<'_>,
-        bank: usize,
+
         moves: &mut usize,
     ) -> Option<Result<Done, String>> {
-        let has_landed = self
-            .work(tiles, bank, moves)
-            .map_err(|why| format!("had {} fail: {why}", self.rail.name));
+        let has_landed =
+            self.work(tiles, moves).map_err(|why| format!("had {} fail: {why}", self.rail.name));
         let outcome = has_landed.map(|has_landed| has_landed.then_some(self.done)).transpose()?;
         (self.cursor, self.done) = Default::default();
         Some(outcome)
     }
 
-    fn work(&mut self, tiles: &Tiles<'_>, bank: usize, moves: &mut usize) -> Result<bool, String> {
+    fn work(&mut self, tiles: &Tiles<'_>, moves: &mut usize) -> Result<bool, String> {
         while let Some((completion, _)) = self.completions.poll() {
             completion.outcome.map_err(|failure| failure.to_string())?;
             self.flights.iter_mut().for_each(|flight| {
@@ -195,16 +194,13 @@ impl Writer {
             line.into_iter().for_each(|line| unsafe { line.retire(completion.mark) });
             *moves += 1;
         }
-        let start = Slice {
-            address: self.card.banks[bank].get(),
-            length: 0,
-            key: self.registration.local_key,
-        };
+        let start =
+            Slice { address: self.card.address.get(), length: 0, key: self.registration.local_key };
         if tiles.block() == 0 {
             return Ok(true);
         }
         let (is_ready, slots) = match &mut self.transposer {
-            Ok(transposer) => (transposer.prepare(tiles, bank, start)?, CHUNKS),
+            Ok(transposer) => (transposer.prepare(tiles, start)?, CHUNKS),
             Err(_) => (true, WRITES),
         };
         while is_ready
@@ -214,7 +210,7 @@ impl Writer {
             // Each leader starts with the next node, so that they do not all write to the same.
             let to = (self.node + 1 + self.cursor.0) % self.nodes.len();
             self.flights[slot] =
-                Some(self.write(tiles, (bank, start), to, slot).ok_or("it refused a work entry")?);
+                Some(self.write(tiles, start, to, slot).ok_or("it refused a work entry")?);
             *moves += 1;
         }
         Ok(self.cursor.0 == self.nodes.len() && self.flights.iter().all(Option::is_none))
@@ -224,7 +220,7 @@ impl Writer {
     fn write(
         &mut self,
         tiles: &Tiles<'_>,
-        (bank, start): (usize, Slice),
+        start: Slice,
         node: usize,
         slot: usize,
     ) -> Option<(u32, u16)> {
@@ -235,7 +231,7 @@ impl Writer {
             tiles.landing(self.node as u32, node as u32),
         );
         let remote = |offset: usize| Remote {
-            address: card.banks[bank].get().wrapping_add((landing + offset) as u64),
+            address: card.address.get().wrapping_add((landing + offset) as u64),
             key: card.key.get(),
         };
         let (data, mark) = match &self.transposer {
@@ -247,10 +243,7 @@ impl Writer {
                 {
                     // SAFETY: all that it names outlives the queue pair, and the device is this provider's alone.
                     unsafe {
-                        line.post_job(
-                            &transposer.job(tiles, bank, &tile, slot * CHUNK + length),
-                            false,
-                        )
+                        line.post_job(&transposer.job(tiles, &tile, slot * CHUNK + length), false)
                     }?;
                     (length, taken) = (length + tile.gathered.len(), taken + 1);
                 }
@@ -265,9 +258,8 @@ impl Writer {
                 (data, unsafe { line.post_job(&Job::Forward { data, remote, to }, true) }?)
             }
             Err(_) => {
-                let (base, outgoing) =
-                    (self.base.with_addr(start.address as usize), tiles.outgoing(node as u32));
-                // SAFETY: both lie in the bank, in parts that are this rank's until the call ends.
+                let (base, outgoing) = (self.base, tiles.outgoing(node as u32));
+                // SAFETY: both lie in the shared memory, in parts that are this rank's until the call ends.
                 tiles.transpose(node as u32, |from, to| unsafe {
                     base.add(to).copy_from_nonoverlapping(base.add(from), tiles.block())
                 });

@@ -103,7 +103,10 @@ impl Caster {
             is_polling: exchange.deadline(self.patience).is_some(),
         };
         if outcome.is_some() || !exchange.is_lent() {
-            engine.fabric_mut().pins.withdraw(self.regions[leaders.node as usize]);
+            engine
+                .fabric_mut()
+                .pins
+                .withdraw(self.regions[leaders.node as usize].varied(call.sequence));
         }
         if let Some(exchange) = self.exchange.take_if(|_| outcome.is_some()) {
             count(engine, exchange.counts());
