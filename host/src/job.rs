@@ -2,10 +2,11 @@
 
 use crate::driver::{Driver, Hold};
 use crate::lane::{Lanes, Listeners, Reach, Site, devices};
-use crate::launch::{Launcher, Place};
+use crate::launch::{self, Launcher, Place, Roster};
 use crate::logging::Log;
 use crate::report::{self, Report, Topic};
 use crate::settings::Settings;
+use crate::sys::machine;
 use crate::sys::poller::Poller;
 use crate::{Buffer, Error, Plain, Result, Shared, Team, Worker};
 use sinew_core::Peer;
@@ -26,6 +27,20 @@ pub struct Job {
 pub struct Builder {
     settings: Vec<(String, String)>,
     alone: bool,
+}
+
+/// Gives everyone our address, and returns everyone's in rank order.
+pub(crate) type Exchange<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>;
+
+/// Where a driver gets its place from.
+pub(crate) enum Origin<'a> {
+    Launcher,
+    /// A worker of no job.
+    Nowhere,
+    /// The same, in a process of another library's job.
+    Guest,
+    /// That library has given it a rank and a size.
+    Given(u32, u32, Exchange<'a>),
 }
 
 impl Job {
@@ -86,28 +101,37 @@ impl Builder {
 
     /// See [`Job::join`].
     pub fn join(self) -> Result<Job> {
-        let world = Team::world(self.driver(None)?)?;
+        let world = Team::world(self.driver(Origin::Launcher)?)?;
         Ok(Job { worker: world.worker(), world })
     }
 
     /// See [`Worker::new`]. It is of no job, whatever launched the process.
     pub fn worker(self) -> Result<Worker> {
-        Ok(Worker::of(Hold::local(self.alone().driver(Some(Reach::Anywhere))?)))
+        Ok(Worker::of(Hold::local(self.driver(Origin::Nowhere)?)))
     }
 
     /// See [`Worker::shared`].
     pub fn shared_worker(self) -> Result<Worker<Shared>> {
-        self.alone().driver(Some(Reach::Anywhere)).map(Worker::share)
+        self.driver(Origin::Nowhere).map(Worker::share)
     }
 
-    fn driver(self, reach: Option<Reach>) -> Result<Driver> {
+    pub(crate) fn driver(self, origin: Origin<'_>) -> Result<Driver> {
         let settings = Settings::load(&self.settings)?;
         let mut log = Log::open(&settings)?;
-        let launcher = Launcher::find(&settings).filter(|_| !self.alone);
-        let place = launcher.map_or(Ok(Place::ALONE), |launcher| launcher.place(&settings))?;
+        let (place, reach) = match &origin {
+            Origin::Launcher => {
+                let launcher = Launcher::find(&settings).filter(|_| !self.alone);
+                (launcher.map_or(Ok(Place::ALONE), |launcher| launcher.place(&settings))?, None)
+            }
+            &Origin::Given(rank, size, _) => (Place::given(rank, size)?, Some(Reach::Anywhere)),
+            _ => (Place::ALONE, Some(Reach::Anywhere)),
+        };
         let (me, devices) = (Peer(place.rank), devices::survey(&settings));
-        log.set_rank(place.rank);
-        if place.rank == 0 {
+        let is_stand_in = matches!(origin, Origin::Guest | Origin::Given(..));
+        let company = matches!(origin, Origin::Guest).then(launch::ranks_on_node).flatten();
+        let rank = is_stand_in.then(launch::foreign_rank).flatten().unwrap_or(place.rank);
+        log.set_rank(rank);
+        if rank == 0 {
             settings.warnings.iter().for_each(|warning| log.warn(warning));
             report::note_skipped(&settings, &devices, &log);
         }
@@ -119,7 +143,12 @@ impl Builder {
             reach.unwrap_or(place.reach()),
             place.size as usize,
         )?;
-        let roster = place.exchange(&listeners.address, &settings)?;
+        let roster = match origin {
+            Origin::Given(.., exchange) => {
+                Roster::of(exchange(&listeners.address)?.iter().map(Vec::as_slice))?
+            }
+            _ => place.exchange(&listeners.address, &settings)?,
+        };
         settings.require_shared(&roster, me)?;
         let crowds = roster.crowded();
         let site = Site {
@@ -132,11 +161,12 @@ impl Builder {
             cards,
             log,
             poller,
-            crowded: crowds[me.index()],
+            crowded: crowds[me.index()] || company.is_some_and(|ranks| ranks > machine::online()),
+            company,
             crowds,
         };
         let lanes = Lanes::new(site, listeners)?;
-        report::at_start(&lanes)?;
+        report::at_start(&lanes, is_stand_in)?;
         Ok(Driver::new(lanes))
     }
 }

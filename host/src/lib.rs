@@ -45,6 +45,8 @@ mod lane;
 mod launch;
 mod logging;
 mod offload;
+#[doc(hidden)]
+pub mod raw;
 mod report;
 mod settings;
 mod sys;

@@ -46,6 +46,15 @@ impl Log {
         })
     }
 
+    /// Warnings to the standard error.
+    pub fn plain() -> Log {
+        Log {
+            level: Level::Warn,
+            sink: Sink::Stderr,
+            origin: format!("{}:{}", host_name(), std::process::id()),
+        }
+    }
+
     pub fn set_rank(&mut self, rank: u32) {
         self.origin = format!("{} rank {rank}", self.origin);
     }

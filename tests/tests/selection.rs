@@ -104,9 +104,9 @@ fn a_collective_that_no_provider_may_run_names_what_ruled_each_out() {
         .says("no provider may run alltoall")
         .says("(score 20): ruled out by UCC_TLS=ucp")
         .says("(score 0): ruled out by UCC_TL_UCP_TUNE=alltoall:0");
-    under("UCC_CL_BASIC_TLS=mlx5", "check -c barrier -t half -n 4")
+    under("UCC_CL_BASIC_TLS=sharp", "check -c barrier -t half -n 4")
         .expect(1)
-        .says("no provider mlx5")
+        .says("no provider sharp")
         .says("no provider may run barrier");
 }
 
@@ -148,7 +148,7 @@ fn ranks_whose_tuning_differs_get_an_error_when_they_join() {
         let refused = with(setting).expect(1).says(setting);
         assert_eq!(refused.err.matches("have different settings for collectives").count(), 3);
     }
-    with("SINEW_COLL_TUNE=' Bcast : @KNOMIAL' UCC_TLS=ucp,shm SINEW_COLL_TRACE=y").expect(0);
+    with("SINEW_COLL_TUNE=' Bcast : @KNOMIAL' UCC_TLS=all SINEW_COLL_TRACE=y").expect(0);
     assert!(Job::builder().alone().set("COLL_TUNE", "0").join().unwrap().world().barrier().is_ok());
 }
 

@@ -136,6 +136,8 @@ settings! {
         "Where rank 0 listens for the others at start-up: host:port, or @name for a socket on this machine. A launcher sets it.";
     NODE: Text = "", [],
         "Ranks on one machine share memory only if this is the same for both. `sinew run --nodes` sets it.";
+    EXEC_REPORT: Text = "", [],
+        "A file to which the stand-ins for libucp and libucc add a line when they are opened or used. `sinew exec` sets it.";
     JOB_KEY: Text = "", [],
         "A secret that every rank must show at start-up. `sinew run` makes a random one.";
 }

@@ -53,8 +53,8 @@ impl<S: Storage> Inbox for State<S> {
             { request.buffer }.fill(payload);
             (request.stage, request.peer) = (Stage::Ended, from);
             (request.tag, request.length) = (envelope.tag, payload.len() as u64);
-            if request.marks.contains(Marks::DETACHED) {
-                self.requests.free(index);
+            if request.marks.intersects(Marks::DETACHED | Marks::REPORTED) {
+                self.pass_on(index);
             }
             self.consume(from, payload.len() as u64);
             self.stirred = true;

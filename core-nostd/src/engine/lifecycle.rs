@@ -25,7 +25,12 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Lets an operation run on, and forgets it when it ends. Its buffer is in use for as long as
     /// [`Engine::is_pending`] says so.
     pub fn detach(&mut self, handle: Handle) {
-        match self.state.requests.get(handle).map(|request| request.stage) {
+        let unreported = self
+            .state
+            .requests
+            .get(handle)
+            .filter(|request| !request.marks.contains(Marks::REPORTED));
+        match unreported.map(|request| request.stage) {
             Some(Stage::Ended) => self.state.requests.free(handle.index()),
             Some(Stage::Stashed | Stage::Noted) | None => {}
             Some(_) => self.state.requests[handle.index()].marks |= Marks::DETACHED,

@@ -15,6 +15,7 @@ mod origin;
 mod outbox;
 mod receive;
 mod rendezvous;
+mod report;
 mod request;
 mod send;
 mod state;
@@ -30,7 +31,7 @@ pub use send::Mode;
 
 use crate::Peer;
 use crate::table::{Handle, NONE, Storage};
-use request::Stage;
+use request::{Marks, Stage};
 use state::State;
 
 /// The default for [`Engine::new`]'s window.
@@ -109,8 +110,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// How the operation ended, if it has. The handle is then stale.
     #[inline]
     pub fn take(&mut self, handle: Handle) -> Option<Completion> {
-        let request =
-            self.state.requests.get(handle).filter(|request| request.stage == Stage::Ended)?;
+        let request = self.state.requests.get(handle).filter(|request| {
+            request.stage == Stage::Ended && !request.marks.contains(Marks::REPORTED)
+        })?;
         let completion = request.completion();
         self.state.requests.free(handle.index());
         Some(completion)

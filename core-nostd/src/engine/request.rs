@@ -143,6 +143,8 @@ bitflags::bitflags! {
         const ACTIVE = 256;
         /// An access that the lane's card may be able to carry out, through the window in `region`.
         const WINDOW = 512;
+        /// It joins the list of reported requests when it ends.
+        const REPORTED = 1024;
     }
 }
 

@@ -72,6 +72,7 @@ pub(super) struct State<S: Storage> {
     pub active_room: ReceiveBuffer,
     pub active_landed: Option<(Peer, u64, usize)>,
     pub active: List,
+    pub reported: List,
 }
 
 /// What a message takes out of its sender's window.
@@ -109,6 +110,7 @@ impl<S: Storage> State<S> {
             active_room: ReceiveBuffer::EMPTY,
             active_landed: None,
             active: List::EMPTY,
+            reported: List::EMPTY,
         }
     }
 
@@ -188,8 +190,17 @@ impl<S: Storage> State<S> {
     pub fn finish(&mut self, index: u32) {
         self.shift(index, Stage::Ended);
         self.stirred = true;
-        if self.requests[index].marks.contains(Marks::DETACHED) {
-            self.requests.free(index);
+        if self.requests[index].marks.intersects(Marks::DETACHED | Marks::REPORTED) {
+            self.pass_on(index);
+        }
+    }
+
+    /// For a request that has ended, and that nobody will take by its handle.
+    #[inline]
+    pub fn pass_on(&mut self, index: u32) {
+        match self.requests[index].marks.contains(Marks::REPORTED) {
+            true => self.reported.push(&mut self.requests.entries, index, link),
+            false => self.requests.free(index),
         }
     }
 

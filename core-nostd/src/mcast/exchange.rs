@@ -230,7 +230,8 @@ impl Exchange {
         let has_sent = self.send(Label::new(channel.key, call.sequence), channel, is_own);
         self.listen(channel, is_own);
         let (Some(receiver), Some(medium)) = (&mut self.receiver, &mut channel.medium) else {
-            return Some(self.call_vote(call, channel));
+            self.call_vote(call, channel);
+            return Some(());
         };
         let is_last = self.step == self.schedule.turns();
         let due = if is_last { self.step } else { self.step.saturating_sub(1) };

@@ -12,9 +12,20 @@ impl Handle {
     /// No operation has it.
     pub(crate) const NONE: Handle = Handle(0);
 
+    /// A small number that no other living handle of its table has.
     #[inline]
-    pub(crate) fn index(self) -> u32 {
+    pub fn index(self) -> u32 {
         self.0 as u32
+    }
+
+    /// As a number that is not 0, for a C caller to hold.
+    pub fn to_bits(self) -> u64 {
+        self.0
+    }
+
+    /// Back from that. Any other number is a stale handle.
+    pub fn from_bits(bits: u64) -> Handle {
+        Handle(bits)
     }
 }
 

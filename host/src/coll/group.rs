@@ -126,9 +126,11 @@ impl Group {
     /// Why the team does without a provider, if it does.
     pub fn lack(&self, provider: Provider) -> &str {
         match provider {
-            Provider::Shm => {
-                self.board.get().and_then(|board| board.as_ref().err()).map_or("", String::as_str)
-            }
+            Provider::Shm => self
+                .board
+                .get()
+                .and_then(|board| board.as_ref().err())
+                .map_or("it was made while another team was", String::as_str),
             _ => (self.offloads(provider).get().and_then(|offload| offload.as_ref().err()))
                 .map_or("it is not set up, as no call would go to it", String::as_str),
         }

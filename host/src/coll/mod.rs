@@ -11,5 +11,6 @@ mod validate;
 
 pub(crate) use group::{Group, SharedBoard, Turns};
 pub use plan::Plan;
+pub(crate) use reduction::Reducer;
 pub use reduction::Reduction;
 pub(crate) use tasks::{Order, TaskId, Tasks};

@@ -4,7 +4,7 @@
 use super::Driver;
 use crate::sys::poller::{Source, Token};
 use crate::{Error, Result, sys};
-use sinew_core::wire::{Letter, MAX_LETTER, Nonce, Purpose, Seal};
+use sinew_core::wire::{Letter, MAX_LETTER, Nonce, Offer, Purpose, Seal};
 use sinew_core::{Nanos, Peer, config};
 use socket2::{Domain, Socket, Type};
 use std::collections::{BTreeMap, VecDeque};
@@ -15,6 +15,8 @@ use std::net::SocketAddr;
 const STRANGERS: usize = 1024;
 /// How soon a listener that had no descriptor for a caller tries again.
 const RETRY: Nanos = Nanos::millis(100);
+/// How long a patient caller waits for a connection while it has other addresses to try.
+const DIAL: Nanos = Nanos::millis(3500);
 
 #[derive(Default)]
 pub(crate) struct Doors {
@@ -26,6 +28,10 @@ pub(crate) struct Doors {
     last_id: u32,
     /// Callers that were dropped for a wrong secret, nonsense or silence.
     pub turned_away: u64,
+    /// Whether a talk that has its connection may last for ever, as the other side may be computing.
+    pub is_patient: bool,
+    /// Whether a caller or an outcome may have come since this was cleared.
+    pub has_news: bool,
 }
 
 struct Door {
@@ -62,6 +68,19 @@ enum Role {
         seal: Seal,
         guest: Peer,
     },
+}
+
+impl Doors {
+    #[inline]
+    pub fn is_talking(&self) -> bool {
+        !self.talks.is_empty()
+    }
+
+    /// The id of the worker behind a caller that has been admitted.
+    pub fn caller_id(&self, talk: u32) -> Option<u64> {
+        let Role::Admitted { offer, .. } = &self.talks.get(&talk)?.role else { return None };
+        Offer::parse(offer).ok().map(|offer| offer.address.header.id.get())
+    }
 }
 
 fn nonce() -> io::Result<Nonce> {
@@ -141,7 +160,10 @@ impl Driver {
         address: SocketAddr,
         role: Role,
     ) -> io::Result<()> {
-        let deadline = sys::now() + self.site().settings.timeout();
+        let is_hasty = self.doors.is_patient
+            && matches!(&role, Role::Calling { others, .. } if !others.is_empty());
+        let deadline = sys::now()
+            + self.site().settings.timeout().min(if is_hasty { DIAL } else { Nanos::NEVER });
         self.site().poller.watch_changes(&socket, Token(Source::Talk, id))?;
         self.doors.talks.insert(id, Talk { socket, address, heard: Vec::new(), deadline, role });
         self.engine.fabric_mut().remind_at(deadline);
@@ -359,6 +381,7 @@ impl Driver {
     /// Acts on the events and the reminder that the lanes have kept for it.
     #[cold]
     pub(super) fn tend_doors(&mut self) {
+        self.doors.has_news = true;
         for Token(source, id) in std::mem::take(&mut self.engine.fabric_mut().knocks) {
             match source {
                 Source::Door => self.take_callers(id),
@@ -370,6 +393,14 @@ impl Driver {
 
     fn check_deadlines(&mut self) {
         let (now, timeout) = (sys::now(), self.site().settings.entry(&config::TIMEOUT).to_string());
+        for talk in self
+            .doors
+            .talks
+            .values_mut()
+            .filter(|talk| self.doors.is_patient && talk.socket.peer_addr().is_ok())
+        {
+            talk.deadline = Nanos::NEVER;
+        }
         for id in Vec::from_iter(
             self.doors.talks.iter().filter(|talk| talk.1.deadline <= now).map(|talk| *talk.0),
         ) {

@@ -20,7 +20,7 @@ use crate::coll::Tasks;
 use crate::lane::{Lanes, Site};
 use crate::sys;
 use crate::tables::Growing;
-use crate::{Error, Result, Status};
+use crate::{Error, Key, Result, Status};
 use sinew_core::engine::{Completion, End, Fault, WINDOW};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::table::Handle;
@@ -68,7 +68,7 @@ pub(crate) struct Driver {
     hold: Option<NonNull<Hold>>,
     alarm: alarm::Alarm,
     pub actives: active::Actives,
-    doors: doors::Doors,
+    pub doors: doors::Doors,
     companions: BTreeMap<Peer, guests::Companion>,
     /// Whether any guest is on its way out, and how many losses there were when they were last tended.
     parting: bool,
@@ -140,6 +140,32 @@ impl Driver {
             self.engine.fabric_mut().peek();
             self.reap_some();
             self.progress()
+        }
+    }
+
+    /// As [`Driver::poll`], for a caller that asks again at once. `idle` counts the polls that found nothing.
+    #[inline(always)]
+    pub fn spin(&mut self, idle: &mut u32) -> bool {
+        self.touch();
+        if self.progress() {
+            *idle = 0;
+            return true;
+        }
+        *idle = idle.wrapping_add(1);
+        (*idle % 8 == 1 || self.polls == 1).then(|| self.look_round(*idle));
+        false
+    }
+
+    #[inline(never)]
+    fn look_round(&mut self, idle: u32) {
+        // A short wait on shared memory makes no system call.
+        match idle > 4 * self.polls || self.doors.is_talking() {
+            true => self.engine.fabric_mut().peek_always(),
+            false => self.engine.fabric_mut().glance(),
+        }
+        self.reap_some();
+        if self.polls == 1 && idle > 1 {
+            std::thread::yield_now();
         }
     }
 
@@ -231,6 +257,14 @@ impl Driver {
     pub fn post_receive(&mut self, pattern: Pattern, room: ReceiveBuffer) -> Result<Handle> {
         self.touch();
         self.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())
+    }
+
+    /// No peer reaches a region after this, unless it has mapped it.
+    pub fn withdraw(&mut self, key: Key) {
+        self.touch();
+        self.engine.deregister(key);
+        self.engine.fabric_mut().shm.regions.remove(&key);
+        self.engine.fabric_mut().pins.withdraw(key);
     }
 
     pub fn cancel(&mut self, handle: Handle) {

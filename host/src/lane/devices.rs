@@ -101,8 +101,17 @@ pub(crate) struct Candidate {
 
 /// The peer's addresses that are worth trying, best first.
 pub(crate) fn candidates(site: &Site, peer: Peer) -> Vec<Candidate> {
-    let (ours, theirs) = (site.own(), site.contact(peer));
-    let same_network = ours.header.network == theirs.header.network;
+    let theirs = site.contact(peer);
+    candidates_among(site, theirs.header.network.get(), &theirs.interfaces)
+}
+
+/// The same of any worker's, in that network namespace.
+pub(crate) fn candidates_among(
+    site: &Site,
+    network: u64,
+    interfaces: &[Interface],
+) -> Vec<Candidate> {
+    let same_network = site.own().header.network == network;
     let rate = |interface: &Interface| {
         let ip = Ipv6Addr::from(interface.ip).to_canonical();
         let near = site
@@ -134,7 +143,7 @@ pub(crate) fn candidates(site: &Site, peer: Peer) -> Vec<Candidate> {
             delay: Nanos::millis(millis + if ip.is_ipv6() { 20 } else { 0 }),
         })
     };
-    let mut found: Vec<_> = theirs.interfaces.iter().filter_map(rate).collect();
+    let mut found: Vec<_> = interfaces.iter().filter_map(rate).collect();
     found.sort_by_key(|candidate| candidate.delay);
     let best = found.first().map_or(Nanos(0), |first| first.delay);
     found.iter_mut().for_each(|candidate| candidate.delay = candidate.delay - best);

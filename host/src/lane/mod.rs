@@ -210,14 +210,20 @@ impl Lanes {
 
     /// As [`Lanes::glance`], for a caller that has found nothing and will not wait.
     pub fn peek(&mut self) {
-        if (self.has_sockets
+        match self.has_sockets
             || self.routes.len() != self.site.roster.len()
-            || self.routes.len() == 1)
-            && sys::now() - self.looked >= PEEK_EVERY
+            || self.routes.len() == 1
         {
+            true => self.peek_always(),
+            false => self.glance(),
+        }
+    }
+
+    /// The same, whoever the peers are.
+    pub fn peek_always(&mut self) {
+        if sys::now() - self.looked >= PEEK_EVERY {
             self.look(Nanos(0));
         }
-        self.glance();
     }
 
     /// Sends the packets that were held for company.

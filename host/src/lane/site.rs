@@ -28,6 +28,8 @@ pub(crate) struct Site {
     pub crowded: bool,
     /// The same of every rank.
     pub crowds: Vec<bool>,
+    /// How many workers on this node it expects as guests, itself among them, if it knows.
+    pub company: Option<usize>,
     pub guests: RwLock<Vec<Seat>>,
 }
 

@@ -61,6 +61,21 @@ fn required<T: std::str::FromStr>(name: &str) -> Result<T> {
     })
 }
 
+fn first_of<T: std::str::FromStr>(names: &[&str]) -> Option<T> {
+    names.iter().find_map(|name| variable(name)?.parse().ok())
+}
+
+/// This process's rank in a job that another library has joined, if its launcher says.
+pub(crate) fn foreign_rank() -> Option<u32> {
+    first_of(&["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"])
+}
+
+/// How many ranks of that job are on this node.
+pub(crate) fn ranks_on_node() -> Option<usize> {
+    first_of(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"])
+        .filter(|ranks| (1..=MAX_RANKS as usize).contains(ranks))
+}
+
 /// The time-out, cut to what a socket takes.
 fn patience(settings: &Settings) -> Duration {
     Duration::from_nanos(settings.timeout().0)
@@ -116,13 +131,7 @@ impl Launcher {
             Launcher::Pmi => pmi::place(settings)?,
             Launcher::Slurm => slurm::place()?,
         };
-        let Place { rank, size, .. } = place;
-        if rank >= size || size > MAX_RANKS {
-            return Err(Error::Join(format!(
-                "the launcher says that this is rank {rank} of {size}"
-            )));
-        }
-        Ok(place)
+        Place::given(place.rank, place.size).map(|_| place)
     }
 }
 
@@ -156,6 +165,16 @@ fn plain(settings: &Settings) -> Result<Place> {
 
 impl Place {
     pub const ALONE: Place = Place { rank: 0, size: 1, meeting: Meeting::Alone };
+
+    /// For a caller that exchanges the addresses itself.
+    pub fn given(rank: u32, size: u32) -> Result<Place> {
+        match rank < size && size <= MAX_RANKS {
+            true => Ok(Place { rank, size, meeting: Meeting::Alone }),
+            false => {
+                Err(Error::Join(format!("the launcher says that this is rank {rank} of {size}")))
+            }
+        }
+    }
 
     pub fn reach(&self) -> Reach {
         let local = |address: &str| {

@@ -18,6 +18,7 @@ use sinew_core::{Nanos, Peer};
 /// Nothing that a sleeper watches tells of a card's or a group's news, so it looks this often.
 const NAP: Nanos = Nanos::millis(1);
 
+#[allow(clippy::large_enum_variant, reason = "a team has two at most, and they never move")]
 pub(crate) enum Means {
     Multicast(Caster),
     Alltoall(Aggregator),

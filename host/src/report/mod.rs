@@ -107,7 +107,7 @@ fn is_no(text: &str) -> bool {
 }
 
 /// Prints and writes what the settings ask for when a job is joined.
-pub(crate) fn at_start(lanes: &Lanes) -> Result<()> {
+pub(crate) fn at_start(lanes: &Lanes, is_stand_in: bool) -> Result<()> {
     let site = &lanes.site;
     let (version, size) = (env!("CARGO_PKG_VERSION"), site.roster.len());
     let names: std::collections::BTreeSet<_> =
@@ -118,15 +118,18 @@ pub(crate) fn at_start(lanes: &Lanes) -> Result<()> {
     } else {
         "waits spin, then sleep"
     };
-    site.log.info(format_args!("Sinew {version} joined a job of {size}; lanes {names}; {waiting}"));
-    if site.settings.is_on(&config::PROTO_INFO) && site.me.0 == 0 {
+    if !is_stand_in {
+        site.log
+            .info(format_args!("Sinew {version} joined a job of {size}; lanes {names}; {waiting}"));
+    }
+    let rank = is_stand_in.then(crate::launch::foreign_rank).flatten().unwrap_or(site.me.0);
+    if site.settings.is_on(&config::PROTO_INFO) && rank == 0 {
         site.log.print(protocols::report(lanes));
     }
     if let Some(folder) =
         site.settings.text(&config::PROTO_INFO_DIR).filter(|&folder| !is_no(folder))
     {
-        let path =
-            std::path::Path::new(folder).join(format!("sinew-protocols-rank{}.dot", site.me));
+        let path = std::path::Path::new(folder).join(format!("sinew-protocols-rank{rank}.dot"));
         let written = std::fs::create_dir_all(folder)
             .and_then(|()| std::fs::write(&path, graph::draw(lanes)));
         let refuse = |error| -> Error {

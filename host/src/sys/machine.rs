@@ -32,3 +32,9 @@ pub(crate) fn network() -> u64 {
     let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |file| file.st_ino);
     digest(&[&machine().to_le_bytes(), &namespace.to_le_bytes()])
 }
+
+/// How many processors the machine has, whichever of them this process is bound to.
+pub(crate) fn online() -> usize {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
+}

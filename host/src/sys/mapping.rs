@@ -68,14 +68,31 @@ impl Mapping {
         length: usize,
         writable: bool,
     ) -> io::Result<Mapping> {
+        // SAFETY: the kernel picks an address that nothing else uses.
+        unsafe { Mapping::at(None, file, offset, length, writable) }
+    }
+
+    /// The same, at `place` if that is given.
+    ///
+    /// # Safety
+    /// Whatever is mapped there is replaced.
+    pub unsafe fn at(
+        place: Option<*mut u8>,
+        file: impl AsFd,
+        offset: u64,
+        length: usize,
+        writable: bool,
+    ) -> io::Result<Mapping> {
         let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || size(&file)?.saturating_sub(offset) < length as u64 {
             return Err(io::Error::other("the shared memory is too short, or may shrink"));
         }
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        // SAFETY: the kernel picks an address that nothing else uses.
+        let flags =
+            if place.is_some() { MapFlags::SHARED | MapFlags::FIXED } else { MapFlags::SHARED };
+        // SAFETY: the caller's contract.
         let base = unsafe {
-            mm::mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, file, offset)?
+            mm::mmap(place.unwrap_or_default().cast(), length, access, flags, file, offset)?
         };
         Ok(Mapping { base: base.cast(), length })
     }

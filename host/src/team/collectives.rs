@@ -253,7 +253,8 @@ impl Team {
 
     /// # Safety
     /// As [`Tasks::start`](crate::coll::Tasks::start).
-    pub(super) unsafe fn start(&self, order: Order<'_>) -> Result<TaskId> {
+    #[inline]
+    pub(crate) unsafe fn start(&self, order: Order<'_>) -> Result<TaskId> {
         let driver = &mut *self.driver();
         driver.touch();
         // SAFETY: the caller's contract.

@@ -59,6 +59,18 @@ impl Team {
         members: Rc<[Peer]>,
         context: Context,
     ) -> Result<Team> {
+        let team = Team::bare(driver, rank, size, members, context);
+        team.set_up().map(|()| team)
+    }
+
+    /// One that has only the `p2p` provider, which takes no traffic to make.
+    pub(crate) fn bare(
+        driver: Rc<Hold>,
+        rank: u32,
+        size: u32,
+        members: Rc<[Peer]>,
+        context: Context,
+    ) -> Team {
         let group = Rc::new(Group::new(
             driver.enter().site(),
             rank,
@@ -69,7 +81,7 @@ impl Team {
         let mut ranks: Vec<_> = members.iter().copied().zip(0..).collect();
         ranks.sort_unstable();
         let (losses_told, watching) = Default::default();
-        let team = Team(Rc::new(Shared {
+        Team(Rc::new(Shared {
             driver,
             rank,
             size,
@@ -79,8 +91,12 @@ impl Team {
             group,
             losses_told,
             watching,
-        }));
-        team.set_up_board().and_then(|()| team.set_up_offloads()).map(|()| team)
+        }))
+    }
+
+    /// Adds the other providers, before any collective but Sinew's own. Every member must call it.
+    pub(crate) fn set_up(&self) -> Result<()> {
+        self.set_up_board().and_then(|()| self.set_up_offloads())
     }
 
     pub(crate) fn world(driver: Driver) -> Result<Team> {

@@ -4,7 +4,7 @@ mod active;
 mod connect;
 mod endpoint;
 mod promise;
-mod region;
+pub(crate) mod region;
 mod remote;
 mod stream;
 

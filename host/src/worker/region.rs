@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 
 /// The bytes in front of an allocated region. The first word is not zero once it is deregistered.
-pub(super) const PREAMBLE: usize = 4096;
+pub(crate) const PREAMBLE: usize = 4096;
 
 /// A word that atomic operations work on: `u32` or `u64`.
 pub trait Word: Plain + Sealed {
@@ -43,7 +43,7 @@ words!(u32 u64);
 
 /// A region's memory as this process has it mapped. The caller checks bounds, and has the driver.
 #[derive(Clone, Copy)]
-pub(super) struct Window(pub *mut u8);
+pub(crate) struct Window(pub *mut u8);
 
 impl Window {
     /// # Safety
@@ -248,11 +248,7 @@ impl<B, M> Region<B, M> {
 
     /// `None` if there is no memory to hand back, or it must be leaked.
     fn withdraw(&mut self) -> Option<Memory<B>> {
-        let mut driver = self.home.try_enter()?;
-        driver.touch();
-        driver.engine.deregister(self.key);
-        driver.engine.fabric_mut().shm.regions.remove(&self.key);
-        driver.engine.fabric_mut().pins.withdraw(self.key);
+        self.home.try_enter()?.withdraw(self.key);
         self.memory.take().inspect(|memory| {
             if let Memory::Allocated(memory) = memory {
                 retired(memory).store(1, SeqCst);

@@ -88,9 +88,9 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_
     // SAFETY: as in `stat`.
     let card = unsafe { card_at(path) };
     // SAFETY: as in `stat`.
-    if card.is_none()
-        && (path.is_null() || unsafe { CStr::from_ptr(path) } != c"/dev/infiniband/rdma_cm")
-    {
+    let is_manager =
+        !path.is_null() && unsafe { CStr::from_ptr(path) } == c"/dev/infiniband/rdma_cm";
+    if card.is_none() && !is_manager {
         // SAFETY: as in `stat`.
         return unsafe { libc::openat(libc::AT_FDCWD, path, flags, mode) };
     }

@@ -32,6 +32,8 @@ pub fn facts() -> impl Iterator<Item = Fact> {
         .copied()
 }
 
+#[doc(hidden)]
+#[macro_export]
 macro_rules! first {
     ($first:expr $(, $other:expr)?) => {
         $first
@@ -39,6 +41,8 @@ macro_rules! first {
 }
 
 /// `..` marks a structure of which only the start is declared, and `=` gives a member's path in C.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! layouts {
     (@size $name:ident) => { Some(size_of::<$name>()) };
     (@size $name:ident $rest:tt) => { None };
@@ -57,11 +61,11 @@ macro_rules! layouts {
                 }
             }
         )*
-        pub(super) const LAYOUTS: &[super::Fact] = &[$(
-            super::Fact::Size(stringify!($name), layouts!(@size $name $($rest)?)),
-            $(super::Fact::Member(
+        pub(super) const LAYOUTS: &[$crate::abi::Fact] = &[$(
+            $crate::abi::Fact::Size(stringify!($name), $crate::layouts!(@size $name $($rest)?)),
+            $($crate::abi::Fact::Member(
                 stringify!($name),
-                first!($($path,)? stringify!($field)),
+                $crate::first!($($path,)? stringify!($field)),
                 memoffset::offset_of!($name, $field),
                 size_of::<$type>(),
             ),)*
@@ -69,10 +73,12 @@ macro_rules! layouts {
     };
 }
 
+#[doc(hidden)]
+#[macro_export]
 macro_rules! values {
     ($($type:ty: $($name:ident = $value:expr),*;)*) => {
         $($(pub const $name: $type = $value;)*)*
-        pub(super) const VALUES: &[super::Fact] = &[$($(super::Fact::Value(stringify!($name), $name as u64),)*)*];
+        pub(super) const VALUES: &[$crate::abi::Fact] = &[$($($crate::abi::Fact::Value(stringify!($name), $name as u64),)*)*];
     };
 }
 

@@ -98,8 +98,14 @@ impl Shm {
     pub fn new(site: Arc<Site>, listener: OwnedFd, routes: &[Option<Lane>]) -> Result<Shm> {
         let watched = site.poller.watch(&listener, Token(Source::ShmListener, 0));
         watched.map_err(|error| Error::system("watch for peers on this machine", error))?;
-        let neighbours = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
-        let geometry = profile::geometry(if routes.len() == 1 { GUESTS } else { neighbours });
+        let neighbours = site
+            .company
+            .unwrap_or_else(|| routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count());
+        let geometry = profile::geometry(if routes.len() == 1 && site.company.is_none() {
+            GUESTS
+        } else {
+            neighbours
+        });
         let standing =
             |lane| if lane == Some(Lane::Shm) { Standing::Present } else { Standing::Elsewhere };
         let link = |&lane| Link::new(standing(lane));

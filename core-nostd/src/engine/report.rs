@@ -1,0 +1,49 @@
+//! A queue of the operations that have ended, for an owner that has too many to ask after each.
+
+use super::request::{End, Marks, Stage};
+use super::state::link;
+use super::{Completion, Engine, Fabric};
+use crate::table::{Handle, Storage};
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Has an operation's completion come from [`Engine::next_reported`], and no longer from
+    /// [`Engine::take`]. If it has ended already, that is returned in place of this.
+    #[inline]
+    pub fn report(&mut self, handle: Handle) -> Option<Completion> {
+        let ended = self.take(handle);
+        if ended.is_none() && self.is_pending(handle) {
+            let marks = &mut self.state.requests[handle.index()].marks;
+            *marks = (*marks - Marks::DETACHED) | Marks::REPORTED;
+        }
+        ended
+    }
+
+    /// Whether [`Engine::next_reported`] has one.
+    #[inline]
+    pub fn has_reported(&self) -> bool {
+        !self.state.reported.is_empty()
+    }
+
+    /// The reported operation that ended first. Its handle is stale from now on.
+    #[inline]
+    pub fn next_reported(&mut self) -> Option<(Handle, Completion)> {
+        let state = &mut self.state;
+        let index = state.reported.first()?;
+        state.reported.remove(&mut state.requests.entries, index, link);
+        let ended = (state.requests.handle(index), state.requests[index].completion());
+        state.requests.free(index);
+        Some(ended)
+    }
+
+    /// Cancels a receive that has not been matched, and forgets it. Returns `false`, and changes
+    /// nothing, for any other operation.
+    pub fn retract(&mut self, handle: Handle) -> bool {
+        let is_posted =
+            self.state.requests.get(handle).is_some_and(|request| request.stage == Stage::Posted);
+        if is_posted {
+            self.state.requests[handle.index()].marks = Marks::DETACHED;
+            self.state.finish_as(handle.index(), End::Cancelled);
+        }
+        is_posted
+    }
+}

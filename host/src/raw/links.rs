@@ -1,0 +1,231 @@
+//! Connections to workers of which only the address is known, made on first use.
+//!
+//! A port's address has its door and the secret to that. Two that call each other at once keep the call
+//! of the one with the higher id. A connection then serves both, and lasts as long as they do.
+
+use super::port::{Job, Outcome, Port, Waiter};
+use crate::driver::Driver;
+use crate::lane::devices;
+use crate::{Error, Result};
+use sinew_core::Peer;
+use sinew_core::engine::{End, Fault};
+use sinew_core::wire::{self, Address};
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// What comes in front of the worker's own address.
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Plate {
+    magic: [u8; 4],
+    /// Of the whole address.
+    length: U32,
+    door: U16,
+}
+
+const MAGIC: [u8; 4] = [b'S', b'N', b'P', wire::VERSION];
+
+/// Another port, as this one knows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Link(pub(super) usize);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum State {
+    Idle,
+    Calling(u32),
+    Open(Peer),
+    Unreachable,
+}
+
+pub(super) struct Line {
+    pub state: State,
+    pub id: u64,
+    /// Where its door may be, and the secret. It has none if it has called us first.
+    door: (Vec<SocketAddr>, [u8; 8]),
+    /// Its call, which waits for the outcome of ours.
+    held: Option<u32>,
+    pub waiting: VecDeque<(Job<'static>, Waiter)>,
+    /// How many accesses have gone through the engine, and how many of them a flush has covered.
+    pub asked: u64,
+    pub flushed: u64,
+    /// Whether its loss has been logged.
+    pub is_mourned: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Links {
+    pub lines: Vec<Line>,
+    by_id: HashMap<u64, Link>,
+    pub by_peer: HashMap<Peer, Link>,
+    calling: Vec<Link>,
+}
+
+impl Links {
+    pub fn of(&mut self, id: u64) -> Link {
+        *self.by_id.entry(id).or_insert_with(|| {
+            let (door, held, waiting) = Default::default();
+            self.lines.push(Line {
+                state: State::Idle,
+                id,
+                door,
+                held,
+                waiting,
+                asked: 0,
+                flushed: 0,
+                is_mourned: false,
+            });
+            Link(self.lines.len() - 1)
+        })
+    }
+
+    pub fn open(&mut self, link: Link, peer: Peer) {
+        self.lines[link.0].state = State::Open(peer);
+        self.by_peer.insert(peer, link);
+    }
+
+    pub fn call(&mut self, driver: &mut Driver, link: Link) {
+        let Line { state, door: (addresses, secret), .. } = &mut self.lines[link.0];
+        *state = State::Calling(driver.call(addresses.clone(), secret));
+        self.calling.push(link);
+        driver.doors.has_news = true;
+    }
+}
+
+/// The bytes that others reach a port by.
+pub(super) fn address(driver: &Driver, door: u16) -> Vec<u8> {
+    let mut own = Vec::new();
+    driver.site().own().write(&mut own);
+    let plate = Plate {
+        magic: MAGIC,
+        length: ((size_of::<Plate>() + own.len()) as u32).into(),
+        door: door.into(),
+    };
+    [plate.as_bytes(), &own].concat()
+}
+
+impl Port {
+    /// The link to the port that has this address. Nothing is sent yet.
+    ///
+    /// # Safety
+    /// `address` must be valid for four bytes, and if they are Sinew's, for all of an address.
+    pub unsafe fn link(&self, address: *const u8) -> Result<Link> {
+        let alien = || {
+            Error::Connect("the address is not of this version of Sinew; start every rank under the same `sinew exec`".into())
+        };
+        // SAFETY: the caller's contract.
+        let (plate, bytes) = unsafe {
+            (address.cast::<[u8; 4]>().read() == MAGIC).then_some(()).ok_or_else(alien)?;
+            let plate = address.cast::<Plate>().read();
+            let bytes = std::slice::from_raw_parts(address, plate.length.get() as usize);
+            (plate, bytes)
+        };
+        let theirs = bytes
+            .get(size_of::<Plate>()..)
+            .and_then(|rest| Address::parse(rest).ok())
+            .ok_or_else(alien)?;
+        let (driver, links) = (self.hold.enter(), &mut self.book.borrow_mut().links);
+        let (link, ways) = (
+            links.of(theirs.header.id.get()),
+            devices::candidates_among(
+                driver.site(),
+                theirs.header.network.get(),
+                theirs.interfaces,
+            ),
+        );
+        let line = &mut links.lines[link.0];
+        if ways.is_empty() && line.state == State::Idle {
+            return Err(Error::Connect(format!(
+                "{} offers no address that leads there from here; bring up an interface there, and allow it in SINEW_NET_DEVICES",
+                theirs.host
+            )));
+        }
+        line.door = (
+            ways.iter().map(|way| SocketAddr::new(way.ip, plate.door.get())).collect(),
+            theirs.header.key.to_bytes(),
+        );
+        Ok(link)
+    }
+
+    /// The peer of a link that is connected.
+    #[inline]
+    pub fn peer(&self, link: Link) -> Option<Peer> {
+        if let State::Open(peer) = self.book.borrow().links.lines[link.0].state {
+            Some(peer)
+        } else {
+            None
+        }
+    }
+
+    /// The lane of a link, or `none` until it is connected.
+    pub fn lane(&self, link: Link) -> &'static str {
+        self.peer(link).map_or("none", |peer| self.hold.enter().engine.fabric().name(peer))
+    }
+
+    /// Why a link has failed, if it has.
+    pub fn fault(&self, link: Link) -> Option<Fault> {
+        let is_unreachable = self.book.borrow().links.lines[link.0].state == State::Unreachable;
+        self.peer(link)
+            .and_then(|peer| self.hold.enter().engine.fault(peer))
+            .or(is_unreachable.then_some(Fault::Unreachable))
+    }
+
+    /// Answers callers, and starts what waited for a connection.
+    #[cold]
+    pub(super) fn tend(&self, driver: &mut Driver) {
+        let book = &mut *self.book.borrow_mut();
+        let mut settled = Vec::new();
+        for link in std::mem::take(&mut book.links.calling) {
+            let State::Calling(call) = book.links.lines[link.0].state else { continue };
+            let Some(outcome) = driver.take_call(call) else {
+                book.links.calling.push(link);
+                continue;
+            };
+            let held = book.links.lines[link.0].held.take();
+            let outcome = outcome
+                .or_else(|error| held.and_then(|talk| driver.welcome(talk).ok()).ok_or(error));
+            held.inspect(|&talk| driver.refuse(talk, "the two are connected already"));
+            match outcome {
+                Ok(peer) => book.links.open(link, peer),
+                Err(error) => {
+                    driver.site().log.warn(format_args!("a peer cannot be reached: {error}"));
+                    book.links.lines[link.0].state = State::Unreachable;
+                }
+            }
+            settled.push(link);
+        }
+        while let Some((talk, _)) = driver.next_caller(self.door) {
+            let Some(link) = driver.doors.caller_id(talk).map(|id| book.links.of(id)) else {
+                continue;
+            };
+            let line = &mut book.links.lines[link.0];
+            match line.state {
+                State::Open(_) => driver.refuse(talk, "the two are connected already"),
+                State::Calling(_) if line.id < self.id => line.held = Some(talk),
+                before => match driver.welcome(talk) {
+                    Ok(peer) => {
+                        if let State::Calling(call) = before {
+                            driver.give_up_call(call);
+                        }
+                        book.links.open(link, peer);
+                        settled.push(link);
+                    }
+                    Err(error) => {
+                        driver.site().log.info(format_args!("a caller was lost: {error}"))
+                    }
+                },
+            }
+        }
+        driver.doors.has_news = false;
+        for link in settled {
+            while let Some((job, waiter)) = book.links.lines[link.0].waiting.pop_front() {
+                // SAFETY: the contract of the call that queued it.
+                let ended = unsafe { book.begin(driver, link, job, waiter.clone()) };
+                book.ended.extend(ended.map(|outcome| (waiter, outcome)));
+            }
+        }
+    }
+}
+
+pub(super) const UNREACHABLE: Outcome = Outcome::bare(End::Lost(Fault::Unreachable));

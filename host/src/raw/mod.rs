@@ -1,0 +1,16 @@
+//! What the stand-ins for `libucp` and `libucc` are built on: raw buffers, and nothing that blocks.
+//!
+//! It is not part of the released interface, and changes with them.
+
+mod access;
+mod crew;
+mod links;
+mod memory;
+pub mod notes;
+mod port;
+
+pub use access::{Far, Reach};
+pub use crew::{Call, Crew, Forming, Task};
+pub use links::Link;
+pub use memory::Memory;
+pub use port::{Arrival, Outcome, Parcel, Port, Progress, Token};

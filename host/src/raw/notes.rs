@@ -1,0 +1,106 @@
+//! What a stand-in says, whether or not it has a worker, and the settings that it is given by name.
+
+use crate::lane::Site;
+use crate::lane::route::Lane;
+use crate::launch::foreign_rank;
+use crate::logging::Log;
+use crate::settings::Settings;
+use crate::{Builder, Result};
+use sinew_core::config::{self, Setting};
+use std::fmt::Display;
+use std::io::Write;
+use std::sync::{Once, OnceLock};
+
+/// The variables that `sinew exec` sets for the real `libucs`, which programs still load.
+const FOR_LIBUCS: [&str; 2] = ["UCX_ERROR_SIGNALS", "UCX_DEBUG_SIGNO"];
+
+/// With settings that do not parse it still writes, so as to say so.
+fn log() -> &'static Log {
+    static LOG: OnceLock<Log> = OnceLock::new();
+    LOG.get_or_init(|| {
+        let mut log = Settings::load(&[])
+            .and_then(|settings| Log::open(&settings))
+            .unwrap_or_else(|_| Log::plain());
+        foreign_rank().inspect(|&rank| log.set_rank(rank));
+        log
+    })
+}
+
+/// Logs a warning.
+pub fn warn(message: impl Display) {
+    log().warn(message);
+}
+
+/// Logs at the level `info`.
+pub fn info(message: impl Display) {
+    log().info(message);
+}
+
+/// Adds a line to the file of `sinew exec`, if there is one.
+pub fn record(line: impl Display) {
+    let file = std::env::var_os(config::EXEC_REPORT.name)
+        .and_then(|path| std::fs::File::options().append(true).open(path).ok());
+    file.map(|mut file| file.write_all(format!("{line}\n").as_bytes()));
+}
+
+fn known_as(alias: &str) -> Option<&'static Setting> {
+    config::ALL.iter().copied().find(|setting| setting.aliases.contains(&alias))
+}
+
+/// Reads the environment for a library whose variables start with `family`, such as `UCX`. Those of
+/// `scope`, such as `UCX_MPI_TLS`, come before the rest.
+pub fn read(family: &str, scope: Option<&str>) -> Result<Builder> {
+    let (mut builder, prefixes) = (
+        Builder::default(),
+        scope.map(|scope| [format!("{family}_{scope}_"), format!("{scope}_{family}_")]),
+    );
+    for (name, value) in std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
+    {
+        let scoped = prefixes
+            .iter()
+            .flatten()
+            .find_map(|prefix| known_as(&format!("{family}_{}", name.strip_prefix(prefix)?)));
+        if let Some(setting) = scoped.filter(|setting| std::env::var_os(setting.name).is_none()) {
+            builder = builder.set(setting.name, value);
+        } else if name.starts_with(&format!("{family}_"))
+            && known_as(&name).is_none()
+            && !FOR_LIBUCS.contains(&name.as_str())
+            && foreign_rank().unwrap_or(0) == 0
+        {
+            info(format_args!("{name} has no meaning in Sinew, and is ignored"));
+        }
+    }
+    builder.is_launched().map(|_| builder)
+}
+
+/// Gives a setting a value by the name that the other library has for it, if there is such a one.
+pub fn modify(builder: &mut Builder, name: &str, value: &str) -> Result<()> {
+    if let Some(setting) = known_as(name) {
+        let changed = builder.clone().set(setting.name, value);
+        *builder = changed.is_launched().map(|_| changed)?;
+    }
+    Ok(())
+}
+
+/// Says once which lanes this process has.
+pub(super) fn introduce(site: &Site, library: &str) {
+    static SAID: Once = Once::new();
+    let (header, allowed) = (site.own().header, site.settings.lanes());
+    let is_open = |lane: &Lane| match lane {
+        Lane::Shm => allowed.intersects(lane.flags()),
+        Lane::Tcp => header.tcp_port != 0,
+        Lane::Udp => header.udp_port != 0,
+        _ => header.card.lanes.get() & lane.flags().bits() != 0,
+    };
+    let lanes = Vec::from_iter(
+        Lane::by_preference(site.roster.len()).into_iter().filter(is_open).map(Lane::name),
+    )
+    .join(", ");
+    SAID.call_once(|| {
+        site.log.info(format_args!(
+            "Sinew {} stands in for {library}; lanes {lanes}",
+            env!("CARGO_PKG_VERSION")
+        ))
+    });
+}

@@ -1,0 +1,493 @@
+//! A worker whose operations end as tokens in a queue.
+
+use super::links::{self, Link, Links, State, UNREACHABLE};
+use super::{Far, notes};
+use crate::driver::active::{Delivery, INLINE, Payload, payload_pattern};
+use crate::driver::{Driver, Hold, contexts};
+use crate::job::Origin;
+use crate::lane::Site;
+use crate::{Builder, Error, Result, data};
+use sinew_core::access::Window;
+use sinew_core::engine::{Ask, Completion, End, Fault, Mode, Probed};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use sinew_core::{Peer, wire};
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::rc::Rc;
+use std::sync::Arc;
+
+/// The caller's name for an operation. One that is null is never reported.
+pub type Token = *mut ();
+
+/// How an operation ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome {
+    /// Whether it went well.
+    pub end: End,
+    /// The message's tag, or a word's earlier value.
+    pub tag: u64,
+    /// The message's length as it was sent.
+    pub length: u64,
+}
+
+impl Outcome {
+    /// It went well, and has nothing to tell.
+    pub const DONE: Outcome = Outcome::bare(End::Done);
+    const NO_ROOM: Outcome = Outcome::bare(End::Aborted);
+
+    /// With nothing to tell but its end.
+    pub const fn bare(end: End) -> Outcome {
+        Outcome { end, tag: 0, length: 0 }
+    }
+}
+
+impl From<Completion> for Outcome {
+    #[inline]
+    fn from(Completion { end, tag, length, .. }: Completion) -> Outcome {
+        Outcome { end, tag, length }
+    }
+}
+
+/// An operation has ended at once, or its token will come from [`Port::next_ended`].
+pub type Progress = Option<Outcome>;
+
+/// A long payload of an active message, which waits at its sender.
+#[derive(Clone, Copy)]
+pub struct Parcel(Peer, wire::Parcel);
+
+impl Parcel {
+    /// Its bytes.
+    pub fn length(&self) -> usize {
+        self.1.length.get() as usize
+    }
+}
+
+/// An active message.
+pub struct Arrival<'a> {
+    /// Whose it is.
+    pub from: Link,
+    /// Its header.
+    pub header: &'a [u8],
+    /// Its payload. A parcel must be [fetched](Port::fetch) or [discarded](Port::discard).
+    pub payload: Result<&'a [u8], Parcel>,
+}
+
+pub(super) enum Job<'a> {
+    Send(u64, SendBuffer, Mode),
+    /// With whether the payload must come with the header.
+    Active(u16, Cow<'a, [u8]>, SendBuffer, bool),
+    Access(Ask, Option<Window>),
+    Flush,
+}
+
+#[derive(Clone)]
+pub(super) enum Waiter {
+    Caller(Token),
+    /// With how many accesses it covers.
+    Flush(Token, Link, u64),
+    Attach(Rc<Far>),
+}
+
+#[derive(Default)]
+pub(super) struct Book {
+    pub links: Links,
+    /// By the index of the engine's handle.
+    waiters: Vec<Option<Waiter>>,
+    /// What has ended without the engine.
+    pub ended: VecDeque<(Waiter, Outcome)>,
+}
+
+/// A worker that others reach by its address alone. It is for one thread at a time.
+pub struct Port {
+    pub(super) book: Rc<RefCell<Book>>,
+    pub(super) hold: Rc<Hold>,
+    site: Arc<Site>,
+    pub(super) door: u32,
+    pub(super) id: u64,
+    address: Vec<u8>,
+    idle: Cell<u32>,
+}
+
+impl Book {
+    #[inline(always)]
+    fn watch(&mut self, driver: &mut Driver, handle: Handle, waiter: Waiter) -> Progress {
+        let ended = driver.engine.report(handle);
+        if ended.is_none() {
+            let index = handle.index() as usize;
+            (index >= self.waiters.len()).then(|| self.waiters.resize(index + 1, None));
+            self.waiters[index] = Some(waiter);
+        }
+        ended.map(Outcome::from)
+    }
+
+    /// # Safety
+    /// The job's buffers must be valid until it has ended.
+    #[inline(always)]
+    pub unsafe fn begin(
+        &mut self,
+        driver: &mut Driver,
+        link: Link,
+        job: Job<'_>,
+        mut waiter: Waiter,
+    ) -> Progress {
+        let line = &mut self.links.lines[link.0];
+        let State::Open(peer) = line.state else { return self.put_off(driver, link, job, waiter) };
+        driver.touch();
+        let started = match job {
+            Job::Send(tag, data, mode) => {
+                driver.engine.send(peer, contexts::ENDPOINT, tag, data, mode).ok()
+            }
+            Job::Active(id, header, payload, is_whole) => {
+                match send_active(driver, peer, (id, &header), payload, is_whole) {
+                    Ok(None) => return Some(Outcome::DONE),
+                    Ok(handle) => handle,
+                    Err(_) => None,
+                }
+            }
+            Job::Access(ask, window) => {
+                line.asked += 1;
+                driver.engine.ask_through(peer, ask, window).ok()
+            }
+            Job::Flush if line.flushed == line.asked => return Some(Outcome::DONE),
+            Job::Flush => {
+                if let Waiter::Caller(token) = waiter {
+                    waiter = Waiter::Flush(token, link, line.asked);
+                }
+                driver.engine.ask(peer, Ask::Flush).ok()
+            }
+        };
+        let lost = |driver: &Driver| {
+            driver
+                .engine
+                .fault(peer)
+                .map_or(Outcome::NO_ROOM, |fault| Outcome::bare(End::Lost(fault)))
+        };
+        let ended = started.map_or(Some(lost(driver)), |handle| self.watch(driver, handle, waiter));
+        ended.inspect(|outcome| self.mourn(driver, peer, outcome.end))
+    }
+
+    #[cold]
+    fn put_off(
+        &mut self,
+        driver: &mut Driver,
+        link: Link,
+        job: Job<'_>,
+        waiter: Waiter,
+    ) -> Progress {
+        match (self.links.lines[link.0].state, &job) {
+            (State::Unreachable, _) => return Some(UNREACHABLE),
+            (State::Idle, Job::Flush) => return Some(Outcome::DONE),
+            (State::Idle, _) => self.links.call(driver, link),
+            _ => {}
+        }
+        let kept = match job {
+            Job::Active(id, header, payload, is_whole) => {
+                Job::Active(id, header.into_owned().into(), payload, is_whole)
+            }
+            Job::Send(tag, data, mode) => Job::Send(tag, data, mode),
+            Job::Access(ask, window) => Job::Access(ask, window),
+            Job::Flush => Job::Flush,
+        };
+        self.links.lines[link.0].waiting.push_back((kept, waiter));
+        None
+    }
+
+    /// The caller gets only a code, so the story of a loss is logged, once.
+    #[inline(always)]
+    fn mourn(&mut self, driver: &Driver, peer: Peer, end: End) {
+        if let End::Lost(fault) = end {
+            self.tell(driver, peer, fault);
+        }
+    }
+
+    #[cold]
+    fn tell(&mut self, driver: &Driver, peer: Peer, fault: Fault) {
+        let line = self.links.by_peer.get(&peer).map(|link| &mut self.links.lines[link.0]);
+        if line.is_some_and(|line| !std::mem::replace(&mut line.is_mourned, true)) {
+            let (log, story) = (&driver.site().log, driver.lost(peer, fault));
+            if fault == Fault::Left { log.info(story) } else { log.warn(story) }
+        }
+    }
+}
+
+/// `None` if it has left.
+#[inline]
+fn send_active(
+    driver: &mut Driver,
+    to: Peer,
+    (id, header): (u16, &[u8]),
+    payload: SendBuffer,
+    is_whole: bool,
+) -> Result<Option<Handle>> {
+    if !is_whole && !payload.is_empty() && header.len() + payload.len() >= INLINE {
+        return driver.post_long(to, id, header, payload).map(Some);
+    }
+    if let Some(bytes) = payload.as_slice() {
+        return driver.post_short(to, id, header, bytes);
+    }
+    let mut bytes = Vec::<u8>::new();
+    bytes.try_reserve_exact(payload.len()).map_err(|_| Error::out_of_memory())?;
+    // SAFETY: that many bytes are written before they are counted.
+    unsafe {
+        payload.deliver(data::spare(&mut bytes));
+        bytes.set_len(payload.len());
+    }
+    driver.post_short(to, id, header, &bytes)
+}
+
+impl Port {
+    /// Opens its lanes and its door.
+    pub fn open(builder: Builder) -> Result<Port> {
+        let mut driver = builder.driver(Origin::Guest)?;
+        let site = driver.engine.fabric().site.clone();
+        let (own, secret) = (site.own(), site.own().header.key.to_bytes());
+        let offered =
+            own.interfaces.iter().map(|interface| Ipv6Addr::from(interface.ip).to_canonical());
+        let places = match offered.clone().all(|ip| ip.is_loopback()) {
+            true => Vec::from_iter(offered),
+            false => vec![IpAddr::V6(Ipv6Addr::UNSPECIFIED), IpAddr::V4(Ipv4Addr::UNSPECIFIED)],
+        };
+        let none = Err(std::io::Error::other("no interface has an address; bring up `lo`"));
+        let opened = places
+            .into_iter()
+            .fold(none, |opened, ip| opened.or_else(|_| driver.open_door((ip, 0).into(), &secret)));
+        let (door, bound) =
+            opened.map_err(|error| Error::system("listen for other ranks", error))?;
+        driver.doors.is_patient = true;
+        notes::introduce(&site, "libucp");
+        let (id, address, mut book) =
+            (own.header.id.get(), links::address(&driver, bound.port()), Book::default());
+        let itself = book.links.of(id);
+        book.links.open(itself, site.me);
+        Ok(Port {
+            book: Rc::new(book.into()),
+            hold: Hold::local(driver),
+            site: site.clone(),
+            door,
+            id,
+            address,
+            idle: Cell::new(0),
+        })
+    }
+
+    /// What others reach it by. Whoever has these bytes may connect.
+    pub fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    /// Does what it can without waiting, and runs the handlers of active messages. Returns whether anything happened.
+    #[inline(always)]
+    pub fn progress(&self) -> bool {
+        let (driver, mut idle) = (&mut *self.hold.enter(), self.idle.get());
+        let stirred = driver.spin(&mut idle);
+        self.idle.set(idle);
+        driver.doors.has_news.then(|| self.tend(driver));
+        stirred | driver.engine.has_reported() | !self.book.borrow().ended.is_empty()
+    }
+
+    /// An operation that has ended since it was started.
+    #[inline(always)]
+    pub fn next_ended(&self) -> Option<(Token, Outcome)> {
+        let (driver, book) = (&mut *self.hold.enter(), &mut *self.book.borrow_mut());
+        loop {
+            let (waiter, outcome, window) = match book.ended.pop_front() {
+                Some((waiter, outcome)) => (Some(waiter), outcome, None),
+                None => {
+                    let (handle, ended) = driver.engine.next_reported()?;
+                    book.mourn(driver, ended.peer, ended.end);
+                    (book.waiters[handle.index() as usize].take(), ended.into(), ended.window())
+                }
+            };
+            let token = match waiter {
+                Some(Waiter::Caller(token)) => token,
+                Some(Waiter::Flush(token, link, covered)) => {
+                    book.links.lines[link.0].flushed = covered;
+                    token
+                }
+                Some(Waiter::Attach(far)) => far.attach(driver, book, outcome, window),
+                None => continue,
+            };
+            if !token.is_null() {
+                return Some((token, outcome));
+            }
+        }
+    }
+
+    /// Sends a short message if it can leave at once.
+    #[inline(always)]
+    pub fn try_send(&self, to: Peer, tag: u64, data: &[u8]) -> bool {
+        let driver = &mut *self.hold.enter();
+        driver.touch();
+        driver.engine.try_send(to, contexts::ENDPOINT, tag, data)
+    }
+
+    /// # Safety
+    /// The job's buffers must be valid until it has ended.
+    #[inline(always)]
+    pub(super) unsafe fn start(&self, link: Link, job: Job<'_>, waiter: Waiter) -> Progress {
+        // SAFETY: the caller's contract.
+        unsafe { self.book.borrow_mut().begin(&mut self.hold.enter(), link, job, waiter) }
+    }
+
+    /// Starts a tagged send.
+    ///
+    /// # Safety
+    /// Here and below, buffers must be valid until the operation has ended.
+    #[inline]
+    pub unsafe fn send(
+        &self,
+        link: Link,
+        tag: u64,
+        data: SendBuffer,
+        is_synchronous: bool,
+        token: Token,
+    ) -> Progress {
+        let mode = if is_synchronous { Mode::Synchronous } else { Mode::Standard };
+        // SAFETY: the caller's contract.
+        unsafe { self.start(link, Job::Send(tag, data, mode), Waiter::Caller(token)) }
+    }
+
+    /// Starts an active message. Unless `is_whole`, a long payload comes as a parcel. The header is copied.
+    ///
+    /// # Safety
+    /// As [`Port::send`].
+    #[inline]
+    pub unsafe fn send_active(
+        &self,
+        link: Link,
+        (id, header): (u16, &[u8]),
+        payload: SendBuffer,
+        is_whole: bool,
+        token: Token,
+    ) -> Progress {
+        // SAFETY: the caller's contract.
+        unsafe {
+            self.start(
+                link,
+                Job::Active(id, header.into(), payload, is_whole),
+                Waiter::Caller(token),
+            )
+        }
+    }
+
+    #[inline(always)]
+    fn post(&self, pattern: Pattern, room: ReceiveBuffer, token: Token) -> Result<Outcome, Handle> {
+        let driver = &mut *self.hold.enter();
+        let Ok(handle) = driver.post_receive(pattern, room) else { return Ok(Outcome::NO_ROOM) };
+        self.book.borrow_mut().watch(driver, handle, Waiter::Caller(token)).ok_or(handle)
+    }
+
+    /// Starts a tagged receive from anyone. If that has not ended it gives what [`Port::cancel`] takes.
+    ///
+    /// # Safety
+    /// As [`Port::send`].
+    #[inline(always)]
+    pub unsafe fn receive(
+        &self,
+        tag: u64,
+        mask: u64,
+        room: ReceiveBuffer,
+        token: Token,
+    ) -> Result<Outcome, Handle> {
+        self.post(Pattern::new(contexts::ENDPOINT, None, tag, mask), room, token)
+    }
+
+    /// Returns whether the receive had not been matched. Its token is then never reported.
+    pub fn cancel(&self, receive: Handle) -> bool {
+        self.hold.enter().engine.retract(receive)
+    }
+
+    /// The oldest message that matches. With `claim`, only [`Port::receive_claimed`] can take it.
+    pub fn probe(&self, tag: u64, mask: u64, claim: bool) -> Option<Probed> {
+        let engine = &mut self.hold.enter().engine;
+        engine
+            .probe(&Pattern::new(contexts::ENDPOINT, None, tag, mask))
+            .filter(|found| !claim || engine.claim(found.handle))
+    }
+
+    /// Starts to receive a claimed message. `None` outside if it is not one.
+    ///
+    /// # Safety
+    /// As [`Port::send`].
+    pub unsafe fn receive_claimed(
+        &self,
+        message: Handle,
+        room: ReceiveBuffer,
+        token: Token,
+    ) -> Option<Progress> {
+        let driver = &mut *self.hold.enter();
+        driver.touch();
+        driver
+            .engine
+            .receive_claimed(message, room)
+            .then(|| self.book.borrow_mut().watch(driver, message, Waiter::Caller(token)))
+    }
+
+    /// Has `handler` called during [`Port::progress`]. It may call the port.
+    pub fn set_handler(&self, id: u16, handler: Option<impl Fn(Arrival<'_>) + 'static>) {
+        let (site, book) = (self.site.clone(), self.book.clone());
+        let wrap = |handler| -> Box<dyn FnMut(Delivery<'_>)> {
+            Box::new(move |delivery| deliver(&site, &book, delivery, &handler))
+        };
+        self.hold.enter().set_handler(id, handler.map(wrap));
+    }
+
+    /// Starts to receive a parcel.
+    ///
+    /// # Safety
+    /// As [`Port::send`].
+    pub unsafe fn fetch(
+        &self,
+        Parcel(from, parcel): Parcel,
+        room: ReceiveBuffer,
+        token: Token,
+    ) -> Progress {
+        self.post(payload_pattern(from, parcel), room, token).ok()
+    }
+
+    /// Lets a parcel's sender go without it.
+    pub fn discard(&self, Parcel(from, parcel): Parcel) {
+        self.hold.enter().discard(from, parcel);
+    }
+
+    /// As [`Worker::arm`](crate::Worker::arm).
+    pub fn arm(&self) -> Result<bool> {
+        let driver = &mut *self.hold.enter();
+        Ok(driver.arm()?
+            && !driver.doors.has_news
+            && !driver.engine.has_reported()
+            && self.book.borrow().ended.is_empty())
+    }
+
+    /// The descriptor to sleep on once it is armed.
+    pub fn descriptor(&self) -> RawFd {
+        self.site.poller.as_fd().as_raw_fd()
+    }
+
+    /// Makes that readable, if it has ever been armed. Any thread may call this at any time.
+    pub fn wake(&self) {
+        self.site.nudge.get().inspect(|nudge| nudge.give());
+    }
+}
+
+fn deliver(
+    site: &Site,
+    book: &RefCell<Book>,
+    Delivery { from, header, payload, .. }: Delivery<'_>,
+    handler: &impl Fn(Arrival<'_>),
+) {
+    let payload = match payload {
+        Payload::Here(bytes) => Ok(bytes),
+        Payload::Waiting(parcel) => Err(Parcel(from, parcel)),
+    };
+    // The message may have come before the outcome of our call has been taken.
+    let known = book.borrow().links.by_peer.get(&from).copied();
+    let from =
+        known.unwrap_or_else(|| book.borrow_mut().links.of(site.contact(from).header.id.get()));
+    handler(Arrival { from, header, payload });
+}

@@ -1,0 +1,241 @@
+//! Reads a collective's arguments. What a rank's part does not use may be anything, and is left alone.
+
+use crate::INVALID;
+use sinew::raw::Call;
+use sinew::{Collective, Datatype, Op};
+use sinew_cabi::given;
+use sinew_cabi::ucc::*;
+use sinew_core::memory::Segment;
+use std::ops::Range;
+
+pub const NOTHING: Segment = Segment { base: std::ptr::dangling_mut::<u128>().cast(), length: 0 };
+
+#[inline(always)]
+fn collective(code: u32) -> Option<Collective> {
+    Some(match code {
+        UCC_COLL_TYPE_ALLGATHER => Collective::Allgather,
+        UCC_COLL_TYPE_ALLGATHERV => Collective::Allgatherv,
+        UCC_COLL_TYPE_ALLREDUCE => Collective::Allreduce,
+        UCC_COLL_TYPE_ALLTOALL => Collective::Alltoall,
+        UCC_COLL_TYPE_ALLTOALLV => Collective::Alltoallv,
+        UCC_COLL_TYPE_BARRIER => Collective::Barrier,
+        UCC_COLL_TYPE_BCAST => Collective::Bcast,
+        UCC_COLL_TYPE_FANIN => Collective::Fanin,
+        UCC_COLL_TYPE_FANOUT => Collective::Fanout,
+        UCC_COLL_TYPE_GATHER => Collective::Gather,
+        UCC_COLL_TYPE_GATHERV => Collective::Gatherv,
+        UCC_COLL_TYPE_REDUCE => Collective::Reduce,
+        UCC_COLL_TYPE_REDUCE_SCATTER => Collective::ReduceScatter,
+        UCC_COLL_TYPE_REDUCE_SCATTERV => Collective::ReduceScatterv,
+        UCC_COLL_TYPE_SCATTER => Collective::Scatter,
+        UCC_COLL_TYPE_SCATTERV => Collective::Scatterv,
+        _ => return None,
+    })
+}
+
+#[inline(always)]
+fn datatype(code: u64) -> Option<Datatype> {
+    Some(match code {
+        UCC_DT_INT8 => Datatype::Int8,
+        UCC_DT_INT16 => Datatype::Int16,
+        UCC_DT_INT32 => Datatype::Int32,
+        UCC_DT_INT64 => Datatype::Int64,
+        UCC_DT_INT128 => Datatype::Int128,
+        UCC_DT_UINT8 => Datatype::Uint8,
+        UCC_DT_UINT16 => Datatype::Uint16,
+        UCC_DT_UINT32 => Datatype::Uint32,
+        UCC_DT_UINT64 => Datatype::Uint64,
+        UCC_DT_UINT128 => Datatype::Uint128,
+        UCC_DT_FLOAT16 => Datatype::Float16,
+        UCC_DT_BFLOAT16 => Datatype::Bfloat16,
+        UCC_DT_FLOAT32 => Datatype::Float32,
+        UCC_DT_FLOAT64 => Datatype::Float64,
+        UCC_DT_FLOAT32_COMPLEX => Datatype::Complex32,
+        UCC_DT_FLOAT64_COMPLEX => Datatype::Complex64,
+        _ => return None,
+    })
+}
+
+#[inline(always)]
+fn op(code: u32) -> Option<Op> {
+    Some(match code {
+        UCC_OP_SUM => Op::Sum,
+        UCC_OP_PROD => Op::Product,
+        UCC_OP_MAX => Op::Max,
+        UCC_OP_MIN => Op::Min,
+        UCC_OP_LAND => Op::LogicalAnd,
+        UCC_OP_LOR => Op::LogicalOr,
+        UCC_OP_LXOR => Op::LogicalXor,
+        UCC_OP_BAND => Op::BitAnd,
+        UCC_OP_BOR => Op::BitOr,
+        UCC_OP_BXOR => Op::BitXor,
+        UCC_OP_AVG => Op::Average,
+        _ => return None,
+    })
+}
+
+/// The bytes of an element, if it is one that can be moved.
+#[inline(always)]
+fn size(code: u64, memory_type: u32) -> Result<usize, Status> {
+    match code {
+        _ if !matches!(memory_type, UCC_MEMORY_TYPE_HOST | UCC_MEMORY_TYPE_UNKNOWN) => None,
+        UCC_DT_FLOAT128 => Some(16),
+        UCC_DT_FLOAT128_COMPLEX => Some(32),
+        _ => datatype(code).map(Datatype::size),
+    }
+    .ok_or(UCC_ERR_NOT_SUPPORTED)
+}
+
+#[inline(always)]
+fn segment(base: Any, count: usize, size: usize) -> Result<Segment, Status> {
+    match count.checked_mul(size).filter(|&length| length <= isize::MAX as usize) {
+        Some(0) => Ok(NOTHING),
+        Some(length) if !base.is_null() => Ok(Segment { base: base.cast(), length }),
+        _ => Err(INVALID),
+    }
+}
+
+/// A buffer without lists, and its datatype.
+#[inline(always)]
+unsafe fn plain(side: *const ucc_coll_buffer_info_v_t) -> Result<(Segment, u64), Status> {
+    let info = *side.cast::<ucc_coll_buffer_info_t>();
+    Ok((
+        segment(info.buffer, info.count as usize, size(info.datatype, info.mem_type)?)?,
+        info.datatype,
+    ))
+}
+
+struct Lists {
+    flags: u64,
+    ranks: usize,
+}
+
+impl Lists {
+    /// MPI's are signed, and a displacement may be below the buffer.
+    unsafe fn entry(&self, list: Any, wide: u64, rank: usize) -> i64 {
+        if self.flags & wide != 0 {
+            list.cast::<i64>().add(rank).read()
+        } else {
+            list.cast::<i32>().add(rank).read().into()
+        }
+    }
+
+    unsafe fn count(&self, counts: Any, rank: usize) -> Result<usize, Status> {
+        let count =
+            (!counts.is_null()).then(|| self.entry(counts, UCC_COLL_ARGS_FLAG_COUNT_64BIT, rank));
+        count.and_then(|count| count.try_into().ok()).ok_or(INVALID)
+    }
+
+    /// Fills `blocks` in bytes, and returns the memory that spans them.
+    unsafe fn read(
+        &self,
+        side: *const ucc_coll_buffer_info_v_t,
+        blocks: &mut Vec<Range<usize>>,
+    ) -> Result<Segment, Status> {
+        let (side, mut span) = (*side, None::<Range<i64>>);
+        let size = size(side.datatype, side.mem_type)? as i64;
+        let block = |rank| {
+            let count = self.count(side.counts, rank)? as i64;
+            let start = (!side.displacements.is_null()).then(|| {
+                self.entry(side.displacements, UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT, rank)
+            });
+            start
+                .and_then(|start| {
+                    Some(start.checked_mul(size)?..start.checked_add(count)?.checked_mul(size)?)
+                })
+                .ok_or(INVALID)
+        };
+        for rank in 0..self.ranks {
+            let block = block(rank)?;
+            if !block.is_empty() {
+                span = Some(span.map_or(block.clone(), |span| {
+                    span.start.min(block.start)..span.end.max(block.end)
+                }));
+            }
+        }
+        let Range { start: low, end: high } = span.unwrap_or(0..0);
+        for rank in 0..self.ranks {
+            let block = block(rank)?;
+            blocks.push(if block.is_empty() {
+                0..0
+            } else {
+                block.start.abs_diff(low) as usize..block.end.abs_diff(low) as usize
+            });
+        }
+        segment(side.buffer.wrapping_byte_offset(low as isize), high.abs_diff(low) as usize, 1)
+    }
+}
+
+/// Fills `call`, whose lists keep their memory.
+#[inline(always)]
+pub unsafe fn read(
+    args: *const ucc_coll_args_t,
+    rank: usize,
+    ranks: usize,
+    call: &mut Call,
+) -> Result<(), Status> {
+    use Collective::*;
+    let collective = collective((*args).coll_type).ok_or(INVALID)?;
+    if (*args).mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET != 0 {
+        return Err(UCC_ERR_NOT_SUPPORTED);
+    }
+    let flags = given!(args.mask & UCC_COLL_ARGS_FIELD_FLAGS => flags).unwrap_or(0);
+    let root = if collective.has_root() { (*args).root as usize } else { 0 };
+    if root >= ranks {
+        return Err(INVALID);
+    }
+    let (src, dst, lists) =
+        (&raw const (*args).src, &raw const (*args).dst, Lists { flags, ranks });
+    let (is_root, in_place, mut code) = (root == rank, flags & UCC_COLL_ARGS_FLAG_IN_PLACE != 0, 0);
+    let mut whole = |side| plain(side).map(|(segment, datatype)| (segment, code = datatype).0);
+    call.sends.clear();
+    call.receives.clear();
+    (call.input, call.output) = match collective {
+        Barrier | Fanin | Fanout => (None, NOTHING),
+        Bcast => (None, whole(src)?),
+        Reduce | Gather | Gatherv if !is_root => (Some(whole(src)?), NOTHING),
+        Scatter | Scatterv if !is_root => (Some(NOTHING), whole(dst)?),
+        Scatter | Scatterv => {
+            let all = if collective == Scatter {
+                whole(src)?
+            } else {
+                lists.read(src, &mut call.sends)?
+            };
+            if in_place { (None, all) } else { (Some(all), whole(dst)?) }
+        }
+        Gatherv | Allgatherv => {
+            ((!in_place).then(|| whole(src)).transpose()?, lists.read(dst, &mut call.receives)?)
+        }
+        Alltoallv if in_place => {
+            (lists.read(dst, &mut call.receives).map(|_| None)?, lists.read(dst, &mut call.sends)?)
+        }
+        Alltoallv => {
+            (Some(lists.read(src, &mut call.sends)?), lists.read(dst, &mut call.receives)?)
+        }
+        ReduceScatterv => {
+            let (size, mut end) = (size((*dst).datatype, (*dst).mem_type)?, 0usize);
+            for member in 0..ranks {
+                let start = end;
+                end = end.checked_add(lists.count((*dst).counts, member)?).ok_or(INVALID)?;
+                call.sends.push(start..end);
+            }
+            let all = (!in_place).then(|| whole(src)).transpose()?;
+            code = (*dst).datatype;
+            (
+                all,
+                segment((*dst).buffer, if in_place { end } else { call.sends[rank].len() }, size)?,
+            )
+        }
+        _ => ((!in_place).then(|| whole(src)).transpose()?, whole(dst)?),
+    };
+    (call.collective, call.root, call.reduction) = (collective, root, None);
+    if matches!(collective, Reduce | Allreduce | ReduceScatter | ReduceScatterv) {
+        call.reduction = Some(
+            datatype(code)
+                .zip(op((*args).op))
+                .filter(|&(datatype, op)| datatype.kernel(op).is_some())
+                .ok_or(UCC_ERR_NOT_SUPPORTED)?,
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,121 @@
+//! Active messages.
+
+use crate::endpoint::Endpoint;
+use crate::request::{self, Kind, Params, older};
+use crate::status::{INVALID, NO_REQUEST, attempt, attempt_start};
+use crate::worker::Worker;
+use sinew::raw::{Arrival, Outcome, Parcel, notes};
+use sinew_cabi::ucp::*;
+use sinew_cabi::{export, given};
+use sinew_core::engine::End;
+use sinew_core::memory::SendBuffer;
+use std::ffi::c_uint;
+
+/// What is in front of a payload that a handler may keep. A parcel has no bytes behind it.
+#[repr(C, align(16))]
+struct Kept {
+    parcel: Option<Parcel>,
+    length: usize,
+    /// Whether its handler still runs, and whether the payload has been received or released.
+    is_lent: bool,
+    is_taken: bool,
+}
+
+unsafe fn release(worker: &Worker, kept: *mut Kept) {
+    (*kept).parcel.take().inspect(|&parcel| worker.port.discard(parcel));
+    (*kept).is_taken = true;
+    if !(*kept).is_lent {
+        libc::free(kept.cast());
+    }
+}
+
+/// Calls a handler with the payload, its length and its flags.
+#[inline(always)]
+unsafe fn lend(
+    worker: &Worker,
+    payload: Result<&[u8], Parcel>,
+    may_keep: bool,
+    call: impl FnOnce(Any, usize, u64) -> Status,
+) {
+    let (bytes, length, flag) = match payload {
+        Ok(bytes) if !may_keep && !worker.aligns => {
+            call(bytes.as_ptr() as Any, bytes.len(), 0);
+            return;
+        }
+        Ok(bytes) => (bytes, bytes.len(), UCP_AM_RECV_ATTR_FLAG_DATA),
+        Err(parcel) => (&[][..], parcel.length(), UCP_AM_RECV_ATTR_FLAG_RNDV),
+    };
+    let kept = libc::malloc(size_of::<Kept>() + bytes.len()).cast::<Kept>();
+    if kept.is_null() {
+        _ = payload.map_err(|parcel| worker.port.discard(parcel));
+        return notes::warn("an active message is dropped: there is no memory to keep it in");
+    }
+    kept.write(Kept { parcel: payload.err(), length, is_lent: true, is_taken: false });
+    kept.add(1).cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
+    let status = call(kept.add(1).cast(), length, flag);
+    (*kept).is_lent = false;
+    if status != UCS_INPROGRESS || (*kept).is_taken {
+        release(worker, kept);
+    }
+}
+
+export! {
+    fn ucp_worker_set_am_recv_handler(worker: *const Worker, params: *const ucp_am_handler_param_t) -> Status, needs(worker, params), else INVALID => attempt(|| {
+        let id = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_ID => id).and_then(|id| u16::try_from(id).ok()).ok_or(INVALID)?;
+        let handler = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_CB => cb).ok_or(INVALID)?;
+        let argument = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_ARG => arg).unwrap_or(std::ptr::null_mut());
+        let may_keep = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_FLAGS => flags).unwrap_or(0) & UCP_AM_FLAG_PERSISTENT_DATA != 0;
+        let _held = (*worker).lock.hold();
+        (*worker).port.set_handler(id, handler.map(|call| move |Arrival { from, header, payload }: Arrival<'_>| {
+            let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
+            lend(&*worker, payload, may_keep, |data, length, flag| {
+                let about = ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP | flag, reply_ep };
+                call(argument, header.as_ptr().cast(), header.len(), data, length, &about)
+            });
+        }));
+        Ok(())
+    });
+    fn ucp_worker_set_am_handler(worker: *const Worker, id: u16, handler: OnWhole, argument: Any, _flags: u32) -> Status, needs(worker), else INVALID => {
+        let _held = (*worker).lock.hold();
+        (*worker).port.set_handler(id, handler.map(|call| move |Arrival { from, payload, .. }: Arrival<'_>| match payload {
+            Ok(bytes) => _ = call(argument, bytes.as_ptr() as Any, bytes.len(), (*worker).endpoints.for_reply(&*worker, from) as Any, 0),
+            Err(parcel) => {
+                sinew_cabi::regret("a long message of ucp_am_send_nbx for a handler of ucp_worker_set_am_handler");
+                (*worker).port.discard(parcel);
+            }
+        }));
+        UCS_OK
+    };
+
+    fn ucp_am_send_nbx(endpoint: *const Endpoint, id: c_uint, header: Any, header_length: usize, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr,
+        needs(endpoint, params), else NO_REQUEST => attempt_start(|| {
+        let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
+        let header = crate::data::Data { buffer: header, count: header_length, datatype: crate::data::BYTES }.as_slice();
+        let (front, is_whole) = (u16::try_from(id).ok().zip(header).ok_or(INVALID)?, params.flags() & UCP_AM_SEND_FLAG_EAGER != 0);
+        request::start(worker, params, Kind::Plain, |request, token| {
+            Ok(worker.port.send_active((*endpoint).link, front, params.data(buffer, count)?.source(&mut request.stage)?, is_whole, token))
+        })
+    });
+    fn ucp_am_send_nb(endpoint: *const Endpoint, id: u16, buffer: Any, count: usize, datatype: u64, callback: Callback, _flags: c_uint) -> StatusPtr, else NO_REQUEST => {
+        let params = ucp_request_param_t { flags: UCP_AM_SEND_FLAG_EAGER, ..older(datatype, callback, UCP_OP_ATTR_FIELD_FLAGS) };
+        ucp_am_send_nbx(endpoint, id.into(), std::ptr::null_mut(), 0, buffer, count, &params)
+    };
+
+    fn ucp_am_recv_data_nbx(worker: *const Worker, data: *mut u8, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, data, params), else NO_REQUEST => {
+        let (worker, params, kept, _held) = (&*worker, Params(params), data.cast::<Kept>().sub(1), (*worker).lock.hold());
+        attempt_start(|| request::start(worker, params, Kind::Payload, |request, token| {
+            let (room, length) = (params.data(buffer, count)?.room(&mut request.stage)?, (*kept).length);
+            let progress = (*kept).parcel.take().map_or_else(|| {
+                let end = if length <= room.len() { End::Done } else { End::Truncated };
+                SendBuffer::new(data, length).deliver(room);
+                Some(Outcome { end, tag: 0, length: length as u64 })
+            }, |parcel| worker.port.fetch(parcel, room, token));
+            release(worker, kept);
+            Ok(progress)
+        }))
+    };
+    fn ucp_am_data_release(worker: *const Worker, data: *mut u8), needs(worker, data), else () => {
+        let _held = (*worker).lock.hold();
+        release(&*worker, data.cast::<Kept>().sub(1));
+    };
+}

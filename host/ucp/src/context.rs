@@ -1,0 +1,87 @@
+//! Settings, versions, and the context that workers are made from.
+
+use crate::request::Request;
+use crate::status::{INVALID, attempt, tell};
+use crate::worker::Worker;
+use libc::FILE;
+use parking_lot::Mutex;
+use sinew::Builder;
+use sinew::raw::notes;
+use sinew_cabi::ucp::*;
+use sinew_cabi::{answer, export, given, print, text};
+use std::ffi::{c_char, c_uint};
+use std::sync::Arc;
+
+/// What the caller keeps behind each request.
+#[derive(Clone, Copy)]
+pub struct Annex {
+    pub size: usize,
+    pub init: Hook,
+    pub cleanup: Hook,
+}
+
+pub struct Context {
+    pub builder: Builder,
+    pub annex: Annex,
+    /// Whether one thread may map memory while another uses a worker, which that touches.
+    pub shares_workers: bool,
+    pub workers: Mutex<Vec<Arc<Worker>>>,
+}
+
+pub fn name(text: &str) -> Name {
+    std::array::from_fn(|index| {
+        text.as_bytes()
+            .get(index)
+            .filter(|_| index + 1 < UCP_ENTITY_NAME_MAX)
+            .map_or(0, |&byte| byte as c_char)
+    })
+}
+
+export! {
+    fn ucp_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint), needs(major, minor, release), else () =>
+        (*major, *minor, *release) = (UCP_API_MAJOR, 22, 0);
+    fn ucp_get_version_string() -> *const c_char, else c"".as_ptr() => c"1.22.0".as_ptr();
+    fn ucp_lib_query(attr: *mut ucp_lib_attr_t) -> Status, needs(attr), else INVALID => {
+        answer!(attr.field_mask: UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL => max_thread_level = UCS_THREAD_MODE_MULTI);
+        UCS_OK
+    };
+
+    fn ucp_config_read(scope: *const c_char, _file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID =>
+        attempt(|| notes::read("UCX", text(scope)).map(|builder| *config = Box::into_raw(builder.into())).map_err(tell));
+    fn ucp_config_release(config: *mut Builder), needs(config), else () => drop(Box::from_raw(config));
+    fn ucp_config_modify(config: *mut Builder, name: *const c_char, value: *const c_char) -> Status, needs(config), else INVALID => attempt(|| {
+        let (name, value) = text(name).zip(text(value)).ok_or(INVALID)?;
+        notes::modify(&mut *config, &format!("UCX_{name}"), value).map_err(tell)
+    });
+    fn ucp_config_print(_config: Any, stream: *mut FILE), else () => print(stream, "`sinew info config` lists the settings");
+
+    fn ucp_init_version(major: c_uint, _minor: c_uint, params: *const ucp_params_t, config: *const Builder, context: *mut *mut Context) -> Status,
+        needs(params, context), else INVALID => attempt(|| {
+        let features = given!(params.field_mask & UCP_PARAM_FIELD_FEATURES => features).filter(|&features| features != 0 && major == UCP_API_MAJOR).ok_or(INVALID)?;
+        let builder = config.as_ref().cloned().map_or_else(|| notes::read("UCX", None), Ok).map_err(tell)?;
+        let annex = Annex {
+            size: given!(params.field_mask & UCP_PARAM_FIELD_REQUEST_SIZE => request_size).unwrap_or(0),
+            init: given!(params.field_mask & UCP_PARAM_FIELD_REQUEST_INIT => request_init).flatten(),
+            cleanup: given!(params.field_mask & UCP_PARAM_FIELD_REQUEST_CLEANUP => request_cleanup).flatten(),
+        };
+        let is_shared = given!(params.field_mask & UCP_PARAM_FIELD_MT_WORKERS_SHARED => mt_workers_shared).unwrap_or(0) != 0;
+        let shares_workers = is_shared && features & (UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64) != 0;
+        notes::record("opened");
+        *context = Box::into_raw(Context { builder, annex, shares_workers, workers: Mutex::default() }.into());
+        Ok(())
+    });
+    fn ucp_cleanup(context: *mut Context), needs(context), else () => drop(Box::from_raw(context));
+    fn ucp_context_query(context: *const Context, attr: *mut ucp_context_attr_t) -> Status, needs(context, attr), else INVALID => {
+        answer!(attr.field_mask:
+            UCP_ATTR_FIELD_REQUEST_SIZE => request_size = size_of::<Request>(),
+            UCP_ATTR_FIELD_THREAD_MODE => thread_mode = UCS_THREAD_MODE_MULTI,
+            UCP_ATTR_FIELD_MEMORY_TYPES => memory_types = 1 << UCS_MEMORY_TYPE_HOST,
+            UCP_ATTR_FIELD_NAME => name = name("sinew"));
+        UCS_OK
+    };
+    fn ucp_context_print_info(_context: Any, stream: *mut FILE), else () => print(stream, "`sinew info` lists the lanes");
+}
+
+/// Tells the stand-in for `libucc`, and anyone else, which library this is.
+#[unsafe(export_name = "sinew_stands_in_for_ucp")]
+static MARK: u8 = 1;

@@ -1,0 +1,152 @@
+//! Mapped memory and its keys. Memory is a context's, so a packed key has one of Sinew's for each worker.
+
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::status::{INVALID, attempt, host_only, tell, unsupported};
+use crate::worker::{Worker, copy_out};
+use parking_lot::Mutex;
+use sinew::raw::{Far, Memory};
+use sinew::{Key, Rights};
+use sinew_cabi::ucp::*;
+use sinew_cabi::{answer, export, given};
+use std::rc::Rc;
+use std::sync::{Arc, Weak};
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub struct Mapped {
+    memory: Memory,
+    rights: Rights,
+    context: *const Context,
+    keys: Mutex<Vec<(Weak<Worker>, Key)>>,
+}
+
+pub struct RemoteKey {
+    pub far: Rc<Far>,
+    worker: Weak<Worker>,
+    is_allocated: bool,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Head {
+    magic: [u8; 3],
+    is_allocated: u8,
+    entries: U16,
+    base: U64,
+    length: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Entry {
+    worker: U64,
+    key: [u8; Key::SIZE],
+}
+
+const MAGIC: [u8; 3] = *b"SRK";
+
+impl Mapped {
+    unsafe fn pack(&self) -> Result<(Any, usize), Status> {
+        let (workers, memory) = ((*self.context).workers.lock().clone(), &self.memory);
+        let (is_allocated, entries) = (
+            memory.is_allocated().into(),
+            u16::try_from(workers.len()).map_err(|_| UCS_ERR_NO_RESOURCE)?.into(),
+        );
+        let (base, length) =
+            ((memory.base.expose_provenance() as u64).into(), (memory.length as u64).into());
+        let mut packed =
+            Head { magic: MAGIC, is_allocated, entries, base, length }.as_bytes().to_vec();
+        for worker in &workers {
+            let (_held, mut keys) = (worker.lock.hold(), self.keys.lock());
+            let key = match keys.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(worker)) {
+                Some(&(_, key)) => key,
+                None => worker
+                    .port
+                    .expose(memory, self.rights)
+                    .inspect(|&key| keys.push((Arc::downgrade(worker), key)))
+                    .map_err(tell)?,
+            };
+            packed
+                .extend(Entry { worker: worker.port.id().into(), key: key.to_bytes() }.as_bytes());
+        }
+        copy_out(&packed)
+    }
+}
+
+export! {
+    fn ucp_mem_map(context: *const Context, params: *const ucp_mem_map_params_t, made: *mut *mut Mapped) -> Status, needs(context, params, made), else INVALID => attempt(|| {
+        if (*params).field_mask & UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER != 0 {
+            return Err(unsupported("an exported memory handle"));
+        }
+        host_only(given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE => memory_type))?;
+        let length = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_LENGTH => length).filter(|&length| length <= isize::MAX as usize).ok_or(INVALID)?;
+        let address = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_ADDRESS => address).unwrap_or(std::ptr::null_mut()).cast::<u8>();
+        let flags = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_FLAGS => flags).unwrap_or(0);
+        let memory = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
+            (true, true) if !address.is_null() && address.addr().is_multiple_of(4096) => Memory::allocate(length, Some(address)).map_err(tell)?,
+            (true, false) => Memory::allocate(length, None).map_err(tell)?,
+            (false, false) if length == 0 || !address.is_null() => Memory::given(address, length),
+            _ => return Err(INVALID),
+        };
+        let prot = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_PROT => prot).unwrap_or(!0);
+        let rights = match (prot & UCP_MEM_MAP_PROT_REMOTE_READ != 0, prot & UCP_MEM_MAP_PROT_REMOTE_WRITE != 0) {
+            (true, true) => Rights::all(),
+            (true, false) => Rights::READ,
+            (false, true) => Rights::WRITE,
+            (false, false) => Rights::empty(),
+        };
+        *made = Box::into_raw(Mapped { memory, rights, context, keys: Mutex::default() }.into());
+        Ok(())
+    });
+    fn ucp_mem_unmap(_context: Any, mapped: *mut Mapped) -> Status, needs(mapped), else INVALID => {
+        let mut mapped = Box::from_raw(mapped);
+        for (worker, key) in mapped.keys.get_mut().iter().filter_map(|(worker, key)| Some((worker.upgrade()?, *key))) {
+            let _held = worker.lock.hold();
+            worker.port.withdraw(key);
+        }
+        UCS_OK
+    };
+    fn ucp_mem_query(mapped: *const Mapped, attr: *mut ucp_mem_attr_t) -> Status, needs(mapped, attr), else INVALID => {
+        answer!(attr.field_mask:
+            UCP_MEM_ATTR_FIELD_ADDRESS => address = (*mapped).memory.base.cast(),
+            UCP_MEM_ATTR_FIELD_LENGTH => length = (*mapped).memory.length,
+            UCP_MEM_ATTR_FIELD_MEM_TYPE => mem_type = UCS_MEMORY_TYPE_HOST);
+        UCS_OK
+    };
+    // Advice may be ignored.
+    fn ucp_mem_advise(context: Any, mapped: Any, params: Any) -> Status, needs(context, mapped, params), else INVALID => UCS_OK;
+
+    fn ucp_rkey_pack(_context: Any, mapped: *const Mapped, buffer: *mut Any, size: *mut usize) -> Status, needs(mapped, buffer, size), else INVALID =>
+        attempt(|| (*mapped).pack().map(|copy| (*buffer, *size) = copy));
+    fn ucp_memh_pack(mapped: *const Mapped, params: *const ucp_memh_pack_params_t, buffer: *mut Any, size: *mut usize) -> Status, needs(params), else INVALID =>
+        match given!(params.field_mask & UCP_MEMH_PACK_PARAM_FIELD_FLAGS => flags).unwrap_or(0) & UCP_MEMH_PACK_FLAG_EXPORT {
+            0 => ucp_rkey_pack(std::ptr::null_mut(), mapped, buffer, size),
+            _ => unsupported("an exported memory handle"),
+        };
+    fn ucp_rkey_buffer_release(buffer: Any), else () => libc::free(buffer);
+    fn ucp_memh_buffer_release(buffer: Any), else () => libc::free(buffer);
+
+    fn ucp_ep_rkey_unpack(endpoint: *const Endpoint, packed: *const u8, made: *mut *mut RemoteKey) -> Status, needs(endpoint, packed, made), else INVALID => attempt(|| {
+        let (worker, link, _held) = (&*(*endpoint).worker, (*endpoint).link, (*(*endpoint).worker).lock.hold());
+        let head = (packed.cast::<[u8; 3]>().read() == MAGIC).then(|| &*packed.cast::<Head>()).ok_or(INVALID)?;
+        let entries = std::slice::from_raw_parts(packed.add(size_of::<Head>()).cast::<Entry>(), head.entries.get().into());
+        let entry = entries.iter().find(|entry| entry.worker == worker.port.id_of(link)).ok_or(UCS_ERR_UNREACHABLE)?;
+        let far = worker.port.attach(link, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.base.get(), head.length.get());
+        *made = Box::into_raw(RemoteKey { far, worker: worker.itself.clone(), is_allocated: head.is_allocated != 0 }.into());
+        Ok(())
+    });
+    fn ucp_rkey_ptr(key: *const RemoteKey, address: u64, here: *mut *mut u8) -> Status, needs(key, here), else INVALID => attempt(|| {
+        let (key, worker) = (&*key, (*key).worker.upgrade().ok_or(INVALID)?);
+        let _held = worker.lock.hold();
+        while key.is_allocated && !key.far.is_settled() {
+            worker.progress();
+        }
+        key.far.locate(address).map(|found| *here = found).ok_or(UCS_ERR_UNREACHABLE)
+    });
+    fn ucp_rkey_destroy(key: *mut RemoteKey), needs(key), else () => {
+        let worker = (*key).worker.upgrade();
+        let _held = worker.as_ref().map(|worker| worker.lock.hold());
+        drop(Box::from_raw(key));
+    };
+}

@@ -1,0 +1,308 @@
+//! Requests. The caller's pointer is to the byte after one, where its own annex begins.
+
+use crate::context::Annex;
+use crate::data::{BYTES, Data, Stage};
+use crate::status::{self, INVALID, host_only, pointer};
+use crate::worker::Worker;
+use sinew::raw::{Outcome, Progress, Token};
+use sinew_cabi::ucp::*;
+use sinew_cabi::{answer, export, given};
+use sinew_core::engine::End;
+use sinew_core::table::Handle;
+use std::cell::UnsafeCell;
+use std::mem::transmute;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicI8, Ordering};
+
+/// What a callback is told besides the status. An older callback takes fewer arguments, which C allows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Plain,
+    Tagged,
+    Payload,
+}
+
+#[repr(C)]
+pub struct Request {
+    worker: *const Worker,
+    callback: Callback,
+    user_data: Any,
+    info: ucp_tag_recv_info_t,
+    pub stage: Stage,
+    /// Where a word's earlier value goes, and below, its bytes.
+    pub reply: Any,
+    /// Of a tagged receive that may be cancelled, or 0.
+    pub receive: u64,
+    /// How many operations it stands for.
+    pub parts: u32,
+    pub width: u8,
+    kind: Kind,
+    is_pooled: bool,
+    is_released: bool,
+    pub worst: Status,
+    /// Any thread may read it. Once it is final, the request may be gone.
+    status: AtomicI8,
+}
+
+// The annex is then aligned as `malloc` would have it.
+const _: () = assert!(size_of::<Request>().is_multiple_of(16));
+
+/// An operation's parameters. Only those in the mask are read.
+#[derive(Clone, Copy)]
+pub struct Params(pub *const ucp_request_param_t);
+
+/// Those that an older call stands for.
+#[inline(always)]
+pub fn older(datatype: u64, cb: Callback, more: u32) -> ucp_request_param_t {
+    let (op_attr_mask, none) =
+        (UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_CALLBACK | more, null_mut());
+    ucp_request_param_t {
+        op_attr_mask,
+        flags: 0,
+        request: none,
+        cb,
+        datatype,
+        user_data: none,
+        reply_buffer: none,
+        memory_type: 0,
+        recv_info: none,
+    }
+}
+
+impl Params {
+    #[inline(always)]
+    pub unsafe fn has(self, bits: u32) -> bool {
+        (*self.0).op_attr_mask & bits != 0
+    }
+
+    pub unsafe fn flags(self) -> u32 {
+        if self.has(UCP_OP_ATTR_FIELD_FLAGS) { (*self.0).flags } else { 0 }
+    }
+
+    #[inline(always)]
+    pub unsafe fn data(self, buffer: Any, count: usize) -> Result<Data, Status> {
+        let Params(params) = self;
+        host_only(given!(params.op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE => memory_type))?;
+        Ok(Data {
+            buffer,
+            count,
+            datatype: given!(params.op_attr_mask & UCP_OP_ATTR_FIELD_DATATYPE => datatype)
+                .unwrap_or(BYTES),
+        })
+    }
+}
+
+/// A worker's requests. The caller's hooks see each once, however often it is used.
+pub struct Pool {
+    annex: Annex,
+    free: UnsafeCell<Vec<*mut Request>>,
+    all: UnsafeCell<Vec<*mut Request>>,
+}
+
+impl Pool {
+    pub fn new(annex: Annex) -> Pool {
+        Pool { annex, free: Default::default(), all: Default::default() }
+    }
+
+    #[cold]
+    unsafe fn grow(&self) -> Result<*mut Request, Status> {
+        let request =
+            libc::calloc(1, size_of::<Request>().saturating_add(self.annex.size)).cast::<Request>();
+        if request.is_null() {
+            return Err(UCS_ERR_NO_MEMORY);
+        }
+        (*self.all.get()).push(request);
+        self.annex.init.inspect(|init| init(request.add(1).cast()));
+        Ok(request)
+    }
+
+    #[inline(always)]
+    unsafe fn put(&self, request: *mut Request) {
+        (*self.free.get()).push(request);
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for &request in self.all.get_mut().iter() {
+            // SAFETY: `grow` made it, and the worker's port has gone.
+            unsafe {
+                self.annex.cleanup.inspect(|cleanup| cleanup(request.add(1).cast()));
+                (*request).stage = None;
+                libc::free(request.cast());
+            }
+        }
+    }
+}
+
+/// Makes a request, has `begin` start its operation, and returns what the C function does.
+#[inline(always)]
+pub unsafe fn start(
+    worker: &Worker,
+    params: Params,
+    kind: Kind,
+    begin: impl FnOnce(&mut Request, Token) -> Result<Progress, Status>,
+) -> Result<StatusPtr, Status> {
+    let (Params(given), is_pooled) = (params, !params.has(UCP_OP_ATTR_FIELD_REQUEST));
+    let request = match is_pooled {
+        true => (*worker.pool.free.get()).pop().map_or_else(|| worker.pool.grow(), Ok)?,
+        false if (*given).request.is_null() => return Err(INVALID),
+        false => of((*given).request),
+    };
+    request.write(Request {
+        worker,
+        callback: given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_CALLBACK => cb).flatten(),
+        user_data: given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_USER_DATA => user_data)
+            .unwrap_or(null_mut()),
+        info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
+        stage: None,
+        reply: null_mut(),
+        receive: 0,
+        parts: 1,
+        width: 0,
+        kind,
+        is_pooled,
+        is_released: false,
+        worst: UCS_OK,
+        status: UCS_INPROGRESS.into(),
+    });
+    let status = match begin(&mut *request, request.cast()) {
+        Ok(None) => return Ok(request.add(1).cast()),
+        Ok(Some(outcome)) if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
+            complete(request, outcome);
+            return Ok(request.add(1).cast());
+        }
+        Ok(Some(outcome)) => (*request).settle(outcome),
+        Err(status) => status,
+    };
+    let (info, wanted) =
+        ((*request).info, given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO => recv_info));
+    match (kind, wanted.filter(|wanted| !wanted.is_null())) {
+        (Kind::Tagged, Some(wanted)) => *wanted.cast() = info,
+        (Kind::Payload, Some(wanted)) => *wanted.cast() = info.length,
+        _ => {}
+    }
+    // Open MPI tests a request of its own without a look at what the call returned.
+    ((*request).stage, (*request).status) = (None, status.into());
+    is_pooled.then(|| worker.pool.put(request));
+    Ok(pointer(status))
+}
+
+impl Request {
+    #[inline(always)]
+    unsafe fn settle(&mut self, Outcome { end, tag, length }: Outcome) -> Status {
+        let mut status = status::of(end);
+        (self.info, self.receive) =
+            (ucp_tag_recv_info_t { sender_tag: tag, length: length as usize }, 0);
+        match self.width {
+            _ if status != UCS_OK => {}
+            4 => self.reply.cast::<u32>().write_unaligned(tag as u32),
+            8 => self.reply.cast::<u64>().write_unaligned(tag),
+            _ => {}
+        }
+        if let Some(staged) = self.stage.take().filter(|_| status == UCS_OK) {
+            status = staged.unpack(length as usize);
+        }
+        self.worst = self.worst.min(status);
+        self.worst
+    }
+}
+
+/// Ends one of a request's operations, and with the last of them the request.
+#[inline(always)]
+pub unsafe fn complete(request: *mut Request, outcome: Outcome) {
+    let status = (*request).settle(outcome);
+    (*request).parts -= 1;
+    let Request { worker, callback, user_data, info, parts: 0, kind, is_released, .. } = *request
+    else {
+        return;
+    };
+    (*request).status.store(status, Ordering::Release);
+    let (handle, user) = (request.add(1).cast(), user_data);
+    type Function = unsafe extern "C" fn();
+    match (callback, kind) {
+        (None, _) => {}
+        (Some(call), Kind::Plain) => transmute::<Function, unsafe extern "C" fn(Any, Status, Any)>(
+            call,
+        )(handle, status, user),
+        (Some(call), Kind::Tagged) => transmute::<
+            Function,
+            unsafe extern "C" fn(Any, Status, &ucp_tag_recv_info_t, Any),
+        >(call)(handle, status, &info, user),
+        (Some(call), Kind::Payload) => transmute::<
+            Function,
+            unsafe extern "C" fn(Any, Status, usize, Any),
+        >(call)(handle, status, info.length, user),
+    }
+    is_released.then(|| (*worker).pool.put(request));
+}
+
+#[inline(always)]
+unsafe fn of(handle: Any) -> *mut Request {
+    handle.cast::<Request>().sub(1)
+}
+
+#[inline(always)]
+unsafe fn test(handle: Any, info: *mut ucp_tag_recv_info_t) -> Status {
+    let status = (*of(handle)).status.load(Ordering::Acquire);
+    if status != UCS_INPROGRESS && !info.is_null() && (*of(handle)).kind == Kind::Tagged {
+        *info = (*of(handle)).info;
+    }
+    status
+}
+
+#[inline(always)]
+unsafe fn release(handle: Any, keeps_callback: bool) {
+    if status::of_pointer(handle).is_some() || !(*of(handle)).is_pooled {
+        return;
+    }
+    let (request, worker) = (of(handle), &*(*of(handle)).worker);
+    let _held = worker.lock.hold();
+    match test(handle, null_mut()) {
+        UCS_INPROGRESS => {
+            ((*request).is_released, (*request).callback) =
+                (true, (*request).callback.filter(|_| keeps_callback))
+        }
+        _ => worker.pool.put(request),
+    }
+}
+
+/// Waits for what an operation has returned.
+pub unsafe fn wait(worker: &Worker, started: StatusPtr) -> Status {
+    status::of_pointer(started).unwrap_or_else(|| {
+        while test(started, null_mut()) == UCS_INPROGRESS {
+            worker.progress();
+        }
+        (test(started, null_mut()), release(started, false)).0
+    })
+}
+
+/// Lets it go on unwatched, and says whether it does.
+#[inline(always)]
+pub unsafe fn detach(started: StatusPtr) -> Status {
+    release(started, false);
+    status::of_pointer(started).unwrap_or(UCS_INPROGRESS)
+}
+
+export! {
+    fn ucp_request_check_status(request: Any) -> Status, needs(request), else INVALID => test(request, null_mut());
+    fn ucp_request_is_completed(request: Any) -> i32, needs(request), else 1 => (test(request, null_mut()) != UCS_INPROGRESS).into();
+    fn ucp_request_test(request: Any, info: *mut ucp_tag_recv_info_t) -> Status, needs(request), else INVALID => test(request, info);
+    fn ucp_tag_recv_request_test(request: Any, info: *mut ucp_tag_recv_info_t) -> Status, needs(request), else INVALID => test(request, info);
+    fn ucp_request_free(request: Any), else () => release(request, false);
+    fn ucp_request_release(request: Any), else () => release(request, true);
+    fn ucp_request_cancel(worker: *const Worker, request: Any), needs(worker, request), else () => {
+        let (_held, request) = ((*worker).lock.hold(), of(request));
+        if (*request).receive != 0 && (*worker).port.cancel(Handle::from_bits((*request).receive)) {
+            complete(request, Outcome::bare(End::Cancelled));
+        }
+    };
+    fn ucp_request_query(request: Any, attr: *mut ucp_request_attr_t) -> Status, needs(request, attr), else INVALID => {
+        if let Some(text) = given!(attr.field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING => debug_string) {
+            let Some(size) = given!(attr.field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE => debug_string_size) else { return INVALID };
+            libc::snprintf(text, size, c"a request of Sinew's".as_ptr());
+        }
+        answer!(attr.field_mask: UCP_REQUEST_ATTR_FIELD_STATUS => status = test(request, null_mut()), UCP_REQUEST_ATTR_FIELD_MEM_TYPE => mem_type = UCS_MEMORY_TYPE_HOST);
+        UCS_OK
+    };
+}

@@ -1,0 +1,125 @@
+//! Tagged sends, receives and probes.
+
+use crate::data::Data;
+use crate::endpoint::Endpoint;
+use crate::request::{self, Kind, Params, older};
+use crate::status::{self, INVALID, NO_REQUEST, attempt_start};
+use crate::worker::Worker;
+use sinew_cabi::export;
+use sinew_cabi::ucp::*;
+use sinew_core::table::Handle;
+use std::ptr::null_mut;
+
+#[inline(always)]
+unsafe fn send(
+    endpoint: &Endpoint,
+    buffer: Any,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> StatusPtr {
+    let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
+    attempt_start(|| {
+        let data = params.data(buffer, count)?;
+        match (endpoint.peer(), data.as_slice()) {
+            (Some(peer), Some(bytes))
+                if !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+                    && worker.port.try_send(peer, tag, bytes) =>
+            {
+                Ok(null_mut())
+            }
+            _ if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Err(UCS_ERR_NO_RESOURCE),
+            _ => post(endpoint, data, tag, params, false),
+        }
+    })
+}
+
+#[inline(never)]
+unsafe fn post(
+    endpoint: &Endpoint,
+    data: Data,
+    tag: u64,
+    params: Params,
+    is_synchronous: bool,
+) -> Result<StatusPtr, Status> {
+    let worker = &*endpoint.worker;
+    request::start(worker, params, Kind::Plain, |request, token| {
+        Ok(worker.port.send(
+            endpoint.link,
+            tag,
+            data.source(&mut request.stage)?,
+            is_synchronous,
+            token,
+        ))
+    })
+}
+
+#[inline(always)]
+unsafe fn receive(
+    worker: &Worker,
+    buffer: Any,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> StatusPtr {
+    let _held = worker.lock.hold();
+    attempt_start(|| {
+        request::start(
+            worker,
+            params,
+            Kind::Tagged,
+            #[inline(always)]
+            |request, token| {
+                let room = params.data(buffer, count)?.room(&mut request.stage)?;
+                Ok(worker
+                    .port
+                    .receive(tag, mask, room, token)
+                    .map_err(|handle| request.receive = handle.to_bits())
+                    .ok())
+            },
+        )
+    })
+}
+
+fn with_request(datatype: u64, request: Any, more: u32) -> ucp_request_param_t {
+    ucp_request_param_t { request, ..older(datatype, None, UCP_OP_ATTR_FIELD_REQUEST | more) }
+}
+
+export! {
+    fn ucp_tag_send_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST =>
+        send(&*endpoint, buffer, count, tag, Params(params));
+    fn ucp_tag_send_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, needs(endpoint), else NO_REQUEST =>
+        send(&*endpoint, buffer, count, tag, Params(&older(datatype, callback, 0)));
+    fn ucp_tag_send_nbr(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, request: Any) -> Status, else INVALID =>
+        status::of_pointer(ucp_tag_send_nbx(endpoint, buffer, count, tag, &with_request(datatype, request, 0))).unwrap_or(UCS_INPROGRESS);
+    fn ucp_tag_send_sync_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST => {
+        let _held = (*(*endpoint).worker).lock.hold();
+        attempt_start(|| post(&*endpoint, Params(params).data(buffer, count)?, tag, Params(params), true))
+    };
+    fn ucp_tag_send_sync_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
+        ucp_tag_send_sync_nbx(endpoint, buffer, count, tag, &older(datatype, callback, 0));
+
+    fn ucp_tag_recv_nbx(worker: *const Worker, buffer: Any, count: usize, tag: u64, mask: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST =>
+        receive(&*worker, buffer, count, tag, mask, Params(params));
+    fn ucp_tag_recv_nb(worker: *const Worker, buffer: Any, count: usize, datatype: u64, tag: u64, mask: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
+        ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &older(datatype, callback, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+    fn ucp_tag_recv_nbr(worker: *const Worker, buffer: Any, count: usize, datatype: u64, tag: u64, mask: u64, request: Any) -> Status, else INVALID =>
+        status::of_pointer(ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &with_request(datatype, request, UCP_OP_ATTR_FLAG_NO_IMM_CMPL))).unwrap_or(UCS_OK);
+
+    fn ucp_tag_probe_nb(worker: *const Worker, tag: u64, mask: u64, remove: i32, info: *mut ucp_tag_recv_info_t) -> u64, needs(worker, info), else 0 => {
+        let _held = (*worker).lock.hold();
+        (*worker).port.probe(tag, mask, remove != 0).map_or(0, |found| {
+            *info = ucp_tag_recv_info_t { sender_tag: found.tag, length: found.length as usize };
+            found.handle.to_bits()
+        })
+    };
+    fn ucp_tag_msg_recv_nbx(worker: *const Worker, buffer: Any, count: usize, message: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST => {
+        let (worker, params, _held) = (&*worker, Params(params), (*worker).lock.hold());
+        attempt_start(|| request::start(worker, params, Kind::Tagged, |request, token| {
+            worker.port.receive_claimed(Handle::from_bits(message), params.data(buffer, count)?.room(&mut request.stage)?, token).ok_or(INVALID)
+        }))
+    };
+    fn ucp_tag_msg_recv_nb(worker: *const Worker, buffer: Any, count: usize, datatype: u64, message: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
+        ucp_tag_msg_recv_nbx(worker, buffer, count, message, &older(datatype, callback, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
+}

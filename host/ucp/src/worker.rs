@@ -1,0 +1,173 @@
+//! Workers: progress, addresses, flushing and sleep.
+
+use crate::context::{Context, name};
+use crate::data::BYTES;
+use crate::endpoint::Endpoints;
+use crate::request::{self, Kind, Params, Pool, older};
+use crate::status::{INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
+use libc::FILE;
+use sinew::raw::{Outcome, Port};
+use sinew_cabi::ucp::*;
+use sinew_cabi::{Lock, answer, export, given, print};
+use std::cell::Cell;
+use std::ffi::{c_int, c_uint};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+/// Sinew has no such limit. Callers size buffers by it.
+const LONGEST_HEADER: usize = 8000;
+
+pub struct Worker {
+    pub lock: Lock,
+    /// It goes before the requests that it points to.
+    pub port: Port,
+    pub pool: Pool,
+    pub endpoints: Endpoints,
+    pub itself: Weak<Worker>,
+    /// Whether the payloads of active messages must be aligned.
+    pub aligns: bool,
+    context: *const Context,
+    thread_mode: u32,
+    turns: Cell<u16>,
+    is_signalled: AtomicBool,
+}
+
+// SAFETY: it is used under its lock, or else the caller has promised one thread at a time.
+unsafe impl Send for Worker {}
+// SAFETY: as above.
+unsafe impl Sync for Worker {}
+
+impl Worker {
+    /// It takes the lock.
+    #[inline(always)]
+    pub unsafe fn progress(&self) -> c_uint {
+        let _held = self.lock.hold();
+        let mut events = c_uint::from(self.port.progress());
+        while let Some((token, outcome)) = (events > 0).then(|| self.port.next_ended()).flatten() {
+            request::complete(token.cast(), outcome);
+            events += 1;
+        }
+        self.turns.update(|turns| turns.wrapping_add(1));
+        if self.turns.get().is_multiple_of(4096) {
+            events += self.endpoints.report_losses(&self.port);
+        }
+        events
+    }
+
+    unsafe fn flush(&self, params: Params) -> StatusPtr {
+        let _held = self.lock.hold();
+        attempt_start(|| {
+            request::start(self, params, Kind::Plain, |request, token| {
+                let (mut worst, mut pending) = (Outcome::DONE, 0);
+                for link in self.port.unflushed() {
+                    match self.port.flush(link, token) {
+                        Some(outcome) if outcome.end != Outcome::DONE.end => worst = outcome,
+                        outcome => pending += u32::from(outcome.is_none()),
+                    }
+                }
+                request.parts = pending.max(1);
+                request.worst = crate::status::of(worst.end);
+                Ok((pending == 0).then_some(worst))
+            })
+        })
+    }
+
+    /// The caller frees it.
+    unsafe fn address(&self) -> Result<(Any, usize), Status> {
+        copy_out(self.port.address())
+    }
+
+    unsafe fn arm(&self) -> Status {
+        let _held = self.lock.hold();
+        let has_losses = self.endpoints.report_losses(&self.port) > 0;
+        // A signal is looked for after arming, so that one is either seen here or wakes the sleeper.
+        self.port.arm().map_or_else(tell, |is_armed| {
+            if self.is_signalled.swap(false, Ordering::SeqCst) || has_losses || !is_armed {
+                UCS_ERR_BUSY
+            } else {
+                UCS_OK
+            }
+        })
+    }
+}
+
+/// A copy for `free` to take back.
+pub unsafe fn copy_out(bytes: &[u8]) -> Result<(Any, usize), Status> {
+    let copy = std::ptr::NonNull::new(libc::malloc(bytes.len())).ok_or(UCS_ERR_NO_MEMORY)?.as_ptr();
+    copy.cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
+    Ok((copy, bytes.len()))
+}
+
+export! {
+    fn ucp_worker_create(context: *const Context, params: *const ucp_worker_params_t, made: *mut *const Worker) -> Status, needs(context, params, made), else INVALID => attempt(|| {
+        let thread_mode = given!(params.field_mask & UCP_WORKER_PARAM_FIELD_THREAD_MODE => thread_mode).unwrap_or(UCS_THREAD_MODE_SINGLE);
+        let alignment = given!(params.field_mask & UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT => am_alignment).unwrap_or(1);
+        if thread_mode > UCS_THREAD_MODE_MULTI {
+            return Err(INVALID);
+        } else if alignment > 16 || (*params).field_mask & UCP_WORKER_PARAM_FIELD_EVENT_FD != 0 {
+            return Err(unsupported("a worker with `event_fd`, or with `am_alignment` above 16,"));
+        }
+        let port = Port::open((*context).builder.clone()).map_err(tell)?;
+        let worker = Arc::new_cyclic(|itself| Worker {
+            lock: Lock::new(thread_mode == UCS_THREAD_MODE_MULTI || (*context).shares_workers),
+            port,
+            pool: Pool::new((*context).annex),
+            endpoints: Endpoints::default(),
+            itself: itself.clone(),
+            aligns: alignment > 1,
+            context,
+            thread_mode,
+            turns: Cell::new(0),
+            is_signalled: false.into(),
+        });
+        *made = Arc::as_ptr(&worker);
+        (*context).workers.lock().push(worker);
+        Ok(())
+    });
+    fn ucp_worker_destroy(worker: *const Worker), needs(worker), else () => {
+        let gone = Vec::from_iter((*(*worker).context).workers.lock().extract_if(.., |other| Arc::as_ptr(other) == worker));
+        drop(gone);
+    };
+    fn ucp_worker_query(worker: *const Worker, attr: *mut ucp_worker_attr_t) -> Status, needs(worker, attr), else INVALID => attempt(|| {
+        if (*attr).field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS != 0 {
+            ((*attr).address, (*attr).address_length) = (*worker).address()?;
+        }
+        answer!(attr.field_mask:
+            UCP_WORKER_ATTR_FIELD_THREAD_MODE => thread_mode = (*worker).thread_mode,
+            UCP_WORKER_ATTR_FIELD_MAX_AM_HEADER => max_am_header = LONGEST_HEADER,
+            UCP_WORKER_ATTR_FIELD_NAME => name = name(&format!("sinew:{}", std::process::id())),
+            UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING => max_debug_string = 64);
+        Ok(())
+    });
+    fn ucp_worker_get_address(worker: *const Worker, address: *mut Any, length: *mut usize) -> Status, needs(worker, address, length), else INVALID =>
+        attempt(|| (*worker).address().map(|copy| (*address, *length) = copy));
+    fn ucp_worker_release_address(_worker: Any, address: Any), else () => libc::free(address);
+    fn ucp_worker_print_info(_worker: Any, stream: *mut FILE), else () => print(stream, "SINEW_STATS=y prints a worker's counters");
+    fn ucp_worker_progress(worker: *const Worker) -> c_uint, needs(worker), else 0 => (*worker).progress();
+
+    fn ucp_worker_flush_nbx(worker: *const Worker, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST => (*worker).flush(Params(params));
+    fn ucp_worker_flush_nb(worker: *const Worker, _flags: c_uint, callback: Callback) -> StatusPtr, else NO_REQUEST => ucp_worker_flush_nbx(worker, &older(BYTES, callback, 0));
+    fn ucp_worker_flush(worker: *const Worker) -> Status, needs(worker), else INVALID => request::wait(&*worker, ucp_worker_flush_nb(worker, 0, None));
+    // An access may go by any of several ways, so only a flush orders it.
+    fn ucp_worker_fence(worker: *const Worker) -> Status, else INVALID => ucp_worker_flush(worker);
+
+    fn ucp_worker_get_efd(worker: *const Worker, fd: *mut c_int) -> Status, needs(worker, fd), else INVALID => {
+        *fd = (*worker).port.descriptor();
+        UCS_OK
+    };
+    fn ucp_worker_arm(worker: *const Worker) -> Status, needs(worker), else INVALID => (*worker).arm();
+    fn ucp_worker_wait(worker: *const Worker) -> Status, needs(worker), else INVALID => match (*worker).arm() {
+        UCS_OK => {
+            libc::poll(&mut libc::pollfd { fd: (*worker).port.descriptor(), events: libc::POLLIN, revents: 0 }, 1, -1);
+            UCS_OK
+        }
+        UCS_ERR_BUSY => UCS_OK,
+        failed => failed,
+    };
+    fn ucp_worker_wait_mem(_worker: Any, _address: Any), else () => std::hint::spin_loop();
+    fn ucp_worker_signal(worker: *const Worker) -> Status, needs(worker), else INVALID => {
+        (*worker).is_signalled.store(true, Ordering::SeqCst);
+        (*worker).port.wake();
+        UCS_OK
+    };
+}
