@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod exec;
 mod failure;
 mod info;
 mod output;
@@ -21,6 +22,7 @@ use std::process::ExitCode;
     after_help = "\
 Examples:
   sinew run -n 4 ./app        start four ranks of your program
+  sinew exec mpirun ./app     run an MPI program on Sinew
   sinew bench latency         measure this machine
   sinew check -n 7            verify the collectives on seven ranks
   sinew info protocols        see which protocol carries which size
@@ -37,15 +39,19 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Options),
+    Exec(exec::Options),
     Bench(bench::Options),
     Check(check::Options),
     Info(info::Options),
     Sim(sim::Options),
+    Install(exec::install::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
         Command::Run(options) => run::main(&options),
+        Command::Exec(options) => exec::main(&options),
+        Command::Install(options) => exec::install::main(&options),
         Command::Bench(options) => bench::main(&options),
         Command::Check(options) => check::main(&options),
         Command::Info(options) => info::main(&options),

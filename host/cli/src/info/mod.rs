@@ -36,6 +36,8 @@ enum Topic {
     Algorithms,
     /// What each lane and peer has carried so far
     Counters,
+    /// What `sinew exec` loads and sets
+    Mpi,
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
@@ -82,5 +84,6 @@ fn report(job: &Job, topic: Topic) -> Report {
         Topic::Collectives => sinew::Topic::Collectives,
         Topic::Algorithms => sinew::Topic::Algorithms,
         Topic::Counters => sinew::Topic::Counters,
+        Topic::Mpi => return crate::exec::describe(),
     })
 }

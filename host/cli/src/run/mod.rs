@@ -71,10 +71,9 @@ impl Launch {
         }
         // A bad setting is reported once, here, and not by every rank.
         sinew::Job::builder().is_launched()?;
-        let failed = |error| Failure::Failed(format!("cannot supervise the ranks: {error}"));
-        let mut supervisor = Supervisor::new(self).map_err(failed)?;
+        let mut supervisor = Supervisor::new(Some(self)).map_err(unsupervised)?;
         let (root, key) = (format!("@sinew-job-{:016x}", fastrand::u64(..)), random_key()?);
-        let (launcher, shares) = (Pid::this(), placement::shares(self.ranks as usize));
+        let shares = placement::shares(self.ranks as usize);
         for rank in 0..self.ranks {
             let mut child = Command::new(&command[0]);
             child.args(&command[1..]).stdin(if rank == 0 {
@@ -89,32 +88,49 @@ impl Launch {
                     .then(|| ("SINEW_NODE", (rank * self.nodes / self.ranks).to_string())),
             );
             let share = shares.get(rank as usize).copied().filter(|_| self.pin);
-            let prepare = move || {
-                prctl::set_pdeathsig(Signal::SIGKILL)?;
-                if getppid() != launcher {
-                    return Err(ErrorKind::BrokenPipe.into());
-                }
-                // A rank that cannot be pinned still works.
-                share.inspect(|share| _ = nix::sched::sched_setaffinity(Pid::from_raw(0), share));
-                Ok(SigSet::empty().thread_set_mask()?)
-            };
-            // SAFETY: `prepare` makes only system calls, and allocates nothing.
-            let started = unsafe { child.pre_exec(prepare) }.spawn().map_err(|error| {
-                let program = command[0].display();
-                match error.kind() {
-                    ErrorKind::NotFound => Failure::Usage(format!(
-                        "cannot start {program}: {error}; give its path, such as ./app"
-                    )),
-                    ErrorKind::PermissionDenied => Failure::Usage(format!(
-                        "cannot start {program}: {error}; is it executable?"
-                    )),
-                    _ => Failure::Failed(format!("cannot start rank {rank} of {program}: {error}")),
-                }
-            });
-            supervisor.adopt(started?.id());
+            supervisor.adopt(start(&mut child, share)?);
         }
-        supervisor.wait().map_err(failed)
+        supervisor.wait().map_err(unsupervised)
     }
+}
+
+/// Runs one command to its end, passing signals on.
+pub fn alone(command: &mut Command) -> Result<ExitCode> {
+    let mut supervisor = Supervisor::new(None).map_err(unsupervised)?;
+    supervisor.adopt(start(command, None)?);
+    supervisor.wait().map_err(unsupervised)
+}
+
+fn unsupervised(error: nix::Error) -> Failure {
+    Failure::Failed(format!("cannot supervise the command: {error}"))
+}
+
+/// Starts a process that dies with this one, on its share of the processors.
+fn start(child: &mut Command, share: Option<nix::sched::CpuSet>) -> Result<u32> {
+    let launcher = Pid::this();
+    let prepare = move || {
+        prctl::set_pdeathsig(Signal::SIGKILL)?;
+        if getppid() != launcher {
+            return Err(ErrorKind::BrokenPipe.into());
+        }
+        // A rank that cannot be pinned still works.
+        share.inspect(|share| _ = nix::sched::sched_setaffinity(Pid::from_raw(0), share));
+        Ok(SigSet::empty().thread_set_mask()?)
+    };
+    // SAFETY: `prepare` makes only system calls, and allocates nothing.
+    let started = unsafe { child.pre_exec(prepare) }.spawn().map_err(|error| {
+        let program = child.get_program().display();
+        match error.kind() {
+            ErrorKind::NotFound => Failure::Usage(format!(
+                "cannot start {program}: {error}; give its path, such as ./app"
+            )),
+            ErrorKind::PermissionDenied => {
+                Failure::Usage(format!("cannot start {program}: {error}; is it executable?"))
+            }
+            _ => Failure::Failed(format!("cannot start {program}: {error}")),
+        }
+    });
+    Ok(started?.id())
 }
 
 fn random_key() -> Result<String> {

@@ -28,7 +28,8 @@ const PASSED_ON: [Signal; 6] = [
 ];
 
 pub struct Supervisor<'a> {
-    launch: &'a Launch,
+    /// `None` for a command that looks after its own processes: it only gets our signals.
+    launch: Option<&'a Launch>,
     signals: SignalFd,
     running: HashMap<Pid, usize>,
     /// The exit code, when it was learnt, and whether a signal caused it.
@@ -40,9 +41,9 @@ pub struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub fn new(launch: &'a Launch) -> nix::Result<Self> {
+    pub fn new(launch: Option<&'a Launch>) -> nix::Result<Self> {
         // Orphans become our children, so that we can find them.
-        nix::sys::prctl::set_child_subreaper(true)?;
+        nix::sys::prctl::set_child_subreaper(launch.is_some())?;
         // SAFETY: no handler is installed. If we inherited "ignore", no exit code would reach us.
         unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl)? };
         let watched: SigSet = PASSED_ON.into_iter().chain([Signal::SIGCHLD]).collect();
@@ -101,7 +102,8 @@ impl<'a> Supervisor<'a> {
             self.tell_ranks(signal);
         }
         // Ranks may take their time over the first request to stop, but not over a second.
-        if !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2)
+        if self.launch.is_some()
+            && !matches!(signal, Signal::SIGUSR1 | Signal::SIGUSR2)
             && std::mem::replace(&mut self.stopping, true)
         {
             self.ultimatum = Some((Signal::SIGKILL, Instant::now() + GRACE));
@@ -131,15 +133,16 @@ impl<'a> Supervisor<'a> {
             return;
         }
         self.failure = Some((code, Instant::now(), killer.is_some()));
+        let Some(launch) = self.launch else { return };
         match killer {
             _ if self.stopping => {}
             Some(signal) => say(format_args!("rank {rank} was killed by {signal}")),
-            None if self.launch.announce_exits => {
+            None if launch.announce_exits => {
                 say(format_args!("rank {rank} exited with code {code}"))
             }
             None => {}
         }
-        if !self.launch.keep_going {
+        if !launch.keep_going {
             self.ultimatum.get_or_insert((Signal::SIGTERM, Instant::now() + GRACE));
         }
     }
@@ -149,7 +152,7 @@ impl Drop for Supervisor<'_> {
     /// Kills our children. Theirs then become ours, and are killed in turn.
     fn drop(&mut self) {
         self.tell_ranks(Signal::SIGKILL);
-        while reap(ANY, WNOHANG).is_some() {
+        while self.launch.is_some() && reap(ANY, WNOHANG).is_some() {
             let killed = children()
                 .filter(|&child| kill(child, Signal::SIGKILL).is_ok())
                 .collect::<Vec<_>>();
