@@ -102,7 +102,8 @@ impl Crew {
     /// Begins a team of these ranks of the job. An `id` must differ from that of every other living
     /// team of any member. Without one, teams of the same members must be begun in the same order.
     pub fn form(&self, members: &[u32], id: Option<u64>) -> Result<Forming> {
-        let (me, ranks) = (self.hold.enter().site().me, self.hold.enter().site().roster.len());
+        let me = self.hold.enter().site().me;
+        let ranks = self.hold.enter().site().roster.len();
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
         let is_sound = sorted.is_sorted_by(|a, b| a < b)
