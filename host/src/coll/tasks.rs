@@ -66,6 +66,8 @@ pub(crate) struct Tasks {
     free: Vec<u32>,
     /// In the order that they started.
     running: Vec<u32>,
+    /// How many the user has started.
+    pub started: u64,
 }
 
 impl Task {
@@ -324,6 +326,7 @@ impl Tasks {
         if !task.advance(engine) {
             self.running.push(index);
         }
+        self.started += u64::from(!order.setup);
         Ok(id)
     }
 

@@ -390,9 +390,8 @@ impl Drop for Driver {
             |_| None,
         );
         if self.site().settings.is_on(&config::STATS) {
-            self.site()
-                .log
-                .tell(format_args!("counters\n{}", self.report_counters().to_string().trim_end()));
+            let (table, started) = (self.report_counters(), self.tasks.started);
+            self.site().log.tell(format_args!("counters\n{table}collectives {started}"));
         }
     }
 }

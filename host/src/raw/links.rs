@@ -50,6 +50,8 @@ pub(super) struct Line {
     /// How many accesses have gone through the engine, and how many of them a flush has covered.
     pub asked: u64,
     pub flushed: u64,
+    /// The last send whose data was copied.
+    pub injected: Option<sinew_core::table::Handle>,
     /// Whether its loss has been logged.
     pub is_mourned: bool,
 }
@@ -74,6 +76,7 @@ impl Links {
                 waiting,
                 asked: 0,
                 flushed: 0,
+                injected: None,
                 is_mourned: false,
             });
             Link(self.lines.len() - 1)

@@ -144,8 +144,8 @@ impl Book {
             }
             Job::Active(id, header, payload, is_whole) => {
                 match send_active(driver, peer, (id, &header), payload, is_whole) {
-                    Ok(None) => return Some(Outcome::DONE),
-                    Ok(handle) => handle,
+                    Ok(Some(handle)) if driver.engine.holds(handle) => Some(handle),
+                    Ok(_) => return Some(Outcome::DONE),
                     Err(_) => None,
                 }
             }
@@ -324,6 +324,24 @@ impl Port {
         let driver = &mut *self.hold.enter();
         driver.touch();
         driver.engine.try_send(to, contexts::ENDPOINT, tag, data)
+    }
+
+    /// Sends a copy of a short message on any lane, unless the link is not open or has a backlog.
+    #[cold]
+    pub fn inject(&self, link: Link, tag: u64, data: &[u8]) -> bool {
+        let (peer, driver) = (self.peer(link), &mut *self.hold.enter());
+        let book = &mut *self.book.borrow_mut();
+        (book.links.lines[link.0].state == State::Idle).then(|| book.links.call(driver, link));
+        let last = &mut book.links.lines[link.0].injected;
+        let is_clear =
+            data.len() < INLINE && last.is_none_or(|last| !driver.engine.is_pending(last));
+        let Some(peer) = peer.filter(|&peer| is_clear && driver.engine.fault(peer).is_none())
+        else {
+            return false;
+        };
+        driver.touch();
+        *last = driver.send_copy(peer, contexts::ENDPOINT, tag, data.into(), Mode::Standard).ok();
+        last.is_some()
     }
 
     /// # Safety

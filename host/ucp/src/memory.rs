@@ -84,6 +84,8 @@ export! {
         let address = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_ADDRESS => address).unwrap_or(std::ptr::null_mut()).cast::<u8>();
         let flags = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_FLAGS => flags).unwrap_or(0);
         let memory = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
+            // MPICH passes the address of an empty allocation to `free`.
+            (true, false) if length == 0 => Memory::given(std::ptr::null_mut(), 0),
             (true, true) if !address.is_null() && address.addr().is_multiple_of(4096) => Memory::allocate(length, Some(address)).map_err(tell)?,
             (true, false) => Memory::allocate(length, None).map_err(tell)?,
             (false, false) if length == 0 || !address.is_null() => Memory::given(address, length),
