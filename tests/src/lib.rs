@@ -2,6 +2,7 @@
 
 mod beds;
 mod command;
+pub mod mpi;
 pub mod queues;
 mod ranks;
 mod workers;

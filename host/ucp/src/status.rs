@@ -75,7 +75,10 @@ pub fn attempt_start(body: impl FnOnce() -> Result<StatusPtr, Status>) -> Status
 #[inline]
 pub fn host_only(memory_type: Option<u32>) -> Result<(), Status> {
     match memory_type {
-        None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN) => Ok(()),
+        // To a program built against UCX 1.13, the code of the second means "unknown".
+        None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_RDMA | UCS_MEMORY_TYPE_UNKNOWN) => {
+            Ok(())
+        }
         Some(_) => Err(unsupported("device memory")),
     }
 }
