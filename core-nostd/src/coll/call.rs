@@ -30,8 +30,8 @@ pub enum Failure {
 }
 
 impl Failure {
-    /// It leaves the bits of [`SEQUENCE`] clear.
-    pub(super) fn to_tag(self) -> u64 {
+    /// As a word whose low 28 bits are clear.
+    pub fn to_tag(self) -> u64 {
         let (peer, code) = match self {
             Failure::Mismatch(peer) => (peer, 1),
             Failure::NoRoom(peer) => (peer, 2),
@@ -42,8 +42,9 @@ impl Failure {
         u64::from(peer.0) << 32 | code << 28
     }
 
+    /// Back from that.
     #[inline]
-    pub(super) fn from_tag(tag: u64) -> Option<Failure> {
+    pub fn from_tag(tag: u64) -> Option<Failure> {
         let peer = Peer((tag >> 32) as u32);
         Some(match tag as u32 >> 28 {
             0 => return None,

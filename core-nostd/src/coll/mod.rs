@@ -11,6 +11,7 @@
 mod algorithms;
 pub mod board;
 mod call;
+mod census;
 mod collective;
 mod executor;
 mod kernel;
@@ -21,6 +22,7 @@ pub mod tiles;
 mod vote;
 
 pub use call::{Buffers, Call, Failure};
+pub use census::Census;
 pub use collective::Collective;
 pub use executor::Run;
 pub use half::{bf16, f16};

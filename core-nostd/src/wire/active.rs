@@ -16,6 +16,9 @@ pub struct ActiveTag {
 }
 
 impl ActiveTag {
+    /// No header is so long, so this tag is left for a [`Recall`].
+    pub const RECALL: u64 = u64::MAX;
+
     /// The id in the low 16 bits, then one for the parcel, then the length.
     #[inline]
     pub fn to_word(self) -> u64 {
@@ -37,4 +40,14 @@ pub struct Parcel {
     pub number: U64,
     /// Its length.
     pub length: U64,
+}
+
+/// Tells a rank to stop waiting in a team, whose survivors are making a new one.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Recall {
+    /// The context of the team's messages.
+    pub context: U64,
+    /// The loss that it has had, as [`Failure::to_tag`](crate::coll::Failure::to_tag) gives it.
+    pub loss: U64,
 }

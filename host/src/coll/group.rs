@@ -31,6 +31,7 @@ pub(crate) struct Group {
     /// The same of `mcast` and of `mlx5`, if any call would go to them.
     offloads: [OnceCell<Result<RefCell<Offload>, String>>; 2],
     choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
+    is_retired: Cell<bool>,
     pub checks: bool,
     pub traces: bool,
 }
@@ -95,6 +96,7 @@ impl Group {
             board: OnceCell::new(),
             offloads: Default::default(),
             choices: [const { Cell::new(None) }; REMEMBERED],
+            is_retired: Cell::new(false),
             checks: site.settings.is_on(&config::COLL_CHECK),
             traces: trace > Level::Info || (trace == Level::Info && rank == 0),
         }
@@ -162,8 +164,24 @@ impl Group {
         }
     }
 
+    /// Refuses every later call: its ranks have stopped at different ones.
+    pub fn retire(&self) {
+        self.is_retired.set(true);
+        self.choices.iter().for_each(|entry| entry.set(None));
+    }
+
+    pub fn check_in_use(&self) -> Result<()> {
+        let refusal = || {
+            crate::Error::Argument(
+                "this team has lost a rank and been shrunk; use the team that `shrink` gave".into(),
+            )
+        };
+        if self.is_retired.get() { Err(refusal()) } else { Ok(()) }
+    }
+
     #[cold]
     fn choose_anew(&self, site: &Site, query: &Query) -> Result<Choice> {
+        self.check_in_use()?;
         site.settings
             .tuning()
             .choose(&self.layout(), query)

@@ -351,6 +351,14 @@ impl Tasks {
         stirred
     }
 
+    /// Fails those of one team.
+    pub fn fail_all(&mut self, context: Context, failure: Failure) {
+        for &index in &self.running {
+            let task = &mut self.all[index as usize];
+            (task.call.context == context).then(|| task.fail(failure));
+        }
+    }
+
     /// Arms or disarms the boards that are waited on.
     pub fn set_asleep(&mut self, asleep: bool) {
         for place in 0..self.running.len() {

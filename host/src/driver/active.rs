@@ -333,7 +333,10 @@ impl Driver {
             if let Some((_, Payload::Waiting(parcel))) = parts {
                 self.discard(from, parcel);
             }
-            return self.companion(from).unhandled += 1;
+            if tag != ActiveTag::RECALL || !self.take_recall(from, bytes) {
+                self.companion(from).unhandled += 1;
+            }
+            return;
         };
         // The handler may drop the last endpoint, and the number must still be this peer's after that.
         let is_guest = !self.site().is_rank(from);

@@ -6,6 +6,7 @@ mod counters;
 mod doors;
 mod guests;
 mod home;
+mod recall;
 mod rota;
 mod stall;
 pub(crate) mod stream;
@@ -37,6 +38,7 @@ use std::sync;
 pub(crate) mod contexts {
     use sinew_core::Context;
 
+    pub const SHRINK: Context = Context(u32::MAX - 4);
     pub const ENDPOINT: Context = Context(u32::MAX - 3);
     pub const STREAM: Context = Context(u32::MAX - 2);
     pub const PAYLOAD: Context = Context(u32::MAX - 1);
@@ -76,6 +78,9 @@ pub(crate) struct Driver {
     /// By lane, of the guests that have gone.
     retired: BTreeMap<&'static str, Counters>,
     panics: u64,
+    recalls: Vec<recall::Recalled>,
+    /// The process that made it.
+    process: u32,
     /// How many `Worker`s there are. Callbacks go with the last.
     pub workers: usize,
 }
@@ -104,6 +109,8 @@ impl Driver {
             losses_seen: 0,
             retired: BTreeMap::new(),
             panics: 0,
+            recalls: Vec::new(),
+            process: std::process::id(),
             workers: 0,
         }
     }
@@ -117,8 +124,10 @@ impl Driver {
     fn progress(&mut self) -> bool {
         let stirred = self.engine.progress();
         let lanes = self.engine.fabric();
-        let has_chores =
-            self.parting | !lanes.knocks.is_empty() | (lanes.losses.len() != self.losses_seen);
+        let has_chores = self.parting
+            | !self.recalls.is_empty()
+            | !lanes.knocks.is_empty()
+            | (lanes.losses.len() != self.losses_seen);
         stirred
             | (!self.tasks.is_idle() && self.tasks.advance(&mut self.engine))
             | ((self.engine.has_active() | !self.actives.is_idle()) && self.run_callbacks())
@@ -129,7 +138,7 @@ impl Driver {
     fn do_chores(&mut self) -> bool {
         let knocked = !self.engine.fabric().knocks.is_empty();
         self.tend_doors();
-        self.tend_guests() | knocked
+        self.tend_guests() | self.enforce_recalls() | knocked
     }
 
     /// Makes what progress it can without waiting, and returns whether there was any.

@@ -192,6 +192,7 @@ impl Lanes {
             self.knocks.push(Token(Source::Timer, 0));
         }
         self.shm.rest_idle_rings(self.looked);
+        self.shm.notice_hidden_deaths(self.looked);
         stirred
     }
 

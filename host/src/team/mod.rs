@@ -11,6 +11,7 @@ mod persistent;
 mod probe;
 mod scope;
 mod setup;
+mod shrink;
 mod split;
 
 pub use filter::{Source, Tag};

@@ -82,7 +82,8 @@ impl Team {
             Some(peer) => driver.engine.fault(peer).map(|fault| (peer, fault)),
             None => self.new_death(&mut driver.engine, true),
         };
-        loss.map_or(Ok(None), |(peer, fault)| Err(driver.lost(peer, fault)))
+        loss.or_else(|| driver.recalled(self.0.context))
+            .map_or(Ok(None), |(peer, fault)| Err(driver.lost(peer, fault)))
     }
 
     fn await_message(&self, pattern: Pattern) -> Result<Probed> {
@@ -97,8 +98,9 @@ impl Team {
             },
             |driver| match pattern.source() {
                 source if source == Some(me) || self.size() == 1 => Some(Err(None)),
-                Some(_) => None,
-                None => self.deserted(&mut driver.engine).map(|loss| Err(Some(loss))),
+                source => (driver.recalled(self.0.context))
+                    .or_else(|| source.is_none().then(|| self.deserted(&mut driver.engine))?)
+                    .map(|loss| Err(Some(loss))),
             },
         );
         found.map_err(|loss| {

@@ -8,8 +8,6 @@ use crate::driver::contexts;
 use crate::{Error, Plan, Result};
 use sinew_core::Context;
 use sinew_core::coll::Provider;
-use sinew_core::memory::ReceiveBuffer;
-use sinew_core::tag::Pattern;
 use std::rc::Rc;
 
 impl Team {
@@ -57,18 +55,26 @@ impl Team {
 
     /// Everyone's `wish`, and a context that none of them has used.
     fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 2]>, Context)> {
+        self.0.group.check_in_use()?;
         let (mut all, unused) = (vec![[0; 3]; self.size()], self.driver().unused_context);
         all[self.rank()] = [wish[0], wish[1], unused as usize];
         self.for_setup(&Plan::allgather(), &mut all)?;
         let context = all.iter().map(|entry| entry[2]).max().unwrap_or(0);
-        // One for the team's messages, and one for its collectives.
+        Ok((
+            all.iter().map(|entry| [entry[0], entry[1]]).collect(),
+            self.take_context(context as u64)?,
+        ))
+    }
+
+    /// Takes it for a new team's messages, and the next for its collectives.
+    pub(super) fn take_context(&self, context: u64) -> Result<Context> {
         let next = u32::try_from(context.saturating_add(2))
             .ok()
-            .filter(|&next| next <= contexts::ENDPOINT.0);
+            .filter(|&next| next <= contexts::SHRINK.0);
         self.driver().unused_context = next.ok_or_else(|| {
             Error::Argument("a rank can take part in making 2^31 teams; keep some for reuse".into())
         })?;
-        Ok((all.iter().map(|entry| [entry[0], entry[1]]).collect(), Context(context as u32)))
+        Ok(Context(context as u32))
     }
 
     fn team_of(&self, ranks: &[usize], context: Context) -> Result<Option<Team>> {
@@ -91,11 +97,7 @@ impl Drop for Shared {
                 Provider::ALL.iter().filter_map(|&provider| self.group.offload(provider));
             offloads.for_each(|offload| offload.borrow().retire(&mut driver.engine));
         }
-        let anything = Pattern::new(self.context, None, 0, 0);
-        while driver.engine.probe(&anything).is_some()
-            && let Ok(receive) = driver.engine.receive(anything, ReceiveBuffer::EMPTY)
-        {
-            driver.engine.detach(receive);
-        }
+        driver.discard_all(self.context);
+        driver.end_recall(self.context);
     }
 }

@@ -10,10 +10,11 @@ use crate::lane::{Contact, Loss};
 use crate::sys::poller::{Source, Token};
 use crate::sys::{local, mapping};
 use rustix::io::Errno;
-use sinew_core::Peer;
+use rustix::process::{Pid, test_kill_process};
 use sinew_core::engine::{Fault, Inbox};
 use sinew_core::ring::Geometry;
 use sinew_core::wire::{Farewell, Greeting, Purpose};
+use sinew_core::{Nanos, Peer};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -21,6 +22,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 const STRANGERS: usize = 64;
 /// How many files of regions are kept for a peer until they are mapped.
 const GIFTS: usize = 64;
+const ASK_EVERY: Nanos = Nanos::millis(1000);
 
 impl Shm {
     /// Makes sure of a ring to `peer`. If there is none, its loss or a retry is on the way.
@@ -214,6 +216,26 @@ impl Shm {
         }
         if !open {
             self.gone(peer);
+        }
+    }
+
+    /// A child that a peer has forked keeps its sockets open, so its process is asked after too.
+    pub fn notice_hidden_deaths(&mut self, now: Nanos) {
+        if now - self.asked < ASK_EVERY {
+            return;
+        }
+        self.asked = now;
+        for peer in (0..self.links.len() as u32).map(Peer) {
+            let link = &self.links[peer.index()];
+            let inbound = self.inbound.get(link.inbound as usize).map(|inbound| &inbound.line);
+            let line = inbound.or(link.outbound.as_ref().map(|outbound| &outbound.line));
+            if line
+                .and_then(|line| Pid::from_raw(line.process))
+                .is_some_and(|process| test_kill_process(process) == Err(Errno::SRCH))
+            {
+                self.answer(peer);
+                self.gone(peer);
+            }
         }
     }
 

@@ -89,6 +89,8 @@ pub(crate) struct Shm {
     strangers: VecDeque<(OwnedFd, i32)>,
     geometry: Geometry,
     swept: Nanos,
+    /// When the peers' processes were last asked after.
+    asked: Nanos,
     next_ticket: u32,
     pub tables: Tables,
     pub heap: Rc<Heap>,
@@ -124,6 +126,7 @@ impl Shm {
             strangers: VecDeque::new(),
             geometry,
             swept: sys::roughly_now(),
+            asked: sys::roughly_now(),
             next_ticket: 0,
             tables: Tables::new(&site, geometry),
             heap: Rc::default(),
