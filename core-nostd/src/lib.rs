@@ -25,6 +25,7 @@
 pub mod access;
 pub mod coll;
 pub mod config;
+pub mod direct;
 pub mod engine;
 pub mod mcast;
 pub mod memory;
@@ -32,6 +33,9 @@ pub mod proto;
 pub mod rc;
 pub mod ring;
 pub mod stream;
+#[cfg(loom)]
+pub mod sync;
+#[cfg(not(loom))]
 mod sync;
 pub mod table;
 pub mod tag;

@@ -2,6 +2,7 @@
 //! calls, and bytes that another process may change at any time.
 
 use core::marker::PhantomData;
+use core::mem::MaybeUninit;
 use core::ptr::{self, NonNull};
 
 /// One piece of a vectored buffer, laid out as POSIX's `iovec`.
@@ -267,7 +268,7 @@ impl ReceiveBuffer {
 
     /// The same bytes, to be read.
     #[inline]
-    pub fn as_source(self) -> SendBuffer {
+    pub(crate) fn as_source(self) -> SendBuffer {
         Cursor { at: self.at, run: self.run, left: self.left, next: self.next }
     }
 
@@ -302,8 +303,8 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     unsafe {
         match length {
             0 => {}
-            4..8 => ends::<u32>(from, to, length),
-            8..=16 => ends::<u64>(from, to, length),
+            4..8 => ends::<MaybeUninit<u32>>(from, to, length),
+            8..=16 => ends::<MaybeUninit<u64>>(from, to, length),
             _ => ptr::copy(from, to, length),
         }
     }

@@ -5,10 +5,13 @@
 
 use loom::cell::UnsafeCell;
 use loom::sync::Notify;
+use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use loom::thread;
 use sinew_core::coll::board::{Position, Progress, Sleepers, Stamp};
+use sinew_core::direct;
 use sinew_core::ring::{Bell, Claim, ClaimState, Inline, Reader, Writer};
-use sinew_core::wire::Header;
+use sinew_core::sync::model::{LIGHT, weaken_each};
+use sinew_core::wire::{Farewell, Header};
 use std::sync::Arc;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -20,6 +23,12 @@ impl Header for Number {}
 
 fn ends() -> (Writer<'static>, Reader<'static>) {
     Box::leak(Box::<Inline<2, 256>>::default()).split()
+}
+
+/// Loom fails the model if two of these race.
+fn touch(place: &UnsafeCell<u32>) -> u32 {
+    // SAFETY: as above.
+    place.with_mut(|count| unsafe { (*count += 1, *count).1 })
 }
 
 fn pop(reader: &mut Reader<'_>, number: u64) -> bool {
@@ -38,13 +47,18 @@ fn push(writer: &mut Writer<'_>, number: u64) -> bool {
 fn packets_arrive_whole_and_in_order_across_a_lap() {
     loom::model(|| {
         let (mut writer, mut reader) = ends();
+        // It stands for the first packet's place in the data area, which the third takes.
+        let place = Arc::new(UnsafeCell::new(0));
+        let theirs = place.clone();
         let writing = thread::spawn(move || {
             for number in 1..=3 {
                 while !push(&mut writer, number) {
                     thread::yield_now();
                 }
             }
+            touch(&theirs);
         });
+        touch(&place);
         for number in 1..=3 {
             while !pop(&mut reader, number) {
                 thread::yield_now();
@@ -57,6 +71,7 @@ fn packets_arrive_whole_and_in_order_across_a_lap() {
 
 /// A lost wake-up leaves the reader asleep, which loom reports as a deadlock.
 fn reader_sleeps(light: bool, looks_again: bool) {
+    LIGHT.set(light);
     loom::model(move || {
         let ((mut writer, mut reader), socket) = (ends(), Arc::new(Notify::new()));
         reader.control().reader_bell().disarm(light);
@@ -123,26 +138,25 @@ fn a_writer_asleep_on_a_full_ring_is_woken() {
 fn exactly_one_side_copies_the_offered_half() {
     loom::model(|| {
         let (claim, copies) = (Arc::new(Claim::default()), Arc::new(UnsafeCell::new(0)));
-        // SAFETY: loom fails the model if two of these accesses race.
-        let copy = |copies: &UnsafeCell<u32>| copies.with_mut(|count| unsafe { *count += 1 });
-        claim.open(7);
         let (theirs, their_copies) = (claim.clone(), copies.clone());
         let sender = thread::spawn(move || {
             assert!(!theirs.take(6), "an earlier ticket is worthless");
             if theirs.take(7) {
-                copy(&their_copies);
+                touch(&their_copies);
                 theirs.settle(7, true);
             }
         });
+        // The receiver's own last use of its buffer.
+        touch(&copies);
+        claim.open(7);
         loop {
             match claim.withdraw(7) {
-                ClaimState::Void => break copy(&copies),
+                ClaimState::Void => break assert_eq!(touch(&copies), 2),
                 ClaimState::Copied => break,
                 _ => thread::yield_now(),
             }
         }
-        // SAFETY: as above.
-        assert_eq!(copies.with(|count| unsafe { *count }), 1);
+        assert_eq!(touch(&copies), 3);
         sender.join().unwrap();
     });
 }
@@ -187,7 +201,12 @@ fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
 
 #[test]
 fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
-    loom::model(|| {
+    [false, true].into_iter().for_each(board_sleeps);
+}
+
+fn board_sleeps(light: bool) {
+    LIGHT.set(light);
+    loom::model(move || {
         let board =
             Arc::new((Stamp::default(), Sleepers::default(), Bell::default(), Notify::new()));
         board.2.disarm(false);
@@ -195,7 +214,7 @@ fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
         let writing = thread::spawn(move || {
             let (stamp, sleepers, bell, socket) = &*theirs;
             stamp.set(Position::default(), 0);
-            if sleepers.any(false) && bell.must_ring(false) {
+            if sleepers.any(light) && bell.must_ring(false) {
                 socket.notify();
             }
         });
@@ -209,6 +228,86 @@ fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
         }
         writing.join().unwrap();
     });
+}
+
+/// Runs two sides on two words that stand for plain memory, and gives `check` what they return.
+fn two_sides<T: Default + 'static>(
+    sides: [fn(&T, &[AtomicU32; 2]) -> bool; 2],
+    check: fn([bool; 2]) -> bool,
+) {
+    loom::model(move || {
+        let shared = Arc::new((T::default(), <[AtomicU32; 2]>::default()));
+        let theirs = shared.clone();
+        let other = thread::spawn(move || sides[1](&theirs.0, &theirs.1));
+        assert!(check([sides[0](&shared.0, &shared.1), other.join().unwrap()]));
+    });
+}
+
+#[test]
+fn a_copy_that_saw_a_buffer_change_sees_the_farewell() {
+    two_sides::<sinew_core::ring::Control>(
+        [
+            |control, [buffer, _]| {
+                (control.say_farewell(Farewell::default()), buffer.store(1, Relaxed), true).2
+            },
+            |control, [buffer, _]| buffer.load(Relaxed) == 0 || control.heard_farewell().is_some(),
+        ],
+        |[_, is_sound]| is_sound,
+    );
+}
+
+#[test]
+fn a_get_that_sees_a_put_sees_the_one_before() {
+    two_sides::<()>(
+        [
+            |_, [data, flag]| {
+                (data.store(1, Relaxed), direct::before_put(), flag.store(1, Relaxed), true).3
+            },
+            |_, [data, flag]| {
+                flag.load(Relaxed) == 0 || (direct::after_get(), data.load(Relaxed)).1 == 1
+            },
+        ],
+        |[_, is_sound]| is_sound,
+    );
+}
+
+#[test]
+fn of_two_that_put_flush_and_get_one_sees_the_other() {
+    two_sides::<()>(
+        [
+            |_, [ours, theirs]| {
+                (ours.store(1, Relaxed), direct::flush(), theirs.load(Relaxed)).2 == 1
+            },
+            |_, [theirs, ours]| {
+                (ours.store(1, Relaxed), direct::flush(), theirs.load(Relaxed)).2 == 1
+            },
+        ],
+        |[first, second]| first || second,
+    );
+}
+
+#[test]
+fn weakening_any_ordering_fails_a_model() {
+    let verdicts = weaken_each("weakening_any_ordering");
+    assert!(verdicts.values().all(Option::is_some));
+    // And no ordering of the shipped code is outside the models.
+    let found = std::process::Command::new("grep")
+        .args([
+            "-rnE",
+            r"^ *[^/ ].*[( ](Acquire|Release|AcqRel|SeqCst)[,)]",
+            "src",
+            "--exclude=model.rs",
+            "--exclude=access.rs",
+            "--exclude=card.rs",
+        ])
+        .output()
+        .unwrap();
+    let lines = String::from_utf8(found.stdout).unwrap();
+    for line in lines.lines().filter(|line| !line.contains(":use ")) {
+        let place = Vec::from_iter(line.split(':').take(2)).join(":") + ":";
+        assert!(verdicts.keys().any(|name| name.contains(&place)), "no model reaches {line}");
+    }
+    assert!(lines.lines().count() > 20);
 }
 
 mod sync {

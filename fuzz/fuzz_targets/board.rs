@@ -12,7 +12,8 @@ use sinew_core::{Context, Peer};
 
 struct Nowhere(Table);
 
-impl Fabric for Nowhere {
+// SAFETY: it keeps no buffer.
+unsafe impl Fabric for Nowhere {
     fn send<H: Header>(&mut self, _: Peer, _: &H, _: SendBuffer, _: Carry) -> bool {
         false
     }

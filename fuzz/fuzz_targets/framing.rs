@@ -20,7 +20,8 @@ struct Stream {
     table: Table,
 }
 
-impl Fabric for Stream {
+// SAFETY: it keeps no buffer.
+unsafe impl Fabric for Stream {
     fn send<H: Header>(&mut self, _: Peer, _: &H, payload: SendBuffer, _: Carry) -> bool {
         payload.read(&mut [0; 64]) == payload.len()
     }

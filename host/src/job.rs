@@ -126,8 +126,8 @@ impl Builder {
             &Origin::Given(rank, size, _) => (Place::given(rank, size)?, Some(Reach::Anywhere)),
             _ => (Place::ALONE, Some(Reach::Anywhere)),
         };
-        let (me, devices) = (Peer(place.rank), devices::survey(&settings));
         let is_stand_in = matches!(origin, Origin::Guest | Origin::Given(..));
+        let (me, devices) = (Peer(place.rank), devices::survey(&settings, is_stand_in));
         let company = matches!(origin, Origin::Guest).then(launch::ranks_on_node).flatten();
         let rank = is_stand_in.then(launch::foreign_rank).flatten().unwrap_or(place.rank);
         log.set_rank(rank);

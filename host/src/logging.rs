@@ -78,7 +78,8 @@ impl Log {
 
     fn line(&self, level: Level, named: log::Level, message: &dyn Display) {
         if let Sink::Facade = self.sink {
-            log::log!(target: "sinew", named, "{message}");
+            // It is the application's code, and may run while buffers are lent.
+            crate::driver::contained(|| log::log!(target: "sinew", named, "{message}"));
         } else if level <= self.level {
             self.print(format_args!("[sinew {}] {named} {message}\n", self.origin));
         }

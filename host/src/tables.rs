@@ -3,7 +3,7 @@
 use sinew_core::table::{Full, Storage, Table};
 use std::ops::{Deref, DerefMut};
 
-pub(crate) struct Growing;
+pub struct Growing;
 
 impl Storage for Growing {
     type Peers<T> = Fallible<T>;
@@ -11,7 +11,7 @@ impl Storage for Growing {
     type Chunks<T> = Fallible<T>;
 }
 
-pub(crate) struct Fallible<T>(Vec<T>);
+pub struct Fallible<T>(Vec<T>);
 
 impl<T> Default for Fallible<T> {
     fn default() -> Self {
@@ -34,7 +34,8 @@ impl<T> DerefMut for Fallible<T> {
     }
 }
 
-impl<T> Table<T> for Fallible<T> {
+// SAFETY: it is a `Vec`.
+unsafe impl<T> Table<T> for Fallible<T> {
     const LIMIT: usize = u32::MAX as usize;
 
     fn append(&mut self, entry: T) -> Result<(), Full> {

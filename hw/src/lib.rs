@@ -19,3 +19,7 @@ mod work;
 
 pub use completion::{Completion, Failure};
 pub use work::{Data, Destination, Operation, Remote, Slice, Work};
+
+#[cfg(loom)]
+#[path = "../../core-nostd/src/sync/model.rs"]
+pub mod weakening;

@@ -23,7 +23,8 @@ fn post_beside(half: usize, card: fn(&Memory)) {
             unsafe { Doorbell::new(&memory.record, memory.register.as_ptr(), half, &turn) };
         for number in [1, 2] {
             memory.entries[number - 1].store(number as u64, Relaxed);
-            doorbell.ring(number as u16, number, |_| [number as u64; 8]);
+            // SAFETY: the card only looks.
+            unsafe { doorbell.ring(number as u16, number, |_| [number as u64; 8]) };
         }
         card.join().unwrap();
         assert_eq!(
@@ -59,4 +60,11 @@ fn a_card_that_hears_any_word_of_a_ring_sees_the_record() {
             );
         });
     }
+}
+
+#[test]
+fn weakening_either_ordering_fails_a_model() {
+    let verdicts = sinew_hw::weakening::weaken_each("weakening_either_ordering");
+    // The third barrier empties a write-combining buffer, which loom has no notion of.
+    assert_eq!(Vec::from_iter(verdicts.values().map(Option::is_some)), [true, true, false]);
 }

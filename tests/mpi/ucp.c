@@ -81,6 +81,11 @@ static void tagged(void) {
     void *never = ucp_tag_recv_nbx(workers[1], NULL, 0, 9, ALL, &plain);
     ucp_request_cancel(workers[1], never);
     CHECK(end(never) == UCS_ERR_CANCELED);
+
+    void *unheard = ucp_tag_send_sync_nbx(to[1], NULL, 0, 9, &plain);
+    OK(end(ucp_ep_close_nb(to[1], UCP_EP_CLOSE_MODE_FORCE)));
+    CHECK(end(unheard) == UCS_ERR_CANCELED);
+    to[1] = NULL;
 }
 
 static int chained;
@@ -188,7 +193,14 @@ static void reach(void *own) {
         CHECK(holds((char *)about.address + 1, n, n) && end(ucp_get_nbx(to[1], in, n, base + 1, key, &plain)) == UCS_OK && holds(in, n, n));
         free(out), free(in);
     }
-    *word = 40;
+    /* A fence returns with no help from the other worker, and orders what follows. */
+    unsigned char *first = filled(1, LENGTH);
+    CHECK(ucp_put_nbi(to[1], first, LENGTH, base, key) >= UCS_OK);
+    for (uint64_t *value = (uint64_t[]){1, 2, 3}, left = 3; left--; value++) {
+        CHECK(ucp_worker_fence(workers[0]) == UCS_OK && ucp_put_nbi(to[1], value, 8, base + LENGTH - 8, key) >= UCS_OK);
+        if (!left) CHECK(end(ucp_worker_flush_nbx(workers[0], &plain)) == UCS_OK && word[LENGTH / 8 - 1] == 3);
+    }
+    free(first), *word = 40;
     CHECK(ucp_atomic_post(to[1], UCP_ATOMIC_POST_OP_ADD, 2, 8, base, key) == UCS_OK && end(ucp_ep_flush_nbx(to[1], &plain)) == UCS_OK && *word == 42);
     CHECK(end(ucp_atomic_fetch_nb(to[1], UCP_ATOMIC_FETCH_OP_CSWAP, 42, &before, 8, base, key, sent)) == UCS_OK && before == 42 && *word == 7);
     CHECK(end(ucp_atomic_fetch_nb(to[1], UCP_ATOMIC_FETCH_OP_FXOR, 1, &before, 4, base, key, sent)) == UCS_OK && before == 7 && *word == 6);
@@ -294,7 +306,7 @@ int main(int count, char **arguments) {
         if (count > 1 && strcmp(arguments[1], parts[i].name)) continue;
         start(parts[i].run == threads ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE);
         parts[i].run();
-        for (int side = 0; side < 2; side++) OK(end(ucp_ep_close_nbx(to[side], &plain)));
+        for (int side = 0; side < 2; side++) OK(to[side] ? end(ucp_ep_close_nbx(to[side], &plain)) : UCS_OK);
         ucp_worker_destroy(workers[0]), ucp_worker_destroy(workers[1]), ucp_cleanup(context);
         CHECK(inits > 0 && inits == cleanups);
         printf("%s passed\n", parts[i].name), fflush(stdout);

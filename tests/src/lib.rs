@@ -2,6 +2,7 @@
 
 mod beds;
 mod command;
+pub mod heap;
 pub mod mpi;
 pub mod queues;
 mod ranks;
@@ -105,4 +106,14 @@ pub fn assert_lost(outcome: sinew::Result<impl std::fmt::Debug>, culprit: usize,
         "{error}"
     );
     assert!(error.to_string().starts_with(&format!("rank {culprit} (")), "{error}");
+}
+
+/// What this process holds: its descriptors, threads and mappings.
+pub fn holdings() -> [usize; 3] {
+    let count = |folder| std::fs::read_dir(folder).unwrap().count();
+    [
+        count("/proc/self/fd"),
+        count("/proc/self/task"),
+        std::fs::read_to_string("/proc/self/maps").unwrap().lines().count(),
+    ]
 }

@@ -1,6 +1,6 @@
 //! A test starts copies of its own program under `sinew run`, and each copy runs that one test.
 
-use crate::{finish, shared_file, sinew};
+use crate::{finish_within, shared_file, sinew};
 use sinew::{Builder, Job, Team};
 
 pub(crate) const FOLDER: &str = "TEST_RANKS_FOLDER";
@@ -11,17 +11,23 @@ pub struct Ranks {
     count: usize,
     variants: Vec<&'static str>,
     victims: Vec<usize>,
+    patience: Option<std::time::Duration>,
 }
 
 /// A job of `count` ranks.
 pub fn ranks(count: usize) -> Ranks {
-    Ranks { count, variants: vec![""], victims: Vec::new() }
+    Ranks { count, variants: vec![""], victims: Vec::new(), patience: None }
 }
 
 impl Ranks {
     /// Runs the job once for each of these lists of `NAME=value` words.
     pub fn under(self, variants: &[&'static str]) -> Ranks {
         Ranks { variants: variants.into(), ..self }
+    }
+
+    /// Lets it take this long, and shows what the ranks have said.
+    pub fn within(self, patience: std::time::Duration) -> Ranks {
+        Ranks { patience: Some(patience), ..self }
     }
 
     /// Expects this rank to die before the end of the body.
@@ -59,9 +65,10 @@ impl Ranks {
                 .args(["--exact", &test, "--include-ignored", "--nocapture", "--quiet"])
                 .env(FOLDER, folder.path());
             command.envs(variant.split_whitespace().filter_map(|word| word.split_once('=')));
-            let finished = finish(&mut command);
+            let finished =
+                finish_within(self.patience.unwrap_or(crate::command::PATIENCE), &mut command);
             // So that a test which runs itself on a card sees what its ranks logged.
-            crate::is_on_model().then(|| eprint!("{}", finished.err));
+            (crate::is_on_model() || self.patience.is_some()).then(|| eprint!("{}", finished.err));
             for rank in 0..self.count {
                 let ended = folder.path().join(format!("finished-{rank}")).exists();
                 assert_eq!(

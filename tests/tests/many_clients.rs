@@ -1,36 +1,15 @@
 //! A server with 1,000 clients. It is alone in its program, as it counts the process's memory and descriptors.
 
 use sinew::{Admission, Endpoint};
+use sinew_tests::heap::{self, Counting};
 use sinew_tests::on;
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::process::{Command, Stdio};
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const ADDRESS: &str = "TEST_SERVER_ADDRESS";
 const PROCESSES: usize = 10;
 const EACH: usize = 100;
-
-/// Counts what is allocated. Freed pages are the C library's to keep or return.
-struct Counting;
-
-static HELD: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: it passes every call on.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        HELD.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's contract.
-        unsafe { System.dealloc(block, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -52,7 +31,7 @@ fn holdings() -> [usize; 3] {
     [
         std::fs::read_dir("/proc/self/fd").unwrap().count(),
         mappings,
-        HELD.load(Relaxed) / 1024 + field("RssShmem:"),
+        heap::bytes() / 1024 + field("RssShmem:"),
     ]
 }
 

@@ -140,6 +140,16 @@ fn the_settings_of_job_scripts_work_or_are_noted() {
         assert!(sent(&done, "tcp") > 100 && sent(&done, "shm") == 0, "{}", done.err);
     }
     assert_eq!(run(&format!("UCX_MEMTYPE_CACHE=n {barrier}")).expect(0).err, "");
+    // The usual line of a job script, on a node that lacks that card.
+    assert!(
+        sent(
+            &run(&format!("UCX_NET_DEVICES=mlx5_0:1 SINEW_STATS=y isolated {barrier}")).expect(0),
+            "shm"
+        ) > 100
+    );
+    run("MPIR_CVAR_NOLOCAL=0 sinew exec run mpich 2 yardstick.c barrier")
+        .expect(0)
+        .says("nothing used Sinew: it was opened");
     let own = "OMPI_MCA_pml=ob1 OMPI_MCA_coll_ucc_enable=0";
     run(&format!("{own} {barrier}"))
         .expect(0)
@@ -251,7 +261,7 @@ fn intel_mpi_runs_on_the_model() {
 #[ignore = "needs Intel MPI and QEMU"]
 fn intel_mpi_runs_on_soft_roce() {
     // The guest cannot write to the cache, so the program is built from here.
-    run("I_MPI_FABRICS=shm run intel 2 yardstick.c barrier").expect(0);
+    run("run intel 0 yardstick.c --path").expect(0);
     let cache = mpi::programs("impi_rt").ancestors().nth(3).unwrap().display().to_string();
     let line = format!(
         "softroce env {INTEL} SINEW_TLS=rc_verbs UCX_NET_DEVICES=all XDG_CACHE_HOME={cache} as-if-card sinew exec run intel 2 yardstick.c --sizes 8,64K"

@@ -250,7 +250,8 @@ fn queues_wrap_many_times_and_short_messages_come_in_their_completions() {
                 continue;
             };
             assert!(completion.is_receive && completion.outcome.is_ok());
-            let slot = queues.receives.take(completion.mark).unwrap();
+            // SAFETY: it is this queue's completion.
+            let slot = unsafe { queues.receives.take(completion.mark) }.unwrap();
             let (buffer, length) =
                 (peek::<100>(8192 + 512 * u64::from(slot)), completion.length as usize);
             assert_eq!(inside.unwrap_or(&buffer[..length]), text(place));

@@ -38,17 +38,28 @@ pub struct Vote {
     /// The highest digest of a call, the complement of the lowest, and that of the lowest unfit peer.
     words: [u64; WORDS],
     scratch: [u64; WORDS * MAX_RADIX as usize],
+    /// The engine has pointers to both while it is borrowed anew.
+    _pinned: core::marker::PhantomPinned,
 }
 
 impl Default for Vote {
     fn default() -> Vote {
-        Vote { run: Run::default(), words: [0; _], scratch: [0; _] }
+        Vote {
+            run: Run::default(),
+            words: [0; _],
+            scratch: [0; _],
+            _pinned: core::marker::PhantomPinned,
+        }
     }
 }
 
 impl Vote {
-    /// Starts one. The last must have ended.
+    /// Starts one.
+    ///
+    /// # Panics
+    /// If the last has not ended.
     pub fn begin(&mut self, call: &Call<'_>, leaders: &Leaders<'_>, is_fit: bool) {
+        assert!(self.pending().next().is_none(), "the last vote has not ended");
         let Shape { collective, root, .. } = call.shape;
         let facts = [collective as u64, root.into(), call.shape.bytes() as u64];
         let digest = xxhash_rust::xxh3::xxh3_64(zerocopy::IntoBytes::as_bytes(&facts));

@@ -147,7 +147,11 @@ pub trait Inbox {
 /// Carries packets to peers reliably and in order. No method may block.
 ///
 /// Three methods make a working fabric. The others add copies straight between buffers.
-pub trait Fabric {
+///
+/// # Safety
+/// The buffers that a fabric is shown have no lifetimes. It must not use one for longer than the
+/// method that shows it says, and that is until the call returns unless it says more.
+pub unsafe trait Fabric {
     /// Sends one packet, connecting first if need be. Returns `false` if it cannot yet; the engine
     /// tries again after a poll. The payload is not used once this returns.
     #[must_use]

@@ -81,6 +81,7 @@ pub struct Receiver {
     buffer: *mut u8,
     /// How many turns have their receives posted.
     open: u64,
+    has_ended: bool,
     /// So far.
     pub counts: Counts,
 }
@@ -116,7 +117,8 @@ impl Receiver {
     ///
     /// # Safety
     /// `buffer` must be valid for [`Schedule::total`] bytes, and be left alone, until [`Receiver::end`].
-    /// Until then the room must not be changed, nor receives posted or polled, but by this receiver.
+    /// Until then the room must not be changed, nor receives posted or polled, but by this receiver,
+    /// and each of its calls must be given this medium and this room.
     pub unsafe fn begin(
         schedule: Schedule,
         label: Label,
@@ -128,7 +130,7 @@ impl Receiver {
         let whole = Segment { base: buffer, length: schedule.total() };
         // SAFETY: the caller's contract.
         unsafe { medium.begin(Some(whole).filter(|_| !schedule.is_staged() && whole.length > 0)) };
-        Receiver { schedule, label, buffer, open: 0, counts: Counts::default() }
+        Receiver { schedule, label, buffer, open: 0, has_ended: false, counts: Counts::default() }
     }
 
     fn share(&self) -> u64 {
@@ -180,6 +182,9 @@ impl Receiver {
         room: &mut [u64],
         is_own: &impl Fn(u32) -> bool,
     ) -> bool {
+        if self.has_ended {
+            return false;
+        }
         let (tables, mut heard) = (&mut self.tables(room), false);
         for group in 0..self.schedule.groups() {
             while tables.queues[group as usize].posted > 0
@@ -293,12 +298,15 @@ impl Receiver {
 
     /// Ends the call on `medium`. Every packet that has come is then in its place.
     pub fn end(&mut self, medium: &mut (impl Medium + ?Sized), room: &mut [u64]) {
+        if self.has_ended {
+            return;
+        }
         medium.end();
         let tables = self.tables(room);
         tables.aims.iter().enumerate().for_each(|(slot, &aim)| self.unpark(slot, aim, &tables));
         tables.aims.fill(0);
         tables.queues.iter_mut().for_each(|queue| queue.posted = 0);
-        self.open = 0;
+        (self.open, self.has_ended) = (0, true);
     }
 
     /// The next run of one sender's packets that have not come, as a range of the buffer. `cursor`

@@ -4,7 +4,7 @@
 //! the time the receiver is free, the receiver withdraws it and copies that half too.
 
 use crate::sync::AtomicU64;
-use crate::sync::Ordering::{AcqRel, Acquire, Release};
+use crate::sync::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 /// How an offer stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,6 @@ impl Claim {
     }
 
     fn shift(&self, ticket: u32, from: ClaimState, to: ClaimState) -> bool {
-        self.0.compare_exchange(word(ticket, from), word(ticket, to), AcqRel, Acquire).is_ok()
+        self.0.compare_exchange(word(ticket, from), word(ticket, to), AcqRel, Relaxed).is_ok()
     }
 }

@@ -17,7 +17,8 @@ pub use claim::{Claim, ClaimState};
 pub use reader::{Corrupt, Reader};
 pub use writer::Writer;
 
-use crate::sync::{AtomicU32, AtomicU64};
+use crate::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::{AtomicU32, AtomicU64, fence};
 use crate::wire::Farewell;
 use core::cell::UnsafeCell;
 
@@ -65,12 +66,16 @@ impl Control {
 
     /// Records that this side is leaving on purpose.
     pub fn say_farewell(&self, farewell: Farewell) {
-        self.farewell.0.store(farewell.to_word(), crate::sync::Ordering::Release);
+        self.farewell.0.store(farewell.to_word(), Relaxed);
+        // Its buffers may change from here on.
+        fence(Release);
     }
 
-    /// What the other side said, if it left on purpose.
+    /// What the other side said, if it left on purpose. With `None`, all that has been read of its
+    /// buffers is from before it left.
     pub fn heard_farewell(&self) -> Option<Farewell> {
-        Farewell::from_word(self.farewell.0.load(crate::sync::Ordering::Acquire))
+        fence(Acquire);
+        Farewell::from_word(self.farewell.0.load(Relaxed))
     }
 }
 
@@ -237,4 +242,33 @@ impl<const CELLS: usize, const DATA: usize> Inline<CELLS, DATA> {
         let ring = Ring { control: &self.control, cells: &self.cells, data, geometry };
         (Writer::new(ring), Reader::new(ring))
     }
+}
+
+#[cfg(all(test, not(loom)))]
+#[test]
+fn positions_wrap_around() {
+    let (mut memory, start) = (Inline::<4, 512>::default(), 0u32.wrapping_sub(64));
+    let (mut writer, mut reader) = memory.split();
+    (writer.skip_to(start), reader.skip_to(start));
+    reader.control().consumed.0.store(u64::from(start) << 32 | u64::from(start), Relaxed);
+    let (header, mut sent, mut read) = (crate::wire::Whole::new(crate::Context(0), 0), 0u8, 0u8);
+    while read < 200 {
+        while writer.push(&header, &[sent; 100], false) {
+            sent += 1;
+        }
+        assert!(sent > read && sent - read <= 4);
+        while reader
+            .pop(|_, back| {
+                let mut first = [0];
+                back.read(&mut first);
+                back.len() == 100 && first == [read]
+            })
+            .unwrap()
+        {
+            read += 1;
+            let _ = reader.release();
+        }
+        assert_eq!(read, sent);
+    }
+    assert!(reader.count() < start);
 }

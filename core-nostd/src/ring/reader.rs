@@ -31,6 +31,11 @@ impl<'a> Reader<'a> {
         Reader { ring, cells: 0, data: 0, last_back: 0, cells_reported: 0, data_reported: 0 }
     }
 
+    #[cfg(test)]
+    pub(super) fn skip_to(&mut self, at: u32) {
+        (self.cells, self.data, self.cells_reported, self.data_reported) = (at, at, at, at);
+    }
+
     /// The ring's shared words.
     #[inline]
     pub fn control(&self) -> &Control {

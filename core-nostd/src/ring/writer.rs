@@ -26,6 +26,11 @@ impl<'a> Writer<'a> {
         Writer { ring, cells: 0, data: 0, cells_freed: 0, data_freed: 0 }
     }
 
+    #[cfg(test)]
+    pub(super) fn skip_to(&mut self, at: u32) {
+        (self.cells, self.data, self.cells_freed, self.data_freed) = (at, at, at, at);
+    }
+
     /// The ring's shared words.
     #[inline]
     pub fn control(&self) -> &Control {

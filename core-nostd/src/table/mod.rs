@@ -15,7 +15,7 @@ pub use slab::Handle;
 pub(crate) use slab::{Slab, Slot};
 pub(crate) use stash::{CHUNK, Stash, Stashed};
 
-use core::ops::{Deref, DerefMut};
+use core::ops::DerefMut;
 
 /// A table had no room for another entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,7 +23,10 @@ use core::ops::{Deref, DerefMut};
 pub struct Full;
 
 /// A slice that may be able to grow. Entries may move when it does.
-pub trait Table<T>: DerefMut<Target = [T]> + Default {
+///
+/// # Safety
+/// It must keep its entries as a `Vec` does: they hold the addresses of buffers.
+pub unsafe trait Table<T>: DerefMut<Target = [T]> + Default {
     /// The most entries that it can ever hold.
     const LIMIT: usize;
 
@@ -40,44 +43,12 @@ pub trait Table<T>: DerefMut<Target = [T]> + Default {
     }
 }
 
-impl<T, const N: usize> Table<T> for heapless::Vec<T, N> {
+// SAFETY: it is such a vector.
+unsafe impl<T, const N: usize> Table<T> for heapless::Vec<T, N> {
     const LIMIT: usize = N;
 
     fn append(&mut self, entry: T) -> Result<(), Full> {
         self.push(entry).map_err(|_| Full)
-    }
-}
-
-/// Makes a table of a collection that never refuses an entry, such as a `Vec`.
-#[derive(Debug, Default)]
-pub struct Unbounded<Collection>(Collection);
-
-impl<Collection: Deref> Deref for Unbounded<Collection> {
-    type Target = Collection::Target;
-    #[inline]
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl<Collection: DerefMut> DerefMut for Unbounded<Collection> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
-
-impl<T, Collection: DerefMut<Target = [T]> + Default + Extend<T>> Table<T>
-    for Unbounded<Collection>
-{
-    const LIMIT: usize = NONE as usize;
-
-    fn append(&mut self, entry: T) -> Result<(), Full> {
-        if self.len() >= Self::LIMIT {
-            return Err(Full);
-        }
-        self.0.extend([entry]);
-        Ok(())
     }
 }
 

@@ -118,3 +118,29 @@ impl<T, Entries: Table<T>> core::ops::IndexMut<u32> for Slab<T, Entries> {
         &mut self.entries[index as usize]
     }
 }
+
+#[test]
+#[allow(non_local_definitions, reason = "only this test has such slots")]
+fn generations_wrap_around() {
+    impl Slot for [u32; 2] {
+        const VACANT: Self = [u32::MAX - 7, 0];
+        fn generation(&self) -> u32 {
+            self[0]
+        }
+        fn generation_mut(&mut self) -> &mut u32 {
+            &mut self[0]
+        }
+        fn next_free(&mut self) -> &mut u32 {
+            &mut self[1]
+        }
+    }
+    let (mut slab, mut stale) = (Slab::<_, heapless::Vec<[u32; 2], 1>>::new(), [Handle::NONE; 9]);
+    for turn in 1..9 {
+        let handle = slab.take().unwrap().0;
+        assert!(slab.get(handle).is_some() && stale.iter().all(|&old| slab.get(old).is_none()));
+        slab.free(handle.index());
+        stale[turn] = handle;
+        assert!(stale.iter().all(|&old| slab.get(old).is_none()));
+    }
+    assert_eq!(slab[0][0], 8);
+}

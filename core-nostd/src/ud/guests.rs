@@ -22,7 +22,8 @@ impl<S: Storage> Connections<S> {
     #[inline]
     pub fn identity(&self, peer: Peer) -> Option<(Peer, u64)> {
         match peer.0 < self.options.peers {
-            true => Some((self.options.me, self.options.key)),
+            // Its own packets are trusted with addresses, so no datagram may pass for one.
+            true => (peer != self.options.me).then_some((self.options.me, self.options.key)),
             false => self.extras.get(peer)?.identity,
         }
     }

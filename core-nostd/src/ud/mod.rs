@@ -212,7 +212,8 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     }
 }
 
-impl<L: Link, S: Storage> Fabric for Reliable<L, S> {
+// SAFETY: it copies each payload before it returns.
+unsafe impl<L: Link, S: Storage> Fabric for Reliable<L, S> {
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, _: Carry) -> bool {
         let queued = self.queue(to, header, payload);
         if queued {

@@ -4,7 +4,7 @@
 use sinew_core::engine::{Carry, Completion, Engine, Fabric, Inbox, Intake, Mode};
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
-use sinew_core::table::{Handle, Storage, Unbounded};
+use sinew_core::table::{Handle, Storage};
 use sinew_core::tag::Pattern;
 use sinew_core::wire::Header;
 use sinew_core::{Context, Peer};
@@ -12,13 +12,10 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-pub struct Heap;
+#[path = "../../../host/src/tables.rs"]
+mod tables;
 
-impl Storage for Heap {
-    type Peers<T> = Unbounded<Vec<T>>;
-    type Requests<T> = Unbounded<Vec<T>>;
-    type Chunks<T> = Unbounded<Vec<T>>;
-}
+pub use tables::Growing as Heap;
 
 /// The packets in flight, by receiver and sender.
 pub type Wires = Rc<RefCell<BTreeMap<(u32, u32), VecDeque<Vec<u8>>>>>;
@@ -30,7 +27,8 @@ pub struct Queues {
     table: Table,
 }
 
-impl Fabric for Queues {
+// SAFETY: it keeps no buffer.
+unsafe impl Fabric for Queues {
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, _: Carry) -> bool {
         let mut wires = self.wires.borrow_mut();
         let wire = wires.entry((to.0, self.me)).or_default();
@@ -97,10 +95,11 @@ impl<S: Storage> Cluster<S> {
     /// The completion and the bytes of a receive that has ended.
     pub fn take(&mut self, receipt: &Receipt) -> Option<(Completion, Vec<u8>)> {
         let completion = self.0[receipt.at].take(receipt.handle)?;
-        Some((
-            completion,
-            receipt.room.as_source().first(completion.length as usize).as_slice()?.to_vec(),
-        ))
+        Some((completion, {
+            let room = receipt.room.first(completion.length as usize).piece(usize::MAX);
+            // SAFETY: the receive has ended, and the room is leaked.
+            unsafe { std::slice::from_raw_parts(room.base, room.length) }.to_vec()
+        }))
     }
 }
 

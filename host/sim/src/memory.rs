@@ -1,6 +1,6 @@
 //! Tables that count their bytes.
 
-use sinew_core::table::{Storage, Unbounded};
+use sinew_core::table::{Full, Storage, Table};
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 
@@ -15,9 +15,9 @@ pub(crate) fn in_use() -> usize {
 pub struct Metered;
 
 impl Storage for Metered {
-    type Peers<T> = Unbounded<Counted<T>>;
-    type Requests<T> = Unbounded<Counted<T>>;
-    type Chunks<T> = Unbounded<Counted<T>>;
+    type Peers<T> = Counted<T>;
+    type Requests<T> = Counted<T>;
+    type Chunks<T> = Counted<T>;
 }
 
 pub struct Counted<T>(Vec<T>);
@@ -41,9 +41,14 @@ impl<T> DerefMut for Counted<T> {
     }
 }
 
-impl<T> Extend<T> for Counted<T> {
-    fn extend<I: IntoIterator<Item = T>>(&mut self, entries: I) {
-        self.0.extend(entries.into_iter().inspect(|_| BYTES.set(BYTES.get() + size_of::<T>())));
+// SAFETY: it is a `Vec`.
+unsafe impl<T> Table<T> for Counted<T> {
+    const LIMIT: usize = u32::MAX as usize;
+
+    fn append(&mut self, entry: T) -> Result<(), Full> {
+        (self.0.len() < Self::LIMIT).then(|| self.0.push(entry)).ok_or(Full)?;
+        BYTES.set(BYTES.get() + size_of::<T>());
+        Ok(())
     }
 }
 

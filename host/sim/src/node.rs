@@ -97,7 +97,8 @@ impl<I: Inbox> Inbox for Tap<'_, I> {
     }
 }
 
-impl Fabric for Tapped {
+// SAFETY: it keeps no buffer.
+unsafe impl Fabric for Tapped {
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         self.reliable.send(to, header, payload, carry)
     }

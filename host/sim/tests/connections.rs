@@ -189,3 +189,25 @@ fn data_for_no_incarnation_is_nonsense_and_gets_no_answer() {
     let counters = pair.nodes[1].transport().counters();
     assert_eq!((counters.malformed, counters.sent), (1, 0));
 }
+
+#[test]
+fn sequence_numbers_and_time_stamps_wrap_around() {
+    // Numbers start at the incarnation's low half, and stamps count microseconds in 32 bits.
+    let start = |rank| {
+        Node::new(
+            Options::new(Peer(rank), 2, 7, u64::from(u32::MAX - 5 - rank)),
+            Nanos::micros((1 << 32) - 2_500_000),
+            None,
+        )
+    };
+    let mut pair = Pair { nodes: [start(0), start(1)], history: Vec::new() };
+    for tag in 0..8 {
+        pair.nodes[0].send(Peer(1), tag, vec![1; 3000]);
+        pair.nodes[0].settle();
+        // The first try of each is lost.
+        pair.nodes[0].departures();
+        pair.send(1, tag);
+    }
+    pair.replay();
+    assert_eq!([pair.received(0), pair.received(1)], [0, 1].map(|_| Vec::from_iter(0..8)));
+}

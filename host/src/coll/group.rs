@@ -22,7 +22,7 @@ pub(crate) struct Group {
     /// The peer of each rank. It is empty in the world.
     pub members: Rc<[Peer]>,
     pub context: Context,
-    /// How many sequence numbers have been used.
+    /// The next call's number.
     sequence: Cell<u32>,
     layout: Layout,
     nodes: Vec<u32>,
@@ -91,7 +91,8 @@ impl Group {
             rank,
             members,
             context,
-            sequence: Cell::new(0),
+            // Wrapping around is then ordinary.
+            sequence: Cell::new(u32::MAX - 7),
             layout,
             board: OnceCell::new(),
             offloads: Default::default(),

@@ -76,7 +76,7 @@ impl Task {
         let (algorithm, nothing) = (&Collective::Barrier.algorithms()[0], ReceiveBuffer::EMPTY);
         let buffers = Buffers { input: SendBuffer::EMPTY, output: nothing, scratch: nothing };
         Task {
-            serial: 0,
+            serial: u32::MAX - 7,
             call: Call::new(
                 algorithm,
                 Shape::new(Collective::Barrier, 0, 1, 0, 1),
@@ -256,7 +256,7 @@ impl Task {
         // The ranks of a node have that provider's scratch between them.
         let room = if provider == Provider::Mlx5 { 0 } else { choice.algorithm.room(shape) };
         // Without room the run fails, and tells the other ranks so.
-        let _ = self.scratch.try_reserve(room.saturating_add(if room > PAGE { PAGE } else { 0 }));
+        data::make_room(&mut self.scratch, room.saturating_add(if room > PAGE { PAGE } else { 0 }));
         let call = &mut self.call;
         (call.algorithm, call.members) = (choice.algorithm, &group.members);
         (call.context, call.sequence) = (group.context, group.next_sequence());

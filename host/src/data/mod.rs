@@ -69,6 +69,16 @@ pub(crate) fn copy_of(bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(copy)
 }
 
+/// Gives an empty vector room for `length` bytes, and returns whether it could. New room is zeroed, as a
+/// neighbour may say that it has filled what it has not.
+#[inline]
+pub(crate) fn make_room(bytes: &mut Vec<u8>, length: usize) -> bool {
+    if bytes.capacity() < length && bytes.try_reserve(length).is_ok() {
+        bytes.spare_capacity_mut().fill(std::mem::MaybeUninit::new(0));
+    }
+    bytes.capacity() >= length
+}
+
 /// All the room that a vector has, used or not.
 ///
 /// # Safety

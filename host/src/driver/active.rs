@@ -234,13 +234,19 @@ impl Driver {
                     unsafe { std::slice::from_raw_parts(self.actives.room.as_ptr(), length) };
                 match self.actives.involve(source) {
                     false => self.deliver(source, tag, bytes),
-                    true => self.actives.queued.push_back(Queued {
-                        from: source,
-                        tag,
-                        length,
-                        receive: None,
-                        bytes: bytes.into(),
-                    }),
+                    true => match data::copy_of(bytes)
+                        .ok()
+                        .filter(|_| self.actives.queued.try_reserve(1).is_ok())
+                    {
+                        Some(bytes) => self.actives.queued.push_back(Queued {
+                            from: source,
+                            tag,
+                            length,
+                            receive: None,
+                            bytes,
+                        }),
+                        None => self.companion(source).unhandled += 1,
+                    },
                 }
                 // SAFETY: as in `set_handler`.
                 self.engine.await_active(unsafe { data::spare(&mut self.actives.room) });
@@ -248,7 +254,8 @@ impl Driver {
             Active::Claimed(message) => {
                 let (mut bytes, length) = (Vec::<u8>::new(), message.length as usize);
                 // Without room it ends as truncated, and is counted.
-                let _ = bytes.try_reserve_exact(length);
+                (length < 1 << 30 || crate::sys::mapping::afford(length).is_ok())
+                    .then(|| data::make_room(&mut bytes, length));
                 // SAFETY: the vector is kept, untouched, until the receive has ended.
                 self.engine.receive_claimed(message.handle, unsafe { data::spare(&mut bytes) });
                 self.actives.queued.push_back(Queued {

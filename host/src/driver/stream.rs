@@ -50,7 +50,9 @@ impl Driver {
             }
             let Some(receive) = flow.receive else {
                 flow.piece.clear();
-                flow.piece.reserve_exact(PIECE);
+                if !data::make_room(&mut flow.piece, PIECE) {
+                    return Some(Err(Error::out_of_memory()));
+                }
                 // SAFETY: it is left alone until the receive has ended.
                 let started =
                     self.engine.receive(pattern(peer), unsafe { data::spare(&mut flow.piece) });

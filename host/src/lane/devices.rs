@@ -42,14 +42,17 @@ pub(crate) struct Device {
     pub last_resort: bool,
 }
 
-pub(crate) fn survey(settings: &Settings) -> Vec<Device> {
+pub(crate) fn survey(settings: &Settings, is_stand_in: bool) -> Vec<Device> {
     let entry = settings.entry(&config::NET_DEVICES);
+    let (list, all) = (List::new(&entry.text), interfaces::list());
+    // A list of RDMA ports alone says nothing of where a stand-in's peers may call it.
+    let is_of_cards = is_stand_in
+        && !all.iter().any(|found| list.allows(&found.name))
+        && entry.text.contains(':');
     let judge = |found: Found| {
         let ruled_out = match found.ip {
             _ if !found.is_up => Some("the link is down".into()),
-            _ if !List::new(&entry.text).allows(&found.name) => {
-                Some(format!("excluded by {entry}"))
-            }
+            _ if !list.allows(&found.name) && !is_of_cards => Some(format!("excluded by {entry}")),
             IpAddr::V6(ip) if ip.is_unicast_link_local() => {
                 Some("the address is link-local".into())
             }
@@ -59,7 +62,7 @@ pub(crate) fn survey(settings: &Settings) -> Vec<Device> {
             found.is_point_to_point || VIRTUAL.iter().any(|start| found.name.starts_with(start));
         Device { found, ruled_out, last_resort }
     };
-    let mut devices: Vec<_> = interfaces::list().into_iter().map(judge).collect();
+    let mut devices: Vec<_> = all.into_iter().map(judge).collect();
     devices.sort_by_key(|device| (device.last_resort, device.found.ip.is_ipv6()));
     devices
 }

@@ -328,6 +328,7 @@ impl Lanes {
         if self.net.as_ref().is_some_and(|net| !net.visit().polls_directly()) {
             self.look(Nanos(0));
         }
+        let inbox = &mut net::routed::Routed(inbox, &self.routes);
         self.net.iter().for_each(|net| net.visit().poll(inbox, &mut self.losses));
         self.log_losses(known);
     }
@@ -363,7 +364,8 @@ impl Lanes {
     }
 }
 
-impl Fabric for Lanes {
+// SAFETY: only a card keeps a buffer beyond a call, and it lets go before its transfer or its peer is reported.
+unsafe impl Fabric for Lanes {
     #[inline]
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         match self.routes[to.index()] {

@@ -1,5 +1,6 @@
 //! Finds this process's place in its job, and every rank's address.
 
+mod patient;
 mod pmi;
 mod pmix;
 mod rendezvous;
@@ -12,6 +13,7 @@ pub(crate) use roster::Roster;
 use crate::lane::Reach;
 use crate::settings::Settings;
 use crate::{Error, Result};
+use patient::Patient;
 use sinew_core::config;
 use std::time::Duration;
 
@@ -211,4 +213,19 @@ impl Place {
         };
         Roster::of(addresses.iter().map(Vec::as_slice))
     }
+}
+
+/// Has one of the clients listen to `socket`, which has said `said`.
+#[cfg(feature = "fuzzing")]
+pub(crate) fn fuzz(who: u8, socket: socket2::Socket, said: &[u8]) {
+    static SETTINGS: std::sync::LazyLock<Settings> =
+        std::sync::LazyLock::new(|| Settings::load(&[]).unwrap());
+    let roster = match who % 6 {
+        0 => pmi::fuzz(socket, &SETTINGS),
+        1 => torch::fuzz(socket),
+        2 | 3 => rendezvous::fuzz(socket, who % 6 == 2, &SETTINGS),
+        4 => Roster::parse(said.into()).ok(),
+        _ => return drop(slurm::first_host(&String::from_utf8_lossy(said))),
+    };
+    roster.inspect(|roster| assert_eq!(roster.crowded().len(), roster.len()));
 }

@@ -1,6 +1,6 @@
 //! PMI-1, the text protocol of MPICH's and Intel's `mpiexec` and of `srun --mpi=pmi2`.
 
-use super::{Meeting, Place, absent, patience, required, variable};
+use super::{Meeting, Patient, Place, absent, patience, required, variable};
 use crate::settings::Settings;
 use crate::{Error, Result};
 use socket2::Socket;
@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 /// Slurm reads a whole command in 1,024 bytes, so a long address goes in parts of this many.
 const PART: usize = 300;
 
-pub(super) struct Client(BufReader<Socket>);
+pub(super) struct Client(BufReader<Patient>);
 
 fn failed(error: io::Error) -> Error {
     Error::Join(format!("talking PMI to the launcher failed: {error}"))
@@ -37,9 +37,7 @@ pub(super) fn place(settings: &Settings) -> Result<Place> {
     } else {
         std::net::TcpStream::connect(required::<String>("PMI_PORT")?).map(Socket::from)
     };
-    let socket = socket
-        .and_then(|socket| socket.set_read_timeout(Some(patience(settings))).map(|()| socket));
-    let mut client = Client(BufReader::new(socket.map_err(failed)?));
+    let mut client = Client(BufReader::new(Patient(socket.map_err(failed)?, patience(settings))));
     let (rank, size) = if inherited {
         (required("PMI_RANK")?, required("PMI_SIZE")?)
     } else {
@@ -63,7 +61,7 @@ impl Client {
 
     /// One write and then its answer: Slurm takes no more than that at a time.
     fn ask(&mut self, command: &str) -> io::Result<String> {
-        self.0.get_ref().send_with_flags(format!("{command}\n").as_bytes(), libc::MSG_NOSIGNAL)?;
+        super::patient::say(&self.0.get_ref().0, format!("{command}\n").as_bytes())?;
         self.line()
     }
 
@@ -112,7 +110,7 @@ impl Client {
 
     /// The ranks whose addresses the launcher lacks, if it will say before the barrier has ended.
     fn missing(&mut self, space: &str, me: u32, size: u32) -> Vec<usize> {
-        let _ = self.0.get_ref().set_read_timeout(Some(std::time::Duration::from_secs(1)));
+        self.0.get_mut().1 = std::time::Duration::from_secs(1);
         let mut missing = Vec::new();
         for rank in 0..size {
             match self.fetch(space, rank) {
@@ -139,4 +137,14 @@ impl Client {
         }
         Ok(address)
     }
+}
+
+#[cfg(feature = "fuzzing")]
+pub(super) fn fuzz(socket: Socket, settings: &Settings) -> Option<super::Roster> {
+    let mut client = Client(BufReader::new(Patient(socket, patience(settings))));
+    let (rank, size) = client.introduce(0).unwrap_or((0, 2));
+    super::Roster::of(
+        client.exchange(rank, size.min(9), &[0; 40], settings).ok()?.iter().map(Vec::as_slice),
+    )
+    .ok()
 }

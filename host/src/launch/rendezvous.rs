@@ -1,5 +1,6 @@
 //! Start-up through rank 0, which collects every address and sends back the lot.
 
+use super::Patient;
 use super::Roster;
 use crate::settings::Settings;
 use crate::sys::{local, machine, now};
@@ -84,16 +85,9 @@ impl Meeting<'_> {
         };
         socket.set_nonblocking(false)?;
         socket.set_write_timeout(self.time_left(GRACE).or(Some(Duration::from_secs(1))))?;
-        for mut part in [&greeting.to_bytes()[..], body] {
-            while !part.is_empty() {
-                match socket.send_with_flags(part, libc::MSG_NOSIGNAL) {
-                    Ok(sent) => part = &part[sent..],
-                    Err(error) if error.kind() == ErrorKind::Interrupted => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-        Ok(())
+        [&greeting.to_bytes()[..], body]
+            .into_iter()
+            .try_for_each(|part| super::patient::say(socket, part))
     }
 
     fn listen(&self) -> Result<Socket> {
@@ -243,16 +237,19 @@ impl Meeting<'_> {
     }
 
     fn call(&self, root: &SockAddr, rank: u32, own: &[u8]) -> io::Result<(Purpose, Vec<u8>)> {
-        let mut socket = Socket::new(root.domain(), Type::STREAM, None)?;
+        let socket = Socket::new(root.domain(), Type::STREAM, None)?;
         socket.connect_timeout(
             root,
             self.time_left(Nanos(0)).unwrap_or_default().min(Duration::from_secs(3)),
         )?;
         self.tell(&socket, Purpose::Join, rank, own)?;
+        self.hear_answer(socket)
+    }
+
+    fn hear_answer(&self, socket: Socket) -> io::Result<(Purpose, Vec<u8>)> {
         // Rank 0 may have only just started, and its time-out with it.
-        socket.set_read_timeout(Some(
-            super::patience(self.settings) + Duration::from_nanos(GRACE.0),
-        ))?;
+        let mut socket =
+            Patient(socket, super::patience(self.settings) + Duration::from_nanos(GRACE.0));
         let mut head = [0; Greeting::SIZE];
         socket.read_exact(&mut head)?;
         let greeting = Greeting::parse(&head).map_err(io::Error::other)?;
@@ -294,4 +291,15 @@ impl Caller {
             }
         }
     }
+}
+
+#[cfg(feature = "fuzzing")]
+pub(super) fn fuzz(socket: Socket, is_root: bool, settings: &Settings) -> Option<Roster> {
+    let meeting = Meeting { root: "@fuzz", size: 2, key: 0, deadline: now(), settings };
+    if !is_root {
+        return Roster::parse(meeting.hear_answer(socket).ok()?.1).ok();
+    }
+    let mut caller = Caller { socket, bytes: Vec::new() };
+    meeting.vet(caller.listen_to().ok()??, &[None, None]).ok()?;
+    Roster::of([&caller.bytes[Greeting::SIZE..]]).ok()
 }

@@ -32,7 +32,7 @@ pub(super) fn place() -> Result<Place> {
     })
 }
 
-fn first_host(mut list: &str) -> String {
+pub(super) fn first_host(mut list: &str) -> String {
     let mut host = String::new();
     while let Some((before, rest)) = list.split_once('[').filter(|parts| !parts.0.contains(',')) {
         let (ranges, after) = rest.split_once(']').unwrap_or((rest, ""));

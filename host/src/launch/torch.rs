@@ -1,11 +1,11 @@
 //! `torchrun`. Its agent usually keeps a key-value store on `MASTER_PORT`, and the ranks meet in
 //! that. If it does not, the port is rank 0's.
 
-use super::{Meeting, Place, absent, patience, required, variable};
+use super::{Meeting, Patient, Place, absent, patience, required, variable};
 use crate::settings::Settings;
 use crate::{Error, Result};
 use sinew_core::wire::Address;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::net::TcpStream;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ pub(super) fn place() -> Result<Place> {
     Ok(Place { rank: required("RANK")?, size: required("WORLD_SIZE")?, meeting })
 }
 
-struct Store(TcpStream);
+struct Store(Patient);
 
 fn counted(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u64).to_ne_bytes(), bytes].concat()
@@ -39,7 +39,7 @@ fn counted(bytes: &[u8]) -> Vec<u8> {
 
 impl Store {
     fn ask(&mut self, query: u8, arguments: &[&[u8]]) -> io::Result<()> {
-        self.0.write_all(&[&[query], &arguments.concat()[..]].concat())
+        super::patient::say(&self.0.0, &[&[query], &arguments.concat()[..]].concat())
     }
 
     fn answer<const N: usize>(&mut self) -> io::Result<[u8; N]> {
@@ -76,8 +76,8 @@ pub(super) fn exchange(
     let key = |rank: usize| counted(format!("/sinew/{life}/{join}/{rank}").as_bytes());
     let (start, mut missing): (_, Vec<_>) = (Instant::now(), (0..size as usize).collect());
     let mut talk = || -> io::Result<Option<Vec<Vec<u8>>>> {
-        let mut store = Store(TcpStream::connect(address)?);
-        store.0.set_nodelay(true).and(store.0.set_read_timeout(Some(patience(settings))))?;
+        let mut store = Store(Patient(TcpStream::connect(address)?.into(), patience(settings)));
+        store.0.0.set_tcp_nodelay(true)?;
         store.ask(VALIDATE, &[&MAGIC.to_ne_bytes()])?;
         store.ask(SET, &[&key(rank as usize), &counted(own)])?;
         loop {
@@ -107,4 +107,10 @@ pub(super) fn exchange(
         ))
     })?;
     met.ok_or_else(|| absent(&missing, "torchrun's store", settings))
+}
+
+#[cfg(feature = "fuzzing")]
+pub(super) fn fuzz(socket: socket2::Socket) -> Option<super::Roster> {
+    let mut store = Store(Patient(socket, Duration::from_secs(1)));
+    super::Roster::of([&store.has(b"key").and_then(|_| store.get(b"key")).ok()?[..]]).ok()
 }

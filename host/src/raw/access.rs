@@ -8,11 +8,11 @@ use crate::driver::Driver;
 use crate::sys::mapping::Mapping;
 use crate::worker::region::{PREAMBLE, Window};
 use sinew_core::access::{self, Denial, Update};
-use sinew_core::engine::{Ask, End};
+use sinew_core::engine::{Ask, End, Waiting};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
-use std::sync::atomic::{Ordering::SeqCst, fence};
 
 /// Another port's memory.
 pub struct Far {
@@ -130,7 +130,9 @@ impl Port {
             Some(end) if end <= far.length => {}
             _ => return refuse(Denial::Bounds),
         }
-        if let Some(window) = far.direct.get() {
+        if let Some(window) =
+            far.direct.get().filter(|_| !self.book.borrow().links.lines[far.link.0].is_fenced)
+        {
             let (at, mut outcome) = (offset as usize, Outcome::DONE);
             // SAFETY: the bounds have been checked.
             unsafe {
@@ -157,14 +159,41 @@ impl Port {
     /// Ends when all that was started on the link has left, and its accesses are done.
     #[inline]
     pub fn flush(&self, link: Link, token: Token) -> Progress {
-        fence(SeqCst);
+        sinew_core::direct::flush();
         // SAFETY: it has no buffer.
         unsafe { self.start(link, Job::Flush, Waiter::Caller(token)) }
     }
 
+    /// Has later accesses wait until the earlier ones are done.
+    pub fn fence(&self) {
+        for link in self.unflushed() {
+            // SAFETY: it has no buffer.
+            unsafe { self.start(link, Job::Fence, Waiter::Caller(std::ptr::null_mut())) };
+        }
+    }
+
+    /// Has the next flush wait for the link's sends to leave, or with `cancel` takes back those that it can.
+    pub fn wind_up(&self, link: Link, cancel: bool) {
+        let (peer, driver, mut last) = (self.peer(link), &mut *self.hold.enter(), None::<Handle>);
+        while let Some(handle) =
+            driver.engine.any_pending(last.map(|last| Handle::from_bits(last.to_bits() + 1)))
+            && last.replace(handle).is_none_or(|last| last.index() < handle.index())
+        {
+            match driver.engine.waiting(handle) {
+                Some(Waiting::Room(to) | Waiting::Receive(to, _)) if cancel && Some(to) == peer => {
+                    driver.cancel(handle)
+                }
+                Some(Waiting::Room(to)) if Some(to) == peer => {
+                    self.book.borrow_mut().links.lines[link.0].asked += 1
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// The links whose flush would not end at once.
     pub fn unflushed(&self) -> Vec<Link> {
-        fence(SeqCst);
+        sinew_core::direct::flush();
         let book = self.book.borrow();
         let lines = book.links.lines.iter().enumerate();
         lines

@@ -50,6 +50,8 @@ pub(super) struct Line {
     /// How many accesses have gone through the engine, and how many of them a flush has covered.
     pub asked: u64,
     pub flushed: u64,
+    /// Whether accesses wait for a fence.
+    pub is_fenced: bool,
     /// The last send whose data was copied.
     pub injected: Option<sinew_core::table::Handle>,
     /// Whether its loss has been logged.
@@ -77,6 +79,7 @@ impl Links {
                 asked: 0,
                 flushed: 0,
                 injected: None,
+                is_fenced: false,
                 is_mourned: false,
             });
             Link(self.lines.len() - 1)
@@ -92,6 +95,7 @@ impl Links {
         let Line { state, door: (addresses, secret), .. } = &mut self.lines[link.0];
         *state = State::Calling(driver.call(addresses.clone(), secret));
         self.calling.push(link);
+        super::notes::record_use();
         driver.doors.has_news = true;
     }
 }
@@ -211,6 +215,7 @@ impl Port {
                         if let State::Calling(call) = before {
                             driver.give_up_call(call);
                         }
+                        super::notes::record_use();
                         book.links.open(link, peer);
                         settled.push(link);
                     }
@@ -221,13 +226,7 @@ impl Port {
             }
         }
         driver.doors.has_news = false;
-        for link in settled {
-            while let Some((job, waiter)) = book.links.lines[link.0].waiting.pop_front() {
-                // SAFETY: the contract of the call that queued it.
-                let ended = unsafe { book.begin(driver, link, job, waiter.clone()) };
-                book.ended.extend(ended.map(|outcome| (waiter, outcome)));
-            }
-        }
+        settled.into_iter().for_each(|link| book.resume(driver, link));
     }
 }
 

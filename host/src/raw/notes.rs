@@ -43,6 +43,12 @@ pub fn record(line: impl Display) {
     file.map(|mut file| file.write_all(format!("{line}\n").as_bytes()));
 }
 
+/// Records, once, that this process has turned to another.
+pub fn record_use() {
+    static USED: Once = Once::new();
+    USED.call_once(|| record("used"));
+}
+
 fn known_as(alias: &str) -> Option<&'static Setting> {
     config::ALL.iter().copied().find(|setting| setting.aliases.contains(&alias))
 }

@@ -83,6 +83,7 @@ pub(super) enum Job<'a> {
     Active(u16, Cow<'a, [u8]>, SendBuffer, bool),
     Access(Ask, Option<Window>),
     Flush,
+    Fence,
 }
 
 #[derive(Clone)]
@@ -90,6 +91,8 @@ pub(super) enum Waiter {
     Caller(Token),
     /// With how many accesses it covers.
     Flush(Token, Link, u64),
+    /// The same, and later ones wait for it.
+    Fence(Link, u64),
     Attach(Rc<Far>),
 }
 
@@ -136,7 +139,10 @@ impl Book {
         mut waiter: Waiter,
     ) -> Progress {
         let line = &mut self.links.lines[link.0];
-        let State::Open(peer) = line.state else { return self.put_off(driver, link, job, waiter) };
+        let is_held = line.is_fenced && matches!(job, Job::Access(..) | Job::Flush | Job::Fence);
+        let (State::Open(peer), false) = (line.state, is_held) else {
+            return self.put_off(driver, link, job, waiter);
+        };
         driver.touch();
         let started = match job {
             Job::Send(tag, data, mode) => {
@@ -150,10 +156,18 @@ impl Book {
                 }
             }
             Job::Access(ask, window) => {
-                line.asked += 1;
+                line.asked += u64::from(!matches!(ask, Ask::Describe(_)));
                 driver.engine.ask_through(peer, ask, window).ok()
             }
-            Job::Flush if line.flushed == line.asked => return Some(Outcome::DONE),
+            Job::Flush | Job::Fence if line.flushed == line.asked => return Some(Outcome::DONE),
+            Job::Fence => {
+                let started = driver.engine.ask(peer, Ask::Flush).ok();
+                (line.is_fenced, waiter) = (
+                    started.is_some_and(|flush| driver.engine.is_pending(flush)),
+                    Waiter::Fence(link, line.asked),
+                );
+                started
+            }
             Job::Flush => {
                 if let Waiter::Caller(token) = waiter {
                     waiter = Waiter::Flush(token, link, line.asked);
@@ -181,7 +195,7 @@ impl Book {
     ) -> Progress {
         match (self.links.lines[link.0].state, &job) {
             (State::Unreachable, _) => return Some(UNREACHABLE),
-            (State::Idle, Job::Flush) => return Some(Outcome::DONE),
+            (State::Idle, Job::Flush | Job::Fence) => return Some(Outcome::DONE),
             (State::Idle, _) => self.links.call(driver, link),
             _ => {}
         }
@@ -192,9 +206,19 @@ impl Book {
             Job::Send(tag, data, mode) => Job::Send(tag, data, mode),
             Job::Access(ask, window) => Job::Access(ask, window),
             Job::Flush => Job::Flush,
+            Job::Fence => Job::Fence,
         };
         self.links.lines[link.0].waiting.push_back((kept, waiter));
         None
+    }
+
+    /// Starts what has waited for a connection or a fence. What follows another fence waits again.
+    pub fn resume(&mut self, driver: &mut Driver, link: Link) {
+        for (job, waiter) in std::mem::take(&mut self.links.lines[link.0].waiting) {
+            // SAFETY: the contract of the call that queued it.
+            let ended = unsafe { self.begin(driver, link, job, waiter.clone()) };
+            self.ended.extend(ended.map(|outcome| (waiter, outcome)));
+        }
     }
 
     /// The caller gets only a code, so the story of a loss is logged, once.
@@ -308,6 +332,12 @@ impl Port {
                 Some(Waiter::Flush(token, link, covered)) => {
                     book.links.lines[link.0].flushed = covered;
                     token
+                }
+                Some(Waiter::Fence(link, covered)) => {
+                    let line = &mut book.links.lines[link.0];
+                    (line.flushed, line.is_fenced) = (covered, false);
+                    book.resume(driver, link);
+                    continue;
                 }
                 Some(Waiter::Attach(far)) => far.attach(driver, book, outcome, window),
                 None => continue,

@@ -97,7 +97,7 @@ impl Team {
         if !words[2] != words[3] {
             return Ok(Err("its nodes would multicast on different kinds of network; choose with SINEW_MCAST_NET_DEVICE".into()));
         }
-        let limits = options.limits(!words[0] as usize, !words[1] as u32);
+        let limits = options.limits((!words[0] as usize).min(u16::MAX.into()), !words[1] as u32);
         network.iter_mut().for_each(|network| network.medium.settle(limits));
         let probe = Probe::new(key, leaders.node, self.0.size, limits);
         attempt!(self.try_multicast(
@@ -123,7 +123,10 @@ impl Team {
         let patience =
             Nanos::micros(site.settings.count(&config::MCAST_PATIENCE_US).unwrap_or(1000).into());
         let mut caster = Caster::new(network, options, limits, key, patience);
-        caster.regions = regions.iter().filter_map(|bytes| Key::from_bytes(bytes).ok()).collect();
+        let keys: Result<_, _> = regions.iter().map(|bytes| Key::from_bytes(bytes)).collect();
+        caster.regions = keys.map_err(|_| {
+            Error::Mismatch("a rank has sent a multicast key that is not one".into())
+        })?;
         Ok(Ok(caster))
     }
 

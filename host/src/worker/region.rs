@@ -7,10 +7,11 @@ use crate::driver::Home;
 use crate::sys::mapping::{self, Mapping};
 use crate::{Atomic, Denial, Error, Fits, Key, Local, Owned, Plain, Result, Rights, Shared, sys};
 use sinew_core::access::{Grant, Update};
+use sinew_core::direct;
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
-use std::sync::atomic::{AtomicU32, fence};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The bytes in front of an allocated region. The first word is not zero once it is deregistered.
 pub(crate) const PREAMBLE: usize = 4096;
@@ -52,13 +53,13 @@ impl Window {
     pub unsafe fn read(self, offset: usize, mut room: ReceiveBuffer) {
         // SAFETY: the caller's contract.
         room.fill(unsafe { Foreign::new(self.0.add(offset), room.len()) });
-        fence(Acquire);
+        direct::after_get();
     }
 
     /// Returns `false` if a pack callback failed.
     #[inline(always)]
     pub unsafe fn write(self, offset: usize, data: SendBuffer) -> bool {
-        fence(Release);
+        direct::before_put();
         // SAFETY: the caller's contract.
         data.deliver(unsafe { ReceiveBuffer::new(self.0.add(offset), data.len()) })
     }
@@ -163,6 +164,7 @@ impl<M: 'static> Worker<M> {
     /// # Safety
     /// Until the region is dropped the memory must be valid for reads and writes, and no reference to
     /// it may be live while a peer may use it: with an RDMA card, that is not only during calls.
+    /// The region must not be dropped inside a pack or reduction callback, where it stays registered.
     pub unsafe fn register_raw(&self, memory: *mut [u8], rights: Rights) -> Result<Region<(), M>> {
         // SAFETY: the caller's contract.
         unsafe { self.expose(memory.cast(), memory.len(), rights, None) }
@@ -251,7 +253,7 @@ impl<B, M> Region<B, M> {
         self.home.try_enter()?.withdraw(self.key);
         self.memory.take().inspect(|memory| {
             if let Memory::Allocated(memory) = memory {
-                retired(memory).store(1, SeqCst);
+                retired(memory).store(1, Relaxed);
             }
         })
     }

@@ -14,7 +14,7 @@ use sinew_core::access::{self, Grant, Update};
 use sinew_core::engine::{Ask, Completion};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// A peer's [`Region`](crate::Region). Offsets are in bytes.
 ///
@@ -91,7 +91,7 @@ impl<M: 'static> Endpoint<M> {
     /// Ends when every access that has been started through this endpoint has taken effect at the
     /// peer. It fails if any put or update since the last flush was refused, and no later one does for that.
     pub fn flush(&self) -> Promise<Result<()>, M> {
-        std::sync::atomic::fence(SeqCst);
+        sinew_core::direct::flush();
         let (mut driver, peer) = (self.home.enter(), self.peer);
         let asked = driver.engine.traffic(peer).map_or(0, |traffic| traffic.accesses);
         if asked == driver.companion(peer).flushed {

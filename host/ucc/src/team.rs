@@ -70,7 +70,6 @@ impl Team {
 export! {
     fn ucc_team_create_post(contexts: *const *const Context, count: u32, params: *const ucc_team_params_t, made: *mut *mut Team) -> Status,
         needs(contexts, params, made), else INVALID => attempt(|| {
-        static USED: std::sync::Once = std::sync::Once::new();
         let context = match count {
             0 => return Err(INVALID),
             1 => (*contexts).as_ref().ok_or(INVALID)?,
@@ -85,7 +84,7 @@ export! {
             (None, Some(oob)) => State::Gathering(Gathering::begin(oob, context.rank.to_le_bytes().into())?, id),
             (None, None) => return Err(INVALID),
         };
-        USED.call_once(|| notes::record("used"));
+        notes::record_use();
         *made = Box::into_raw(Team { context, state }.into());
         Ok(())
     });

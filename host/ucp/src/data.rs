@@ -129,6 +129,11 @@ impl Staged {
         }
     }
 
+    /// Calls nothing: Open MPI has freed its states by the time that it destroys a worker.
+    pub fn abandon(mut self) {
+        self.unpacker = None;
+    }
+
     fn finish(&mut self) {
         if let Some((ucp_generic_dt_ops_t { finish: Some(finish), .. }, state)) =
             self.unpacker.take()

@@ -6,12 +6,12 @@ use crate::request::{self, Kind, Params, older};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
 use crate::worker::Worker;
 use libc::FILE;
-use sinew::raw::{Link, Port, notes};
+use sinew::raw::{Link, Port};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given, print};
 use sinew_core::Peer;
 use sinew_core::engine::End;
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::ffi::{CString, c_uint};
 use std::ptr::null_mut;
@@ -25,8 +25,8 @@ pub struct Endpoint {
     on_error: Cell<OnError>,
     error_argument: Any,
     user_data: Any,
-    /// The lane's name, as the last query gave it out.
-    lane: Cell<CString>,
+    /// The lane's name, once it is known and has been asked for.
+    lane: OnceCell<CString>,
 }
 
 #[derive(Default)]
@@ -130,12 +130,14 @@ unsafe fn close(endpoint: *const Endpoint, params: Params, is_forced: bool) -> S
         .entry(link)
         .or_default()
         .retain(|other| Rc::as_ptr(other) != endpoint);
+    // Sends do not say whose they are, so only the last endpoint takes them back.
+    let is_last = worker.endpoints.all.borrow()[&link].is_empty();
+    worker.port.wind_up(link, is_forced && is_last);
     if is_forced { null_mut() } else { flush(worker, link, params) }
 }
 
 export! {
     fn ucp_ep_create(worker: *const Worker, params: *const ucp_ep_params_t, made: *mut *const Endpoint) -> Status, needs(worker, params, made), else INVALID => attempt(|| {
-        static USED: std::sync::Once = std::sync::Once::new();
         if (*params).field_mask & (UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST) != 0 {
             return Err(unsupported("an endpoint to a socket address"));
         }
@@ -144,7 +146,6 @@ export! {
         let user_data = given!(params.field_mask & UCP_EP_PARAM_FIELD_USER_DATA => user_data).unwrap_or(null_mut());
         let (worker, _held) = (&*worker, (*worker).lock.hold());
         *made = worker.endpoints.add(worker, worker.port.link(address).map_err(tell)?, handler.unwrap_or((None, null_mut())), user_data);
-        USED.call_once(|| notes::record("used"));
         Ok(())
     });
     fn ucp_ep_query(endpoint: *const Endpoint, attr: *mut ucp_ep_attr_t) -> Status, needs(endpoint, attr), else INVALID => {
@@ -155,9 +156,9 @@ export! {
         if (*attr).field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS != 0 {
             (*attr).num_entries = (*attr).num_entries.min(((*attr).entry_size >= size_of::<ucp_transport_entry_t>()).into());
             if (*attr).num_entries > 0 {
-                let lane = CString::new((*endpoint.worker).port.lane(endpoint.link)).unwrap_or_default();
+                let name = || CString::new((*endpoint.worker).port.lane(endpoint.link)).unwrap_or_default();
+                let lane = endpoint.peer().map_or(c"none", |_| endpoint.lane.get_or_init(name));
                 *(*attr).entries = ucp_transport_entry_t { transport_name: lane.as_ptr(), device_name: c"sinew".as_ptr() };
-                endpoint.lane.set(lane);
             }
         }
         answer!(attr.field_mask: UCP_EP_ATTR_FIELD_NAME => name = name("sinew"), UCP_EP_ATTR_FIELD_USER_DATA => user_data = endpoint.user_data);

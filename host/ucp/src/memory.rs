@@ -48,7 +48,11 @@ const MAGIC: [u8; 3] = *b"SRK";
 
 impl Mapped {
     unsafe fn pack(&self) -> Result<(Any, usize), Status> {
-        let (workers, memory) = ((*self.context).workers.lock().clone(), &self.memory);
+        let (mut workers, memory) = ((*self.context).workers.lock().clone(), &self.memory);
+        // Open MPI has a worker for each window and thread, and 1,024 bytes for a key.
+        let is_known =
+            |worker: &Arc<Worker>| worker.is_known.load(std::sync::atomic::Ordering::Relaxed);
+        workers.iter().any(is_known).then(|| workers.retain(is_known));
         let (is_allocated, entries) = (
             memory.is_allocated().into(),
             u16::try_from(workers.len()).map_err(|_| UCS_ERR_NO_RESOURCE)?.into(),

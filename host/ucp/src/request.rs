@@ -128,7 +128,7 @@ impl Drop for Pool {
             // SAFETY: `grow` made it, and the worker's port has gone.
             unsafe {
                 self.annex.cleanup.inspect(|cleanup| cleanup(request.add(1).cast()));
-                (*request).stage = None;
+                (*request).stage.take().into_iter().for_each(|staged| staged.abandon());
                 libc::free(request.cast());
             }
         }
@@ -143,6 +143,9 @@ pub unsafe fn start(
     kind: Kind,
     begin: impl FnOnce(&mut Request, Token) -> Result<Progress, Status>,
 ) -> Result<StatusPtr, Status> {
+    if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+        return Err(UCS_ERR_NO_RESOURCE);
+    }
     let (Params(given), is_pooled) = (params, !params.has(UCP_OP_ATTR_FIELD_REQUEST));
     let request = match is_pooled {
         true => (*worker.pool.free.get()).pop().map_or_else(|| worker.pool.grow(), Ok)?,

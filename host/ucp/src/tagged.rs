@@ -33,7 +33,6 @@ unsafe fn send(
                 .inject(endpoint.link, tag, bytes)
                 .then_some(null_mut())
                 .ok_or(UCS_ERR_NO_RESOURCE),
-            _ if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Err(UCS_ERR_NO_RESOURCE),
             _ => post(endpoint, data, tag, params, false),
         }
     })

@@ -30,6 +30,8 @@ pub struct Worker {
     thread_mode: u32,
     turns: Cell<u16>,
     is_signalled: AtomicBool,
+    /// Whether its address has been asked for.
+    pub is_known: AtomicBool,
 }
 
 // SAFETY: it is used under its lock, or else the caller has promised one thread at a time.
@@ -74,6 +76,7 @@ impl Worker {
 
     /// The caller frees it.
     unsafe fn address(&self) -> Result<(Any, usize), Status> {
+        self.is_known.store(true, Ordering::Relaxed);
         copy_out(self.port.address())
     }
 
@@ -119,6 +122,7 @@ export! {
             thread_mode,
             turns: Cell::new(0),
             is_signalled: false.into(),
+            is_known: false.into(),
         });
         *made = Arc::as_ptr(&worker);
         (*context).workers.lock().push(worker);
@@ -148,8 +152,11 @@ export! {
     fn ucp_worker_flush_nbx(worker: *const Worker, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST => (*worker).flush(Params(params));
     fn ucp_worker_flush_nb(worker: *const Worker, _flags: c_uint, callback: Callback) -> StatusPtr, else NO_REQUEST => ucp_worker_flush_nbx(worker, &older(BYTES, callback, 0));
     fn ucp_worker_flush(worker: *const Worker) -> Status, needs(worker), else INVALID => request::wait(&*worker, ucp_worker_flush_nb(worker, 0, None));
-    // An access may go by any of several ways, so only a flush orders it.
-    fn ucp_worker_fence(worker: *const Worker) -> Status, else INVALID => ucp_worker_flush(worker);
+    fn ucp_worker_fence(worker: *const Worker) -> Status, needs(worker), else INVALID => {
+        let _held = (*worker).lock.hold();
+        (*worker).port.fence();
+        UCS_OK
+    };
 
     fn ucp_worker_get_efd(worker: *const Worker, fd: *mut c_int) -> Status, needs(worker, fd), else INVALID => {
         *fd = (*worker).port.descriptor();

@@ -64,7 +64,8 @@ mod real {
 #[cfg(loom)]
 #[allow(missing_docs)]
 mod model {
-    use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering::*, fence};
+    use crate::weakening::fence;
+    use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 
     #[derive(Default)]
     pub struct Record(pub AtomicU32);
@@ -83,14 +84,17 @@ mod model {
         }
     }
 
+    #[track_caller]
     pub(crate) fn stores_to_card() {
         fence(Release);
     }
 
+    #[track_caller]
     pub(crate) fn loads_from_card() {
         fence(Acquire);
     }
 
+    #[track_caller]
     pub(crate) fn flush_stores() {
         fence(Release);
     }

@@ -34,8 +34,11 @@ impl Doorbell {
 
     /// Rings for an entry of `blocks` blocks that has been written, and ends at `head`. `block` gives
     /// each of them.
+    ///
+    /// # Safety
+    /// The card carries out the entries up to `head`, so their memory must be valid for that.
     #[inline(always)]
-    pub fn ring(&mut self, head: u16, blocks: usize, block: impl Fn(usize) -> [u64; BLOCK]) {
+    pub unsafe fn ring(&mut self, head: u16, blocks: usize, block: impl Fn(usize) -> [u64; BLOCK]) {
         // SAFETY: the contract of `new`.
         let (record, turn) = unsafe { (&*self.record, &*self.turn) };
         // The card may fetch up to the record at any time, so it must see the entry first.
@@ -46,7 +49,7 @@ impl Doorbell {
         let offset = turn.load(Relaxed);
         // SAFETY: each use is of the first word, or of one within a half.
         let word = |index: usize| unsafe { &*self.register.add(offset + index) };
-        if blocks * BLOCK <= self.half {
+        if blocks <= self.half / BLOCK {
             for number in 0..blocks {
                 for (index, value) in block(number).into_iter().enumerate() {
                     word(number * BLOCK + index).set(value);

@@ -99,8 +99,11 @@ impl ReceiveRing {
     }
 
     /// The slot of the receive that has completed with this mark. `None` if none is posted there.
+    ///
+    /// # Safety
+    /// The mark must be from a completion of this queue, or else the card may write to a slot twice.
     #[inline]
-    pub fn take(&mut self, mark: u16) -> Option<u16> {
+    pub unsafe fn take(&mut self, mark: u16) -> Option<u16> {
         let Some(tail) = self.tail else {
             let mask = self.entries.len().wrapping_sub(1);
             return self.entries.get_mut(usize::from(mark) & mask)?.slot.take();

@@ -128,10 +128,12 @@ impl SendRing {
         let start = usize::from(mark) * BLOCK;
         self.head = mark.wrapping_add(blocks as u16);
         let (base, mask) = (self.base, self.mask);
-        self.doorbell.ring(self.head, blocks, |number| {
-            // SAFETY: a block is aligned, and lies within the queue.
-            unsafe { base.add((start + number * BLOCK) & mask).cast::<[u64; 8]>().read() }
-        });
+        // SAFETY: whoever wrote the entry has vouched for its memory. A block is aligned, and lies within the queue.
+        unsafe {
+            self.doorbell.ring(self.head, blocks, |number| {
+                base.add((start + number * BLOCK) & mask).cast::<[u64; 8]>().read()
+            })
+        };
         mark
     }
 

@@ -144,10 +144,14 @@ impl Receives {
         }
     }
 
-    /// The slot of the receive that has completed with this mark. Call it once for each.
+    /// The slot of the receive that has completed with this mark.
+    ///
+    /// # Safety
+    /// Call it once for each completion of these receives, and with no other mark.
     #[inline]
-    pub fn take(&mut self, mark: u16) -> Option<u16> {
-        self.ring.as_mut().map_or(Some(mark), |ring| ring.take(mark))
+    pub unsafe fn take(&mut self, mark: u16) -> Option<u16> {
+        // SAFETY: the caller's contract.
+        self.ring.as_mut().map_or(Some(mark), |ring| unsafe { ring.take(mark) })
     }
 }
 

@@ -40,7 +40,8 @@ struct Rings<'a> {
     table: Table,
 }
 
-impl Fabric for Rings<'_> {
+// SAFETY: it keeps no buffer.
+unsafe impl Fabric for Rings<'_> {
     fn send<H: Header>(&mut self, _: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         self.writer.push_gathered(header, payload, carry == Carry::Inline)
     }

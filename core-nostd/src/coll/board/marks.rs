@@ -76,7 +76,7 @@ impl Sleepers {
     /// As [`Bell::arm`].
     pub fn enter(&self, bell: &Bell) {
         bell.arm();
-        self.0.fetch_add(1, SeqCst);
+        self.0.fetch_add(1, Relaxed);
         fence(SeqCst);
     }
 

@@ -65,7 +65,7 @@ fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
         "no process opened libucp or libucc. The command may have started no MPI program, or one whose MPI lacks UCX (see `ompi_info` or \
          `mpichversion`) or is linked statically. Other nodes must share the files that `sinew info mpi` names".into()
     } else {
-        "it was opened, but no rank addressed another; the job had one rank, or its MPI preferred another layer".into()
+        "it was opened, but no rank addressed another; the job had one rank, or its MPI preferred a layer of its own, as MPICH does with MPIR_CVAR_NOLOCAL=0".into()
     })
 }
 

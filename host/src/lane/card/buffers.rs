@@ -112,7 +112,8 @@ impl Inlet {
     /// Takes the completion of a receive. One that failed has no bytes. Give the slot back to `buffers`.
     #[inline]
     pub fn land(&mut self, completion: &Completion, scattered: Option<&[u8]>) -> Option<Arrival> {
-        let slot = self.receives.take(completion.mark)?;
+        // SAFETY: it is this queue's completion.
+        let slot = unsafe { self.receives.take(completion.mark) }?;
         if let Some(bytes) = scattered {
             self.buffers.bytes(slot, bytes.len()).copy_from_slice(bytes);
         }

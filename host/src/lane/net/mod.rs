@@ -5,6 +5,7 @@
 //! never touches the engine, nor a user's buffer that has not been lent to a card.
 
 pub(super) mod reliable;
+pub(super) mod routed;
 mod tcp;
 mod udp;
 
@@ -24,7 +25,7 @@ use sinew_core::{Nanos, Peer};
 use socket2::Socket;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -91,7 +92,7 @@ impl Shared {
                 std::thread::park_timeout(tick);
                 continue;
             }
-            if sockets.serve() && !self.news.swap(true, SeqCst) {
+            if sockets.serve() && !self.news.swap(true, Relaxed) {
                 site.nudge.get().into_iter().for_each(Nudge::give);
             }
             let wait = Duration::from_nanos((sockets.deadline() - sys::now()).0).min(tick);
@@ -161,7 +162,7 @@ impl Net {
     }
 
     pub fn take_news(&self) -> bool {
-        self.shared.news.load(SeqCst) && self.shared.news.swap(false, SeqCst)
+        self.shared.news.load(Relaxed) && self.shared.news.swap(false, Relaxed)
     }
 }
 

@@ -18,7 +18,10 @@ impl Shm {
             Some(base) => (base.expose_provenance(), 0),
             None => buffer.segments().map(|(list, count)| (list.expose_provenance(), count))?,
         };
-        let offset = self.heap.offset_of(buffer).filter(|_| self.share_heap(peer));
+        let offset = self
+            .heap
+            .offset_of(buffer)
+            .filter(|_| self.site.is_rank(peer) && self.share_heap(peer));
         let key = offset.map_or(0, |offset| offset + 1);
         Some(Region {
             address: (address as u64).into(),
@@ -101,7 +104,6 @@ impl Shm {
             })
         };
         // A peer that has cut us off has had its buffers back, perhaps before we read them.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         copied
             && self
                 .inbound(peer)

@@ -127,7 +127,8 @@ impl Shm {
             geometry,
             swept: sys::roughly_now(),
             asked: sys::roughly_now(),
-            next_ticket: 0,
+            // Wrapping around is then ordinary.
+            next_ticket: (4 * sinew_core::ring::CLAIMS as u32).wrapping_neg(),
             tables: Tables::new(&site, geometry),
             heap: Rc::default(),
             site,
@@ -190,7 +191,9 @@ impl Shm {
     pub fn table(&self, to: Peer, data: &SendBuffer) -> &Table {
         match to == self.site.me {
             true => &self.tables.own,
-            false if self.heap.offset_of(data).is_some() => &self.tables.mapped,
+            false if self.heap.offset_of(data).is_some() && self.site.is_rank(to) => {
+                &self.tables.mapped
+            }
             false => &self.tables.private,
         }
     }

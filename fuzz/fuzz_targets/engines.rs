@@ -1,0 +1,88 @@
+//! Two engines send, receive and cancel in any order, beside a model that is two lists.
+#![no_main]
+
+#[path = "../../core-nostd/tests/common/mod.rs"]
+mod common;
+
+use libfuzzer_sys::arbitrary::{self, Arbitrary};
+use sinew_core::engine::{End, Mode};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use sinew_core::{Context, Peer};
+
+#[derive(Arbitrary, Debug)]
+enum Step {
+    Send { tag: u8, length: u16, is_synchronous: bool },
+    Receive { tag: u8, mask: u8, length: u16, is_from_any: bool },
+    /// One engine runs alone for a moment, which changes nothing in the model.
+    Turn(bool),
+    CancelReceive(u8),
+    CancelSend(u8),
+}
+
+/// An operation, its tag and mask, and its buffer.
+struct Operation(Handle, u64, u64, Vec<u8>);
+
+/// What goes one way.
+#[derive(Default)]
+struct Model {
+    sends: Vec<Operation>,
+    receives: Vec<Operation>,
+    pairs: Vec<(Operation, Operation)>,
+}
+
+libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
+    let mut models = [Model::default(), Model::default()];
+    let mut cluster = <common::Cluster>::new(2, 1 + usize::from(input.0 % 8), 1024);
+    for (number, (side, step)) in input.1.into_iter().enumerate() {
+        let (from, to) = (usize::from(side), usize::from(!side));
+        let (Model { sends, receives, pairs }, fits) = (&mut models[from], |send: &Operation, receive: &Operation| (send.1 ^ receive.1) & receive.2 == 0);
+        match step {
+            Step::Send { tag, length, is_synchronous } => {
+                let (data, mode) = (common::bytes(number as u64, usize::from(length % 700)), if is_synchronous { Mode::Synchronous } else { Mode::Standard });
+                // SAFETY: here and below, the model keeps the vector for longer than the engines live.
+                let buffer = unsafe { SendBuffer::new(data.as_ptr(), data.len()) };
+                let send = Operation(cluster.0[from].send(Peer(to as u32), Context(0), tag.into(), buffer, mode).unwrap(), tag.into(), 0, data);
+                match receives.iter().position(|receive| fits(&send, receive)) {
+                    Some(place) => pairs.push((send, receives.remove(place))),
+                    None => sends.push(send),
+                }
+            }
+            Step::Receive { tag, mask, length, is_from_any } => {
+                let (mut room, pattern) = (vec![0; usize::from(length % 700)], Pattern::new(Context(0), (!is_from_any).then_some(Peer(from as u32)), tag.into(), mask.into()));
+                // SAFETY: as above.
+                let buffer = unsafe { ReceiveBuffer::new(room.as_mut_ptr(), room.len()) };
+                let receive = Operation(cluster.0[to].receive(pattern, buffer).unwrap(), tag.into(), mask.into(), room);
+                match sends.iter().position(|send| fits(send, &receive)) {
+                    Some(place) => pairs.push((sends.remove(place), receive)),
+                    None => receives.push(receive),
+                }
+            }
+            Step::Turn(which) => _ = cluster.0[usize::from(which)].progress(),
+            Step::CancelReceive(place) | Step::CancelSend(place) => {
+                let is_send = matches!(step, Step::CancelSend(_));
+                let (list, at) = if is_send { (sends, from) } else { (receives, to) };
+                let Some(&Operation(handle, ..)) = list.get(usize::from(place)) else { continue };
+                cluster.settle();
+                // A send that has left whole is past cancelling. Nothing else that is unmatched may have ended.
+                if cluster.0[at].is_pending(handle) || !is_send {
+                    cluster.0[at].cancel(handle);
+                    cluster.settle();
+                    assert_eq!(cluster.0[at].take(handle).map(|ended| ended.end), Some(End::Cancelled));
+                    list.remove(place.into());
+                }
+            }
+        }
+    }
+    cluster.settle();
+    for (from, model) in models.iter().enumerate() {
+        for (Operation(send, tag, _, data), Operation(receive, .., room)) in &model.pairs {
+            let (got, kept) = (cluster.0[1 - from].take(*receive).expect("a matched receive ends"), data.len().min(room.len()));
+            assert_eq!((got.end, got.tag, got.length), (if kept < data.len() { End::Truncated } else { End::Done }, *tag, data.len() as u64));
+            assert!(room[..kept] == data[..kept] && room[kept..].iter().all(|&byte| byte == 0));
+            assert_eq!(cluster.0[from].take(*send).map(|ended| ended.end), Some(End::Done));
+        }
+        assert!(model.receives.iter().all(|receive| cluster.0[1 - from].is_pending(receive.0)));
+    }
+});

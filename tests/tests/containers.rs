@@ -1,0 +1,161 @@
+//! Containers and limits. In each, a job works by another route, or fails at once naming the limit.
+
+use sinew_tests::mpi::{self, command};
+use sinew_tests::{Finished, finish, program};
+
+const CHECK: &str = "check -c allreduce,alltoall,bcast -t world -d int32 -m 1:100000:10";
+const YARDSTICK: &str = "yardstick.c echo allreduce --sizes 8,1M";
+
+/// Runs `line` in a shell after `prelude`. `$SINEW` is the command.
+fn after(wrapper: &str, prelude: &str, line: &str) -> Finished {
+    let line = command(line);
+    finish(
+        command(&format!("{wrapper} bash -ec"))
+            .arg(format!("{prelude}\nexec env \"$@\""))
+            .arg("-")
+            .args(line.get_args())
+            .env("SINEW", program()),
+    )
+}
+
+/// Three ranks, each behind `wrapper`, must pass with their messages on `lane`.
+fn passes_behind(wrapper: &str, lane: &str) {
+    let mut job = command("SINEW_STATS=y sinew run -n 3 bash -c");
+    let done = finish(job.arg(format!("{wrapper} \"$0\" {CHECK}")).arg(program()))
+        .expect(0)
+        .says("on 3 ranks");
+    assert!(mpi::sent(&done, lane) > 0, "{wrapper}: {}", done.err);
+}
+
+const FULL: &str = "for folder in /dev/shm /tmp; do mount -t tmpfs -o size=4k none $folder; head -c 4096 /dev/zero >$folder/filler; done";
+
+#[test]
+#[ignore = "needs root and Open MPI"]
+fn a_tiny_full_or_read_only_dev_shm_and_tmp_change_nothing() {
+    // The programs may lie in the folders that are about to be covered.
+    let (each, own) = ("for folder in /dev/shm /tmp; do mount -t tmpfs", "exec 3<$SINEW; ");
+    for prelude in [
+        format!("{each} -o size=4k none $folder; done"),
+        FULL.into(),
+        format!("{each} -o ro none $folder; done"),
+    ] {
+        let system_v = "echo 0 | tee /proc/sys/kernel/shm{mni,max,all} >/dev/null";
+        after(
+            "unshare --mount --ipc",
+            &format!("{own}{prelude}; {system_v}"),
+            &format!("/proc/self/fd/3 {CHECK} -n 3"),
+        )
+        .expect(0)
+        .says("on 3 ranks");
+    }
+    let prelude = "mount -t tmpfs -o ro none /dev/shm; echo 0 >/proc/sys/kernel/shmmni";
+    after("unshare --mount --ipc", prelude, &format!("sinew exec run openmpi 2 {YARDSTICK}"))
+        .expect(0)
+        .says("allreduce\t1048576");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn ranks_in_separate_namespaces_share_memory() {
+    for kinds in [
+        "--pid --fork --mount-proc",
+        "--ipc",
+        "--mount",
+        "--user --map-root-user",
+        "--user",
+        "--pid --fork --ipc --mount --uts --user --map-root-user",
+    ] {
+        passes_behind(&format!("exec unshare {kinds}"), "shm");
+    }
+    // They see themselves as different users, so none trusts another with its memory.
+    passes_behind("exec unshare --user --map-user=100$SINEW_RANK", "tcp");
+}
+
+#[test]
+#[ignore = "needs root and Open MPI"]
+fn mpi_ranks_in_separate_namespaces_share_memory() {
+    let built = mpi::run("run openmpi 0 yardstick.c --path").expect(0).out;
+    let done = mpi::run(&format!(
+        "SINEW_STATS=y sinew exec run openmpi 2 unshare --pid --fork --ipc --mount {built} echo allreduce --sizes 8,1M"
+    ));
+    assert!(mpi::sent(&done.expect(0).says("allreduce\t1048576"), "shm") > 100);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_hosts_name_decides_nothing() {
+    passes_behind(r#"exec unshare --uts bash -c 'hostname "host$SINEW_RANK"; exec "$@"' -"#, "shm");
+    // The four hosts of that script have one name.
+    let done = finish(
+        std::process::Command::new(sinew_tests::system("hosts"))
+            .arg(program())
+            .args(CHECK.split(' '))
+            .env("SINEW_STATS", "y"),
+    )
+    .expect(0);
+    assert!(mpi::sent(&done, "tcp") > 0 && mpi::sent(&done, "shm") == 0, "{}", done.err);
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_user_with_no_privileges_and_no_home_runs_a_job() {
+    for nodes in [1, 3] {
+        let line = format!(
+            "HOME=/nowhere setpriv --reuid=65534 --regid=65534 --clear-groups /proc/self/fd/3 {CHECK} -n 3 --nodes {nodes}"
+        );
+        after("", "exec 3<$SINEW; cd /", &line).expect(0).says("on 3 ranks");
+    }
+}
+
+#[test]
+fn sixty_four_ranks_fit_in_256_descriptors_and_fewer_are_named() {
+    let job = "sinew check -c alltoall,barrier -t world -d int32 -m 1:1 -n 64";
+    for nodes in [1, 8] {
+        after("", "ulimit -n 256", &format!("{job} --nodes {nodes}")).expect(0).says("on 64 ranks");
+    }
+    for (most, nodes) in [(32, 1), (100, 1), (32, 64), (6, 1)] {
+        let done = after(
+            "",
+            &format!("ulimit -n {most}"),
+            &format!("SINEW_COLL_TUNE=alltoall:@direct {job} --nodes {nodes}"),
+        );
+        assert!(
+            done.code == Some(0) || done.code == Some(1) && done.err.contains("ulimit -n"),
+            "{most} {nodes}: {done:?}"
+        );
+    }
+}
+
+#[test]
+fn low_limits_on_memory_are_done_without_or_named() {
+    for nodes in [1, 3] {
+        after("", "ulimit -l 0", &format!("sinew {CHECK} -n 3 --nodes {nodes}")).expect(0);
+        let mut named = 0;
+        // From where the program can barely be loaded, to where it all works.
+        for mebibytes in (8..200).step_by(2) {
+            let done = after(
+                "",
+                &format!("ulimit -v {}", mebibytes << 10),
+                &format!("sinew {CHECK} -n 3 --nodes {nodes}"),
+            );
+            let is_loaded = after("", &format!("ulimit -v {}", mebibytes << 10), "sinew --version")
+                .code
+                == Some(0);
+            match done.code {
+                Some(0) => break,
+                _ if !is_loaded => {}
+                _ => named += done.expect(1).says("ulimit -v").code.unwrap(),
+            }
+        }
+        assert!(named > 0);
+    }
+}
+
+#[test]
+fn one_processor_is_shared_without_spinning_away_its_slices() {
+    for nodes in [1, 4] {
+        after("", "taskset -p 1 $$", &format!("sinew {CHECK} -n 4 --nodes {nodes}"))
+            .expect(0)
+            .says("on 4 ranks");
+    }
+}
