@@ -174,6 +174,8 @@ fn advice(error: &std::io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EMFILE | libc::ETOOMANYREFS) => "; raise the limit on open files (ulimit -n)",
         Some(libc::ENOMEM) => "; free some memory, or raise its limit (ulimit -v)",
+        // A thread could not be started.
+        Some(libc::EAGAIN) => "; raise the limit on processes or on memory (ulimit -u, ulimit -v)",
         Some(libc::EFBIG) => "; raise the limit on file sizes (ulimit -f)",
         _ => "",
     }

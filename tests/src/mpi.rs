@@ -16,8 +16,10 @@ pub fn programs(package: &str) -> PathBuf {
 
 /// A command line, in which `sinew`, `run`, C files and the other scripts of `tests` need no path.
 /// Words such as `A=b` in front are variables.
-pub fn command(line: &str) -> Command {
-    let resolve = |word: &str| match word {
+pub fn command<'a>(line: &'a str) -> Command {
+    let mut last = "";
+    let resolve = |word: &'a str| match word {
+        _ if std::mem::replace(&mut last, word) == "sinew" => word.into(),
         "sinew" => program(),
         "as-if-card" | "run" | "on-ucx" | "mpi4py" => file(word),
         "isolated" | "pair" | "softroce" => system(word),

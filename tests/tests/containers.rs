@@ -130,24 +130,25 @@ fn sixty_four_ranks_fit_in_256_descriptors_and_fewer_are_named() {
 fn low_limits_on_memory_are_done_without_or_named() {
     for nodes in [1, 3] {
         after("", "ulimit -l 0", &format!("sinew {CHECK} -n 3 --nodes {nodes}")).expect(0);
-        let mut named = 0;
+        let mut outcomes = std::collections::BTreeSet::new();
         // From where the program can barely be loaded, to where it all works.
-        for mebibytes in (8..200).step_by(2) {
-            let done = after(
-                "",
-                &format!("ulimit -v {}", mebibytes << 10),
-                &format!("sinew {CHECK} -n 3 --nodes {nodes}"),
+        for mebibytes in 4..64 {
+            let (limit, starter) = (
+                format!("prlimit --as={}", mebibytes << 20),
+                sinew_tests::example("starter").display().to_string(),
             );
-            let is_loaded = after("", &format!("ulimit -v {}", mebibytes << 10), "sinew --version")
-                .code
-                == Some(0);
-            match done.code {
-                Some(0) => break,
-                _ if !is_loaded => {}
-                _ => named += done.expect(1).says("ulimit -v").code.unwrap(),
+            let done = mpi::run(&format!(
+                "SINEW_TIMEOUT=2s sinew run -n 3 --nodes {nodes} {limit} {starter}"
+            ));
+            // The loader refuses it.
+            if done.code != Some(127) {
+                let done = done.expect(0);
+                let is_done = done.out.matches("done").count() == 3;
+                assert!(is_done || done.out.contains("ulimit -v"), "{mebibytes}: {done:?}");
+                outcomes.insert(is_done);
             }
         }
-        assert!(named > 0);
+        assert_eq!(outcomes.len(), 2);
     }
 }
 

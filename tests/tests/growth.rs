@@ -10,7 +10,7 @@ static HEAP: heap::Counting = heap::Counting;
 #[test]
 #[ignore = "needs valgrind"]
 fn ten_times_as_many_take_ten_times_the_memory_and_the_same_instructions() {
-    for (kind, count) in [("peers", 100), ("receives", 2048), ("unexpected", 2048), ("teams", 200)]
+    for (kind, count) in [("peers", 100), ("receives", 2048), ("unexpected", 3000), ("teams", 200)]
     {
         let [few, many] = [count, 10 * count].map(|count| {
             let line = format!("valgrind --tool=callgrind --callgrind-out-file=/dev/null --toggle-collect=counted {} {kind} {count}", example("growth").display());

@@ -178,13 +178,14 @@ fn no_handler_is_installed_and_no_sigpipe_is_raised() {
 
 #[test]
 fn every_descriptor_is_closed_on_exec() {
+    let inherited = || finish(Command::new("ls").arg("/proc/self/fd")).expect(0).out;
+    let before = inherited();
     ranks(3).under(&["", "SINEW_TLS=tcp", "SINEW_TLS=udp"]).run(|job, world| {
         let (mut buffer, worker) = (job.buffer::<u8>(1 << 20)?, job.worker());
         let _kept = (worker.allocate(4096, sinew::Rights::all())?, worker.arm()?);
         (0..3).try_for_each(|root| world.bcast(root, &mut buffer))?;
         assert!(holdings()[0] > 8);
-        // The fourth is that of the folder being listed.
-        assert_eq!(finish(Command::new("ls").arg("/proc/self/fd")).out, "0\n1\n2\n3\n");
+        assert_eq!(inherited(), before);
         world.barrier()
     });
 }
@@ -301,19 +302,14 @@ fn a_rank_that_exits_without_leaving_is_named_and_hangs_nobody() {
 #[ignore = "needs a static C library"]
 fn a_static_program_runs_on_each_lane() {
     let folder = tempfile::tempdir().unwrap();
-    let (built, mut cargo) = (folder.path().join("heat"), Command::new(env!("CARGO")));
-    cargo.args([
-        "rustc",
-        "--quiet",
-        "-p",
-        "sinew",
-        "--example",
-        "heat",
-        "--",
-        "-Ctarget-feature=+crt-static",
-        "-Clink-arg=-o",
-    ]);
-    finish(cargo.arg(format!("-Clink-arg={}", built.display())));
+    let (built, libraries) =
+        (folder.path().join("heat"), sinew_tests::program().with_file_name(""));
+    let mut rustc = mpi::command(&format!(
+        "rustc --edition=2024 -Ctarget-feature=+crt-static --extern sinew={0}libsinew.rlib -L{0}deps -o",
+        libraries.display()
+    ));
+    finish(rustc.arg(&built).arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../host/examples/heat.rs")))
+        .expect(0);
     finish(Command::new("ldd").arg(&built)).says("statically linked");
     let usual =
         finish(sinew_tests::sinew("run -n 3").arg(sinew_tests::example("heat"))).expect(0).out;

@@ -59,10 +59,20 @@ impl Lock {
         Lock(is_shared.then(|| ReentrantMutex::new(())))
     }
 
+    /// Whether there is anything to hold.
+    #[inline(always)]
+    pub fn is_shared(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// A callback may take it again.
     #[inline(always)]
     pub fn hold(&self) -> Option<ReentrantMutexGuard<'_, ()>> {
-        self.0.as_ref().map(ReentrantMutex::lock)
+        #[inline(never)]
+        fn take(lock: &ReentrantMutex<()>) -> ReentrantMutexGuard<'_, ()> {
+            lock.lock()
+        }
+        self.0.as_ref().map(take)
     }
 }
 

@@ -152,7 +152,7 @@ impl Driver {
         }
     }
 
-    /// As [`Driver::poll`], for a caller that asks again at once. `idle` counts the polls that found nothing.
+    /// As [`Driver::poll`], for a caller that asks again at once. `idle` counts the calls that found nothing.
     #[inline(always)]
     pub fn spin(&mut self, idle: &mut u32) -> bool {
         self.touch();

@@ -49,7 +49,7 @@ impl Far {
         book: &Book,
         answer: Outcome,
         window: Option<access::Window>,
-    ) -> Token {
+    ) {
         self.is_settled.set(true);
         if let (End::Done, State::Open(peer)) = (answer.end, book.links.lines[self.link.0].state) {
             let file = driver.engine.fabric_mut().shm.take_region(peer, self.key);
@@ -59,7 +59,6 @@ impl Far {
                 .set(mapping.map(|mapping| Window(self.mapping.get_or_init(|| mapping).base())));
             self.window.set(window);
         }
-        std::ptr::null_mut()
     }
 
     /// Whether it is known by now if [`Far::locate`] finds anything.

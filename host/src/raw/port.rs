@@ -99,8 +99,9 @@ pub(super) enum Waiter {
 #[derive(Default)]
 pub(super) struct Book {
     pub links: Links,
-    /// By the index of the engine's handle.
-    waiters: Vec<Option<Waiter>>,
+    /// By the index of the engine's handle: the caller's token, or null for one of `others`.
+    tokens: Vec<Token>,
+    others: std::collections::HashMap<u32, Waiter>,
     /// What has ended without the engine.
     pub ended: VecDeque<(Waiter, Outcome)>,
 }
@@ -122,10 +123,52 @@ impl Book {
         let ended = driver.engine.report(handle);
         if ended.is_none() {
             let index = handle.index() as usize;
-            (index >= self.waiters.len()).then(|| self.waiters.resize(index + 1, None));
-            self.waiters[index] = Some(waiter);
+            match (self.tokens.get_mut(index), waiter) {
+                (Some(place), Waiter::Caller(token)) => *place = token,
+                (_, waiter) => self.enter(index, waiter),
+            }
         }
         ended.map(Outcome::from)
+    }
+
+    #[inline(never)]
+    fn enter(&mut self, index: usize, waiter: Waiter) {
+        self.tokens.resize(self.tokens.len().max(index + 1), std::ptr::null_mut());
+        self.tokens[index] =
+            if let Waiter::Caller(token) = waiter { token } else { std::ptr::null_mut() };
+        self.tokens[index].is_null().then(|| self.others.insert(index as u32, waiter));
+    }
+
+    /// Does what follows from the end of an operation, and gives the token to report.
+    #[inline(never)]
+    fn conclude(
+        &mut self,
+        driver: &mut Driver,
+        waiter: Option<Waiter>,
+        outcome: Outcome,
+        window: Option<Window>,
+    ) -> Token {
+        match waiter {
+            Some(Waiter::Caller(token)) => return token,
+            Some(Waiter::Flush(token, link, covered)) => {
+                self.links.lines[link.0].flushed = covered;
+                return token;
+            }
+            Some(Waiter::Fence(link, covered)) => {
+                let line = &mut self.links.lines[link.0];
+                (line.flushed, line.is_fenced) = (covered, false);
+                self.resume(driver, link);
+            }
+            Some(Waiter::Attach(far)) => far.attach(driver, self, outcome, window),
+            None => {}
+        }
+        std::ptr::null_mut()
+    }
+
+    #[cold]
+    fn next_without_engine(&mut self, driver: &mut Driver) -> Option<(Token, Outcome)> {
+        let (waiter, outcome) = self.ended.pop_front()?;
+        Some((self.conclude(driver, Some(waiter), outcome, None), outcome))
     }
 
     /// # Safety
@@ -304,47 +347,36 @@ impl Port {
         &self.address
     }
 
-    /// Does what it can without waiting, and runs the handlers of active messages. Returns whether anything happened.
+    /// Does what it can without waiting, runs the handlers of active messages, and gives `report` each
+    /// operation that has ended since it was started. Both may call the port. Returns whether anything happened.
     #[inline(always)]
-    pub fn progress(&self) -> bool {
-        let (driver, mut idle) = (&mut *self.hold.enter(), self.idle.get());
-        let stirred = driver.spin(&mut idle);
+    pub fn progress(&self, mut report: impl FnMut(Token, Outcome)) -> bool {
+        let (mut driver, mut idle) = (self.hold.enter(), self.idle.get());
+        let mut stirred = driver.spin(&mut idle);
         self.idle.set(idle);
-        driver.doors.has_news.then(|| self.tend(driver));
-        stirred | driver.engine.has_reported() | !self.book.borrow().ended.is_empty()
-    }
-
-    /// An operation that has ended since it was started.
-    #[inline(always)]
-    pub fn next_ended(&self) -> Option<(Token, Outcome)> {
-        let (driver, book) = (&mut *self.hold.enter(), &mut *self.book.borrow_mut());
+        driver.doors.has_news.then(|| self.tend(&mut driver));
         loop {
-            let (waiter, outcome, window) = match book.ended.pop_front() {
-                Some((waiter, outcome)) => (Some(waiter), outcome, None),
-                None => {
-                    let (handle, ended) = driver.engine.next_reported()?;
-                    book.mourn(driver, ended.peer, ended.end);
-                    (book.waiters[handle.index() as usize].take(), ended.into(), ended.window())
+            let mut book = self.book.borrow_mut();
+            let (token, outcome) = match driver.engine.next_reported() {
+                Some((handle, ended)) => {
+                    book.mourn(&driver, ended.peer, ended.end);
+                    let mut token = book.tokens[handle.index() as usize];
+                    if token.is_null() {
+                        let waiter = book.others.remove(&handle.index());
+                        token = book.conclude(&mut driver, waiter, ended.into(), ended.window());
+                    }
+                    (token, ended.into())
                 }
+                None if book.ended.is_empty() => return stirred,
+                None => book
+                    .next_without_engine(&mut driver)
+                    .unwrap_or((std::ptr::null_mut(), Outcome::DONE)),
             };
-            let token = match waiter {
-                Some(Waiter::Caller(token)) => token,
-                Some(Waiter::Flush(token, link, covered)) => {
-                    book.links.lines[link.0].flushed = covered;
-                    token
-                }
-                Some(Waiter::Fence(link, covered)) => {
-                    let line = &mut book.links.lines[link.0];
-                    (line.flushed, line.is_fenced) = (covered, false);
-                    book.resume(driver, link);
-                    continue;
-                }
-                Some(Waiter::Attach(far)) => far.attach(driver, book, outcome, window),
-                None => continue,
-            };
+            drop((book, driver));
             if !token.is_null() {
-                return Some((token, outcome));
+                report(token, outcome);
             }
+            (driver, stirred) = (self.hold.enter(), true);
         }
     }
 

@@ -102,6 +102,11 @@ impl Endpoints {
 
 impl Endpoint {
     #[inline(always)]
+    pub fn known_peer(&self) -> Option<Peer> {
+        self.peer.get()
+    }
+
+    #[inline(always)]
     pub unsafe fn peer(&self) -> Option<Peer> {
         if self.peer.get().is_none() {
             self.peer.set((*self.worker).port.peer(self.link));

@@ -83,12 +83,12 @@ impl Params {
     pub unsafe fn data(self, buffer: Any, count: usize) -> Result<Data, Status> {
         let Params(params) = self;
         host_only(given!(params.op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE => memory_type))?;
-        Ok(Data {
-            buffer,
-            count,
-            datatype: given!(params.op_attr_mask & UCP_OP_ATTR_FIELD_DATATYPE => datatype)
-                .unwrap_or(BYTES),
-        })
+        Ok(Data { buffer, count, datatype: self.datatype() })
+    }
+
+    #[inline(always)]
+    pub unsafe fn datatype(self) -> u64 {
+        if self.has(UCP_OP_ATTR_FIELD_DATATYPE) { (*self.0).datatype } else { BYTES }
     }
 }
 
@@ -194,6 +194,16 @@ pub unsafe fn start(
 impl Request {
     #[inline(always)]
     unsafe fn settle(&mut self, Outcome { end, tag, length }: Outcome) -> Status {
+        if end == End::Done && self.width == 0 && self.stage.is_none() {
+            (self.info, self.receive) =
+                (ucp_tag_recv_info_t { sender_tag: tag, length: length as usize }, 0);
+            return self.worst;
+        }
+        self.settle_otherwise(end, tag, length)
+    }
+
+    #[inline(never)]
+    unsafe fn settle_otherwise(&mut self, end: End, tag: u64, length: u64) -> Status {
         let mut status = status::of(end);
         (self.info, self.receive) =
             (ucp_tag_recv_info_t { sender_tag: tag, length: length as usize }, 0);
@@ -216,11 +226,11 @@ impl Request {
 pub unsafe fn complete(request: *mut Request, outcome: Outcome) {
     let status = (*request).settle(outcome);
     (*request).parts -= 1;
-    let Request { worker, callback, user_data, info, parts: 0, kind, is_released, .. } = *request
-    else {
+    let Request { worker, callback, user_data, parts: 0, kind, is_released, .. } = *request else {
         return;
     };
     (*request).status.store(status, Ordering::Release);
+    let info = ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length as usize };
     let (handle, user) = (request.add(1).cast(), user_data);
     type Function = unsafe extern "C" fn();
     match (callback, kind) {

@@ -10,6 +10,24 @@ use sinew_cabi::ucp::*;
 use sinew_core::table::Handle;
 use std::ptr::null_mut;
 
+/// Sends a short message at once, if it can.
+#[inline(always)]
+unsafe fn try_send(
+    endpoint: &Endpoint,
+    buffer: Any,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> bool {
+    let is_plain = !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE);
+    match (endpoint.known_peer(), (Data { buffer, count, datatype: params.datatype() }).as_slice())
+    {
+        (Some(peer), Some(bytes)) if is_plain => (*endpoint.worker).port.try_send(peer, tag, bytes),
+        _ => false,
+    }
+}
+
+/// Nothing on its way to the lane leaves the registers: a reload would wait for the last packet's stores.
 #[inline(always)]
 unsafe fn send(
     endpoint: &Endpoint,
@@ -18,22 +36,34 @@ unsafe fn send(
     tag: u64,
     params: Params,
 ) -> StatusPtr {
+    if !(*endpoint.worker).lock.is_shared() && try_send(endpoint, buffer, count, tag, params) {
+        return null_mut();
+    }
+    send_otherwise(endpoint, buffer, count, tag, params)
+}
+
+#[inline(never)]
+unsafe fn send_otherwise(
+    endpoint: &Endpoint,
+    buffer: Any,
+    count: usize,
+    tag: u64,
+    params: Params,
+) -> StatusPtr {
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
+    let is_untried = worker.lock.is_shared() || endpoint.known_peer().is_none();
+    if is_untried && endpoint.peer().is_some() && try_send(endpoint, buffer, count, tag, params) {
+        return null_mut();
+    }
     attempt_start(|| {
         let data = params.data(buffer, count)?;
-        match (endpoint.peer(), data.as_slice()) {
-            (Some(peer), Some(bytes))
-                if !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-                    && worker.port.try_send(peer, tag, bytes) =>
-            {
-                Ok(null_mut())
-            }
-            (_, Some(bytes)) if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => worker
+        match data.as_slice().filter(|_| params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
+            Some(bytes) => worker
                 .port
                 .inject(endpoint.link, tag, bytes)
                 .then_some(null_mut())
                 .ok_or(UCS_ERR_NO_RESOURCE),
-            _ => post(endpoint, data, tag, params, false),
+            None => post(endpoint, data, tag, params, false),
         }
     })
 }
@@ -68,22 +98,25 @@ unsafe fn receive(
     params: Params,
 ) -> StatusPtr {
     let _held = worker.lock.hold();
-    attempt_start(|| {
-        request::start(
-            worker,
-            params,
-            Kind::Tagged,
-            #[inline(always)]
-            |request, token| {
-                let room = params.data(buffer, count)?.room(&mut request.stage)?;
-                Ok(worker
-                    .port
-                    .receive(tag, mask, room, token)
-                    .map_err(|handle| request.receive = handle.to_bits())
-                    .ok())
-            },
-        )
-    })
+    attempt_start(
+        #[inline(always)]
+        || {
+            request::start(
+                worker,
+                params,
+                Kind::Tagged,
+                #[inline(always)]
+                |request, token| {
+                    let room = params.data(buffer, count)?.room(&mut request.stage)?;
+                    Ok(worker
+                        .port
+                        .receive(tag, mask, room, token)
+                        .map_err(|handle| request.receive = handle.to_bits())
+                        .ok())
+                },
+            )
+        },
+    )
 }
 
 fn with_request(datatype: u64, request: Any, more: u32) -> ucp_request_param_t {

@@ -44,11 +44,10 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn progress(&self) -> c_uint {
         let _held = self.lock.hold();
-        let mut events = c_uint::from(self.port.progress());
-        while let Some((token, outcome)) = (events > 0).then(|| self.port.next_ended()).flatten() {
-            request::complete(token.cast(), outcome);
-            events += 1;
-        }
+        let mut events = c_uint::from(self.port.progress(
+            #[inline(always)]
+            |token, outcome| request::complete(token.cast(), outcome),
+        ));
         self.turns.update(|turns| turns.wrapping_add(1));
         if self.turns.get().is_multiple_of(4096) {
             events += self.endpoints.report_losses(&self.port);

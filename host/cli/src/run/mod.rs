@@ -127,6 +127,9 @@ fn start(child: &mut Command, share: Option<nix::sched::CpuSet>) -> Result<u32> 
             ErrorKind::PermissionDenied => {
                 Failure::Usage(format!("cannot start {program}: {error}; is it executable?"))
             }
+            _ if error.raw_os_error() == Some(nix::libc::EMFILE) => Failure::Failed(format!(
+                "cannot start {program}: {error}; raise the limit on open files (ulimit -n)"
+            )),
             _ => Failure::Failed(format!("cannot start {program}: {error}")),
         }
     });

@@ -22,6 +22,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 const STRANGERS: usize = 64;
 /// How many files of regions are kept for a peer until they are mapped.
 const GIFTS: usize = 64;
+const OWN_RING: Geometry = Geometry::new(1024, 256 << 10).unwrap();
 const ASK_EVERY: Nanos = Nanos::millis(1000);
 
 impl Shm {
@@ -47,19 +48,21 @@ impl Shm {
     }
 
     fn open(&mut self, peer: Peer) -> io::Result<()> {
-        let file = mapping::create("sinew-ring", self.geometry.size() as u64)?;
-        let mut outbound = Outbound::new(&file, self.geometry, Line::OWN, self.light)?;
+        // A ring to oneself is best within the cache.
+        let is_smaller = peer == self.site.me && self.geometry.data() > OWN_RING.data();
+        let geometry = if is_smaller { OWN_RING } else { self.geometry };
+        let file = mapping::create("sinew-ring", geometry.size() as u64)?;
+        let mut outbound = Outbound::new(&file, geometry, Line::OWN, self.light)?;
         if peer == self.site.me {
-            self.admit(Inbound::new(&file, self.geometry, peer, Line::OWN)?);
+            self.admit(Inbound::new(&file, geometry, peer, Line::OWN)?);
         } else {
             let (socket, process) =
-                self.call(peer, Purpose::Ring, self.geometry.cells(), Some(file.as_fd()))?;
+                self.call(peer, Purpose::Ring, geometry.cells(), Some(file.as_fd()))?;
             self.site.poller.watch(&socket, Token(Source::ShmPeer, peer.0))?;
             outbound.line = Line { socket: Some(socket), process };
-            self.site.log.debug(format_args!(
-                "made a ring of {} bytes to rank {peer}",
-                self.geometry.size()
-            ));
+            self.site
+                .log
+                .debug(format_args!("made a ring of {} bytes to rank {peer}", geometry.size()));
         }
         self.links[peer.index()].outbound = Some(Box::new(outbound));
         Ok(())

@@ -7,10 +7,11 @@ use sinew_core::proto::{Profile, Table, ZeroCopy};
 use sinew_core::ring::{Geometry, INLINE};
 use sinew_core::wire::WHOLE_HEADER;
 
-/// Rings shrink as neighbours multiply, so that a rank that talks to all holds 4 MiB or so.
+/// Rings shrink as neighbours multiply, so that a rank that talks to all holds 4 MiB or so. A ring
+/// that is larger than a core's own cache is twice as fast, as the reader no longer holds the lines to be written.
 pub(super) fn geometry(neighbours: usize) -> Geometry {
-    let data = ((4 << 20) / neighbours.next_power_of_two()).clamp(32 << 10, 256 << 10) as u32;
-    Geometry::new(data / 256, data).expect("both are powers of two, and in range")
+    let data = ((4 << 20) / neighbours.next_power_of_two()).clamp(32 << 10, 2 << 20) as u32;
+    Geometry::new((data / 256).min(1024), data).expect("both are powers of two, and in range")
 }
 
 /// The protocol tables of the two lanes.
@@ -34,7 +35,7 @@ impl Tables {
         let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
         ring.max_short = INLINE - WHOLE_HEADER;
         ring.min_fragment = ring.max_packet.min(8 << 10);
-        ring.max_eager = geometry.data() as usize / 2;
+        ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
         ring.stream_bandwidth = 9_000;
 
