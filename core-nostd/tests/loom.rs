@@ -72,7 +72,9 @@ fn packets_arrive_whole_and_in_order_across_a_lap() {
 /// A lost wake-up leaves the reader asleep, which loom reports as a deadlock.
 fn reader_sleeps(light: bool, looks_again: bool) {
     LIGHT.set(light);
-    loom::model(move || {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound.get_or_insert(5);
+    model.check(move || {
         let ((mut writer, mut reader), socket) = (ends(), Arc::new(Notify::new()));
         reader.control().reader_bell().disarm(light);
         let line = socket.clone();

@@ -13,8 +13,17 @@ use sinew_core::{Context, Peer};
 
 #[derive(Arbitrary, Debug)]
 enum Step {
-    Send { tag: u8, length: u16, is_synchronous: bool },
-    Receive { tag: u8, mask: u8, length: u16, is_from_any: bool },
+    Send {
+        tag: u8,
+        length: u16,
+        is_synchronous: bool,
+    },
+    Receive {
+        tag: u8,
+        mask: u8,
+        length: u16,
+        is_from_any: bool,
+    },
     /// One engine runs alone for a moment, which changes nothing in the model.
     Turn(bool),
     CancelReceive(u8),
@@ -37,23 +46,49 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
     let mut cluster = <common::Cluster>::new(2, 1 + usize::from(input.0 % 8), 1024);
     for (number, (side, step)) in input.1.into_iter().enumerate() {
         let (from, to) = (usize::from(side), usize::from(!side));
-        let (Model { sends, receives, pairs }, fits) = (&mut models[from], |send: &Operation, receive: &Operation| (send.1 ^ receive.1) & receive.2 == 0);
+        let (Model { sends, receives, pairs }, fits) =
+            (&mut models[from], |send: &Operation, receive: &Operation| {
+                (send.1 ^ receive.1) & receive.2 == 0
+            });
         match step {
             Step::Send { tag, length, is_synchronous } => {
-                let (data, mode) = (common::bytes(number as u64, usize::from(length % 700)), if is_synchronous { Mode::Synchronous } else { Mode::Standard });
+                let (data, mode) = (
+                    common::bytes(number as u64, usize::from(length % 700)),
+                    if is_synchronous { Mode::Synchronous } else { Mode::Standard },
+                );
                 // SAFETY: here and below, the model keeps the vector for longer than the engines live.
                 let buffer = unsafe { SendBuffer::new(data.as_ptr(), data.len()) };
-                let send = Operation(cluster.0[from].send(Peer(to as u32), Context(0), tag.into(), buffer, mode).unwrap(), tag.into(), 0, data);
+                let send = Operation(
+                    cluster.0[from]
+                        .send(Peer(to as u32), Context(0), tag.into(), buffer, mode)
+                        .unwrap(),
+                    tag.into(),
+                    0,
+                    data,
+                );
                 match receives.iter().position(|receive| fits(&send, receive)) {
                     Some(place) => pairs.push((send, receives.remove(place))),
                     None => sends.push(send),
                 }
             }
             Step::Receive { tag, mask, length, is_from_any } => {
-                let (mut room, pattern) = (vec![0; usize::from(length % 700)], Pattern::new(Context(0), (!is_from_any).then_some(Peer(from as u32)), tag.into(), mask.into()));
+                let (mut room, pattern) = (
+                    vec![0; usize::from(length % 700)],
+                    Pattern::new(
+                        Context(0),
+                        (!is_from_any).then_some(Peer(from as u32)),
+                        tag.into(),
+                        mask.into(),
+                    ),
+                );
                 // SAFETY: as above.
                 let buffer = unsafe { ReceiveBuffer::new(room.as_mut_ptr(), room.len()) };
-                let receive = Operation(cluster.0[to].receive(pattern, buffer).unwrap(), tag.into(), mask.into(), room);
+                let receive = Operation(
+                    cluster.0[to].receive(pattern, buffer).unwrap(),
+                    tag.into(),
+                    mask.into(),
+                    room,
+                );
                 match sends.iter().position(|send| fits(send, &receive)) {
                     Some(place) => pairs.push((sends.remove(place), receive)),
                     None => receives.push(receive),
@@ -69,7 +104,10 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
                 if cluster.0[at].is_pending(handle) || !is_send {
                     cluster.0[at].cancel(handle);
                     cluster.settle();
-                    assert_eq!(cluster.0[at].take(handle).map(|ended| ended.end), Some(End::Cancelled));
+                    assert_eq!(
+                        cluster.0[at].take(handle).map(|ended| ended.end),
+                        Some(End::Cancelled)
+                    );
                     list.remove(place.into());
                 }
             }
@@ -78,8 +116,18 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
     cluster.settle();
     for (from, model) in models.iter().enumerate() {
         for (Operation(send, tag, _, data), Operation(receive, .., room)) in &model.pairs {
-            let (got, kept) = (cluster.0[1 - from].take(*receive).expect("a matched receive ends"), data.len().min(room.len()));
-            assert_eq!((got.end, got.tag, got.length), (if kept < data.len() { End::Truncated } else { End::Done }, *tag, data.len() as u64));
+            let (got, kept) = (
+                cluster.0[1 - from].take(*receive).expect("a matched receive ends"),
+                data.len().min(room.len()),
+            );
+            assert_eq!(
+                (got.end, got.tag, got.length),
+                (
+                    if kept < data.len() { End::Truncated } else { End::Done },
+                    *tag,
+                    data.len() as u64
+                )
+            );
             assert!(room[..kept] == data[..kept] && room[kept..].iter().all(|&byte| byte == 0));
             assert_eq!(cluster.0[from].take(*send).map(|ended| ended.end), Some(End::Done));
         }

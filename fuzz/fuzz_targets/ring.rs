@@ -17,10 +17,17 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, u16, u64)>| {
     let base = memory.0.as_mut_ptr();
     // SAFETY: it is aligned, long enough and zeroed. The scribbles are those of another process.
     let ring = unsafe { Ring::from_raw(base, GEOMETRY) };
-    let (mut writer, mut reader, data_starts) = (Writer::new(ring), Reader::new(ring), GEOMETRY.size() - 512);
+    let (mut writer, mut reader, data_starts) =
+        (Writer::new(ring), Reader::new(ring), GEOMETRY.size() - 512);
     for (kind, place, word) in steps {
         match kind % 5 {
-            0 => _ = writer.push(&Whole::new(Context(0), word), &[1; 300][..usize::from(place) % 300], kind > 127),
+            0 => {
+                _ = writer.push(
+                    &Whole::new(Context(0), word),
+                    &[1; 300][..usize::from(place) % 300],
+                    kind > 127,
+                )
+            }
             1 => {
                 let _ = reader.pop(|_, back| {
                     let mut bytes = [0; 1024];
@@ -29,9 +36,16 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, u16, u64)>| {
                 });
                 let _ = reader.release() && reader.control().writer_bell().must_ring(false);
             }
-            2 => _ = (reader.control().claim(place.into()).withdraw(word as u32), reader.control().heard_farewell()),
+            2 => {
+                _ = (
+                    reader.control().claim(place.into()).withdraw(word as u32),
+                    reader.control().heard_farewell(),
+                )
+            }
             // SAFETY: it is within the control words and the cells.
-            _ => unsafe { base.add(usize::from(place) % data_starts / 8 * 8).cast::<u64>().write(word) },
+            _ => unsafe {
+                base.add(usize::from(place) % data_starts / 8 * 8).cast::<u64>().write(word)
+            },
         }
     }
     assert!(memory.0[GEOMETRY.size()..].iter().all(|&byte| byte == GUARD));

@@ -4,6 +4,7 @@
 
 use sinew_tests::{Model, example};
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -21,7 +22,7 @@ const VARIANTS: [(&str, &str); 5] = [
 
 fn signal(rank: &Child, signal: i32) {
     // SAFETY: it takes no pointers, and the child has not been waited for.
-    unsafe { libc::kill(rank.id() as i32, signal) };
+    unsafe { libc::killpg(rank.id() as i32, signal) };
 }
 
 /// Returns what happened, for the tally.
@@ -35,6 +36,8 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
     );
     let (model, folder) =
         (CARDS.contains(&lane).then(|| Model::new("")), tempfile::tempdir().unwrap());
+    // The first command makes the cards.
+    model.iter().for_each(|model| _ = sinew_tests::finish(&mut model.command("", "true")));
     // A card tells of a death only by silence, and so does a rank that never came.
     let timeout = if is_early || model.is_some() { "3s" } else { "20s" };
     let start = |rank: usize| {
@@ -43,13 +46,24 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
         });
         command
             .arg(seed.to_string())
-            .envs([("SINEW_TLS", lane), ("SINEW_TIMEOUT", timeout), variant])
-            .env("TMPDIR", folder.path());
+            .envs([
+                ("SINEW_LOG_LEVEL", "info"),
+                ("SINEW_TLS", lane),
+                ("SINEW_TIMEOUT", timeout),
+                variant,
+            ])
+            .envs(model.is_none().then_some(("TMPDIR", folder.path())));
         command
             .env("SINEW_RANK", rank.to_string())
             .env("SINEW_SIZE", size.to_string())
             .env("SINEW_ROOT", format!("@chaos-{}", folder.path().display()));
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+        command
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
     };
     let mut ranks = Vec::from_iter((0..size).map(start));
     let mut outputs =
@@ -68,7 +82,8 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
     }
     // A second death falls within the shrink that the first has caused.
     for &victim in &order[..kills] {
-        ranks[victim].kill().and_then(|()| ranks[victim].wait()).unwrap();
+        signal(&ranks[victim], libc::SIGKILL);
+        ranks[victim].wait().unwrap();
         pause(3_000);
     }
     pause(20_000);
@@ -88,7 +103,7 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
         (rank, ranks[rank].wait().unwrap().code(), text)
     }));
     let story = format!(
-        "seed {seed}: {size} ranks on {lane}, {variant:?}, {:?} killed: {ends:#?}",
+        "seed {seed}: {size} ranks on {lane}, {variant:?}, {:?} killed: {ends:?}",
         &order[..kills]
     );
     let all =
@@ -136,6 +151,14 @@ fn trials(usual: std::ops::Range<u64>, lanes: &[&str], at_once: usize) {
 #[test]
 fn survivors_carry_on_over_shared_memory_and_sockets() {
     trials(0..66, &SOCKETS, 3);
+}
+
+#[test]
+fn a_death_within_a_shrink_that_nothing_called_for_hangs_nobody() {
+    // The seeds that are 21 modulo 22 do nothing but shrink.
+    for seed in (21..700).step_by(22) {
+        trial(seed, &["udp"]);
+    }
 }
 
 #[test]

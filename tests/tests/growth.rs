@@ -114,9 +114,11 @@ fn a_mixed_soak_holds_memory_flat() {
             // It leaves the processors to others for most of a long run.
             std::thread::sleep(Duration::from_millis(seconds / 100));
         }
-        eprintln!(
-            "rank {me}, {rounds} rounds; KiB of heap, peak MiB resident, descriptors: {samples:?}"
+        // In one piece, as the ranks share the file.
+        let line = format!(
+            "rank {me}, {rounds} rounds; KiB of heap, peak MiB resident, descriptors: {samples:?}\n"
         );
+        eprint!("{line}");
         let most = |part: &[(usize, usize, usize)]| {
             part.iter()
                 .fold([0; 3], |most, at| [most[0].max(at.0), most[1].max(at.1), most[2].max(at.2)])

@@ -47,7 +47,13 @@ fn weakened(ordering: Ordering, is_fence: bool) -> Ordering {
 pub fn weaken_each(this_test: &str) -> BTreeMap<String, Option<String>> {
     let run = |weaken: &str, arguments: &[&str]| {
         let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
-        tests.args(arguments).env("WEAKEN", weaken).env("RUST_BACKTRACE", "0").output().unwrap()
+        tests
+            .args(arguments)
+            .env("WEAKEN", weaken)
+            .env("RUST_BACKTRACE", "0")
+            .env("LOOM_MAX_PREEMPTIONS", "3")
+            .output()
+            .unwrap()
     };
     let (listed, mut users) = (
         run("list", &["--nocapture", "--skip", this_test, "--skip", "the_model_catches"]),

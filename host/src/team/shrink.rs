@@ -3,10 +3,10 @@
 use super::Team;
 use crate::driver::{Subject, contexts};
 use crate::{Error, Result, data};
-use sinew_core::Context;
 use sinew_core::coll::Census;
 use sinew_core::engine::{End, Mode};
 use sinew_core::tag::Pattern;
+use sinew_core::{Context, Peer};
 
 impl Team {
     /// Makes a team of the ranks that are still there, in the same order. Each of them must call it,
@@ -53,6 +53,9 @@ impl Team {
                 context,
             );
             set_up = Some(team.set_up());
+            if let Some(Err(Error::PeerLost { rank, fault, .. })) = set_up {
+                team.driver().recall(context, (Peer(rank as u32), fault), team.others());
+            }
         }
     }
 
@@ -60,8 +63,10 @@ impl Team {
     fn count_survivors(&self, is_unready: bool) -> Result<(Vec<usize>, u64, bool)> {
         let mut partners = Vec::from_iter((0..self.size()).filter(|&rank| rank != self.rank()));
         let mut answers = self.exchange(&partners, &[], true)?.into_iter();
-        let absent =
+        let mut absent =
             Vec::from_iter(partners.extract_if(.., |_| answers.next().flatten().is_none()));
+        // It may have answered before it died. Messages have been thrown away for it, so the team cannot go on.
+        absent.extend(self.driver().recalled(self.0.context).and_then(|loss| self.rank_of(loss.0)));
         let (mut view, unused) =
             (vec![0; Census::words(self.size() + 1)], self.driver().unused_context);
         // The bit beyond the last rank says that one is unready.
@@ -85,18 +90,18 @@ impl Team {
             [0, 1]
                 .into_iter()
                 .for_each(|step| driver.discard_all(Context(self.0.context.0 + step)));
+            driver.end_recall(self.0.context);
         }
-        driver.end_recall(self.0.context);
         Ok((survivors, census.highest(), census.is_absent(self.size())))
     }
 
-    /// Sends `words` to each of `ranks`, and gives what each has sent, unless it is lost. With `recalls`, the
-    /// first loss of any member fetches the others out of their waits.
+    /// Sends `words` to each of `ranks`, and gives what each has sent, unless it is lost. In the first
+    /// round, the loss of any member fetches the others out of their waits.
     fn exchange(
         &self,
         ranks: &[usize],
         words: &[u64],
-        mut recalls: bool,
+        is_first: bool,
     ) -> Result<Vec<Option<Vec<u64>>>> {
         let (driver, context, mut handles) = (&mut *self.driver(), self.0.context, Vec::new());
         // If an operation cannot be started, they are leaked: the others are still using them.
@@ -114,6 +119,7 @@ impl Team {
             let send = driver.engine.send(peer, contexts::SHRINK, tag, data, Mode::Synchronous);
             handles.push([receive, send.map_err(|_| Error::out_of_memory())?]);
         }
+        let mut recalls = true;
         for &handle in handles.iter().flatten() {
             driver.wait_until(
                 Subject::Operation(handle),
@@ -125,7 +131,7 @@ impl Team {
                         .into_iter()
                         .chain(losses)
                         .find(|loss| self.rank_of(loss.0).is_some());
-                    if let Some(loss) = loss {
+                    if let Some(loss) = loss.filter(|_| is_first) {
                         std::mem::take(&mut recalls)
                             .then(|| driver.recall(context, loss, self.others()));
                         [0, 1]
