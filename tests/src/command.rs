@@ -13,7 +13,9 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(240);
 pub(crate) fn cargo(action: &str, folder: &Path) -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args([action, "--quiet", "--workspace"]).current_dir(env!("CARGO_MANIFEST_DIR"));
-    cargo.arg("--target-dir").arg(folder.parent().unwrap());
+    // With a named target, its folder comes between.
+    let depth = 1 + usize::from(std::env::var_os("CARGO_BUILD_TARGET").is_some());
+    cargo.arg("--target-dir").arg(folder.ancestors().nth(depth).unwrap());
     cargo.args(folder.ends_with("release").then_some("--release"));
     cargo
 }
