@@ -1,9 +1,13 @@
 //! Both ends of a ring go on while anything is written over it. Neither may touch what lies beyond.
 #![no_main]
 
-use sinew_core::Context;
 use sinew_core::ring::{Geometry, Reader, Ring, Writer};
-use sinew_core::wire::Whole;
+
+#[derive(zerocopy::IntoBytes, zerocopy::Immutable)]
+#[repr(transparent)]
+struct Word(u64);
+
+impl sinew_core::wire::Header for Word {}
 
 const GEOMETRY: Geometry = Geometry::new(4, 512).unwrap();
 const GUARD: u8 = 0xff;
@@ -21,13 +25,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, u16, u64)>| {
         (Writer::new(ring), Reader::new(ring), GEOMETRY.size() - 512);
     for (kind, place, word) in steps {
         match kind % 5 {
-            0 => {
-                _ = writer.push(
-                    &Whole::new(Context(0), word),
-                    &[1; 300][..usize::from(place) % 300],
-                    kind > 127,
-                )
-            }
+            0 => _ = writer.push(&Word(word), &[1; 300][..usize::from(place) % 300], kind > 127),
             1 => {
                 let _ = reader.pop(|_, back| {
                     let mut bytes = [0; 1024];

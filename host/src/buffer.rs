@@ -7,7 +7,8 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 
-/// A slice that Sinew allocated, from [`Job::buffer`](crate::Job::buffer).
+/// A slice that Sinew allocated, from [`Job::buffer`](crate::Job::buffer). The ranks of this node map it,
+/// and are trusted to touch it only for its operations.
 ///
 /// Use it like any slice. Ranks on the same node copy large messages from and to it with a plain
 /// `memcpy`, which is the fastest way there is and works where cross-memory attach is refused.

@@ -34,7 +34,8 @@ fn is_turned_away(name: &str, purpose: Purpose, key: u64, mut meanwhile: impl Fn
         SendFlags::NOSIGNAL,
     );
     (0..5000).any(|_| {
-        (meanwhile(), std::thread::sleep(Duration::from_millis(1)));
+        meanwhile();
+        std::thread::sleep(Duration::from_millis(1));
         net::recv(&socket, &mut [0; 8], net::RecvFlags::DONTWAIT).err()
             != Some(rustix::io::Errno::AGAIN)
     })

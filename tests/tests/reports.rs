@@ -24,7 +24,7 @@ fn a_gather_of_4_mib_from_dozens_of_ranks_ends_on_datagrams() {
 fn so_it_does_on_a_lossy_card_with_the_smallest_queue() {
     match is_on_model() {
         true => gather_large_blocks(4, &[""]),
-        false => _ = Model::new("loss=0.01").run("ud_mlx5", "IB_QUEUE_LEN=4"),
+        false => _ = Model::new("drop=0.01").run("ud_mlx5", "IB_QUEUE_LEN=4"),
     }
 }
 
@@ -33,7 +33,10 @@ fn so_it_does_on_a_lossy_card_with_the_smallest_queue() {
 fn an_allgather_of_any_size_ends_with_the_smallest_queue() {
     for lane in ["ud_verbs", "rc_mlx5", "dc_mlx5"] {
         let check = "check -n 6 --nodes 6 -c allgather -t world -d uint8 -m 1:131072:2";
-        Model::new("").sinew(&format!("TLS={lane} IB_QUEUE_LEN=4"), check).expect(0).says("on 6 ranks");
+        Model::new("")
+            .sinew(&format!("TLS={lane} IB_QUEUE_LEN=4"), check)
+            .expect(0)
+            .says("on 6 ranks");
     }
 }
 
@@ -41,10 +44,11 @@ fn an_allgather_of_any_size_ends_with_the_smallest_queue() {
 #[ignore = "needs libibverbs and libmlx5"]
 fn more_buffers_than_stay_registered_are_all_sent() {
     if !is_on_model() {
-        return _ = Model::new("").run("rc_mlx5", "ZCOPY_THRESH=32K");
+        return drop(Model::new("").run("rc_mlx5", "ZCOPY_THRESH=32K"));
     }
     ranks(2).run(|job, world| {
-        let mut buffers = (0..300).map(|_| job.buffer::<u8>(64 << 10)).collect::<sinew::Result<Vec<_>>>()?;
+        let mut buffers =
+            (0..300).map(|_| job.buffer::<u8>(64 << 10)).collect::<sinew::Result<Vec<_>>>()?;
         for (seed, buffer) in buffers.iter_mut().enumerate() {
             (world.rank() == 0).then(|| buffer.copy_from_slice(&bytes(seed, 64 << 10)));
             world.bcast(0, buffer)?;
@@ -75,5 +79,8 @@ fn under_mpi_an_incast_ends_without_attach_and_on_datagrams() {
     // The first call is a rank's own probe.
     let refuse = "strace -qq -o /dev/null -e trace=process_vm_readv,process_vm_writev -e inject=process_vm_readv,process_vm_writev:error=EPERM:when=2+";
     let built = mpi::run("run openmpi 0 incast.c --path").expect(0).out;
-    mpi::run(&format!("SINEW_LOG_LEVEL=info sinew exec run openmpi 3 {refuse} {built}")).expect(0).says("incast passed").says("now use rndv-pipeline");
+    mpi::run(&format!("SINEW_LOG_LEVEL=info sinew exec run openmpi 3 {refuse} {built}"))
+        .expect(0)
+        .says("incast passed")
+        .says("now use rndv-pipeline");
 }

@@ -249,7 +249,8 @@ impl<const CELLS: usize, const DATA: usize> Inline<CELLS, DATA> {
 fn positions_wrap_around() {
     let (mut memory, start) = (Inline::<4, 512>::default(), 0u32.wrapping_sub(64));
     let (mut writer, mut reader) = memory.split();
-    (writer.skip_to(start), reader.skip_to(start));
+    writer.skip_to(start);
+    reader.skip_to(start);
     reader.control().consumed.0.store(u64::from(start) << 32 | u64::from(start), Relaxed);
     let (header, mut sent, mut read) = (crate::wire::Whole::new(crate::Context(0), 0), 0u8, 0u8);
     while read < 200 {
