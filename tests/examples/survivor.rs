@@ -85,7 +85,11 @@ fn survive(seed: u64) -> Result<usize> {
             (0..4 * (1 - state[1])).try_for_each(|_| step(&team, kind, count, round))
         });
         match outcome {
-            Ok(()) if state[1] == 1 => return Ok(team.size()),
+            // That call may have been the victim's last, but it cannot have come to another.
+            Ok(()) if state[1] == 1 => match team.barrier() {
+                Ok(()) => return Ok(team.size()),
+                Err(_) => team = team.shrink()?,
+            },
             // The last kind is a shrink that nothing has called for.
             Ok(()) if kind == KINDS - 1 => team = team.shrink()?,
             Ok(()) => {}
