@@ -2,15 +2,15 @@
 //!
 //! usage: survivor SEED. It prints `joined`, and once its input has closed, how it has ended.
 
-use sinew::{Error, Job, Op, Result, Team};
+use sinew::{Error, Job, Key, Op, Result, Rights, Team, Worker};
 use std::io::Read;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-const KINDS: u64 = 22;
+const KINDS: u64 = 23;
 static STOP: AtomicBool = AtomicBool::new(false);
 
 /// One call of one kind, with `count` elements from each rank to each.
-fn step(team: &Team, kind: u64, count: usize, round: u64) -> Result<()> {
+fn step(team: &Team, worker: &Worker, kind: u64, count: usize, round: u64) -> Result<()> {
     let (me, size) = (team.rank(), team.size());
     let (root, all) = (round as usize % size, size * count);
     let value = |rank: usize, place: usize| round + (rank as u64 + 1) * (place as u64 + 3);
@@ -59,6 +59,22 @@ fn step(team: &Team, kind: u64, count: usize, round: u64) -> Result<()> {
             of(last, 0..all),
         ),
         18 => (Ok(()), vec![]),
+        19 => {
+            let half = team.split(me / 2, 0)?;
+            (half.allgather(block, &mut output[..half.size() * count]), of(me / 2 * 2, 0..count))
+        }
+        20 => {
+            let (region, mut keys) =
+                (worker.register(vec![0u64; all], Rights::all())?, vec![[0; Key::SIZE]; size]);
+            team.allgather(&[region.key().to_bytes()], &mut keys)?;
+            let endpoint = team.endpoint(next)?;
+            let remote = endpoint.attach(Key::from_bytes(&keys[next]).unwrap()).wait()?;
+            endpoint
+                .send_active(0, &[], block)
+                .and_then(|()| remote.put(0, &input))
+                .and_then(|()| endpoint.fence())?;
+            (remote.get(0, &mut output).and_then(|()| team.barrier()), input)
+        }
         _ => (
             team.scope(|scope| {
                 scope
@@ -73,16 +89,17 @@ fn step(team: &Team, kind: u64, count: usize, round: u64) -> Result<()> {
 }
 
 fn survive(seed: u64) -> Result<usize> {
-    let mut team = Job::join()?.world();
+    let (mut team, worker) = Job::join().map(|job| (job.world(), job.worker()))?;
+    worker.set_handler(0, |message| assert_eq!(message.payload_len() % 8, 0));
     println!("joined");
     // A seed dwells on one kind of call and one size, so that a fault falls within it.
     let (kind, count, mut round) =
-        (seed % KINDS, [1, 40, 1000, 6000, 30_000][(seed / KINDS % 5) as usize], 0);
+        (seed % KINDS, [1, 40, 1000, 6000, 30_000][(seed % 5) as usize], 0);
     loop {
         let mut state = [round + 1, STOP.load(Relaxed).into()];
         let outcome = team.allreduce(&{ state }, &mut state, Op::Max).and_then(|()| {
             round = state[0];
-            (0..4 * (1 - state[1])).try_for_each(|_| step(&team, kind, count, round))
+            (0..4 * (1 - state[1])).try_for_each(|_| step(&team, &worker, kind, count, round))
         });
         match outcome {
             // That call may have been the victim's last, but it cannot have come to another.
@@ -93,7 +110,10 @@ fn survive(seed: u64) -> Result<usize> {
             // The last kind is a shrink that nothing has called for.
             Ok(()) if kind == KINDS - 1 => team = team.shrink()?,
             Ok(()) => {}
-            Err(Error::PeerLost { .. } | Error::Abandoned(_)) => team = team.shrink()?,
+            // A rank that has heard of a death drops its region.
+            Err(Error::PeerLost { .. } | Error::Abandoned(_) | Error::Denied(_)) => {
+                team = team.shrink()?
+            }
             Err(error) => return Err(error),
         }
     }

@@ -150,19 +150,19 @@ fn trials(usual: std::ops::Range<u64>, lanes: &[&str], at_once: usize) {
 
 #[test]
 fn survivors_carry_on_over_shared_memory_and_sockets() {
-    trials(0..66, &SOCKETS, 3);
+    trials(0..69, &SOCKETS, 3);
 }
 
 #[test]
-fn a_death_within_a_shrink_that_nothing_called_for_hangs_nobody() {
-    // The seeds that are 21 modulo 22 do nothing but shrink.
-    for seed in (21..700).step_by(22) {
-        trial(seed, &["udp"]);
+fn a_death_within_a_split_or_a_shrink_hangs_nobody() {
+    // The seeds that are 19 modulo 23 split, and those that are 22 do nothing but shrink.
+    for seed in (0..16).flat_map(|lap| [19, 22].map(|kind| 23 * lap + kind)) {
+        trial(seed, &["udp", "shm"]);
     }
 }
 
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
 fn survivors_carry_on_over_the_model() {
-    trials(1000..1022, &CARDS, 4);
+    trials(1000..1023, &CARDS, 4);
 }

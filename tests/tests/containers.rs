@@ -120,7 +120,8 @@ fn sixty_four_ranks_fit_in_256_descriptors_and_fewer_are_named() {
             &format!("SINEW_COLL_TUNE=alltoall:@direct {job} --nodes {nodes}"),
         );
         assert!(
-            done.code == Some(0) || done.code == Some(1) && done.err.contains("ulimit -n"),
+            done.code == Some(0) && most == 100
+                || done.code == Some(1) && done.err.contains("ulimit -n"),
             "{most} {nodes}: {done:?}"
         );
     }
@@ -153,10 +154,15 @@ fn low_limits_on_memory_are_done_without_or_named() {
 }
 
 #[test]
-fn one_processor_is_shared_without_spinning_away_its_slices() {
-    for nodes in [1, 4] {
-        after("", "taskset -p 1 $$", &format!("sinew {CHECK} -n 4 --nodes {nodes}"))
-            .expect(0)
-            .says("on 4 ranks");
+fn ranks_that_share_one_processor_know_not_to_spin() {
+    for nodes in [1, 2] {
+        after(
+            "",
+            "taskset -p 1 $$",
+            &format!("SINEW_LOG_LEVEL=info sinew {CHECK} -n 2 --nodes {nodes}"),
+        )
+        .says("waits do not spin")
+        .expect(0)
+        .says("on 2 ranks");
     }
 }

@@ -78,7 +78,7 @@ fn a_forked_child_does_not_hide_its_parents_death() {
                 1,
                 if is_local { Fault::Died } else { Fault::Silent },
             );
-            assert!(start.elapsed() < Duration::from_secs(90));
+            assert!(start.elapsed() < Duration::from_secs(20));
             Ok(())
         },
     );
@@ -143,15 +143,15 @@ fn time_outs_still_end_under_such_signals() {
     });
 }
 
-/// The signals that are caught, and those that are ignored.
-fn dispositions() -> Vec<String> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    // The C library takes two real-time signals with a process's second thread, which the harness has started.
-    status
-        .lines()
-        .filter(|line| line.starts_with("SigCgt") || line.starts_with("SigIgn"))
-        .map(String::from)
-        .collect()
+/// What is done at each signal.
+fn dispositions() -> Vec<usize> {
+    // SAFETY: zeros are a valid action, and none is installed.
+    let handler = |signal| unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction
+    };
+    (1..=64).map(handler).collect()
 }
 
 #[test]

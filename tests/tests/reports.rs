@@ -44,12 +44,20 @@ fn an_allgather_of_any_size_ends_with_the_smallest_queue() {
 #[ignore = "needs libibverbs and libmlx5"]
 fn more_buffers_than_stay_registered_are_all_sent() {
     if !is_on_model() {
-        return drop(Model::new("").run("rc_mlx5", "ZCOPY_THRESH=32K"));
+        let model = Model::new("");
+        model.run("rc_mlx5", "ZCOPY_THRESH=32K");
+        // Only 256 of each rank's stay registered, so on their second use the others are registered again.
+        let registered = model.ledger()("registered");
+        return assert!(
+            registered >= 2 * (300 + 44) && model.ledger()("leaked") == 0,
+            "{registered}"
+        );
     }
     ranks(2).run(|job, world| {
         let mut buffers =
             (0..300).map(|_| job.buffer::<u8>(64 << 10)).collect::<sinew::Result<Vec<_>>>()?;
-        for (seed, buffer) in buffers.iter_mut().enumerate() {
+        for seed in 0..600 {
+            let buffer = &mut buffers[seed % 300];
             (world.rank() == 0).then(|| buffer.copy_from_slice(&bytes(seed, 64 << 10)));
             world.bcast(0, buffer)?;
             assert!(**buffer == bytes(seed, 64 << 10));

@@ -43,13 +43,12 @@ impl<'a> Census<'a> {
             self.has_lost = true;
             return false;
         };
-        if self.view[FINAL] == 0 {
-            self.view[HIGHEST] = self.view[HIGHEST].max(theirs[HIGHEST]);
-            self.view[BITS..]
-                .iter_mut()
-                .zip(&theirs[BITS..])
-                .for_each(|(ours, theirs)| *ours |= theirs);
-        }
+        self.view[HIGHEST] = self.view[HIGHEST].max(theirs[HIGHEST]);
+        self.view[BITS..]
+            .iter_mut()
+            .zip(&theirs[BITS..])
+            .for_each(|(ours, theirs)| *ours |= theirs);
+
         self.has_heard_final |= theirs[FINAL] != 0;
         theirs[FINAL] == 0
     }

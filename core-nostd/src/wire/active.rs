@@ -50,4 +50,6 @@ pub struct Recall {
     pub context: U64,
     /// The loss that it has had, as [`Failure::to_tag`](crate::coll::Failure::to_tag) gives it.
     pub loss: U64,
+    /// The sender failed to make a team, and has none with this context or a higher one.
+    pub unmade: U64,
 }

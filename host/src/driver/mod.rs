@@ -78,7 +78,7 @@ pub(crate) struct Driver {
     /// By lane, of the guests that have gone.
     retired: BTreeMap<&'static str, Counters>,
     panics: u64,
-    recalls: Vec<recall::Recalled>,
+    pub recalls: recall::Recalls,
     /// The process that made it.
     process: u32,
     /// How many `Worker`s there are. Callbacks go with the last.
@@ -109,7 +109,7 @@ impl Driver {
             losses_seen: 0,
             retired: BTreeMap::new(),
             panics: 0,
-            recalls: Vec::new(),
+            recalls: Default::default(),
             process: std::process::id(),
             workers: 0,
         }

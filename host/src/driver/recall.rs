@@ -1,4 +1,6 @@
 //! Teams that another rank has begun to shrink. Whatever waits in one fails, so that this rank comes too.
+//!
+//! So does whatever waits in any other team that has the lost rank, or that the recaller failed to make.
 
 use super::Driver;
 use crate::data;
@@ -8,26 +10,87 @@ use sinew_core::memory::ReceiveBuffer;
 use sinew_core::tag::Pattern;
 use sinew_core::wire::{ActiveTag, Recall};
 use sinew_core::{Context, Peer};
+use std::collections::HashMap;
+use std::rc::Rc;
 use zerocopy::{FromBytes, IntoBytes};
 
 /// A rank that never answers them keeps this many.
 const KEPT: usize = 1024;
 
-/// A team's context, and the loss that it has had.
-pub(super) type Recalled = (Context, (Peer, Fault));
+type Loss = (Peer, Fault);
+
+#[derive(Clone, Copy, PartialEq)]
+struct Heard {
+    context: Context,
+    loss: Loss,
+    /// A rank, and the first context of the teams that it lacks.
+    unmade: Option<(Peer, u32)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Recalls {
+    heard: Vec<Heard>,
+    /// The members of each living team. The world's list is empty.
+    teams: HashMap<Context, Rc<[Peer]>>,
+    doomed: Vec<(Context, Loss)>,
+    /// The first context of the teams that this rank has failed to make since its last shrink.
+    pub unmade: Option<u32>,
+}
+
+impl Recalls {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.doomed.is_empty()
+    }
+
+    /// The loss for which a team has been recalled, if it has.
+    #[inline]
+    pub fn of(&self, context: Context) -> Option<Loss> {
+        self.doomed.iter().find(|doomed| doomed.0 == context).map(|doomed| doomed.1)
+    }
+
+    pub fn enrol(&mut self, context: Context, members: Rc<[Peer]>) {
+        self.teams.insert(context, members);
+        self.review();
+    }
+
+    pub fn strike_off(&mut self, context: Context) {
+        self.teams.remove(&context);
+        self.end(context);
+    }
+
+    pub fn end(&mut self, context: Context) {
+        self.heard.retain(|heard| heard.context != context);
+        self.review();
+    }
+
+    fn review(&mut self) {
+        self.doomed.clear();
+        for &Heard { context, loss, unmade } in &self.heard {
+            // One that comes before its team has been made here waits for that.
+            let teams = self.teams.iter().filter(|_| self.teams.contains_key(&context));
+            self.doomed.extend(teams.filter_map(|(&team, members)| {
+                let has = |peer| members.is_empty() || members.contains(&peer);
+                (has(loss.0) || unmade.is_some_and(|(rank, first)| team.0 >= first && has(rank)))
+                    .then_some((team, loss))
+            }));
+        }
+    }
+}
 
 impl Driver {
     /// Recalls a team here, and at its other members.
     pub fn recall(
         &mut self,
         context: Context,
-        (lost, fault): (Peer, Fault),
+        (lost, fault): Loss,
         others: impl Iterator<Item = Peer>,
     ) {
-        let recall = Recall {
-            context: u64::from(context.0).into(),
-            loss: Failure::Lost(lost, fault).to_tag().into(),
-        };
+        let (loss, unmade) = (
+            Failure::Lost(lost, fault).to_tag().into(),
+            self.recalls.unmade.map_or(!0, u64::from).into(),
+        );
+        let recall = Recall { context: u64::from(context.0).into(), loss, unmade };
         self.take_recall(self.engine.me(), recall.as_bytes());
         for peer in others {
             let _ = data::copy_of(recall.as_bytes()).map(|bytes| {
@@ -39,38 +102,43 @@ impl Driver {
     /// Returns whether it is one.
     #[cold]
     pub(super) fn take_recall(&mut self, from: Peer, bytes: &[u8]) -> bool {
-        let Ok(Recall { context, loss }) = Recall::read_from_bytes(bytes) else { return false };
+        let Ok(Recall { context, loss, unmade }) = Recall::read_from_bytes(bytes) else {
+            return false;
+        };
         let (Ok(context), Some(Failure::Lost(lost, fault))) =
             (u32::try_from(context.get()).map(Context), Failure::from_tag(loss.get()))
         else {
             return false;
         };
-        let is_sound = self.site().is_rank(from)
-            && self.site().is_rank(lost)
-            && context.0 < super::contexts::SHRINK.0;
-        if is_sound && self.recalled(context).is_none() {
-            (self.recalls.len() == KEPT).then(|| self.recalls.remove(0));
-            self.recalls.push((context, (lost, fault)));
+        let heard = Heard {
+            context,
+            loss: (lost, fault),
+            unmade: u32::try_from(unmade.get()).ok().map(|first| (from, first)),
+        };
+        let (is_sound, recalls) =
+            (self.site().is_rank(from) && self.site().is_rank(lost), &mut self.recalls);
+        if is_sound && !recalls.heard.contains(&heard) {
+            (recalls.heard.len() == KEPT).then(|| recalls.heard.remove(0));
+            recalls.heard.push(heard);
+            recalls.review();
         }
         is_sound
     }
 
-    /// The loss for which a team has been recalled, if it has.
-    pub fn recalled(&self, context: Context) -> Option<(Peer, Fault)> {
-        self.recalls.iter().find(|recall| recall.0 == context).map(|recall| recall.1)
-    }
-
-    pub fn end_recall(&mut self, context: Context) {
-        self.recalls.retain(|recall| recall.0 != context);
-    }
-
     /// Returns whether any operation has been failed.
     pub(super) fn enforce_recalls(&mut self) -> bool {
-        self.recalls.iter().fold(false, |any, &(context, (lost, fault))| {
+        self.recalls.doomed.iter().fold(false, |any, &(context, (lost, fault))| {
             self.tasks.fail_all(Context(context.0 + 1), Failure::Lost(lost, fault));
             any | (self.engine.fail_receives(lost, fault, |pattern| pattern.context() == context)
                 > 0)
         })
+    }
+
+    /// Throws away the messages of every team that has been recalled, so that their senders go on.
+    pub fn discard_recalled(&mut self) {
+        for (context, _) in self.recalls.doomed.clone() {
+            [0, 1].into_iter().for_each(|step| self.discard_all(Context(context.0 + step)));
+        }
     }
 
     /// Throws away the messages that wait in a context, which gives their senders their credit back.

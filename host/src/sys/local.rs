@@ -83,3 +83,15 @@ pub(crate) fn receive(
     });
     Ok((received.bytes, file))
 }
+
+/// Whether a process is known to have ended, even if its parent has yet to wait for it.
+pub(crate) fn has_ended(process: i32) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+    Pid::from_raw(process).is_some_and(|process| match pidfd_open(process, PidfdFlags::empty()) {
+        Ok(file) => {
+            poll(&mut [PollFd::new(&file, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        }
+        Err(error) => error == Errno::SRCH,
+    })
+}

@@ -127,6 +127,9 @@ impl Team {
         data: SendBuffer,
         mode: Mode,
     ) -> Result<Handle> {
+        if let Some((lost, fault)) = driver.recalls.of(self.0.context) {
+            return Err(driver.lost(lost, fault));
+        }
         driver
             .engine
             .send(self.peer(to)?, self.0.context, tag, data, mode)

@@ -79,6 +79,7 @@ impl Team {
             members.clone(),
             Context(context.0 + 1),
         ));
+        driver.enter().recalls.enrol(context, members.clone());
         let mut ranks: Vec<_> = members.iter().copied().zip(0..).collect();
         ranks.sort_unstable();
         let (losses_told, watching) = Default::default();

@@ -82,7 +82,7 @@ impl Team {
             Some(peer) => driver.engine.fault(peer).map(|fault| (peer, fault)),
             None => self.new_death(&mut driver.engine, true),
         };
-        loss.or_else(|| driver.recalled(self.0.context))
+        loss.or_else(|| driver.recalls.of(self.0.context))
             .map_or(Ok(None), |(peer, fault)| Err(driver.lost(peer, fault)))
     }
 
@@ -98,7 +98,7 @@ impl Team {
             },
             |driver| match pattern.source() {
                 source if source == Some(me) || self.size() == 1 => Some(Err(None)),
-                source => (driver.recalled(self.0.context))
+                source => (driver.recalls.of(self.0.context))
                     .or_else(|| source.is_none().then(|| self.deserted(&mut driver.engine))?)
                     .map(|loss| Err(Some(loss))),
             },

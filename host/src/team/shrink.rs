@@ -12,10 +12,10 @@ impl Team {
     /// Makes a team of the ranks that are still there, in the same order. Each of them must call it,
     /// and all get the same team, even if more die meanwhile.
     ///
-    /// If a rank has been lost, the others need not know: their receives, probes and collectives in this
-    /// team fail with [`Error::PeerLost`], as a call to join in. Messages that have not been received are
+    /// If a rank has been lost, the others need not know: their waits in any team that has that rank
+    /// fail with [`Error::PeerLost`], as a call to join in. Messages that have not been received are
     /// thrown away, and this team takes no more collectives. Survivors may have finished different calls,
-    /// so agree in the new team on where to go on from.
+    /// so agree in the new team on where to go on from. Make anew any teams that were made from this one.
     ///
     /// ```
     /// let mut team = sinew::Job::join()?.world();
@@ -66,7 +66,8 @@ impl Team {
         let mut absent =
             Vec::from_iter(partners.extract_if(.., |_| answers.next().flatten().is_none()));
         // It may have answered before it died. Messages have been thrown away for it, so the team cannot go on.
-        absent.extend(self.driver().recalled(self.0.context).and_then(|loss| self.rank_of(loss.0)));
+        absent
+            .extend(self.driver().recalls.of(self.0.context).and_then(|loss| self.rank_of(loss.0)));
         let (mut view, unused) =
             (vec![0; Census::words(self.size() + 1)], self.driver().unused_context);
         // The bit beyond the last rank says that one is unready.
@@ -90,7 +91,8 @@ impl Team {
             [0, 1]
                 .into_iter()
                 .for_each(|step| driver.discard_all(Context(self.0.context.0 + step)));
-            driver.end_recall(self.0.context);
+            driver.recalls.end(self.0.context);
+            driver.recalls.unmade = None;
         }
         Ok((survivors, census.highest(), census.is_absent(self.size())))
     }
@@ -127,16 +129,15 @@ impl Team {
                     let losses =
                         driver.engine.fabric().losses.iter().map(|loss| (loss.peer, loss.fault));
                     let loss = driver
-                        .recalled(context)
+                        .recalls
+                        .of(context)
                         .into_iter()
                         .chain(losses)
                         .find(|loss| self.rank_of(loss.0).is_some());
                     if let Some(loss) = loss.filter(|_| is_first) {
                         std::mem::take(&mut recalls)
                             .then(|| driver.recall(context, loss, self.others()));
-                        [0, 1]
-                            .into_iter()
-                            .for_each(|step| driver.discard_all(Context(context.0 + step)));
+                        driver.discard_recalled();
                     }
                     (!driver.engine.is_pending(handle)).then_some(())
                 },

@@ -58,7 +58,7 @@ impl Team {
         self.0.group.check_in_use()?;
         let (mut all, unused) = (vec![[0; 3]; self.size()], self.driver().unused_context);
         all[self.rank()] = [wish[0], wish[1], unused as usize];
-        self.for_setup(&Plan::allgather(), &mut all)?;
+        self.for_setup(&Plan::allgather(), &mut all).inspect_err(|_| self.note_unmade(unused))?;
         let context = all.iter().map(|entry| entry[2]).max().unwrap_or(0);
         Ok((
             all.iter().map(|entry| [entry[0], entry[1]]).collect(),
@@ -82,7 +82,17 @@ impl Team {
         let team = |rank| {
             Team::new(self.0.driver.clone(), rank as u32, ranks.len() as u32, members(), context)
         };
-        ranks.iter().position(|&rank| rank == self.rank()).map(team).transpose()
+        ranks
+            .iter()
+            .position(|&rank| rank == self.rank())
+            .map(team)
+            .transpose()
+            .inspect_err(|_| self.note_unmade(context.0))
+    }
+
+    /// Other ranks may have the team, and wait in it for this one.
+    fn note_unmade(&self, context: u32) {
+        self.driver().recalls.unmade.get_or_insert(context);
     }
 }
 
@@ -98,6 +108,6 @@ impl Drop for Shared {
             offloads.for_each(|offload| offload.borrow().retire(&mut driver.engine));
         }
         driver.discard_all(self.context);
-        driver.end_recall(self.context);
+        driver.recalls.strike_off(self.context);
     }
 }

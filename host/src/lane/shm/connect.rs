@@ -10,7 +10,6 @@ use crate::lane::{Contact, Loss};
 use crate::sys::poller::{Source, Token};
 use crate::sys::{local, mapping};
 use rustix::io::Errno;
-use rustix::process::{Pid, test_kill_process};
 use sinew_core::engine::{Fault, Inbox};
 use sinew_core::ring::Geometry;
 use sinew_core::wire::{Farewell, Greeting, Purpose};
@@ -232,10 +231,7 @@ impl Shm {
             let link = &self.links[peer.index()];
             let inbound = self.inbound.get(link.inbound as usize).map(|inbound| &inbound.line);
             let line = inbound.or(link.outbound.as_ref().map(|outbound| &outbound.line));
-            if line
-                .and_then(|line| Pid::from_raw(line.process))
-                .is_some_and(|process| test_kill_process(process) == Err(Errno::SRCH))
-            {
+            if line.is_some_and(|line| local::has_ended(line.process)) {
                 self.answer(peer);
                 self.gone(peer);
             }
