@@ -46,11 +46,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             buf.add(number % ENTRIES * stride).copy_from(entry.as_ptr(), stride);
             while let Some((completion, _)) = ring.poll() {
                 polled += 1;
-                // SAFETY: no card is there to write anything.
-                let slot = completion
-                    .is_receive
-                    .then(|| unsafe { shared.take(completion.mark) })
-                    .flatten();
+                let slot = completion.is_receive.then(|| shared.take(completion.mark)).flatten();
                 assert!(
                     polled <= number + 1
                         && slot.is_none_or(|slot| slot < SLOTS && !free.contains(&slot))

@@ -53,7 +53,7 @@ impl From<Completion> for Outcome {
     }
 }
 
-/// An operation has ended at once, or its token will come from [`Port::next_ended`].
+/// An operation has ended at once, or its token will come from [`Port::progress`].
 pub type Progress = Option<Outcome>;
 
 /// A long payload of an active message, which waits at its sender.

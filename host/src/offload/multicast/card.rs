@@ -65,7 +65,12 @@ impl Queues {
         let open = || {
             joiner.bind(device, ours)?;
             let join = |address: &SocketAddr| {
-                let group = joiner.join(address.ip(), millis)?;
+                let mut group = joiner.join(address.ip(), millis)?;
+                // On InfiniBand the subnet manager has given the group its own.
+                if rail.port.is_ethernet {
+                    (group.path.service_level, group.path.traffic_class) =
+                        (rail.path.service_level, rail.path.traffic_class);
+                }
                 Ok((group, Way::new(device, &group.path)?.to_datagram(group.qp, group.qkey)))
             };
             let mut queues = Queues {
