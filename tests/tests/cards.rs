@@ -97,9 +97,14 @@ fn the_suites_of_failures_servers_and_waiting_pass_on_the_model() {
 fn on_soft_roce(lane: &str) {
     let (skips, [conformance, failures]) =
         (Vec::from_iter(skips()).join(" "), ["conformance", "failures"].map(suite));
+    // Emulation is slow, so unless `TEST_WHOLE` is set it takes one datatype, and no 200,000 atomics.
+    let (fewer_tests, fewer_cases) = match std::env::var_os("TEST_WHOLE") {
+        Some(_) => ("", ""),
+        None => ("--skip eight_ranks", "-d int32"),
+    };
     let script = format!(
         "export SINEW_TLS={lane} TEST_CARD_LANE={lane} SINEW_ZCOPY_THRESH=32K; set -e
-         {conformance:?}; {:?} {CHECK}; echo total: $SECONDS s so far
+         {conformance:?} {fewer_tests}; {:?} {CHECK} {fewer_cases}; echo total: $SECONDS s so far
          SINEW_TIMEOUT=8s {failures:?} --test-threads 3 {skips} --skip a_flood --skip 100_000",
         program()
     );
@@ -108,7 +113,7 @@ fn on_soft_roce(lane: &str) {
         Command::new(system("softroce")).args(["bash", "-c", &script]),
     )
     .expect(0)
-    .says(CHECKED);
+    .says(if fewer_cases.is_empty() { CHECKED } else { "cases on 4 ranks" });
     ran.out
         .lines()
         .filter(|line| line.starts_with("test result") || line.starts_with("total"))

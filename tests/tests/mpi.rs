@@ -9,7 +9,7 @@ const LANES: [&str; 3] = ["shm", "tcp", "udp"];
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
 fn the_yardstick_passes_under_each_mpi_on_each_lane() {
-    // Every row runs once at two ranks, and a few sizes otherwise.
+    // Unless it is set, each lane has one number of ranks, and only two ranks run every row.
     let is_whole = std::env::var_os("TEST_WHOLE").is_some();
     for stack in ["openmpi", "openmpi4", "mpich"] {
         for (row, ranks) in [2, 3, 8].into_iter().enumerate() {

@@ -17,7 +17,7 @@ pub(crate) struct Rail {
     /// The GIDs that cannot be used, and why.
     skipped: Vec<String>,
     /// With the way to this port itself.
-    link: Link,
+    pub link: Link,
     /// Kept for good, as a card may read one after its peer has gone. There is one for each other port.
     ways: Mutex<HashMap<Path, Arc<Way>>>,
 }

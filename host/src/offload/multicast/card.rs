@@ -69,7 +69,7 @@ impl Queues {
                 // On InfiniBand the subnet manager has given the group its own.
                 if rail.port.is_ethernet {
                     (group.path.service_level, group.path.traffic_class) =
-                        (rail.path.service_level, rail.path.traffic_class);
+                        (rail.link.path.service_level, rail.link.path.traffic_class);
                 }
                 Ok((group, Way::new(device, &group.path)?.to_datagram(group.qp, group.qkey)))
             };
