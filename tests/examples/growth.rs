@@ -1,5 +1,5 @@
 //! Makes COUNT peers, pending receives, unexpected messages or teams, and prints the heap that they take.
-//! Then it does 100 operations among them, in `counted`, for callgrind to count.
+//! Then it does as many operations among them, in `counted`, for callgrind to count.
 //!
 //! usage: growth peers|receives|unexpected|teams COUNT
 
@@ -15,7 +15,7 @@ static HEAP: Counting = Counting;
 #[inline(never)]
 #[unsafe(no_mangle)]
 fn counted(operation: &mut dyn FnMut(usize) -> Result<()>, count: usize) -> Result<()> {
-    (0..100).try_for_each(|turn| operation(turn * 7919 % count))
+    (0..count).try_for_each(|turn| operation(turn * 7919 % count))
 }
 
 fn measure(

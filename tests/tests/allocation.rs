@@ -33,7 +33,10 @@ fn round(world: &Team, copies: usize) -> sinew::Result<()> {
     let (other, data, mut room) = (1 - world.rank(), [1u8; 1024], [0u8; 1024]);
     for length in [8, 1024] {
         (0..copies).try_for_each(|_| world.send(other, 0, &data[..length]))?;
-        world.send::<u8>(other, 2, &[]).and_then(|()| world.recv::<u8>(other, 2, &mut []))?;
+        if copies > 4 {
+            // They would wait in the ring, unless one behind them is asked for.
+            world.send::<u8>(other, 2, &[]).and_then(|()| world.recv::<u8>(other, 2, &mut []))?;
+        }
         world.barrier()?;
         (0..copies).try_for_each(|_| world.recv(other, 0, &mut room).map(drop))?;
         world.scope(|scope| {

@@ -299,7 +299,8 @@ fn the_whole_team_falls_back_with_the_reason_and_keeps_nothing() {
         assert_nothing_is_left(&model);
         (finished, model.ledger()("commands"))
     };
-    let said = String::from_iter((1..=run(0).1 / 2).map(|fail| run(fail).0.err));
+    // The two leaders need not give the same number.
+    let said = String::from_iter((1..=run(0).1 / 2 + 8).map(|fail| run(fail).0.err));
     for words in [
         "does without the mcast provider: rank 2 cannot join a multicast group",
         "does without the mcast provider: rank 2 cannot register memory",

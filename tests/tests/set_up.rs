@@ -61,9 +61,7 @@ fn whichever_system_call_fails_the_rank_goes_on_or_says_why() {
             marks += usize::from(name == "getppid");
             // A wait repeats its calls as often as it takes.
             if marks == 1 && count <= 40 && !SURE.split(' ').any(|sure| sure == name) {
-                // Rust's hash tables use that call too, and know only the failures that it really has.
-                let error = if name == "getrandom" { "ENOSYS" } else { "ENOMEM" };
-                trials.push((lane, victim, format!("strace -qqq -o /dev/null -e trace={name} -e inject={name}:error={error}:when={count}")));
+                trials.push((lane, victim, format!("strace -qqq -o /dev/null -e trace={name} -e inject={name}:error=ENOMEM:when={count}")));
             }
         }
     }
