@@ -139,7 +139,8 @@ const ALL_TO_ALL: &str = "-c alltoall -m 8:8 -d int32 --modes blocking";
 fn ranks_192_connect_all_to_all_on_ud_mlx5_with_loss_and_reordering() {
     if !is_on_model() {
         let model = Model::new("drop=0.05,duplicate=0.02,reorder=0.1");
-        model.run("ud_mlx5", "");
+        // Multicast would open each card a second time.
+        model.run("ud_mlx5", "MCAST=n");
         let counts = ["closed", "ud-send", "dropped", "doubled", "reordered"].map(model.ledger());
         println!("processes, datagrams, dropped, doubled, reordered: {counts:?}");
         return assert!(
