@@ -25,18 +25,15 @@ unsafe impl Fabric for Nowhere {
     }
 }
 
-#[derive(Clone)]
-#[repr(align(4096))]
-struct Page(#[expect(dead_code, reason = "it is reached through a pointer")] [u64; 512]);
-
 /// A collective, its root and its count; then words to write, each at a place near a seat or a stamp.
 type Act = (u8, u8, u16, Vec<(u8, u8, u64)>);
 
 libfuzzer_sys::fuzz_target!(|acts: Vec<Act>| {
     const RANKS: u32 = 3;
     let geometry = Geometry::new(RANKS).unwrap();
-    let mut memory = vec![Page([0; 512]); geometry.size().div_ceil(4096)];
-    let base = memory.as_mut_ptr().cast::<u8>();
+    // So long a vector is mapped anew, and only the pages that are touched cost anything.
+    let mut memory = vec![0u8; geometry.size().max(40 << 20) + 4096];
+    let base = memory.as_mut_ptr().map_addr(|at| at.next_multiple_of(4096));
     // SAFETY: the memory is aligned, zeroed and long enough, and outlives the board.
     let mut board = unsafe { Board::new(base, geometry, 1, true) };
     let fabric = Nowhere(Table::new(Profile::packets(64, 100, 1000), Thresholds::default()));
