@@ -22,6 +22,18 @@ pub enum Error {
         problem: String,
     },
 
+    /// The file of settings, or the profile, is damaged.
+    #[error("{}, line {line}: {problem}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// Where it is.
+        path: std::path::PathBuf,
+        /// The first line that is wrong, from 1.
+        line: usize,
+        /// What is wrong with it.
+        problem: String,
+    },
+
     /// A rank that the team does not have.
     #[error("rank {rank} is out of range: the team has ranks 0 to {}", size - 1)]
     #[non_exhaustive]

@@ -41,6 +41,8 @@ pub(crate) enum Origin<'a> {
     Guest,
     /// That library has given it a rank and a size.
     Given(u32, u32, Exchange<'a>),
+    /// The ranks of a job of ours make another.
+    Again(u32, u32, Reach, Exchange<'a>),
 }
 
 impl Job {
@@ -96,7 +98,7 @@ impl Builder {
 
     /// Whether a launcher has given this process a place in a job.
     pub fn is_launched(&self) -> Result<bool> {
-        Ok(!self.alone && Launcher::find(&Settings::load(&self.settings)?).is_some())
+        Ok(!self.alone && Launcher::find(&self.load()?).is_some())
     }
 
     /// See [`Job::join`].
@@ -115,8 +117,13 @@ impl Builder {
         self.driver(Origin::Nowhere).map(Worker::share)
     }
 
+    fn load(&self) -> Result<Settings> {
+        let mut settings = Settings::load(&self.settings)?;
+        settings.load_profile().map(|()| settings)
+    }
+
     pub(crate) fn driver(self, origin: Origin<'_>) -> Result<Driver> {
-        let settings = Settings::load(&self.settings)?;
+        let settings = self.load()?;
         let mut log = Log::open(&settings)?;
         let (place, reach) = match &origin {
             Origin::Launcher => {
@@ -124,6 +131,7 @@ impl Builder {
                 (launcher.map_or(Ok(Place::ALONE), |launcher| launcher.place(&settings))?, None)
             }
             &Origin::Given(rank, size, _) => (Place::given(rank, size)?, Some(Reach::Anywhere)),
+            &Origin::Again(rank, size, reach, _) => (Place::given(rank, size)?, Some(reach)),
             _ => (Place::ALONE, Some(Reach::Anywhere)),
         };
         let is_stand_in = matches!(origin, Origin::Guest | Origin::Given(..));
@@ -144,7 +152,7 @@ impl Builder {
             place.size as usize,
         )?;
         let roster = match origin {
-            Origin::Given(.., exchange) => {
+            Origin::Given(.., exchange) | Origin::Again(.., exchange) => {
                 Roster::of(exchange(&listeners.address)?.iter().map(Vec::as_slice))?
             }
             _ => place.exchange(&listeners.address, &settings)?,
@@ -164,6 +172,7 @@ impl Builder {
             crowded: crowds[me.index()] || company.is_some_and(|ranks| ranks > machine::online()),
             company,
             crowds,
+            trial: Default::default(),
         };
         let lanes = Lanes::new(site, listeners)?;
         report::at_start(&lanes, is_stand_in)?;

@@ -25,7 +25,7 @@ pub(crate) struct Log {
 impl Log {
     pub fn open(settings: &Settings) -> Result<Log> {
         let (host, process) = (host_name(), std::process::id().to_string());
-        let unset = settings.entry(&config::LOG_LEVEL).origin == "default";
+        let unset = !settings.entry(&config::LOG_LEVEL).is_given();
         let sink = match settings.text(&config::LOG_FILE) {
             None if unset && log::max_level() != log::LevelFilter::Off => Sink::Facade,
             None => Sink::Stderr,

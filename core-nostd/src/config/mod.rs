@@ -5,8 +5,8 @@ mod lanes;
 mod value;
 
 pub use lanes::{Lanes, List, Selection};
-pub(crate) use value::one_of;
 pub use value::{Invalid, Kind, Level, Value, parse_size};
+pub(crate) use value::{one_of, range, size_range, unless_inf};
 
 /// One setting.
 #[derive(Debug, PartialEq, Eq)]
@@ -64,6 +64,8 @@ settings! {
         "Messages from this size on are copied straight between buffers where the lane can, which makes them wait for their receives; smaller ones never are.";
     RNDV_THRESH: Threshold = "auto", ["UCX_RNDV_THRESH"],
         "Messages from this size on wait at the sender until they are matched; smaller ones go at once. It overrides the other two thresholds.";
+    PROTO_TUNE: Picks = "", [],
+        "Protocols for ranges of sizes, such as shm:16K-128K:@eager-multi#tcp:1M-inf:@rndv-pipeline. An entry may also say heap or buffer. It overrides the thresholds wherever the lane can carry those sizes so.";
     PROTO_INFO: Switch = "n", ["UCX_PROTO_INFO"],
         "Rank 0 prints each size range, its protocol and its lane when it joins the job.";
     PROTO_INFO_DIR: Text = "", ["UCX_PROTO_INFO_DIR"],
@@ -128,6 +130,10 @@ settings! {
         "A wait that has lasted this long logs once what it waits for, and the unexpected messages that nearly match.";
     STATS: Switch = "n", [],
         "Each worker prints its counters when it closes.";
+    PROFILE: Text = "auto", [],
+        "The file that `sinew tune` writes and jobs read, or none. With auto it is sinew/profile.toml in the XDG folder, or else in /etc.";
+    CONFIG_FILE: Text = "auto", [],
+        "The file of settings, or none. With auto it is sinew/settings.toml in the XDG folder, or else in /etc.";
     RANK: Count = "", [],
         "This process's rank. A launcher sets it.";
     SIZE: Count = "", [],

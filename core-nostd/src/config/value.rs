@@ -4,6 +4,7 @@ use super::Selection;
 use crate::Nanos;
 use crate::coll::select::{Layers, Mistake, Providers, Tune};
 use crate::coll::{MAX_RADIX, Provider};
+use crate::proto::{self, Picks};
 use core::net::SocketAddr;
 
 /// The type of a setting.
@@ -38,6 +39,8 @@ pub enum Kind {
     P2pTune,
     /// Scores for `mlx5`.
     Mlx5Tune,
+    /// Protocols for ranges of sizes.
+    Picks,
     /// Yes, no or `auto`.
     Wish,
     /// A multicast address, with a port or without, or `auto`.
@@ -73,6 +76,8 @@ pub enum Value<'a> {
     Layers(Layers),
     /// Of [`Kind::Tune`], [`Kind::P2pTune`] and [`Kind::Mlx5Tune`].
     Tune(Tune<'a>),
+    /// Of [`Kind::Picks`].
+    Picks(Picks<'a>),
     /// Of [`Kind::Wish`]. `None` is `auto`.
     Wish(Option<bool>),
     /// Of [`Kind::Address`]. `None` is `auto`, and a port of 0 is none.
@@ -110,6 +115,9 @@ pub enum Invalid<'a> {
     /// A part of a tuning text is wrong.
     #[error("{0}")]
     Tune(Mistake<'a>),
+    /// A part of a text that names protocols is.
+    #[error("{0}")]
+    Picks(proto::Mistake<'a>),
 }
 
 const YES: &[&str] = &["y", "yes", "on", "1", "true", "used"];
@@ -155,6 +163,7 @@ impl Kind {
             Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune => {
                 "entries such as allreduce:0-4k:@ring, with # between them"
             }
+            Kind::Picks => "entries such as shm:16K-128K:@eager-multi, with # between them",
             Kind::Trace => "y, n, or a log level such as info or debug",
             Kind::Text => "any text",
         }
@@ -210,6 +219,7 @@ impl Kind {
                 };
                 return Tune::parse(text, only).map(Value::Tune).map_err(Invalid::Tune);
             }
+            Kind::Picks => return Picks::parse(text).map(Value::Picks).map_err(Invalid::Picks),
             Kind::Trace if one_of(text, YES) || one_of(text, &["diag"]) => {
                 Some(Value::Level(Level::Info))
             }
@@ -253,6 +263,21 @@ pub fn parse_size(text: &str) -> Option<u64> {
         (1 << 40, &["t", "tb", "tib"]),
     ];
     scaled(text, units)
+}
+
+/// Reads `inf`, or else what `parse` does.
+pub(crate) fn unless_inf(text: &str, parse: fn(&str) -> Option<u64>) -> Option<u64> {
+    if one_of(text.trim(), &["inf"]) { Some(u64::MAX) } else { parse(text.trim()) }
+}
+
+/// Reads `FIRST-LAST`. Both ends are included.
+pub(crate) fn range(text: &str, parse: fn(&str) -> Option<u64>) -> Option<(u64, u64)> {
+    let (first, last) = text.split_once('-')?;
+    unless_inf(first, parse).zip(unless_inf(last, parse)).filter(|(first, last)| first <= last)
+}
+
+pub(crate) fn size_range(text: &str) -> Option<(u64, u64)> {
+    range(text, parse_size)
 }
 
 fn duration(text: &str) -> Option<Nanos> {

@@ -44,6 +44,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         sent
     }
 
+    /// The fabric's table for `to` has changed.
+    pub fn forget_table(&mut self, to: Peer) {
+        self.state.peers.get_mut(to).into_iter().for_each(|peer| peer.whole_below = 0);
+    }
+
     /// Starts sending `data`.
     pub fn send(
         &mut self,

@@ -1,12 +1,14 @@
 //! Which protocol carries a message of each size, and why.
 //!
 //! A lane describes itself in a [`Profile`]. From that each [`Protocol`] states a [`Cost`], and a
-//! [`Table`] is the lower envelope of those costs, bent by the user's [`Thresholds`].
+//! [`Table`] is the lower envelope of those costs, bent by the user's [`Thresholds`] and by [`Picks`].
 
 mod cost;
+mod picks;
 mod table;
 
 pub use cost::{Cost, Profile, Unavailable, ZeroCopy};
+pub use picks::{Mistake, Picks};
 pub use table::{Range, Reason, Table, Thresholds};
 
 /// A way of moving one message.

@@ -27,6 +27,10 @@ pub enum Reason {
     ZeroCopyThreshold,
     /// [`Thresholds::rendezvous`] ruled out a cheaper one.
     RendezvousThreshold,
+    /// It was measured to be the fastest.
+    Measured,
+    /// The user has named it.
+    Named,
 }
 
 /// A run of sizes with one protocol.
@@ -43,12 +47,15 @@ pub struct Range {
     pub reason: Reason,
 }
 
+/// The most ranges in a table.
+const RANGES: usize = 32;
+
 /// The protocols of one lane, by message size.
 #[derive(Clone, Debug)]
 pub struct Table {
     profile: Profile,
     thresholds: Thresholds,
-    ranges: heapless::Vec<Range, 16>,
+    ranges: heapless::Vec<Range, RANGES>,
 }
 
 impl Table {
@@ -87,6 +94,33 @@ impl Table {
                 None => return table,
             }
         }
+    }
+
+    /// Gives the sizes from `first` to `last` to `protocol`, as far as the lane can carry them so.
+    /// Returns `false`, and changes nothing, if that would take too many ranges.
+    #[must_use]
+    pub fn assign(
+        &mut self,
+        (first, last, protocol): (u64, u64, Protocol),
+        reason: Reason,
+    ) -> bool {
+        let Some(cost) =
+            self.profile.cost(protocol).ok().filter(|cost| first <= cost.longest.min(last))
+        else {
+            return true;
+        };
+        let new = Range { first, last: last.min(cost.longest), protocol, reason };
+        let before = self.ranges.iter().filter(|old| old.first < new.first);
+        let after = self.ranges.iter().filter(|old| old.last > new.last);
+        let mut all = (before.map(|&old| Range { last: old.last.min(new.first - 1), ..old }))
+            .chain([new])
+            .chain(after.map(|&old| Range { first: old.first.max(new.last + 1), ..old }));
+        let mut ranges = heapless::Vec::new();
+        let fits = all.all(|range| ranges.push(range).is_ok());
+        if fits {
+            self.ranges = ranges;
+        }
+        fits
     }
 
     /// The last size, from `size` on, for which the same protocols are allowed.

@@ -35,11 +35,13 @@ pub struct AddressHeader {
     pub key: U64,
     /// A digest of its values of the [settings that all must share](crate::config::SHARED).
     pub tuning: U64,
+    /// A digest of what its profile says about collectives.
+    pub profile: U64,
     /// Its RDMA card, or zeros.
     pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 96);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 104);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.

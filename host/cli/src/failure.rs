@@ -28,8 +28,11 @@ impl Failure {
             return ExitCode::SUCCESS;
         }
         say(&self);
-        let usage =
-            matches!(self, Failure::Usage(_) | Failure::Sinew(sinew::Error::Setting { .. }));
+        let usage = matches!(
+            self,
+            Failure::Usage(_)
+                | Failure::Sinew(sinew::Error::Setting { .. } | sinew::Error::File { .. })
+        );
         ExitCode::from(if usage { 2 } else { 1 })
     }
 }

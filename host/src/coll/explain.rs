@@ -9,7 +9,8 @@ use sinew_core::coll::select::{Candidate, Candidates, Choice, Obstacle, Query};
 use sinew_core::coll::tiles::LONGEST_BLOCK;
 
 pub(crate) fn candidates(site: &Site, group: &Group, query: &Query) -> Candidates {
-    site.settings.tuning().candidates(&group.layout(), query)
+    let layout = group.layout();
+    group.tuning(site, &layout).candidates(&layout, query)
 }
 
 pub(crate) fn score(candidate: &Candidate) -> String {

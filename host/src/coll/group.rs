@@ -6,7 +6,7 @@ use crate::lane::{Site, route};
 use crate::offload::Offload;
 use crate::sys::mapping::Mapping;
 use sinew_core::coll::board::{Board, Geometry};
-use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
+use sinew_core::coll::select::{Choice, Layout, Query, Tune, Tuning};
 use sinew_core::coll::{Nodes, Provider};
 use sinew_core::config::{self, Level};
 use sinew_core::{Context, Peer};
@@ -32,6 +32,10 @@ pub(crate) struct Group {
     offloads: [OnceCell<Result<RefCell<Offload>, String>>; 2],
     choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
     is_retired: Cell<bool>,
+    /// Whether every rank's profile chooses alike. If not, all do without.
+    shares_profile: bool,
+    /// What stands in for `SINEW_COLL_TUNE` while it is measured.
+    trial: RefCell<String>,
     pub checks: bool,
     pub traces: bool,
 }
@@ -86,7 +90,14 @@ impl Group {
         // On rings and sockets alike, a send takes a good part of a message's whole time.
         layout.breadth = 4;
         let trace = site.settings.level(&config::COLL_TRACE);
+        let profile = |peer| site.roster.get(peer).header.profile;
+        let other = peers().position(|peer| profile(peer) != profile(site.me));
+        if let Some(other) = other.filter(|_| rank == 0) {
+            site.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));
+        }
         Group {
+            shares_profile: other.is_none(),
+            trial: RefCell::default(),
             nodes,
             rank,
             members,
@@ -114,6 +125,23 @@ impl Group {
         [layout.has_mcast, layout.has_mlx5] =
             [Provider::Mcast, Provider::Mlx5].map(|provider| self.offload(provider).is_some());
         layout
+    }
+
+    /// The settings, and what the profile has for a team of this layout.
+    pub fn tuning<'a>(&self, site: &'a Site, layout: &Layout) -> Tuning<'a> {
+        let (mut tuning, alike) = (site.settings.tuning(), site.settings.profile.alike(layout));
+        tuning.measured =
+            alike.filter(|_| self.shares_profile).map_or("", |alike| &alike.collectives);
+        tuning
+    }
+
+    pub fn set_trial(&self, entries: &str) {
+        self.trial.replace(entries.into());
+        self.forget_choices();
+    }
+
+    fn forget_choices(&self) {
+        self.choices.iter().for_each(|entry| entry.set(None));
     }
 
     /// The place of a provider that offloads.
@@ -168,7 +196,7 @@ impl Group {
     /// Refuses every later call: its ranks have stopped at different ones.
     pub fn retire(&self) {
         self.is_retired.set(true);
-        self.choices.iter().for_each(|entry| entry.set(None));
+        self.forget_choices();
     }
 
     pub fn check_in_use(&self) -> Result<()> {
@@ -183,10 +211,12 @@ impl Group {
     #[cold]
     fn choose_anew(&self, site: &Site, query: &Query) -> Result<Choice> {
         self.check_in_use()?;
-        site.settings
-            .tuning()
-            .choose(&self.layout(), query)
-            .ok_or_else(|| explain::unsupported(site, self, query))
+        let trial = self.trial.borrow();
+        let mut tuning = self.tuning(site, &self.layout);
+        if !trial.is_empty() {
+            tuning.all = Tune::parse(&trial, Provider::ALL).unwrap_or_default();
+        }
+        tuning.choose(&self.layout(), query).ok_or_else(|| explain::unsupported(site, self, query))
     }
 
     /// For Sinew's own traffic, which no setting can rule out.

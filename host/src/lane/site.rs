@@ -11,6 +11,8 @@ use crate::settings::Settings;
 use crate::sys::poller::Poller;
 use crate::sys::signal::Nudge;
 use sinew_core::Peer;
+use sinew_core::config::Lanes;
+use sinew_core::proto::{Picks, Profile, Reason, Table, Thresholds};
 use sinew_core::wire::{Address, AddressHeader, Interface};
 use std::sync::{OnceLock, PoisonError, RwLock};
 
@@ -31,6 +33,8 @@ pub(crate) struct Site {
     /// How many workers on this node it expects as guests, itself among them, if it knows.
     pub company: Option<usize>,
     pub guests: RwLock<Vec<Seat>>,
+    /// Entries that override `SINEW_PROTO_TUNE` while they are measured.
+    pub trial: parking_lot::Mutex<String>,
 }
 
 #[derive(Clone, Default)]
@@ -68,6 +72,31 @@ impl Contact {
 impl Site {
     pub fn own(&self) -> Address<'_> {
         self.roster.get(self.me)
+    }
+
+    /// The protocols of `lanes`, for a `Buffer` or for other memory. A threshold sets the profile aside.
+    pub fn table(&self, costs: Profile, lanes: Lanes, from_buffer: bool) -> Table {
+        let (settings, trial) = (&self.settings, self.trial.lock());
+        let thresholds = settings.thresholds(lanes == Lanes::SHM);
+        let measured = match thresholds == Thresholds::default() {
+            true => {
+                settings.profile.protocols(self.company.unwrap_or(self.roster.len()), self.crowded)
+            }
+            false => "",
+        };
+        let [measured, trial] =
+            [measured, &trial].map(|text| Picks::parse(text).unwrap_or_default());
+        let mut table = Table::new(costs, thresholds);
+        for (picks, reason) in [
+            (measured, Reason::Measured),
+            (settings.picks(), Reason::Named),
+            (trial, Reason::Named),
+        ] {
+            if !picks.of(lanes, from_buffer).all(|pick| table.assign(pick, reason)) {
+                self.log.warn("SINEW_PROTO_TUNE and the profile make too many ranges for one lane, so the last are left out");
+            }
+        }
+        table
     }
 
     #[inline]

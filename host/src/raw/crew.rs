@@ -87,9 +87,8 @@ impl Crew {
         mut exchange: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
     ) -> Result<Crew> {
         let driver = builder.driver(Origin::Given(rank, size, &mut exchange))?;
-        let is_tuned = config::SHARED
-            .iter()
-            .any(|setting| driver.site().settings.entry(setting).origin != "default");
+        let is_tuned =
+            config::SHARED.iter().any(|setting| driver.site().settings.entry(setting).is_given());
         let (made, forming, idle) = Default::default();
         Ok(Crew { hold: Hold::local(driver), made, forming, idle, is_tuned })
     }

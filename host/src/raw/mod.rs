@@ -1,4 +1,5 @@
 //! What the stand-ins for `libucp` and `libucc` are built on: raw buffers, and nothing that blocks.
+//! And what `sinew tune` is.
 //!
 //! It is not part of the released interface, and changes with them.
 
@@ -8,6 +9,7 @@ mod links;
 mod memory;
 pub mod notes;
 mod port;
+pub mod trial;
 
 pub use access::{Far, Reach};
 pub use crew::{Call, Crew, Forming, Task};

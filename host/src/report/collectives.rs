@@ -11,11 +11,12 @@ use std::collections::BTreeSet;
 
 /// A job of one rank chooses nothing, so it shows what two on this node would get.
 pub(super) fn map(site: &Site, group: &Group) -> Report {
-    let (tuning, mut layout) = (site.settings.tuning(), group.layout());
+    let mut layout = group.layout();
     if layout.ranks == 1 {
         layout = Layout::new(2, 1);
         layout.board = Geometry::new(2);
     }
+    let tuning = group.tuning(site, &layout);
     let mut rows: Vec<Vec<String>> = Vec::new();
     for &collective in Collective::ALL {
         let mut starts = BTreeSet::from([0]);

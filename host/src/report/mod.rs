@@ -150,7 +150,7 @@ fn settings(lanes: &Lanes) -> Report {
         [
             setting.name,
             value,
-            entry.origin,
+            entry.origin(),
             setting.default,
             &setting.aliases.join(", "),
             setting.help,

@@ -23,7 +23,7 @@ pub(super) fn cases(lanes: &Lanes) -> Vec<Case> {
         Case { lane: "udp", memory: "any", table: lanes.net_tables.udp.clone() },
     ];
     let cards = super::devices::survey(&lanes.site);
-    let Tables { datagrams, ordinary, pinned, .. } = Tables::new(&cards, &lanes.site.settings);
+    let Tables { datagrams, ordinary, pinned, .. } = Tables::new(&cards, &lanes.site);
     for (lane, _) in cards.lanes.iter().filter(|lane| lane.1.is_ok()) {
         let tables = if lane.is_connected() {
             vec![("ordinary", &ordinary), ("Buffer", &pinned)]
@@ -48,6 +48,8 @@ pub(super) fn reason(lanes: &Lanes, range: &Range) -> String {
         Reason::CopyThreshold => &config::BCOPY_THRESH,
         Reason::ZeroCopyThreshold => &config::ZCOPY_THRESH,
         Reason::RendezvousThreshold => &config::RNDV_THRESH,
+        Reason::Measured => &config::PROFILE,
+        Reason::Named => &config::PROTO_TUNE,
         _ => return "cheapest".into(),
     };
     lanes.site.settings.entry(setting).to_string()

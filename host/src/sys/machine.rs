@@ -38,3 +38,22 @@ pub(crate) fn online() -> usize {
     // SAFETY: it takes no pointers.
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
 }
+
+/// The make, the model and the cache of the first processor.
+pub(crate) fn processor() -> String {
+    use std::io::BufRead;
+    const FACTS: [&str; 6] =
+        ["model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part"];
+    let file = std::fs::File::open("/proc/cpuinfo").map(std::io::BufReader::new);
+    let lines = file.into_iter().flat_map(|file| file.lines().map_while(Result::ok));
+    let facts = lines.take_while(|line| !line.is_empty()).filter_map(|line| {
+        let (name, value) = line.split_once(':').filter(|fact| FACTS.contains(&fact.0.trim()))?;
+        Some(
+            format!("{} {}", name.trim().trim_start_matches("model name"), value.trim())
+                .trim()
+                .to_owned(),
+        )
+    });
+    let all = Vec::from_iter([std::env::consts::ARCH.into()].into_iter().chain(facts));
+    all.join(", ").replace(['"', '\\'], "")
+}

@@ -138,7 +138,7 @@ impl Team {
     }
 
     #[inline]
-    fn peer(&self, rank: usize) -> Result<Peer> {
+    pub(crate) fn peer(&self, rank: usize) -> Result<Peer> {
         match self.peer_of(rank) {
             Some(peer) => Ok(peer),
             None => Err(Error::Rank { rank, size: self.size() }),

@@ -30,7 +30,7 @@ impl Team {
         let leaders =
             Leaders { peers: &peers, node: group.nodes().of(self.0.rank), breadth: layout.breadth };
         let site = self.driver().engine.fabric().site.clone();
-        let tuning = site.settings.tuning();
+        let tuning = group.tuning(&site, &layout);
         for provider in [Provider::Mcast, Provider::Mlx5]
             .into_iter()
             .filter(|&provider| tuning.would_use(provider, &layout, Collective::ALL))
@@ -69,7 +69,8 @@ impl Team {
 
     fn set_up_multicast(&self, leaders: Leaders<'_>) -> Attempt<Caster> {
         let site = self.driver().engine.fabric().site.clone();
-        let (tuning, layout) = (site.settings.tuning(), self.0.group.layout());
+        let layout = self.0.group.layout();
+        let tuning = self.0.group.tuning(&site, &layout);
         let (mut options, has_cards) = (tuning.mcast, layout.has_cards);
         if !tuning.would_use(Provider::Mcast, &layout, &[Collective::Allgather]) {
             options.concurrency = 1;

@@ -44,13 +44,26 @@ pub struct Tuning<'a> {
     pub radix: Option<u32>,
     /// [`config::COLL_SEGMENT`].
     pub segment: Option<usize>,
+    /// What [`config::PROFILE`] has for the team: entries that each start with one collective. They
+    /// count for a collective that the settings say nothing about.
+    pub measured: &'a str,
 }
 
 impl Default for Tuning<'_> {
     fn default() -> Self {
         let (providers, layers) = (Providers(List::new("all")), Layers::Auto);
         let (all, p2p, mlx5, mcast) = Default::default();
-        Tuning { providers, layers, all, p2p, mlx5, mcast, radix: None, segment: None }
+        Tuning {
+            providers,
+            layers,
+            all,
+            p2p,
+            mlx5,
+            mcast,
+            radix: None,
+            segment: None,
+            measured: "",
+        }
     }
 }
 
@@ -304,6 +317,25 @@ impl Tuning<'_> {
     }
 
     fn entries(
+        &self,
+        collective: Collective,
+        provider: Provider,
+        ranks: u32,
+    ) -> impl Iterator<Item = (tune::Entry<'_>, &'static Setting)> {
+        let is_given =
+            |&provider: &Provider| self.given(collective, provider, ranks).next().is_some();
+        let is_open = !self.measured.is_empty()
+            && self.layers == Layers::Auto
+            && self.mcast.wanted != Some(true)
+            && !Provider::ALL.iter().any(is_given);
+        let measured =
+            Tune::measured(if is_open { self.measured } else { "" }, collective, provider);
+        measured
+            .map(|entry| (entry, &config::PROFILE))
+            .chain(self.given(collective, provider, ranks))
+    }
+
+    fn given(
         &self,
         collective: Collective,
         provider: Provider,

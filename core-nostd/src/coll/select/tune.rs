@@ -2,7 +2,7 @@
 
 use super::names;
 use crate::coll::{Algorithm, Collective, Provider};
-use crate::config::{one_of, parse_size};
+use crate::config::{one_of, range, size_range, unless_inf};
 
 /// What is wrong with a tuning text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,17 +48,8 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim)
 }
 
-fn unless_inf(text: &str, parse: fn(&str) -> Option<u64>) -> Option<u64> {
-    if one_of(text.trim(), &["inf"]) { Some(u64::MAX) } else { parse(text.trim()) }
-}
-
 fn number(text: &str) -> Option<u64> {
     text.parse().ok()
-}
-
-fn range(text: &str, parse: fn(&str) -> Option<u64>) -> Option<(u64, u64)> {
-    let (first, last) = text.split_once('-')?;
-    unless_inf(first, parse).zip(unless_inf(last, parse)).filter(|(first, last)| first <= last)
 }
 
 fn team_range(text: &str) -> Option<(u64, u64)> {
@@ -98,7 +89,7 @@ impl<'a> Entry<'a> {
                 entry.host.replace(items(word).any(|name| one_of(name, &["host"]))).is_some()
             } else if let Some(score) = unless_inf(word, number) {
                 entry.score.replace(score.try_into().unwrap_or(u32::MAX)).is_some()
-            } else if items(word).all(|sizes| range(sizes, parse_size).is_some()) {
+            } else if items(word).all(|sizes| size_range(sizes).is_some()) {
                 entry.sizes.replace(word).is_some()
             } else if let Some(teams) =
                 teams.filter(|teams| items(teams).all(|sizes| team_range(sizes).is_some()))
@@ -153,7 +144,7 @@ impl<'a> Entry<'a> {
 
     /// Its ranges of sizes. Both ends are included.
     pub fn sizes(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
-        items(self.sizes.unwrap_or("0-inf")).filter_map(|sizes| range(sizes, parse_size))
+        items(self.sizes.unwrap_or("0-inf")).filter_map(size_range)
     }
 }
 
@@ -175,6 +166,21 @@ impl<'a> Tune<'a> {
 
     fn texts(self) -> impl Iterator<Item = &'a str> {
         self.0.split('#').map(str::trim).filter(|text| !text.is_empty())
+    }
+
+    /// The entries of a profile for one collective. Each starts with its name, so the rest are not read.
+    pub(super) fn measured(
+        text: &'a str,
+        collective: Collective,
+        provider: Provider,
+    ) -> impl Iterator<Item = Entry<'a>> {
+        let is_about = move |text: &&str| {
+            one_of(text.split(':').next().unwrap_or("").trim(), &[collective.name()])
+        };
+        Tune(text)
+            .texts()
+            .filter(is_about)
+            .flat_map(move |text| Tune(text).entries(collective, provider, 0))
     }
 
     /// The entries for a provider's part in a collective on a team of `ranks`.

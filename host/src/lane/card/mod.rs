@@ -87,7 +87,7 @@ impl Card {
     ) -> std::io::Result<Card> {
         let (options, table) = (
             reliable::options(site, datagrams.depth() / 2),
-            Tables::new(&site.cards, &site.settings).datagrams,
+            Tables::new(&site.cards, site).datagrams,
         );
         let peers =
             site.roster.peers().filter(|peer| routes[peer.index()].is_some_and(Lane::is_connected));

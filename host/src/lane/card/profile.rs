@@ -3,7 +3,8 @@
 
 use super::Survey;
 use super::connected::PACKET;
-use crate::settings::Settings;
+use crate::lane::Site;
+use sinew_core::config::Lanes;
 use sinew_core::proto::{Profile, Table, ZeroCopy};
 use sinew_core::wire::MAX_HEADER;
 
@@ -24,10 +25,9 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    pub fn new(survey: &Survey, settings: &Settings) -> Tables {
+    pub fn new(survey: &Survey, site: &Site) -> Tables {
         let rates = survey.rails.iter().map(|rail| rail.port.bandwidth);
         let (first, all) = (rates.clone().next().unwrap_or(1), rates.clone().sum::<u32>().max(1));
-        let table = |profile| Table::new(profile, settings.thresholds(false));
 
         let mut datagrams = Profile::packets(64 << 10, LATENCY + 300, first.min(COPYING / 2));
         datagrams.max_eager = 256 << 10;
@@ -40,19 +40,22 @@ impl Tables {
             let link = rates.clone().take(rails).sum::<u32>().max(1);
             (1.0 / (1.0 / f64::from(link) + 2.0 * rails as f64 / f64::from(PINNING.1))) as u32
         };
-        let least =
-            if settings.thresholds(false).zero_copy.is_some() { survey.rails.len() } else { 1 };
+        let least = if site.settings.thresholds(false).zero_copy.is_some() {
+            survey.rails.len()
+        } else {
+            1
+        };
         let rails = (least..=survey.rails.len()).max_by_key(|&rails| slowed(rails)).unwrap_or(1);
-        let with = |setup, bandwidth| {
+        let with = |setup, bandwidth, from_buffer| {
             let mut profile = packets;
             profile.zero_copy = Some(ZeroCopy { setup, bandwidth, parallel: false });
-            table(profile)
+            site.table(profile, Lanes::RC | Lanes::DC, from_buffer)
         };
         Tables {
-            datagrams: table(datagrams),
-            ordinary: with(LATENCY + 2 * rails as u32 * PINNING.0, slowed(rails)),
+            datagrams: site.table(datagrams, Lanes::UD, false),
+            ordinary: with(LATENCY + 2 * rails as u32 * PINNING.0, slowed(rails), false),
             rails,
-            pinned: with(LATENCY, all),
+            pinned: with(LATENCY, all, true),
         }
     }
 }

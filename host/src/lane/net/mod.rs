@@ -17,6 +17,7 @@ use crate::sys::poller::{Source, Token};
 use crate::sys::signal::{self, Nudge};
 use crate::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Inbox};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Table;
@@ -41,11 +42,10 @@ pub(crate) struct Tables {
 
 impl Tables {
     pub fn new(site: &Site) -> Tables {
-        let thresholds = site.settings.thresholds(false);
         Tables {
-            tcp: Table::new(tcp::profile(), thresholds),
-            udp: Table::new(udp::profile(), thresholds),
-            card: card::Tables::new(&site.cards, &site.settings),
+            tcp: site.table(tcp::profile(), Lanes::TCP, false),
+            udp: site.table(udp::profile(), Lanes::UDP, false),
+            card: card::Tables::new(&site.cards, site),
         }
     }
 }

@@ -29,7 +29,7 @@ pub(crate) struct Tables {
 
 impl Tables {
     /// The figures were fitted on the machine of `docs/performance.md`.
-    pub(super) fn new(site: &Site, geometry: Geometry) -> Tables {
+    pub fn new(site: &Site, geometry: Geometry) -> Tables {
         // Where ranks share processors, each hop waits for the scheduler.
         let latency = if site.crowded { 3000 } else { 150 };
         let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
@@ -39,9 +39,12 @@ impl Tables {
         ring.packet_overhead = 100;
         ring.stream_bandwidth = 9_000;
 
-        let table = |mut profile: Profile, zero_copy| {
+        let with = |mut profile: Profile, zero_copy| {
             profile.zero_copy = zero_copy;
-            Table::new(profile, site.settings.thresholds(true))
+            profile
+        };
+        let table = |zero_copy, from_buffer| {
+            site.table(with(ring, zero_copy), config::Lanes::SHM, from_buffer)
         };
         let attach = match site.settings.lanes().contains(config::Lanes::CMA) {
             true => attach::probe(),
@@ -51,12 +54,15 @@ impl Tables {
         let mut own = ring;
         (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, ring.packet_bandwidth);
         Tables {
-            own: table(own, Some(ZeroCopy { setup: 500, bandwidth: 15_000, parallel: false })),
-            private: table(
-                ring,
-                attach.is_ok().then_some(ZeroCopy { setup: 1700, bandwidth: 10_000, parallel }),
+            own: Table::new(
+                with(own, Some(ZeroCopy { setup: 500, bandwidth: 15_000, parallel: false })),
+                site.settings.thresholds(true),
             ),
-            mapped: table(ring, Some(ZeroCopy { setup: 300, bandwidth: 13_000, parallel })),
+            private: table(
+                attach.is_ok().then_some(ZeroCopy { setup: 1700, bandwidth: 10_000, parallel }),
+                false,
+            ),
+            mapped: table(Some(ZeroCopy { setup: 300, bandwidth: 13_000, parallel }), true),
             attach,
             geometry,
         }

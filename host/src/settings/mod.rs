@@ -1,18 +1,36 @@
-//! Gives each of the core's settings its value: from code, the environment or the default.
+//! Gives each of the core's settings its value: from code, the environment, the file or the default.
+
+mod document;
+mod file;
+pub(crate) mod profile;
 
 use crate::launch::Roster;
 use crate::sys::machine::digest;
 use crate::{Error, Result};
+use document::Document;
+use file::File;
+use profile::Profile;
 use sinew_core::coll::select::Tuning;
 use sinew_core::config::{self, Level, Setting, Value};
-use sinew_core::proto::Thresholds;
+use sinew_core::proto::{Picks, Thresholds};
 use sinew_core::{Nanos, Peer};
+use std::path::Path;
 
+/// What gave a setting its value.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Code,
+    Variable(&'static str),
+    /// With its path and line.
+    File(String),
+    Default,
+}
+
+#[derive(Clone)]
 pub(crate) struct Entry {
     pub setting: &'static Setting,
     pub text: String,
-    /// `code`, `default`, or the variable that gave the value.
-    pub origin: &'static str,
+    pub origin: Origin,
 }
 
 /// Every setting's value, each known to parse.
@@ -20,6 +38,8 @@ pub(crate) struct Settings {
     pub entries: Vec<Entry>,
     /// For the log, once there is one.
     pub warnings: Vec<String>,
+    /// Empty until [`Settings::load_profile`].
+    pub profile: Profile,
 }
 
 /// What to tell someone who wrote `name`.
@@ -41,15 +61,51 @@ fn hint(name: &str) -> String {
 }
 
 impl Settings {
-    /// Reads the process's environment, under the values in `code`.
+    /// Reads the file of settings, under the process's environment, under the values in `code`.
     pub fn load(code: &[(String, String)]) -> Result<Settings> {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
         let environment: Vec<_> =
             std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-        Settings::resolve(code, &environment)
+        let mut settings = Settings::resolve(code, &environment)?;
+        let entry = settings.entry(&config::CONFIG_FILE);
+        if let Some(path) = document::find(entry, "settings.toml") {
+            settings.underlay(&path, &document::read(entry, &path)?)?;
+        }
+        Ok(settings)
     }
 
-    fn resolve(code: &[(String, String)], environment: &[(String, String)]) -> Result<Settings> {
+    /// Gives the file's values to the settings that have no other.
+    pub fn underlay(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
+        let File { entries, warnings } = File::parse(&Document::parse(path, bytes)?)?;
+        for entry in self.entries.iter_mut().filter(|entry| !entry.is_given()) {
+            if let Some(given) = entries.iter().find(|given| given.setting == entry.setting) {
+                *entry = given.clone();
+            }
+        }
+        self.warnings.extend(warnings);
+        self.note_found(&config::CONFIG_FILE, path);
+        Ok(())
+    }
+
+    pub fn load_profile(&mut self) -> Result<()> {
+        let entry = self.entry(&config::PROFILE).clone();
+        if let Some(path) = document::find(&entry, profile::NAME) {
+            self.profile = Profile::load(&entry, &path, &mut self.warnings)?;
+            self.note_found(&config::PROFILE, &path);
+        }
+        Ok(())
+    }
+
+    /// Reports then show the file that `auto` has led to.
+    fn note_found(&mut self, setting: &Setting, path: &Path) {
+        let entry = self.entries.iter_mut().find(|entry| entry.setting == setting);
+        entry.into_iter().for_each(|entry| entry.text = path.display().to_string());
+    }
+
+    pub fn resolve(
+        code: &[(String, String)],
+        environment: &[(String, String)],
+    ) -> Result<Settings> {
         if let Some((name, value)) = code.iter().find(|(name, _)| config::find(name).is_none()) {
             let problem = format!("there is no such setting; {}", hint(name));
             return Err(Error::Setting { name: name.clone(), value: value.clone(), problem });
@@ -58,14 +114,14 @@ impl Settings {
         let variable = |wanted: &'static str| {
             let found =
                 environment.iter().find(|(name, value)| name == wanted && !value.trim().is_empty());
-            found.map(|(_, value)| (value.as_str(), wanted))
+            found.map(|(_, value)| (value.as_str(), Origin::Variable(wanted)))
         };
         let entries = config::ALL.iter().map(|&setting| {
             let coded = code.iter().rfind(|(name, _)| config::find(name) == Some(setting));
-            let (text, origin) = (coded.map(|(_, value)| (value.as_str(), "code")))
+            let (text, origin) = (coded.map(|(_, value)| (value.as_str(), Origin::Code)))
                 .or_else(|| variable(setting.name))
                 .or_else(|| setting.aliases.iter().find_map(|alias| variable(alias)))
-                .unwrap_or((setting.default, "default"));
+                .unwrap_or((setting.default, Origin::Default));
             let entry = Entry { setting, text: text.trim().into(), origin };
             match setting.kind.parse(text) {
                 Ok(_) => Ok(entry),
@@ -78,7 +134,11 @@ impl Settings {
         });
         let warnings = unknown
             .map(|name| format!("{name} is not a setting and has no effect; {}", hint(name)));
-        Ok(Settings { entries: entries.collect::<Result<_>>()?, warnings: warnings.collect() })
+        Ok(Settings {
+            entries: entries.collect::<Result<_>>()?,
+            warnings: warnings.collect(),
+            profile: Profile::default(),
+        })
     }
 
     pub fn entry(&self, setting: &'static Setting) -> &Entry {
@@ -138,6 +198,14 @@ impl Settings {
         if let Some(Value::Level(level)) = self.value(setting) { level } else { Level::Warn }
     }
 
+    pub fn picks(&self) -> Picks<'_> {
+        if let Some(Value::Picks(picks)) = self.value(&config::PROTO_TUNE) {
+            picks
+        } else {
+            Picks::default()
+        }
+    }
+
     pub fn tuning(&self) -> Tuning<'_> {
         let mut tuning = Tuning::default();
         for &setting in config::SHARED {
@@ -180,7 +248,7 @@ impl Settings {
         let set = config::SHARED
             .iter()
             .map(|setting| self.entry(setting))
-            .filter(|entry| entry.origin != "default");
+            .filter(|entry| entry.is_given());
         let set = Some(Vec::from_iter(set.map(Entry::to_string)).join(", "))
             .filter(|set| !set.is_empty());
         let names = Vec::from_iter(config::SHARED.iter().map(|setting| setting.name)).join(", ");
@@ -213,12 +281,20 @@ impl Settings {
 impl Entry {
     /// The variable's name, as the user set it.
     pub fn name(&self) -> &'static str {
-        self.setting
-            .aliases
-            .iter()
-            .copied()
-            .find(|&alias| alias == self.origin)
-            .unwrap_or(self.setting.name)
+        if let Origin::Variable(name) = self.origin { name } else { self.setting.name }
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.origin != Origin::Default
+    }
+
+    pub fn origin(&self) -> &str {
+        match &self.origin {
+            Origin::Code => "code",
+            Origin::Variable(name) => name,
+            Origin::File(place) => place,
+            Origin::Default => "default",
+        }
     }
 
     pub fn refuse(&self, problem: impl ToString) -> Error {
@@ -232,7 +308,8 @@ impl Entry {
 
 impl std::fmt::Display for Entry {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}={}", self.name(), self.text)
+        write!(f, "{}={}", self.name(), self.text)?;
+        if let Origin::File(place) = &self.origin { write!(f, " ({place})") } else { Ok(()) }
     }
 }
 

@@ -1,0 +1,83 @@
+//! Protocols that are named for ranges of sizes: entries between `#`, each of qualifiers between
+//! `:`, in any order, as for collectives.
+
+use super::Protocol;
+use crate::config::{Lanes, Selection, one_of, size_range};
+
+/// What is wrong with a text of [`Picks`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Mistake<'a> {
+    /// A qualifier is none of the kinds.
+    #[error(
+        "{0:?} is not a list of lanes (shm,tcp), a range of sizes (8K-64K, 1M-inf), heap, buffer, or one of @eager-short, @eager-copy, @eager-multi, @rndv-pipeline, @rndv-get and @rndv-split"
+    )]
+    Unknown(&'a str),
+    /// An entry has two qualifiers of one kind.
+    #[error("{0:?} is the second qualifier of its kind in its entry; put # between entries")]
+    Repeated(&'a str),
+    /// An entry would do nothing.
+    #[error("{0:?} names no @protocol")]
+    NoEffect(&'a str),
+}
+
+/// The value of `SINEW_PROTO_TUNE`, such as `shm:16K-128K:@eager-multi`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Picks<'a>(&'a str);
+
+/// A qualifier that is left out stands for everything.
+#[derive(Default)]
+struct Entry {
+    lanes: Option<Lanes>,
+    from_buffer: Option<bool>,
+    sizes: Option<(u64, u64)>,
+    protocol: Option<Protocol>,
+}
+
+impl Entry {
+    fn parse(text: &str) -> Result<Entry, Mistake<'_>> {
+        let mut entry = Entry::default();
+        for word in text.split(':').map(str::trim).filter(|word| !word.is_empty()) {
+            let name = word.trim_start_matches('@').trim();
+            let repeated = if let Some(&protocol) =
+                Protocol::ALL.iter().find(|known| one_of(name, &[known.name()]))
+            {
+                entry.protocol.replace(protocol).is_some()
+            } else if one_of(word, &["heap", "buffer"]) {
+                entry.from_buffer.replace(one_of(word, &["buffer"])).is_some()
+            } else if let Some(sizes) = size_range(word) {
+                entry.sizes.replace(sizes).is_some()
+            } else if let Some(selection) = Selection::parse(word) {
+                entry.lanes.replace(selection.lanes).is_some()
+            } else {
+                return Err(Mistake::Unknown(word));
+            };
+            if repeated {
+                return Err(Mistake::Repeated(word));
+            }
+        }
+        entry.protocol.ok_or(Mistake::NoEffect(text)).map(|_| entry)
+    }
+}
+
+impl<'a> Picks<'a> {
+    /// Reads a text.
+    pub fn parse(text: &'a str) -> Result<Picks<'a>, Mistake<'a>> {
+        Picks(text).entries().try_for_each(|entry| entry.map(drop)).map(|()| Picks(text))
+    }
+
+    fn entries(self) -> impl Iterator<Item = Result<Entry, Mistake<'a>>> {
+        self.0.split('#').map(str::trim).filter(|text| !text.is_empty()).map(Entry::parse)
+    }
+
+    /// The first size, the last size and the protocol of each entry for any of these lanes, and for
+    /// memory that Sinew allocated or did not. A later one overrides an earlier.
+    pub fn of(self, lanes: Lanes, from_buffer: bool) -> impl Iterator<Item = (u64, u64, Protocol)> {
+        self.entries().flatten().filter_map(move |entry| {
+            let (first, last) = entry.sizes.unwrap_or((0, u64::MAX));
+            let applies = entry.lanes.is_none_or(|named| named.intersects(lanes))
+                && entry.from_buffer.is_none_or(|named| named == from_buffer);
+            Some((first, last, entry.protocol.filter(|_| applies)?))
+        })
+    }
+}
