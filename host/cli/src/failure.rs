@@ -11,6 +11,8 @@ pub enum Failure {
     Usage(String),
     #[error("{0}")]
     Failed(String),
+    #[error("another rank has said why")]
+    Reported,
     #[error(transparent)]
     Sinew(#[from] sinew::Error),
     #[error("cannot write the output: {0}")]
@@ -27,7 +29,9 @@ impl Failure {
         if self.is_closed_pipe() {
             return ExitCode::SUCCESS;
         }
-        say(&self);
+        if !matches!(self, Failure::Reported) {
+            say(&self);
+        }
         let usage = matches!(
             self,
             Failure::Usage(_)

@@ -9,6 +9,7 @@ mod output;
 mod ranks;
 mod run;
 mod sim;
+mod tune;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -24,11 +25,12 @@ Examples:
   sinew run -n 4 ./app        start four ranks of your program
   sinew exec mpirun ./app     run an MPI program on Sinew
   sinew bench latency         measure this machine
+  sinew tune                  find its fastest choices, for later jobs
   sinew check -n 7            verify the collectives on seven ranks
   sinew info protocols        see which protocol carries which size
   sinew sim wireup -n 256     run the protocol on a simulated network
 
-Settings come from the environment; `sinew info config` lists them.
+Settings come from the environment or a file; `sinew info config` lists them.
 Exit codes: 0 success, 1 failure, 2 bad usage."
 )]
 struct Arguments {
@@ -41,6 +43,7 @@ enum Command {
     Run(run::Options),
     Exec(exec::Options),
     Bench(bench::Options),
+    Tune(tune::Options),
     Check(check::Options),
     Info(info::Options),
     Sim(sim::Options),
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Exec(options) => exec::main(&options),
         Command::Install(options) => exec::install::main(&options),
         Command::Bench(options) => bench::main(&options),
+        Command::Tune(options) => tune::main(&options),
         Command::Check(options) => check::main(&options),
         Command::Info(options) => info::main(&options),
         Command::Sim(options) => sim::main(&options),

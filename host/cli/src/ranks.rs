@@ -1,8 +1,8 @@
-//! How `bench` and `check` come by their ranks.
+//! How `bench`, `tune` and `check` come by their ranks.
 
 use crate::failure::{Failure, Result};
 use crate::run::{self, Launch};
-use sinew::Job;
+use sinew::{Builder, Job};
 use std::process::ExitCode;
 
 #[derive(clap::Args)]
@@ -22,26 +22,35 @@ impl Ranks {
             .then_some(self.count.unwrap_or(self.nodes.unwrap_or(2).max(2))))
     }
 
-    /// Runs `body` in every rank. If this process is not one, it starts them as copies of itself.
-    pub fn each(&self, body: impl FnOnce(&Job) -> Result<ExitCode>) -> Result<ExitCode> {
+    /// Whether neither the user nor a launcher has said how many.
+    pub fn is_open(&self) -> Result<bool> {
+        Ok(self.count.is_none() && self.nodes.is_none() && self.to_start()?.is_some())
+    }
+
+    /// Starts ranks as copies of this process, with these arguments before its own, and waits for them.
+    pub fn start(&self, ranks: u32, first: &[String]) -> Result<ExitCode> {
+        let program = std::env::current_exe()
+            .map_err(|error| Failure::Failed(format!("cannot find this program: {error}")))?;
+        let mut command =
+            Vec::from_iter([program.into()].into_iter().chain(std::env::args_os().skip(1)));
+        command.splice(2..2, first.iter().map(Into::into));
+        let nodes = self.nodes.unwrap_or(1);
+        Launch { ranks, nodes, pin: true, keep_going: false, announce_exits: false }.run(&command)
+    }
+
+    /// Runs `body` in every rank. If this process is not one, it starts them.
+    pub fn each(
+        &self,
+        builder: Builder,
+        body: impl FnOnce(&Job) -> Result<ExitCode>,
+    ) -> Result<ExitCode> {
         if let Some(ranks) = self.to_start()? {
-            let program = std::env::current_exe()
-                .map_err(|error| Failure::Failed(format!("cannot find this program: {error}")))?;
-            let command: Vec<_> =
-                [program.into()].into_iter().chain(std::env::args_os().skip(1)).collect();
-            return Launch {
-                ranks,
-                nodes: self.nodes.unwrap_or(1),
-                pin: true,
-                keep_going: false,
-                announce_exits: false,
-            }
-            .run(&command);
+            return self.start(ranks, &[]);
         }
         if self.nodes.is_some_and(|nodes| nodes > 1) && std::env::var_os("SINEW_NODE").is_none() {
             return Err(Failure::Usage("--nodes is for ranks that this command starts; under a launcher, set SINEW_NODE in each".into()));
         }
-        let job = Job::join()?;
+        let job = builder.join()?;
         let size = job.world().size();
         if let Some(count) = self.count.filter(|&count| count as usize != size) {
             return Err(Failure::Usage(format!(

@@ -1,16 +1,15 @@
 //! Tries protocols and algorithms in a running job, and saves what was found.
 
+pub use crate::settings::decode;
 pub use crate::settings::profile::Measured;
 
 use crate::job::Origin;
 use crate::lane::{Reach, card, net, shm};
 use crate::settings::Settings;
 use crate::settings::profile::{self, Profile};
-use crate::{Builder, Collective, Error, Op, Result, Team, data};
+use crate::{Builder, Collective, Error, Op, Result, Team};
 use sinew_core::coll::Shape;
 use sinew_core::config::{self, Lanes};
-use sinew_core::engine::Fabric;
-use sinew_core::proto::Protocol;
 use sinew_core::wire::Address;
 use std::path::PathBuf;
 
@@ -29,17 +28,6 @@ pub fn force_protocols(team: &Team, entries: &str) {
 /// Has these entries stand in for `SINEW_COLL_TUNE`, unless there are none. Every rank must do the same.
 pub fn force_algorithms(team: &Team, entries: &str) {
     team.group().set_trial(entries);
-}
-
-/// The protocols that could carry `data` to a rank.
-pub fn protocols(team: &Team, to: usize, data: &[u8]) -> Result<Vec<Protocol>> {
-    let (peer, mut driver) = (team.peer(to)?, team.driver());
-    // SAFETY: the cursor is dropped before the borrow ends.
-    let costs = *driver.engine.fabric_mut().table(peer, &unsafe { data::source(data) }).profile();
-    let fits = |&protocol: &Protocol| {
-        costs.cost(protocol).is_ok_and(|cost| data.len() as u64 <= cost.longest)
-    };
-    Ok(Protocol::ALL.iter().copied().filter(fits).collect())
 }
 
 /// The size that entries go by, when each rank's vector or block has `bytes` bytes.
@@ -68,14 +56,22 @@ pub fn is_first_here(world: &Team) -> bool {
 }
 
 /// Each group of lanes that has one table, and a team whose ranks 0 and 1 it joins, for the ranks that
-/// are in it. The network lanes are in new jobs, made from `builder`. Every rank must call it.
-pub fn lanes(world: &Team, builder: &Builder) -> Result<Vec<(&'static str, Option<Team>)>> {
+/// are in it. The network lanes are in new jobs, made from `builder`. Unless `all` are wanted, they
+/// are left out on one node. Every rank must call it.
+pub fn lanes(
+    world: &Team,
+    builder: &Builder,
+    all: bool,
+) -> Result<Vec<(&'static str, Option<Team>)>> {
     let nodes = world.group().nodes();
     let (near, far): (Vec<_>, Vec<_>) =
         (0..world.size()).partition(|&rank| nodes.of(rank as u32) == nodes.of(0));
     let mut found = Vec::new();
     if near.len() > 1 {
         found.push(("shm", world.subset(&near)?));
+    }
+    if far.is_empty() && !all {
+        return Ok(found);
     }
     let order = [&near[..1], &far, &near[1..]].concat();
     let (allowed, has_card) =

@@ -65,8 +65,8 @@ pub(super) fn read(entry: &Entry, path: &Path) -> Result<Vec<u8>> {
         .refuse(format!("cannot read {}: {problem}; name another file, or none", path.display())))
 }
 
-/// Windows may save UTF-16, or put a mark in front.
-fn decode(bytes: &[u8]) -> String {
+/// The text of a file. Windows may save UTF-16, or put a mark in front.
+pub fn decode(bytes: &[u8]) -> String {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().copied().map(unit)))
     };

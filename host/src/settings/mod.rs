@@ -8,6 +8,7 @@ use crate::launch::Roster;
 use crate::sys::machine::digest;
 use crate::{Error, Result};
 use document::Document;
+pub use document::decode;
 use file::File;
 use profile::Profile;
 use sinew_core::coll::select::Tuning;

@@ -42,6 +42,11 @@ impl Memory {
         })
     }
 
+    /// As in `SINEW_PROTO_TUNE`.
+    pub fn name(&self) -> &'static str {
+        if matches!(self, Memory::Heap(_)) { "heap" } else { "buffer" }
+    }
+
     /// The buffers to send from and to receive into, each aligned to a page.
     pub fn both(&mut self) -> (&mut [u8], &mut [u8]) {
         fn aligned(bytes: &mut [u8]) -> &mut [u8] {

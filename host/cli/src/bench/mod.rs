@@ -1,28 +1,34 @@
 //! `sinew bench`: times messages and collectives on ordinary heap buffers, and checks their data.
 
-mod memory;
+mod audit;
+pub mod contest;
+pub mod memory;
 mod one_sided;
 mod pair;
+mod plot;
 mod rows;
 mod team;
+pub mod test;
 mod timing;
 
 use crate::failure::{Failure, Result};
 use crate::output::Format;
 use crate::ranks::Ranks;
 use clap::ValueEnum;
-use clap::builder::PossibleValue;
 use memory::Memory;
+use plot::Plot;
 use rows::{Printer, Row};
-use sinew::{Collective, Job, Op};
+use sinew::Job;
 use sinew_core::config::parse_size;
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::LazyLock;
+use test::Test;
+use timing::Clock;
 
 /// Measure messages and collectives, checking the data
 ///
-/// Each figure is the median of seven batches of at least 10 ms, taken on the slowest rank. The
-/// first eight tests run between ranks 0 and 1. A TSV row is: test, bytes, time, "us".
+/// Each figure is the median of seven batches of at least 10 ms, taken on the slowest rank. Tests
+/// other than `exchange` and the collectives run between ranks 0 and 1. A TSV row is: test, bytes, time, "us".
 #[derive(clap::Args)]
 pub struct Options {
     /// The tests to run [default: all]
@@ -39,111 +45,21 @@ pub struct Options {
     /// How to print the rows
     #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Test {
-    Latency,
-    Echo,
-    Stream,
-    Match,
-    Put,
-    Get,
-    Atomic,
-    Active,
-    Team(Collective),
-}
-
-impl ValueEnum for Test {
-    fn value_variants<'a>() -> &'a [Test] {
-        static ALL: LazyLock<Vec<Test>> = LazyLock::new(|| {
-            let collectives = Collective::ALL.iter().copied().map(Test::Team);
-            [
-                Test::Latency,
-                Test::Echo,
-                Test::Stream,
-                Test::Match,
-                Test::Put,
-                Test::Get,
-                Test::Atomic,
-                Test::Active,
-            ]
-            .into_iter()
-            .chain(collectives)
-            .collect()
-        });
-        &ALL
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        let (name, help) = match *self {
-            Test::Latency => ("latency", "Half of a round trip"),
-            Test::Echo => (
-                "echo",
-                "Half of a round trip in which each side returns what it has just received",
-            ),
-            Test::Stream => ("stream", "One of 64 messages in flight"),
-            Test::Match => {
-                ("match", "One message into a queue of posted receives, matched in reverse order")
-            }
-            Test::Put => ("put", "Half of a round trip of puts, each side watching its own memory"),
-            Test::Get => ("get", "One get"),
-            Test::Atomic => ("atomic", "One fetch-and-add of 64 bits"),
-            Test::Active => ("am", "Half of a round trip of active messages"),
-            Test::Team(collective) => (
-                collective.name(),
-                match (collective.reduces(), collective.has_root()) {
-                    (true, true) => "One sum of f32, to each root in turn",
-                    (true, false) => "One sum of f32",
-                    (false, true) => "One call, with each root in turn",
-                    (false, false) => "One call",
-                },
-            ),
-        };
-        Some(PossibleValue::new(name).help(help))
-    }
-}
-
-impl Test {
-    fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-    }
-
-    fn collective(self) -> Option<Collective> {
-        if let Test::Team(collective) = self { Some(collective) } else { None }
-    }
-
-    fn sizes(self, asked: &[usize]) -> &[usize] {
-        match self {
-            Test::Team(collective) if !collective.has_data() => &[0],
-            Test::Atomic => &[8],
-            _ if !asked.is_empty() => asked,
-            Test::Latency | Test::Echo | Test::Stream => {
-                &[8, 128, 1 << 10, 8 << 10, 64 << 10, 1 << 20, 4 << 20]
-            }
-            Test::Match => &[16, 512, 16 << 10],
-            _ => &[8, 1 << 10, 64 << 10, 1 << 20],
-        }
-    }
-
-    /// The bytes that each of the two buffers needs.
-    fn room(self, size: usize, ranks: usize) -> usize {
-        match self {
-            // A posted receive takes a few hundred bytes besides its buffer.
-            Test::Match => size.saturating_mul(256),
-            Test::Team(collective) if collective.gathers() || collective.scatters() => {
-                size.saturating_mul(ranks)
-            }
-            _ => size,
-        }
-    }
-}
-
-/// What one test found at one size.
-struct Measured {
-    seconds: f64,
-    /// Whether this rank's data was right.
-    intact: bool,
+    /// Race the automatic choice against every protocol and algorithm, and fail if one is far faster
+    #[arg(long, conflicts_with = "plot")]
+    audit: bool,
+    /// The most regret that the audit allows [default: 10 after `sinew tune`, and else 25]
+    #[arg(long, value_name = "PERCENT", requires = "audit", value_parser = audit::percent)]
+    bound: Option<f64>,
+    /// This is one of the audit's own jobs of many ranks
+    #[arg(long, hide = true)]
+    crowd: bool,
+    /// Draw time and bandwidth by size [default tests: latency and stream, at every power of two]
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    /// Draw these runs too, as `--format tsv` prints them
+    #[arg(long, value_name = "FILE.tsv", requires = "plot", num_args = 1..)]
+    against: Vec<PathBuf>,
 }
 
 pub fn size(text: &str) -> Result<usize, String> {
@@ -168,12 +84,19 @@ impl Options {
         if self.tests == [Test::Put] && self.sizes.contains(&0) {
             return Err(Failure::Usage("put needs at least 1 byte in --sizes, to watch".into()));
         }
-        let tests = if self.tests.is_empty() { Test::value_variants() } else { &self.tests };
+        let tests = match &self.tests[..] {
+            [] if self.plot.is_some() => &[Test::Latency, Test::Stream],
+            [] => Test::value_variants(),
+            named => named,
+        };
+        let powers = Vec::from_iter((2..=22).map(|bits| 1 << bits));
+        let sizes =
+            if self.plot.is_some() && self.sizes.is_empty() { &powers } else { &self.sizes };
         let rows = tests
             .iter()
             .copied()
             .filter(possible)
-            .flat_map(|test| test.sizes(&self.sizes).iter().map(move |&size| (test, size)));
+            .flat_map(|test| test.sizes(sizes).iter().map(move |&size| (test, size)));
         let rows: Vec<_> =
             rows.filter(|&row| !matches!(row, (Test::Match | Test::Put, 0))).collect();
         let room = rows.iter().map(|&(test, size)| test.room(size, ranks)).max().unwrap_or(0);
@@ -182,14 +105,15 @@ impl Options {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    if let Some(ranks) = options.ranks.to_start()? {
-        memory::afford(
-            options.plan(ranks as usize)?.1.saturating_mul(2),
-            ranks as usize,
-            "--sizes",
-        )?;
+    if options.audit {
+        return audit::main(options);
     }
-    options.ranks.each(|job| run(options, job))
+    if let Some(ranks) = options.ranks.to_start()? {
+        let (rows, room) = options.plan(ranks as usize)?;
+        memory::afford(room.saturating_mul(2), ranks as usize, "--sizes")?;
+        Plot::new(options, &rows)?;
+    }
+    options.ranks.each(Job::builder(), |job| run(options, job))
 }
 
 fn run(options: &Options, job: &Job) -> Result<ExitCode> {
@@ -197,20 +121,11 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     let (rows, room) = options.plan(world.size())?;
     let mut memory = Memory::new(job, options.memory, room)?;
     let mut printer = (world.rank() == 0).then(|| Printer::new(options.format));
+    let mut plot = if world.rank() == 0 { Plot::new(options, &rows)? } else { None };
     for (test, size) in rows {
+        let mut route = test.route(&world, size, &mut memory)?;
         let (outgoing, incoming) = memory.both();
-        let mut route = match test.collective() {
-            Some(collective) => world.algorithm(collective, size)?,
-            None => world.route(
-                (world.rank() + 1) % world.size(),
-                &outgoing[..if test == Test::Match { 4 } else { size }],
-            )?,
-        };
         let measured = match test {
-            Test::Latency => pair::latency(&world, &mut outgoing[..size], &mut incoming[..size]),
-            Test::Echo => pair::echo(&world, &mut outgoing[..size], &mut incoming[..size]),
-            Test::Stream => pair::stream(&world, &mut outgoing[..size], &mut incoming[..size]),
-            Test::Match => pair::deep_match(&world, size),
             Test::Put | Test::Get | Test::Atomic => one_sided::access(
                 job,
                 test,
@@ -221,26 +136,13 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
             Test::Active => {
                 one_sided::active(job, &mut outgoing[..size], &mut incoming[..size], &mut route)
             }
-            Test::Team(collective) => team::measure(&world, collective, size, outgoing, incoming),
+            _ => test.measure(&world, size, &mut memory, &mut Clock::Full),
         }?;
-        let mut wrong = [0];
-        world.allreduce(
-            &[if measured.intact { 0 } else { world.rank() + 1 }],
-            &mut wrong,
-            Op::Max,
-        )?;
-        if wrong[0] > 0 {
-            let message =
-                format!("wrong data: {}, {size} bytes, on rank {}", test.name(), wrong[0] - 1);
-            return if world.rank() == 0 {
-                Err(Failure::Failed(message))
-            } else {
-                Ok(ExitCode::FAILURE)
-            };
-        }
-        let moved = if test == Test::Match { 0 } else { size };
-        let row = Row { test: test.name(), size, seconds: measured.seconds, moved, route };
+        let (seconds, moved) =
+            (measured.checked(&world, test, size)?, if test == Test::Match { 0 } else { size });
+        let row = Row { test: test.name(), size, seconds, moved, route };
         let printed = printer.as_mut().map_or(Ok(()), |printer| printer.row(&row));
+        plot.iter_mut().for_each(|plot| plot.add(&row));
         let mut stop = [u8::from(printed.is_err())];
         world.bcast(0, &mut stop)?;
         printed?;
@@ -248,6 +150,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
             break;
         }
     }
+    plot.map(|plot| plot.save(&world, &mut memory)).transpose()?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -1,8 +1,8 @@
 //! The tests of one-sided access and of active messages, between ranks 0 and 1.
 
 use super::memory::{fill, holds};
-use super::timing::seconds_per;
-use super::{Measured, Test};
+use super::test::{Measured, Test};
+use super::timing::Clock;
 use sinew::{Atomic, Error, Job, Key, Result, Rights};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -59,7 +59,7 @@ pub fn access(
             }
         }
     };
-    let seconds = seconds_per(&world, || {
+    let seconds = Clock::Full.seconds_per(&world, || {
         round += 1;
         match (test, rank) {
             (Test::Put, 0 | 1) => {
@@ -113,7 +113,7 @@ pub fn active(
     *route = format!("{} active", endpoint.lane());
     let arrival =
         |round| worker.wait_until(|| shared.0.get() == round || endpoint.check().is_err());
-    let seconds = seconds_per(&world, || {
+    let seconds = Clock::Full.seconds_per(&world, || {
         round += 1;
         match rank {
             0 => endpoint.send_active(0, &[], outgoing).map(|()| arrival(round)),

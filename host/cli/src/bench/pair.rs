@@ -1,16 +1,19 @@
 //! The tests between ranks 0 and 1.
 
-use super::Measured;
 use super::memory::{fill, holds};
-use super::timing::seconds_per;
+use super::test::Measured;
+use super::timing::Clock;
 use sinew::{Result, Team};
 
-const WINDOW: usize = 64;
-
-pub fn latency(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
+pub fn latency(
+    team: &Team,
+    clock: &mut Clock,
+    outgoing: &mut [u8],
+    incoming: &mut [u8],
+) -> Result<Measured> {
     let rank = team.rank();
     fill(rank, outgoing, incoming);
-    let round_trip = seconds_per(team, || match rank {
+    let round_trip = clock.seconds_per(team, || match rank {
         0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, incoming).map(drop)),
         1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, outgoing)),
         _ => Ok(()),
@@ -19,10 +22,15 @@ pub fn latency(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<
 }
 
 /// The payload is never already in the reader's cache, as it has just been written.
-pub fn echo(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
+pub fn echo(
+    team: &Team,
+    clock: &mut Clock,
+    outgoing: &mut [u8],
+    incoming: &mut [u8],
+) -> Result<Measured> {
     let rank = team.rank();
     fill(rank, outgoing, incoming);
-    let round_trip = seconds_per(team, || match rank {
+    let round_trip = clock.seconds_per(team, || match rank {
         0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, outgoing).map(drop)),
         1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, incoming)),
         _ => Ok(()),
@@ -34,18 +42,23 @@ pub fn echo(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Mea
 }
 
 /// Every receive of the window goes into the same buffer, as is usual for this test.
-pub fn stream(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<Measured> {
+pub fn stream(
+    team: &Team,
+    clock: &mut Clock,
+    outgoing: &mut [u8],
+    incoming: &mut [u8],
+) -> Result<Measured> {
     let rank = team.rank();
     fill(rank, outgoing, incoming);
-    let room = &raw mut *incoming;
-    let window = seconds_per(team, || match rank {
+    let (room, window) = (&raw mut *incoming, clock.window(outgoing.len()));
+    let all = clock.seconds_per(team, || match rank {
         0 => {
-            team.scope(|scope| (0..WINDOW).try_for_each(|_| scope.send(1, 2, outgoing).map(drop)))?;
+            team.scope(|scope| (0..window).try_for_each(|_| scope.send(1, 2, outgoing).map(drop)))?;
             team.recv::<u8>(1, 3, &mut []).map(drop)
         }
         1 => {
             team.scope(|scope| {
-                for _ in 0..WINDOW {
+                for _ in 0..window {
                     // SAFETY: `incoming` is not touched until the scope has waited for the receives.
                     unsafe { scope.recv_raw(0, 2, room)? };
                 }
@@ -55,12 +68,12 @@ pub fn stream(team: &Team, outgoing: &mut [u8], incoming: &mut [u8]) -> Result<M
         }
         _ => Ok(()),
     })?;
-    Ok(Measured { seconds: window / WINDOW as f64, intact: rank != 1 || holds(incoming, 0, 0) })
+    Ok(Measured { seconds: all / window as f64, intact: rank != 1 || holds(incoming, 0, 0) })
 }
 
-pub fn deep_match(team: &Team, depth: usize) -> Result<Measured> {
+pub fn deep_match(team: &Team, clock: &mut Clock, depth: usize) -> Result<Measured> {
     let (mut slots, mut intact) = (vec![0u32; depth], true);
-    let round = seconds_per(team, || match team.rank() {
+    let round = clock.seconds_per(team, || match team.rank() {
         0 => team.barrier().and_then(|()| {
             (0..depth).rev().try_for_each(|tag| team.send(1, tag as u64, &[tag as u32]))
         }),

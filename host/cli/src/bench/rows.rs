@@ -19,7 +19,7 @@ pub struct Printer {
 }
 
 /// Four significant digits, with no exponent.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     format!("{value:.*}", (3.0 - value.log10().floor()).clamp(0.0, 9.0) as usize)
 }
 

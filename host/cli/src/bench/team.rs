@@ -1,8 +1,8 @@
-//! The tests of collectives. Those that take lists are given even blocks.
+//! The tests of a whole team. Collectives that take lists are given even blocks.
 
-use super::Measured;
 use super::memory::{fill, holds};
-use super::timing::seconds_per;
+use super::test::Measured;
+use super::timing::Clock;
 use sinew::{Collective, Op, Result, Team};
 use std::ops::Range;
 use zerocopy::FromBytes;
@@ -14,15 +14,44 @@ fn blocks(team: &Team, count: usize) -> Vec<Range<usize>> {
 /// The seconds for one call, with each root in turn if it has one.
 fn seconds(
     team: &Team,
+    clock: &mut Clock,
     collective: Collective,
     mut call: impl FnMut(usize) -> Result<()>,
 ) -> Result<f64> {
     let roots = if collective.has_root() { team.size() } else { 1 };
-    Ok(seconds_per(team, || (0..roots).try_for_each(&mut call))? / roots as f64)
+    Ok(clock.seconds_per(team, || (0..roots).try_for_each(&mut call))? / roots as f64)
+}
+
+pub fn exchange(
+    team: &Team,
+    clock: &mut Clock,
+    size: usize,
+    outgoing: &mut [u8],
+    incoming: &mut [u8],
+) -> Result<Measured> {
+    let (rank, ranks, list) = (team.rank(), team.size(), blocks(team, size));
+    let (input, output) = (&mut outgoing[..size * ranks], &mut incoming[..size * ranks]);
+    fill(rank, input, output);
+    let others = || (1..ranks).map(|ahead| (rank + ahead) % ranks);
+    let seconds = clock.seconds_per(team, || {
+        let mut rest = &mut *output;
+        team.scope(|scope| {
+            for from in 0..ranks {
+                let room = rest.split_off_mut(..size).filter(|_| from != rank);
+                room.map(|room| scope.recv(from, 4, room)).transpose()?;
+            }
+            others().try_for_each(|to| scope.send(to, 4, &input[list[to].clone()]).map(drop))
+        })
+    })?;
+    Ok(Measured {
+        seconds,
+        intact: others().all(|from| holds(&output[list[from].clone()], from, rank * size)),
+    })
 }
 
 pub fn measure(
     team: &Team,
+    clock: &mut Clock,
     collective: Collective,
     size: usize,
     outgoing: &mut [u8],
@@ -36,6 +65,7 @@ pub fn measure(
         };
         return reduction(
             team,
+            clock,
             collective,
             size / size_of::<f32>(),
             floats(outgoing),
@@ -49,7 +79,7 @@ pub fn measure(
         &mut incoming[..length(collective.gathers())],
     );
     fill(rank, input, output);
-    let seconds = seconds(team, collective, |root| match collective {
+    let seconds = seconds(team, clock, collective, |root| match collective {
         Collective::Barrier => team.barrier(),
         Collective::Fanin => team.fanin(root),
         Collective::Fanout => team.fanout(root),
@@ -80,6 +110,7 @@ pub fn measure(
 
 fn reduction(
     team: &Team,
+    clock: &mut Clock,
     collective: Collective,
     count: usize,
     input: &mut [f32],
@@ -91,7 +122,7 @@ fn reduction(
     let (input, output) = (&mut input[..length], &mut output[..count]);
     input.iter_mut().enumerate().for_each(|(at, value)| *value = (rank + at % 64) as f32);
     output.fill(-1.0);
-    let seconds = seconds(team, collective, |root| match collective {
+    let seconds = seconds(team, clock, collective, |root| match collective {
         Collective::Reduce => team.reduce(root, input, output, Op::Sum),
         Collective::Allreduce => team.allreduce(input, output, Op::Sum),
         Collective::ReduceScatter => team.reduce_scatter(input, output, Op::Sum),

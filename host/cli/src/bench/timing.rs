@@ -4,29 +4,66 @@ use sinew::{Op, Result, Team};
 use std::time::Instant;
 
 const BATCHES: usize = 7;
-const SECONDS_PER_BATCH: f64 = 0.01;
+const FULL_BATCH: f64 = 0.01;
+const BRIEF_BATCH: f64 = 0.0007;
 
-/// The seconds that one `step` takes: the median over batches of the slowest rank's mean.
-pub fn seconds_per(team: &Team, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
-    let mut batch = |steps: u64| -> Result<f64> {
-        team.barrier()?;
-        let start = Instant::now();
-        for _ in 0..steps {
-            step()?;
+#[derive(Clone, Copy)]
+pub enum Clock {
+    /// The median of several batches.
+    Full,
+    /// One short batch, for a caller that takes many. It holds the steps that fill one, or 0 at first.
+    Brief(u64),
+}
+
+impl Clock {
+    /// How many messages of a stream are in flight.
+    pub fn window(self, size: usize) -> usize {
+        match self {
+            Clock::Full => 64,
+            Clock::Brief(_) => ((4 << 20) / size.max(1)).clamp(2, 64),
         }
-        let mut slowest = [0.0];
-        team.allreduce(&[start.elapsed().as_secs_f64()], &mut slowest, Op::Max)?;
-        Ok(slowest[0])
-    };
-    batch(2)?;
-    let mut steps = 1;
-    while batch(steps)? < SECONDS_PER_BATCH && steps < 1 << 24 {
-        steps *= 2;
     }
-    let mut times = [0.0; BATCHES];
-    for time in &mut times {
-        *time = batch(steps)? / steps as f64;
+
+    /// The seconds that one `step` takes on the slowest rank.
+    pub fn seconds_per(
+        &mut self,
+        team: &Team,
+        mut step: impl FnMut() -> Result<()>,
+    ) -> Result<f64> {
+        let mut batch = |steps: u64| -> Result<f64> {
+            team.barrier()?;
+            let start = Instant::now();
+            for _ in 0..steps {
+                step()?;
+            }
+            let mut slowest = [0.0];
+            team.allreduce(&[start.elapsed().as_secs_f64()], &mut slowest, Op::Max)?;
+            Ok(slowest[0])
+        };
+        if let Clock::Brief(steps) = self {
+            let filling = |each: f64| ((BRIEF_BATCH / each) as u64).clamp(2, 1 << 16);
+            batch(*steps / 4 + 1)?;
+            if *steps == 0 {
+                *steps = filling(batch(2)? / 2.0);
+            }
+            let each = batch(*steps)? / *steps as f64;
+            *steps = filling(each);
+            return Ok(each);
+        }
+        batch(2)?;
+        let mut steps = 1;
+        while batch(steps)? < FULL_BATCH && steps < 1 << 24 {
+            steps *= 2;
+        }
+        let times = (0..BATCHES).map(|_| Ok(batch(steps)? / steps as f64));
+        times.collect::<Result<_>>().map(median)
     }
-    times.sort_by(f64::total_cmp);
-    Ok(times[BATCHES / 2])
+}
+
+/// Not a number if there are no values.
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values
+        .get(values.len() / 2)
+        .map_or(f64::NAN, |upper| upper.midpoint(values[(values.len() - 1) / 2]))
 }
