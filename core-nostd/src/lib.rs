@@ -27,6 +27,7 @@ pub mod coll;
 pub mod config;
 pub mod direct;
 pub mod engine;
+pub mod handoff;
 pub mod mcast;
 pub mod memory;
 pub mod proto;

@@ -9,6 +9,7 @@ use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use loom::thread;
 use sinew_core::coll::board::{Position, Progress, Sleepers, Stamp};
 use sinew_core::direct;
+use sinew_core::handoff::{Signal, Verdict};
 use sinew_core::ring::{Bell, Claim, ClaimState, Inline, Reader, Writer};
 use sinew_core::sync::model::{LIGHT, weaken_each};
 use sinew_core::wire::{Farewell, Header};
@@ -317,6 +318,29 @@ mod sync {
 }
 
 /// The host's, as shipped. The host itself does not build under loom.
+#[test]
+fn a_verdict_brings_what_was_written_before_it() {
+    loom::model(|| {
+        let request = Arc::new((Verdict::new(1), AtomicU32::new(0)));
+        let theirs = request.clone();
+        let finisher = thread::spawn(move || (theirs.1.store(7, Relaxed), theirs.0.give(0)));
+        assert!(request.0.read() == 1 || request.1.load(Relaxed) == 7);
+        finisher.join().unwrap();
+    });
+}
+
+#[test]
+fn a_signal_is_seen_or_finds_its_sleeper_wakeable() {
+    loom::model(|| {
+        let worker = Arc::new((Signal::default(), AtomicU32::new(0)));
+        let theirs = worker.clone();
+        let sleeper = thread::spawn(move || (theirs.1.store(1, Relaxed), theirs.0.take()).1);
+        worker.0.raise();
+        let is_woken = worker.1.load(Relaxed) == 1;
+        assert!(sleeper.join().unwrap() || is_woken);
+    });
+}
+
 #[path = "../../host/src/driver/rota.rs"]
 mod rota;
 

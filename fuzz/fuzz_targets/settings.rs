@@ -4,7 +4,7 @@
 use sinew_core::coll::Collective;
 use sinew_core::coll::select::{Layout, Query, Tuning};
 use sinew_core::config::{self, Value};
-use sinew_core::proto::{Profile, Table, Thresholds};
+use sinew_core::proto::{Profile, Reason, Table, Thresholds};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = (config::find(text), config::List::new(text).allows("eth0"));
@@ -24,6 +24,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
                     all.len() >= 2 && all.is_sorted_by(|first, second| first.score >= second.score)
                 );
             });
+        }
+        if let Ok(Value::Picks(picks)) = value {
+            let mut table = Table::new(Profile::packets(4096, 100, 1000), Thresholds::default());
+            picks
+                .of(config::Lanes::SHM, false)
+                .for_each(|pick| _ = table.assign(pick, Reason::Named));
+            assert!(table.ranges().windows(2).all(|pair| pair[0].last + 1 == pair[1].first));
         }
         let _ = value.map_err(|invalid| invalid.to_string());
         if let Ok(Value::Threshold { intra, inter }) = value {

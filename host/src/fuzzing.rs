@@ -1,6 +1,8 @@
 //! Feeds the host's own handlers of outside bytes.
 
 use crate::driver::contexts;
+use crate::settings::Settings;
+use crate::settings::profile::Profile;
 use crate::{Job, Source, Tag, launch};
 use sinew_core::engine::Mode;
 use sinew_core::{Context, Peer};
@@ -31,5 +33,18 @@ pub fn worker(messages: Vec<(u8, u64, Vec<u8>)>) {
         (kind & 4 != 0).then(|| (driver.poll(), driver.read_stream(Peer(0), &mut [0; 20])));
         drop(driver);
         (kind & 8 != 0).then(|| world.try_matched_probe(Source::Any, Tag::ANY));
+    }
+}
+
+/// Reads the bytes as each of the two files, alone and as the end of a profile.
+pub fn files(bytes: &[u8]) {
+    let (path, mut settings) = (std::path::Path::new("file"), Settings::resolve(&[], &[]).unwrap());
+    let _ = settings.underlay(path, bytes).map_err(|error| error.to_string());
+    assert!(settings.entries.iter().all(|entry| entry.setting.kind.parse(&entry.text).is_ok()));
+    let head = b"[[measured]]\nhardware = 'h'\nranks = 2\nnodes = 1\n";
+    for bytes in [bytes, &[head, bytes].concat()] {
+        let Ok(profile) = Profile::parse(path, bytes) else { continue };
+        let saved = profile.to_string();
+        assert_eq!(Profile::parse(path, saved.as_bytes()).unwrap().to_string(), saved);
     }
 }

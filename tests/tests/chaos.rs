@@ -109,6 +109,9 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
     let all =
         |said: &str| ends.iter().all(|(_, code, text)| *code == Some(0) && text.contains(said));
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 0, "{story}");
+    let teams = Vec::from_iter(
+        ends.iter().filter_map(|end| end.2.lines().find(|line| line.starts_with("finished"))),
+    );
     match kills {
         _ if all(&format!("finished among {}\n", size - kills)) => {
             ["stopped and resumed", "one killed", "two killed"][kills]
@@ -116,6 +119,7 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
         // One that has joined may find that another has given up joining.
         1.. if is_early
             && all("")
+            && teams.windows(2).all(|pair| pair[0] == pair[1])
             && ends.iter().all(|end| end.2.contains("rank ") || end.2.contains("finished")) =>
         {
             "killed while joining"

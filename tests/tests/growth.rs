@@ -9,8 +9,9 @@ static HEAP: heap::Counting = heap::Counting;
 
 #[test]
 #[ignore = "needs valgrind"]
-fn ten_times_as_many_take_ten_times_the_memory_and_under_twice_the_instructions() {
-    for (kind, count) in [("peers", 100), ("receives", 2048), ("unexpected", 3000), ("teams", 200)]
+fn ten_times_as_many_take_ten_times_the_memory_and_the_same_instructions() {
+    // The fewer unexpected messages already overflow the sender's credit, so both take the same path.
+    for (kind, count) in [("peers", 100), ("receives", 2048), ("unexpected", 5000), ("teams", 200)]
     {
         let [few, many] = [count, 10 * count].map(|count| {
             let line = format!("valgrind --tool=callgrind --callgrind-out-file=/dev/null --toggle-collect=counted {} {kind} {count}", example("growth").display());
@@ -24,7 +25,7 @@ fn ten_times_as_many_take_ten_times_the_memory_and_under_twice_the_instructions(
             many[0] / f64::from(10 * count)
         );
         // A table doubles, so its room may be up to twice what it holds.
-        assert!(memory < 20.0 && time < 2.0 && few[1] > 1000.0, "{kind}");
+        assert!(memory < 20.0 && time < 1.25 && few[1] > 1000.0, "{kind}");
     }
 }
 

@@ -95,6 +95,10 @@ macro_rules! atomics {
         pub struct $name(loom::sync::atomic::$name);
 
         impl $name {
+            pub fn new(value: $word) -> Self {
+                Self(loom::sync::atomic::$name::new(value))
+            }
+
             #[track_caller]
             pub fn load(&self, ordering: Ordering) -> $word {
                 self.0.load(weakened(ordering, false))
@@ -108,6 +112,11 @@ macro_rules! atomics {
             #[track_caller]
             pub fn fetch_add(&self, value: $word, ordering: Ordering) -> $word {
                 self.0.fetch_add(value, weakened(ordering, false))
+            }
+
+            #[track_caller]
+            pub fn swap(&self, value: $word, ordering: Ordering) -> $word {
+                self.0.swap(value, weakened(ordering, false))
             }
 
             #[track_caller]

@@ -5,7 +5,7 @@ use crate::run::{self, Launch};
 use sinew::{Builder, Job};
 use std::process::ExitCode;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Ranks {
     /// How many ranks to start [default: 2, or those of the launcher that started this command]
     #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = run::count)]
@@ -13,12 +13,19 @@ pub struct Ranks {
     /// Split them into K pretend nodes, which talk over the network lanes
     #[arg(long, value_name = "K", value_parser = run::count)]
     nodes: Option<u32>,
+    #[arg(skip)]
+    builder: Builder,
 }
 
 impl Ranks {
-    /// How many will be started, unless a launcher has done that.
+    /// The same ranks, with these settings over the user's.
+    pub fn with(&self, builder: Builder) -> Ranks {
+        Ranks { builder, ..self.clone() }
+    }
+
+    /// How many will be started, unless a launcher has done that. It reports a bad setting, so that they need not.
     pub fn to_start(&self) -> Result<Option<u32>> {
-        Ok((!Job::builder().is_launched()?)
+        Ok((!self.builder.is_launched()?)
             .then_some(self.count.unwrap_or(self.nodes.unwrap_or(2).max(2))))
     }
 
@@ -39,18 +46,14 @@ impl Ranks {
     }
 
     /// Runs `body` in every rank. If this process is not one, it starts them.
-    pub fn each(
-        &self,
-        builder: Builder,
-        body: impl FnOnce(&Job) -> Result<ExitCode>,
-    ) -> Result<ExitCode> {
+    pub fn each(&self, body: impl FnOnce(&Job) -> Result<ExitCode>) -> Result<ExitCode> {
         if let Some(ranks) = self.to_start()? {
             return self.start(ranks, &[]);
         }
         if self.nodes.is_some_and(|nodes| nodes > 1) && std::env::var_os("SINEW_NODE").is_none() {
             return Err(Failure::Usage("--nodes is for ranks that this command starts; under a launcher, set SINEW_NODE in each".into()));
         }
-        let job = builder.join()?;
+        let job = self.builder.clone().join()?;
         let size = job.world().size();
         if let Some(count) = self.count.filter(|&count| count as usize != size) {
             return Err(Failure::Usage(format!(

@@ -56,19 +56,19 @@ fn untuned() -> Builder {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    if options.ranks.to_start()?.is_some() {
+    let crew = options.ranks.with(untuned());
+    if crew.to_start()?.is_some() {
         trial::save(None)?;
     }
-    if !options.ranks.is_open()? {
-        return options.ranks.each(untuned(), |job| run(options, job));
+    if !crew.is_open()? {
+        return crew.each(|job| run(options, job));
     }
     let processors = std::thread::available_parallelism().map_or(2, |count| count.get() as u32);
     let mut jobs = if processors > 2 { vec![(2, 35), (processors, 35)] } else { vec![(2, 70)] };
     jobs.extend(CROWDS.into_iter().filter(|&ranks| ranks != processors).map(|ranks| (ranks, 15)));
     for (ranks, share) in jobs {
         let crowd = (ranks > 2 && ranks != processors).then(|| "--crowd".into());
-        let code = options
-            .ranks
+        let code = crew
             .start(ranks, &Vec::from_iter(crowd.into_iter().chain([format!("--share={share}")])))?;
         if code != ExitCode::SUCCESS {
             return Ok(code);

@@ -31,6 +31,8 @@ pub enum Topic {
     Algorithms,
     /// What each lane and each peer has sent, received and dropped so far.
     Counters,
+    /// What the profile has for this hardware.
+    Profile,
 }
 
 /// A table of text. It displays with its columns aligned.
@@ -77,6 +79,7 @@ pub(crate) fn make(topic: Topic, driver: &Driver, world: Option<&Group>) -> Repo
             |world| collectives::map(&lanes.site, world),
         ),
         Topic::Counters => driver.report_counters(),
+        Topic::Profile => profile(&lanes.site.settings),
         Topic::Algorithms => collectives::algorithms(),
     }
 }
@@ -162,4 +165,19 @@ fn settings(lanes: &Lanes) -> Report {
         columns: vec!["name", "value", "from", "default", "alias", "help"],
         rows: rows.collect(),
     }
+}
+
+fn profile(settings: &Settings) -> Report {
+    let mut rows = Vec::new();
+    for measured in &settings.profile.0 {
+        let job =
+            [measured.ranks.to_string(), measured.nodes.to_string(), measured.crowded.to_string()];
+        let entries = [&measured.protocols, &measured.collectives]
+            .into_iter()
+            .flat_map(|text| text.split_terminator('#'));
+        let none = (measured.protocols.is_empty() && measured.collectives.is_empty())
+            .then_some("the defaults");
+        rows.extend(entries.chain(none).map(|entry| [&job[..], &[entry.into()]].concat()));
+    }
+    Report::new(&["ranks", "nodes", "crowded", "fastest"], rows)
 }

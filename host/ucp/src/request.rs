@@ -8,11 +8,11 @@ use sinew::raw::{Outcome, Progress, Token};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given};
 use sinew_core::engine::End;
+use sinew_core::handoff::Verdict;
 use sinew_core::table::Handle;
 use std::cell::UnsafeCell;
 use std::mem::transmute;
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicI8, Ordering};
 
 /// What a callback is told besides the status. An older callback takes fewer arguments, which C allows.
 #[derive(Clone, Copy, PartialEq)]
@@ -41,7 +41,7 @@ pub struct Request {
     is_released: bool,
     pub worst: Status,
     /// Any thread may read it. Once it is final, the request may be gone.
-    status: AtomicI8,
+    status: Verdict,
 }
 
 // The annex is then aligned as `malloc` would have it.
@@ -167,7 +167,7 @@ pub unsafe fn start(
         is_pooled,
         is_released: false,
         worst: UCS_OK,
-        status: UCS_INPROGRESS.into(),
+        status: Verdict::new(UCS_INPROGRESS as u32),
     });
     let status = match begin(&mut *request, request.cast()) {
         Ok(None) => return Ok(request.add(1).cast()),
@@ -186,7 +186,7 @@ pub unsafe fn start(
         _ => {}
     }
     // Open MPI tests a request of its own without a look at what the call returned.
-    ((*request).stage, (*request).status) = (None, status.into());
+    ((*request).stage, (*request).status) = (None, Verdict::new(status as u32));
     is_pooled.then(|| worker.pool.put(request));
     Ok(pointer(status))
 }
@@ -229,7 +229,7 @@ pub unsafe fn complete(request: *mut Request, outcome: Outcome) {
     let Request { worker, callback, user_data, parts: 0, kind, is_released, .. } = *request else {
         return;
     };
-    (*request).status.store(status, Ordering::Release);
+    (*request).status.give(status as u32);
     let info = ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length as usize };
     let (handle, user) = (request.add(1).cast(), user_data);
     type Function = unsafe extern "C" fn();
@@ -257,7 +257,7 @@ unsafe fn of(handle: Any) -> *mut Request {
 
 #[inline(always)]
 unsafe fn test(handle: Any, info: *mut ucp_tag_recv_info_t) -> Status {
-    let status = (*of(handle)).status.load(Ordering::Acquire);
+    let status = (*of(handle)).status.read() as Status;
     if status != UCS_INPROGRESS && !info.is_null() && (*of(handle)).kind == Kind::Tagged {
         *info = (*of(handle)).info;
     }

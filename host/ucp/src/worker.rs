@@ -9,6 +9,7 @@ use libc::FILE;
 use sinew::raw::{Outcome, Port};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{Lock, answer, export, given, print};
+use sinew_core::handoff::Signal;
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -29,7 +30,7 @@ pub struct Worker {
     context: *const Context,
     thread_mode: u32,
     turns: Cell<u16>,
-    is_signalled: AtomicBool,
+    signal: Signal,
     /// Whether its address has been asked for.
     pub is_known: AtomicBool,
 }
@@ -84,11 +85,7 @@ impl Worker {
         let has_losses = self.endpoints.report_losses(&self.port) > 0;
         // A signal is looked for after arming, so that one is either seen here or wakes the sleeper.
         self.port.arm().map_or_else(tell, |is_armed| {
-            if self.is_signalled.swap(false, Ordering::SeqCst) || has_losses || !is_armed {
-                UCS_ERR_BUSY
-            } else {
-                UCS_OK
-            }
+            if self.signal.take() || has_losses || !is_armed { UCS_ERR_BUSY } else { UCS_OK }
         })
     }
 }
@@ -120,7 +117,7 @@ export! {
             context,
             thread_mode,
             turns: Cell::new(0),
-            is_signalled: false.into(),
+            signal: Signal::default(),
             is_known: false.into(),
         });
         *made = Arc::as_ptr(&worker);
@@ -172,7 +169,7 @@ export! {
     };
     fn ucp_worker_wait_mem(_worker: Any, _address: Any), else () => std::hint::spin_loop();
     fn ucp_worker_signal(worker: *const Worker) -> Status, needs(worker), else INVALID => {
-        (*worker).is_signalled.store(true, Ordering::SeqCst);
+        (*worker).signal.raise();
         (*worker).port.wake();
         UCS_OK
     };

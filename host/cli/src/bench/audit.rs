@@ -38,7 +38,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if options.ranks.to_start()? == Some(1) {
         return Err(Failure::Usage("an audit needs two ranks; use -n 2 or more".into()));
     }
-    let mut code = options.ranks.each(Job::builder(), |job| run(options, job))?;
+    let mut code = options.ranks.each(|job| run(options, job))?;
     // JSON is one array, and so of one job.
     if options.tests.is_empty()
         && options.sizes.is_empty()

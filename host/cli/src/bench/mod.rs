@@ -113,7 +113,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         memory::afford(room.saturating_mul(2), ranks as usize, "--sizes")?;
         Plot::new(options, &rows)?;
     }
-    options.ranks.each(Job::builder(), |job| run(options, job))
+    options.ranks.each(|job| run(options, job))
 }
 
 fn run(options: &Options, job: &Job) -> Result<ExitCode> {

@@ -237,7 +237,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
             "-m",
         )?;
     }
-    options.ranks.each(Job::builder(), |job| run(options, job))
+    options.ranks.each(|job| run(options, job))
 }
 
 fn run(options: &Options, job: &Job) -> Result<ExitCode> {

@@ -36,6 +36,8 @@ enum Topic {
     Algorithms,
     /// What each lane and peer has carried so far
     Counters,
+    /// What `sinew tune` has found for this hardware
+    Profile,
     /// What `sinew exec` loads and sets
     Mpi,
 }
@@ -84,6 +86,7 @@ fn report(job: &Job, topic: Topic) -> Report {
         Topic::Collectives => sinew::Topic::Collectives,
         Topic::Algorithms => sinew::Topic::Algorithms,
         Topic::Counters => sinew::Topic::Counters,
+        Topic::Profile => sinew::Topic::Profile,
         Topic::Mpi => return crate::exec::describe(),
     })
 }

@@ -48,6 +48,8 @@ pub fn count(text: &str) -> Result<u32, String> {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
+    // A bad setting is reported once, here, and not by every rank.
+    sinew::Job::builder().is_launched()?;
     let Options { ranks, nodes, no_pin, keep_going, .. } = *options;
     Launch { ranks, nodes, pin: !no_pin, keep_going, announce_exits: true }.run(&options.command)
 }
@@ -69,8 +71,6 @@ impl Launch {
                 self.nodes, self.ranks
             )));
         }
-        // A bad setting is reported once, here, and not by every rank.
-        sinew::Job::builder().is_launched()?;
         let mut supervisor = Supervisor::new(Some(self)).map_err(unsupervised)?;
         let (root, key) = (format!("@sinew-job-{:016x}", fastrand::u64(..)), random_key()?);
         let shares = placement::shares(self.ranks as usize);
