@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 /// One protocol must serve all of these at a size.
 pub const MESSAGES: &[Test] = &[Test::Latency, Test::Echo, Test::Stream, Test::Exchange];
 /// With fewer rounds a row says nothing.
-const FEWEST: usize = 3;
+const FEWEST: usize = 4;
 
 /// What a job of many ranks runs when it is one of several, and the longest block that it tries.
 pub const CROWDS: [u32; 2] = [8, 32];
@@ -64,8 +64,19 @@ pub fn ladder(team: &Team, tests: &[Test], factor: usize, longest: usize) -> Vec
 impl Row {
     /// How many times as long entrant `one` takes as `other`.
     fn ratio(&self, one: usize, other: usize) -> f64 {
+        median(self.ratios(one, other))
+    }
+
+    fn ratios(&self, one: usize, other: usize) -> Vec<f64> {
         let pairs = self.entrants[one].seconds.iter().zip(&self.entrants[other].seconds);
-        median(pairs.map(|(one, other)| one / other).collect())
+        pairs.map(|(one, other)| one / other).collect()
+    }
+
+    /// Whether it has beaten the automatic choice too often for chance: by two standard deviations.
+    fn is_ahead(&self, entrant: usize) -> bool {
+        let signs =
+            Vec::from_iter(self.ratios(0, entrant).into_iter().map(|ratio| (ratio - 1.0).signum()));
+        signs.iter().sum::<f64>() >= 2.0 * (signs.len() as f64).sqrt()
     }
 
     pub fn rounds(&self) -> usize {
@@ -83,8 +94,10 @@ impl Row {
     }
 
     /// The fastest entrant, if it beats the automatic choice by more than `margin`, and else that.
+    /// With a margin it must also have done so steadily.
     pub fn winner(&self, margin: f64) -> usize {
-        let rivals = (1..self.entrants.len()).filter(|_| self.is_known());
+        let rivals = (1..self.entrants.len())
+            .filter(|&rival| self.is_known() && (margin == 0.0 || self.is_ahead(rival)));
         let best = rivals.max_by(|&a, &b| self.ratio(0, a).total_cmp(&self.ratio(0, b)));
         best.filter(|&best| self.ratio(0, best) > 1.0 + margin).unwrap_or(0)
     }
@@ -113,7 +126,7 @@ impl Row {
     /// One that is far behind the automatic choice drops out, and leaves its time to the rest.
     fn is_in(&self, entrant: usize) -> bool {
         let rounds = self.entrants[entrant].seconds.len();
-        let limit = if rounds < 3 * FEWEST { 2.0 } else { 1.25 };
+        let limit = if rounds < 2 * FEWEST { 1.6 } else { 1.25 };
         rounds == self.rounds() && (rounds < FEWEST || self.ratio(entrant, 0) < limit)
     }
 }

@@ -1,0 +1,191 @@
+#!/usr/bin/env python3
+"""Races Sinew, natively and under Open MPI, against UCX with UCC, Open MPI's own transports and Intel MPI.
+
+It builds Sinew, installs the peers from conda-forge, and prints the tables of docs/performance.md.
+Nothing else should run meanwhile. It needs two processors, a C compiler and micromamba.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+TESTS = Path(__file__).resolve().parents[1]
+K, M = 1 << 10, 1 << 20
+PAIR, TEAM = [8, 128, K, 8 * K, 64 * K, M, 4 * M], [8, K, 64 * K, M]
+SHARED = {"latency": PAIR, "echo": PAIR, "stream": PAIR, "match": [16, 512, 16 * K], "barrier": [0]}
+SHARED |= dict.fromkeys(["allreduce", "bcast", "allgather", "alltoall"], TEAM)
+NETWORK = dict.fromkeys(["latency", "stream"], [8, 64 * K, M])
+# A run counts if a cache line took within this factor of its usual time, both before and after.
+STEADY = 1.5
+# A peer that is this many times slower than the best is not run at that size again.
+HOPELESS = 20
+
+Command = list[str]
+Times = dict[tuple[str, int], float]
+
+
+@dataclass
+class Run:
+    times: Times
+    distances: tuple[float, float]
+
+
+def timed(command: Command) -> Times:
+    # Every contender has its defaults.
+    prefixes = ("SINEW_", "UCX_", "UCC_", "OMPI_", "I_MPI_")
+    clean = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
+    clean |= {"SINEW_PROFILE": "none", "SINEW_CONFIG_FILE": "none"}
+    done = subprocess.run(command, capture_output=True, text=True, env=clean, stdin=subprocess.DEVNULL)
+    rows = [line.split("\t") for line in done.stdout.splitlines() if line.endswith("\tus")]
+    if done.returncode or not rows:
+        sys.exit(f"{done.stderr[-2000:]}\nthis failed: {' '.join(command)}")
+    return {(test, int(size)): float(time) for test, size, time, _ in rows}
+
+
+def label(size: int) -> str:
+    return f"{size // M}M" if size >= M else f"{size // K}K" if size >= K else str(size)
+
+
+class Track:
+    """A hypervisor may move two cores apart at any moment, so their distance is probed around each run."""
+
+    def __init__(self, folder: str, rounds: int) -> None:
+        self.floor, self.rounds = f"{folder}/floor", rounds
+        subprocess.run(["cc", "-O2", "-Wall", TESTS / "compare/floor.c", "-o", self.floor], check=True)
+
+    def distance(self) -> float:
+        return timed([self.floor, "line"])["line", 8]
+
+    def race(self, entrants: dict[str, Command], sizes: list[int]) -> tuple[dict[str, Times], float]:
+        """Each one's medians over the runs at one distance, and that distance."""
+        runs: dict[str, list[Run]] = defaultdict(list)
+        wanted, before = dict.fromkeys(entrants, sizes), self.distance()
+        steady, usual = runs, before
+        for turn in range(4 * self.rounds):
+            for name, command in entrants.items():
+                if turn < self.rounds or 2 * len(steady[name]) <= self.rounds:
+                    times = timed(command + (["--sizes", ",".join(map(str, wanted[name]))] if sizes else []))
+                    runs[name].append(Run(times, (before, before := self.distance())))
+            usual = statistics.median_low(run.distances[1] for own in runs.values() for run in own)
+            steady = {
+                name: [run for run in own if all(1 / STEADY < at / usual < STEADY for at in run.distances)]
+                for name, own in runs.items()
+            }
+            for name, own in runs.items():
+                best = {row: min(other[0].times.get(row, time) for other in runs.values())
+                        for row, time in own[0].times.items()}
+                wanted[name] = [row[1] for row in best if own[0].times[row] < HOPELESS * best[row]] or sizes[:1]
+
+        def median(name: str, row: tuple[str, int]) -> float:
+            times = [[run.times[row] for run in own[name] if row in run.times] for own in (steady, runs)]
+            return statistics.median(times[0] or times[1])
+
+        if not all(steady.values()):
+            print("the cores kept moving: the next rows mix distances", file=sys.stderr)
+        return {name: {row: median(name, row) for row in own[0].times} for name, own in runs.items()}, usual
+
+
+def line(*cells: object) -> None:
+    print("| " + " | ".join(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+
+
+def heading(*cells: str) -> None:
+    print()
+    line(*cells)
+    print("|" + "---|" * len(cells))
+
+
+def verdict(share: float, target: float) -> str:
+    return f"{share:.2f}" if round(share, 2) <= target else f"**{share:.2f}**"
+
+
+def table(track: Track, rows: dict[str, list[int]], peers: dict[str, Command],
+          ours: dict[str, tuple[Command, float]], saved: Path | None) -> None:
+    """Each of ours has a target for the geometric mean of its shares. A share that misses is bold."""
+    heading("test", "size", "line", *peers, *(cell for name in ours for cell in (name, "share")))
+    shares: dict[str, list[float]] = defaultdict(list)
+    entrants, lines = peers | {name: entrant[0] for name, entrant in ours.items()}, defaultdict(list)
+    for test, sizes in rows.items():
+        times, distance = track.race({name: [*command, test] for name, command in entrants.items()}, sizes)
+        for size in sizes:
+            cells: list[object] = [times[name][test, size] for name in peers]
+            best = min(times[name][test, size] for name in peers)
+            for name in ours:
+                shares[name].append(times[name][test, size] / best)
+                cells += [times[name][test, size], verdict(shares[name][-1], 1.05)]
+            line(test, label(size), f"{distance:.2f}", *cells)
+            for name in entrants:
+                lines[name].append(f"{test}\t{size}\t{times[name][test, size]:.4g}\tus\n")
+    means = (verdict(statistics.geometric_mean(shares[name]), target) for name, (_, target) in ours.items())
+    line("geometric mean", "", "", *("" for _ in peers), *(cell for mean in means for cell in ("", mean)))
+    for name in entrants if saved else ():
+        Path(f"{saved}/{name}.tsv").write_text("".join(lines[name]))
+
+
+def floors(track: Track, bench: Command) -> None:
+    heading("row", "line", "floor", "its time", "Sinew", "share", "target")
+    for name, arguments, bare, target in [
+        ("latency 8", "latency --sizes 8", ["ring"], 1.3),
+        ("echo 1M", "echo --sizes 1M", ["pipeline", "cma-split"], 1.1),
+        ("echo 1M from a `Buffer`", "echo --sizes 1M --memory buffer", ["shared-split"], 1.15),
+    ]:
+        times, distance = track.race({"floor": [track.floor, *bare], "ours": bench + arguments.split()}, [])
+        floor, best = min(times["floor"].items(), key=lambda item: item[1])
+        (time,) = times["ours"].values()
+        line(name, f"{distance:.2f}", floor[0], best, time, verdict(time / best, target), target)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
+    parser.add_argument("--part", action="append", choices=["shm", "tcp", "floor"], help="default: all")
+    parser.add_argument("--only", action="append", choices=SHARED, help="one test; may be repeated")
+    parser.add_argument("--sinew", help="a command that is built already")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for each contender's TSV, to plot against")
+    options = parser.parse_args()
+    if len(os.sched_getaffinity(0)) < 2:
+        sys.exit("the race needs two processors")
+    if not options.sinew:
+        subprocess.run(["cargo", "build", "--quiet", "--release"], cwd=TESTS.parent, check=True)
+    if options.save:
+        options.save.mkdir(parents=True, exist_ok=True)
+    sinew = options.sinew or f"{TESTS.parent / os.environ.get('CARGO_TARGET_DIR', 'target')}/release/sinew"
+    bench, on_ucx = [sinew, "bench", "--format", "tsv"], f"{TESTS}/mpi/on-ucx"
+
+    def mpi(stack: str, *settings: str) -> Command:
+        return ["env", *settings, f"{TESTS}/mpi/run", stack, "2", f"{TESTS}/mpi/yardstick.c"]
+
+    def chosen(rows: dict[str, list[int]]) -> dict[str, list[int]]:
+        return {test: sizes for test, sizes in rows.items() if test in (options.only or rows)}
+
+    parts = options.part or ["shm", "tcp", "floor"]
+    with tempfile.TemporaryDirectory() as folder:
+        track = Track(folder, options.rounds)
+        if "shm" in parts:
+            peers = {
+                "UCX": [on_ucx, *mpi("openmpi")],
+                "Open MPI": mpi("openmpi", "OMPI_MCA_pml=ob1"),
+                "Intel MPI": mpi("intel", "I_MPI_FABRICS=shm"),
+            }
+            ours = {"Sinew": (bench, 0.7), "under Open MPI": ([sinew, "exec", *mpi("openmpi")], 0.85)}
+            table(track, chosen(SHARED), peers, ours, options.save)
+        if "tcp" in parts and chosen(NETWORK):
+            own = "LAUNCHER_FLAGS=--mca btl self,tcp --mca btl_tcp_if_include lo"
+            peers = {
+                "UCX on TCP": [on_ucx, *mpi("openmpi", "UCX_TLS=tcp,self")],
+                "Open MPI on TCP": mpi("openmpi", "OMPI_MCA_pml=ob1", own),
+            }
+            native = ["env", "SINEW_NET_DEVICES=lo", *bench, "--nodes", "2"]
+            table(track, chosen(NETWORK), peers, {"Sinew on TCP": (native, 0.8)}, options.save)
+        if "floor" in parts:
+            floors(track, bench)
+
+
+if __name__ == "__main__":
+    main()
