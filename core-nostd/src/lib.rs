@@ -3,7 +3,7 @@
 //! From the bottom up:
 //!
 //! - [`table`] and [`memory`]: where state lives, and views of the caller's buffers.
-//! - [`wire`]: every packet. Nothing else parses bytes.
+//! - [`wire`]: every packet.
 //! - [`ring`]: a queue of packets in shared memory.
 //! - [`stream`]: packets on a stream of bytes.
 //! - [`ud`]: reliable connections over datagrams.
@@ -19,20 +19,26 @@
 //! The crate may not allocate, make a system call, or panic on anything that a peer sends. To
 //! embed it on something that loses datagrams, implement [`Link`](ud::Link). On something reliable,
 //! implement [`Fabric`](engine::Fabric), as the repository's `tests/bare` does on two rings.
+//!
+//! Modules that this page does not show serve Sinew's own host, and are not part of the released interface.
 
 #![no_std]
 
 pub mod access;
 pub mod coll;
 pub mod config;
+#[doc(hidden)]
 pub mod direct;
 pub mod engine;
+#[doc(hidden)]
 pub mod handoff;
 pub mod mcast;
 pub mod memory;
 pub mod proto;
 pub mod rc;
 pub mod ring;
+#[doc(hidden)]
+pub mod route;
 pub mod stream;
 #[cfg(loom)]
 pub mod sync;

@@ -27,6 +27,14 @@ pub struct Context(pub u32);
 impl Context {
     /// Its messages are matched by no receive: see [`Engine::next_active`](crate::engine::Engine::next_active).
     pub const ACTIVE: Context = Context(u32::MAX);
+    /// The long payloads of active messages.
+    pub const PAYLOAD: Context = Context(u32::MAX - 1);
+    /// Streams of bytes.
+    pub const STREAM: Context = Context(u32::MAX - 2);
+    /// Tagged messages outside any team.
+    pub const ENDPOINT: Context = Context(u32::MAX - 3);
+    /// What survivors tell each other. The contexts of teams are below it.
+    pub const SHRINK: Context = Context(u32::MAX - 4);
 }
 
 /// A point in time, or a length of it, in nanoseconds. The caller chooses the epoch.

@@ -1,6 +1,5 @@
 //! Feeds the host's own handlers of outside bytes.
 
-use crate::driver::contexts;
 use crate::settings::Settings;
 use crate::settings::profile::Profile;
 use crate::{Job, Source, Tag, launch};
@@ -26,8 +25,8 @@ pub fn worker(messages: Vec<(u8, u64, Vec<u8>)>) {
     });
     job.worker().set_handler(1, |message| drop(message.receive(vec![0u8; 50])));
     for (kind, tag, bytes) in messages {
-        let context = [Context::ACTIVE, contexts::PAYLOAD, contexts::STREAM, Context(0)]
-            [usize::from(kind % 4)];
+        let context =
+            [Context::ACTIVE, Context::PAYLOAD, Context::STREAM, Context(0)][usize::from(kind % 4)];
         let mut driver = world.driver();
         driver.send_copy(Peer(0), context, tag, bytes, Mode::Buffered).unwrap();
         (kind & 4 != 0).then(|| (driver.poll(), driver.read_stream(Peer(0), &mut [0; 20])));

@@ -27,8 +27,8 @@
 //!   active messages, streams and one-sided access, blocking or as futures.
 //! - [`Job::report`] says what was chosen and why.
 //!
-//! This crate binds `sinew-core` to the operating system. It never
-//! aborts, installs no signal handler, hooks no allocator, and prints only warnings unless asked.
+//! This crate binds `sinew-core` to the operating system. Short of Rust's heap running out it never
+//! aborts. It installs no signal handler, hooks no allocator, and prints only warnings unless asked.
 //! A [`Job`] and all that comes from it stay on the thread that joined. Other threads each make a
 //! [`Worker`] of their own, or use one from [`Builder::shared_worker`].
 

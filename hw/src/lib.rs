@@ -6,6 +6,8 @@
 //! - [`Work`] and [`Completion`]: what is posted and polled, in either way.
 //!
 //! Setting up allocates and makes system calls. Posting and polling do neither.
+//!
+//! The crate serves Sinew's own host. It is not part of the released interface, and changes with that.
 
 #![no_std]
 

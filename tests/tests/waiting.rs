@@ -120,6 +120,37 @@ fn threads_share_a_worker() {
 }
 
 #[test]
+fn a_stream_and_a_condition_are_futures() {
+    let (sent, seen) = (bytes(2, 3 << 20), Arc::new(AtomicUsize::new(0)));
+    let server = |worker: &Worker, client: Endpoint| {
+        let (stream, mut received, mut room) = (client.stream(), Vec::<u8>::new(), [0; 5000]);
+        let count = seen.clone();
+        worker.set_handler(1, move |_| _ = count.fetch_add(1, SeqCst));
+        block_on(async {
+            while let length @ 1.. = stream.read_some(&mut room).await? {
+                received.extend(&room[..length]);
+            }
+            client.send(0, b"ready")?;
+            worker.until(|| seen.load(SeqCst) == 1).await;
+            assert!(received == sent);
+            Ok(())
+        })
+    };
+    connected(&on("shm"), server, |_, server| {
+        let (stream, mut rest) = (server.stream(), &sent[..]);
+        block_on(async {
+            while !rest.is_empty() {
+                rest = &rest[stream.write_some(rest).await?..];
+            }
+            std::future::poll_fn(|context| stream.poll_flush(context)).await
+        })?;
+        stream.shutdown()?;
+        server.recv(0, &mut [0u8; 5])?;
+        server.send_active(1, b"", b"")
+    });
+}
+
+#[test]
 fn a_teams_requests_are_futures_and_handlers_run_inside_its_waits() {
     ranks(3).under(&["", "SINEW_TLS=udp"]).run(|job, world| {
         let (next, worker) = ((world.rank() + 1) % 3, job.worker());

@@ -13,6 +13,7 @@ use crate::table::Storage;
 pub enum Active {
     /// It is at the start of the buffer that was given to [`Engine::await_active`], which the
     /// engine has now let go of.
+    #[non_exhaustive]
     Landed {
         /// Who sent it.
         source: Peer,

@@ -37,6 +37,11 @@ use state::State;
 /// The default for [`Engine::new`]'s window.
 pub const WINDOW: u32 = 1 << 20;
 
+/// A window with which all of `peers` together may have about 32 MiB waiting at one receiver.
+pub fn window_for(peers: usize) -> u32 {
+    (((32 << 20) / peers.max(1)) as u32).clamp(32 << 10, WINDOW)
+}
+
 /// The bytes that an engine holds for each peer that it has talked to.
 pub const BYTES_PER_PEER: usize = size_of::<state::PeerState>() + 4;
 

@@ -30,6 +30,7 @@ pub struct Profile {
 
 /// The price of copying straight between two processes' buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct ZeroCopy {
     /// Per copy, in nanoseconds: the system call, the registration.
     pub setup: u32,
@@ -37,6 +38,13 @@ pub struct ZeroCopy {
     pub bandwidth: u32,
     /// Whether two sides that each copy half are faster than one.
     pub parallel: bool,
+}
+
+impl ZeroCopy {
+    /// With these fields.
+    pub const fn new(setup: u32, bandwidth: u32, parallel: bool) -> ZeroCopy {
+        ZeroCopy { setup, bandwidth, parallel }
+    }
 }
 
 /// The time of a message of `n` bytes is `overhead + n / bandwidth`, up to `longest` bytes.

@@ -137,6 +137,14 @@ impl Geometry {
         }
     }
 
+    /// Rings shrink as `neighbours` multiply, so that a rank that talks to all holds 4 MiB or so. A ring
+    /// that is larger than a core's own cache is twice as fast, as the reader no longer holds the lines to be written.
+    pub fn among(neighbours: usize) -> Geometry {
+        let data = ((4 << 20) / neighbours.min(1 << 20).next_power_of_two())
+            .clamp(32 << 10, 2 << 20) as u32;
+        Geometry { cells: (data / 256).min(1024), data }
+    }
+
     /// How many packets fit.
     pub const fn cells(self) -> u32 {
         self.cells

@@ -9,7 +9,7 @@ mod congestion;
 mod connections;
 mod endpoint;
 mod guests;
-pub mod handshake;
+mod handshake;
 mod receive;
 mod timers;
 mod transmit;
@@ -21,7 +21,7 @@ use crate::table::Storage;
 use crate::wire::{Farewell, Frame, Header};
 use crate::{Nanos, Peer};
 use connections::Connections;
-use handshake::Phase;
+pub use handshake::Phase;
 use zerocopy::IntoBytes;
 
 /// Something that carries datagrams, or loses them, and has a clock. No method may block.

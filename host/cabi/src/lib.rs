@@ -1,6 +1,7 @@
 //! What the stand-ins for `libucp` and `libucc` share: the C declarations, and the rules of the boundary.
 //!
 //! Each declaration also yields facts, which a test has a C compiler check against the real headers.
+//! The crate is not part of the released interface.
 
 #[allow(missing_docs, non_camel_case_types, reason = "the headers describe them")]
 pub mod ucc;

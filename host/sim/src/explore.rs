@@ -6,7 +6,7 @@
 //! finish the exchange and close the connection.
 
 use crate::Node;
-use sinew_core::ud::{self, handshake::Phase};
+use sinew_core::ud::{self, Phase};
 use sinew_core::wire::Farewell;
 use sinew_core::{Nanos, Peer};
 use std::collections::HashSet;

@@ -3,7 +3,6 @@
 //! - [`run`] plays a [`Scenario`] on a [`Network`]. The same [`Options`] always give the same [`Report`].
 //! - [`compare`] times a collective's default algorithm against all the others.
 //! - [`explore`] tries every ordering, loss and duplication of a two-peer connection.
-//! - [`Node`] is one engine on a link that its owner steps, for tests and fuzzers. [`Radio`] is the same for multicast.
 //!
 //! The crate uses no clock, socket or thread. Its times say nothing about any real machine.
 
@@ -21,7 +20,9 @@ mod world;
 
 pub use explore::{Bounds, Explored, explore};
 pub use network::Network;
-pub use node::{Node, Sabotage};
-pub use radio::Radio;
+pub use node::Sabotage;
 pub use scenario::{Options, Report, Scenario, run};
 pub use timing::{Comparison, compare};
+// For the project's own tests and fuzz targets.
+#[doc(hidden)]
+pub use {node::Node, radio::Radio};

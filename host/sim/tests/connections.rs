@@ -1,7 +1,7 @@
 //! Short stories of two nodes, one datagram at a time.
 
 use sinew_core::engine::Fault;
-use sinew_core::ud::{Options, handshake::Phase};
+use sinew_core::ud::{Options, Phase};
 use sinew_core::wire::{Datagram, Farewell, Kind};
 use sinew_core::{Nanos, Peer};
 use sinew_sim::Node;

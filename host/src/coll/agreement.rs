@@ -7,6 +7,7 @@ use crate::driver::Engine;
 use crate::sys::machine::digest;
 use sinew_core::coll::select::{Choice, Query};
 use sinew_core::coll::{Buffers, Call, Collective, Datatype, Failure, Op, Run, Shape};
+use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// What must be the same on every rank.
@@ -19,11 +20,11 @@ struct Claim {
     datatype: u8,
     /// [`FUNCTION`], [`COMMUTES`] and [`SETUP`].
     flags: u8,
-    root: u32,
+    root: U32,
     /// Of a block, or of all listed blocks. It is 0 where ranks know only their own.
-    bytes: u64,
+    bytes: U64,
     /// A digest of the lengths of listed blocks, and of the size of a function's elements.
-    detail: u64,
+    detail: U64,
 }
 
 const FUNCTION: u8 = 1;
@@ -35,8 +36,8 @@ const SETUP: u8 = 4;
 #[repr(C)]
 struct Letter {
     claim: Claim,
-    sends: u64,
-    expects: u64,
+    sends: U64,
+    expects: U64,
 }
 
 pub(super) enum Verdict {
@@ -60,7 +61,7 @@ impl Claim {
     fn new(shape: &Shape<'_>, reducer: Option<&Reducer>, setup: bool) -> Claim {
         let collective = shape.collective;
         let mut claim =
-            Claim { collective: collective as u8, root: shape.root, ..Claim::default() };
+            Claim { collective: collective as u8, root: shape.root.into(), ..Claim::default() };
         let mut detail = Vec::new();
         match reducer {
             Some(Reducer::Builtin(datatype, op)) => {
@@ -72,8 +73,11 @@ impl Claim {
             }
             None => claim.flags = if setup { SETUP } else { 0 },
         }
-        claim.bytes =
-            if collective.has_lists() { shape.message_size() } else { shape.bytes() as u64 };
+        claim.bytes = U64::new(if collective.has_lists() {
+            shape.message_size()
+        } else {
+            shape.bytes() as u64
+        });
         if !collective.is_asymmetric() {
             detail.extend(
                 shape
@@ -84,7 +88,8 @@ impl Claim {
                     .map(|block| block.len() * shape.unit),
             );
         }
-        Claim { detail: digest(&[detail.as_bytes()]), ..claim }
+        let detail = Vec::from_iter(detail.into_iter().map(|length| U64::new(length as u64)));
+        Claim { detail: digest(&[detail.as_bytes()]).into(), ..claim }
     }
 
     fn describe(&self) -> String {
@@ -97,7 +102,8 @@ impl Claim {
         if collective.has_lists() && !collective.is_asymmetric() {
             text += &format!(
                 " of {} bytes in all (digest of their counts {:04x})",
-                self.bytes, self.detail as u16
+                self.bytes,
+                self.detail.get() as u16
             );
         } else if collective.has_data() && !collective.has_lists() {
             text += &format!(" of {} bytes", self.bytes);
@@ -140,8 +146,11 @@ impl Agreement {
         setup: bool,
     ) -> Agreement {
         let claim = Claim::new(shape, reducer, setup);
-        let letter =
-            |(sends, expects)| Letter { claim, sends: sends as u64, expects: expects as u64 };
+        let letter = |(sends, expects)| Letter {
+            claim,
+            sends: U64::new(sends as u64),
+            expects: U64::new(expects as u64),
+        };
         let ours: Vec<_> = (0..shape.size).map(|rank| letter(shape.traffic(rank))).collect();
         let mut exchange = exchange(group);
         let choice = group.choose_for_setup(&Query::of(&exchange));

@@ -3,7 +3,7 @@
 //! A short payload travels behind its header. A long one is a message of its own that waits at its
 //! sender, so that it can go straight to where the handler wants it.
 
-use super::{Driver, contexts};
+use super::Driver;
 use crate::{Error, Result, data};
 use sinew_core::engine::{Active, End, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -79,7 +79,7 @@ impl Actives {
 }
 
 pub(crate) fn payload_pattern(from: Peer, parcel: Parcel) -> Pattern {
-    Pattern::new(contexts::PAYLOAD, Some(from), parcel.number.get(), u64::MAX)
+    Pattern::new(Context::PAYLOAD, Some(from), parcel.number.get(), u64::MAX)
 }
 
 impl Driver {
@@ -193,7 +193,7 @@ impl Driver {
             parcel.as_bytes(),
         )?;
         self.engine
-            .send(to, contexts::PAYLOAD, parcel.number.get(), payload, Mode::Synchronous)
+            .send(to, Context::PAYLOAD, parcel.number.get(), payload, Mode::Synchronous)
             .map_err(|_| Error::out_of_memory())
     }
 
@@ -228,7 +228,7 @@ impl Driver {
     #[inline(always)]
     fn take_active(&mut self, active: Active) {
         match active {
-            Active::Landed { source, tag, length } => {
+            Active::Landed { source, tag, length, .. } => {
                 // SAFETY: the engine has written that many bytes, and has the room again only after this use.
                 let bytes =
                     unsafe { std::slice::from_raw_parts(self.actives.room.as_ptr(), length) };

@@ -22,7 +22,7 @@ use crate::lane::{Lanes, Site};
 use crate::sys;
 use crate::tables::Growing;
 use crate::{Error, Key, Result, Status};
-use sinew_core::engine::{Completion, End, Fault, WINDOW};
+use sinew_core::engine::{Completion, End, Fault, window_for};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
@@ -33,16 +33,6 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ptr::NonNull;
 use std::sync;
-
-/// The contexts that no team has. Those of teams are below them all.
-pub(crate) mod contexts {
-    use sinew_core::Context;
-
-    pub const SHRINK: Context = Context(u32::MAX - 4);
-    pub const ENDPOINT: Context = Context(u32::MAX - 3);
-    pub const STREAM: Context = Context(u32::MAX - 2);
-    pub const PAYLOAD: Context = Context(u32::MAX - 1);
-}
 
 /// How many empty polls pass between looks at the clock.
 const POLLS: u32 = 128;
@@ -88,8 +78,7 @@ pub(crate) struct Driver {
 impl Driver {
     pub fn new(lanes: Lanes) -> Driver {
         let site = &lanes.site;
-        // All senders together may have about 32 MiB waiting at one receiver.
-        let window = ((32 << 20) / site.roster.len() as u32).clamp(32 << 10, WINDOW);
+        let window = window_for(site.roster.len());
         let polls = if site.crowded { 1 } else { POLLS };
         let engine = Engine::new(site.me, lanes, window);
         Driver {

@@ -1,6 +1,6 @@
 //! What a wait says when it has lasted for `SINEW_STALL_WARN`.
 
-use super::{Driver, contexts};
+use super::Driver;
 use crate::coll::TaskId;
 use crate::sys;
 use sinew_core::engine::Waiting;
@@ -67,8 +67,8 @@ impl Stall {
 
 fn kind(context: Context) -> &'static str {
     match context {
-        contexts::STREAM => "bytes of a stream",
-        contexts::PAYLOAD | Context::ACTIVE => "an active message",
+        Context::STREAM => "bytes of a stream",
+        Context::PAYLOAD | Context::ACTIVE => "an active message",
         _ => "a message",
     }
 }
@@ -92,14 +92,14 @@ fn describe(driver: &Driver, waiting: Waiting) -> String {
         _ => return "an operation".into(),
     };
     let tag = match pattern.tag() {
-        _ if pattern.context() > contexts::ENDPOINT => String::new(),
+        _ if pattern.context() > Context::ENDPOINT => String::new(),
         (_, 0) => " with any tag".into(),
         (tag, u64::MAX) => format!(" with tag {tag}"),
         (tag, mask) => format!(" with tag {tag:#x} under mask {mask:#x}"),
     };
     let from = pattern.source().map_or("anyone".into(), |peer| site.name(peer));
     // The odd contexts are those of collectives.
-    let is_users = |context: Context| context.0.is_multiple_of(2) && context <= contexts::ENDPOINT;
+    let is_users = |context: Context| context.0.is_multiple_of(2) && context <= Context::ENDPOINT;
     let near: Vec<_> =
         driver.engine.near_misses(pattern).filter(|miss| is_users(miss.0.context)).collect();
     let listed = near.iter().take(LISTED).map(|(envelope, length)| {

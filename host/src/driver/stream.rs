@@ -1,12 +1,12 @@
 //! A stream of bytes to and from a peer, as messages that go through buffers of the driver's. So a
 //! read or a write that is given up part-way loses nothing.
 
-use super::{Driver, Engine, contexts};
+use super::{Driver, Engine};
 use crate::{Error, Result, data};
-use sinew_core::Peer;
 use sinew_core::engine::{End, Fault, Mode};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
+use sinew_core::{Context, Peer};
 use std::collections::VecDeque;
 
 /// Short enough to go eagerly on every lane, so that a writer does not wait for its reader.
@@ -33,7 +33,7 @@ impl Flow {
 }
 
 pub(crate) fn pattern(peer: Peer) -> Pattern {
-    Pattern::new(contexts::STREAM, Some(peer), 0, u64::MAX)
+    Pattern::new(Context::STREAM, Some(peer), 0, u64::MAX)
 }
 
 impl Driver {
@@ -108,9 +108,9 @@ impl Driver {
 
     fn send_piece(&mut self, peer: Peer, piece: &[u8]) -> Result<()> {
         self.touch();
-        if !self.engine.try_send(peer, contexts::STREAM, 0, piece) {
+        if !self.engine.try_send(peer, Context::STREAM, 0, piece) {
             let send =
-                self.send_copy(peer, contexts::STREAM, 0, data::copy_of(piece)?, Mode::Standard)?;
+                self.send_copy(peer, Context::STREAM, 0, data::copy_of(piece)?, Mode::Standard)?;
             self.companion(peer).flow.sends.push_back(send);
         }
         Ok(())

@@ -1,10 +1,11 @@
 //! A guest's coming and going, as the lanes see it.
 
 use super::Lanes;
-use super::route::{self, Lane};
+use super::route;
 use crate::{Error, Result, sys};
 use sinew_core::Peer;
 use sinew_core::engine::Fabric;
+use sinew_core::route::Lane;
 use sinew_core::wire::{Farewell, Offer};
 
 impl Lanes {

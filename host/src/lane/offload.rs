@@ -2,12 +2,12 @@
 
 use super::Lanes;
 use super::card::Local;
-use super::route::Lane;
 use sinew_core::Peer;
 use sinew_core::engine::Transfer;
 use sinew_core::memory::{Segment, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::rc::RAILS;
+use sinew_core::route::Lane;
 use sinew_core::table::Handle;
 use sinew_core::wire::Region;
 

@@ -1,109 +1,14 @@
-//! Which lane leads to each peer, and why the others do not. Both ends work from the same two
-//! addresses, so they agree.
+//! Gives the core's choice of lanes what it needs to know, and puts its reasons into words.
 
 use super::{Site, card, devices};
 use sinew_core::Peer;
 use sinew_core::config::{self, Lanes};
-use sinew_core::rc::MOST_ON_RC;
-use sinew_core::wire::{AddressHeader, Mismatch, PortAddress};
+use sinew_core::route::{Lane, Obstacle};
+use sinew_core::wire::AddressHeader;
 use sinew_hw::verbs::Mode;
 
-/// In a larger job a connection and its kernel buffers for every peer cost too much.
-pub(crate) const MOST_ON_TCP: usize = 128;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
-    Shm,
-    Tcp,
-    Udp,
-    UdVerbs,
-    RcVerbs,
-    UdMlx5,
-    RcMlx5,
-    DcMlx5,
-}
-
-impl Lane {
-    fn facts(self) -> (&'static str, Lanes) {
-        match self {
-            Lane::Shm => ("shm", Lanes::SHM),
-            Lane::Tcp => ("tcp", Lanes::TCP),
-            Lane::Udp => ("udp", Lanes::UDP),
-            Lane::UdVerbs => ("ud_verbs", Lanes::UD_VERBS),
-            Lane::RcVerbs => ("rc_verbs", Lanes::RC_VERBS),
-            Lane::UdMlx5 => ("ud_mlx5", Lanes::UD_MLX5),
-            Lane::RcMlx5 => ("rc_mlx5", Lanes::RC_MLX5),
-            Lane::DcMlx5 => ("dc_mlx5", Lanes::DC),
-        }
-    }
-
-    pub fn name(self) -> &'static str {
-        self.facts().0
-    }
-
-    pub fn flags(self) -> Lanes {
-        self.facts().1
-    }
-
-    #[inline]
-    pub fn is_card(self) -> bool {
-        !matches!(self, Lane::Shm | Lane::Tcp | Lane::Udp)
-    }
-
-    /// Whether it is on RC or DC.
-    #[inline]
-    pub fn is_connected(self) -> bool {
-        matches!(self, Lane::RcVerbs | Lane::RcMlx5 | Lane::DcMlx5)
-    }
-
-    pub fn mode(self) -> Mode {
-        if matches!(self, Lane::UdMlx5 | Lane::RcMlx5 | Lane::DcMlx5) {
-            Mode::Direct
-        } else {
-            Mode::Verbs
-        }
-    }
-
-    /// The lanes of a card that this one talks to.
-    fn partners(self) -> Lanes {
-        [Lanes::UD, Lanes::RC]
-            .into_iter()
-            .find(|both| both.contains(self.flags()))
-            .unwrap_or(self.flags())
-    }
-
-    /// Whether it can run between two ports. A DC initiator has one MTU for all its peers.
-    pub fn joins(self, ours: &PortAddress, theirs: &PortAddress) -> Result<(), Mismatch> {
-        ours.reaches(theirs).and(if self == Lane::DcMlx5 && ours.mtu != theirs.mtu {
-            Err(Mismatch::Mtu)
-        } else {
-            Ok(())
-        })
-    }
-
-    /// Best first.
-    pub fn by_preference(ranks: usize) -> [Lane; 8] {
-        use Lane::*;
-        let [a, b] = if ranks <= MOST_ON_TCP { [Tcp, Udp] } else { [Udp, Tcp] };
-        match ranks <= MOST_ON_RC {
-            true => [Shm, RcMlx5, RcVerbs, DcMlx5, UdMlx5, UdVerbs, a, b],
-            false => [Shm, DcMlx5, UdMlx5, UdVerbs, RcMlx5, RcVerbs, a, b],
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Obstacle {
-    Excluded,
-    ExcludedThere,
-    OtherHost,
-    OtherNode,
-    OtherUser,
-    NoSocket,
-    NoAddress,
-    NotOpen,
-    NotOpenThere,
-    Ports(Mismatch),
+pub(crate) fn mode(lane: Lane) -> Mode {
+    if lane.is_direct() { Mode::Direct } else { Mode::Verbs }
 }
 
 /// `allowed` is what our settings say, and `theirs` is the peer's address.
@@ -113,31 +18,8 @@ fn obstacle(
     (peer, theirs): (Peer, AddressHeader),
     lane: Lane,
 ) -> Option<Obstacle> {
-    let ours = site.own().header;
-    let allows = |header: AddressHeader| {
-        Lanes::from_bits_truncate(header.lanes.into()).intersects(lane.flags())
-    };
-    let port =
-        |header: AddressHeader| if lane == Lane::Tcp { header.tcp_port } else { header.udp_port };
-    let opened = |header: AddressHeader| Lanes::from_bits_truncate(header.card.lanes.get());
-    Some(match lane {
-        _ if !allowed.intersects(lane.flags()) => Obstacle::Excluded,
-        _ if lane.is_card() && !opened(ours).contains(lane.flags()) => Obstacle::NotOpen,
-        _ if lane.is_card() && !opened(theirs).intersects(lane.partners()) => {
-            Obstacle::NotOpenThere
-        }
-        _ if lane.is_card() => {
-            Obstacle::Ports(lane.joins(&ours.card.port, &theirs.card.port).err()?)
-        }
-        _ if !allows(theirs) => Obstacle::ExcludedThere,
-        Lane::Shm if ours.machine != theirs.machine => Obstacle::OtherHost,
-        Lane::Shm if ours.node != theirs.node => Obstacle::OtherNode,
-        Lane::Shm if ours.user != theirs.user => Obstacle::OtherUser,
-        Lane::Shm => return None,
-        _ if port(ours) == 0 || port(theirs) == 0 => Obstacle::NoSocket,
-        _ if devices::candidates(site, peer).is_empty() => Obstacle::NoAddress,
-        _ => return None,
-    })
+    let has_address = || !devices::candidates(site, peer).is_empty();
+    sinew_core::route::obstacle(lane, allowed, site.own().header, theirs, has_address)
 }
 
 /// A guest cannot know how many ranks our job has, so both count two.

@@ -1,8 +1,9 @@
 //! A port's one-sided access. It goes as packets until the owner has said how else its memory is reached.
 
 use super::Link;
+use super::book::{Book, Job, Waiter};
 use super::links::State;
-use super::port::{Book, Job, Outcome, Port, Progress, Token, Waiter};
+use super::port::{Outcome, Port, Progress, Token};
 use crate::Key;
 use crate::driver::Driver;
 use crate::sys::mapping::Mapping;

@@ -3,7 +3,8 @@
 //! A port's address has its door and the secret to that. Two that call each other at once keep the call
 //! of the one with the higher id. A connection then serves both, and lasts as long as they do.
 
-use super::port::{Job, Outcome, Port, Waiter};
+use super::book::{Job, Waiter};
+use super::port::{Outcome, Port};
 use crate::driver::Driver;
 use crate::lane::devices;
 use crate::{Error, Result};

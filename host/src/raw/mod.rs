@@ -4,6 +4,7 @@
 //! It is not part of the released interface, and changes with them.
 
 mod access;
+mod book;
 mod crew;
 mod links;
 mod memory;

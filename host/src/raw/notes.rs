@@ -1,12 +1,12 @@
 //! What a stand-in says, whether or not it has a worker, and the settings that it is given by name.
 
 use crate::lane::Site;
-use crate::lane::route::Lane;
 use crate::launch::foreign_rank;
 use crate::logging::Log;
 use crate::settings::Settings;
 use crate::{Builder, Result};
 use sinew_core::config::{self, Setting};
+use sinew_core::route::Lane;
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::{Once, OnceLock};

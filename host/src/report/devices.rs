@@ -3,10 +3,11 @@
 use super::Report;
 use crate::lane::card::{self, Survey};
 use crate::lane::devices::Device;
-use crate::lane::route::{self, Lane, MOST_ON_TCP};
+use crate::lane::route;
 use crate::lane::{Lanes, Site};
 use crate::settings::Settings;
 use sinew_core::rc::MOST_ON_RC;
+use sinew_core::route::{Lane, MOST_ON_TCP};
 use sinew_core::{Bytes, config};
 
 /// What the cards offer. A job that has needed none opens them just to see.

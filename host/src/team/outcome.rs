@@ -3,10 +3,10 @@
 use super::Team;
 use crate::driver::{Driver, Engine, Subject};
 use crate::lane::Loss;
-use crate::lane::route::Lane;
 use crate::sys;
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fabric, Fault};
+use sinew_core::route::Lane;
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use sinew_core::{Nanos, Peer};

@@ -1,7 +1,7 @@
 //! Making a team of a team's survivors.
 
 use super::Team;
-use crate::driver::{Subject, contexts};
+use crate::driver::Subject;
 use crate::{Error, Result, data};
 use sinew_core::coll::Census;
 use sinew_core::engine::{End, Mode};
@@ -111,14 +111,12 @@ impl Team {
             std::mem::ManuallyDrop::new((words.to_vec(), vec![words.to_vec(); ranks.len()]));
         let (ours, theirs) = &mut *buffers;
         for (peer, room) in ranks.iter().filter_map(|&rank| self.peer_of(rank)).zip(theirs) {
-            let (tag, pattern) = (
-                context.0.into(),
-                Pattern::new(contexts::SHRINK, Some(peer), context.0.into(), !0),
-            );
+            let (tag, pattern) =
+                (context.0.into(), Pattern::new(Context::SHRINK, Some(peer), context.0.into(), !0));
             // SAFETY: both are left alone until the operations have ended.
             let (room, data) = unsafe { (data::sink(room), data::source(ours)) };
             let receive = driver.post_receive(pattern, room)?;
-            let send = driver.engine.send(peer, contexts::SHRINK, tag, data, Mode::Synchronous);
+            let send = driver.engine.send(peer, Context::SHRINK, tag, data, Mode::Synchronous);
             handles.push([receive, send.map_err(|_| Error::out_of_memory())?]);
         }
         let mut recalls = true;

@@ -4,7 +4,6 @@
 //! living or freed, can ever match in it.
 
 use super::{Shared, Team};
-use crate::driver::contexts;
 use crate::{Error, Plan, Result};
 use sinew_core::Context;
 use sinew_core::coll::Provider;
@@ -68,9 +67,8 @@ impl Team {
 
     /// Takes it for a new team's messages, and the next for its collectives.
     pub(super) fn take_context(&self, context: u64) -> Result<Context> {
-        let next = u32::try_from(context.saturating_add(2))
-            .ok()
-            .filter(|&next| next <= contexts::SHRINK.0);
+        let next =
+            u32::try_from(context.saturating_add(2)).ok().filter(|&next| next <= Context::SHRINK.0);
         self.driver().unused_context = next.ok_or_else(|| {
             Error::Argument("a rank can take part in making 2^31 teams; keep some for reuse".into())
         })?;

@@ -2,12 +2,12 @@
 
 use super::promise::{Awaiting, Start, full};
 use super::{Promise, Transfer};
-use crate::driver::{Driver, Home, Subject, contexts};
+use crate::driver::{Driver, Home, Subject};
 use crate::{Counters, Fits, Local, Plain, RecvData, Result, SendData, Status, Tag, data};
-use sinew_core::Peer;
 use sinew_core::engine::Mode;
 use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
+use sinew_core::{Context, Peer};
 use zerocopy::IntoBytes;
 
 /// A connection to one other worker. Clones are the same endpoint.
@@ -58,7 +58,7 @@ impl<M> Endpoint<M> {
 
     fn post(&self, driver: &mut Driver, tag: u64, data: SendBuffer, mode: Mode) -> Result<Handle> {
         driver.check_open(self.peer)?;
-        driver.engine.send(self.peer, contexts::ENDPOINT, tag, data, mode).map_err(full)
+        driver.engine.send(self.peer, Context::ENDPOINT, tag, data, mode).map_err(full)
     }
 
     /// Sends `data`, and returns once it may be changed. A long message waits for its receive.
@@ -67,7 +67,7 @@ impl<M> Endpoint<M> {
         let mut driver = self.home.enter();
         driver.touch();
         driver.check_open(self.peer)?;
-        if driver.engine.try_send(self.peer, contexts::ENDPOINT, tag, data.as_bytes()) {
+        if driver.engine.try_send(self.peer, Context::ENDPOINT, tag, data.as_bytes()) {
             return Ok(());
         }
         let mode = if self.peer == driver.engine.me() { Mode::Buffered } else { Mode::Standard };
@@ -81,7 +81,7 @@ impl<M> Endpoint<M> {
     /// before the connection ended can still be received.
     #[inline]
     pub fn recv<T: Plain>(&self, tag: impl Into<Tag>, room: &mut [T]) -> Result<Status> {
-        let pattern = tag.into().pattern(contexts::ENDPOINT, Some(self.peer));
+        let pattern = tag.into().pattern(Context::ENDPOINT, Some(self.peer));
         // SAFETY: `room` is borrowed until the receive has ended.
         let handle = self.home.enter().post_receive(pattern, unsafe { data::sink(room) })?;
         self.home.finish(handle)
@@ -100,14 +100,14 @@ impl<M: 'static> Endpoint<M> {
         tag: impl Into<Tag>,
         room: B,
     ) -> Transfer<B, M> {
-        let pattern = tag.into().pattern(contexts::ENDPOINT, Some(self.peer));
+        let pattern = tag.into().pattern(Context::ENDPOINT, Some(self.peer));
         self.start().receiving(room, |driver, room| driver.post_receive(pattern, room))
     }
 
     /// Describes the oldest message that matches, once there is one, without receiving it.
     pub fn probe(&self, tag: impl Into<Tag>) -> Promise<Result<Status>, M> {
         let (pattern, this) =
-            (tag.into().pattern(contexts::ENDPOINT, Some(self.peer)), self.clone());
+            (tag.into().pattern(Context::ENDPOINT, Some(self.peer)), self.clone());
         Promise::new(
             &self.home,
             Awaiting(Subject::Probe(pattern), move |driver: &mut Driver| {

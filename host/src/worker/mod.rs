@@ -16,12 +16,13 @@ pub use region::{Region, Word};
 pub use remote::Remote;
 pub use stream::Stream;
 
-use crate::driver::{Driver, Hold, Home, Subject, contexts};
+use crate::driver::{Driver, Hold, Home, Subject};
 use crate::{
     Builder, Counters, Fits, Local, Plain, RecvData, Report, Result, Shared, Status, Tag, Topic,
     data, report,
 };
 use promise::Start;
+use sinew_core::Context;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::rc::Rc;
 
@@ -127,7 +128,7 @@ impl<M: 'static> Worker<M> {
     /// Receives the oldest message of any endpoint that matches. [`Status::source`] is that
     /// endpoint's [`id`](Endpoint::id). No endpoint's failure ends it, unless its message had begun.
     pub fn recv<T: Plain>(&self, tag: impl Into<Tag>, room: &mut [T]) -> Result<Status> {
-        let pattern = tag.into().pattern(contexts::ENDPOINT, None);
+        let pattern = tag.into().pattern(Context::ENDPOINT, None);
         // SAFETY: `room` is borrowed until the receive has ended.
         let handle = self.home.enter().post_receive(pattern, unsafe { data::sink(room) })?;
         self.home.finish(handle)
@@ -139,7 +140,7 @@ impl<M: 'static> Worker<M> {
         tag: impl Into<Tag>,
         room: B,
     ) -> Transfer<B, M> {
-        let pattern = tag.into().pattern(contexts::ENDPOINT, None);
+        let pattern = tag.into().pattern(Context::ENDPOINT, None);
         Start { home: &self.home, endpoint: None }
             .receiving(room, |driver, room| driver.post_receive(pattern, room))
     }

@@ -133,12 +133,7 @@ impl<M: 'static> Worker<M> {
         })?;
         // SAFETY: the region keeps the mapping.
         let region = unsafe {
-            self.expose(
-                memory.base().add(PREAMBLE),
-                length,
-                rights,
-                Some(Memory::Allocated(memory)),
-            )?
+            self.expose(memory.base().add(PREAMBLE), length, rights, Memory::Allocated(memory))?
         };
         self.home
             .enter()
@@ -156,28 +151,17 @@ impl<M: 'static> Worker<M> {
         let (held, room) = Held::sink(buffer);
         let memory = room?.piece(usize::MAX);
         // SAFETY: the region keeps the buffer.
-        unsafe { self.expose(memory.base, memory.length, rights, Some(Memory::Given(held))) }
-    }
-
-    /// As [`Worker::register`], for memory that stays yours.
-    ///
-    /// # Safety
-    /// Until the region is dropped the memory must be valid for reads and writes, and no reference to
-    /// it may be live while a peer may use it: with an RDMA card, that is not only during calls.
-    /// The region must not be dropped inside a pack or reduction callback, where it stays registered.
-    pub unsafe fn register_raw(&self, memory: *mut [u8], rights: Rights) -> Result<Region<(), M>> {
-        // SAFETY: the caller's contract.
-        unsafe { self.expose(memory.cast(), memory.len(), rights, None) }
+        unsafe { self.expose(memory.base, memory.length, rights, Memory::Given(held)) }
     }
 
     /// # Safety
-    /// `base` must be valid for `length` bytes for as long as `memory`, or the region, lives.
+    /// `base` must be valid for `length` bytes for as long as `memory` lives.
     unsafe fn expose<B>(
         &self,
         base: *mut u8,
         length: usize,
         rights: Rights,
-        memory: Option<Memory<B>>,
+        memory: Memory<B>,
     ) -> Result<Region<B, M>> {
         let secret = sys::random().map_err(|error| Error::system("draw a random key", error))?;
         // SAFETY: the caller's contract, and the region deregisters before it lets go of the memory.
@@ -190,7 +174,7 @@ impl<M: 'static> Worker<M> {
             key,
             window: Window(base),
             length,
-            memory: ManuallyDrop::new(memory),
+            memory: ManuallyDrop::new(Some(memory)),
         })
     }
 }

@@ -3,7 +3,7 @@
 use super::Card;
 use super::connected::{Connected, Counts};
 use crate::lane::net::reliable;
-use crate::lane::route::Lane;
+use sinew_core::route::Lane;
 
 impl Card {
     /// The lane that UD's traffic is counted under.

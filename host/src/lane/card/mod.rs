@@ -25,7 +25,6 @@ pub(crate) use sender::Sender;
 pub(crate) use survey::{Hardware, Survey};
 
 use super::net::reliable;
-use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys::poller::{Poller, Source, Token};
 use crate::tables::Growing;
@@ -34,8 +33,9 @@ use datagrams::Wire;
 use rustix::process::{Resource, getrlimit};
 use sinew_core::engine::{Fabric, Fault, Inbox, Transfer};
 use sinew_core::memory::SendBuffer;
+use sinew_core::route::Lane;
 use sinew_core::table::Handle;
-use sinew_core::ud::{Reliable, handshake::Phase};
+use sinew_core::ud::{Phase, Reliable};
 use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Bytes, Nanos, Peer};
 use sinew_hw::verbs::{Completions, Error, Event};

@@ -48,7 +48,7 @@ impl Tables {
         let rails = (least..=survey.rails.len()).max_by_key(|&rails| slowed(rails)).unwrap_or(1);
         let with = |setup, bandwidth, from_buffer| {
             let mut profile = packets;
-            profile.zero_copy = Some(ZeroCopy { setup, bandwidth, parallel: false });
+            profile.zero_copy = Some(ZeroCopy::new(setup, bandwidth, false));
             site.table(profile, Lanes::RC | Lanes::DC, from_buffer)
         };
         Tables {

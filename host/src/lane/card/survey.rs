@@ -4,10 +4,11 @@
 use super::connected::Connected;
 use super::datagrams::Queues;
 use super::{Rail, explain};
-use crate::lane::route::Lane;
+use crate::lane::route;
 use crate::settings::Settings;
 use sinew_core::config::{self, Lanes, List, Setting};
 use sinew_core::rc::RAILS;
+use sinew_core::route::Lane;
 use sinew_core::wire::CardAddress;
 use sinew_hw::verbs::{Device, Library, Mode};
 use std::path::PathBuf;
@@ -198,11 +199,11 @@ impl Survey {
                 _ if !allowed.contains(lane.flags()) => {
                     Err(format!("excluded by {}", settings.entry(&config::TLS)))
                 }
-                (_, Err(why), _) if lane.mode() == Mode::Direct => {
+                (_, Err(why), _) if route::mode(lane) == Mode::Direct => {
                     Err(format!("the mlx5 lanes cannot be used: {why}"))
                 }
                 (Err(why), ..) => Err(why.clone()),
-                _ if !lane.is_connected() && lane.mode() == mode => Ok(()),
+                _ if !lane.is_connected() && route::mode(lane) == mode => Ok(()),
                 _ if !lane.is_connected() => Err("ud_mlx5 does the same with less work".into()),
                 (_, _, Some(best)) => Err(format!(
                     "{} ranks higher in a job of {ranks}; name this lane in SINEW_TLS to use it",

@@ -10,7 +10,6 @@ mod tcp;
 mod udp;
 
 use super::card::{self, Card};
-use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys;
 use crate::sys::poller::{Source, Token};
@@ -21,6 +20,7 @@ use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Inbox};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Table;
+use sinew_core::route::Lane;
 use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;

@@ -3,7 +3,7 @@
 use crate::lane::{Loss, Site, route};
 use crate::tables::Growing;
 use sinew_core::engine::Fault;
-use sinew_core::ud::{Counters, Link, Options, Reliable, handshake::Phase};
+use sinew_core::ud::{Counters, Link, Options, Phase, Reliable};
 use sinew_core::wire::Farewell;
 use sinew_core::{Peer, config};
 use std::time::SystemTime;

@@ -1,9 +1,9 @@
 //! Keeps a peer to its own lane. One that was lost on another would end requests whose buffers a card still has.
 
-use crate::lane::route::Lane;
 use sinew_core::Peer;
 use sinew_core::engine::{Fault, Inbox, Intake};
 use sinew_core::memory::{Foreign, ReceiveBuffer};
+use sinew_core::route::Lane;
 
 /// An inbox that hears nothing on sockets of the peers that a card or shared memory leads to.
 pub(crate) struct Routed<'a, I>(pub &'a mut I, pub &'a [Option<Lane>]);

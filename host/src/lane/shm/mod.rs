@@ -14,7 +14,6 @@ mod rest;
 
 pub(crate) use profile::Tables;
 
-use super::route::Lane;
 use super::{Loss, Site};
 use crate::sys::poller::{Source, Token};
 use crate::sys::{self, barrier};
@@ -26,6 +25,7 @@ use sinew_core::engine::{Carry, Inbox, Intake};
 use sinew_core::memory::SendBuffer;
 use sinew_core::proto::Table;
 use sinew_core::ring::Geometry;
+use sinew_core::route::Lane;
 use sinew_core::wire::{Farewell, Header};
 use sinew_core::{Nanos, Peer};
 use std::collections::{HashMap, VecDeque};
@@ -103,7 +103,7 @@ impl Shm {
         let neighbours = site
             .company
             .unwrap_or_else(|| routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count());
-        let geometry = profile::geometry(if routes.len() == 1 && site.company.is_none() {
+        let geometry = Geometry::among(if routes.len() == 1 && site.company.is_none() {
             GUESTS
         } else {
             neighbours

@@ -1,4 +1,4 @@
-//! The rings' dimensions, and the costs that protocols are chosen by.
+//! What the protocols cost on shared memory.
 
 use crate::lane::Site;
 use crate::sys::attach;
@@ -6,13 +6,6 @@ use sinew_core::config;
 use sinew_core::proto::{Profile, Table, ZeroCopy};
 use sinew_core::ring::{Geometry, INLINE};
 use sinew_core::wire::WHOLE_HEADER;
-
-/// Rings shrink as neighbours multiply, so that a rank that talks to all holds 4 MiB or so. A ring
-/// that is larger than a core's own cache is twice as fast, as the reader no longer holds the lines to be written.
-pub(super) fn geometry(neighbours: usize) -> Geometry {
-    let data = ((4 << 20) / neighbours.next_power_of_two()).clamp(32 << 10, 2 << 20) as u32;
-    Geometry::new((data / 256).min(1024), data).expect("both are powers of two, and in range")
-}
 
 /// The protocol tables of the two lanes.
 pub(crate) struct Tables {
@@ -55,14 +48,11 @@ impl Tables {
         (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, ring.packet_bandwidth);
         Tables {
             own: Table::new(
-                with(own, Some(ZeroCopy { setup: 500, bandwidth: 15_000, parallel: false })),
+                with(own, Some(ZeroCopy::new(500, 15_000, false))),
                 site.settings.thresholds(true),
             ),
-            private: table(
-                attach.is_ok().then_some(ZeroCopy { setup: 1700, bandwidth: 10_000, parallel }),
-                false,
-            ),
-            mapped: table(Some(ZeroCopy { setup: 300, bandwidth: 13_000, parallel }), true),
+            private: table(attach.is_ok().then_some(ZeroCopy::new(1700, 10_000, parallel)), false),
+            mapped: table(Some(ZeroCopy::new(300, 13_000, parallel)), true),
             attach,
             geometry,
         }

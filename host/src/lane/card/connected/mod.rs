@@ -11,11 +11,12 @@ pub(crate) use transfers::Local;
 
 use super::Rail;
 use super::buffers::{Arrival, Buffers, Inlet};
-use crate::lane::route::Lane;
+use crate::lane::route;
 use crate::tables::Growing;
 use outlet::{Flow, Note, Outlet, Route};
 use sinew_core::engine::Fault;
 use sinew_core::rc::{Credits, RAILS};
+use sinew_core::route::Lane;
 use sinew_core::wire::{Memo, Prefix};
 use sinew_core::{Nanos, Peer};
 use sinew_hw::verbs::{Completions, Error, QueuePair, Receives};
@@ -90,7 +91,7 @@ impl Connected {
     /// A rail that fails is left out with those behind it, unless it is the first.
     pub fn new(lane: Lane, rails: &[Arc<Rail>], depth: u16) -> Result<Connected, Error> {
         let open = |rail: &Arc<Rail>, depth: u16| {
-            let mut outlet = Outlet::new(rail, lane.mode(), depth)?;
+            let mut outlet = Outlet::new(rail, route::mode(lane), depth)?;
             let receives = Receives::shared(&outlet.completions, depth)?;
             if lane == Lane::DcMlx5 {
                 outlet.start_dc(&receives)?;

@@ -7,11 +7,12 @@
 use super::Tcp;
 use super::connection::{Connection, Stage};
 use crate::Error;
-use crate::lane::route::{self, Lane};
+use crate::lane::route;
 use crate::lane::{Loss, devices};
 use crate::sys;
 use crate::sys::poller::{Source, Token};
 use sinew_core::engine::Fault;
+use sinew_core::route::Lane;
 use sinew_core::wire::{Greeting, Purpose};
 use sinew_core::{Nanos, Peer, config};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
