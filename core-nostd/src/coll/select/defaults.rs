@@ -120,7 +120,7 @@ pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let copied_once = match query.collective {
         Alltoall => layout.ranks > 2 && block > 64 * K,
         Bcast => layout.ranks == 2 && block > 128 * K,
-        Gather | Scatter => block > 128 * K,
+        Gather | Scatter => layout.ranks > 2 && block > 128 * K,
         _ => false,
     };
     match provider {
