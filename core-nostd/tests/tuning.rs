@@ -55,6 +55,22 @@ fn the_names_and_numbers_of_ucc_lead_to_the_nearest_algorithm() {
 }
 
 #[test]
+fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
+    let provider = |collective, bytes, pulls_faster| {
+        let mut layout = Layout::new(2, 1);
+        (layout.board, layout.pulls_faster) = (Geometry::new(2), pulls_faster);
+        let choice = Tuning::default().choose(&layout, &Query::new(collective, bytes));
+        choice.unwrap().algorithm.provider()
+    };
+    for collective in [Collective::Alltoall, Collective::Allgather, Collective::Gather] {
+        assert_eq!(provider(collective, 2 << 20, true), Provider::P2p);
+        assert_eq!(provider(collective, 2 << 20, false), Provider::Shm);
+        assert_eq!(provider(collective, 128 << 10, true), Provider::Shm);
+    }
+    assert_eq!(provider(Collective::Scatter, 2 << 20, true), Provider::Shm);
+}
+
+#[test]
 fn mistakes_are_found() {
     for (text, mistake) in [
         ("allreduce:4k-1k:5", Mistake::Unknown("4k-1k")),

@@ -37,11 +37,13 @@ pub struct AddressHeader {
     pub tuning: U64,
     /// A digest of what its profile says about collectives.
     pub profile: U64,
+    /// Not zero if its processor [pulls faster](crate::coll::select::Layout::pulls_faster).
+    pub pulls_faster: u8,
     /// Its RDMA card, or zeros.
     pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 104);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 105);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.

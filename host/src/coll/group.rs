@@ -86,6 +86,7 @@ impl Group {
         Nodes::arrange(&mut nodes);
         let mut layout = Layout::new(size, numbers.len() as u32);
         layout.crowded = peers().any(|peer| site.crowds[peer.index()]);
+        layout.pulls_faster = peers().all(|peer| site.roster.get(peer).header.pulls_faster != 0);
         layout.has_cards = peers().all(|peer| site.roster.get(peer).header.card.lanes != 0);
         // On rings and sockets alike, a send takes a good part of a message's whole time.
         layout.breadth = 4;

@@ -96,6 +96,7 @@ impl Listeners {
         (header.lanes, header.udp_port, header.tcp_port) =
             (settings.lanes().bits() as u8, port(&udp).into(), port(&tcp).into());
         (header.tuning, header.card) = (settings.shared_digest().into(), survey.address);
+        header.pulls_faster = machine::is_intel().into();
         header.profile = settings.profile.digest().into();
         header.user = rustix::process::geteuid().as_raw().into();
         let shm = sys::local::listen(header.id.get())

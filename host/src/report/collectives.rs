@@ -14,7 +14,7 @@ pub(super) fn map(site: &Site, group: &Group) -> Report {
     let mut layout = group.layout();
     if layout.ranks == 1 {
         layout = Layout::new(2, 1);
-        layout.board = Geometry::new(2);
+        (layout.board, layout.pulls_faster) = (Geometry::new(2), group.layout().pulls_faster);
     }
     let tuning = group.tuning(site, &layout);
     let mut rows: Vec<Vec<String>> = Vec::new();

@@ -39,6 +39,16 @@ pub(crate) fn online() -> usize {
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
 }
 
+/// Measured against AMD's, Intel's processors pass cache lines slowly, and copy fast in the kernel.
+pub(crate) fn is_intel() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    // SAFETY: every x86-64 processor has this leaf.
+    return unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes() == *b"Genu";
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// The make, the model and the cache of the first processor.
 pub(crate) fn processor() -> String {
     use std::io::BufRead;

@@ -117,10 +117,12 @@ fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + 
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
     // A block that has one reader gains nothing from being shared, and a message copies it just once.
-    let copied_once = match query.collective {
-        Alltoall => layout.ranks > 2 && block > 64 * K,
-        Bcast => layout.ranks == 2 && block > 128 * K,
-        Gather | Scatter => layout.ranks > 2 && block > 128 * K,
+    let pulls = layout.pulls_faster && !layout.crowded;
+    let copied_once = match (query.collective, layout.ranks) {
+        (Alltoall, 3..) => block > 64 * K,
+        (Gather | Scatter, 3..) | (Bcast, 2) => block > 128 * K,
+        (Alltoall | Allgather | Allgatherv, 2) => pulls && block > 128 * K,
+        (Gather, 2) => pulls && block > 64 * K,
         _ => false,
     };
     match provider {

@@ -105,6 +105,8 @@ pub struct Layout {
     pub nodes: u32,
     /// Whether ranks share processors, so that the number of messages matters more than their depth.
     pub crowded: bool,
+    /// Whether a long block is faster copied once by the kernel than twice through a board.
+    pub pulls_faster: bool,
     /// The highest radix that pays: about how many messages a rank can send in the time that one
     /// takes to arrive.
     pub breadth: u32,
@@ -126,6 +128,7 @@ impl Layout {
             ranks,
             nodes,
             crowded,
+            pulls_faster: false,
             breadth: super::MAX_RADIX,
             board: None,
             has_cards,
