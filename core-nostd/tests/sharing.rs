@@ -1,6 +1,6 @@
 //! Credits, initiators, stripes, and which ports can talk.
 
-use sinew_core::rc::{Credits, INITIATORS, Pool, stripes};
+use sinew_core::rc::{Credits, INITIATORS, Pool, rails_to_pin, stripes};
 use sinew_core::table::Fixed;
 use sinew_core::wire::{Mismatch, PortAddress, Slip};
 use sinew_core::{Nanos, Peer};
@@ -172,4 +172,12 @@ fn ports_that_cannot_talk_are_told_apart_from_either_side() {
     ] {
         assert_eq!([ours.reaches(&theirs), theirs.reaches(&ours)], [verdict; 2]);
     }
+}
+
+#[test]
+fn a_second_port_is_pinned_only_if_that_pays_or_is_asked_for() {
+    assert_eq!(rails_to_pin(&[1000, 1000], 16_000, 1), (2, 1333));
+    assert_eq!(rails_to_pin(&[12_000, 12_000], 16_000, 1).0, 1);
+    assert_eq!(rails_to_pin(&[12_000, 12_000], 16_000, usize::MAX).0, 2);
+    assert_eq!(rails_to_pin(&[], 16_000, usize::MAX).0, 1);
 }

@@ -44,3 +44,16 @@ pub fn stripes(length: usize, mut bandwidths: [u32; RAILS]) -> [Range<usize>; RA
         core::mem::replace(&mut start, end)..end
     })
 }
+
+/// How many of the first ports to register a buffer on for one read, and the speed that gives. Both sides
+/// register at `pinning` on every port before the read begins, so another port can cost more than it brings.
+/// It is no fewer than `least`, if there are so many. Speeds are in megabytes per second.
+pub fn rails_to_pin(bandwidths: &[u32], pinning: u32, least: usize) -> (usize, u32) {
+    let speed = |rails: usize| {
+        let link: f64 = bandwidths.iter().take(rails).copied().map(f64::from).sum();
+        (1.0 / (1.0 / link.max(1.0) + 2.0 * rails as f64 / f64::from(pinning))) as u32
+    };
+    let most = bandwidths.len().max(1);
+    let rails = (least.clamp(1, most)..=most).max_by_key(|&rails| speed(rails)).unwrap_or(1);
+    (rails, speed(rails))
+}

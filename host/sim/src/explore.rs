@@ -14,6 +14,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// How much may go wrong on one path.
 #[derive(Clone, Copy, Debug, Hash)]
+#[non_exhaustive]
 pub struct Bounds {
     /// Datagrams that vanish.
     pub losses: u8,
@@ -23,6 +24,13 @@ pub struct Bounds {
     pub timeouts: u8,
     /// Times that peer 0 starts afresh.
     pub restarts: u8,
+}
+
+impl Bounds {
+    /// With these fields.
+    pub const fn new(losses: u8, duplicates: u8, timeouts: u8, restarts: u8) -> Bounds {
+        Bounds { losses, duplicates, timeouts, restarts }
+    }
 }
 
 /// The size of a search that found nothing wrong.

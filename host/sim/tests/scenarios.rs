@@ -99,6 +99,6 @@ fn every_ordering_of_a_handshake_is_safe_and_can_finish() {
     for [losses, duplicates, timeouts, restarts] in
         [[1, 1, 0, 0], [1, 0, 1, 0], [0, 0, 0, 1], [1, 0, 0, 1]]
     {
-        assert!(explore(Bounds { losses, duplicates, timeouts, restarts }).unwrap().states > 100);
+        assert!(explore(Bounds::new(losses, duplicates, timeouts, restarts)).unwrap().states > 100);
     }
 }

@@ -127,7 +127,7 @@ fn bounds(text: &str) -> Result<Bounds, &'static str> {
         .as_deref()
     {
         Ok(&[losses, duplicates, timeouts, restarts]) => {
-            Ok(Bounds { losses, duplicates, timeouts, restarts })
+            Ok(Bounds::new(losses, duplicates, timeouts, restarts))
         }
         _ => Err("expected four small numbers, such as 1,1,1,0"),
     }

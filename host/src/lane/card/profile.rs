@@ -6,6 +6,7 @@ use super::connected::PACKET;
 use crate::lane::Site;
 use sinew_core::config::Lanes;
 use sinew_core::proto::{Profile, Table, ZeroCopy};
+use sinew_core::rc::rails_to_pin;
 use sinew_core::wire::MAX_HEADER;
 
 /// One way, in nanoseconds.
@@ -34,18 +35,9 @@ impl Tables {
 
         let mut packets = Profile::packets(PACKET - MAX_HEADER, LATENCY, first.min(COPYING));
         (packets.max_eager, packets.packet_bandwidth) = (256 << 10, packets.stream_bandwidth / 2);
-        // Both sides register, on every rail that is used, before the read and its round trip begin.
-        // So another rail can cost more than it brings, and is then used only if the user overrides the costs.
-        let slowed = |rails: usize| {
-            let link = rates.clone().take(rails).sum::<u32>().max(1);
-            (1.0 / (1.0 / f64::from(link) + 2.0 * rails as f64 / f64::from(PINNING.1))) as u32
-        };
-        let least = if site.settings.thresholds(false).zero_copy.is_some() {
-            survey.rails.len()
-        } else {
-            1
-        };
-        let rails = (least..=survey.rails.len()).max_by_key(|&rails| slowed(rails)).unwrap_or(1);
+        // A threshold overrides the costs, and then every rail is used.
+        let least = site.settings.thresholds(false).zero_copy.map_or(1, |_| usize::MAX);
+        let (rails, slowed) = rails_to_pin(&Vec::from_iter(rates), PINNING.1, least);
         let with = |setup, bandwidth, from_buffer| {
             let mut profile = packets;
             profile.zero_copy = Some(ZeroCopy::new(setup, bandwidth, false));
@@ -53,7 +45,7 @@ impl Tables {
         };
         Tables {
             datagrams: site.table(datagrams, Lanes::UD, false),
-            ordinary: with(LATENCY + 2 * rails as u32 * PINNING.0, slowed(rails), false),
+            ordinary: with(LATENCY + 2 * rails as u32 * PINNING.0, slowed, false),
             rails,
             pinned: with(LATENCY, all, true),
         }
