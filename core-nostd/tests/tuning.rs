@@ -62,7 +62,9 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
         let choice = Tuning::default().choose(&layout, &Query::new(collective, bytes));
         choice.unwrap().algorithm.provider()
     };
-    for collective in [Collective::Alltoall, Collective::Allgather, Collective::Gather] {
+    for collective in
+        [Collective::Alltoall, Collective::Allgather, Collective::Allgatherv, Collective::Gather]
+    {
         assert_eq!(provider(collective, 2 << 20, true), Provider::P2p);
         assert_eq!(provider(collective, 2 << 20, false), Provider::Shm);
         assert_eq!(provider(collective, 128 << 10, true), Provider::Shm);

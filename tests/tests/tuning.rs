@@ -68,6 +68,7 @@ fn a_damaged_file_is_refused_with_its_line() {
         ("settings.toml", "tls = 'shm'\r\n\r\ntimeout = \"5s\r\n", "line 3"),
         ("settings.toml", "\nrndv_thresh = 'lots'", "line 2: rndv_thresh = \"lots\" is not valid"),
         ("settings.toml", "tls = 'shm'\nTLS = 'tcp'", "line 2: SINEW_TLS has been set above"),
+        ("settings.toml", "tls = [\n'shm',\n'pigeon']", "line 3: tls"),
         ("settings.toml", "version = 2", "line 1: its version is 2"),
         ("profile.toml", &profile(2, "\n'shm:@fast'", ""), "line 8: \"@fast\" is not"),
         ("profile.toml", "version = 1\n[[measured]]\nranks = 2", "line 2: this section lacks"),
@@ -76,6 +77,8 @@ fn a_damaged_file_is_refused_with_its_line() {
         let refused = at(home.path(), "", ROUTES).expect(2).says(name).says(said);
         assert_eq!(refused.err.matches("sinew:").count(), 1, "{}", refused.err);
     }
+    let home = home_with("settings.toml", b"# caf\xe9\nlog_file = 'caf\xe9'");
+    at(home.path(), "", ROUTES).expect(2).says("line 2: this value is not in UTF-8");
     let home = home_with("settings.toml", "rndv_tresh = 1");
     at(home.path(), "", "info devices").expect(0).says("did you mean SINEW_RNDV_THRESH?");
 }
@@ -150,6 +153,28 @@ fn tune_adds_to_the_profile_and_keeps_what_was_there() {
         .says("\n2\t1\t")
         .says("\n3\t2\t");
     assert!(found.err.is_empty(), "{}", found.err);
+}
+
+#[test]
+#[ignore = "starts 32 ranks, and needs Open MPI"]
+fn tune_and_the_audit_start_jobs_of_their_own_and_tune_runs_under_a_launcher() {
+    let (home, settings) = (tempfile::tempdir().unwrap(), "SINEW_NET_DEVICES=lo");
+    let saved = || std::fs::read_to_string(home.path().join("sinew/profile.toml")).unwrap();
+    let mut mpirun = std::process::Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/mpi/run"));
+    mpirun.args(["openmpi", "3"]).arg(sinew_tests::program()).args(["tune", "--seconds", "2"]);
+    mpirun.env_remove("SINEW_PROFILE").env("XDG_CONFIG_HOME", home.path());
+    finish(mpirun.env("SINEW_NET_DEVICES", "lo")).expect(0).says("3 ranks: saved in");
+    at(home.path(), settings, "tune --seconds 4").expect(0);
+    assert!([2, 3, 8, 32].iter().all(|ranks| saved().contains(&format!("ranks = {ranks}\n"))));
+    assert!(saved().contains("partial = true"));
+    let rows = at(home.path(), settings, "bench --audit --format tsv --bound 1e9").expect(0);
+    rows.says("messages\t2\t").says("alltoall\t8\t4096\t").says("alltoall\t32\t1\t");
+}
+
+#[test]
+fn without_attach_a_pair_keeps_long_blocks_on_its_board() {
+    let home = tempfile::tempdir().unwrap();
+    at(home.path(), "SINEW_TLS=^cma", "bench alltoall --sizes 1M").expect(0).says("shm direct");
 }
 
 #[test]

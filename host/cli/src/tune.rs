@@ -196,6 +196,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     }
 
     let mut found = trial::describe(&world);
+    found.partial = options.crowd;
     found.protocols = contest::from_first(&world, protocols.join("#"))?;
     trial::force_protocols(&world, &found.protocols);
     let series = |test: &Test| {

@@ -5,6 +5,7 @@ use super::reduction::Reducer;
 use crate::data;
 use crate::driver::Engine;
 use crate::sys::machine::digest;
+use sinew_core::Peer;
 use sinew_core::coll::select::{Choice, Query};
 use sinew_core::coll::{Buffers, Call, Collective, Datatype, Failure, Op, Run, Shape};
 use zerocopy::little_endian::{U32, U64};
@@ -187,28 +188,47 @@ impl Agreement {
         if let Err(failure) = self.run.advance(engine, &call)? {
             return Some(Verdict::Spoilt(failure, None));
         }
-        let mut camps: Vec<(Claim, Vec<usize>)> = Vec::new();
-        for (rank, letter) in self.theirs.iter().enumerate() {
-            match camps.iter_mut().find(|camp| camp.0 == letter.claim) {
-                Some(camp) => camp.1.push(rank),
-                None => camps.push((letter.claim, vec![rank])),
-            }
+        Some(verdict(&self.ours, &self.theirs, group.rank, |rank| call.peer(rank)))
+    }
+}
+
+/// What rank `me` makes of the letters that it has traded.
+fn verdict(ours: &[Letter], theirs: &[Letter], me: u32, peer: impl Fn(u32) -> Peer) -> Verdict {
+    let mut camps: Vec<(Claim, Vec<usize>)> = Vec::new();
+    for (rank, letter) in theirs.iter().enumerate() {
+        match camps.iter_mut().find(|camp| camp.0 == letter.claim) {
+            Some(camp) => camp.1.push(rank),
+            None => camps.push((letter.claim, vec![rank])),
         }
-        if camps.len() > 1 {
-            let camps = camps
-                .iter()
-                .map(|(claim, ranks)| format!("{} called {}", name_ranks(ranks), claim.describe()));
-            return Some(Verdict::Differ(format!(
-                "the ranks made different calls: {}",
-                Vec::from_iter(camps).join("; ")
-            )));
-        }
-        let spoilt = self.ours.iter().zip(&self.theirs).zip(0..).find_map(|((ours, theirs), rank)| {
-            let ways = [(group.rank, ours.sends, rank, theirs.expects), (rank, theirs.sends, group.rank, ours.expects)];
-            let (from, sends, to, expects) = ways.into_iter().find(|way| way.1 != way.3)?;
-            let story = format!("{}: rank {from} sends rank {to} {sends} bytes, but that rank expects {expects}", ours.claim.describe());
-            Some(Verdict::Spoilt(Failure::Mismatch(call.peer(rank)), Some(story)))
-        });
-        Some(spoilt.unwrap_or(Verdict::Agreed))
+    }
+    if camps.len() > 1 {
+        let camps = camps
+            .iter()
+            .map(|(claim, ranks)| format!("{} called {}", name_ranks(ranks), claim.describe()));
+        return Verdict::Differ(format!(
+            "the ranks made different calls: {}",
+            Vec::from_iter(camps).join("; ")
+        ));
+    }
+    let spoilt = ours.iter().zip(theirs).zip(0..).find_map(|((ours, theirs), rank)| {
+        let ways = [(me, ours.sends, rank, theirs.expects), (rank, theirs.sends, me, ours.expects)];
+        let (from, sends, to, expects) = ways.into_iter().find(|way| way.1 != way.3)?;
+        let story = format!(
+            "{}: rank {from} sends rank {to} {sends} bytes, but that rank expects {expects}",
+            ours.claim.describe()
+        );
+        Some(Verdict::Spoilt(Failure::Mismatch(peer(rank)), Some(story)))
+    });
+    spoilt.unwrap_or(Verdict::Agreed)
+}
+
+/// The first half of the letters in `bytes` are ours.
+#[cfg(feature = "fuzzing")]
+pub(crate) fn fuzz(bytes: &[u8]) {
+    let chunks = bytes.chunks_exact(size_of::<Letter>());
+    let letters = Vec::from_iter(chunks.flat_map(Letter::read_from_bytes));
+    let (ours, theirs) = letters.split_at(letters.len() / 2);
+    if let Verdict::Agreed = verdict(ours, theirs, 0, Peer) {
+        assert!(theirs.iter().all(|letter| letter.claim == theirs[0].claim));
     }
 }

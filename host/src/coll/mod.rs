@@ -1,7 +1,7 @@
 //! What a team's collectives need beyond the core: checked arguments, memory, and a place to run
 //! while the caller does something else.
 
-mod agreement;
+pub(crate) mod agreement;
 pub(crate) mod explain;
 mod group;
 pub(crate) mod plan;

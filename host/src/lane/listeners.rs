@@ -96,7 +96,10 @@ impl Listeners {
         (header.lanes, header.udp_port, header.tcp_port) =
             (settings.lanes().bits() as u8, port(&udp).into(), port(&tcp).into());
         (header.tuning, header.card) = (settings.shared_digest().into(), survey.address);
-        header.pulls_faster = machine::is_intel().into();
+        header.pulls_faster = (machine::is_intel()
+            && settings.lanes().contains(Lanes::CMA)
+            && sys::attach::probe().is_ok())
+        .into();
         header.profile = settings.profile.digest().into();
         header.user = rustix::process::geteuid().as_raw().into();
         let shm = sys::local::listen(header.id.get())

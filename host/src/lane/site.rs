@@ -82,10 +82,10 @@ impl Site {
             true => {
                 settings.profile.protocols(self.company.unwrap_or(self.roster.len()), self.crowded)
             }
-            false => "",
+            false => String::new(),
         };
         let [measured, trial] =
-            [measured, &trial].map(|text| Picks::parse(text).unwrap_or_default());
+            [&measured, &*trial].map(|text| Picks::parse(text).unwrap_or_default());
         let mut table = Table::new(costs, thresholds);
         for (picks, reason) in [
             (measured, Reason::Measured),

@@ -42,9 +42,10 @@ pub fn describe(team: &Team) -> Measured {
     Measured { hardware: profile::hardware(), ranks, nodes, crowded, ..Measured::default() }
 }
 
-/// Whether the profile has measured a job like this team.
-pub fn is_tuned(team: &Team) -> bool {
-    team.driver().site().settings.profile.alike(&team.group().layout()).is_some()
+/// Whether the profile has measured a job like this team, wholly unless a `part` will do.
+pub fn is_tuned(team: &Team, part: bool) -> bool {
+    let (driver, layout) = (team.driver(), team.group().layout());
+    driver.site().settings.profile.alike(&layout).is_some_and(|alike| part || !alike.partial)
 }
 
 /// Whether this is the first of the team's ranks on its machine.

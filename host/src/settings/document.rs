@@ -160,7 +160,12 @@ impl Document {
                 format!("{} takes a value, not a section or a list", item.key),
             ));
         };
-        Ok(text)
+        match text.contains(char::REPLACEMENT_CHARACTER) {
+            true => {
+                Err(self.damaged(item.line, "this value is not in UTF-8; save the file as UTF-8"))
+            }
+            false => Ok(text),
+        }
     }
 }
 

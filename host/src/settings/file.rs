@@ -19,7 +19,7 @@ impl File {
     pub fn parse(document: &Document) -> Result<File> {
         let mut file = File::default();
         for item in &document.items {
-            let (name, line) = (item.key.replace('-', "_"), item.line);
+            let (name, mut line) = (item.key.replace('-', "_"), item.line);
             let place = format!("{}, line {line}", document.path.display());
             let parts =
                 item.each().iter().map(|part| document.text(part)).collect::<Result<Vec<_>>>()?;
@@ -46,7 +46,12 @@ impl File {
                     format!("{} has been set above; remove one of the two", setting.name)
                 }
                 _ if text.is_empty() => continue,
-                Err(invalid) => format!("{name} = {text:?} is not valid: {invalid}"),
+                Err(invalid) => {
+                    let mut each = item.each().iter().zip(&parts);
+                    let wrong = each.find(|part| setting.kind.parse(part.1).is_err());
+                    line = wrong.map_or(line, |part| part.0.line);
+                    format!("{name} = {text:?} is not valid: {invalid}")
+                }
                 Ok(_) => {
                     file.entries.push(Entry { setting, text, origin: Origin::File(place) });
                     continue;

@@ -21,6 +21,8 @@ pub struct Measured {
     pub nodes: u32,
     /// Whether they outnumbered their processors.
     pub crowded: bool,
+    /// Whether it has measured only short all-to-all traffic.
+    pub partial: bool,
     /// Entries as in `SINEW_PROTO_TUNE`, for the sizes at which the default was not the fastest.
     pub protocols: String,
     /// The same, as in `SINEW_COLL_TUNE`.
@@ -54,6 +56,7 @@ impl Measured {
                     .filter(|&count| count > 0)
                     .ok_or_else(|| wrong("a number above 0"))
             };
+            let truth = || document.text(item)?.parse().map_err(|_| wrong("true or false"));
             let entries = |kind: Kind| -> Result<String> {
                 let checked = item.each().iter().map(|part| {
                     let text = document.text(part)?;
@@ -66,14 +69,14 @@ impl Measured {
                 "hardware" => measured.hardware = document.text(item)?.into(),
                 "ranks" => measured.ranks = count()?,
                 "nodes" => measured.nodes = count()?,
-                "crowded" => {
-                    measured.crowded =
-                        document.text(item)?.parse().map_err(|_| wrong("true or false"))?
-                }
+                "crowded" => measured.crowded = truth()?,
+                "partial" => measured.partial = truth()?,
                 "protocols" => measured.protocols = entries(Kind::Picks)?,
                 "collectives" => measured.collectives = entries(Kind::Tune)?,
                 _ => {
-                    return Err(wrong("hardware, ranks, nodes, crowded, protocols or collectives"));
+                    return Err(wrong(
+                        "hardware, ranks, nodes, crowded, partial, protocols or collectives",
+                    ));
                 }
             }
         }
@@ -123,13 +126,17 @@ impl Profile {
         Ok(Profile(all))
     }
 
-    /// The protocols of the job that was most like this one.
-    pub fn protocols(&self, ranks: usize, crowded: bool) -> &str {
+    /// The protocols of the job that was most like this one. A partial one's lie over those of the nearest whole one.
+    pub fn protocols(&self, ranks: usize, crowded: bool) -> String {
         let alike = self.0.iter().filter(|measured| measured.crowded == crowded);
         // A job on several nodes has measured the real network.
-        let nearest = alike
-            .min_by_key(|measured| (ranks.abs_diff(measured.ranks as usize), measured.nodes == 1));
-        nearest.map_or("", |measured| &measured.protocols)
+        let distance = |measured: &&Measured| {
+            (ranks.abs_diff(measured.ranks as usize), measured.partial, measured.nodes == 1)
+        };
+        let whole = alike.clone().filter(|measured| !measured.partial).min_by_key(distance);
+        let over = alike.min_by_key(distance).filter(|measured| measured.partial);
+        let texts = whole.into_iter().chain(over).map(|measured| &*measured.protocols);
+        Vec::from_iter(texts.filter(|text| !text.is_empty())).join("#")
     }
 
     /// Which of its jobs had as many nodes as a team, and as many ranks or under twice that.
@@ -138,13 +145,15 @@ impl Profile {
             (measured.nodes, measured.crowded) == (layout.nodes, layout.crowded)
                 && (measured.ranks / 2 + 1..=measured.ranks).contains(&layout.ranks)
         };
-        self.0.iter().filter(fits).min_by_key(|measured| measured.ranks)
+        self.0.iter().filter(fits).min_by_key(|measured| (measured.partial, measured.ranks))
     }
 
     /// Equal for profiles that choose collectives alike.
     pub fn digest(&self) -> u64 {
-        let choices =
-            self.0.iter().map(|all| (all.ranks, all.nodes, all.crowded, &all.collectives));
+        let choices = self
+            .0
+            .iter()
+            .map(|all| (all.ranks, all.nodes, all.crowded, all.partial, &all.collectives));
         machine::digest(&[format!("{:?}", Vec::from_iter(choices)).as_bytes()])
     }
 
@@ -163,10 +172,14 @@ impl Profile {
         Ok((path, profile))
     }
 
-    /// It takes the place of an earlier one of the same hardware and shape.
+    /// It takes the place of an earlier one of the same hardware and shape, unless only that one is whole.
     pub fn add(&mut self, new: Measured) {
         let shape = |measured: &Measured| (measured.nodes, measured.ranks, measured.crowded);
-        self.0.retain(|old| !(old.is_of(&new.hardware) && shape(old) == shape(&new)));
+        let is_like = |old: &Measured| old.is_of(&new.hardware) && shape(old) == shape(&new);
+        if new.partial && self.0.iter().any(|old| is_like(old) && !old.partial) {
+            return;
+        }
+        self.0.retain(|old| !is_like(old));
         self.0.push(new);
         self.0.sort_by_key(|measured| (measured.hardware.to_ascii_lowercase(), shape(measured)));
     }
@@ -178,12 +191,13 @@ impl std::fmt::Display for Profile {
             f,
             "# Where `sinew tune` found something faster than the default.\nversion = {VERSION}"
         )?;
-        for Measured { hardware, ranks, nodes, crowded, protocols, collectives } in &self.0 {
+        for Measured { hardware, ranks, nodes, crowded, partial, protocols, collectives } in &self.0
+        {
             let hardware = hardware
                 .replace(|letter: char| letter.is_control() || "\"\\".contains(letter), "?");
             writeln!(
                 f,
-                "\n[[measured]]\nhardware = \"{hardware}\"\nranks = {ranks}\nnodes = {nodes}\ncrowded = {crowded}"
+                "\n[[measured]]\nhardware = \"{hardware}\"\nranks = {ranks}\nnodes = {nodes}\ncrowded = {crowded}\npartial = {partial}"
             )?;
             for (key, text) in [("protocols", protocols), ("collectives", collectives)] {
                 let lines: String =
@@ -193,4 +207,22 @@ impl std::fmt::Display for Profile {
         }
         Ok(())
     }
+}
+
+#[test]
+fn a_partial_section_adds_to_a_whole_one_and_never_takes_its_place() {
+    let mut profile = Profile::default();
+    for (ranks, partial, protocols) in
+        [(2, false, "two"), (8, true, "eight"), (16, false, "sixteen"), (16, true, "late")]
+    {
+        profile.add(Measured {
+            ranks,
+            nodes: 1,
+            partial,
+            protocols: protocols.into(),
+            ..Default::default()
+        });
+    }
+    let found = [2, 7, 10, 16].map(|ranks| profile.protocols(ranks, false));
+    assert_eq!(found, ["two", "two#eight", "sixteen#eight", "sixteen"]);
 }

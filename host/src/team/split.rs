@@ -70,7 +70,9 @@ impl Team {
         let next =
             u32::try_from(context.saturating_add(2)).ok().filter(|&next| next <= Context::SHRINK.0);
         self.driver().unused_context = next.ok_or_else(|| {
-            Error::Argument("a rank can take part in making 2^31 teams; keep some for reuse".into())
+            Error::Argument(
+                "a rank can take part in making 2^31 - 4 teams; keep some for reuse".into(),
+            )
         })?;
         Ok(Context(context as u32))
     }
@@ -108,4 +110,13 @@ impl Drop for Shared {
         driver.discard_all(self.context);
         driver.recalls.strike_off(self.context);
     }
+}
+
+#[test]
+fn the_team_beyond_the_last_is_refused() {
+    let job = crate::Job::builder().alone().join().unwrap();
+    let (world, made) = (job.world(), (1 << 31) - 5);
+    world.driver().unused_context += 2 * made;
+    world.duplicate().unwrap().barrier().unwrap();
+    assert!(world.duplicate().is_err_and(|error| error.to_string().contains("2^31 - 4 teams")));
 }

@@ -116,8 +116,8 @@ fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + 
 
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
-    // A block that has one reader gains nothing from being shared, and a message copies it just once.
     let pulls = layout.pulls_faster && !layout.crowded;
+    // A block that has one reader gains nothing from being shared, and a message copies it just once.
     let copied_once = match (query.collective, layout.ranks) {
         (Alltoall, 3..) => block > 64 * K,
         (Gather | Scatter, 3..) | (Bcast, 2) => block > 128 * K,

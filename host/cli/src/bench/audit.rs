@@ -39,12 +39,13 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         return Err(Failure::Usage("an audit needs two ranks; use -n 2 or more".into()));
     }
     let mut code = options.ranks.each(|job| run(options, job))?;
-    // JSON is one array, and so of one job.
-    if options.tests.is_empty()
-        && options.sizes.is_empty()
-        && options.format != Format::Json
-        && options.ranks.is_open()?
-    {
+    let has_crowds =
+        options.tests.is_empty() && options.sizes.is_empty() && options.ranks.is_open()?;
+    if has_crowds && options.format == Format::Json {
+        crate::failure::say(
+            "JSON has one job's rows; for the others use `-n 8` and `-n 32`, or another format",
+        );
+    } else if has_crowds {
         let arguments =
             Vec::from_iter(CROWD_TESTS.map(Test::name).into_iter().chain(["--crowd".into()]));
         for ranks in CROWDS {
@@ -82,7 +83,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     };
     let mut all = groups.iter().map(series).collect::<Result<Vec<_>>>()?;
 
-    let mut tuned = [u8::from(trial::is_tuned(&world))];
+    let mut tuned = [u8::from(trial::is_tuned(&world, options.crowd))];
     world.bcast(0, &mut tuned)?;
     let bound = options.bound.unwrap_or(if tuned == [1] { 10.0 } else { 25.0 }) / 100.0;
     let is_open = |row: &contest::Row| {
