@@ -6,8 +6,8 @@ use crate::launch::{self, Launcher, Place, Roster};
 use crate::logging::Log;
 use crate::report::{self, Report, Topic};
 use crate::settings::Settings;
-use crate::sys::machine;
 use crate::sys::poller::Poller;
+use crate::sys::{machine, mapping};
 use crate::{Buffer, Error, Plain, Result, Shared, Team, Worker};
 use sinew_core::Peer;
 
@@ -123,6 +123,7 @@ impl Builder {
     }
 
     pub(crate) fn driver(self, origin: Origin<'_>) -> Result<Driver> {
+        mapping::leave_room(0).map_err(|error| Error::system("start", error))?;
         let settings = self.load()?;
         let mut log = Log::open(&settings)?;
         let (place, reach) = match &origin {

@@ -19,6 +19,7 @@ fn talk() -> sinew::Result<()> {
 fn main() {
     // Rust seeds its hash tables once for each thread, and keeps a file open if it must read one for that.
     let _ = std::hash::RandomState::new();
+    println!("loaded");
     let (refused, descriptors) =
         (std::env::args().nth(1).map(|number| number.parse().unwrap()), sinew_tests::holdings()[0]);
     REFUSED.store(refused.unwrap_or(usize::MAX), Relaxed);

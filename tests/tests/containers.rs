@@ -132,20 +132,19 @@ fn low_limits_on_memory_are_done_without_or_named() {
     for nodes in [1, 3] {
         after("", "ulimit -l 0", &format!("sinew {CHECK} -n 3 --nodes {nodes}")).expect(0);
         let mut outcomes = std::collections::BTreeSet::new();
-        // From where the program can barely be loaded, to where it all works.
-        for mebibytes in 4..64 {
+        // From where the program cannot be loaded, to where it has long worked.
+        for kibibytes in (4 << 10..22 << 10).step_by(96) {
             let (limit, starter) = (
-                format!("prlimit --as={}", mebibytes << 20),
+                format!("prlimit --as={}", kibibytes << 10),
                 sinew_tests::example("starter").display().to_string(),
             );
             let done = mpi::run(&format!(
                 "SINEW_TIMEOUT=2s sinew run -n 3 --nodes {nodes} {limit} {starter}"
             ));
-            // The loader refuses it.
-            if done.code != Some(127) {
+            if done.out.matches("loaded").count() == 3 {
                 let done = done.expect(0);
                 let is_done = done.out.matches("done").count() == 3;
-                assert!(is_done || done.out.contains("ulimit -v"), "{mebibytes}: {done:?}");
+                assert!(is_done || done.out.contains("ulimit -v"), "{kibibytes}: {done:?}");
                 outcomes.insert(is_done);
             }
         }

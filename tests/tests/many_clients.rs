@@ -93,13 +93,15 @@ fn a_server_is_as_it_began_once_its_1000_clients_are_killed() {
     };
     // The first clients start the network lanes, which stay.
     let (_, before) = round(3);
-    let rounds = [(); 3].map(|()| round(PROCESSES));
+    let rounds = [(); 4].map(|()| round(PROCESSES));
     println!(
         "descriptors, mappings and KiB: before {before:?}; at the peak and after each round {rounds:?}"
     );
     for (peak, after) in rounds {
         assert!(peak[0] > before[0] + 1000 && after[..2] == before[..2]);
         // Buffers go. A client's row in each table stays, for the next one.
-        assert!(after[2] <= before[2] + 2 * PROCESSES * EACH && after[2] <= rounds[0].1[2] + 512);
+        assert!(after[2] <= before[2] + 2 * PROCESSES * EACH);
     }
+    // A table may first fill in any round, but a leak would show in all.
+    assert!(rounds.windows(2).any(|pair| pair[1].1[2] <= pair[0].1[2] + 128));
 }

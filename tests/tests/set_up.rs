@@ -22,7 +22,7 @@ fn pair(lane: &str, victim: usize, wrapper: &str, argument: &str) -> Finished {
         let other = scope.spawn(|| rank(1 - victim, "", ""));
         let (own, other) = (rank(victim, wrapper, argument), other.join().unwrap());
         assert_eq!(other.code, Some(0), "{lane} {victim} {wrapper} {argument}: {other:?}");
-        own
+        Finished { out: own.out.replace("loaded\n", ""), ..own }
     })
 }
 

@@ -44,6 +44,22 @@ pub(crate) fn afford(size: usize) -> io::Result<()> {
     if fits { Ok(()) } else { Err(rustix::io::Errno::NOMEM.into()) }
 }
 
+/// Refuses `size` more bytes of addresses if `ulimit -v` would then leave the heap none, as a small allocation
+/// that fails ends the process.
+pub(crate) fn leave_room(size: usize) -> io::Result<()> {
+    // What glibc maps at a time, once it cannot move the break.
+    const HEAP: usize = 1 << 20;
+    if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+        let length = size.saturating_add(HEAP);
+        // SAFETY: the kernel picks an address that nothing else uses.
+        let base = unsafe {
+            mm::mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::empty(), MapFlags::PRIVATE)?
+        };
+        drop(Mapping { base: base.cast(), length });
+    }
+    Ok(())
+}
+
 /// The size of a file.
 pub(crate) fn size(file: impl AsFd) -> io::Result<u64> {
     Ok(fs::fstat(file)?.st_size as u64)
@@ -86,6 +102,9 @@ impl Mapping {
         let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
         if !sealed || size(&file)?.saturating_sub(offset) < length as u64 {
             return Err(io::Error::other("the shared memory is too short, or may shrink"));
+        }
+        if place.is_none() {
+            leave_room(length)?;
         }
         let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
         let flags =

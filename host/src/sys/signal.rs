@@ -58,8 +58,10 @@ pub(crate) fn spawn(
     body: impl FnOnce() + Send + 'static,
 ) -> io::Result<std::thread::JoinHandle<()>> {
     use nix::sys::signal::{SigSet, SigmaskHow};
+    const STACK: usize = 2 << 20;
+    super::mapping::leave_room(STACK)?;
     let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+    let thread = std::thread::Builder::new().name(name.into()).stack_size(STACK).spawn(body);
     mask.thread_set_mask()?;
     thread
 }

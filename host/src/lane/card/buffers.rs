@@ -32,6 +32,8 @@ pub(crate) struct Buffers {
 impl Buffers {
     pub fn new(device: &Arc<Device>, count: u16, size: usize) -> Result<Buffers, Error> {
         let length = usize::from(count) * size;
+        let refused = |code| Error { step: "map buffers", code };
+        crate::sys::mapping::leave_room(length).map_err(|_| refused(libc::ENOMEM))?;
         // SAFETY: the pages are new, and outlive their registration.
         unsafe {
             let base = mmap_anonymous(
@@ -40,11 +42,7 @@ impl Buffers {
                 ProtFlags::READ | ProtFlags::WRITE,
                 MapFlags::PRIVATE,
             );
-            let pages = Pages(
-                base.map_err(|error| Error { step: "map buffers", code: error.raw_os_error() })?
-                    .cast(),
-                length,
-            );
+            let pages = Pages(base.map_err(|error| refused(error.raw_os_error()))?.cast(), length);
             // Before Linux 5.12 a child could be left with the pinned page, and we with a copy.
             let _ = madvise(pages.0.cast(), length, Advice::LinuxDontFork);
             let registration = Registration::new(device, pages.0, length, Access::LOCAL_WRITE)?;
