@@ -25,6 +25,11 @@ pub fn bytes(seed: usize, length: usize) -> Vec<u8> {
     bytes
 }
 
+/// Whether `TEST_WHOLE` asks for the long form of the system suites.
+pub fn is_whole() -> bool {
+    std::env::var_os("TEST_WHOLE").is_some()
+}
+
 fn sysfs() -> PathBuf {
     std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from)
 }

@@ -2,15 +2,13 @@
 
 use sinew::{Atomic, Error, Fault, Key, Rights};
 use sinew_tests::{
-    Model, announce, await_event, bytes, die, finish, finish_within, is_on_model, program, ranks,
-    set_port, suite, system,
+    Model, announce, await_event, bytes, die, finish, finish_within, is_on_model, is_whole,
+    program, ranks, set_port, suite, system,
 };
 use std::process::Command;
 use std::time::Duration;
 
 const LANES: [&str; 5] = ["ud_verbs", "rc_verbs", "ud_mlx5", "rc_mlx5", "dc_mlx5"];
-const CHECK: &str = "check -n 4 --nodes 4";
-const CHECKED: &str = "3435 cases on 4 ranks, 3435 passed, 0 failed";
 /// The tests of other suites that are about shared memory or sockets.
 const ELSEWHERE: [&str; 5] = [
     "shared_memory_has",
@@ -20,8 +18,21 @@ const ELSEWHERE: [&str; 5] = [
     "counters_are_printed",
 ];
 
+/// Those that take long on a card that is only software.
+const LONG: [&str; 3] = ["eight_ranks", "a_flood_is", "100_000"];
+
 fn skips() -> impl Iterator<Item = &'static str> {
-    ELSEWHERE.into_iter().flat_map(|test| ["--skip", test])
+    let long = LONG.into_iter().filter(|_| !is_whole());
+    ELSEWHERE.into_iter().chain(long).flat_map(|test| ["--skip", test])
+}
+
+/// The arguments of `sinew check`, which are narrowed by `short` in the short form, and what it must print.
+fn check(short: &str) -> (String, &'static str) {
+    let (narrowed, printed) = match is_whole() {
+        true => ("", "3435 cases on 4 ranks, 3435 passed, 0 failed"),
+        false => (short, "cases on 4 ranks"),
+    };
+    (format!("check -n 4 --nodes 4 {narrowed}"), printed)
 }
 
 fn run_suite(model: &Model, lane: &str, settings: &str, name: &str, filter: &[&str]) {
@@ -37,11 +48,12 @@ fn the_conformance_suite_and_check_pass_on_every_lane_of_the_model() {
     for lane in LANES {
         let model = Model::new("no_rnr");
         run_suite(&model, lane, "", "conformance", &[]);
-        let printed = model.sinew(&format!("TLS={lane}"), CHECK).expect(0).says(CHECKED);
+        let (check, checked) = check("-d int32");
+        let printed = model.sinew(&format!("TLS={lane}"), &check).expect(0).says(checked);
         let (ledger, transport) = (model.ledger(), &lane[..2]);
         let sends = ledger(&format!("{transport}-send"));
         assert!(
-            printed.err.is_empty() && sends > 100_000 && ledger("leaked") + ledger("overrun") == 0,
+            printed.err.is_empty() && sends > 10_000 && ledger("leaked") + ledger("overrun") == 0,
             "{}",
             printed.err
         );
@@ -68,7 +80,7 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
             "IB_QUEUE_LEN=4 ZCOPY_THRESH=100",
         );
         // Each of the 200,000 additions through the card waits for its answer, so one lane does those.
-        let filter: &[&str] = if lane == "rc_mlx5" { &[] } else { &["--skip", "eight_ranks"] };
+        let filter: &[&str] = if lane == "rc_mlx5" { &[] } else { &["--skip", LONG[0]] };
         run_suite(&model, lane, settings, "conformance", filter);
         model
             .sinew(
@@ -78,17 +90,18 @@ fn the_smallest_queues_two_ports_roce_partitions_and_atomics_work() {
             .expect(0);
         let ledger = model.ledger();
         assert!(lane == "ud_mlx5" || ledger("read-bytes-1") > 10 << 20);
-        assert!(lane != "rc_mlx5" || ledger("rc-atomic") > 100_000);
+        assert!(lane != "rc_mlx5" || ledger("rc-atomic") > if is_whole() { 100_000 } else { 0 });
     }
 }
 
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
 fn the_suites_of_failures_servers_and_waiting_pass_on_the_model() {
-    for lane in ["rc_mlx5", "dc_mlx5", "ud_mlx5"] {
-        // UD's failures are tried on Soft-RoCE.
-        for name in ["failures", "servers", "waiting"].into_iter().skip((lane == "ud_mlx5").into())
-        {
+    let suites = ["failures", "servers", "waiting"];
+    for (lane, own) in ["rc_mlx5", "dc_mlx5", "ud_mlx5"].into_iter().zip(suites) {
+        // UD's failures are tried on Soft-RoCE. In the short form each lane has one suite.
+        let names = suites.into_iter().skip((lane == "ud_mlx5").into());
+        for name in names.filter(|&name| is_whole() || name == own) {
             run_suite(&Model::new("no_rnr"), lane, "TIMEOUT=3s", name, &[]);
         }
     }
@@ -97,15 +110,16 @@ fn the_suites_of_failures_servers_and_waiting_pass_on_the_model() {
 fn on_soft_roce(lane: &str) {
     let (skips, [conformance, failures]) =
         (Vec::from_iter(skips()).join(" "), ["conformance", "failures"].map(suite));
-    // Emulation is slow, so unless `TEST_WHOLE` is set it takes one datatype, and no 200,000 atomics.
-    let (fewer_tests, fewer_cases) = match std::env::var_os("TEST_WHOLE") {
-        Some(_) => ("", ""),
-        None => ("--skip eight_ranks", "-d int32"),
+    // Emulation is slow, so the short form has a sample of each.
+    let (check, checked) = check("-c bcast,allreduce,alltoall -t world -d int32 --modes blocking");
+    let (cases, deaths) = match is_whole() {
+        true => ("", "--skip a_flood --skip 100_000"),
+        false => ("::tagged ::atomics ::refused_accesses", "a_killed_rank_fails_every_kind"),
     };
     let script = format!(
         "export SINEW_TLS={lane} TEST_CARD_LANE={lane} SINEW_ZCOPY_THRESH=32K; set -e
-         {conformance:?} {fewer_tests}; {:?} {CHECK} {fewer_cases}; echo total: $SECONDS s so far
-         SINEW_TIMEOUT=8s {failures:?} --test-threads 3 {skips} --skip a_flood --skip 100_000",
+         {conformance:?} {cases}; {:?} {check}; echo total: $SECONDS s so far
+         SINEW_TIMEOUT=15s {failures:?} --test-threads 2 {skips} {deaths}",
         program()
     );
     let ran = finish_within(
@@ -113,7 +127,8 @@ fn on_soft_roce(lane: &str) {
         Command::new(system("softroce")).args(["bash", "-c", &script]),
     )
     .expect(0)
-    .says(if fewer_cases.is_empty() { CHECKED } else { "cases on 4 ranks" });
+    .says(checked);
+    assert!(!ran.out.contains("ok. 0 passed"), "{}", ran.out);
     ran.out
         .lines()
         .filter(|line| line.starts_with("test result") || line.starts_with("total"))

@@ -1,7 +1,7 @@
 //! Unmodified programs on the stand-ins for libucp and libucc.
 
 use sinew_tests::mpi::{self, collectives, command, run, sent};
-use sinew_tests::{Model, finish, finish_within, program};
+use sinew_tests::{Model, finish, finish_within, is_whole, program};
 use std::time::Duration;
 
 const LANES: [&str; 3] = ["shm", "tcp", "udp"];
@@ -9,8 +9,8 @@ const LANES: [&str; 3] = ["shm", "tcp", "udp"];
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
 fn the_yardstick_passes_under_each_mpi_on_each_lane() {
-    // Unless it is set, each lane has one number of ranks, and only two ranks run every row.
-    let is_whole = std::env::var_os("TEST_WHOLE").is_some();
+    // In the short form each lane has one number of ranks, and only two ranks run every row.
+    let is_whole = is_whole();
     for stack in ["openmpi", "openmpi4", "mpich"] {
         for (row, ranks) in [2, 3, 8].into_iter().enumerate() {
             for (_, lane) in LANES.iter().enumerate().filter(|lane| is_whole || lane.0 == row) {
@@ -263,8 +263,9 @@ fn intel_mpi_runs_on_soft_roce() {
     // The guest cannot write to the cache, so the program is built from here.
     run("run intel 0 yardstick.c --path").expect(0);
     let cache = mpi::programs("impi_rt").ancestors().nth(3).unwrap().display().to_string();
+    let rows = if is_whole() { "--sizes 8,64K" } else { "alltoall --sizes 8,64K" };
     let line = format!(
-        "softroce env {INTEL} SINEW_TLS=rc_verbs UCX_NET_DEVICES=all XDG_CACHE_HOME={cache} as-if-card sinew exec run intel 2 yardstick.c --sizes 8,64K"
+        "softroce env {INTEL} SINEW_TLS=rc_verbs UCX_NET_DEVICES=all XDG_CACHE_HOME={cache} as-if-card sinew exec run intel 2 yardstick.c {rows}"
     );
     let done = finish_within(Duration::from_secs(600), &mut command(&line));
     assert!(sent(&done.expect(0).says("alltoall\t65536"), "rc_verbs") > 100);

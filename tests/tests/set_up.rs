@@ -28,7 +28,7 @@ fn pair(lane: &str, victim: usize, wrapper: &str, argument: &str) -> Finished {
 
 /// Runs the trials side by side, as most of them wait for a time-out, and prints their outcomes.
 fn tally<T: Send>(trials: Vec<T>, sample: usize, run: impl Fn(T) -> &'static str + Sync) {
-    let step = if std::env::var_os("TEST_WHOLE").is_some() { 1 } else { sample };
+    let step = if sinew_tests::is_whole() { 1 } else { sample };
     let (trials, outcomes) =
         (Mutex::new(trials.into_iter().step_by(step)), Mutex::new(BTreeMap::new()));
     std::thread::scope(|scope| {
