@@ -203,7 +203,10 @@ fn the_default_goes_from_rc_to_dc_or_ud_as_a_job_grows() {
             Vec::from_iter(ran.err.lines().filter(|line| !line.contains("INFO")))
         );
         // On RC one is for each peer, and one is a trial.
-        assert_eq!(["made-rc", "made-dci"].map(model.ledger()), pairs.map(|each| each * ranks));
+        let [rc, dci] = ["made-rc", "made-dci"].map(model.ledger());
+        assert_eq!(rc, pairs[0] * ranks);
+        // An initiator that has written to a rank that has just left is made anew.
+        assert!((pairs[1] * ranks..=2 * pairs[1] * ranks).contains(&dci), "{dci}");
     }
 }
 
