@@ -231,6 +231,10 @@ fn counts_and_displacements_pass_32_bits() {
         let mut data = vec![world.rank() as u8 + 1; (1 << 32) + 9];
         world.collective_in_place(&Plan::allreduce(Op::Sum), &mut data)?;
         assert!(data.iter().all(|&sum| sum == 3));
+        // Room that a schedule reserves and does not use must stay untouched.
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
+        assert!(peak.parse::<usize>().unwrap() < 7 << 20, "{peak} KiB");
         let blocks = [(1 << 32) + 4..(1 << 32) + 6, 1..3];
         world.allgatherv(&[world.rank() as u8 + 7; 2], &mut data, &blocks)?;
         assert_eq!(

@@ -371,6 +371,10 @@ fn atomics(worker: &Worker, peer: &Endpoint) -> Result<()> {
                     _ => assert_eq!(block_on($remote.start_fetch($offset, atomic))?, model),
                 }
                 model = after;
+                // Until a flush, accesses follow earlier ones in packets, and a card does none.
+                if round >= 30 {
+                    peer.flush().wait()?;
+                }
             }
             assert_eq!($remote.fetch($offset, Atomic::<$word>::Swap(!0))?, model);
         };

@@ -42,7 +42,7 @@ fn tally<T: Send>(trials: Vec<T>, sample: usize, run: impl Fn(T) -> &'static str
         }
     });
     println!("{:?}", outcomes.lock().unwrap());
-    assert!(outcomes.into_inner().unwrap().len() > 1);
+    assert!(outcomes.into_inner().unwrap().keys().any(|&outcome| outcome != "went on"));
 }
 
 const SIDES: [(&str, usize); 4] = [("shm", 0), ("shm", 1), ("tcp", 0), ("udp", 1)];

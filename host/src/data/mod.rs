@@ -10,7 +10,7 @@ use crate::{Error, Result};
 use sinew_core::coll::{Complex32, Complex64, Datatype, Located, bf16, f16};
 use sinew_core::memory::{Cursor, ReceiveBuffer, Segment, SendBuffer};
 use std::io::{IoSlice, IoSliceMut};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// Data that is nothing but its bytes: numbers, arrays of them, and your own structs if they derive
 /// zerocopy's `FromBytes`, `IntoBytes` and `Immutable`.
@@ -70,11 +70,13 @@ pub(crate) fn copy_of(bytes: &[u8]) -> Result<Vec<u8>> {
 }
 
 /// Gives an empty vector room for `length` bytes, and returns whether it could. New room is zeroed, as a
-/// neighbour may say that it has filled what it has not.
+/// neighbour may say that it has filled what it has not. The allocator does that, so pages never used cost nothing.
 #[inline]
 pub(crate) fn make_room(bytes: &mut Vec<u8>, length: usize) -> bool {
-    if bytes.capacity() < length && bytes.try_reserve(length).is_ok() {
-        bytes.spare_capacity_mut().fill(std::mem::MaybeUninit::new(0));
+    if bytes.capacity() < length {
+        let doubled = 2 * std::mem::take(bytes).capacity();
+        *bytes = u8::new_vec_zeroed(length.max(doubled)).unwrap_or_default();
+        bytes.clear();
     }
     bytes.capacity() >= length
 }
