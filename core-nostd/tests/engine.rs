@@ -5,6 +5,7 @@ mod common;
 
 use common::{Cluster, Heap, bytes, exactly};
 use sinew_core::engine::{End, Fault, Mode};
+use sinew_core::proto::{Profile, ZeroCopy};
 use sinew_core::table::Fixed;
 use sinew_core::tag::Pattern;
 use sinew_core::{Context, Peer};
@@ -53,6 +54,40 @@ fn a_receive_takes_over_a_message_that_has_only_partly_arrived() {
     assert!(cluster.0[1].is_pending(receipt.handle));
     cluster.settle();
     assert_eq!(cluster.take(&receipt).unwrap().1, bytes(5, 250));
+}
+
+#[test]
+fn a_pipeline_ends_whole_wherever_its_sender_goes_away() {
+    let mut profile = Profile::packets(64, 100, 1000);
+    profile.zero_copy = Some(ZeroCopy::new(1000, 10, true));
+    let mut unread = 0;
+    for seed in 0..300 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut cluster = Cluster::<Heap>::with(profile, 2, rng.usize(3..8), 1 << 20);
+        let messages = [0, 1, 2].map(|tag| {
+            let (data, room) = (bytes(tag, rng.usize(300..900)), rng.usize(..1200));
+            let send = cluster.send(0, 1, tag, data.clone(), Mode::Standard);
+            (send, cluster.receive(1, exactly(0, tag), room), data[..room.min(data.len())].to_vec())
+        });
+        for _ in 0..rng.usize(..60) {
+            cluster.0[rng.usize(..2)].progress();
+        }
+        cluster.0[0].progress();
+        while cluster.0[1].progress() {}
+        assert!(
+            messages.iter().all(|message| !cluster.0[1].is_pending(message.1.handle)),
+            "{seed}"
+        );
+        cluster.settle();
+        for (send, receipt, data) in messages {
+            assert_eq!(cluster.0[0].take(send).unwrap().end, End::Done, "{seed}");
+            assert_eq!(cluster.take(&receipt).unwrap().1, data, "{seed}");
+        }
+        assert!(cluster.0.iter().all(|engine| engine.any_pending(None).is_none()), "{seed}");
+        assert_eq!(cluster.0[1].dropped(), 0);
+        unread += usize::from(cluster.0[1].fabric().reads == 0);
+    }
+    assert!((30..270).contains(&unread), "{unread} runs needed no read");
 }
 
 #[test]

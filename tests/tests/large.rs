@@ -5,6 +5,9 @@ use sinew_tests::{ATTACH, announce, await_event, bytes, forbid, ranks};
 use std::io::IoSlice;
 
 const LARGE: usize = 8 << 20;
+/// Which of these is the default depends on the processor.
+const SPLIT: &str = "SINEW_PROTO_TUNE=64K-inf:@rndv-split";
+const PIPELINE: &str = "SINEW_PROTO_TUNE=64K-inf:@rndv-pipeline";
 
 fn exchange(world: &Team, seed: usize) -> sinew::Result<()> {
     for from in [0, 1] {
@@ -27,7 +30,8 @@ fn can_attach(job: &Job) -> bool {
 fn attach_may_be_refused_at_any_point_on_either_side() {
     // Refusing one call on one rank makes one half of a split copy fail after the other has moved.
     let variants = ["RANK=0 CALL=0", "RANK=0 CALL=1", "RANK=1 CALL=0", "RANK=1 CALL=1"];
-    ranks(2).under(&variants).run(|_, world| {
+    let split = || Job::builder().set("ZCOPY_THRESH", "64K");
+    ranks(2).under(&variants).run_with(split, |_, world| {
         let number = |name| std::env::var(name).unwrap().parse::<usize>().unwrap();
         exchange(world, 0)?;
         if world.rank() == number("RANK") {
@@ -89,7 +93,7 @@ fn a_buffer_is_copied_without_attach_and_without_its_sender() {
 #[test]
 #[ignore = "needs cross-memory attach, which Yama may forbid"]
 fn a_large_receive_ends_while_its_sender_computes() {
-    ranks(2).run(|job, world| {
+    ranks(2).under(&["", SPLIT, PIPELINE]).run(|job, world| {
         assert!(can_attach(job));
         let data = bytes(1, LARGE);
         if world.rank() == 0 {
@@ -110,6 +114,43 @@ fn a_large_receive_ends_while_its_sender_computes() {
             assert!(world.start_recv(0, 0, vec![0; LARGE]).wait().1 == data);
         }
         announce("received");
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs cross-memory attach, which Yama may forbid"]
+fn the_rest_of_a_pipeline_is_read_when_its_sender_goes_away() {
+    ranks(2).under(&[PIPELINE]).run(|_, world| {
+        for round in 0..4 {
+            let (data, event) = (bytes(round, LARGE), format!("received {round}"));
+            if world.rank() == 0 {
+                // It leaves before the first packet, or after some: the ring cannot hold them all.
+                let send = world.start_send(1, 0, data);
+                await_event(&format!("asked {round}"));
+                (0..round).for_each(|_| assert!(!send.test()));
+                announce(&format!("left {round}"));
+                await_event(&event);
+                send.wait().0?;
+            } else {
+                world.probe(0, 0)?;
+                let receive = world.start_recv(0, 0, vec![0; LARGE]);
+                assert!(!receive.test());
+                announce(&format!("asked {round}"));
+                await_event(&format!("left {round}"));
+                assert!(receive.wait().1 == data);
+                announce(&event);
+            }
+            world.barrier()?;
+        }
+        // Where reading is refused, the receiver goes on waiting for the packets.
+        forbid(&ATTACH);
+        if world.rank() == 0 {
+            let send = world.start_send(1, 0, bytes(9, LARGE));
+            std::thread::sleep(std::time::Duration::from_millis(500));
+            return send.wait().0.map(drop);
+        }
+        assert!(world.start_recv(0, 0, vec![0; LARGE]).wait().1 == bytes(9, LARGE));
         Ok(())
     });
 }

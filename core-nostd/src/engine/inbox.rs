@@ -89,7 +89,7 @@ impl<S: Storage> Inbox for State<S> {
         if request.stage == Stage::Assembling {
             self.advance(index, length);
         } else if request.buffer.is_empty() {
-            self.finish(index);
+            self.finish_pulled(index);
         }
     }
 
@@ -158,15 +158,7 @@ impl<S: Storage> State<S> {
                 require(assembling != NONE)?;
                 return self.assemble(assembling, payload);
             }
-            Packet::Data(header) => {
-                let index = self.owned(from, header.receive.get()).ok_or(Malformed)?;
-                let request = &mut self.requests[index];
-                require(request.stage == Stage::Pulled && payload.len() <= request.buffer.len())?;
-                request.buffer.fill(payload);
-                if request.buffer.is_empty() {
-                    self.finish(index);
-                }
-            }
+            Packet::Data(header) => self.take_data(from, header.receive.get(), payload)?,
             Packet::Announce(header) => {
                 self.note(envelope(header.lead.argument(), header.tag.get()), header)?
             }
@@ -329,6 +321,9 @@ impl<S: Storage> State<S> {
         require((1..=request.length).contains(&header.length.get()))?;
         request.buffer = request.buffer.first(header.length.get() as usize);
         request.remote = Handle(header.receive.get());
+        if !header.lead.flags().contains(Flags::WATCHED) {
+            request.marks.remove(Marks::WATCHED);
+        }
         self.shift(index, Stage::Streaming);
         Ok(())
     }
@@ -350,7 +345,11 @@ impl<S: Storage> State<S> {
             flags if flags.contains(Flags::DISCARDED) => End::Lost(Fault::Left),
             _ => End::Done,
         };
-        self.finish_as(self.announced(from, header.send.get())?, end);
+        let watched = self.owned(from, header.send.get()).filter(|&index| {
+            let Request { stage, marks, .. } = self.requests[index];
+            matches!(stage, Stage::Streaming | Stage::Streamed) && marks.contains(Marks::WATCHED)
+        });
+        self.finish_as(watched.map_or_else(|| self.announced(from, header.send.get()), Ok)?, end);
         Ok(())
     }
 

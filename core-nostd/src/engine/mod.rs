@@ -20,6 +20,7 @@ mod request;
 mod send;
 mod state;
 mod target;
+mod watch;
 
 pub use active::Active;
 pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part, Transfer};

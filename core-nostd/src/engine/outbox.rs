@@ -70,7 +70,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             Stage::Answering => return self.send_answer(index),
             Stage::Revoking => (self.control(peer, &Revoke::new(handle)), Stage::Announced),
             Stage::Pulling => {
-                (self.control(peer, &Pull::new(remote, handle, buffer.len() as u64)), Stage::Pulled)
+                let pull = Pull::new(remote, handle, buffer.len() as u64, Flags::empty());
+                (self.control(peer, &pull), Stage::Pulled)
             }
             _ => (self.control(peer, &Done::new(remote, flags)), Stage::Ended),
         };
@@ -102,7 +103,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             _ if marks.contains(Marks::SYNCHRONOUS) || credit <= 0 => table.rendezvous(data.len()),
             protocol => protocol,
         };
+        let watched =
+            protocol == Protocol::RndvPipeline && table.watches() && data.packer().is_none();
         let protocol = match protocol {
+            // A list of segments can be read only from its start.
+            _ if watched && data.contiguous().is_none() => Protocol::RndvGet,
             _ if data.packer().is_none() => protocol,
             Protocol::EagerShort | Protocol::EagerCopy if data.len() <= PACKED_PIECE => protocol,
             // Only a message that has its receive can be cut short if its packer fails.
@@ -120,7 +125,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 sent
             }
             Protocol::EagerMulti => self.fragment(index, &First::new(context, tag, length)),
-            _ => self.announce(index, protocol),
+            _ => self.announce(index, protocol, watched && protocol == Protocol::RndvPipeline),
         };
         if let Some(peer) = self.state.peers.get_mut(to).filter(|_| sent) {
             peer.credit -= if protocol.is_rendezvous() { 0 } else { charge(length) };
@@ -129,15 +134,16 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         sent
     }
 
-    fn announce(&mut self, index: u32, protocol: Protocol) -> bool {
+    fn announce(&mut self, index: u32, protocol: Protocol, watched: bool) -> bool {
         let Request { peer, context, tag, length, buffer, .. } = self.state.requests[index];
         let handle = self.state.requests.handle(index);
-        let region = protocol
-            .is_zero_copy()
+        let region = (watched || protocol.is_zero_copy())
             .then(|| self.fabric.expose(peer, handle, &buffer.as_source()))
             .flatten();
         let mut flags = Flags::empty();
         flags.set(Flags::READABLE, region.is_some());
+        flags.set(Flags::WATCHED, watched);
+        self.state.requests[index].marks.set(Marks::WATCHED, watched);
         flags.set(Flags::SHARE, protocol == Protocol::RndvSplit && buffer.contiguous().is_some());
         let header =
             Announce::new(context, tag, length, handle, flags, region.unwrap_or(Region::NONE));
@@ -180,6 +186,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         request.buffer = request.buffer.after(piece.len());
         match request.stage {
+            Stage::Streaming
+                if request.buffer.is_empty() && request.marks.contains(Marks::WATCHED) =>
+            {
+                self.state.shift(index, Stage::Streamed)
+            }
             _ if request.buffer.is_empty() => self.state.finish(index),
             // To the back of the queue, so that a long message does not hold up the others.
             Stage::Streaming => self.state.shift(index, Stage::Streaming),

@@ -38,6 +38,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             idle &= !self.settle(index, idle);
             index = previous;
         }
+        if !self.state.watching.is_empty() {
+            self.watch();
+        }
     }
 
     /// The peer of the request at `first`, and the parts of the requests from there on that have it.
@@ -84,7 +87,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     fn make_offer(&mut self, index: u32) {
-        if self.offload_receive(index) {
+        if self.offload_receive(index) || self.start_watching(index) {
             return;
         }
         self.state.shift(index, Stage::Reading);
@@ -117,7 +120,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
     }
 
-    fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
+    pub(super) fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
         self.state.stirred = true;
         self.fault(peer).is_none() && self.fabric.read(peer, parts)
     }

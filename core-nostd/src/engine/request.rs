@@ -65,6 +65,8 @@ pub(super) enum Stage {
     Writing,
     /// An announced send that is going out in packets.
     Streaming,
+    /// A watched send whose packets have all gone, and whose receiver may still be reading.
+    Streamed,
 
     /// A receive that waits for a message.
     Posted,
@@ -84,6 +86,8 @@ pub(super) enum Stage {
     Pulling,
     /// A receive that has asked for packets.
     Pulled,
+    /// One that will read the rest, from `offset` on, if they stop.
+    Watching,
     /// A `Done` packet that waits for room.
     Replying,
 
@@ -145,6 +149,8 @@ bitflags::bitflags! {
         const WINDOW = 512;
         /// It joins the list of reported requests when it ends.
         const REPORTED = 1024;
+        /// A pipeline that ends with `Done`.
+        const WATCHED = 2048;
     }
 }
 
@@ -165,7 +171,7 @@ pub(super) struct Request {
     /// A send's data is kept here too, and only ever read.
     pub buffer: ReceiveBuffer,
     pub link: Link,
-    /// Eager: the bytes that have arrived. `Writing`: where the offered part starts.
+    /// Eager or `Watching`: the bytes that have arrived. `Writing`: where the offered part starts.
     pub offset: u64,
     /// `Writing`: the length of the offered part. A matched receive: the room in its buffer.
     pub part: u64,

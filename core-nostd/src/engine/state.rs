@@ -28,6 +28,8 @@ pub(super) struct PeerState {
     /// Messages shorter than this are one packet, and may go straight into the lane.
     pub whole_below: u16,
     is_busy: bool,
+    /// We have read the rest of a pipeline of theirs, so its packets may come late.
+    pub is_overtaken: bool,
     pub fault: Option<Fault>,
     /// The first of their accesses that was refused unheard since their last flush.
     pub denied: Option<Denial>,
@@ -40,7 +42,7 @@ impl PeerState {
     pub fn reset(&mut self, window: u32) {
         (self.credit, self.owed, self.assembling, self.whole_below) = (window.into(), 0, NONE, 0);
         (self.fault, self.denied, self.counters) = (None, None, Traffic::default());
-        self.packeted = Packeted::default();
+        (self.packeted, self.is_overtaken) = (Packeted::default(), false);
     }
 }
 
@@ -52,7 +54,7 @@ pub(super) struct State<S: Storage> {
     pub closing: bool,
     /// The first of the peers that we have something to send to.
     pub busy: u32,
-    /// How many requests are in the four lists of direct copies.
+    /// How many requests are in the five lists of direct copies.
     pub copying: u32,
     pub requests: Slab<Request, S::Requests<Request>>,
     pub peers: PeerMap<PeerState, S>,
@@ -63,6 +65,9 @@ pub(super) struct State<S: Storage> {
     pub matched: List,
     pub reading: List,
     pub awaiting: List,
+    pub watching: List,
+    /// Since the sender of the oldest of those was heard.
+    pub silent_polls: usize,
     /// One bit for each offer slot in use.
     pub offers: u32,
     pub dropped: u64,
@@ -103,6 +108,8 @@ impl<S: Storage> State<S> {
             matched: List::EMPTY,
             reading: List::EMPTY,
             awaiting: List::EMPTY,
+            watching: List::EMPTY,
+            silent_polls: 0,
             offers: 0,
             dropped: 0,
             regions: Slab::new(),
@@ -127,6 +134,7 @@ impl<S: Storage> State<S> {
             short_below: 0,
             whole_below: 0,
             is_busy: false,
+            is_overtaken: false,
             fault: None,
             denied: None,
             packeted: Packeted::default(),
@@ -175,6 +183,7 @@ impl<S: Storage> State<S> {
             Matched => (&mut self.matched, 1),
             Reading => (&mut self.reading, 1),
             Awaiting => (&mut self.awaiting, 1),
+            Watching => (&mut self.watching, 1),
             _ => return,
         };
         if joining {

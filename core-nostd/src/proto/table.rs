@@ -208,6 +208,12 @@ impl Table {
         }
     }
 
+    /// Whether the receiver of a pipeline may read the rest, if it has a processor to watch the packets with.
+    pub(crate) fn watches(&self) -> bool {
+        self.thresholds.zero_copy.is_none()
+            && self.profile.zero_copy.is_some_and(|direct| direct.parallel)
+    }
+
     /// Messages shorter than this use `last`, or a protocol before it in [`Protocol::ALL`].
     pub fn all_below(&self, last: Protocol) -> u64 {
         let ranges = self.ranges.iter().take_while(|range| range.protocol as u8 <= last as u8);

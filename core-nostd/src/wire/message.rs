@@ -52,6 +52,8 @@ bitflags::bitflags! {
         const REVOKED = 4;
         /// `Done`: the receiver is closing, and never received the message.
         const DISCARDED = 8;
+        /// `Announce`: packets are faster than reading. `Pull`: the receiver may yet read, and will say `Done`.
+        const WATCHED = 16;
     }
 }
 
@@ -191,8 +193,8 @@ impl Announce {
 }
 
 impl Pull {
-    pub fn new(send: Handle, receive: Handle, length: u64) -> Self {
-        let lead = Lead::new(Self::KIND, 0, 0);
+    pub fn new(send: Handle, receive: Handle, length: u64, flags: Flags) -> Self {
+        let lead = Lead::new(Self::KIND, flags.bits(), 0);
         Pull { lead, send: send.0.into(), receive: receive.0.into(), length: length.into() }
     }
 }

@@ -1,12 +1,12 @@
 //! Engines joined by queues in memory, stepped by the test.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
-use sinew_core::engine::{Carry, Completion, Engine, Fabric, Inbox, Intake, Mode};
+use sinew_core::engine::{Carry, Completion, Engine, Fabric, Inbox, Intake, Mode, Part};
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::table::{Handle, Storage};
 use sinew_core::tag::Pattern;
-use sinew_core::wire::Header;
+use sinew_core::wire::{Header, Region};
 use sinew_core::{Context, Peer};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -25,6 +25,8 @@ pub struct Queues {
     pub wires: Wires,
     depth: usize,
     table: Table,
+    /// How many parts it has read from its peers' buffers.
+    pub reads: usize,
 }
 
 // SAFETY: it keeps no buffer.
@@ -56,6 +58,22 @@ unsafe impl Fabric for Queues {
     fn table(&mut self, _: Peer, _: &SendBuffer) -> &Table {
         &self.table
     }
+
+    fn expose(&mut self, _: Peer, _: Handle, buffer: &SendBuffer) -> Option<Region> {
+        let address = buffer.contiguous()?.expose_provenance() as u64;
+        Some(Region { address: address.into(), key: 0.into(), segments: 0.into() })
+    }
+
+    fn read(&mut self, _: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
+        let is_able = self.table.profile().zero_copy.is_some();
+        for &Part { mut buffer, region, offset, .. } in parts.iter().filter(|_| is_able) {
+            let start = std::ptr::with_exposed_provenance((region.address.get() + offset) as usize);
+            // SAFETY: sent data is leaked, and the tests that can read forge no packets.
+            buffer.fill(unsafe { Foreign::new(start, buffer.len()) });
+            self.reads += 1;
+        }
+        is_able
+    }
 }
 
 /// Packets hold 64 bytes, so messages above 256 take a rendezvous.
@@ -63,12 +81,15 @@ pub struct Cluster<S: Storage = Heap>(pub Vec<Engine<Queues, S>>);
 
 impl<S: Storage> Cluster<S> {
     pub fn new(size: u32, depth: usize, window: u32) -> Self {
-        let (wires, table) =
-            (Wires::default(), Table::new(Profile::packets(64, 100, 1000), Thresholds::default()));
+        Self::with(Profile::packets(64, 100, 1000), size, depth, window)
+    }
+
+    pub fn with(profile: Profile, size: u32, depth: usize, window: u32) -> Self {
+        let (wires, table) = (Wires::default(), Table::new(profile, Thresholds::default()));
         let engine = |me| {
             Engine::new(
                 Peer(me),
-                Queues { me, wires: wires.clone(), depth, table: table.clone() },
+                Queues { me, wires: wires.clone(), depth, table: table.clone(), reads: 0 },
                 window,
             )
         };

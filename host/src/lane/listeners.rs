@@ -96,7 +96,7 @@ impl Listeners {
         (header.lanes, header.udp_port, header.tcp_port) =
             (settings.lanes().bits() as u8, port(&udp).into(), port(&tcp).into());
         (header.tuning, header.card) = (settings.shared_digest().into(), survey.address);
-        header.pulls_faster = (machine::is_intel()
+        header.pulls_faster = (machine::make() == machine::Make::Intel
             && settings.lanes().contains(Lanes::CMA)
             && sys::attach::probe().is_ok())
         .into();

@@ -39,14 +39,31 @@ pub(crate) fn online() -> usize {
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
 }
 
-/// Measured against AMD's, Intel's processors pass cache lines slowly, and copy fast in the kernel.
-pub(crate) fn is_intel() -> bool {
+/// The kinds of processor that have defaults of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(crate) enum Make {
+    /// They pass cache lines slowly, and copy fast in the kernel.
+    Intel,
+    /// AMD's from Zen 5 on copy twice through a ring faster than the kernel copies once.
+    Zen5,
+    Other,
+}
+
+pub(crate) fn make() -> Make {
     #[cfg(target_arch = "x86_64")]
-    #[allow(unused_unsafe, reason = "older compilers need it")]
-    // SAFETY: every x86-64 processor has this leaf.
-    return unsafe { std::arch::x86_64::__cpuid(0) }.ebx.to_le_bytes() == *b"Genu";
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    {
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has these leaves.
+        let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
+        let family = (version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff);
+        match &vendor.ebx.to_le_bytes() {
+            b"Genu" => return Make::Intel,
+            b"Auth" if family >= 26 => return Make::Zen5,
+            _ => {}
+        }
+    }
+    Make::Other
 }
 
 /// The make, the model and the cache of the first processor.

@@ -2,6 +2,7 @@
 
 use crate::lane::Site;
 use crate::sys::attach;
+use crate::sys::machine::{self, Make};
 use sinew_core::config;
 use sinew_core::proto::{Profile, Table, ZeroCopy};
 use sinew_core::ring::{Geometry, INLINE};
@@ -21,7 +22,7 @@ pub(crate) struct Tables {
 }
 
 impl Tables {
-    /// The figures were fitted on the machine of `docs/performance.md`.
+    /// The figures were fitted on the machines that `docs/tuning.md` names.
     pub fn new(site: &Site, geometry: Geometry) -> Tables {
         // Where ranks share processors, each hop waits for the scheduler.
         let latency = if site.crowded { 3000 } else { 150 };
@@ -31,6 +32,10 @@ impl Tables {
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
         ring.stream_bandwidth = 9_000;
+        let (mut own, mut mapped) = (ring, 13_000);
+        if machine::make() == Make::Zen5 && !site.crowded {
+            (ring.packet_bandwidth, ring.stream_bandwidth, mapped) = (30_000, 30_000, 40_000);
+        }
 
         let with = |mut profile: Profile, zero_copy| {
             profile.zero_copy = zero_copy;
@@ -44,15 +49,14 @@ impl Tables {
             false => Err(format!("excluded by {}", site.settings.entry(&config::TLS))),
         };
         let parallel = !site.crowded;
-        let mut own = ring;
-        (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, ring.packet_bandwidth);
+        (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, own.packet_bandwidth);
         Tables {
             own: Table::new(
                 with(own, Some(ZeroCopy::new(500, 15_000, false))),
                 site.settings.thresholds(true),
             ),
             private: table(attach.is_ok().then_some(ZeroCopy::new(1700, 10_000, parallel)), false),
-            mapped: table(Some(ZeroCopy::new(300, 13_000, parallel)), true),
+            mapped: table(Some(ZeroCopy::new(300, mapped, parallel)), true),
             attach,
             geometry,
         }

@@ -1,0 +1,91 @@
+//! A pipeline whose receiver could also read the sender's buffer, and does if the packets stop.
+//!
+//! So it too never waits long for a sender that is away. The sender keeps its buffer until it hears `Done`.
+
+use super::request::{Marks, Request, Stage};
+use super::state::State;
+use super::{Engine, Fabric, Part};
+use crate::Peer;
+use crate::memory::Foreign;
+use crate::table::Storage;
+use crate::wire::{Flags, Malformed, Pull};
+
+/// How many polls without a packet take about as long as reading `bytes` does.
+fn patience(bytes: usize) -> usize {
+    1024 + bytes / 256
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Asks for a matched message in packets, if its sender prefers that and the lane has room to ask.
+    pub(super) fn start_watching(&mut self, index: u32) -> bool {
+        let Request { peer, flags, remote, buffer, .. } = self.state.requests[index];
+        let handle = self.state.requests.handle(index);
+        let asked = flags.contains(Flags::WATCHED)
+            && self.control(peer, &Pull::new(remote, handle, buffer.len() as u64, Flags::WATCHED));
+        if asked {
+            if self.state.watching.is_empty() {
+                self.state.silent_polls = 0;
+            }
+            let request = &mut self.state.requests[index];
+            (request.marks, request.offset) = (request.marks | Marks::WATCHED, 0);
+            self.state.shift(index, Stage::Watching);
+        }
+        asked
+    }
+
+    /// Counts a poll against the oldest watched receive. The caller must not sleep, or none would be counted.
+    pub(super) fn watch(&mut self) {
+        let index = self.state.watching.head;
+        let Request { peer, buffer, region, offset, .. } = self.state.requests[index];
+        self.state.stirred = true;
+        self.state.silent_polls = self.state.silent_polls.saturating_add(1);
+        if self.state.silent_polls < patience(buffer.len()) {
+            return;
+        }
+        if !self.read(peer, &[Part { buffer, region, offset, ticket: 0 }]) {
+            return self.state.shift(index, Stage::Pulled);
+        }
+        self.state.peers.get_mut(peer).into_iter().for_each(|peer| peer.is_overtaken = true);
+        self.state.finish_with_reply(index);
+    }
+}
+
+impl<S: Storage> State<S> {
+    /// Takes a `Data` packet.
+    pub(super) fn take_data(
+        &mut self,
+        from: Peer,
+        receive: u64,
+        payload: Foreign<'_>,
+    ) -> Result<(), Malformed> {
+        let wanted =
+            |&index: &u32| matches!(self.requests[index].stage, Stage::Pulled | Stage::Watching);
+        let Some(index) = self.owned(from, receive).filter(wanted) else {
+            let is_late = self.peers.get(from).is_some_and(|peer| peer.is_overtaken);
+            return is_late.then_some(()).ok_or(Malformed);
+        };
+        if !self.watching.is_empty() && self.requests[self.watching.head].peer == from {
+            self.silent_polls = 0;
+        }
+        let request = &mut self.requests[index];
+        if payload.len() > request.buffer.len() {
+            return Err(Malformed);
+        }
+        request.buffer.fill(payload);
+        if request.stage == Stage::Watching {
+            request.offset += payload.len() as u64;
+        }
+        if request.buffer.is_empty() {
+            self.finish_pulled(index);
+        }
+        Ok(())
+    }
+
+    /// The last of a request's `Data` packets has come.
+    pub(super) fn finish_pulled(&mut self, index: u32) {
+        match self.requests[index].marks.contains(Marks::WATCHED) {
+            true => self.finish_with_reply(index),
+            false => self.finish(index),
+        }
+    }
+}
