@@ -23,7 +23,7 @@ SHARED |= dict.fromkeys(["allreduce", "bcast", "allgather", "alltoall"], TEAM)
 NETWORK = dict.fromkeys(["latency", "stream"], [8, 64 * K, M])
 # A run counts if a cache line took within this factor of its usual time, both before and after.
 STEADY = 1.5
-# A peer that is this many times slower than the best is not run at that size again.
+# One that has twice been this many times slower than the best is not run at that size again.
 HOPELESS = 20
 
 Command = list[str]
@@ -77,10 +77,11 @@ class Track:
                 name: [run for run in own if all(1 / STEADY < at / usual < STEADY for at in run.distances)]
                 for name, own in runs.items()
             }
-            for name, own in runs.items():
-                best = {row: min(other[0].times.get(row, time) for other in runs.values())
-                        for row, time in own[0].times.items()}
-                wanted[name] = [row[1] for row in best if own[0].times[row] < HOPELESS * best[row]] or sizes[:1]
+            least = {name: {row: min(run.times.get(row, time) for run in own) for row, time in own[0].times.items()}
+                     for name, own in runs.items()}
+            for name, own_least in least.items() if turn else ():
+                wanted[name] = [row[1] for row, time in own_least.items()
+                                if all(time < HOPELESS * other.get(row, time) for other in least.values())] or sizes[:1]
 
         def median(name: str, row: tuple[str, int]) -> float:
             times = [[run.times[row] for run in own[name] if row in run.times] for own in (steady, runs)]
