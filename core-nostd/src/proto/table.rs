@@ -133,6 +133,10 @@ impl Table {
         edges.filter(|&edge| edge >= size).fold(u64::MAX - 1, u64::min)
     }
 
+    fn time(&self, protocol: Protocol, size: u64) -> u128 {
+        self.profile.cost(protocol).map_or(u128::MAX, |cost| cost.picoseconds(size))
+    }
+
     fn decide(&self, size: u64) -> (Protocol, Reason) {
         let set = |test: &dyn Fn(Protocol) -> bool| {
             Protocol::ALL
@@ -142,9 +146,7 @@ impl Table {
         let cheapest = |allowed: u8| {
             let candidates =
                 Protocol::ALL.iter().filter(|&&protocol| allowed >> protocol as u8 & 1 == 1);
-            let time = |protocol: &&Protocol| {
-                self.profile.cost(**protocol).map_or(u128::MAX, |cost| cost.picoseconds(size))
-            };
+            let time = |protocol: &&Protocol| self.time(**protocol, size);
             candidates.min_by_key(time).copied().unwrap_or(Protocol::RndvPipeline)
         };
         // Whoever puts the rendezvous off has asked for eager messages longer than we would pick.
@@ -197,9 +199,13 @@ impl Table {
 
     /// The protocol of a message that has to wait for its receive, whatever its size.
     pub fn rendezvous(&self, size: usize) -> Protocol {
+        let time = |protocol| self.time(protocol, size as u64);
         match self.protocol(size) {
             protocol if protocol.is_rendezvous() => protocol,
             _ if self.thresholds.zero_copy.is_some_and(|at| (size as u64) < at) => {
+                Protocol::RndvPipeline
+            }
+            _ if self.watches() && time(Protocol::RndvPipeline) < time(Protocol::RndvGet) => {
                 Protocol::RndvPipeline
             }
             // The receiver can then finish alone, and needs no second round trip.

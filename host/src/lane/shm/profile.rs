@@ -35,7 +35,8 @@ impl Tables {
         let (mut own, mut mapped) = (ring, 13_000);
         if machine::make() == Make::Zen5 && !site.crowded {
             (ring.packet_bandwidth, ring.stream_bandwidth, mapped) = (30_000, 30_000, 40_000);
-            ring.max_eager = ring.max_eager.min(48 << 10);
+            ring.min_fragment = ring.max_packet.min(16 << 10);
+            ring.max_eager = ring.max_eager.min(64 << 10);
         }
 
         let with = |mut profile: Profile, zero_copy| {
