@@ -28,7 +28,8 @@ impl Tables {
         let latency = if site.crowded { 3000 } else { 150 };
         let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
         ring.max_short = INLINE - WHOLE_HEADER;
-        ring.min_fragment = ring.max_packet.min(8 << 10);
+        // Without a processor each, the two copies cannot overlap.
+        ring.min_fragment = ring.max_packet.min(if site.crowded { usize::MAX } else { 8 << 10 });
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
         ring.stream_bandwidth = 9_000;
