@@ -143,6 +143,23 @@ fn the_rest_of_a_pipeline_is_read_when_its_sender_goes_away() {
             }
             world.barrier()?;
         }
+        // Each has a send under way and its ring full. The one that leaves first must have said `Done`.
+        let (me, other) = (world.rank(), 1 - world.rank());
+        let send = world.start_send(other, 1, bytes(me, LARGE));
+        world.probe(other, 1)?;
+        let receive = world.start_recv(other, 1, vec![0; LARGE]);
+        if me == 0 {
+            assert!(!receive.test());
+            await_event("overtaken");
+            send.wait().0?;
+            announce("sent");
+            assert!(receive.wait().1 == bytes(1, LARGE));
+        } else {
+            assert!(receive.wait().1 == bytes(0, LARGE));
+            announce("overtaken");
+            await_event("sent");
+            send.wait().0?;
+        }
         // Where reading is refused, the receiver goes on waiting for the packets.
         forbid(&ATTACH);
         if world.rank() == 0 {

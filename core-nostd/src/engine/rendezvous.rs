@@ -87,7 +87,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     fn make_offer(&mut self, index: u32) {
-        if self.offload_receive(index) || self.start_watching(index) {
+        if self.take_up_watched(index) || self.offload_receive(index) {
             return;
         }
         self.state.shift(index, Stage::Reading);
@@ -169,7 +169,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     /// Nobody is copying any more: reports the result, or falls back to packets.
-    fn conclude(&mut self, index: u32) {
+    pub(super) fn conclude(&mut self, index: u32) {
         self.state.stirred = true;
         let Request { peer, marks, remote, .. } = self.state.requests[index];
         match self.fault(peer) {

@@ -76,7 +76,7 @@ pub(super) enum Stage {
     Noted,
     /// A receive that has part of an eager message.
     Assembling,
-    /// A receive of an announced message, waiting for its turn to copy.
+    /// A receive of an announced message, waiting for its turn to copy or, if it was watched, to end.
     Matched,
     /// A receive that is about to copy its own part.
     Reading,

@@ -6,7 +6,7 @@ use super::request::{Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric, Part};
 use crate::Peer;
-use crate::memory::Foreign;
+use crate::memory::{Foreign, SendBuffer};
 use crate::table::Storage;
 use crate::wire::{Flags, Malformed, Pull};
 
@@ -16,13 +16,20 @@ fn patience(bytes: usize) -> usize {
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
-    /// Asks for a matched message in packets, if its sender prefers that and the lane has room to ask.
-    pub(super) fn start_watching(&mut self, index: u32) -> bool {
-        let Request { peer, flags, remote, buffer, .. } = self.state.requests[index];
+    /// Asks for a matched message in packets, if both sides prefer that and the lane has room to ask, or
+    /// ends one whose packets have all come. Returns whether it did either.
+    pub(super) fn take_up_watched(&mut self, index: u32) -> bool {
+        let Request { peer, marks, flags, remote, buffer, .. } = self.state.requests[index];
+        if marks.contains(Marks::WATCHED) {
+            self.conclude(index);
+            return true;
+        }
         let handle = self.state.requests.handle(index);
         let asked = flags.contains(Flags::WATCHED)
+            && self.fabric.table(peer, &SendBuffer::EMPTY).watches()
             && self.control(peer, &Pull::new(remote, handle, buffer.len() as u64, Flags::WATCHED));
         if asked {
+            self.fabric.expect(peer);
             if self.state.watching.is_empty() {
                 self.state.silent_polls = 0;
             }
@@ -46,7 +53,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             return self.state.shift(index, Stage::Pulled);
         }
         self.state.peers.get_mut(peer).into_iter().for_each(|peer| peer.is_overtaken = true);
-        self.state.finish_with_reply(index);
+        self.conclude(index);
     }
 }
 
@@ -64,7 +71,10 @@ impl<S: Storage> State<S> {
             let is_late = self.peers.get(from).is_some_and(|peer| peer.is_overtaken);
             return is_late.then_some(()).ok_or(Malformed);
         };
-        if !self.watching.is_empty() && self.requests[self.watching.head].peer == from {
+        if !payload.is_empty()
+            && !self.watching.is_empty()
+            && self.requests[self.watching.head].peer == from
+        {
             self.silent_polls = 0;
         }
         let request = &mut self.requests[index];
@@ -84,7 +94,8 @@ impl<S: Storage> State<S> {
     /// The last of a request's `Data` packets has come.
     pub(super) fn finish_pulled(&mut self, index: u32) {
         match self.requests[index].marks.contains(Marks::WATCHED) {
-            true => self.finish_with_reply(index),
+            // `Done` is sent after the poll, and not queued: our own packets may be waiting for room.
+            true => self.shift(index, Stage::Matched),
             false => self.finish(index),
         }
     }
