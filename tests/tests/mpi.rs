@@ -98,10 +98,7 @@ fn a_rank_that_dies_ends_the_job() {
             run(&format!("SINEW_TLS={lane} timeout 30 sinew exec run {stack} 3 death.c {wait}"));
         // MPICH ignores the status of a send, so a rank may go on until its launcher ends it.
         let went_on = done.out.contains("nothing was noticed") && stack != "mpich";
-        assert!(
-            !matches!(done.code, Some(0 | 124) | None) && !went_on,
-            "{stack} {wait}: {done:?}"
-        );
+        assert!(!matches!(done.code, Some(0 | 124) | None) && !went_on, "{stack} {wait}: {done:?}");
     }
 }
 
