@@ -1,7 +1,9 @@
 //! Collectives in flight together, persistent ones, and their bits. `sinew check` has the rest.
 
 use sinew::{Collective, Op, Plan, Reduction};
-use sinew_tests::{PROVIDERS, announce, await_event, eventually, finish, ranks, sinew};
+use sinew_tests::{
+    PROVIDERS, announce, await_event, eventually, finish, peak_mebibytes, ranks, sinew,
+};
 
 #[test]
 fn check_passes_in_full() {
@@ -232,9 +234,7 @@ fn counts_and_displacements_pass_32_bits() {
         world.collective_in_place(&Plan::allreduce(Op::Sum), &mut data)?;
         assert!(data.iter().all(|&sum| sum == 3));
         // Room that a schedule reserves and does not use must stay untouched.
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let peak = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-        assert!(peak.parse::<usize>().unwrap() < 7 << 20, "{peak} KiB");
+        assert!(peak_mebibytes() < 7 << 10, "{} MiB", peak_mebibytes());
         let blocks = [(1 << 32) + 4..(1 << 32) + 6, 1..3];
         world.allgatherv(&[world.rank() as u8 + 7; 2], &mut data, &blocks)?;
         assert_eq!(
