@@ -36,6 +36,15 @@ class Run:
     distances: tuple[float, float]
 
 
+def is_like(distance: float, other: float) -> bool:
+    return 1 / STEADY < distance / other < STEADY
+
+
+def runs_at(runs: dict[str, list[Run]], distance: float) -> dict[str, list[Run]]:
+    return {name: [run for run in own if all(is_like(at, distance) for at in run.distances)]
+            for name, own in runs.items()}
+
+
 def timed(command: Command) -> Times:
     # Every contender has its defaults.
     prefixes = ("SINEW_", "UCX_", "UCC_", "OMPI_", "I_MPI_")
@@ -63,7 +72,7 @@ class Track:
         return timed([self.floor, "line"])["line", 8]
 
     def race(self, entrants: dict[str, Command], sizes: list[int]) -> tuple[dict[str, Times], float]:
-        """Each one's medians over the runs at one distance, and that distance."""
+        """Each one's medians over the runs at the distance where all have most, and that distance."""
         runs: dict[str, list[Run]] = defaultdict(list)
         wanted, before = dict.fromkeys(entrants, sizes), self.distance()
         steady, usual = runs, before
@@ -72,11 +81,10 @@ class Track:
                 if turn < self.rounds or 2 * len(steady[name]) <= self.rounds:
                     times = timed(command + (["--sizes", ",".join(map(str, wanted[name]))] if sizes else []))
                     runs[name].append(Run(times, (before, before := self.distance())))
-            usual = statistics.median_low(run.distances[1] for own in runs.values() for run in own)
-            steady = {
-                name: [run for run in own if all(1 / STEADY < at / usual < STEADY for at in run.distances)]
-                for name, own in runs.items()
-            }
+            seen = sorted(at for own in runs.values() for run in own for at in run.distances)
+            fullest = max(seen, key=lambda at: sorted(map(len, runs_at(runs, at).values())))
+            steady = runs_at(runs, fullest)
+            usual = statistics.median(at for at in seen if is_like(at, fullest))
             least = {name: {row: min(run.times.get(row, time) for run in own) for row, time in own[0].times.items()}
                      for name, own in runs.items()}
             for name, own_least in least.items() if turn else ():
