@@ -4,7 +4,7 @@
 mod common;
 
 use common::{Cluster, Heap, bytes, exactly};
-use sinew_core::engine::{End, Fault, Mode};
+use sinew_core::engine::{End, Fault, Intake, Mode};
 use sinew_core::proto::{Profile, ZeroCopy};
 use sinew_core::table::Fixed;
 use sinew_core::tag::Pattern;
@@ -54,6 +54,21 @@ fn a_receive_takes_over_a_message_that_has_only_partly_arrived() {
     assert!(cluster.0[1].is_pending(receipt.handle));
     cluster.settle();
     assert_eq!(cluster.take(&receipt).unwrap().1, bytes(5, 250));
+}
+
+/// Otherwise the peer's next message is taken before its receive is posted, and is copied twice.
+#[test]
+fn a_lane_may_stop_at_the_packet_that_fills_the_last_receive() {
+    // Whole, in fragments, and after a rendezvous, whose announcement also leaves none posted.
+    for (length, stops) in [(10, 1), (250, 1), (1000, 2)] {
+        let mut cluster = Cluster::<Heap>::new(2, 64, 1 << 20);
+        cluster.receive(1, exactly(0, 5), length);
+        cluster.send(0, 1, 5, bytes(5, length), Mode::Standard);
+        cluster.settle();
+        let intakes = &cluster.0[1].fabric_mut().intakes;
+        assert_eq!(intakes.last(), Some(&Intake::Enough), "{length} bytes");
+        assert_eq!(intakes.iter().filter(|&&intake| intake == Intake::Enough).count(), stops);
+    }
 }
 
 #[test]

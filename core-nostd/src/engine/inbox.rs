@@ -114,11 +114,13 @@ impl<S: Storage> State<S> {
         {
             return Intake::Enough;
         }
-        let awaited = !self.posted.is_empty();
+        // A receive that has had part of its message is no longer among the posted.
+        let is_filling = |state: &Self| state.continued(from, front).is_some();
+        let awaited = !self.posted.is_empty() || is_filling(self);
         match self.handle(from, front, back) {
             Ok(more) => {
                 self.stirred = true;
-                if more || !awaited || !self.posted.is_empty() {
+                if more || !awaited || !self.posted.is_empty() || is_filling(self) {
                     Intake::Taken
                 } else {
                     Intake::Enough

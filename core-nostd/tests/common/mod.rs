@@ -27,6 +27,8 @@ pub struct Queues {
     table: Table,
     /// How many parts it has read from its peers' buffers.
     pub reads: usize,
+    /// What the engine has said to each packet that it took.
+    pub intakes: Vec<Intake>,
 }
 
 // SAFETY: it keeps no buffer.
@@ -47,9 +49,11 @@ unsafe impl Fabric for Queues {
     fn poll(&mut self, inbox: &mut impl Inbox) {
         for (&(_, from), wire) in self.wires.borrow_mut().range_mut((self.me, 0)..(self.me + 1, 0))
         {
-            while wire.front().is_some_and(|packet| {
-                inbox.packet(Peer(from), packet, Foreign::EMPTY) != Intake::Later
-            }) {
+            while let Some(packet) = wire.front() {
+                match inbox.packet(Peer(from), packet, Foreign::EMPTY) {
+                    Intake::Later => break,
+                    intake => self.intakes.push(intake),
+                }
                 wire.pop_front();
             }
         }
@@ -87,11 +91,9 @@ impl<S: Storage> Cluster<S> {
     pub fn with(profile: Profile, size: u32, depth: usize, window: u32) -> Self {
         let (wires, table) = (Wires::default(), Table::new(profile, Thresholds::default()));
         let engine = |me| {
-            Engine::new(
-                Peer(me),
-                Queues { me, wires: wires.clone(), depth, table: table.clone(), reads: 0 },
-                window,
-            )
+            let (wires, table) = (wires.clone(), table.clone());
+            let queues = Queues { me, wires, depth, table, reads: 0, intakes: Vec::new() };
+            Engine::new(Peer(me), queues, window)
         };
         Cluster((0..size).map(engine).collect())
     }
