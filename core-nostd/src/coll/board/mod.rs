@@ -13,6 +13,7 @@ mod run;
 pub use marks::{Position, Progress, Sleepers, Stamp};
 pub use run::Run;
 
+use crate::memory::prefetch;
 use crate::ring::Bell;
 use crate::sync::AtomicU64;
 
@@ -22,6 +23,8 @@ pub const MAX_RANKS: u32 = 256;
 /// Short rounds use a deep ring of cells, so that a root can run ahead. Long ones use a few banks.
 const CELLS: usize = 32;
 const BANKS: usize = 4;
+/// Two short calls. A slot of the very next one may be in use already.
+const TURNS_AHEAD: usize = 4;
 /// The data that fits in the stamp's cache line, and that which fits in the rest of its cell.
 const BESIDE_STAMP: usize = 48;
 const IN_CELL: usize = 4096;
@@ -211,7 +214,23 @@ impl Board {
 
     #[inline]
     fn cell(&self, rank: u32) -> usize {
-        self.geometry.cells() + self.place(rank, self.cell_turn(), CELLS) * CELL
+        self.cell_at(rank, self.cell_turn())
+    }
+
+    #[inline]
+    fn cell_at(&self, rank: u32, turn: usize) -> usize {
+        self.geometry.cells() + self.place(rank, turn, CELLS) * CELL
+    }
+
+    /// Having filled a cell, takes as much of a later one out of its last readers' caches, so that
+    /// a like call need not wait for that.
+    #[inline]
+    fn own_ahead(&self, needs: Needs) {
+        if (BESIDE_STAMP + 1..=IN_CELL).contains(&needs.room) && self.spins > 0 {
+            let cell = self.cell_at(self.rank, self.cell_turn().wrapping_add(TURNS_AHEAD));
+            let slot = self.base.wrapping_add(cell + APART);
+            (0..needs.room).step_by(64).for_each(|at| prefetch::<true>(slot.wrapping_add(at)));
+        }
     }
 
     #[inline]

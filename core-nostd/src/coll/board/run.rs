@@ -316,6 +316,7 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
             if round.await_now(Wait::Room) {
                 round.board.stamp(round.board.rank).set(round.board.at, round.signature);
                 round.wake_sleepers();
+                round.board.own_ahead(round.needs);
             }
         });
     }
