@@ -96,10 +96,11 @@ impl Listeners {
         (header.lanes, header.udp_port, header.tcp_port) =
             (settings.lanes().bits() as u8, port(&udp).into(), port(&tcp).into());
         (header.tuning, header.card) = (settings.shared_digest().into(), survey.address);
-        header.pulls_faster = (machine::make() == machine::Make::Intel
-            && settings.lanes().contains(Lanes::CMA)
-            && sys::attach::probe().is_ok())
-        .into();
+        header.pulls_faster =
+            (matches!(machine::make(), machine::Make::Intel | machine::Make::Rapids)
+                && settings.lanes().contains(Lanes::CMA)
+                && sys::attach::probe().is_ok())
+            .into();
         header.profile = settings.profile.digest().into();
         header.user = rustix::process::geteuid().as_raw().into();
         let shm = sys::local::listen(header.id.get())

@@ -45,6 +45,8 @@ pub(crate) fn online() -> usize {
 pub(crate) enum Make {
     /// They pass cache lines slowly, and copy fast in the kernel.
     Intel,
+    /// Intel's Xeons from Sapphire Rapids on also begin such a copy soon.
+    Rapids,
     /// AMD's from Zen 5 on copy twice through a ring faster than the kernel copies once.
     Zen5,
     Other,
@@ -57,7 +59,10 @@ pub(crate) fn make() -> Make {
         // SAFETY: every x86-64 processor has these leaves.
         let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
         let family = (version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff);
+        let model = (version.eax >> 4 & 0xf) | (version.eax >> 12 & 0xf0);
+        let is_rapids = matches!((family, model), (6, 0x8f | 0xcf | 0xad | 0xae) | (19, _));
         match &vendor.ebx.to_le_bytes() {
+            b"Genu" if is_rapids => return Make::Rapids,
             b"Genu" => return Make::Intel,
             b"Auth" if family >= 26 => return Make::Zen5,
             _ => {}

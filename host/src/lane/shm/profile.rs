@@ -33,11 +33,17 @@ impl Tables {
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
         ring.stream_bandwidth = 9_000;
+        let parallel = !site.crowded;
         let (mut own, mut mapped) = (ring, 13_000);
-        if machine::make() == Make::Zen5 && !site.crowded {
-            (ring.packet_bandwidth, ring.stream_bandwidth, mapped) = (30_000, 30_000, 40_000);
-            ring.min_fragment = ring.max_packet.min(16 << 10);
-            ring.max_eager = ring.max_eager.min(64 << 10);
+        let mut attached = ZeroCopy::new(1700, 10_000, parallel);
+        match machine::make() {
+            Make::Zen5 if parallel => {
+                (ring.packet_bandwidth, ring.stream_bandwidth, mapped) = (30_000, 30_000, 40_000);
+                ring.min_fragment = ring.max_packet.min(16 << 10);
+                ring.max_eager = ring.max_eager.min(64 << 10);
+            }
+            Make::Rapids if parallel => attached.setup = 950,
+            _ => {}
         }
 
         let with = |mut profile: Profile, zero_copy| {
@@ -51,14 +57,13 @@ impl Tables {
             true => attach::probe(),
             false => Err(format!("excluded by {}", site.settings.entry(&config::TLS))),
         };
-        let parallel = !site.crowded;
         (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, own.packet_bandwidth);
         Tables {
             own: Table::new(
                 with(own, Some(ZeroCopy::new(500, 15_000, false))),
                 site.settings.thresholds(true),
             ),
-            private: table(attach.is_ok().then_some(ZeroCopy::new(1700, 10_000, parallel)), false),
+            private: table(attach.is_ok().then_some(attached), false),
             mapped: table(Some(ZeroCopy::new(300, mapped, parallel)), true),
             attach,
             geometry,
