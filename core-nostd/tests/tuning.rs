@@ -62,14 +62,17 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
         let choice = Tuning::default().choose(&layout, &Query::new(collective, bytes));
         choice.unwrap().algorithm.provider()
     };
-    for collective in
-        [Collective::Alltoall, Collective::Allgather, Collective::Allgatherv, Collective::Gather]
-    {
+    use Collective::{Allgather, Allgatherv, Alltoall, Bcast, Gather, Scatter};
+    for collective in [Alltoall, Allgather, Allgatherv, Gather, Bcast] {
         assert_eq!(provider(collective, 2 << 20, true), Provider::P2p);
         assert_eq!(provider(collective, 2 << 20, false), Provider::Shm);
-        assert_eq!(provider(collective, 128 << 10, true), Provider::Shm);
+        assert_eq!(provider(collective, 128 << 10, true), Provider::P2p);
+        assert_eq!(provider(collective, 4 << 10, true), Provider::Shm);
     }
-    assert_eq!(provider(Collective::Scatter, 2 << 20, true), Provider::Shm);
+    assert_eq!(provider(Scatter, 2 << 20, true), Provider::Shm);
+    for collective in [Bcast, Gather, Scatter] {
+        assert_eq!(provider(collective, 16 << 10, false), Provider::P2p);
+    }
 }
 
 #[test]

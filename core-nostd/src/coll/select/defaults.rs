@@ -114,19 +114,27 @@ fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + 
     first.iter().chain(apart(query.collective)).filter(move |row| ranks <= row.0 && bytes <= row.1)
 }
 
+/// A block that has one reader gains nothing from being shared. As a message it is copied just once if it
+/// is long, and otherwise goes through a ring, whose writer can get further ahead than a board's.
+fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
+    match (collective, layout.ranks) {
+        (Alltoall, 3..) => block > 64 * K,
+        (Gather | Scatter, 3..) => block > 128 * K,
+        (Bcast, 2) if layout.crowded => block > 128 * K,
+        (_, 3..) => false,
+        _ if layout.crowded => false,
+        (Bcast | Gather, _) => block > 4 * K && (block <= 16 * K || layout.pulls_faster),
+        (Scatter, _) => block > 4 * K && block <= 16 * K,
+        (Scan | Exscan, _) => block > 48 && block <= 8 * K,
+        (Alltoall | Allgather | Allgatherv, _) => block > 48 * K && layout.pulls_faster,
+        _ => false,
+    }
+}
+
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
-    let pulls = layout.pulls_faster && !layout.crowded;
-    // A block that has one reader gains nothing from being shared, and a message copies it just once.
-    let copied_once = match (query.collective, layout.ranks) {
-        (Alltoall, 3..) => block > 64 * K,
-        (Gather | Scatter, 3..) | (Bcast, 2) => block > 128 * K,
-        (Alltoall | Allgather | Allgatherv, 2) => pulls && block > 128 * K,
-        (Gather, 2) => pulls && block > 64 * K,
-        _ => false,
-    };
     match provider {
-        Provider::Shm if copied_once => WORSE,
+        Provider::Shm if is_better_sent(query.collective, layout, block) => WORSE,
         Provider::Shm => BETTER,
         Provider::P2p => PLAIN,
         // `sinew sim mcast-bcast` shows where, if little is lost. On sockets each packet costs too much.
