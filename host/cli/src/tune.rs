@@ -17,6 +17,8 @@ use std::time::{Duration, Instant};
 const MARGIN: f64 = 0.04;
 const ROUNDS: usize = 9;
 const MOST_ROUNDS: usize = 101;
+/// The rounds that a close row has had by the end of each pass. Between two, sizes are added.
+const PASSES: [usize; 3] = [12, 12, MOST_ROUNDS];
 
 /// Measure every protocol and algorithm here, and save the fastest for later jobs
 ///
@@ -111,10 +113,17 @@ impl Schedule {
         let time =
             self.end.saturating_duration_since(Instant::now()) * weight / self.weight.max(weight);
         self.weight = self.weight.saturating_sub(weight);
-        contest::race(team, &mut all, memory, Some(time), |row| {
-            self.bar.set_position(self.bar.elapsed().as_millis() as u64);
-            row.rounds() < if row.is_close() { MOST_ROUNDS } else { ROUNDS }
-        })?;
+        let end = Instant::now() + time;
+        for most in PASSES {
+            let in_time = contest::race(team, &mut all, memory, Some(end), |row| {
+                self.bar.set_position(self.bar.elapsed().as_millis() as u64);
+                row.rounds() < if row.is_close() { most } else { ROUNDS }
+            })?;
+            if !in_time || most == MOST_ROUNDS {
+                break;
+            }
+            all.iter_mut().try_for_each(|series| series.bisect(team, MARGIN, memory))?;
+        }
         let mut entries =
             Vec::from_iter(all.iter().flat_map(|series| series.remedies(team, MARGIN)).flatten());
         entries.dedup();

@@ -8,7 +8,7 @@ use crate::failure::Result;
 use sinew::Team;
 use sinew::raw::trial;
 use sinew_core::Bytes;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// One protocol must serve all of these at a size.
 pub const MESSAGES: &[Test] = &[Test::Latency, Test::Echo, Test::Stream, Test::Exchange];
@@ -40,7 +40,9 @@ pub struct Row {
 /// The rows of a collective, or of messages, by size.
 pub struct Series {
     pub name: String,
+    /// The first of the `tests`, which all have the same choices.
     test: Test,
+    tests: Vec<Test>,
     memory: &'static str,
     pub rows: Vec<Row>,
 }
@@ -142,7 +144,8 @@ impl Series {
     ) -> Result<Series> {
         let (test, mut sizes) = (tests[0], tests[0].sizes(sizes).to_vec());
         let name = if tests.len() > 1 { "messages".into() } else { test.name() };
-        let mut series = Series { name, test, memory: memory.name(), rows: Vec::new() };
+        let mut series =
+            Series { name, test, tests: tests.to_vec(), memory: memory.name(), rows: Vec::new() };
         let most = sizes.iter().copied().max().unwrap_or(0);
         let found = test.thresholds(team, if edges { most } else { 0 }, memory)?;
         let found = from_first(team, found.iter().map(|size| format!("{size} ")).collect())?;
@@ -153,23 +156,34 @@ impl Series {
         // Ranks give these different sizes, so the choice cannot go by size.
         let together = test.collective().is_some_and(|collective| collective.is_asymmetric());
         for sizes in sizes.chunks(if together { usize::MAX } else { 1 }) {
-            let cases = Vec::from_iter(
-                tests.iter().flat_map(|&test| sizes.iter().map(move |&size| (test, size))),
-            );
-            let (size, clocks) = (sizes[sizes.len() - 1], vec![Clock::Brief(0); cases.len()]);
-            let names = from_first(team, series.entrants(team, size, memory)?.join(","))?;
-            let entrant = |name: &str| Entrant {
-                name: name.into(),
-                clocks: clocks.clone(),
-                seconds: Vec::new(),
-            };
-            series.rows.push(Row {
-                size,
-                cases,
-                entrants: names.split(',').map(entrant).collect(),
-            });
+            series.rows.push(series.row(team, sizes, memory)?);
         }
         Ok(series)
+    }
+
+    fn row(&self, team: &Team, sizes: &[usize], memory: &mut Memory) -> Result<Row> {
+        let cases = Vec::from_iter(
+            self.tests.iter().flat_map(|&test| sizes.iter().map(move |&size| (test, size))),
+        );
+        let (size, clocks) = (sizes[sizes.len() - 1], vec![Clock::Brief(0); cases.len()]);
+        let names = from_first(team, self.entrants(team, size, memory)?.join(","))?;
+        let entrant =
+            |name: &str| Entrant { name: name.into(), clocks: clocks.clone(), seconds: Vec::new() };
+        Ok(Row { size, cases, entrants: names.split(',').map(entrant).collect() })
+    }
+
+    /// Adds a row between any two that have different winners, to narrow down where one takes over.
+    pub fn bisect(&mut self, team: &Team, margin: f64, memory: &mut Memory) -> Result<()> {
+        for at in (1..self.rows.len()).rev() {
+            let pair = [&self.rows[at - 1], &self.rows[at]];
+            let [low, high] = pair.map(|row| row.size);
+            let middle = (low * high).isqrt().next_multiple_of(self.test.step());
+            let [one, other] = pair.map(|row| row.name(row.winner(margin)));
+            if one != other && (low + low / 8 + 1..high).contains(&middle) {
+                self.rows.insert(at, self.row(team, &[middle], memory)?);
+            }
+        }
+        Ok(())
     }
 
     fn entrants(&self, team: &Team, size: usize, memory: &mut Memory) -> Result<Vec<String>> {
@@ -285,15 +299,14 @@ impl Series {
     }
 }
 
-/// Goes round the rows that are `open` until none is, or the time is up.
+/// Goes round the rows that are `open` until none is, and returns `false` if the time is up first.
 pub fn race(
     team: &Team,
     all: &mut [Series],
     memory: &mut Memory,
-    time: Option<Duration>,
+    end: Option<Instant>,
     open: impl Fn(&Row) -> bool,
-) -> Result<()> {
-    let start = Instant::now();
+) -> Result<bool> {
     loop {
         let mut any = false;
         for series in &mut *all {
@@ -303,17 +316,17 @@ pub fn race(
                 if !open(row) || !has_rival && row.is_known() {
                     continue;
                 }
-                let mut is_up = [u8::from(time.is_some_and(|time| start.elapsed() > time))];
+                let mut is_up = [u8::from(end.is_some_and(|end| Instant::now() > end))];
                 team.bcast(0, &mut is_up)?;
                 if is_up == [1] {
-                    return Ok(());
+                    return Ok(false);
                 }
                 series.round(team, at, memory)?;
                 any = true;
             }
         }
         if !any {
-            return Ok(());
+            return Ok(true);
         }
     }
 }
