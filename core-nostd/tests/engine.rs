@@ -72,6 +72,22 @@ fn a_lane_may_stop_at_the_packet_that_fills_the_last_receive() {
 }
 
 #[test]
+fn whoever_leads_copies_the_first_half_whatever_the_two_are_numbered() {
+    let mut profile = Profile::packets(64, 100, 1000);
+    profile.zero_copy = Some(ZeroCopy::new(10, 10_000, true));
+    for (at, leads) in [(0, true), (0, false), (1, true), (1, false)] {
+        let mut cluster = Cluster::<Heap>::with(profile, 2, 64, 1 << 20);
+        cluster.0[at].fabric_mut().leads = Some(leads);
+        let (from, data) = (1 - at, bytes(1, 64 << 10));
+        let receipt = cluster.receive(at, exactly(from as u32, 5), data.len());
+        cluster.send(from, at as u32, 5, data.clone(), Mode::Standard);
+        cluster.settle();
+        assert_eq!(cluster.take(&receipt).unwrap().1, data);
+        assert_eq!(cluster.0[at].fabric().reads, if leads { [0, 32 << 10] } else { [32 << 10, 0] });
+    }
+}
+
+#[test]
 fn a_pipeline_ends_whole_wherever_its_sender_goes_away() {
     let mut profile = Profile::packets(64, 100, 1000);
     profile.zero_copy = Some(ZeroCopy::new(1000, 10, true));
@@ -100,7 +116,7 @@ fn a_pipeline_ends_whole_wherever_its_sender_goes_away() {
         }
         assert!(cluster.0.iter().all(|engine| engine.any_pending(None).is_none()), "{seed}");
         assert_eq!(cluster.0[1].dropped(), 0);
-        unread += usize::from(cluster.0[1].fabric().reads == 0);
+        unread += usize::from(cluster.0[1].fabric().reads.is_empty());
     }
     assert!((30..270).contains(&unread), "{unread} runs needed no read");
 }

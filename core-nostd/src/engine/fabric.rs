@@ -217,6 +217,13 @@ pub unsafe trait Fabric {
         false
     }
 
+    /// Where the two have different numbers for each other: `true` on one side and `false` on the other.
+    /// It settles which copies which half of their long messages.
+    fn leads(&self, peer: Peer) -> Option<bool> {
+        let _ = peer;
+        None
+    }
+
     /// Opens an offer for `sender` to [`write`](Fabric::write) part of its message, and returns
     /// the ticket. The engine has at most [`CLAIMS`](crate::ring::CLAIMS) open, and gives each a
     /// `slot` below that number which no other open one has.

@@ -76,14 +76,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         self.state.stirred = true;
     }
 
-    /// The receiver's part and the sender's, each as an offset and a length. The lower peer takes
+    /// The receiver's part and the sender's, each as an offset and a length. The same side takes
     /// the first half whichever way the message goes, so that data which is passed back is copied
     /// by the core that has it in its cache.
     fn halves(&self, index: u32) -> [(usize, usize); 2] {
-        let Request { peer, buffer, .. } = &self.state.requests[index];
+        let Request { marks, buffer, .. } = &self.state.requests[index];
         let middle = (buffer.len() / 2) & !63;
         let (first, second) = ((0, middle), (middle, buffer.len() - middle));
-        if self.state.me < *peer { [first, second] } else { [second, first] }
+        if marks.contains(Marks::LEADS) { [first, second] } else { [second, first] }
     }
 
     fn make_offer(&mut self, index: u32) {
@@ -101,6 +101,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let handle = self.state.requests.handle(index);
         let Some(region) = self.fabric.expose(peer, handle, &buffer.as_source()) else { return };
         let Some(ticket) = self.fabric.offer(peer, slot) else { return };
+        let leads = self.fabric.leads(peer).unwrap_or(self.state.me < peer);
+        self.state.requests[index].marks.set(Marks::LEADS, leads);
         let [_, (offset, length)] = self.halves(index);
         // If the packet finds no room, the offer is simply one that the sender never comes for.
         self.control(peer, &Share::new(remote, ticket, offset as u64, length as u64, region));

@@ -151,6 +151,8 @@ bitflags::bitflags! {
         const REPORTED = 1024;
         /// A pipeline that ends with `Done`.
         const WATCHED = 2048;
+        /// Its offer is of the second half.
+        const LEADS = 4096;
     }
 }
 

@@ -25,8 +25,10 @@ pub struct Queues {
     pub wires: Wires,
     depth: usize,
     table: Table,
-    /// How many parts it has read from its peers' buffers.
-    pub reads: usize,
+    /// The offsets of the parts that it has read from its peers' buffers.
+    pub reads: Vec<u64>,
+    /// With an answer to [`Fabric::leads`] it also makes offers, which nobody takes.
+    pub leads: Option<bool>,
     /// What the engine has said to each packet that it took.
     pub intakes: Vec<Intake>,
 }
@@ -74,9 +76,17 @@ unsafe impl Fabric for Queues {
             let start = std::ptr::with_exposed_provenance((region.address.get() + offset) as usize);
             // SAFETY: sent data is leaked, and the tests that can read forge no packets.
             buffer.fill(unsafe { Foreign::new(start, buffer.len()) });
-            self.reads += 1;
+            self.reads.push(offset);
         }
         is_able
+    }
+
+    fn leads(&self, _: Peer) -> Option<bool> {
+        self.leads
+    }
+
+    fn offer(&mut self, _: Peer, slot: u32) -> Option<u32> {
+        self.leads.map(|_| slot)
     }
 }
 
@@ -92,7 +102,8 @@ impl<S: Storage> Cluster<S> {
         let (wires, table) = (Wires::default(), Table::new(profile, Thresholds::default()));
         let engine = |me| {
             let (wires, table) = (wires.clone(), table.clone());
-            let queues = Queues { me, wires, depth, table, reads: 0, intakes: Vec::new() };
+            let (reads, intakes) = (Vec::new(), Vec::new());
+            let queues = Queues { me, wires, depth, table, reads, leads: None, intakes };
             Engine::new(Peer(me), queues, window)
         };
         Cluster((0..size).map(engine).collect())

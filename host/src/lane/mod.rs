@@ -448,6 +448,10 @@ unsafe impl Fabric for Lanes {
         self.routes[peer.index()] == Some(Lane::Shm) && self.shm.read(peer, parts)
     }
 
+    fn leads(&self, peer: Peer) -> Option<bool> {
+        self.site.leads_guest(peer)
+    }
+
     fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
         (self.routes[sender.index()] == Some(Lane::Shm)).then(|| self.shm.offer(sender, slot))?
     }

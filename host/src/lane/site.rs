@@ -117,6 +117,13 @@ impl Site {
             .cloned()
     }
 
+    /// [`Contact::leads`], without a copy of the rest. `None` for a rank.
+    pub fn leads_guest(&self, peer: Peer) -> Option<bool> {
+        let place = peer.index().checked_sub(self.roster.len())?;
+        let seats = self.guests.read().unwrap_or_else(PoisonError::into_inner);
+        Some(seats.get(place)?.contact.as_ref()?.leads)
+    }
+
     /// What `peer` must show us. A guest has this from when its seat is reserved.
     pub fn key_for(&self, peer: Peer) -> Option<u64> {
         if self.is_rank(peer) { Some(self.own().header.key.get()) } else { self.seat(peer)?.key }
