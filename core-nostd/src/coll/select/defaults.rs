@@ -74,6 +74,7 @@ fn apart(collective: Collective) -> &'static [Row] {
             Row(ALL, ANY, "pairwise", 16),
         ],
         Scan | Exscan => &[
+            Row(2, 16 * K, "pipelined", 2),
             Row(ALL, 2 * K, "knomial", WIDE),
             Row(ALL, 32 * K, "knomial", 4),
             // A chain takes a step for each rank before it is full.
@@ -124,9 +125,9 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
         (_, 3..) => false,
         _ if layout.crowded => false,
         (Bcast | Gather, _) => block > 4 * K && (block <= 16 * K || layout.pulls_faster),
-        (Scatter, _) => block > 4 * K && block <= 16 * K,
-        (Scan | Exscan, _) => block > 48 && block <= 8 * K,
-        (Alltoall | Allgather | Allgatherv, _) => block > 48 * K && layout.pulls_faster,
+        (Scatter, _) => block > 4 * K && block <= 12 * K,
+        (Scan | Exscan, _) => block <= 12 * K,
+        (Alltoall | Allgather | Allgatherv, _) => block > 40 * K && layout.pulls_faster,
         _ => false,
     }
 }
