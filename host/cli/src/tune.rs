@@ -18,7 +18,7 @@ const MARGIN: f64 = 0.04;
 const ROUNDS: usize = 9;
 const MOST_ROUNDS: usize = 101;
 /// The rounds that a close row has had by the end of each pass. Between two, sizes are added.
-const PASSES: [usize; 3] = [12, 12, MOST_ROUNDS];
+const PASSES: [usize; 5] = [12, 12, 12, 12, MOST_ROUNDS];
 
 /// Measure every protocol and algorithm here, and save the fastest for later jobs
 ///

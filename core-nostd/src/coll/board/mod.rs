@@ -20,6 +20,9 @@ use crate::sync::AtomicU64;
 /// The most ranks on a board.
 pub const MAX_RANKS: u32 = 256;
 
+/// A slot of up to each of these many bytes lies in a quicker place than a longer one.
+pub const SLOT_LIMITS: [usize; 2] = [BESIDE_STAMP, IN_CELL];
+
 /// Short rounds use a deep ring of cells, so that a root can run ahead. Long ones use a few banks.
 const CELLS: usize = 32;
 const BANKS: usize = 4;

@@ -8,6 +8,7 @@ use crate::failure::Result;
 use sinew::Team;
 use sinew::raw::trial;
 use sinew_core::Bytes;
+use sinew_core::coll::board;
 use std::time::Instant;
 
 /// One protocol must serve all of these at a size.
@@ -54,6 +55,13 @@ pub fn from_first(team: &Team, ours: String) -> Result<String> {
     bytes.resize(length[0], 0);
     team.bcast(0, &mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+/// Rank 0's thresholds.
+fn thresholds(team: &Team, test: Test, most: usize, memory: &mut Memory) -> Result<Vec<usize>> {
+    let found = test.thresholds(team, most, memory)?;
+    let found = from_first(team, found.iter().map(|size| format!("{size} ")).collect())?;
+    Ok(found.split(' ').filter_map(|size| size.parse().ok()).collect())
 }
 
 /// The sizes that a collective, or messages, are tried at: powers of `factor`, as far as a rank can afford.
@@ -147,10 +155,8 @@ impl Series {
         let mut series =
             Series { name, test, tests: tests.to_vec(), memory: memory.name(), rows: Vec::new() };
         let most = sizes.iter().copied().max().unwrap_or(0);
-        let found = test.thresholds(team, if edges { most } else { 0 }, memory)?;
-        let found = from_first(team, found.iter().map(|size| format!("{size} ")).collect())?;
-        let found = found.split(' ').filter_map(|size| size.parse::<usize>().ok());
-        sizes.extend(found.flat_map(|size| [size - test.step(), size]));
+        let found = thresholds(team, test, if edges { most } else { 0 }, memory)?;
+        sizes.extend(found.iter().flat_map(|&size| [size - test.step(), size]));
         sizes.sort_unstable();
         sizes.dedup();
         // Ranks give these different sizes, so the choice cannot go by size.
@@ -172,15 +178,37 @@ impl Series {
         Ok(Row { size, cases, entrants: names.split(',').map(entrant).collect() })
     }
 
-    /// Adds a row between any two that have different winners, to narrow down where one takes over.
+    /// The sizes at which some choice's time jumps: a message takes another protocol, or a slot of the
+    /// board moves. Blocks may travel singly or together.
+    fn jumps(&self, team: &Team, memory: &mut Memory) -> Result<Vec<usize>> {
+        let most = self.rows.last().map_or(0, |row| row.size);
+        let mut firsts = thresholds(team, Test::Latency, most, memory)?;
+        firsts.extend(board::SLOT_LIMITS.map(|limit| limit + 1));
+        let sizes = firsts.into_iter().flat_map(|first| [first, first.div_ceil(team.size())]);
+        Ok(sizes.map(|size| size.next_multiple_of(self.test.step())).collect())
+    }
+
+    /// Adds rows between any two that have different winners, to narrow down where one takes over: on
+    /// both sides of a jump if there is one, as no curve through the two says where that is.
     pub fn bisect(&mut self, team: &Team, margin: f64, memory: &mut Memory) -> Result<()> {
+        let (jumps, step) = (self.jumps(team, memory)?, self.test.step());
         for at in (1..self.rows.len()).rev() {
             let pair = [&self.rows[at - 1], &self.rows[at]];
             let [low, high] = pair.map(|row| row.size);
-            let middle = (low * high).isqrt().next_multiple_of(self.test.step());
-            let [one, other] = pair.map(|row| row.name(row.winner(margin)));
-            if one != other && (low + low / 8 + 1..high).contains(&middle) {
-                self.rows.insert(at, self.row(team, &[middle], memory)?);
+            let names = pair.map(|row| row.name(row.winner(margin)));
+            let is_tie =
+                |row: &&Row| row.between(names).is_some_and(|by| by.ln().abs() < 2.0 * margin);
+            if names[0] == names[1] || pair.iter().all(is_tie) {
+                continue;
+            }
+            let middle = (low * high).isqrt().next_multiple_of(step);
+            let inside = jumps.iter().filter(|&&jump| low < jump && jump <= high);
+            let sizes = match inside.min_by_key(|jump| jump.abs_diff(middle)) {
+                Some(&jump) => vec![jump, jump - step],
+                None => Vec::from_iter((middle > low + low / 8).then_some(middle)),
+            };
+            for size in sizes.into_iter().filter(|&size| low < size && size < high) {
+                self.rows.insert(at, self.row(team, &[size], memory)?);
             }
         }
         Ok(())
