@@ -412,3 +412,12 @@ pub(crate) fn prefetch<const WRITE: bool>(address: *const u8) {
     }
     let _ = address;
 }
+
+/// The most bytes that are worth fetching again and again while their writer is awaited.
+pub(crate) const MOST_WATCHED: usize = 256;
+
+/// As [`prefetch`], for each line of `length` bytes that start with one.
+#[inline(always)]
+pub(crate) fn prefetch_lines<const WRITE: bool>(start: *const u8, length: usize) {
+    (0..length).step_by(64).for_each(|at| prefetch::<WRITE>(start.wrapping_add(at)));
+}

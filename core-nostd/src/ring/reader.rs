@@ -1,12 +1,11 @@
 //! The end of a ring that packets come out of.
 
 use super::{Control, INLINE, LINE, Mark, Ring};
-use crate::memory::{Foreign, prefetch};
+use crate::memory::{Foreign, MOST_WATCHED, prefetch};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use zerocopy::IntoBytes;
 
 const CELLS_AHEAD: u32 = 4;
-const MOST_WATCHED: u32 = 256;
 
 /// A cell claims a length that no writer would give it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -52,7 +51,7 @@ impl<'a> Reader<'a> {
     pub fn is_ready(&self) -> bool {
         // If the next payload is as short as the last, watching its lines too brings them over
         // beside the mark, not after it.
-        if self.last_back <= MOST_WATCHED {
+        if self.last_back as usize <= MOST_WATCHED {
             let lines = (0..self.last_back).step_by(LINE as usize);
             lines.for_each(|at| prefetch::<false>(self.ring.data(self.data.wrapping_add(at))));
         }

@@ -13,7 +13,7 @@ mod run;
 pub use marks::{Position, Progress, Sleepers, Stamp};
 pub use run::Run;
 
-use crate::memory::prefetch;
+use crate::memory::{prefetch, prefetch_lines};
 use crate::ring::Bell;
 use crate::sync::AtomicU64;
 
@@ -229,10 +229,12 @@ impl Board {
     /// a like call need not wait for that.
     #[inline]
     fn own_ahead(&self, needs: Needs) {
-        if (BESIDE_STAMP + 1..=IN_CELL).contains(&needs.room) && self.spins > 0 {
+        if needs.room <= IN_CELL && self.spins > 0 {
             let cell = self.cell_at(self.rank, self.cell_turn().wrapping_add(TURNS_AHEAD));
-            let slot = self.base.wrapping_add(cell + APART);
-            (0..needs.room).step_by(64).for_each(|at| prefetch::<true>(slot.wrapping_add(at)));
+            prefetch::<true>(self.base.wrapping_add(cell));
+            if needs.room > BESIDE_STAMP {
+                prefetch_lines::<true>(self.base.wrapping_add(cell + APART), needs.room);
+            }
         }
     }
 

@@ -4,11 +4,11 @@
 //! the finished actions skipped. A rank that fails leaves the reason at its seat and moves on to the
 //! next call, which whoever waits for it then sees.
 
-use super::{BANKS, Board, CELLS, IN_CELL, Needs, Position};
+use super::{BANKS, BESIDE_STAMP, Board, CELLS, IN_CELL, Needs, Position};
 use crate::coll::call::{Local, SEQUENCE};
 use crate::coll::{Actions, Area, Call, Failure, Span};
 use crate::engine::{Engine, Fabric};
-use crate::memory;
+use crate::memory::{self, MOST_WATCHED};
 use crate::sync::Ordering::Relaxed;
 use crate::table::Storage;
 
@@ -155,7 +155,15 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
             Wait::Room => (0..self.board.spins / 8).any(|_| self.look(wait)),
             Wait::Stamp(rank) => {
                 let (stamp, at) = (self.board.stamp(rank), self.board.at);
-                (0..self.board.spins).any(|_| stamp.get(at).is_some()) && self.look(wait)
+                // Watching a short slot too brings its lines over beside the stamp, not after it.
+                let (slot, room) = (self.board.slot(rank, self.needs), self.needs.room);
+                let watched =
+                    if (BESIDE_STAMP + 1..=MOST_WATCHED).contains(&room) { room } else { 0 };
+                let is_stamped = |_| {
+                    memory::prefetch_lines::<false>(slot, watched);
+                    stamp.get(at).is_some()
+                };
+                (0..self.board.spins).any(is_stamped) && self.look(wait)
             }
         }
     }
@@ -172,6 +180,10 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
                 };
                 if signature != self.signature {
                     self.fail(Failure::Mismatch(self.call.peer(rank)));
+                }
+                // It has finished every earlier round, so a pair need not read each other's seats.
+                if self.board.geometry.ranks == 2 {
+                    self.board.slowest = self.board.at;
                 }
                 true
             }
