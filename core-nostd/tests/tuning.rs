@@ -71,8 +71,10 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
     }
     assert_eq!(provider(Scatter, 2 << 20, true), Provider::Shm);
     for collective in [Bcast, Gather, Scatter] {
-        assert_eq!(provider(collective, 12 << 10, false), Provider::P2p);
+        assert_eq!(provider(collective, 16 << 10, false), Provider::P2p);
     }
+    assert_eq!(provider(Scatter, 128 << 10, false), Provider::P2p);
+    assert_eq!(provider(Scatter, 128 << 10, true), Provider::Shm);
 }
 
 #[test]

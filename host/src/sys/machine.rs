@@ -47,6 +47,8 @@ pub(crate) enum Make {
     Intel,
     /// Intel's Xeons from Sapphire Rapids on also begin such a copy soon.
     Rapids,
+    /// AMD's up to Zen 2 take long over each packet.
+    EarlyZen,
     /// AMD's from Zen 5 on copy twice through a ring faster than the kernel copies once.
     Zen5,
     Other,
@@ -65,6 +67,7 @@ pub(crate) fn make() -> Make {
             b"Genu" if is_rapids => return Make::Rapids,
             b"Genu" => return Make::Intel,
             b"Auth" if family >= 26 => return Make::Zen5,
+            b"Auth" if family == 23 => return Make::EarlyZen,
             _ => {}
         }
     }

@@ -74,7 +74,7 @@ fn apart(collective: Collective) -> &'static [Row] {
             Row(ALL, ANY, "pairwise", 16),
         ],
         Scan | Exscan => &[
-            Row(2, 16 * K, "pipelined", 2),
+            Row(2, 24 * K, "pipelined", 2),
             Row(ALL, 2 * K, "knomial", WIDE),
             Row(ALL, 32 * K, "knomial", 4),
             // A chain takes a step for each rank before it is full.
@@ -124,11 +124,24 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
         (Bcast, 2) if layout.crowded => block > 128 * K,
         (_, 3..) => false,
         _ if layout.crowded => false,
-        (Bcast | Gather, _) => block > 4 * K && (block <= 16 * K || layout.pulls_faster),
-        (Scatter, _) => block > 4 * K && block <= 12 * K,
-        (Scan | Exscan, _) => block <= 12 * K,
-        (Alltoall | Allgather | Allgatherv, _) => block > 40 * K && layout.pulls_faster,
-        _ => false,
+        _ => {
+            let (above, most) = sent_by_pair(collective, layout.pulls_faster);
+            above < block && block <= most
+        }
+    }
+}
+
+/// Two ranks with a processor each send the blocks that are over the first size, up to the second.
+fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
+    match (collective, pulls_faster) {
+        (Bcast | Gather, true) => (4 * K, ANY),
+        (Scatter, true) => (4 * K, 12 * K),
+        (Bcast, false) => (4 * K, 16 * K),
+        (Gather | Scatter, false) => (4 * K, 64 * K),
+        (Scan, false) => (0, 24 * K),
+        (Scan | Exscan, _) => (0, 12 * K),
+        (Alltoall | Allgather | Allgatherv, true) => (40 * K, ANY),
+        _ => (0, 0),
     }
 }
 

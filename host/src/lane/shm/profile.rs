@@ -42,6 +42,9 @@ impl Tables {
                 ring.min_fragment = ring.max_packet.min(16 << 10);
                 ring.max_eager = ring.max_eager.min(64 << 10);
             }
+            Make::EarlyZen if parallel => {
+                (ring.packet_bandwidth, ring.min_fragment) = (7_500, ring.max_packet.min(16 << 10));
+            }
             Make::Rapids if parallel => attached.setup = 950,
             _ => {}
         }
