@@ -74,7 +74,6 @@ fn apart(collective: Collective) -> &'static [Row] {
             Row(ALL, ANY, "pairwise", 16),
         ],
         Scan | Exscan => &[
-            Row(2, 24 * K, "pipelined", 2),
             Row(ALL, 2 * K, "knomial", WIDE),
             Row(ALL, 32 * K, "knomial", 4),
             // A chain takes a step for each rank before it is full.
@@ -111,7 +110,12 @@ pub(super) fn blocks(collective: Collective, layout: &Layout) -> u64 {
 /// The rows that fit a call, the best first.
 fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + use<> {
     let (ranks, bytes) = (layout.ranks, query.bytes.div_ceil(blocks(query.collective, layout)));
-    let first = if layout.crowded && ranks > 2 { crowded(query.collective) } else { &[] };
+    let first = match (query.collective, ranks) {
+        (collective, 3..) if layout.crowded => crowded(collective),
+        // On shared memory a piece costs little, and needs no rendezvous.
+        (Scan | Exscan, 2) if layout.nodes == 1 => &[Row(2, 128 * K, "pipelined", 2)],
+        _ => &[],
+    };
     first.iter().chain(apart(query.collective)).filter(move |row| ranks <= row.0 && bytes <= row.1)
 }
 
@@ -138,8 +142,9 @@ fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
         (Scatter, true) => (4 * K, 12 * K),
         (Bcast, false) => (4 * K, 16 * K),
         (Gather | Scatter, false) => (4 * K, 64 * K),
-        (Scan, false) => (0, 24 * K),
-        (Scan | Exscan, _) => (0, 12 * K),
+        (Scan, false) => (2 * K, 128 * K),
+        (Exscan, false) => (4 * K, 12 * K),
+        (Scan | Exscan, true) => (0, 12 * K),
         (Alltoall | Allgather | Allgatherv, true) => (40 * K, ANY),
         _ => (0, 0),
     }
@@ -215,6 +220,7 @@ fn widest(layout: &Layout, on_cube: bool) -> u32 {
 /// The radix and the segment.
 pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) -> (u32, usize) {
     let Query { collective, bytes, .. } = *query;
+    let block = bytes.div_ceil(blocks(collective, layout));
     if algorithm.provider == Provider::Shm {
         // Where data flows one way, readers can start only once a piece is whole.
         let streams =
@@ -222,13 +228,15 @@ pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) 
         let segment = match collective {
             _ if streams => (bytes.min(M).next_power_of_two() / 4).clamp(8 * K, 64 * K),
             Allgather | Alltoall if layout.ranks == 2 => 128 * K,
+            // The slots would crowd the buffers out of the cache.
+            _ if layout.ranks == 2 && !layout.crowded && block > 512 * K => 64 * K,
             _ => M,
         };
         return (2, segment as usize);
     }
     let usual = match algorithm.name {
         "linear" | "pairwise" => MAX_RADIX,
-        _ if bytes.div_ceil(blocks(collective, layout)) <= 4 * K => WIDE,
+        _ if block <= 4 * K => WIDE,
         _ => 2,
     };
     let radix = rows(layout, query).find(|row| row.2 == algorithm.name).map_or(usual, |row| row.3);

@@ -43,7 +43,7 @@ impl Tables {
                 ring.max_eager = ring.max_eager.min(64 << 10);
             }
             Make::EarlyZen if parallel => {
-                (ring.packet_bandwidth, ring.min_fragment) = (7_500, ring.max_packet.min(16 << 10));
+                (ring.packet_bandwidth, ring.min_fragment) = (9_000, ring.max_packet);
             }
             Make::Rapids if parallel => attached.setup = 950,
             _ => {}
