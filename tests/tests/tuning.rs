@@ -212,6 +212,16 @@ fn the_audit_covers_both_sides_of_each_threshold() {
 }
 
 #[test]
+fn a_range_too_narrow_to_see_takes_no_shade_in_a_plot() {
+    let home = tempfile::tempdir().unwrap();
+    let settings = "SINEW_PROTO_TUNE=@rndv-pipeline#0-4K:@eager-copy#4097-4100:@eager-multi";
+    at(home.path(), settings, "bench latency --sizes 64,256K --plot out.svg").expect(0);
+    let svg = std::fs::read_to_string(home.path().join("out.svg")).unwrap();
+    // Once in each panel.
+    assert_eq!(["#E4ECF7", "#F8F4E8"].map(|shade| svg.matches(shade).count()), [2, 2]);
+}
+
+#[test]
 fn a_plot_has_the_protocols_and_the_other_runs() {
     let plot = "bench latency --sizes 8,1K,256K --plot out.svg --against sinew/theirs.tsv";
     for bytes in saved("latency\t8\t0.5\tus\n\nlatency\t1024\t0,9\tus\n") {

@@ -211,12 +211,12 @@ impl Plot {
         let edge = |band: Option<&Band>| {
             band.map_or(right, |band| (band.0 as f64).log2().clamp(left, right))
         };
-        for (at, band) in bands.iter().enumerate() {
-            let (from, to) = (edge(Some(band)), edge(bands.get(at + 1)));
-            chart.draw_series([Rectangle::new(
-                [(from, low), (to, high)],
-                SHADES[at % 2].filled(),
-            )])?;
+        // One that is too narrow to see would leave its neighbours with one shade.
+        let visible = (bands.iter().enumerate())
+            .map(|(at, band)| (edge(Some(band)), edge(bands.get(at + 1)), &band.1))
+            .filter(|(from, to, _)| to - from > (right - left) / 200.0);
+        for ((from, to, _), shade) in visible.clone().zip(SHADES.iter().cycle()) {
+            chart.draw_series([Rectangle::new([(from, low), (to, high)], shade.filled())])?;
         }
         let whole = |value: f64| (value - value.round()).abs() < 1e-6;
         let size_label = |x: &f64| {
@@ -241,10 +241,9 @@ impl Plot {
             .into_font()
             .transform(FontTransform::Rotate90)
             .color(&RGBColor(90, 90, 90));
-        for (at, band) in bands.iter().enumerate() {
-            let (from, to) = (edge(Some(band)), edge(bands.get(at + 1)));
-            let name = EmptyElement::at((from, high))
-                + Text::new(band.1.clone(), (13, 4), upright.clone());
+        for (from, to, name) in visible {
+            let name =
+                EmptyElement::at((from, high)) + Text::new(name.clone(), (13, 4), upright.clone());
             chart.draw_series((to - from > (right - left) / 40.0).then_some(name))?;
         }
         for ((run, line), colour) in self.runs.iter().zip(lines).zip(COLOURS.into_iter().cycle()) {
