@@ -78,6 +78,34 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
 }
 
 #[test]
+fn a_default_changes_only_at_a_boundary() {
+    let tuning = Tuning::default();
+    for (ranks, nodes, pulls_faster, crowded) in [
+        (2, 1, false, false),
+        (2, 1, true, false),
+        (2, 1, true, true),
+        (3, 1, true, true),
+        (6, 2, false, false),
+    ] {
+        let mut layout = Layout::new(ranks, nodes);
+        layout.board = Geometry::new(ranks).filter(|_| nodes == 1);
+        (layout.pulls_faster, layout.crowded) = (pulls_faster, crowded);
+        for &collective in Collective::ALL {
+            let mut starts = std::collections::BTreeSet::from([0]);
+            tuning.boundaries(&layout, collective, |first| _ = starts.insert(first));
+            let chosen = |bytes| {
+                let choice = tuning.choose(&layout, &Query::new(collective, bytes)).unwrap();
+                (choice.algorithm.provider(), choice.algorithm.name(), choice.radix, choice.segment)
+            };
+            for (&first, &next) in starts.iter().zip(starts.iter().skip(1)) {
+                let case = (collective, ranks, pulls_faster, first);
+                assert_eq!(chosen(first), chosen(next - 1), "{case:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn mistakes_are_found() {
     for (text, mistake) in [
         ("allreduce:4k-1k:5", Mistake::Unknown("4k-1k")),

@@ -136,7 +136,7 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
 }
 
 /// Two ranks with a processor each send the blocks that are over the first size, up to the second.
-fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
+pub(super) fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
     match (collective, pulls_faster) {
         (Bcast | Gather, true) => (4 * K, ANY),
         (Scatter, true) => (4 * K, 12 * K),

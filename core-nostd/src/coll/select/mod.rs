@@ -314,8 +314,10 @@ impl Tuning<'_> {
                     .for_each(&mut each);
             }
         }
+        let (above, most) = defaults::sent_by_pair(collective, layout.pulls_faster);
+        let edges = (0..32).map(|bits| 1 << bits).chain([above, most]);
         for blocks in [1, defaults::blocks(collective, layout)] {
-            (0..32).for_each(|bits| each((blocks << bits) + 1));
+            edges.clone().for_each(|edge| each(edge.saturating_mul(blocks).saturating_add(1)));
         }
     }
 
