@@ -114,11 +114,15 @@ impl Schedule {
             self.end.saturating_duration_since(Instant::now()) * weight / self.weight.max(weight);
         self.weight = self.weight.saturating_sub(weight);
         let end = Instant::now() + time;
-        for most in PASSES {
+        for (pass, most) in PASSES.into_iter().enumerate() {
             let in_time = contest::race(team, &mut all, memory, Some(end), |row| {
                 self.bar.set_position(self.bar.elapsed().as_millis() as u64);
                 row.rounds() < if row.is_close() { most } else { ROUNDS }
             })?;
+            if !in_time && pass > 0 {
+                // A row that was added too late would count as a win for the default.
+                all.iter_mut().for_each(|series| series.rows.retain(contest::Row::is_known));
+            }
             if !in_time || most == MOST_ROUNDS {
                 break;
             }

@@ -2,7 +2,7 @@
 //!
 //! The ranks work through the same calls and rounds in order. In a round each rank has a slot, which
 //! it fills and then stamps; the others read it once they see the stamp. Slots come round again, and
-//! a rank writes one only when everyone's seat says that they have finished its last round.
+//! a rank writes one only when everyone has finished its last round, as their seats or stamps show.
 //!
 //! All positions are kept in private memory, and nothing read from the board is used as an address
 //! or a length. So a peer can garble the team's results, and nothing else.
@@ -21,6 +21,7 @@ use crate::sync::AtomicU64;
 pub const MAX_RANKS: u32 = 256;
 
 /// A slot of up to each of these many bytes lies in a quicker place than a longer one.
+#[doc(hidden)]
 pub const SLOT_LIMITS: [usize; 2] = [BESIDE_STAMP, IN_CELL];
 
 /// Short rounds use a deep ring of cells, so that a root can run ahead. Long ones use a few banks.

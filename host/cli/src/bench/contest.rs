@@ -183,7 +183,9 @@ impl Series {
     fn jumps(&self, team: &Team, memory: &mut Memory) -> Result<Vec<usize>> {
         let most = self.rows.last().map_or(0, |row| row.size);
         let mut firsts = thresholds(team, Test::Latency, most, memory)?;
-        firsts.extend(board::SLOT_LIMITS.map(|limit| limit + 1));
+        if !self.test.is_messages() {
+            firsts.extend(board::SLOT_LIMITS.map(|limit| limit + 1));
+        }
         let sizes = firsts.into_iter().flat_map(|first| [first, first.div_ceil(team.size())]);
         Ok(sizes.map(|size| size.next_multiple_of(self.test.step())).collect())
     }
