@@ -203,6 +203,25 @@ fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
 }
 
 #[test]
+fn a_later_stamp_shows_that_its_rank_has_read_an_earlier_slot() {
+    const LATER: Position = Position { call: 1, round: 0 };
+    loom::model(|| {
+        let board = Arc::new((Stamp::default(), UnsafeCell::new(1)));
+        let theirs = board.clone();
+        let reading = thread::spawn(move || {
+            // SAFETY: loom fails the model if this races with the write.
+            assert_eq!(theirs.1.with(|slot| unsafe { *slot }), 1);
+            theirs.0.set(LATER, 0);
+        });
+        if board.0.get(LATER).is_some() {
+            // SAFETY: as above.
+            board.1.with_mut(|slot| unsafe { *slot = 2 });
+        }
+        reading.join().unwrap();
+    });
+}
+
+#[test]
 fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
     [false, true].into_iter().for_each(board_sleeps);
 }
