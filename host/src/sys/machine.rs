@@ -45,7 +45,7 @@ pub(crate) fn online() -> usize {
 pub(crate) enum Make {
     /// They pass cache lines slowly, and copy fast in the kernel.
     Intel,
-    /// Intel's Xeons from Sapphire Rapids on also begin such a copy soon.
+    /// Intel's Sapphire Rapids and the later Rapids also begin such a copy soon.
     Rapids,
     /// AMD's up to Zen 2 take long over each packet.
     EarlyZen,
