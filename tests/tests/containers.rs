@@ -153,6 +153,14 @@ fn low_limits_on_memory_are_done_without_or_named() {
 }
 
 #[test]
+fn many_ranks_on_one_processor_pull_what_is_longer_than_a_packet() {
+    for (ranks, protocol) in [(2, "eager-multi"), (8, "rndv-get")] {
+        let command = format!("sinew bench exchange -n {ranks} --sizes 48K");
+        after("", "taskset -p 1 $$", &command).expect(0).says(protocol);
+    }
+}
+
+#[test]
 fn ranks_that_share_one_processor_know_not_to_spin() {
     for nodes in [1, 2] {
         after(

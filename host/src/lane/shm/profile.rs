@@ -32,7 +32,9 @@ impl Tables {
         ring.min_fragment = ring.max_packet.min(if site.crowded { usize::MAX } else { 8 << 10 });
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
-        ring.stream_bandwidth = 9_000;
+        // When many such ranks send at once, their rings outgrow the cache.
+        let is_crowd = site.crowded && site.roster.len() >= 8;
+        ring.stream_bandwidth = if is_crowd { 4_000 } else { 9_000 };
         let parallel = !site.crowded;
         let (mut own, mut mapped) = (ring, 13_000);
         let mut attached = ZeroCopy::new(1700, 10_000, parallel);
