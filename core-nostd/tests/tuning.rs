@@ -78,6 +78,17 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
 }
 
 #[test]
+fn a_crowd_sends_the_blocks_of_an_alltoall_sooner() {
+    for (crowded, provider) in [(false, Provider::Shm), (true, Provider::P2p)] {
+        let mut layout = Layout::new(8, 1);
+        (layout.board, layout.crowded) = (Geometry::new(8), crowded);
+        let query = Query::new(Collective::Alltoall, 8 * (48 << 10));
+        let choice = Tuning::default().choose(&layout, &query).unwrap();
+        assert_eq!(choice.algorithm.provider(), provider);
+    }
+}
+
+#[test]
 fn a_default_changes_only_at_a_boundary() {
     let tuning = Tuning::default();
     for (ranks, nodes, pulls_faster, crowded) in [

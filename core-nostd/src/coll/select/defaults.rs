@@ -123,6 +123,7 @@ fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + 
 /// is long, and otherwise goes through a ring, whose writer can get further ahead than a board's.
 fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
     match (collective, layout.ranks) {
+        (Alltoall, 8..) if layout.crowded => block > 32 * K,
         (Alltoall, 3..) => block > 64 * K,
         (Gather | Scatter, 3..) => block > 128 * K,
         (Bcast, 2) if layout.crowded => block > 128 * K,
