@@ -41,8 +41,6 @@ pub struct Row {
 /// The rows of a collective, or of messages, by size.
 pub struct Series {
     pub name: String,
-    /// The first of the `tests`, which all have the same choices.
-    test: Test,
     tests: Vec<Test>,
     memory: &'static str,
     pub rows: Vec<Row>,
@@ -153,7 +151,7 @@ impl Series {
         let (test, mut sizes) = (tests[0], tests[0].sizes(sizes).to_vec());
         let name = if tests.len() > 1 { "messages".into() } else { test.name() };
         let mut series =
-            Series { name, test, tests: tests.to_vec(), memory: memory.name(), rows: Vec::new() };
+            Series { name, tests: tests.to_vec(), memory: memory.name(), rows: Vec::new() };
         let most = sizes.iter().copied().max().unwrap_or(0);
         let found = thresholds(team, test, if edges { most } else { 0 }, memory)?;
         sizes.extend(found.iter().flat_map(|&size| [size - test.step(), size]));
@@ -165,6 +163,11 @@ impl Series {
             series.rows.push(series.row(team, sizes, memory)?);
         }
         Ok(series)
+    }
+
+    /// The first of its tests, which all have the same choices.
+    fn test(&self) -> Test {
+        self.tests[0]
     }
 
     fn row(&self, team: &Team, sizes: &[usize], memory: &mut Memory) -> Result<Row> {
@@ -183,17 +186,17 @@ impl Series {
     fn jumps(&self, team: &Team, memory: &mut Memory) -> Result<Vec<usize>> {
         let most = self.rows.last().map_or(0, |row| row.size);
         let mut firsts = thresholds(team, Test::Latency, most, memory)?;
-        if !self.test.is_messages() {
+        if !self.test().is_messages() {
             firsts.extend(board::SLOT_LIMITS.map(|limit| limit + 1));
         }
         let sizes = firsts.into_iter().flat_map(|first| [first, first.div_ceil(team.size())]);
-        Ok(sizes.map(|size| size.next_multiple_of(self.test.step())).collect())
+        Ok(sizes.map(|size| size.next_multiple_of(self.test().step())).collect())
     }
 
     /// Adds rows between any two that have different winners, to narrow down where one takes over: on
     /// both sides of a jump if there is one, as no curve through the two says where that is.
     pub fn bisect(&mut self, team: &Team, margin: f64, memory: &mut Memory) -> Result<()> {
-        let (jumps, step) = (self.jumps(team, memory)?, self.test.step());
+        let (jumps, step) = (self.jumps(team, memory)?, self.test().step());
         for at in (1..self.rows.len()).rev() {
             let pair = [&self.rows[at - 1], &self.rows[at]];
             let [low, high] = pair.map(|row| row.size);
@@ -217,8 +220,8 @@ impl Series {
     }
 
     fn entrants(&self, team: &Team, size: usize, memory: &mut Memory) -> Result<Vec<String>> {
-        let mut names = vec![self.test.route(team, size, memory)?];
-        let all: Vec<_> = match self.test.collective() {
+        let mut names = vec![self.test().route(team, size, memory)?];
+        let all: Vec<_> = match self.test().collective() {
             Some(collective) => (collective.algorithms().iter())
                 .map(|known| format!("{} {}", known.provider().name(), known.name()))
                 .collect(),
@@ -232,7 +235,7 @@ impl Series {
         };
         for name in all {
             self.force(team, Some(&name));
-            if !names.contains(&name) && self.test.route(team, size, memory)? == name {
+            if !names.contains(&name) && self.test().route(team, size, memory)? == name {
                 names.push(name);
             }
         }
@@ -242,7 +245,7 @@ impl Series {
 
     fn force(&self, team: &Team, name: Option<&str>) {
         let entry = name.map(|name| self.entry(team, name, 0, None)).unwrap_or_default();
-        if self.test.is_messages() {
+        if self.test().is_messages() {
             trial::force_protocols(team, &entry)
         } else {
             trial::force_algorithms(team, &entry)
@@ -251,20 +254,20 @@ impl Series {
 
     /// The setting that takes the series' entries.
     pub fn setting(&self) -> &'static str {
-        if self.test.is_messages() { "SINEW_PROTO_TUNE" } else { "SINEW_COLL_TUNE" }
+        if self.test().is_messages() { "SINEW_PROTO_TUNE" } else { "SINEW_COLL_TUNE" }
     }
 
     /// The entry that gives an entrant the sizes from `first` until `beyond`.
     fn entry(&self, team: &Team, name: &str, first: usize, beyond: Option<usize>) -> String {
         let (place, way) = name.split_once(' ').unwrap_or_default();
         let bytes = |size| {
-            self.test
+            self.test()
                 .collective()
                 .map_or(size as u64, |collective| trial::message_size(team, collective, size))
         };
         let last = beyond.and_then(|beyond| bytes(beyond).checked_sub(1)).unwrap_or(u64::MAX);
         let sizes = format!("{}-{}", Bytes(bytes(first)), Bytes(last));
-        match self.test.collective() {
+        match self.test().collective() {
             Some(collective) => format!("{}:{sizes}:{place}:inf:@{way}", collective.name()),
             None => format!("{place}:{}:{sizes}:@{way}", self.memory),
         }
