@@ -62,7 +62,7 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
         let choice = Tuning::default().choose(&layout, &Query::new(collective, bytes));
         choice.unwrap().algorithm.provider()
     };
-    use Collective::{Allgather, Allgatherv, Alltoall, Bcast, Gather, Scatter};
+    use Collective::{Allgather, Allgatherv, Alltoall, Bcast, Exscan, Gather, Scan, Scatter};
     for collective in [Alltoall, Allgather, Allgatherv, Gather, Bcast] {
         assert_eq!(provider(collective, 2 << 20, true), Provider::P2p);
         assert_eq!(provider(collective, 2 << 20, false), Provider::Shm);
@@ -75,6 +75,12 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
     }
     assert_eq!(provider(Scatter, 128 << 10, false), Provider::P2p);
     assert_eq!(provider(Scatter, 128 << 10, true), Provider::Shm);
+    for (collective, blocks, short) in [(Scatter, 2, 4 << 10), (Scan, 1, 32), (Exscan, 1, 4 << 10)]
+    {
+        let found = [short, short + 4, 13_808, 13_812]
+            .map(|block| provider(collective, blocks * block, true));
+        assert_eq!(found, [Provider::Shm, Provider::P2p, Provider::P2p, Provider::Shm]);
+    }
 }
 
 #[test]

@@ -138,14 +138,16 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
 
 /// Two ranks with a processor each send the blocks that are over the first size, up to the second.
 pub(super) fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
+    /// The longest message that no Xeon sends by rendezvous, which would hold up a rank that could run ahead.
+    const EAGER: u64 = 13_810;
     match (collective, pulls_faster) {
         (Bcast | Gather, true) => (4 * K, ANY),
-        (Scatter, true) => (4 * K, 12 * K),
+        (Scatter | Exscan, true) => (4 * K, EAGER),
         (Bcast, false) => (4 * K, 16 * K),
         (Gather | Scatter, false) => (4 * K, 64 * K),
         (Scan, false) => (2 * K, 128 * K),
         (Exscan, false) => (4 * K, 12 * K),
-        (Scan | Exscan, true) => (0, 12 * K),
+        (Scan, true) => (32, EAGER),
         (Alltoall | Allgather | Allgatherv, true) => (40 * K, ANY),
         _ => (0, 0),
     }
