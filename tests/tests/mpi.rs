@@ -126,6 +126,17 @@ fn the_launchers_carry_it_to_other_nodes() {
 
 #[test]
 #[ignore = "needs Open MPI"]
+fn a_crowd_of_mpi_ranks_pulls_what_is_longer_than_a_packet() {
+    let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let ranks =
+        (processors.lines().filter(|line| line.starts_with("processor")).count() + 1).max(8);
+    run(&format!("SINEW_STATS=y sinew exec run openmpi {ranks} yardstick.c stream --sizes 48K"))
+        .expect(0)
+        .says("rndv-get");
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
 fn the_settings_of_job_scripts_work_or_are_noted() {
     let barrier = "sinew exec run openmpi 2 yardstick.c barrier latency --sizes 8";
     for state in ["y", "n"] {

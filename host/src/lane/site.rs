@@ -74,14 +74,17 @@ impl Site {
         self.roster.get(self.me)
     }
 
+    /// How many ranks its protocols are chosen for. Guests are not in the roster.
+    pub fn ranks(&self) -> usize {
+        self.company.unwrap_or(self.roster.len())
+    }
+
     /// The protocols of `lanes`, for a `Buffer` or for other memory. A threshold sets the profile aside.
     pub fn table(&self, costs: Profile, lanes: Lanes, from_buffer: bool) -> Table {
         let (settings, trial) = (&self.settings, self.trial.lock());
         let thresholds = settings.thresholds(lanes == Lanes::SHM);
         let measured = match thresholds == Thresholds::default() {
-            true => {
-                settings.profile.protocols(self.company.unwrap_or(self.roster.len()), self.crowded)
-            }
+            true => settings.profile.protocols(self.ranks(), self.crowded),
             false => String::new(),
         };
         let [measured, trial] =

@@ -138,7 +138,7 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
 
 /// Two ranks with a processor each send the blocks that are over the first size, up to the second.
 pub(super) fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
-    /// The longest message that no Xeon sends by rendezvous, which would hold up a rank that could run ahead.
+    /// Above this a Rapids Xeon sends from the heap by rendezvous, which holds up a rank that could run ahead.
     const EAGER: u64 = 13_810;
     match (collective, pulls_faster) {
         (Bcast | Gather, true) => (4 * K, ANY),

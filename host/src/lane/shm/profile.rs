@@ -33,7 +33,7 @@ impl Tables {
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
         // When many such ranks send at once, their rings outgrow the cache.
-        let is_crowd = site.crowded && site.roster.len() >= 8;
+        let is_crowd = site.crowded && site.ranks() >= 8;
         ring.stream_bandwidth = if is_crowd { 4_000 } else { 9_000 };
         let parallel = !site.crowded;
         let (mut own, mut mapped) = (ring, 13_000);
@@ -47,6 +47,7 @@ impl Tables {
             Make::EarlyZen if parallel => {
                 (ring.packet_bandwidth, ring.min_fragment) = (9_000, ring.max_packet);
             }
+            // The core's `sent_by_pair` has the size at which this makes a rendezvous pay.
             Make::Rapids if parallel => attached.setup = 950,
             _ => {}
         }
