@@ -60,6 +60,8 @@ impl Tables {
             site.table(with(ring, zero_copy), config::Lanes::SHM, from_buffer)
         };
         let attach = match site.settings.lanes().contains(config::Lanes::CMA) {
+            // Its address says that it has probed already.
+            true if site.own().header.pulls_faster != 0 => Ok(()),
             true => attach::probe(),
             false => Err(format!("excluded by {}", site.settings.entry(&config::TLS))),
         };
