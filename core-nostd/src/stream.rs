@@ -6,7 +6,7 @@
 use crate::Peer;
 use crate::engine::{Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
-use crate::wire::{Farewell, Frame, Framed, MAX_HEADER, Malformed, piecewise};
+use crate::wire::{ClosePacket, Frame, Framed, MAX_HEADER, Malformed, piecewise};
 
 const FRAME: usize = size_of::<Frame>();
 
@@ -16,7 +16,7 @@ pub enum Stop {
     /// The inbox has no room. Feed the bytes from this position on, even if there are none, later.
     Later(usize),
     /// The peer has ended the stream.
-    End(Farewell),
+    End(ClosePacket),
     /// The stream makes no sense.
     Broken,
 }
@@ -70,7 +70,7 @@ impl Deframer {
             self.gather(&mut rest, FRAME);
             let (header, payload) = match Frame::parse(self.header()).transpose()? {
                 None => return Ok(()),
-                Some(Framed::End(farewell)) => return Err(Stop::End(farewell)),
+                Some(Framed::End(close_packet)) => return Err(Stop::End(close_packet)),
                 Some(Framed::Packet { header, payload }) => (header, payload),
             };
             self.gather(&mut rest, FRAME + header);

@@ -1,4 +1,4 @@
-//! Every ordering of the ring, of sleep and wake-up, of the claim, the gate and a board, on the shipped code.
+//! Every ordering of the ring, of sleep and wake-up, of the claim, the gate and a team segment, on the shipped code.
 //!
 //! `RUSTFLAGS="--cfg loom" cargo test --release -p sinew-core --test loom`
 #![cfg(loom)]
@@ -7,12 +7,12 @@ use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use loom::thread;
-use sinew_core::coll::board::{Position, Progress, Sleepers, Stamp};
+use sinew_core::coll::segment::{Position, Progress, Sleepers, Stamp};
 use sinew_core::direct;
 use sinew_core::handoff::{Signal, Verdict};
 use sinew_core::ring::{Bell, Claim, ClaimState, Gate, Inline, Reader, Writer};
 use sinew_core::sync::model::{LIGHT, weaken_each};
-use sinew_core::wire::{Farewell, Header};
+use sinew_core::wire::{ClosePacket, Header};
 use std::sync::Arc;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -194,8 +194,8 @@ fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(|| {
-        let board = Arc::new((Stamp::default(), Progress::default(), UnsafeCell::new(0)));
-        let theirs = board.clone();
+        let segment = Arc::new((Stamp::default(), Progress::default(), UnsafeCell::new(0)));
+        let theirs = segment.clone();
         let writing = thread::spawn(move || {
             let (stamp, progress, slot) = &*theirs;
             for (at, number) in ROUNDS.into_iter().zip(1..) {
@@ -207,7 +207,7 @@ fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
                 stamp.set(at, number);
             }
         });
-        let (stamp, progress, slot) = &*board;
+        let (stamp, progress, slot) = &*segment;
         for (at, number) in ROUNDS.into_iter().zip(1..) {
             progress.set(at);
             while stamp.get(at).is_none() {
@@ -224,33 +224,33 @@ fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
 fn a_later_stamp_shows_that_its_rank_has_read_an_earlier_slot() {
     const LATER: Position = Position { call: 1, round: 0 };
     loom::model(|| {
-        let board = Arc::new((Stamp::default(), UnsafeCell::new(1)));
-        let theirs = board.clone();
+        let segment = Arc::new((Stamp::default(), UnsafeCell::new(1)));
+        let theirs = segment.clone();
         let reading = thread::spawn(move || {
             // SAFETY: loom fails the model if this races with the write.
             assert_eq!(theirs.1.with(|slot| unsafe { *slot }), 1);
             theirs.0.set(LATER, 0);
         });
-        if board.0.get(LATER).is_some() {
+        if segment.0.get(LATER).is_some() {
             // SAFETY: as above.
-            board.1.with_mut(|slot| unsafe { *slot = 2 });
+            segment.1.with_mut(|slot| unsafe { *slot = 2 });
         }
         reading.join().unwrap();
     });
 }
 
 #[test]
-fn a_rank_asleep_at_a_board_is_woken_by_a_stamp() {
-    [false, true].into_iter().for_each(board_sleeps);
+fn a_rank_asleep_at_a_segment_is_woken_by_a_stamp() {
+    [false, true].into_iter().for_each(segment_sleeps);
 }
 
-fn board_sleeps(light: bool) {
+fn segment_sleeps(light: bool) {
     LIGHT.set(light);
     loom::model(move || {
-        let board =
+        let segment =
             Arc::new((Stamp::default(), Sleepers::default(), Bell::default(), Notify::new()));
-        board.2.disarm(false);
-        let theirs = board.clone();
+        segment.2.disarm(false);
+        let theirs = segment.clone();
         let writing = thread::spawn(move || {
             let (stamp, sleepers, bell, socket) = &*theirs;
             stamp.set(Position::default(), 0);
@@ -258,7 +258,7 @@ fn board_sleeps(light: bool) {
                 socket.notify();
             }
         });
-        let (stamp, sleepers, bell, socket) = &*board;
+        let (stamp, sleepers, bell, socket) = &*segment;
         while stamp.get(Position::default()).is_none() {
             sleepers.enter(bell);
             if stamp.get(Position::default()).is_none() {
@@ -284,13 +284,13 @@ fn two_sides<T: Default + 'static>(
 }
 
 #[test]
-fn a_copy_that_saw_a_buffer_change_sees_the_farewell() {
+fn a_copy_that_saw_a_buffer_change_sees_the_close_packet() {
     two_sides::<sinew_core::ring::Control>(
         [
             |control, [buffer, _]| {
-                (control.say_farewell(Farewell::default()), buffer.store(1, Relaxed), true).2
+                (control.send_close(ClosePacket::default()), buffer.store(1, Relaxed), true).2
             },
-            |control, [buffer, _]| buffer.load(Relaxed) == 0 || control.heard_farewell().is_some(),
+            |control, [buffer, _]| buffer.load(Relaxed) == 0 || control.received_close().is_some(),
         ],
         |[_, is_sound]| is_sound,
     );
@@ -378,8 +378,8 @@ fn a_signal_is_seen_or_finds_its_sleeper_wakeable() {
     });
 }
 
-#[path = "../../host/src/driver/rota.rs"]
-mod rota;
+#[path = "../../host/src/runtime/wakers.rs"]
+mod wakers;
 
 /// Stays readable until it is taken, as a descriptor does.
 #[derive(Default)]
@@ -414,17 +414,18 @@ fn no_waiter_on_a_shared_worker_sleeps_through_anothers_work() {
     model.check(move || {
         let shared = Arc::new((
             loom::sync::Mutex::new((false, 0)),
-            rota::Rota::default(),
+            wakers::WakerSet::default(),
             Readable::default(),
         ));
-        let use_worker = move |shared: &(loom::sync::Mutex<(bool, u32)>, rota::Rota, Readable)| {
-            let (worker, rota, news) = shared;
-            let mut worker = worker.lock().unwrap();
-            if std::mem::take(&mut worker.0) && rota.is_open() {
-                news.give();
-            }
-            worker.1 += 1;
-        };
+        let use_worker =
+            move |shared: &(loom::sync::Mutex<(bool, u32)>, wakers::WakerSet, Readable)| {
+                let (worker, wakers, news) = shared;
+                let mut worker = worker.lock().unwrap();
+                if std::mem::take(&mut worker.0) && wakers.is_open() {
+                    news.give();
+                }
+                worker.1 += 1;
+            };
         let waiter = |needed| {
             let shared = shared.clone();
             thread::spawn(move || {

@@ -2,16 +2,16 @@
 
 use sinew_core::rc::{Credits, INITIATORS, Pool, rails_to_pin, stripes};
 use sinew_core::table::Fixed;
-use sinew_core::wire::{Mismatch, PortAddress, Slip};
+use sinew_core::wire::{CreditUpdate, Mismatch, PortAddress};
 use sinew_core::{Nanos, Peer};
 use std::collections::VecDeque;
 
 type Tables = Fixed<512, 0, 0>;
 
-/// Peer 0 and one of its peers, with the memos and packets on their way in each direction.
+/// Peer 0 and one of its peers, with the wire-up messages and packets on their way in each direction.
 struct Pair {
     theirs: Credits<Tables>,
-    memos: [VecDeque<Slip>; 2],
+    wire_ups: [VecDeque<CreditUpdate>; 2],
     packets: [VecDeque<u8>; 2],
     unsent: u32,
 }
@@ -26,33 +26,32 @@ fn incast(seed: u64, buffers: u32, peers: u32) -> u32 {
         // Half of them sit on their credits.
         Pair {
             theirs,
-            memos: Default::default(),
+            wire_ups: Default::default(),
             packets: Default::default(),
             unsent: peer % 2 * rng.u32(1..200),
         }
     }));
-    let (mut posted, mut filled, mut free, mut recalls) = (buffers, VecDeque::new(), 0, 0);
+    let (mut posted, mut filled, mut free, mut revocations) = (buffers, VecDeque::new(), 0, 0);
     let mut awaited: u32 = pairs.iter().map(|pair| pair.unsent).sum();
     for step in 0.. {
         assert!(step < 30_000_000, "{awaited} packets are stuck with seed {seed}");
         let (peer, now) = (Peer(rng.u32(..peers)), || Nanos::micros(step));
-        let Pair { theirs, memos: [inward, outward], packets, unsent } = &mut pairs[peer.index()];
+        let Pair { theirs, wire_ups: [inward, outward], packets, unsent } =
+            &mut pairs[peer.index()];
         match rng.u8(..8) {
-            0 if *unsent > 0 && theirs.allow(hub, |_, slip| inward.push_back(slip)) => {
+            0 if *unsent > 0 && theirs.allow(hub, |_, update| inward.push_back(update)) => {
                 *unsent -= 1;
                 packets[0].push_back(theirs.spend(hub));
             }
-            1 if rng.u8(..) < 8 && ours.allow(peer, |_, slip| outward.push_back(slip)) => {
+            1 if rng.u8(..) < 8 && ours.allow(peer, |_, update| outward.push_back(update)) => {
                 packets[1].push_back(ours.spend(peer))
             }
-            2 => inward
-                .pop_front()
-                .into_iter()
-                .for_each(|slip| ours.hear(peer, slip, |_, slip| outward.push_back(slip)).unwrap()),
-            3 => outward
-                .pop_front()
-                .into_iter()
-                .for_each(|slip| theirs.hear(hub, slip, |_, slip| inward.push_back(slip)).unwrap()),
+            2 => inward.pop_front().into_iter().for_each(|update| {
+                ours.hear(peer, update, |_, update| outward.push_back(update)).unwrap()
+            }),
+            3 => outward.pop_front().into_iter().for_each(|update| {
+                theirs.hear(hub, update, |_, update| inward.push_back(update)).unwrap()
+            }),
             4 => packets[0].pop_front().into_iter().for_each(|credits| {
                 posted = posted.checked_sub(1).expect("a packet finds no buffer");
                 ours.arrive(peer, credits).unwrap();
@@ -70,17 +69,17 @@ fn incast(seed: u64, buffers: u32, peers: u32) -> u32 {
             _ if awaited == 0 => break,
             _ => {}
         }
-        theirs.tend(now, |_, slip| inward.push_back(slip));
+        theirs.tend(now, |_, update| inward.push_back(update));
         if free >= 16 || ours.is_short() {
             posted += free;
             ours.replenish(std::mem::take(&mut free));
         }
-        ours.tend(now, |peer, slip| {
-            recalls += u32::from(slip == Slip::Recall);
-            pairs[peer.index()].memos[1].push_back(slip)
+        ours.tend(now, |peer, update| {
+            revocations += u32::from(update == CreditUpdate::Reclaim);
+            pairs[peer.index()].wire_ups[1].push_back(update)
         });
     }
-    recalls
+    revocations
 }
 
 #[test]
@@ -97,10 +96,13 @@ fn no_packet_finds_the_queue_empty_and_every_packet_gets_through() {
 #[test]
 fn a_peer_cannot_use_or_return_what_it_was_not_given() {
     let (mut credits, peer) = (Credits::<Tables>::new(4), Peer(1));
-    assert!(credits.arrive(peer, 0).is_err() && credits.hear(peer, Slip::Want, |_, _| ()).is_err());
+    assert!(
+        credits.arrive(peer, 0).is_err()
+            && credits.hear(peer, CreditUpdate::Want, |_, _| ()).is_err()
+    );
     credits.open(peer).unwrap();
-    credits.tend(|| Nanos(0), |_, slip| assert_eq!(slip, Slip::Grant(2)));
-    assert!(credits.hear(peer, Slip::Release(3), |_, _| ()).is_err());
+    credits.tend(|| Nanos(0), |_, update| assert_eq!(update, CreditUpdate::Grant(2)));
+    assert!(credits.hear(peer, CreditUpdate::Release(3), |_, _| ()).is_err());
     assert_eq!([(); 3].map(|()| credits.arrive(peer, 0).is_ok()), [true, true, false]);
 }
 
@@ -111,17 +113,17 @@ fn flows_that_never_pause_get_equal_shares_and_never_two_initiators() {
     let (mut flying, mut posted) = ([const { Vec::new() }; INITIATORS], [0; FLOWS]);
     for _ in 0..20_000 {
         for (flow, posted) in posted.iter_mut().enumerate() {
-            if let Some(seat) = pool.claim(flow as u32) {
+            if let Some(control_block) = pool.claim(flow as u32) {
                 assert!(flying.iter().enumerate().all(|(other, flows)| {
-                    flows.iter().all(|&owner| (owner == flow) == (other == seat))
+                    flows.iter().all(|&owner| (owner == flow) == (other == control_block))
                 }));
-                (0..2).for_each(|_| (pool.post(seat), flying[seat].push(flow)).0);
+                (0..2).for_each(|_| (pool.post(control_block), flying[control_block].push(flow)).0);
                 *posted += 2;
             }
         }
         (0..INITIATORS)
-            .filter(|&seat| rng.bool() && flying[seat].pop().is_some())
-            .for_each(|seat| pool.complete(seat));
+            .filter(|&control_block| rng.bool() && flying[control_block].pop().is_some())
+            .for_each(|control_block| pool.complete(control_block));
         pool.rotate();
     }
     let (least, most) = (posted.iter().min().unwrap(), posted.iter().max().unwrap());
@@ -131,8 +133,9 @@ fn flows_that_never_pause_get_equal_shares_and_never_two_initiators() {
 #[test]
 fn a_flow_that_has_lost_interest_holds_nobody_up() {
     let mut pool = Pool::<Tables>::default();
-    (0..INITIATORS as u32)
-        .for_each(|flow| pool.claim(flow).into_iter().for_each(|seat| pool.post(seat)));
+    (0..INITIATORS as u32).for_each(|flow| {
+        pool.claim(flow).into_iter().for_each(|control_block| pool.post(control_block))
+    });
     assert_eq!([pool.claim(20), pool.claim(21)], [None; 2]);
     pool.complete(3);
     assert!(pool.rotate() && pool.claim(21).is_none() && pool.is_due());

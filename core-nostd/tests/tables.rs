@@ -9,7 +9,7 @@ use sinew_core::ring::Inline;
 use sinew_core::table::{Fixed, Storage};
 use sinew_core::tag::Pattern;
 use sinew_core::ud::{Link, Options, Reliable};
-use sinew_core::wire::{Memo, Slip};
+use sinew_core::wire::{CreditUpdate, WireUp};
 use sinew_core::{Context, Nanos, Peer};
 
 #[derive(Default)]
@@ -86,7 +86,11 @@ fn a_ring_refuses_a_packet_that_can_never_fit() {
     let (mut ring, payload) = (Inline::<4, 1024>::default(), [0; 4096]);
     // SAFETY: it outlives the call.
     let payload = unsafe { SendBuffer::new(payload.as_ptr(), payload.len()) };
-    let _ = ring.split().0.push_gathered(&Memo::Slip(Slip::Want).seal(), payload, false);
+    let _ = ring.split().0.push_gathered(
+        &WireUp::CreditUpdate(CreditUpdate::Want).seal(),
+        payload,
+        false,
+    );
 }
 
 #[test]

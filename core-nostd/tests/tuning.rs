@@ -1,13 +1,14 @@
 //! The grammar of scores, and the choices that follow from it.
 #![cfg(not(loom))]
 
-use sinew_core::coll::board::Geometry;
+use sinew_core::coll::segment::Geometry;
 use sinew_core::coll::select::{Layout, Mistake, Query, Tune, Tuning};
 use sinew_core::coll::{Collective, Provider};
 
 fn chosen(text: &str, collective: Collective, ranks: u32, bytes: u64) -> String {
     let (mut tuning, mut layout) = (Tuning::default(), Layout::new(ranks, 1));
-    (tuning.all, layout.board) = (Tune::parse(text, Provider::ALL).unwrap(), Geometry::new(ranks));
+    (tuning.all, layout.segment) =
+        (Tune::parse(text, Provider::ALL).unwrap(), Geometry::new(ranks));
     let choice = tuning.choose(&layout, &Query::new(collective, bytes));
     choice.map_or("none".into(), |choice| {
         format!("{} {}", choice.algorithm.provider().name(), choice.algorithm.name())
@@ -58,7 +59,7 @@ fn the_names_and_numbers_of_ucc_lead_to_the_nearest_algorithm() {
 fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
     let provider = |collective, bytes, pulls_faster| {
         let mut layout = Layout::new(2, 1);
-        (layout.board, layout.pulls_faster) = (Geometry::new(2), pulls_faster);
+        (layout.segment, layout.pulls_faster) = (Geometry::new(2), pulls_faster);
         let choice = Tuning::default().choose(&layout, &Query::new(collective, bytes));
         choice.unwrap().algorithm.provider()
     };
@@ -85,9 +86,9 @@ fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
 
 #[test]
 fn a_crowd_sends_the_blocks_of_an_alltoall_sooner() {
-    for (crowded, provider) in [(false, Provider::Shm), (true, Provider::P2p)] {
+    for (oversubscribed, provider) in [(false, Provider::Shm), (true, Provider::P2p)] {
         let mut layout = Layout::new(8, 1);
-        (layout.board, layout.crowded) = (Geometry::new(8), crowded);
+        (layout.segment, layout.oversubscribed) = (Geometry::new(8), oversubscribed);
         let query = Query::new(Collective::Alltoall, 8 * (48 << 10));
         let choice = Tuning::default().choose(&layout, &query).unwrap();
         assert_eq!(choice.algorithm.provider(), provider);
@@ -97,7 +98,7 @@ fn a_crowd_sends_the_blocks_of_an_alltoall_sooner() {
 #[test]
 fn a_default_changes_only_at_a_boundary() {
     let tuning = Tuning::default();
-    for (ranks, nodes, pulls_faster, crowded) in [
+    for (ranks, nodes, pulls_faster, oversubscribed) in [
         (2, 1, false, false),
         (2, 1, true, false),
         (2, 1, true, true),
@@ -105,8 +106,8 @@ fn a_default_changes_only_at_a_boundary() {
         (6, 2, false, false),
     ] {
         let mut layout = Layout::new(ranks, nodes);
-        layout.board = Geometry::new(ranks).filter(|_| nodes == 1);
-        (layout.pulls_faster, layout.crowded) = (pulls_faster, crowded);
+        layout.segment = Geometry::new(ranks).filter(|_| nodes == 1);
+        (layout.pulls_faster, layout.oversubscribed) = (pulls_faster, oversubscribed);
         for &collective in Collective::ALL {
             let mut starts = std::collections::BTreeSet::from([0]);
             tuning.boundaries(&layout, collective, |first| _ = starts.insert(first));
@@ -146,7 +147,7 @@ fn mistakes_are_found() {
 #[test]
 fn untuned_every_call_has_an_algorithm_that_can_take_it() {
     for &collective in Collective::ALL {
-        for (ranks, nodes, crowded) in [
+        for (ranks, nodes, oversubscribed) in [
             (1, 1, false),
             (2, 1, false),
             (8, 1, true),
@@ -157,7 +158,7 @@ fn untuned_every_call_has_an_algorithm_that_can_take_it() {
             for bytes in (0..63).map(|bits| (1 << bits) - 1) {
                 let (mut layout, mut query) =
                     (Layout::new(ranks, nodes), Query::new(collective, bytes));
-                (layout.crowded, query.commutative) = (crowded, false);
+                (layout.oversubscribed, query.commutative) = (oversubscribed, false);
                 let choice = Tuning::default().choose(&layout, &query).unwrap();
                 assert!(choice.algorithm.keeps_order() && choice.segment > 0);
             }

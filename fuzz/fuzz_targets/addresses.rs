@@ -1,4 +1,4 @@
-//! Greetings, rosters and addresses. Whatever is read must be written back the same.
+//! Greetings, address tables and addresses. Whatever is read must be written back the same.
 #![no_main]
 
 use sinew_core::wire::{Address, Greeting, split_entry};

@@ -3,7 +3,7 @@
 #![no_main]
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
-use sinew_core::wire::{Datagram, Farewell, Kind};
+use sinew_core::wire::{ClosePacket, Datagram, Kind};
 use sinew_core::{Nanos, Peer, ud};
 use sinew_sim::Node;
 
@@ -111,7 +111,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Event>)| {
                 .for_each(|node| node.advance(node.now() + Nanos(1 << (doublings % 44)))),
             Event::Serve { at } => nodes[usize::from(at)].transport().serve(),
             Event::Close { at } => {
-                _ = nodes[usize::from(at)].transport().close(other(at), Farewell::default())
+                _ = nodes[usize::from(at)].transport().close(other(at), ClosePacket::default())
             }
             Event::Reconnect { at } => _ = nodes[usize::from(at)].transport().reconnect(other(at)),
             Event::Deliver { which, keep } => {

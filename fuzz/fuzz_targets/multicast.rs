@@ -5,7 +5,7 @@
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use sinew_core::mcast::{Limits, Receiver, Schedule};
 use sinew_core::wire::Label;
-use sinew_sim::Radio;
+use sinew_sim::SimulatedNic;
 use zerocopy::IntoBytes;
 
 const GUARD: usize = 64;
@@ -46,25 +46,26 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 7], bool, Vec<Event>)| {
             .map_or(255, truth)
     };
     let mut buffer = Vec::from_iter((0..schedule.total() + 2 * GUARD).map(before));
-    let (radio, room) = (&mut Radio::new(limits), &mut vec![u64::MAX; Receiver::room(&schedule)]);
+    let (nic, room) =
+        (&mut SimulatedNic::new(limits), &mut vec![u64::MAX; Receiver::room(&schedule)]);
     // SAFETY: the buffer is left alone until the receiver has ended.
     let mut receiver =
-        unsafe { Receiver::begin(schedule, label, buffer.as_mut_ptr().add(GUARD), radio, room) };
+        unsafe { Receiver::begin(schedule, label, buffer.as_mut_ptr().add(GUARD), nic, room) };
     let (groups, mut turns, mut next) = (schedule.groups(), 0u64, [0; 4]);
-    let arrive = |radio: &mut Radio, sender: u32, index: u64| {
+    let arrive = |nic: &mut SimulatedNic, sender: u32, index: u64| {
         let payload = Vec::from_iter(schedule.place(sender, index).map(truth));
-        radio.arrive(sender % groups, &[label.of(sender, index).as_bytes(), &payload].concat());
+        nic.arrive(sender % groups, &[label.of(sender, index).as_bytes(), &payload].concat());
     };
     for event in events {
         match event {
             Event::Packet(sender, index) => {
-                arrive(radio, u32::from(sender) % senders, u64::from(index) % schedule.packets())
+                arrive(nic, u32::from(sender) % senders, u64::from(index) % schedule.packets())
             }
             Event::Next(group) => {
                 let (group, packets) = (u32::from(group) % groups, schedule.packets());
                 let position = &mut next[group as usize];
                 arrive(
-                    radio,
+                    nic,
                     ((*position / packets) as u32 * groups + group) % senders,
                     *position % packets,
                 );
@@ -74,15 +75,15 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 7], bool, Vec<Event>)| {
                 let is_true = sender < senders
                     && schedule.place(sender, index).len() == limits.packet.min(size.into());
                 let bytes = [label.of(sender, index).as_bytes(), &vec![254; size.into()]].concat();
-                (!is_true).then(|| radio.arrive(u32::from(group) % groups, &bytes));
+                (!is_true).then(|| nic.arrive(u32::from(group) % groups, &bytes));
             }
             Event::Foreign(group, bytes) => {
                 _ = label
                     .find(&bytes)
                     .is_none()
-                    .then(|| radio.arrive(u32::from(group) % groups, &bytes))
+                    .then(|| nic.arrive(u32::from(group) % groups, &bytes))
             }
-            Event::Poll => _ = receiver.poll(radio, room, &is_own),
+            Event::Poll => _ = receiver.poll(nic, room, &is_own),
             Event::Open => {
                 turns += 1;
                 receiver.open(turns);
@@ -90,7 +91,7 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 7], bool, Vec<Event>)| {
             Event::Skip => receiver.skip(turns.saturating_sub(1), room),
         }
     }
-    receiver.end(radio, room);
+    receiver.end(nic, room);
     let (mut cursor, mut missing) = (0, 0);
     while let Some((sender, gap)) = receiver.next_gap(&mut cursor, room, &is_own) {
         assert!(

@@ -1,20 +1,20 @@
 //! What a team's ranks tell each other: their calls under `SINEW_COLL_CHECK`, and their views in a shrink.
 #![no_main]
 
-use sinew_core::coll::Census;
+use sinew_core::coll::Agreement;
 
 libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Option<Vec<u64>>>, &[u8])| {
     let (ranks, views, letters) = (usize::from(input.0) + 1, input.1, input.2);
     sinew::fuzzing::letters(letters);
 
-    let mut words = vec![0; Census::words(ranks)];
-    let mut census = Census::new(&mut words, 7, [ranks - 1].into_iter());
+    let mut words = vec![0; Agreement::words(ranks)];
+    let mut agreement = Agreement::new(&mut words, 7, [ranks - 1].into_iter());
     for round in views.chunks(3) {
-        let absent = Vec::from_iter((0..ranks).filter(|&rank| census.is_absent(rank)));
-        round.iter().for_each(|view| _ = census.hear(view.as_deref()));
+        let absent = Vec::from_iter((0..ranks).filter(|&rank| agreement.is_absent(rank)));
+        round.iter().for_each(|view| _ = agreement.hear(view.as_deref()));
         // Nothing that is said brings a rank back, or lowers the number.
-        assert!(absent.iter().all(|&rank| census.is_absent(rank)) && census.highest() >= 7);
-        if census.end_round() {
+        assert!(absent.iter().all(|&rank| agreement.is_absent(rank)) && agreement.highest() >= 7);
+        if agreement.end_round() {
             break;
         }
     }

@@ -9,9 +9,11 @@ use std::process::Command;
 
 const STAND_INS: [&str; 2] = ["ucp", "ucc"];
 /// They and what they are made of, each with its place in the repository.
-const PACKAGES: [(&str, &str); 6] = [
+const PACKAGES: [(&str, &str); 8] = [
     ("sinew-core", "core-nostd"),
     ("sinew-hw", "hw"),
+    ("sinew-base", "host/base"),
+    ("sinew-launch", "host/launch"),
     ("sinew", "host"),
     ("sinew-cabi", "host/cabi"),
     ("sinew-ucp", "host/ucp"),

@@ -32,48 +32,37 @@
 //! A [`Job`] and all that comes from it stay on the thread that joined. Other threads each make a
 //! [`Worker`] of their own, or use one from [`Builder::shared_worker`].
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("the host crate runs on 64-bit Linux; sinew-core runs anywhere");
-
-mod buffer;
+mod api;
 mod coll;
-mod data;
-mod driver;
-mod error;
-mod job;
-mod lane;
-mod launch;
-mod logging;
+mod memory;
 mod offload;
 #[doc(hidden)]
 pub mod raw;
-mod report;
-mod settings;
-mod sys;
-mod tables;
-mod team;
-mod worker;
+mod runtime;
+mod transport;
 
-pub use buffer::Buffer;
-pub use coll::{Plan, Reduction};
-pub use data::{
-    Element, Owned, Pack, Packed, Plain, RecvData, SendData, Strided, Unpack, Vectored,
+use sinew_base::{logging, settings, sys, tables};
+use sinew_launch as launch;
+
+pub use api::job::{Builder, Job};
+pub use api::report::{Report, Topic};
+pub use api::team::{
+    Message, OwnedRequest, Pending, Persistent, Request, Scope, Source, Status, Tag, Team,
 };
-pub use driver::{Counters, Fits, Local, Shared};
-pub use error::{Error, Result};
-pub use job::{Builder, Job};
-pub use report::{Report, Topic};
+pub use api::worker::{
+    ActiveMessage, Admission, Caller, Endpoint, Invitation, Listener, Promise, Region, Remote,
+    Stream, Transfer, Word, Worker,
+};
+pub use coll::{Plan, Reduction};
+pub use memory::{
+    Buffer, Element, Owned, Pack, Packed, Plain, RecvData, SendData, Strided, Unpack, Vectored,
+};
+pub use runtime::{Counters, Fits, Local, Shared};
+pub use sinew_base::{Error, Result};
 pub use sinew_core::access::{Atomic, Denial, Key, Rights};
 pub use sinew_core::coll::{Collective, Complex32, Complex64, Datatype, Located, Op, bf16, f16};
 pub use sinew_core::engine::Fault;
 pub use sinew_core::wire::Refusal;
-pub use team::{
-    Message, OwnedRequest, Pending, Persistent, Request, Scope, Source, Status, Tag, Team,
-};
-pub use worker::{
-    ActiveMessage, Admission, Caller, Endpoint, Invitation, Listener, Promise, Region, Remote,
-    Stream, Transfer, Word, Worker,
-};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/guide.md")]

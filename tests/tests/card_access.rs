@@ -269,7 +269,7 @@ fn once_abort_returns_nothing_that_the_client_has_posted_or_posts_lands() -> Res
     Ok(())
 }
 
-/// What `libucp`'s stand-in is made of has no roster either, but its peers are the ranks of one MPI job.
+/// What `libucp`'s stand-in is made of has no address table either, but its peers are the ranks of one MPI job.
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
 fn the_ranks_of_an_mpi_job_keep_dc_and_its_reads() -> Result<()> {

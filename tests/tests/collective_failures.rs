@@ -128,7 +128,7 @@ fn with_the_check_on_ranks_that_disagree_learn_who_called_what() {
 }
 
 #[test]
-fn a_board_is_in_step_again_after_ranks_disagreed_on_the_number_of_rounds() {
+fn a_segment_is_in_step_again_after_ranks_disagreed_on_the_number_of_rounds() {
     ranks(2).run(|_, world| {
         for counts in [[1 << 20, 3], [0, 1 << 20], [1 << 20, 1 << 21]] {
             let mut data = vec![1u32; counts[world.rank()]];

@@ -74,8 +74,8 @@ fn a_program_that_sends_first_finishes_and_a_flood_stays_bounded() {
 #[test]
 #[ignore = "needs Open MPI and MPICH"]
 fn spawned_ranks_join_and_leave() {
-    let crowded = "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe";
-    passes(&format!("{crowded} sinew exec run openmpi 2"), "spawn");
+    let oversubscribed = "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe";
+    passes(&format!("{oversubscribed} sinew exec run openmpi 2"), "spawn");
     for (settings, _) in &STACKS[2..] {
         let mut job = command(&format!(
             "{settings} UCX_NET_DEVICES=lo sinew exec run mpich 2 ordinary.c spawn"

@@ -42,14 +42,14 @@ fn is_turned_away(name: &str, purpose: Purpose, key: u64, mut meanwhile: impl Fn
 }
 
 #[test]
-fn a_process_without_the_key_can_neither_bring_a_ring_nor_say_farewell_for_a_rank() {
+fn a_process_without_the_key_can_neither_bring_a_ring_nor_say_close_packet_for_a_rank() {
     ranks(2).under(&["SINEW_COLL_PROVIDERS=p2p"]).run(|_, world| {
         if world.rank() == 1 {
             await_event("tried");
             return world.send(0, 0, &[7u8]);
         }
         for (purpose, key) in
-            [(Purpose::Ring, 0), (Purpose::Ring, !0), (Purpose::Farewell, 1), (Purpose::Join, 2)]
+            [(Purpose::Ring, 0), (Purpose::Ring, !0), (Purpose::ClosePacket, 1), (Purpose::Join, 2)]
         {
             assert!(is_turned_away(&own_listener(), purpose, key, || assert_eq!(
                 world.try_probe(Source::Any, Tag::ANY).unwrap(),

@@ -26,13 +26,13 @@ fn saved(text: &str) -> Vec<Vec<u8>> {
     vec![text.into(), windows.into(), wide, text.to_uppercase().into(), text.trim_end().into()]
 }
 
-/// For a job of `size` ranks here, whether or not they are crowded.
+/// For a job of `size` ranks here, whether or not they are oversubscribed.
 fn profile(size: usize, protocols: &str, collectives: &str) -> String {
     let hardware =
         sinew::raw::trial::describe(&Job::builder().alone().join().unwrap().world()).hardware;
-    let section = |crowded| {
+    let section = |oversubscribed| {
         format!(
-            "[[measured]]\nhardware = {hardware:?}\nranks = {size}\nnodes = 1\ncrowded = {crowded}\nprotocols = [{protocols}]\ncollectives = [{collectives}]\n"
+            "[[measured]]\nhardware = {hardware:?}\nranks = {size}\nnodes = 1\ncrowded = {oversubscribed}\nprotocols = [{protocols}]\ncollectives = [{collectives}]\n"
         )
     };
     format!("version = 1\n{}{}", section(false), section(true))
@@ -172,7 +172,7 @@ fn tune_and_the_audit_start_jobs_of_their_own_and_tune_runs_under_a_launcher() {
 }
 
 #[test]
-fn without_attach_a_pair_keeps_long_blocks_on_its_board() {
+fn without_attach_a_pair_keeps_long_blocks_on_its_segment() {
     let home = tempfile::tempdir().unwrap();
     at(home.path(), "SINEW_TLS=^cma", "bench alltoall --sizes 1M").expect(0).says("shm direct");
 }

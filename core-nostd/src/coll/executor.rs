@@ -22,7 +22,7 @@ pub struct Run {
     pending: heapless::Vec<(Handle, Option<u64>), MAX_TRANSFERS>,
     failure: Option<Failure>,
     /// Whether its announced sends have been asked back.
-    recalled: bool,
+    revoked: bool,
     /// A peer that we could not send to. Our own data is still good, and if that peer gave up
     /// because of another, a message that names the other may yet come.
     unsent: Option<Failure>,
@@ -36,7 +36,7 @@ impl Run {
     #[inline]
     pub fn reset(&mut self) {
         (self.step, self.exhausted, self.failure, self.unsent) = (0, false, None, None);
-        (self.recalled, self.handed_over, self.taken) = (false, false, false);
+        (self.revoked, self.handed_over, self.taken) = (false, false, false);
         self.pending.clear();
     }
 
@@ -158,7 +158,7 @@ impl Run {
     #[cold]
     fn let_go<F: Fabric, S: Storage>(&mut self, engine: &mut Engine<F, S>) {
         self.pending.retain(|transfer| !engine.abandon(transfer.0));
-        if !core::mem::replace(&mut self.recalled, true) {
+        if !core::mem::replace(&mut self.revoked, true) {
             self.pending.iter().for_each(|transfer| engine.cancel(transfer.0));
         }
     }
@@ -268,7 +268,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
         }
     }
 
-    /// There is no board here.
+    /// There is no team segment here.
     fn publish(&mut self) {
         self.no_room();
     }

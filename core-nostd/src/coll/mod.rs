@@ -5,24 +5,24 @@
 //!
 //! - [`select`] chooses the [`Provider`] and the algorithm for a call.
 //! - [`Run`] carries out any schedule of the `p2p` provider, as messages of an engine.
-//! - [`board`] carries out those of the `shm` provider, in memory that the whole team shares.
+//! - [`segment`] carries out those of the `shm` provider, in memory that the whole team shares.
 //! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
 
+mod agreement;
 mod algorithms;
-pub mod board;
 mod call;
-mod census;
 mod collective;
 mod executor;
 mod kernel;
 mod schedule;
+pub mod segment;
 pub mod select;
 mod shape;
 pub mod tiles;
 mod vote;
 
+pub use agreement::Agreement;
 pub use call::{Buffers, Call, Failure};
-pub use census::Census;
 pub use collective::Collective;
 pub use executor::Run;
 pub use half::{bf16, f16};

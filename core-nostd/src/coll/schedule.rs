@@ -14,7 +14,7 @@ pub const MAX_RADIX: u32 = 16;
 pub enum Provider {
     /// Tagged messages, on any lane.
     P2p,
-    /// A [`Board`](super::board::Board) that all ranks of the team share.
+    /// A [`TeamSegment`](super::team segment::Team segment) that all ranks of the team share.
     Shm,
     /// [Multicast](crate::mcast) among the leaders of the nodes.
     Mcast,
@@ -53,7 +53,7 @@ pub enum Area {
     Output,
     /// Working room, of the size that [`Algorithm::room`] gives.
     Scratch,
-    /// A rank's slot on the board, for this step only. Its owner may write it until it has
+    /// A rank's slot on the team segment, for this step only. Its owner may write it until it has
     /// published, and others may read it from then on.
     Slot(u32),
 }

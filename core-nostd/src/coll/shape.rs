@@ -99,7 +99,7 @@ pub struct Shape<'a> {
     pub commutative: bool,
     /// How many ranks deal with each other in one step: 2 to [`MAX_RADIX`](super::MAX_RADIX).
     pub radix: u32,
-    /// The most bytes in one piece of a pipeline, or in one slot of a board.
+    /// The most bytes in one piece of a pipeline, or in one slot of a team segment.
     pub segment: usize,
     /// The blocks of the input.
     pub sends: Blocks<'a>,

@@ -89,7 +89,7 @@ impl<S: Storage> State<S> {
             self.actives == 0 && self.reported.is_empty() && payload.len() < self.active_room.len();
         if fits {
             core::mem::replace(&mut self.active_room, ReceiveBuffer::EMPTY).fill(payload);
-            (self.active_landed, self.actives, self.stirred) =
+            (self.active_landed, self.actives, self.progressed) =
                 (Some((from, tag, payload.len())), 1, true);
             self.consume(from, payload.len() as u64);
         }

@@ -64,7 +64,7 @@ impl<S: Storage> Inbox for State<S> {
             if request.marks.intersects(Marks::DETACHED | Marks::REPORTED) {
                 self.pass_on(index);
             }
-            self.stirred = true;
+            self.progressed = true;
             return if self.posted.is_empty() { Intake::Enough } else { Intake::Taken };
         }
         self.other_packet(from, front, back)
@@ -78,7 +78,7 @@ impl<S: Storage> Inbox for State<S> {
         if let Some(state) = self.peers.get_mut(peer).filter(|state| state.fault.is_some()) {
             (state.fault, state.credit, state.owed) = (None, self.window.into(), 0);
             (state.packeted, state.doublings) = Default::default();
-            self.stirred = true;
+            self.progressed = true;
         }
     }
 
@@ -92,7 +92,7 @@ impl<S: Storage> Inbox for State<S> {
         let request = &mut self.requests[index];
         let length = length.min(request.buffer.len());
         request.buffer = request.buffer.after(length);
-        self.stirred = true;
+        self.progressed = true;
         if request.stage == Stage::Assembling {
             self.advance(index, length);
         } else if request.buffer.is_empty() {
@@ -126,7 +126,7 @@ impl<S: Storage> State<S> {
         let awaited = !self.posted.is_empty() || is_filling(self);
         match self.handle(from, front, back) {
             Ok(more) => {
-                self.stirred = true;
+                self.progressed = true;
                 if more || !awaited || !self.posted.is_empty() || is_filling(self) {
                     Intake::Taken
                 } else {

@@ -202,7 +202,7 @@ impl<S: Storage> State<S> {
             }
             Err(_) => {}
         }
-        self.stirred = true;
+        self.progressed = true;
         self.fail_receives(peer, fault, |pattern| pattern.source() == Some(peer));
         for index in 0..self.requests.entries.len() as u32 {
             match self.requests[index].stage {

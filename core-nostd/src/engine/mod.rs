@@ -112,12 +112,12 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// happened; if not, nothing will until the fabric has news.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        self.state.stirred = false;
+        self.state.progressed = false;
         self.fabric.poll(&mut self.state);
         if self.state.copying != 0 || self.state.busy != NONE {
             self.work();
         }
-        self.state.stirred
+        self.state.progressed
     }
 
     fn work(&mut self) {

@@ -106,7 +106,7 @@ impl<S: Storage> State<S> {
             return;
         };
         let index = handle.index();
-        self.stirred = true;
+        self.progressed = true;
         match (marks.contains(Marks::WINDOW), value) {
             (false, Some(_)) => self.finish_with_reply(index),
             (false, None) => self.shift(index, Stage::Pulling),

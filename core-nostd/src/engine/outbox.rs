@@ -50,7 +50,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             if !self.transmit(head) {
                 return false;
             }
-            self.state.stirred = true;
+            self.state.progressed = true;
         }
         false
     }

@@ -76,7 +76,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         });
         self.fabric.write(peer, &parts);
         parts.iter().for_each(|_| self.state.shift(self.state.writing.head, Stage::Announced));
-        self.state.stirred = true;
+        self.state.progressed = true;
     }
 
     /// The receiver's part and the sender's, each as an offset and a length. The same side takes
@@ -126,7 +126,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     pub(super) fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
-        self.state.stirred = true;
+        self.state.progressed = true;
         self.fault(peer).is_none() && self.fabric.read(peer, parts)
     }
 
@@ -175,7 +175,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Nobody is copying any more: reports the result, or falls back to packets.
     pub(super) fn conclude(&mut self, index: u32) {
-        self.state.stirred = true;
+        self.state.progressed = true;
         let Request { peer, marks, remote, .. } = self.state.requests[index];
         let (flags, reason) = self.state.requests[index].verdict();
         match self.fault(peer) {

@@ -62,7 +62,7 @@ pub(super) struct State<S: Storage> {
     pub me: Peer,
     pub window: u32,
     /// Whether anything has happened in this call of `progress`.
-    pub stirred: bool,
+    pub progressed: bool,
     pub closing: bool,
     /// The first of the peers that we have something to send to.
     pub busy: u32,
@@ -117,7 +117,7 @@ impl<S: Storage> State<S> {
         State {
             me,
             window,
-            stirred: false,
+            progressed: false,
             closing: false,
             busy: NONE,
             copying: 0,
@@ -238,7 +238,7 @@ impl<S: Storage> State<S> {
     /// Ends a request with the outcome that it already holds.
     pub fn finish(&mut self, index: u32) {
         self.shift(index, Stage::Ended);
-        self.stirred = true;
+        self.progressed = true;
         let Request { marks, peer, .. } = self.requests[index];
         if marks.intersects(Marks::CHARGED | Marks::STARVED) {
             self.requests[index].marks -= Marks::CHARGED | Marks::STARVED;

@@ -44,7 +44,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub(super) fn watch(&mut self) {
         let index = self.state.watching.head;
         let Request { peer, buffer, region, offset, .. } = self.state.requests[index];
-        self.state.stirred = true;
+        self.state.progressed = true;
         self.state.silent_polls = self.state.silent_polls.saturating_add(1);
         if self.state.silent_polls < patience(buffer.len()) {
             return;

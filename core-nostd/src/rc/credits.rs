@@ -1,12 +1,12 @@
 //! Shares out one queue of receive buffers, so that no packet finds it empty however many peers there are.
 //!
 //! Each credit that a peer holds is backed by a posted buffer. A peer that sends is topped up, on packets
-//! that go its way or else by a memo. One that has run out asks, and is served in turn. If those that
+//! that go its way or else by a wire-up message. One that has run out asks, and is served in turn. If those that
 //! ask must wait while others sit on credits, those are recalled.
 
 use super::queue::{Place, Queue};
 use crate::table::{Full, PeerMap, Storage};
-use crate::wire::{Malformed, Slip};
+use crate::wire::{CreditUpdate, Malformed};
 use crate::{Nanos, Peer};
 
 /// The most buffers that one peer has a claim on.
@@ -25,7 +25,7 @@ struct Account {
     /// Each time that it runs out, its quota doubles.
     doublings: u8,
     asks: bool,
-    recalled: bool,
+    reclaimed: bool,
     /// Our claim on its buffers.
     held: u32,
     /// Whether we have asked and had nothing yet, and whether we have asked and sent nothing yet.
@@ -35,7 +35,7 @@ struct Account {
     hungry: Place,
 }
 
-/// The credits of one worker, given and held. Each `post` sends a memo, reliably and in order.
+/// The credits of one worker, given and held. Each `post` sends a wire-up message, reliably and in order.
 pub struct Credits<S: Storage> {
     accounts: PeerMap<Account, S>,
     asking: Queue<Account>,
@@ -44,7 +44,7 @@ pub struct Credits<S: Storage> {
     open: u32,
     /// Posted buffers that nobody has a claim on.
     spare: i64,
-    recall_at: Nanos,
+    reclaim_at: Nanos,
 }
 
 impl<S: Storage> Credits<S> {
@@ -57,7 +57,7 @@ impl<S: Storage> Credits<S> {
             buffers,
             open: 0,
             spare: buffers.into(),
-            recall_at: Nanos::NEVER,
+            reclaim_at: Nanos::NEVER,
         }
     }
 
@@ -86,11 +86,11 @@ impl<S: Storage> Credits<S> {
 
     /// Whether a packet may go to `peer`. If not, credits are asked for.
     #[inline]
-    pub fn allow(&mut self, peer: Peer, post: impl FnOnce(Peer, Slip)) -> bool {
+    pub fn allow(&mut self, peer: Peer, post: impl FnOnce(Peer, CreditUpdate)) -> bool {
         let Ok(account) = self.account(peer) else { return false };
         if account.held == 0 && !core::mem::replace(&mut account.asked, true) {
             account.pressed = true;
-            post(peer, Slip::Want);
+            post(peer, CreditUpdate::Want);
         }
         account.held > 0
     }
@@ -145,30 +145,35 @@ impl<S: Storage> Credits<S> {
         self.spare += i64::from(count);
     }
 
-    /// Takes a memo.
+    /// Takes a wire-up message.
     pub fn hear(
         &mut self,
         peer: Peer,
-        slip: Slip,
-        post: impl FnOnce(Peer, Slip),
+        update: CreditUpdate,
+        post: impl FnOnce(Peer, CreditUpdate),
     ) -> Result<(), Malformed> {
         let account = self.account(peer)?;
-        match slip {
-            Slip::Grant(count) => account.gain(count),
-            Slip::Want => {
+        match update {
+            CreditUpdate::Grant(count) => account.gain(count),
+            CreditUpdate::Want => {
                 (account.asks, account.doublings) = (true, (account.doublings + 1).min(6));
                 self.asking.push(&mut self.accounts, peer);
             }
-            Slip::Recall => {
+            CreditUpdate::Reclaim => {
                 // One is kept for a packet that has waited its turn, but only once.
                 let kept = u32::from(core::mem::take(&mut account.pressed)).min(account.held);
-                post(peer, Slip::Release(core::mem::replace(&mut account.held, kept) - kept));
+                post(
+                    peer,
+                    CreditUpdate::Release(core::mem::replace(&mut account.held, kept) - kept),
+                );
             }
-            Slip::Release(count) if count > account.granted - account.filled - account.untold => {
+            CreditUpdate::Release(count)
+                if count > account.granted - account.filled - account.untold =>
+            {
                 return Err(Malformed);
             }
-            Slip::Release(count) => {
-                (account.granted, account.recalled) = (account.granted - count, false);
+            CreditUpdate::Release(count) => {
+                (account.granted, account.reclaimed) = (account.granted - count, false);
                 self.spare += i64::from(count);
                 // It may have asked while it had all that it may have.
                 let asks = self.account(peer)?.asks;
@@ -180,23 +185,23 @@ impl<S: Storage> Credits<S> {
 
     /// When [`Credits::tend`] is next needed if nothing happens.
     pub fn deadline(&self) -> Nanos {
-        self.recall_at
+        self.reclaim_at
     }
 
     /// Gives out what is spare. Call it after any of the others but `allow` and `spend`.
     #[inline]
-    pub fn tend(&mut self, now: impl FnOnce() -> Nanos, mut post: impl FnMut(Peer, Slip)) {
+    pub fn tend(&mut self, now: impl FnOnce() -> Nanos, mut post: impl FnMut(Peer, CreditUpdate)) {
         if self.asking.length + self.hungry.length > 0 {
             self.serve(&mut post);
         }
         if self.asking.length == 0 {
-            self.recall_at = Nanos::NEVER;
+            self.reclaim_at = Nanos::NEVER;
         } else {
-            self.recall(now(), post);
+            self.reclaim(now(), post);
         }
     }
 
-    fn serve(&mut self, post: &mut impl FnMut(Peer, Slip)) {
+    fn serve(&mut self, post: &mut impl FnMut(Peer, CreditUpdate)) {
         // Half of the buffers are split evenly, and a quarter is kept from those that have more.
         let even = (self.buffers / 2 / self.open.max(1)).clamp(1, MOST);
         while self.spare > 0 {
@@ -215,16 +220,16 @@ impl<S: Storage> Credits<S> {
             let known = account.granted - account.untold - account.filled;
             if account.untold > 0 && (account.asks || known * 2 < quota) {
                 account.asks = false;
-                post(peer, Slip::Grant(core::mem::take(&mut account.untold)));
+                post(peer, CreditUpdate::Grant(core::mem::take(&mut account.untold)));
             }
-            (self.spare, self.recall_at) = (self.spare - i64::from(more), Nanos::NEVER);
+            (self.spare, self.reclaim_at) = (self.spare - i64::from(more), Nanos::NEVER);
         }
     }
 
     #[cold]
-    fn recall(&mut self, now: Nanos, mut post: impl FnMut(Peer, Slip)) {
-        if now < self.recall_at {
-            return self.recall_at = self.recall_at.min(now + PATIENCE);
+    fn reclaim(&mut self, now: Nanos, mut post: impl FnMut(Peer, CreditUpdate)) {
+        if now < self.reclaim_at {
+            return self.reclaim_at = self.reclaim_at.min(now + PATIENCE);
         }
         let mut idle = false;
         for account in
@@ -233,13 +238,13 @@ impl<S: Storage> Credits<S> {
             let untold = core::mem::take(&mut account.untold);
             (account.granted, account.doublings, idle) = (account.granted - untold, 0, true);
             self.spare += i64::from(untold);
-            if account.granted > account.filled && !core::mem::replace(&mut account.recalled, true)
+            if account.granted > account.filled && !core::mem::replace(&mut account.reclaimed, true)
             {
-                post(Peer(account.peer), Slip::Recall);
+                post(Peer(account.peer), CreditUpdate::Reclaim);
             }
         }
         // If every buffer is filled, only the engine can help.
-        self.recall_at = now + if idle { PATIENCE } else { Nanos::millis(1000) };
+        self.reclaim_at = now + if idle { PATIENCE } else { Nanos::millis(1000) };
         self.serve(&mut post);
     }
 }

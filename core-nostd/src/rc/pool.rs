@@ -13,7 +13,7 @@ pub const INITIATORS: usize = 8;
 const TURN: u32 = 32;
 
 #[derive(Clone, Copy, Default)]
-struct Seat {
+struct ControlBlock {
     flow: Option<u32>,
     flying: u32,
     posted: u32,
@@ -25,7 +25,7 @@ struct Seat {
 
 /// Who has which initiator, and who waits for one. A flow is any small number.
 pub struct Pool<S: Storage> {
-    seats: [Seat; INITIATORS],
+    control_blocks: [ControlBlock; INITIATORS],
     places: PeerMap<Place, S>,
     waiting: Queue<Place>,
 }
@@ -33,7 +33,7 @@ pub struct Pool<S: Storage> {
 impl<S: Storage> Default for Pool<S> {
     fn default() -> Self {
         Pool {
-            seats: Default::default(),
+            control_blocks: Default::default(),
             places: PeerMap::default(),
             waiting: Queue::new(|place| place),
         }
@@ -43,26 +43,29 @@ impl<S: Storage> Default for Pool<S> {
 impl<S: Storage> Pool<S> {
     /// The initiator that `flow` has, or had last.
     #[inline]
-    pub fn seat(&self, flow: u32) -> Option<usize> {
-        self.seats.iter().position(|seat| seat.flow == Some(flow))
+    pub fn control_block(&self, flow: u32) -> Option<usize> {
+        self.control_blocks.iter().position(|control_block| control_block.flow == Some(flow))
     }
 
     /// The initiator that `flow` may post to now. After `None` it is in the queue.
     #[inline]
     pub fn claim(&mut self, flow: u32) -> Option<usize> {
         let contended = self.waiting.length > 0;
-        if let Some(index) = self.seat(flow) {
-            let seat = &mut self.seats[index];
-            seat.again = contended && seat.posted >= TURN;
-            return (!seat.again).then_some(index);
+        if let Some(index) = self.control_block(flow) {
+            let control_block = &mut self.control_blocks[index];
+            control_block.again = contended && control_block.posted >= TURN;
+            return (!control_block.again).then_some(index);
         }
         let free = self
-            .seats
+            .control_blocks
             .iter()
-            .position(|seat| seat.flying == 0 && !seat.promised)
+            .position(|control_block| control_block.flying == 0 && !control_block.promised)
             .filter(|_| !contended);
         match free {
-            Some(index) => self.seats[index] = Seat { flow: Some(flow), ..Seat::default() },
+            Some(index) => {
+                self.control_blocks[index] =
+                    ControlBlock { flow: Some(flow), ..ControlBlock::default() }
+            }
             None if self.places.entry(Peer(flow), || None).is_ok() => {
                 self.waiting.push(&mut self.places, Peer(flow))
             }
@@ -74,24 +77,26 @@ impl<S: Storage> Pool<S> {
     /// An entry has been posted.
     #[inline]
     pub fn post(&mut self, index: usize) {
-        let seat = &mut self.seats[index];
-        (seat.flying, seat.posted) = (seat.flying + 1, seat.posted.saturating_add(1));
+        let control_block = &mut self.control_blocks[index];
+        (control_block.flying, control_block.posted) =
+            (control_block.flying + 1, control_block.posted.saturating_add(1));
     }
 
     /// An entry has completed.
     #[inline]
     pub fn complete(&mut self, index: usize) {
-        self.seats[index].flying = self.seats[index].flying.saturating_sub(1);
+        self.control_blocks[index].flying = self.control_blocks[index].flying.saturating_sub(1);
     }
 
     /// The initiator has been emptied by force.
     pub fn vacate(&mut self, index: usize) {
-        self.seats[index] = Seat::default();
+        self.control_blocks[index] = ControlBlock::default();
     }
 
     /// Whether a rotation would hand one over.
     pub fn is_due(&self) -> bool {
-        self.waiting.length > 0 && self.seats.iter().any(|seat| seat.flying == 0)
+        self.waiting.length > 0
+            && self.control_blocks.iter().any(|control_block| control_block.flying == 0)
     }
 
     /// Hands idle initiators to the flows that have waited longest, and returns whether it did. Let
@@ -99,17 +104,20 @@ impl<S: Storage> Pool<S> {
     #[inline]
     pub fn rotate(&mut self) -> bool {
         let mut handed = false;
-        for seat in self.seats.iter_mut().filter(|seat| seat.flying == 0) {
-            seat.promised = false;
+        for control_block in
+            self.control_blocks.iter_mut().filter(|control_block| control_block.flying == 0)
+        {
+            control_block.promised = false;
             let Some(next) = self.waiting.pop(&mut self.places) else { continue };
-            if let Some(flow) = seat
-                .flow
-                .filter(|&flow| seat.again && self.places.entry(Peer(flow), || None).is_ok())
-            {
+            if let Some(flow) = control_block.flow.filter(|&flow| {
+                control_block.again && self.places.entry(Peer(flow), || None).is_ok()
+            }) {
                 self.waiting.push(&mut self.places, Peer(flow));
             }
-            (*seat, handed) =
-                (Seat { flow: Some(next.0), promised: true, ..Seat::default() }, true);
+            (*control_block, handed) = (
+                ControlBlock { flow: Some(next.0), promised: true, ..ControlBlock::default() },
+                true,
+            );
         }
         handed
     }

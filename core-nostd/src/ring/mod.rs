@@ -21,7 +21,7 @@ pub use writer::Writer;
 
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU32, AtomicU64, fence};
-use crate::wire::Farewell;
+use crate::wire::ClosePacket;
 use core::cell::UnsafeCell;
 
 /// The bytes of header and payload that fit in a cell beside its mark.
@@ -43,7 +43,7 @@ pub struct Control {
     consumed: Apart<AtomicU64>,
     reader_bell: Apart<Bell>,
     writer_bell: Apart<Bell>,
-    farewell: Apart<AtomicU32>,
+    close_packet: Apart<AtomicU32>,
     claims: [Apart<Claim>; CLAIMS],
     gate: Apart<Gate>,
 }
@@ -74,17 +74,17 @@ impl Control {
     }
 
     /// Records that this side is leaving on purpose.
-    pub fn say_farewell(&self, farewell: Farewell) {
-        self.farewell.0.store(farewell.to_word(), Relaxed);
+    pub fn send_close(&self, close_packet: ClosePacket) {
+        self.close_packet.0.store(close_packet.to_word(), Relaxed);
         // Its buffers may change from here on.
         fence(Release);
     }
 
     /// What the other side said, if it left on purpose. With `None`, all that has been read of its
     /// buffers is from before it left.
-    pub fn heard_farewell(&self) -> Option<Farewell> {
+    pub fn received_close(&self) -> Option<ClosePacket> {
         fence(Acquire);
-        Farewell::from_word(self.farewell.0.load(Relaxed))
+        ClosePacket::from_word(self.close_packet.0.load(Relaxed))
     }
 }
 

@@ -15,9 +15,9 @@ use core::hash::{Hash, Hasher};
 
 /// A peer is never given up before this many tries, in case it was we who stood still.
 const LEAST_TRIES: u8 = 3;
-/// How often a farewell is repeated once all before it has been acknowledged. The last
+/// How often a close packet is repeated once all before it has been acknowledged. The last
 /// acknowledgement can always be lost, and its sender gone.
-const FAREWELL_TRIES: u8 = 8;
+const CLOSE_PACKET_TRIES: u8 = 8;
 /// Data is repeated at least this often before its path is taken for blocked.
 const DATA_TRIES: u8 = 8;
 
@@ -122,10 +122,10 @@ impl<S: Storage> Connections<S> {
         } else {
             fault
         };
-        // A farewell has the last segment to itself.
-        let only_farewell = endpoint.notes.contains(Notes::LEAVING)
+        // A close packet has the last segment to itself.
+        let only_close_packet = endpoint.notes.contains(Notes::LEAVING)
             && endpoint.outgoing.head == endpoint.outgoing.tail;
-        if !endpoint.outgoing.is_empty() && !only_farewell {
+        if !endpoint.outgoing.is_empty() && !only_close_packet {
             endpoint.notes |= Notes::UNDELIVERED;
         }
         // The peer may have opened on our request. That pair must never open here, short of its start.
@@ -233,7 +233,7 @@ impl<S: Storage> Connections<S> {
         if silent
             || blocked
             || last_word
-                && endpoint.unanswered >= FAREWELL_TRIES
+                && endpoint.unanswered >= CLOSE_PACKET_TRIES
                 && now - endpoint.heard >= Nanos::millis(2_000)
         {
             let fault = if endpoint.phase == Phase::Connecting {

@@ -6,7 +6,7 @@ use crate::Nanos;
 use crate::engine::Fault;
 use crate::stream::Deframer;
 use crate::table::{Link, List, NONE, Slot, Stashed};
-use crate::wire::{Farewell, Psn};
+use crate::wire::{ClosePacket, Psn};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,7 +25,7 @@ bitflags::bitflags! {
         const WANTED = 32;
         /// The inbox has not been told that this peer is back.
         const RETURNED = 64;
-        /// Our farewell is queued.
+        /// Our close packet is queued.
         const LEAVING = 128;
         /// The inbox refused a packet, and must be offered it again.
         const STALLED = 256;
@@ -47,7 +47,7 @@ pub(super) struct Endpoint {
     pub theirs: u64,
     /// Why the connection ended, until the inbox has been told.
     pub unreported: Option<Fault>,
-    pub farewell: Option<Farewell>,
+    pub close_packet: Option<ClosePacket>,
     pub next_sending: u32,
     pub next_ready: u32,
 
@@ -104,7 +104,7 @@ impl Endpoint {
             ours,
             theirs: 0,
             unreported: None,
-            farewell: None,
+            close_packet: None,
             next_sending: NONE,
             next_ready: NONE,
             outgoing: List::EMPTY,

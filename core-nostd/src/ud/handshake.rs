@@ -16,7 +16,7 @@ pub enum Phase {
     Connecting,
     /// Data flows.
     Open,
-    /// Our farewell has been queued, and is not acknowledged yet.
+    /// Our close packet has been queued, and is not acknowledged yet.
     Closing,
     /// It is over.
     Closed,

@@ -19,7 +19,7 @@ use crate::engine::{Carry, Fabric, Fault, Inbox};
 use crate::memory::SendBuffer;
 use crate::proto::Table;
 use crate::table::{self, Storage, TooSmall};
-use crate::wire::{Farewell, Frame, Header};
+use crate::wire::{ClosePacket, Frame, Header};
 use crate::{Nanos, Peer};
 use connections::{Connections, Store};
 pub use handshake::Phase;
@@ -209,8 +209,8 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     }
 
     /// What a peer that left said.
-    pub fn farewell(&self, peer: Peer) -> Option<Farewell> {
-        self.connections.endpoints.get(peer)?.farewell
+    pub fn close_packet(&self, peer: Peer) -> Option<ClosePacket> {
+        self.connections.endpoints.get(peer)?.close_packet
     }
 
     /// Ends a connection for a reason that the link has learnt of. The next poll reports it.
@@ -220,9 +220,9 @@ impl<L: Link, S: Storage> Reliable<L, S> {
         }
     }
 
-    /// Says farewell to `peer`, after everything that has been sent to it. Poll until the phase is
+    /// Says close packet to `peer`, after everything that has been sent to it. Poll until the phase is
     /// `Closed`, and then see [`Reliable::has_undelivered`]. Returns `false` if there is no room yet.
-    pub fn close(&mut self, peer: Peer, farewell: Farewell) -> bool {
+    pub fn close(&mut self, peer: Peer, close_packet: ClosePacket) -> bool {
         let leaving = self
             .connections
             .endpoints
@@ -233,7 +233,7 @@ impl<L: Link, S: Storage> Reliable<L, S> {
             || self.connections.queue(
                 &mut self.link,
                 peer,
-                [Frame::end(farewell).as_bytes(), &[]],
+                [Frame::end(close_packet).as_bytes(), &[]],
                 SendBuffer::EMPTY,
                 true,
             )

@@ -245,9 +245,10 @@ impl<S: Storage> Connections<S> {
     /// The stream has ended, well or badly, so nothing after this point counts.
     fn stopped(&mut self, peer: Peer, stop: Stop) {
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
-        endpoint.farewell = if let Stop::End(farewell) = stop { Some(farewell) } else { None };
+        endpoint.close_packet =
+            if let Stop::End(close_packet) = stop { Some(close_packet) } else { None };
         (endpoint.waiting, endpoint.phase) = (0, Phase::Closed);
-        let left = endpoint.farewell.is_some();
+        let left = endpoint.close_packet.is_some();
         self.end(peer, if left { Fault::Left } else { Fault::Malformed });
         self.schedule(peer, if left { Notes::ACK } else { Notes::empty() });
     }

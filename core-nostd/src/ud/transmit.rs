@@ -190,11 +190,11 @@ impl<S: Storage> Connections<S> {
             if this == endpoint.unsent {
                 // With nothing in flight one always goes, and so probes a closed window.
                 let flying = sequence.after(endpoint.oldest);
-                // A farewell waits until all before it is acknowledged. Once the peer has it, it may
+                // A close packet waits until all before it is acknowledged. Once the peer has it, it may
                 // go, and then nothing could tell us that the rest had arrived.
-                let is_farewell = endpoint.notes.contains(Notes::LEAVING) && index == NONE;
+                let is_close_packet = endpoint.notes.contains(Notes::LEAVING) && index == NONE;
                 if flying > 0
-                    && (is_farewell
+                    && (is_close_packet
                         || flying >= endpoint.window.size.into()
                         || sequence.after(endpoint.limit) >= 0)
                 {

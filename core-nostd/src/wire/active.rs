@@ -1,5 +1,5 @@
 //! What an active message adds to a tagged one. Its bytes are its header, and then its payload or a
-//! [`Parcel`].
+//! [`RendezvousDescriptor`].
 
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -9,26 +9,26 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 pub struct ActiveTag {
     /// Which handler it is for.
     pub id: u16,
-    /// Whether a parcel stands in for the payload.
-    pub has_parcel: bool,
+    /// Whether a rendezvous descriptor stands in for the payload.
+    pub is_rendezvous: bool,
     /// The header's length, under 2^47.
     pub header: u64,
 }
 
 impl ActiveTag {
-    /// No header is so long, so this tag is left for a [`Recall`].
-    pub const RECALL: u64 = u64::MAX;
+    /// No header is so long, so this tag is left for a [`RevokeTeam`].
+    pub const REVOKE: u64 = u64::MAX;
 
-    /// The id in the low 16 bits, then one for the parcel, then the length.
+    /// The id in the low 16 bits, then one for the rendezvous descriptor, then the length.
     #[inline]
     pub fn to_word(self) -> u64 {
-        u64::from(self.id) | u64::from(self.has_parcel) << 16 | self.header << 17
+        u64::from(self.id) | u64::from(self.is_rendezvous) << 16 | self.header << 17
     }
 
     /// Any word is one.
     #[inline]
     pub fn from_word(word: u64) -> ActiveTag {
-        ActiveTag { id: word as u16, has_parcel: word >> 16 & 1 == 1, header: word >> 17 }
+        ActiveTag { id: word as u16, is_rendezvous: word >> 16 & 1 == 1, header: word >> 17 }
     }
 }
 
@@ -64,7 +64,7 @@ impl core::fmt::Display for Refusal {
 /// Stands for a payload that has been announced as a message of its own.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Parcel {
+pub struct RendezvousDescriptor {
     /// That message's tag.
     pub number: U64,
     /// Its length.
@@ -74,7 +74,7 @@ pub struct Parcel {
 /// Tells a rank to stop waiting in a team, whose survivors are making a new one.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Recall {
+pub struct RevokeTeam {
     /// The context of the team's messages.
     pub context: U64,
     /// The loss that it has had, as [`Failure::to_tag`](crate::coll::Failure::to_tag) gives it.

@@ -1,5 +1,5 @@
 //! What the lanes of RDMA cards add: a port's address, the prefix of each packet on RC and DC, and the
-//! memos that set those up and pass credits over UD.
+//! wire-up messages that set those up and pass credits over UD.
 
 use super::{Header, Malformed};
 use crate::Peer;
@@ -100,7 +100,7 @@ pub struct Prefix {
 }
 
 impl Prefix {
-    /// `ticket` is from the receiver's [`Memo::Hello`], and `from` is the receiver's number for us.
+    /// `ticket` is from the receiver's [`WireUp::Hello`], and `from` is the receiver's number for us.
     #[inline]
     pub fn new(ticket: u32, from: Peer, credits: u8) -> Prefix {
         Prefix { ticket: ticket.into(), word: (from.0 << 8 | u32::from(credits)).into() }
@@ -126,22 +126,22 @@ pub struct Gate {
     pub port: PortAddress,
 }
 
-/// A memo about credits. One credit is the promise of one posted receive.
+/// A wire-up message about credits. One credit is the promise of one posted receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Slip {
+pub enum CreditUpdate {
     /// Gives this many.
     Grant(u32),
     /// Asks for some.
     Want,
     /// Asks for the unused ones back.
-    Recall,
+    Reclaim,
     /// Answers that with this many.
     Release(u32),
 }
 
 /// What two peers on RC or DC say to each other over their `ud` connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Memo {
+pub enum WireUp {
     /// Where to send packets, and the ticket that they must show. Each side says it once.
     Hello(Gate, u32),
     /// Asks for a way to read and write over a rail, in place of any earlier one.
@@ -149,10 +149,10 @@ pub enum Memo {
     /// Answers that. Without a gate, the rail is of no use.
     Opened(u8, Option<Gate>),
     /// Credits.
-    Slip(Slip),
+    CreditUpdate(CreditUpdate),
 }
 
-/// A [`Memo`] as it travels.
+/// A [`WireUp`] as it travels.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Sealed {
@@ -170,17 +170,17 @@ const_assert_eq!(size_of::<CardAddress>(), 32);
 const_assert_eq!(size_of::<Prefix>(), 8);
 const_assert_eq!(size_of::<Sealed>(), 48);
 
-impl Memo {
+impl WireUp {
     /// To be sent as a header with no payload.
     pub fn seal(self) -> Sealed {
         let (kind, argument, gate) = match self {
-            Memo::Hello(gate, ticket) => (1, ticket, Some(gate)),
-            Memo::Open(rail, gate) => (2, rail.into(), Some(gate)),
-            Memo::Opened(rail, gate) => (3 + u32::from(gate.is_none()), rail.into(), gate),
-            Memo::Slip(Slip::Grant(count)) => (5, count, None),
-            Memo::Slip(Slip::Want) => (6, 0, None),
-            Memo::Slip(Slip::Recall) => (7, 0, None),
-            Memo::Slip(Slip::Release(count)) => (8, count, None),
+            WireUp::Hello(gate, ticket) => (1, ticket, Some(gate)),
+            WireUp::Open(rail, gate) => (2, rail.into(), Some(gate)),
+            WireUp::Opened(rail, gate) => (3 + u32::from(gate.is_none()), rail.into(), gate),
+            WireUp::CreditUpdate(CreditUpdate::Grant(count)) => (5, count, None),
+            WireUp::CreditUpdate(CreditUpdate::Want) => (6, 0, None),
+            WireUp::CreditUpdate(CreditUpdate::Reclaim) => (7, 0, None),
+            WireUp::CreditUpdate(CreditUpdate::Release(count)) => (8, count, None),
         };
         let Gate { qp, key, port } = gate.unwrap_or_default();
         Sealed {
@@ -194,7 +194,7 @@ impl Memo {
     }
 
     /// Reads one, which must be all of `bytes`.
-    pub fn parse(bytes: &[u8]) -> Result<Memo, Malformed> {
+    pub fn parse(bytes: &[u8]) -> Result<WireUp, Malformed> {
         let Sealed { kind, argument, key, qp, port, .. } =
             Sealed::read_from_bytes(bytes).map_err(|_| Malformed)?;
         let (argument, gate) = (argument.get(), Gate { qp: qp.get(), key: key.get(), port });
@@ -203,14 +203,14 @@ impl Memo {
             .filter(|&rail| usize::from(rail) < crate::rc::RAILS)
             .ok_or(Malformed);
         Ok(match kind.get() {
-            1 => Memo::Hello(gate, argument),
-            2 => Memo::Open(rail?, gate),
-            3 => Memo::Opened(rail?, Some(gate)),
-            4 => Memo::Opened(rail?, None),
-            5 => Memo::Slip(Slip::Grant(argument)),
-            6 => Memo::Slip(Slip::Want),
-            7 => Memo::Slip(Slip::Recall),
-            8 => Memo::Slip(Slip::Release(argument)),
+            1 => WireUp::Hello(gate, argument),
+            2 => WireUp::Open(rail?, gate),
+            3 => WireUp::Opened(rail?, Some(gate)),
+            4 => WireUp::Opened(rail?, None),
+            5 => WireUp::CreditUpdate(CreditUpdate::Grant(argument)),
+            6 => WireUp::CreditUpdate(CreditUpdate::Want),
+            7 => WireUp::CreditUpdate(CreditUpdate::Reclaim),
+            8 => WireUp::CreditUpdate(CreditUpdate::Release(argument)),
             _ => return Err(Malformed),
         })
     }

@@ -1,12 +1,12 @@
 //! How packets are delimited on a stream of bytes.
 
-use super::{Farewell, First, Header, MAX_HEADER, Malformed, Next, Packet};
+use super::{ClosePacket, First, Header, MAX_HEADER, Malformed, Next, Packet};
 use crate::Context;
 use crate::memory::Foreign;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// What goes before each packet. With no header it is the stream's last word, a farewell.
+/// What goes before each packet. With no header it is the stream's last word, a close packet.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Frame {
@@ -18,7 +18,7 @@ static_assertions::const_assert_eq!(size_of::<Frame>(), 8);
 
 pub(crate) enum Framed {
     Packet { header: usize, payload: usize },
-    End(Farewell),
+    End(ClosePacket),
 }
 
 /// A copy of a packet's header.
@@ -32,8 +32,8 @@ impl Frame {
     }
 
     /// Ends the stream.
-    pub fn end(farewell: Farewell) -> Frame {
-        Frame { header: U32::ZERO, payload: farewell.to_word().into() }
+    pub fn end(close_packet: ClosePacket) -> Frame {
+        Frame { header: U32::ZERO, payload: close_packet.to_word().into() }
     }
 
     /// `None` if there are too few bytes to tell.
@@ -41,7 +41,7 @@ impl Frame {
     pub(crate) fn parse(bytes: &[u8]) -> Option<Result<Framed, Malformed>> {
         let (frame, _) = Frame::read_from_prefix(bytes).ok()?;
         Some(match frame.header.get() as usize {
-            0 => Farewell::from_word(frame.payload.get()).map(Framed::End).ok_or(Malformed),
+            0 => ClosePacket::from_word(frame.payload.get()).map(Framed::End).ok_or(Malformed),
             header @ 1..=MAX_HEADER => {
                 Ok(Framed::Packet { header, payload: frame.payload.get() as usize })
             }

@@ -14,11 +14,11 @@ pub enum Purpose {
     /// To hand over a shared-memory ring.
     Ring = 1,
     /// To tell a peer that we never talked to that we are leaving on purpose.
-    Farewell = 2,
+    ClosePacket = 2,
     /// To join a job: a sealed [`Join`](super::Join) follows.
     Join = 3,
     /// The answer to `Join`: every rank's address follows, each after its length, and all sealed.
-    Roster = 4,
+    AddressTable = 4,
     /// The answer to `Join` or `Knock`: the reason follows, as text.
     Refusal = 5,
     /// To offer a stream connection, or to answer such an offer.
@@ -53,7 +53,7 @@ pub struct Greeting {
     pub purpose: Purpose,
     /// Who is speaking.
     pub from: Peer,
-    /// The ring's cells, or the [`Farewell`].
+    /// The ring's cells, or the [`ClosePacket`].
     pub count: u32,
     /// The ring's data bytes, or the bytes that follow.
     pub length: u64,
@@ -69,10 +69,20 @@ impl Greeting {
     pub fn parse(bytes: &[u8]) -> Result<Greeting, Malformed> {
         use Purpose::*;
         let (layout, _) = Layout::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        let purpose =
-            [Ring, Farewell, Join, Roster, Refusal, Stream, Chosen, Challenge, Knock, Welcome]
-                .into_iter()
-                .find(|&known| known as u8 == layout.purpose);
+        let purpose = [
+            Ring,
+            ClosePacket,
+            Join,
+            AddressTable,
+            Refusal,
+            Stream,
+            Chosen,
+            Challenge,
+            Knock,
+            Welcome,
+        ]
+        .into_iter()
+        .find(|&known| known as u8 == layout.purpose);
         let purpose = purpose
             .filter(|_| layout.magic == MAGIC && layout.version == VERSION)
             .ok_or(Malformed)?;
@@ -105,30 +115,30 @@ static_assertions::const_assert_eq!(Greeting::SIZE, 32);
 
 /// What a worker says when it leaves on purpose.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Farewell {
+pub struct ClosePacket {
     /// The first peer whose loss failed one of its operations, which may well be why it leaves.
     pub after_losing: Option<Peer>,
 }
 
-impl Farewell {
+impl ClosePacket {
     /// It is never 0.
     pub fn to_word(self) -> u32 {
         self.after_losing.map_or(1, |peer| peer.0.saturating_add(2))
     }
 
     /// `None` for 0.
-    pub fn from_word(word: u32) -> Option<Farewell> {
-        (word != 0).then(|| Farewell { after_losing: word.checked_sub(2).map(Peer) })
+    pub fn from_word(word: u32) -> Option<ClosePacket> {
+        (word != 0).then(|| ClosePacket { after_losing: word.checked_sub(2).map(Peer) })
     }
 }
 
-/// Appends one address to a roster.
-pub fn write_entry(address: &[u8], roster: &mut impl Extend<u8>) {
-    roster.extend(U16::new(address.len() as u16).as_bytes().iter().chain(address).copied());
+/// Appends one address to an address table.
+pub fn write_entry(address: &[u8], address_table: &mut impl Extend<u8>) {
+    address_table.extend(U16::new(address.len() as u16).as_bytes().iter().chain(address).copied());
 }
 
-/// Splits the first address off a roster.
-pub fn split_entry(roster: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
-    let (length, rest) = U16::read_from_prefix(roster).map_err(|_| Malformed)?;
+/// Splits the first address off an address table.
+pub fn split_entry(address_table: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
+    let (length, rest) = U16::read_from_prefix(address_table).map_err(|_| Malformed)?;
     rest.split_at_checked(length.get().into()).ok_or(Malformed)
 }

@@ -12,7 +12,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-#[path = "../../../host/src/tables.rs"]
+#[path = "../../../host/base/src/tables.rs"]
 mod tables;
 
 pub use tables::Growing as Heap;
@@ -111,7 +111,7 @@ impl<S: Storage> Cluster<S> {
 
     /// Runs every engine until nothing more happens.
     pub fn settle(&mut self) {
-        while self.0.iter_mut().fold(false, |stirred, engine| engine.progress() | stirred) {}
+        while self.0.iter_mut().fold(false, |progressed, engine| engine.progress() | progressed) {}
     }
 
     pub fn send(&mut self, from: usize, to: u32, tag: u64, data: Vec<u8>, mode: Mode) -> Handle {

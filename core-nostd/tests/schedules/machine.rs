@@ -179,7 +179,9 @@ impl Rank {
                     return Err("a buffer is touched while a transfer uses it".into());
                 }
                 Action::Send(..) | Action::Receive(..) => transfers.push(action),
-                Action::Publish | Action::Refill(..) => return Err("there is no board".into()),
+                Action::Publish | Action::Refill(..) => {
+                    return Err("there is no team segment".into());
+                }
                 _ => self.work(action, &mut [])?,
             }
         }
@@ -246,7 +248,7 @@ pub fn run_messages(ranks: &mut [Rank], keeper: impl Fn(usize) -> usize) -> Verd
 }
 
 /// A round's slots start empty, unless they were traded for, and last only for that round.
-pub fn run_board(ranks: &mut [Rank]) -> Verdict {
+pub fn run_segment(ranks: &mut [Rank]) -> Verdict {
     if ranks.iter().any(|rank| rank.steps.len() != ranks[0].steps.len()) {
         return Err("ranks differ in their numbers of rounds".into());
     }

@@ -49,7 +49,7 @@ fn trial(collective: Collective, algorithm: &'static Algorithm, size: u32, numbe
 fn prove_all(wanted: fn(Collective) -> bool) {
     for &collective in Collective::ALL.iter().filter(|&&collective| wanted(collective)) {
         for algorithm in collective.algorithms() {
-            // A team of one has no board.
+            // A team of one has no team segment.
             for size in 1 + u32::from(algorithm.provider() == Provider::Shm)..=130 {
                 for number in 0..if size <= 20 { 24 } else { 3 } {
                     let trial = trial(collective, algorithm, size, number);

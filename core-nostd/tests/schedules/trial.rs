@@ -149,7 +149,7 @@ impl Trial {
             Provider::Shm if ranks[0].scratch.len() > self.segment => {
                 return Err("the slots are too long".into());
             }
-            Provider::Shm => machine::run_board(&mut ranks)?,
+            Provider::Shm => machine::run_segment(&mut ranks)?,
             Provider::Mlx5 => {
                 // Shared memory starts with something in it, and unused columns travel.
                 let (nodes, junk) = (Nodes::new(&nodes), Some(Holding::input(191, (0, 0))));

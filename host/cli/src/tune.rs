@@ -1,6 +1,6 @@
 //! `sinew tune`: finds where a choice beats the default, and saves that for later jobs.
 
-use crate::bench::contest::{self, CROWD_LONGEST, CROWD_TESTS, CROWDS, MESSAGES, Series};
+use crate::bench::contest::{self, CROWD_LONGEST, CROWD_TESTS, MESSAGES, OVERSUBSCRIBED, Series};
 use crate::bench::memory::{Kind, Memory};
 use crate::bench::test::Test;
 use crate::failure::{Failure, Result};
@@ -67,7 +67,9 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     let processors = std::thread::available_parallelism().map_or(2, |count| count.get() as u32);
     let mut jobs = if processors > 2 { vec![(2, 35), (processors, 35)] } else { vec![(2, 70)] };
-    jobs.extend(CROWDS.into_iter().filter(|&ranks| ranks != processors).map(|ranks| (ranks, 15)));
+    jobs.extend(
+        OVERSUBSCRIBED.into_iter().filter(|&ranks| ranks != processors).map(|ranks| (ranks, 15)),
+    );
     for (ranks, share) in jobs {
         let crowd = (ranks > 2 && ranks != processors).then(|| "--crowd".into());
         let code = crew

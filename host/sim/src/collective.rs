@@ -1,6 +1,6 @@
 //! Collectives, one after another, with every result checked.
 
-use crate::caster::Caster;
+use crate::multicast_endpoint::MulticastEndpoint;
 use crate::world::Program;
 use crate::{Node, Options};
 use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
@@ -25,7 +25,7 @@ pub(crate) struct Rounds {
     shape: Shape<'static>,
     round: u32,
     run: Option<Run>,
-    caster: Caster,
+    multicast_endpoint: MulticastEndpoint,
     input: Vec<u8>,
     output: Vec<u8>,
     scratch: Vec<u8>,
@@ -60,7 +60,7 @@ impl Rounds {
             shape,
             round: 0,
             run: None,
-            caster: Caster::new(options),
+            multicast_endpoint: MulticastEndpoint::new(options),
             input: room(shape.collective.scatters()),
             output: room(shape.collective.gathers()),
             scratch: Vec::new(),
@@ -122,7 +122,7 @@ impl Program for Rounds {
                 Call::new(algorithm, shape, buffers, Context(1), self.round).reducing(kernel);
             let run = self.run.get_or_insert_default();
             let Some(outcome) = run.advance(&mut node.engine, &call) else {
-                match run.has_handed_over() && self.caster.advance(node, run, &call)? {
+                match run.has_handed_over() && self.multicast_endpoint.advance(node, run, &call)? {
                     true => continue,
                     false => return Ok(false),
                 }
@@ -140,11 +140,11 @@ impl Program for Rounds {
     }
 
     fn deadline(&self) -> Nanos {
-        self.caster.deadline()
+        self.multicast_endpoint.deadline()
     }
 
     fn counts(&self) -> Counts {
-        self.caster.counts
+        self.multicast_endpoint.counts
     }
 
     fn checked(&self) -> u64 {

@@ -7,7 +7,7 @@
 
 use crate::Node;
 use sinew_core::ud::{self, Phase};
-use sinew_core::wire::Farewell;
+use sinew_core::wire::ClosePacket;
 use sinew_core::{Nanos, Peer};
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -224,7 +224,7 @@ impl State {
             return false;
         }
         self.start(0);
-        self.nodes[0].transport().close(Peer(1), Farewell::default());
+        self.nodes[0].transport().close(Peer(1), ClosePacket::default());
         self.run(0);
         self.reaches(|state| {
             has_all(state, 1)

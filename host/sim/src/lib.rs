@@ -6,13 +6,13 @@
 //!
 //! The crate uses no clock, socket or thread. Its times say nothing about any real machine.
 
-mod caster;
 mod collective;
 mod explore;
 mod memory;
+mod multicast_endpoint;
 mod network;
+mod nic;
 mod node;
-mod radio;
 mod scenario;
 mod timing;
 mod traffic;
@@ -25,4 +25,4 @@ pub use scenario::{Options, Report, Scenario, run};
 pub use timing::{Comparison, compare};
 // For the project's own tests and fuzz targets.
 #[doc(hidden)]
-pub use {node::Node, radio::Radio};
+pub use {nic::SimulatedNic, node::Node};

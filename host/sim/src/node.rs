@@ -1,6 +1,6 @@
 //! One engine, on a link whose clock and queues are in its owner's hands.
 
-use crate::Radio;
+use crate::SimulatedNic;
 use crate::memory::Metered;
 use sinew_core::engine::{Carry, Engine, Fabric, Fault, Inbox, Intake, Mode};
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
@@ -119,7 +119,7 @@ unsafe impl Fabric for Tapped {
 /// An engine on reliable datagrams. Nothing moves unless its owner moves it.
 pub struct Node {
     pub(crate) engine: Engine<Tapped, Metered>,
-    pub(crate) radio: Radio,
+    pub(crate) nic: SimulatedNic,
     /// The buffers of operations in flight. They come after the engine, so as to outlive it.
     buffers: Vec<(Handle, Vec<u8>)>,
 }
@@ -132,7 +132,7 @@ impl Node {
             Reliable::new(Port { now, ..Port::default() }, TABLE.with(Table::clone), options);
         Node {
             engine: Engine::new(options.me, Tapped { reliable, sabotage, packets: 0 }, 256 << 10),
-            radio: Radio::default(),
+            nic: SimulatedNic::default(),
             buffers: Vec::new(),
         }
     }
@@ -151,7 +151,7 @@ impl Node {
     pub fn advance(&mut self, now: Nanos) {
         let port = self.transport().link_mut();
         port.now = port.now.max(now);
-        self.radio.now = self.now();
+        self.nic.now = self.now();
     }
 
     /// Queues a datagram for the next poll.

@@ -143,7 +143,7 @@ impl<'a> World<'a> {
         while let Some(datagram) = self.switch.take(index, now) {
             match datagram {
                 Datagram::Unicast(bytes) => rank.node.arrive(bytes),
-                Datagram::Multicast(group, bytes) => _ = rank.node.radio.arrive(group, &bytes),
+                Datagram::Multicast(group, bytes) => _ = rank.node.nic.arrive(group, &bytes),
             }
         }
         let busy = index == 0 && now < self.options.busy;
@@ -171,11 +171,11 @@ impl<'a> World<'a> {
             rank.node.transport().deadline().min(wake)
         };
         rank.due = Nanos::NEVER;
-        let (packets, datagrams) = (rank.node.radio.departures(), rank.node.departures());
+        let (packets, datagrams) = (rank.node.nic.departures(), rank.node.departures());
         let (others, has_multicast) =
             ((0..self.ranks.len()).filter(|&to| to != index), !packets.is_empty());
         for (group, packet) in packets {
-            self.ranks[index].node.radio.arrive(group, &packet);
+            self.ranks[index].node.nic.arrive(group, &packet);
             self.switch.send(now, index, others.clone(), &Datagram::Multicast(group, packet));
         }
         if has_multicast {

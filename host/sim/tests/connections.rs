@@ -2,7 +2,7 @@
 
 use sinew_core::engine::Fault;
 use sinew_core::ud::{Options, Phase};
-use sinew_core::wire::{Datagram, Farewell, Kind};
+use sinew_core::wire::{ClosePacket, Datagram, Kind};
 use sinew_core::{Nanos, Peer};
 use sinew_sim::Node;
 
@@ -119,11 +119,11 @@ fn a_reused_slot_takes_nothing_from_its_last_connection() {
     let mut pair = Pair::new();
     pair.send(0, 1);
     pair.send(1, 2);
-    assert!(pair.nodes[0].transport().close(Peer(1), Farewell { after_losing: Some(Peer(9)) }));
+    assert!(pair.nodes[0].transport().close(Peer(1), ClosePacket { after_losing: Some(Peer(9)) }));
     pair.run();
     assert_eq!(
-        pair.nodes[1].transport().farewell(Peer(0)),
-        Some(Farewell { after_losing: Some(Peer(9)) })
+        pair.nodes[1].transport().close_packet(Peer(0)),
+        Some(ClosePacket { after_losing: Some(Peer(9)) })
     );
     assert!(pair.nodes[0].transport().reconnect(Peer(1)));
     pair.replay();

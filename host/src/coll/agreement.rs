@@ -2,8 +2,8 @@
 
 use super::Group;
 use super::reduction::Reducer;
-use crate::data;
-use crate::driver::Engine;
+use crate::memory;
+use crate::runtime::Engine;
 use crate::sys::machine::digest;
 use sinew_core::Peer;
 use sinew_core::coll::select::{Choice, Query};
@@ -177,9 +177,9 @@ impl Agreement {
         // SAFETY: the three are left alone until the run has ended, and its task lives that long.
         let buffers = unsafe {
             Buffers {
-                input: data::source(&self.ours),
-                output: data::spare(&mut self.theirs),
-                scratch: data::spare(&mut self.scratch),
+                input: memory::source(&self.ours),
+                output: memory::spare(&mut self.theirs),
+                scratch: memory::spare(&mut self.scratch),
             }
         };
         let mut call =

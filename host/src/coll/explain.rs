@@ -2,15 +2,15 @@
 
 use super::Group;
 use crate::Error;
-use crate::lane::Site;
+use crate::transport::WorkerContext;
 use sinew_core::Bytes;
 use sinew_core::coll::Shape;
 use sinew_core::coll::select::{Candidate, Candidates, Choice, Obstacle, Query};
 use sinew_core::coll::tiles::LONGEST_BLOCK;
 
-pub(crate) fn candidates(site: &Site, group: &Group, query: &Query) -> Candidates {
+pub(crate) fn candidates(context: &WorkerContext, group: &Group, query: &Query) -> Candidates {
     let layout = group.layout();
-    group.tuning(site, &layout).candidates(&layout, query)
+    group.tuning(context, &layout).candidates(&layout, query)
 }
 
 pub(crate) fn score(candidate: &Candidate) -> String {
@@ -32,16 +32,18 @@ pub(crate) fn parameters(Choice { algorithm, radix, segment, .. }: Choice) -> St
 
 /// The candidates that cannot run, each with why.
 pub(crate) fn obstacles(
-    site: &Site,
+    context: &WorkerContext,
     group: &Group,
     query: &Query,
     candidates: &[Candidate],
 ) -> String {
     let words = |candidate: &Candidate| {
         let why = match candidate.obstacle? {
-            Obstacle::Setting(setting) => format!("ruled out by {}", site.settings.entry(setting)),
+            Obstacle::Setting(setting) => {
+                format!("ruled out by {}", context.settings.entry(setting))
+            }
             Obstacle::Unsupported => format!("it has no {}", query.collective.name()),
-            Obstacle::NoBoard | Obstacle::NotSetUp => group.lack(candidate.provider).into(),
+            Obstacle::NoSegment | Obstacle::NotSetUp => group.lack(candidate.provider).into(),
             Obstacle::OneNode => "the team has one node".into(),
             Obstacle::OneRankEach => "the team has one rank per node".into(),
             Obstacle::LongBlock => format!("its blocks are over {LONGEST_BLOCK} bytes"),
@@ -62,8 +64,8 @@ fn subject(group: &Group, query: &Query) -> String {
     format!("{}{size} on {} ranks", query.collective.name(), group.size())
 }
 
-pub(super) fn unsupported(site: &Site, group: &Group, query: &Query) -> Error {
-    let reasons = obstacles(site, group, query, &candidates(site, group, query));
+pub(super) fn unsupported(context: &WorkerContext, group: &Group, query: &Query) -> Error {
+    let reasons = obstacles(context, group, query, &candidates(context, group, query));
     Error::Unsupported(format!(
         "no provider may run {}: {reasons}. Allow p2p, which has every collective",
         subject(group, query)
@@ -71,12 +73,12 @@ pub(super) fn unsupported(site: &Site, group: &Group, query: &Query) -> Error {
 }
 
 #[cold]
-pub(super) fn trace(site: &Site, group: &Group, shape: &Shape<'_>) {
+pub(super) fn trace(context: &WorkerContext, group: &Group, shape: &Shape<'_>) {
     let query = &Query::of(shape);
-    let all = candidates(site, group, query);
+    let all = candidates(context, group, query);
     let Some(place) = all.iter().position(|candidate| candidate.obstacle.is_none()) else { return };
     let chosen = &all[place];
-    let tuned = chosen.tuned_by.map(|setting| format!("by {}", site.settings.entry(setting)));
+    let tuned = chosen.tuned_by.map(|setting| format!("by {}", context.settings.entry(setting)));
     let resort = chosen.is_last_resort.then(|| "as no provider that is allowed can take it".into());
     let means = group.offload(chosen.provider).map(|offload| offload.borrow().describe(shape));
     let details = [
@@ -93,7 +95,12 @@ pub(super) fn trace(site: &Site, group: &Group, shape: &Shape<'_>) {
         |candidate: &&Candidate| candidate.score == 0 && candidate.provider != chosen.provider;
     let passed: Vec<_> =
         all[..place].iter().chain(all[place..].iter().filter(ruled_out)).copied().collect();
-    let passed = Some(obstacles(site, group, query, &passed)).filter(|passed| !passed.is_empty());
+    let passed =
+        Some(obstacles(context, group, query, &passed)).filter(|passed| !passed.is_empty());
     let passed = passed.map(|passed| format!("; passed over {passed}")).unwrap_or_default();
-    site.log.tell(format_args!("{}: {} ({details}){passed}", subject(group, query), name(chosen)));
+    context.log.tell(format_args!(
+        "{}: {} ({details}){passed}",
+        subject(group, query),
+        name(chosen)
+    ));
 }

@@ -2,10 +2,10 @@
 
 use super::{TaskId, explain};
 use crate::Result;
-use crate::lane::{Site, route};
 use crate::offload::Offload;
 use crate::sys::mapping::Mapping;
-use sinew_core::coll::board::{Board, Geometry};
+use crate::transport::{WorkerContext, route};
+use sinew_core::coll::segment::{Geometry, TeamSegment};
 use sinew_core::coll::select::{Choice, Layout, Query, Tune, Tuning};
 use sinew_core::coll::{Nodes, Provider};
 use sinew_core::config::{self, Level};
@@ -26,8 +26,8 @@ pub(crate) struct Group {
     sequence: Cell<u32>,
     layout: Layout,
     nodes: Vec<u32>,
-    /// Set while the team is made: its board, or why it has none.
-    pub board: OnceCell<Result<RefCell<SharedBoard>, String>>,
+    /// Set while the team is made: its team segment, or why it has none.
+    pub segment: OnceCell<Result<RefCell<MappedSegment>, String>>,
     /// The same of `mcast` and of `mlx5`, if any call would go to them.
     offloads: [OnceCell<Result<RefCell<Offload>, String>>; 2],
     choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
@@ -44,9 +44,9 @@ pub(crate) struct Group {
     pub traces: bool,
 }
 
-/// A board, and the queue of this rank's calls for it.
-pub(crate) struct SharedBoard {
-    pub board: Board,
+/// A team segment, and the queue of this rank's calls for it.
+pub(crate) struct MappedSegment {
+    pub segment: TeamSegment,
     pub turns: Turns,
     _memory: Mapping,
 }
@@ -66,39 +66,52 @@ impl Turns {
     }
 }
 
-impl SharedBoard {
+impl MappedSegment {
     /// # Safety
-    /// `memory` must be the team's new board, of that geometry.
-    pub unsafe fn new(memory: Mapping, geometry: Geometry, rank: u32, crowded: bool) -> Self {
-        // SAFETY: the caller's contract, and the mapping is kept with the board.
-        let board = unsafe { Board::new(memory.base(), geometry, rank, crowded) };
-        SharedBoard { board, turns: Turns::default(), _memory: memory }
+    /// `memory` must be the team's new team segment, of that geometry.
+    pub unsafe fn new(
+        memory: Mapping,
+        geometry: Geometry,
+        rank: u32,
+        oversubscribed: bool,
+    ) -> Self {
+        // SAFETY: the caller's contract, and the mapping is kept with the team segment.
+        let segment = unsafe { TeamSegment::new(memory.base(), geometry, rank, oversubscribed) };
+        MappedSegment { segment, turns: Turns::default(), _memory: memory }
     }
 }
 
 impl Group {
-    pub fn new(site: &Site, rank: u32, size: u32, members: Rc<[Peer]>, context: Context) -> Group {
+    pub fn new(
+        context: &WorkerContext,
+        rank: u32,
+        size: u32,
+        members: Rc<[Peer]>,
+        id: Context,
+    ) -> Group {
         let peers =
             || (0..size).map(|rank| members.get(rank as usize).copied().unwrap_or(Peer(rank)));
         let mut numbers = HashMap::new();
         let mut number = |peer| {
             let next = numbers.len() as u32;
-            *numbers.entry(route::neighbourhood(site, peer)).or_insert(next)
+            *numbers.entry(route::neighbourhood(context, peer)).or_insert(next)
         };
         let mut nodes: Vec<u32> = peers().map(&mut number).collect();
         nodes.resize(Nodes::table_length(size), 0);
         Nodes::arrange(&mut nodes);
         let mut layout = Layout::new(size, numbers.len() as u32);
-        layout.crowded = peers().any(|peer| site.crowds[peer.index()]);
-        layout.pulls_faster = peers().all(|peer| site.roster.get(peer).header.pulls_faster != 0);
-        layout.has_cards = peers().all(|peer| site.roster.get(peer).header.card.lanes != 0);
+        layout.oversubscribed = peers().any(|peer| context.oversubscribed_ranks[peer.index()]);
+        layout.pulls_faster =
+            peers().all(|peer| context.address_table.get(peer).header.pulls_faster != 0);
+        layout.has_cards =
+            peers().all(|peer| context.address_table.get(peer).header.card.lanes != 0);
         // On rings and sockets alike, a send takes a good part of a message's whole time.
         layout.breadth = 4;
-        let trace = site.settings.level(&config::COLL_TRACE);
-        let profile = |peer| site.roster.get(peer).header.profile;
-        let other = peers().position(|peer| profile(peer) != profile(site.me));
+        let trace = context.settings.level(&config::COLL_TRACE);
+        let profile = |peer| context.address_table.get(peer).header.profile;
+        let other = peers().position(|peer| profile(peer) != profile(context.me));
         if let Some(other) = other.filter(|_| rank == 0) {
-            site.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));
+            context.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));
         }
         Group {
             shares_profile: other.is_none(),
@@ -106,17 +119,17 @@ impl Group {
             nodes,
             rank,
             members,
-            context,
+            context: id,
             // Wrapping around is then ordinary.
             sequence: Cell::new(u32::MAX - 7),
             layout,
-            board: OnceCell::new(),
+            segment: OnceCell::new(),
             offloads: Default::default(),
             choices: [const { Cell::new(None) }; REMEMBERED],
             is_retired: Cell::new(false),
             setup_step: Cell::new(None),
             mixes_signs: Cell::new(false),
-            checks: site.settings.is_on(&config::COLL_CHECK),
+            checks: context.settings.is_on(&config::COLL_CHECK),
             traces: trace > Level::Info || (trace == Level::Info && rank == 0),
         }
     }
@@ -128,15 +141,16 @@ impl Group {
 
     pub fn layout(&self) -> Layout {
         let mut layout = self.layout;
-        layout.board = self.shared_board().and(Geometry::new(layout.ranks));
+        layout.segment = self.shared_segment().and(Geometry::new(layout.ranks));
         [layout.has_mcast, layout.has_mlx5] =
             [Provider::Mcast, Provider::Mlx5].map(|provider| self.offload(provider).is_some());
         layout
     }
 
     /// The settings, and what the profile has for a team of this layout.
-    pub fn tuning<'a>(&self, site: &'a Site, layout: &Layout) -> Tuning<'a> {
-        let (mut tuning, alike) = (site.settings.tuning(), site.settings.profile.alike(layout));
+    pub fn tuning<'a>(&self, context: &'a WorkerContext, layout: &Layout) -> Tuning<'a> {
+        let (mut tuning, alike) =
+            (context.settings.tuning(), context.settings.profile.alike(layout));
         tuning.measured =
             alike.filter(|_| self.shares_profile).map_or("", |alike| &alike.collectives);
         tuning
@@ -164,7 +178,7 @@ impl Group {
     /// Why the team does without a provider, if it does.
     pub fn lack(&self, provider: Provider) -> &str {
         match provider {
-            Provider::Shm => self.board.get().and_then(|board| board.as_ref().err()).map_or(
+            Provider::Shm => self.segment.get().and_then(|segment| segment.as_ref().err()).map_or(
                 "it is not set up for calls that may start in any order, nor among many new teams",
                 String::as_str,
             ),
@@ -174,8 +188,8 @@ impl Group {
     }
 
     #[inline]
-    pub fn shared_board(&self) -> Option<&RefCell<SharedBoard>> {
-        self.board.get()?.as_ref().ok()
+    pub fn shared_segment(&self) -> Option<&RefCell<MappedSegment>> {
+        self.segment.get()?.as_ref().ok()
     }
 
     #[inline]
@@ -199,13 +213,15 @@ impl Group {
     }
 
     #[inline]
-    pub fn choose(&self, site: &Site, query: &Query) -> Result<Choice> {
+    pub fn choose(&self, context: &WorkerContext, query: &Query) -> Result<Choice> {
         let mixed =
             (query.bytes ^ (query.collective as u64) << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let entry = &self.choices[(mixed >> (64 - REMEMBERED.ilog2())) as usize];
         match entry.get() {
             Some((known, choice)) if known == *query => Ok(choice),
-            _ => self.choose_anew(site, query).inspect(|&choice| entry.set(Some((*query, choice)))),
+            _ => self
+                .choose_anew(context, query)
+                .inspect(|&choice| entry.set(Some((*query, choice)))),
         }
     }
 
@@ -225,14 +241,16 @@ impl Group {
     }
 
     #[cold]
-    fn choose_anew(&self, site: &Site, query: &Query) -> Result<Choice> {
+    fn choose_anew(&self, context: &WorkerContext, query: &Query) -> Result<Choice> {
         self.check_in_use()?;
         let trial = self.trial.borrow();
-        let mut tuning = self.tuning(site, &self.layout);
+        let mut tuning = self.tuning(context, &self.layout);
         if !trial.is_empty() {
             tuning.all = Tune::parse(&trial, Provider::ALL).unwrap_or_default();
         }
-        tuning.choose(&self.layout(), query).ok_or_else(|| explain::unsupported(site, self, query))
+        tuning
+            .choose(&self.layout(), query)
+            .ok_or_else(|| explain::unsupported(context, self, query))
     }
 
     /// For Sinew's own traffic, which no setting can rule out.

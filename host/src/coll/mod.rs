@@ -10,7 +10,7 @@ mod stall;
 mod tasks;
 mod validate;
 
-pub(crate) use group::{Group, SharedBoard, Turns};
+pub(crate) use group::{Group, MappedSegment, Turns};
 pub use plan::Plan;
 pub(crate) use reduction::Reducer;
 pub use reduction::Reduction;

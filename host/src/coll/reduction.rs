@@ -1,7 +1,7 @@
 //! How elements are combined.
 
-use crate::driver::contained;
 use crate::{Element, Error, Plain, Result};
+use sinew_base::contained;
 use sinew_core::coll::{self, Combine, Datatype, Kernel, Op};
 use std::any::Any;
 use std::marker::PhantomData;

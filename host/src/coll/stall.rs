@@ -1,7 +1,7 @@
 //! The stall report for collectives whose caller only polls, and never says which it waits for.
 
 use super::TaskId;
-use crate::driver::{Driver, Stall, Subject};
+use crate::runtime::{Driver, Stall, Subject};
 use crate::sys;
 use sinew_core::{Nanos, config};
 
@@ -28,7 +28,7 @@ impl StallWatch {
         self.due = now + PERIOD;
         match &mut self.watched {
             Some((id, stall, since)) if driver.tasks.is_running(*id) => {
-                if now - *since >= driver.site().settings.duration(&config::STALL_WARN) {
+                if now - *since >= driver.context().settings.duration(&config::STALL_WARN) {
                     stall.review(driver, Subject::Collective(*id));
                     (self.watched, self.reported) = (None, driver.tasks.delayed);
                 }

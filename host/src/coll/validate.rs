@@ -28,7 +28,7 @@ impl Untyped<'_> {
         let (collective, has_all, in_place) =
             (self.collective, self.has_all(rank), input.is_none());
         if self.root >= ranks {
-            return Err(Error::Rank { rank: self.root, size: ranks });
+            return Err(Error::rank(self.root, ranks));
         }
         let (source, sink) = match input {
             Some(input) => (("input", input), ("output", output)),

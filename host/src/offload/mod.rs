@@ -7,10 +7,10 @@ pub(crate) mod alltoall;
 pub(crate) mod multicast;
 
 use crate::coll::Turns;
-use crate::driver::{Counters, Engine};
+use crate::runtime::{Counters, Engine};
 use crate::sys;
 use alltoall::Aggregator;
-use multicast::Caster;
+use multicast::MulticastEndpoint;
 use sinew_core::coll::{Call, Failure, Leaders, Provider, Run, Shape, Verdict};
 use sinew_core::table::Handle;
 use sinew_core::{Nanos, Peer};
@@ -20,7 +20,7 @@ const NAP: Nanos = Nanos::millis(1);
 
 #[allow(clippy::large_enum_variant, reason = "a team has two at most, and they never move")]
 pub(crate) enum Means {
-    Multicast(Caster),
+    Multicast(MulticastEndpoint),
     Alltoall(Aggregator),
 }
 
@@ -72,8 +72,8 @@ impl Offload {
             // SAFETY: the caller's contract.
             let Turn { outcome, moves, is_polling } = unsafe {
                 match &mut self.means {
-                    Means::Multicast(caster) => {
-                        caster.advance(engine, call, leaders, run.failure())
+                    Means::Multicast(multicast_endpoint) => {
+                        multicast_endpoint.advance(engine, call, leaders, run.failure())
                     }
                     Means::Alltoall(aggregator) => {
                         aggregator.advance(engine, call, leaders, run.failure())
@@ -93,20 +93,20 @@ impl Offload {
     #[cold]
     fn fall_back(&mut self, engine: &Engine, provider: Provider, culprit: Peer) {
         let story = match &mut self.means {
-            Means::Multicast(caster) => caster.close(),
+            Means::Multicast(multicast_endpoint) => multicast_endpoint.close(),
             Means::Alltoall(aggregator) => aggregator.close(),
         };
-        let site = &engine.fabric().site;
+        let context = &engine.fabric().context;
         let why = format!(
             "{} {}",
-            site.name(culprit),
+            context.name(culprit),
             story
-                .filter(|_| culprit == site.me)
+                .filter(|_| culprit == context.me)
                 .as_deref()
                 .unwrap_or("could not go on, and its log says why")
         );
-        if culprit == site.me && self.trouble.is_none() {
-            site.log.warn(format_args!(
+        if culprit == context.me && self.trouble.is_none() {
+            context.log.warn(format_args!(
                 "a team's {} provider has gone over to messages: {why}",
                 provider.name()
             ));
@@ -116,14 +116,14 @@ impl Offload {
 
     /// Whether the call whose turn it is has lent its buffers out.
     pub fn is_busy(&self) -> bool {
-        matches!(&self.means, Means::Multicast(caster) if caster.is_busy())
+        matches!(&self.means, Means::Multicast(multicast_endpoint) if multicast_endpoint.is_busy())
     }
 
     /// The messages that its leaders' vote waits for.
     pub fn pending(&self) -> Vec<Handle> {
         match &self.means {
-            Means::Multicast(caster) => {
-                caster.vote().into_iter().flat_map(|vote| vote.pending()).collect()
+            Means::Multicast(multicast_endpoint) => {
+                multicast_endpoint.vote().into_iter().flat_map(|vote| vote.pending()).collect()
             }
             Means::Alltoall(aggregator) => aggregator.vote().pending().collect(),
         }
@@ -133,15 +133,15 @@ impl Offload {
     pub fn describe(&self, shape: &Shape<'_>) -> String {
         match (&self.trouble, &self.means) {
             (Some(trouble), _) => format!("in messages, as {trouble}"),
-            (None, Means::Multicast(caster)) => caster.describe(shape),
+            (None, Means::Multicast(multicast_endpoint)) => multicast_endpoint.describe(shape),
             (None, Means::Alltoall(aggregator)) => aggregator.story.clone(),
         }
     }
 
     /// Gives back what it has of the engine's.
     pub fn retire(&self, engine: &mut Engine) {
-        if let Means::Multicast(caster) = &self.means {
-            caster
+        if let Means::Multicast(multicast_endpoint) = &self.means {
+            multicast_endpoint
                 .regions
                 .get(self.node as usize)
                 .filter(|_| self.leaders[self.node as usize] == engine.me())

@@ -2,9 +2,9 @@
 
 use super::links::{Link, Links, State, UNREACHABLE};
 use super::{Far, Outcome, Progress, Token};
-use crate::driver::Driver;
-use crate::driver::active::INLINE;
-use crate::{Error, Result, data};
+use crate::runtime::Driver;
+use crate::runtime::active::INLINE;
+use crate::{Error, Result, memory};
 use sinew_core::Context;
 use sinew_core::Peer;
 use sinew_core::access::Window;
@@ -21,7 +21,7 @@ pub enum Carriage {
     Auto,
     /// With its header.
     Eager,
-    /// As a parcel.
+    /// As a rendezvous descriptor.
     Rendezvous,
 }
 
@@ -204,7 +204,7 @@ impl Book {
             Some(handle) => self.watch(driver, handle, waiter),
             None => Some(driver.engine.fault(peer).map_or(Outcome::NO_ROOM, Outcome::lost)),
         };
-        ended.inspect(|outcome| self.mourn(driver, peer, outcome.end))
+        ended.inspect(|outcome| self.log_failure(driver, peer, outcome.end))
     }
 
     #[cold]
@@ -249,7 +249,7 @@ impl Book {
 
     /// Logs each peer's failure once, since C callers see only a status code.
     #[inline(always)]
-    pub fn mourn(&mut self, driver: &Driver, peer: Peer, end: End) {
+    pub fn log_failure(&mut self, driver: &Driver, peer: Peer, end: End) {
         if let End::Lost(fault) = end {
             self.tell(driver, peer, fault);
         }
@@ -258,7 +258,7 @@ impl Book {
     #[cold]
     fn tell(&mut self, driver: &Driver, peer: Peer, fault: Fault) {
         let line = self.links.by_peer.get(&peer).map(|link| &mut self.links.lines[link.0]);
-        if line.is_none_or(|line| std::mem::replace(&mut line.is_mourned, true)) {
+        if line.is_none_or(|line| std::mem::replace(&mut line.is_failure_logged, true)) {
             return;
         }
         let story = match driver.lost(peer, fault) {
@@ -267,7 +267,7 @@ impl Book {
             }
             other => other.to_string(),
         };
-        let log = &driver.site().log;
+        let log = &driver.context().log;
         if matches!(fault, Fault::Left | Fault::Closed) { log.info(story) } else { log.warn(story) }
     }
 }
@@ -294,7 +294,7 @@ fn send_active(
     bytes.try_reserve_exact(payload.len()).map_err(|_| Error::out_of_memory())?;
     // SAFETY: that many bytes are written before they are counted.
     unsafe {
-        payload.deliver(data::spare(&mut bytes));
+        payload.deliver(memory::spare(&mut bytes));
         bytes.set_len(payload.len());
     }
     driver.post_short(to, id, header, &bytes)

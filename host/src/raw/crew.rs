@@ -1,14 +1,14 @@
 //! Collectives for a job that another library has put together.
 //!
 //! Making a team takes no traffic and waits for nobody, as that library's threads make theirs in any
-//! order. Its board and its offloads are set up in the background, and calls that would use them
+//! order. Its team segment and its offloads are set up in the background, and calls that would use them
 //! queue until then.
 
 use super::notes;
+use crate::api::job::Origin;
 use crate::coll::plan::Untyped;
 use crate::coll::{Order, Plan, Reducer, StallWatch};
-use crate::driver::Hold;
-use crate::job::Origin;
+use crate::runtime::Hold;
 use crate::sys::machine::digest;
 use crate::{Builder, Collective, Datatype, Error, Op, Result, Team};
 use sinew_core::coll::Shape;
@@ -28,7 +28,7 @@ use zerocopy::IntoBytes;
 const IDS: u64 = 1 << 28;
 /// A team's number stands for two contexts of ordered calls, and two of keyed ones.
 const CONTEXTS: u32 = 4;
-/// A team does without a board if a member has this many others to set up, as each holds a descriptor.
+/// A team does without a team segment if a member has this many others to set up, as each holds a descriptor.
 const MOST_SETUPS: usize = 32;
 /// Stalls are looked for once in this many polls.
 const POLLS_PER_REVIEW: u32 = 64;
@@ -181,18 +181,18 @@ impl Teams {
         })
     }
 
-    fn could_have_board(&self) -> bool {
+    fn could_have_segment(&self) -> bool {
         self.ordered.group().layout().nodes == 1
     }
 }
 
 impl Setup {
     fn new(teams: &Rc<Teams>, is_busy: bool) -> Setup {
-        let (team, could_have_board) = (teams.ordered.clone(), teams.could_have_board());
+        let (team, could_have_segment) = (teams.ordered.clone(), teams.could_have_segment());
         let work = async move {
             // It also shows that every member has made the team, before any is sent a descriptor.
             let mut is_any_busy = [u64::from(is_busy)];
-            if could_have_board {
+            if could_have_segment {
                 team.for_setup(&Plan::allreduce(Op::Max), &mut is_any_busy).await?;
                 if is_any_busy != [0] {
                     return Ok(());
@@ -213,21 +213,22 @@ impl Crew {
         mut exchange: impl FnMut(&[u8]) -> Result<Vec<Vec<u8>>>,
     ) -> Result<Crew> {
         let driver = builder.driver(Origin::Given(rank, size, &mut exchange))?;
-        let is_tuned =
-            config::SHARED.iter().any(|setting| driver.site().settings.entry(setting).is_given());
+        let is_tuned = config::SHARED
+            .iter()
+            .any(|setting| driver.context().settings.entry(setting).is_given());
         let (made, setups, ended, idle, polls, stalls) = Default::default();
         Ok(Crew { hold: Hold::local(driver), made, setups, ended, idle, polls, stalls, is_tuned })
     }
 
     /// Logs the version and the lanes, for a process that has no port to do so.
     pub fn introduce(&self) {
-        notes::introduce(self.hold.enter().site(), "libucc");
+        notes::introduce(self.hold.enter().context(), "libucc");
     }
 
     /// Makes a team of these ranks of the job, which can be used at once.
     pub fn form(&self, members: &[u32], options: TeamOptions) -> Result<Communicator> {
-        let me = self.hold.enter().site().me;
-        let ranks = self.hold.enter().site().roster.len();
+        let me = self.hold.enter().context().me;
+        let ranks = self.hold.enter().context().address_table.len();
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
         let is_sound = sorted.is_sorted_by(|a, b| a < b)
@@ -252,7 +253,7 @@ impl Crew {
         let (keyed, state) = (OnceCell::new(), RefCell::new(State::Unstarted));
         let teams = Rc::new(Teams { ordered, keyed, members, context, first, state });
         // Offloads wait for the first call: trying multicast out needs all leaders to attend to it.
-        if options.is_ordered && teams.could_have_board() {
+        if options.is_ordered && teams.could_have_segment() {
             self.set_up(&teams);
         }
         Ok(Communicator(teams))
@@ -312,7 +313,7 @@ impl Crew {
             sinew_core::coll::Blocks::listed(plan.sends),
             sinew_core::coll::Blocks::listed(plan.receives),
         );
-        team.group().choose(team.driver().site(), &Query::of(&shape)).map(drop)
+        team.group().choose(team.driver().context(), &Query::of(&shape)).map(drop)
     }
 
     /// Starts a collective, and gives its outcome if it ends at once. Otherwise [`Crew::next_ended`]
@@ -409,12 +410,12 @@ impl Crew {
 
     /// The value of `SINEW_STALL_WARN`.
     pub fn stall_warning_after(&self) -> Duration {
-        Duration::from_nanos(self.hold.enter().site().settings.duration(&config::STALL_WARN).0)
+        Duration::from_nanos(self.hold.enter().context().settings.duration(&config::STALL_WARN).0)
     }
 
     /// Whether its ranks outnumber its processors.
     #[inline]
-    pub fn is_crowded(&self) -> bool {
-        self.hold.enter().site().crowded
+    pub fn is_oversubscribed(&self) -> bool {
+        self.hold.enter().context().oversubscribed
     }
 }

@@ -6,9 +6,9 @@
 
 use super::book::{Job, Waiter};
 use super::port::{Outcome, Port};
-use crate::driver::Driver;
-use crate::lane::devices;
 use crate::launch::foreign_rank;
+use crate::runtime::Driver;
+use crate::transport::devices;
 use crate::{Error, Result};
 use sinew_core::Peer;
 use sinew_core::engine::{End, Fault};
@@ -64,7 +64,7 @@ pub(super) struct Line {
     /// The refusal that a fence has met, which is for the next flush.
     pub unreported: Option<End>,
     /// Whether its loss has been logged.
-    pub is_mourned: bool,
+    pub is_failure_logged: bool,
 }
 
 #[derive(Default)]
@@ -93,7 +93,7 @@ impl Links {
                 rank: None,
                 is_near: false,
                 is_fenced: false,
-                is_mourned: false,
+                is_failure_logged: false,
             });
             Link(self.lines.len() - 1)
         })
@@ -146,7 +146,7 @@ impl Links {
 /// The bytes that others reach a port by.
 pub(super) fn address(driver: &Driver, door: u16) -> Vec<u8> {
     let mut own = Vec::new();
-    driver.site().own().write(&mut own);
+    driver.context().own().write(&mut own);
     let plate = Plate {
         magic: MAGIC,
         length: ((size_of::<Plate>() + own.len()) as u32).into(),
@@ -177,11 +177,11 @@ impl Port {
             .and_then(|rest| Address::parse(rest).ok())
             .ok_or_else(alien)?;
         let (mut driver, links) = (self.hold.enter(), &mut self.book.borrow_mut().links);
-        super::listen::expect_peer(driver.site(), theirs.header.network.get());
+        super::listen::expect_peer(driver.context(), theirs.header.network.get());
         let (link, ways) = (
             links.fresh(&driver, theirs.header.id.get()),
             devices::candidates_among(
-                driver.site(),
+                driver.context(),
                 theirs.header.network.get(),
                 theirs.interfaces,
             ),
@@ -242,7 +242,7 @@ impl Port {
             match outcome {
                 Ok(peer) => book.links.open(driver, link, peer),
                 Err(error) => {
-                    driver.site().log.warn(format_args!("a peer cannot be reached: {error}"));
+                    driver.context().log.warn(format_args!("a peer cannot be reached: {error}"));
                     book.links.lines[link.0].state = State::Unreachable;
                 }
             }
@@ -273,7 +273,7 @@ impl Port {
                         settled.push(link);
                     }
                     Err(error) => {
-                        driver.site().log.info(format_args!("a caller was lost: {error}"))
+                        driver.context().log.info(format_args!("a caller was lost: {error}"))
                     }
                 },
             }

@@ -4,9 +4,9 @@
 //! processes elsewhere, and its address is given out long before. So the port is bound on the other
 //! interfaces too, and listens there once the process has a reason to expect a caller.
 
-use crate::driver::Driver;
-use crate::lane::{Site, bindings, devices};
+use crate::runtime::Driver;
 use crate::sys::accept;
+use crate::transport::{WorkerContext, bindings, devices};
 use crate::{Error, Result, launch};
 use socket2::{Socket, Type};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -16,13 +16,13 @@ static RESERVED: Mutex<Option<Vec<Weak<Socket>>>> = Mutex::new(Some(Vec::new()))
 
 /// Opens the port's listener, and gives its id and its port number.
 pub(super) fn open(driver: &mut Driver) -> Result<(u32, u16)> {
-    let site = driver.engine.fabric().site.clone();
-    let ips = Vec::from_iter(site.own().interfaces.iter().map(devices::ip_of));
+    let context = driver.engine.fabric().context.clone();
+    let ips = Vec::from_iter(context.own().interfaces.iter().map(devices::ip_of));
     let mut reserved = RESERVED.lock().unwrap_or_else(PoisonError::into_inner);
     // A job whose settings rule out loopback has asked for its other interfaces.
     let is_local = launch::is_mpi_on_one_node() && ips.iter().any(|ip| ip.is_loopback());
     let mut reserved = reserved.as_mut().filter(|_| is_local);
-    let is_everywhere = reserved.is_none() && devices::allow_wildcard(&site.devices);
+    let is_everywhere = reserved.is_none() && devices::allow_wildcard(&context.devices);
     let mut listen = || {
         let sockets = bindings::bind(&ips, is_everywhere, Type::STREAM)?;
         let (port, sockets) =
@@ -37,7 +37,7 @@ pub(super) fn open(driver: &mut Driver) -> Result<(u32, u16)> {
                 _ => socket.listen(i32::MAX)?,
             }
         }
-        driver.adopt_listeners(sockets, &site.own().header.key.to_bytes()).map(|id| (id, port))
+        driver.adopt_listeners(sockets, &context.own().header.key.to_bytes()).map(|id| (id, port))
     };
     let opened = listen().map_err(|error| Error::system("listen for other ranks", error))?;
     driver.doors.is_patient = true;
@@ -46,8 +46,8 @@ pub(super) fn open(driver: &mut Driver) -> Result<(u32, u16)> {
 }
 
 /// The process has been given the address of a worker in that network namespace.
-pub(super) fn expect_peer(site: &Site, network: u64) {
-    if site.own().header.network != network {
+pub(super) fn expect_peer(context: &WorkerContext, network: u64) {
+    if context.own().header.network != network {
         listen_everywhere();
     }
 }

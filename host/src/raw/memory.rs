@@ -1,9 +1,9 @@
 //! Memory that any number of ports may let their peers use.
 
 use super::Port;
-use crate::lane::shm::SharedRegion;
+use crate::api::worker::region::PREAMBLE;
 use crate::sys::mapping::{self, Mapping};
-use crate::worker::region::PREAMBLE;
+use crate::transport::shm::SharedRegion;
 use crate::{Error, Key, Result, Rights, sys};
 use sinew_core::access::Grant;
 use std::os::fd::OwnedFd;

@@ -14,11 +14,11 @@ mod order;
 mod port;
 pub mod trial;
 
-pub use crate::driver::TagLayout;
 pub use crate::launch::{is_mpi_on_one_node, set_mpi_size};
+pub use crate::runtime::TagLayout;
 pub use access::{Far, Reach};
 pub use book::Carriage;
 pub use crew::{Call, Communicator, Crew, KEYS, TeamOptions};
 pub use links::Link;
 pub use memory::Memory;
-pub use port::{Arrival, Outcome, Parcel, Port, Progress, Token};
+pub use port::{Arrival, Outcome, Port, Progress, RendezvousDescriptor, Token};

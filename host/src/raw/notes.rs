@@ -1,9 +1,9 @@
 //! What a stand-in says, whether or not it has a worker, and the settings that it is given by name.
 
-use crate::lane::Site;
 use crate::launch::foreign_rank;
 use crate::logging::Log;
 use crate::settings::Settings;
+use crate::transport::WorkerContext;
 use crate::{Builder, Error, Result};
 use sinew_core::config::{self, Setting};
 use sinew_core::route::Lane;
@@ -96,21 +96,25 @@ pub fn modify(builder: &mut Builder, name: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-fn open_lanes(site: &Site) -> Vec<&'static str> {
-    let (header, allowed) = (site.own().header, site.settings.lanes());
+fn open_lanes(context: &WorkerContext) -> Vec<&'static str> {
+    let (header, allowed) = (context.own().header, context.settings.lanes());
     let is_open = |lane: &Lane| match lane {
         Lane::Shm | Lane::Tcp | Lane::Udp => allowed.intersects(lane.flags()),
         _ => header.card.lanes.get() & lane.flags().bits() != 0,
     };
-    Lane::by_preference(site.roster.len()).into_iter().filter(is_open).map(Lane::name).collect()
+    Lane::by_preference(context.address_table.len())
+        .into_iter()
+        .filter(is_open)
+        .map(Lane::name)
+        .collect()
 }
 
 /// Fails if the settings ask for cards and leave no lane at all. An MPI then uses a layer of its own,
 /// where a peer that turns out to be unreachable would stop it.
-pub(super) fn need_a_lane(site: &Site) -> Result<()> {
-    let wants_any = |lane: Lane| site.settings.lanes().intersects(lane.flags());
-    if open_lanes(site).is_empty() && Lane::by_preference(2).into_iter().any(wants_any) {
-        let choice = site.settings.entry(&config::TLS);
+pub(super) fn need_a_lane(context: &WorkerContext) -> Result<()> {
+    let wants_any = |lane: Lane| context.settings.lanes().intersects(lane.flags());
+    if open_lanes(context).is_empty() && Lane::by_preference(2).into_iter().any(wants_any) {
+        let choice = context.settings.entry(&config::TLS);
         return Err(Error::Connect(format!(
             "{choice} allows no lane that this machine has; `sinew info` lists them"
         )));
@@ -119,11 +123,11 @@ pub(super) fn need_a_lane(site: &Site) -> Result<()> {
 }
 
 /// Says once which lanes this process has.
-pub(super) fn introduce(site: &Site, library: &str) {
+pub(super) fn introduce(context: &WorkerContext, library: &str) {
     static SAID: Once = Once::new();
-    let lanes = open_lanes(site).join(", ");
+    let lanes = open_lanes(context).join(", ");
     SAID.call_once(|| {
-        site.log.info(format_args!(
+        context.log.info(format_args!(
             "Sinew {} stands in for {library}; lanes {lanes}",
             env!("CARGO_PKG_VERSION")
         ))

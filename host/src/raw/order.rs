@@ -3,7 +3,7 @@
 use super::book::{Book, Draining, Job, Waiter};
 use super::links::{Line, Link, State};
 use super::port::{Outcome, Port, Progress, Token};
-use crate::driver::Driver;
+use crate::runtime::Driver;
 use sinew_core::Peer;
 use sinew_core::engine::{Ask, End};
 use sinew_core::table::Handle;

@@ -3,10 +3,10 @@
 use super::book::{Book, Carriage, EAGER_BELOW, Job, Waiter};
 use super::links::{self, Link};
 use super::{listen, notes};
-use crate::driver::active::{Delivery, Handler, Payload, payload_pattern};
-use crate::driver::{Driver, Hold, Stall, Subject, TagLayout};
-use crate::job::Origin;
-use crate::lane::Site;
+use crate::api::job::Origin;
+use crate::runtime::active::{Delivery, Handler, Payload, payload_pattern};
+use crate::runtime::{Driver, Hold, Stall, Subject, TagLayout};
+use crate::transport::WorkerContext;
 use crate::{Builder, Result};
 use sinew_core::engine::{Completion, End, Fault, Mode, Probed};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -65,9 +65,9 @@ pub type Progress = Option<Outcome>;
 
 /// A long payload of an active message, which waits at its sender.
 #[derive(Clone, Copy)]
-pub struct Parcel(Peer, wire::Parcel);
+pub struct RendezvousDescriptor(Peer, wire::RendezvousDescriptor);
 
-impl Parcel {
+impl RendezvousDescriptor {
     /// Its bytes.
     pub fn length(&self) -> usize {
         self.1.length.get() as usize
@@ -80,15 +80,15 @@ pub struct Arrival<'a> {
     pub from: Link,
     /// Its header.
     pub header: &'a [u8],
-    /// Its payload. A parcel must be [fetched](Port::fetch) or [refused](Port::refuse).
-    pub payload: Result<&'a [u8], Parcel>,
+    /// Its payload. A rendezvous descriptor must be [fetched](Port::fetch) or [refused](Port::refuse).
+    pub payload: Result<&'a [u8], RendezvousDescriptor>,
 }
 
 /// A worker that others reach by its address alone. It is for one thread at a time.
 pub struct Port {
     pub(super) book: Rc<RefCell<Book>>,
     pub(super) hold: Rc<Hold>,
-    site: Arc<Site>,
+    context: Arc<WorkerContext>,
     pub(super) door: u32,
     pub(super) id: u64,
     address: Vec<u8>,
@@ -104,29 +104,29 @@ impl Port {
     /// Opens its lanes and its door.
     pub fn open(builder: Builder, tag_layout: Option<TagLayout>) -> Result<Port> {
         let mut driver = builder.driver(Origin::Guest)?;
-        let site = driver.engine.fabric().site.clone();
-        notes::need_a_lane(&site)?;
+        let context = driver.engine.fabric().context.clone();
+        notes::need_a_lane(&context)?;
         let (door, port) = listen::open(&mut driver)?;
         driver.tag_layout = tag_layout;
         driver.actives.is_manual = true;
-        notes::introduce(&site, "libucp");
+        notes::introduce(&context, "libucp");
         let (id, address, mut book) =
-            (site.own().header.id.get(), links::address(&driver, port), Book::default());
+            (context.own().header.id.get(), links::address(&driver, port), Book::default());
         let itself = book.links.of(id);
-        book.links.open(&mut driver, itself, site.me);
+        book.links.open(&mut driver, itself, context.me);
         book.eager_below = [true, false].map(|within_node| {
-            site.settings.thresholds(within_node).rendezvous.unwrap_or(EAGER_BELOW)
+            context.settings.thresholds(within_node).rendezvous.unwrap_or(EAGER_BELOW)
         });
         Ok(Port {
             book: Rc::new(book.into()),
             hold: Hold::local(driver),
-            site: site.clone(),
+            context: context.clone(),
             door,
             id,
             address,
             idle: Cell::new(0),
             stall: RefCell::default(),
-            stall_limit: site.settings.duration(&config::STALL_WARN),
+            stall_limit: context.settings.duration(&config::STALL_WARN),
             probing: Cell::new(None),
             may_have_losses: Cell::new(false),
         })
@@ -143,20 +143,20 @@ impl Port {
     #[inline(always)]
     pub fn progress(&self, mut report: impl FnMut(Token, Outcome)) -> bool {
         let (mut driver, mut idle) = (self.hold.enter(), self.idle.get());
-        let mut stirred = driver.spin(&mut idle);
+        let mut progressed = driver.spin(&mut idle);
         if driver.doors.has_news {
             self.tend(&mut driver);
         }
         loop {
             if driver.engine.has_active() || !driver.actives.is_idle() {
-                stirred |= driver.run_handlers();
+                progressed |= driver.run_handlers();
             }
             let mut book = self.book.borrow_mut();
             if !book.draining.is_empty() && !driver.engine.has_reported() {
                 book.tend_flushes(&mut driver);
             }
             let Some((handle, ended)) = driver.engine.next_reported() else { break };
-            book.mourn(&driver, ended.peer, ended.end);
+            book.log_failure(&driver, ended.peer, ended.end);
             let (mut token, mut outcome) = (book.tokens[handle.index() as usize], ended.into());
             if token.is_null() {
                 let waiter = book.others.remove(&handle.index());
@@ -166,13 +166,13 @@ impl Port {
             if !token.is_null() {
                 report(token, outcome);
             }
-            (driver, stirred) = (self.hold.enter(), true);
+            (driver, progressed) = (self.hold.enter(), true);
         }
-        self.idle.set(if stirred { 0 } else { idle });
-        if !stirred && idle.is_multiple_of(REVIEW_EVERY) {
+        self.idle.set(if progressed { 0 } else { idle });
+        if !progressed && idle.is_multiple_of(REVIEW_EVERY) {
             self.review(&driver, idle == REVIEW_EVERY);
         }
-        stirred
+        progressed
     }
 
     /// Logs what the caller may be waiting for, once nothing has happened for `SINEW_STALL_WARN`.
@@ -330,32 +330,36 @@ impl Port {
 
     /// Has `handler` called during [`Port::progress`]. It may call the port.
     pub fn set_handler(&self, id: u16, handler: Option<impl Fn(Arrival<'_>) + 'static>) {
-        let (site, book) = (self.site.clone(), self.book.clone());
+        let (context, book) = (self.context.clone(), self.book.clone());
         let wrap = |handler| -> Handler {
             Box::new(move |delivery| {
-                deliver(&site, &book, delivery, &handler);
+                deliver(&context, &book, delivery, &handler);
                 true
             })
         };
         self.hold.enter().set_handler(id, handler.map(wrap));
     }
 
-    /// Starts to receive a parcel.
+    /// Starts to receive a rendezvous descriptor.
     ///
     /// # Safety
     /// As [`Port::send`].
     pub unsafe fn fetch(
         &self,
-        Parcel(from, parcel): Parcel,
+        RendezvousDescriptor(from, descriptor): RendezvousDescriptor,
         room: ReceiveBuffer,
         token: Token,
     ) -> Progress {
-        self.post(payload_pattern(from, parcel), room, token).ok()
+        self.post(payload_pattern(from, descriptor), room, token).ok()
     }
 
-    /// Lets a parcel's sender go without it.
-    pub fn refuse(&self, Parcel(from, parcel): Parcel, why: Refusal) {
-        self.hold.enter().refuse_payload(from, parcel, why);
+    /// Lets a rendezvous descriptor's sender go without it.
+    pub fn refuse(
+        &self,
+        RendezvousDescriptor(from, descriptor): RendezvousDescriptor,
+        why: Refusal,
+    ) {
+        self.hold.enter().refuse_payload(from, descriptor, why);
     }
 
     /// As [`Worker::arm`](crate::Worker::arm).
@@ -371,28 +375,28 @@ impl Port {
 
     /// The descriptor to sleep on once it is armed.
     pub fn descriptor(&self) -> RawFd {
-        self.site.poller.as_fd().as_raw_fd()
+        self.context.poller.as_fd().as_raw_fd()
     }
 
     /// Makes that readable, if it has ever been armed. Any thread may call this at any time.
     pub fn wake(&self) {
-        self.site.nudge.get().inspect(|nudge| nudge.give());
+        self.context.nudge.get().inspect(|nudge| nudge.give());
     }
 }
 
 fn deliver(
-    site: &Site,
+    context: &WorkerContext,
     book: &RefCell<Book>,
     Delivery { from, header, payload, .. }: Delivery<'_>,
     handler: &impl Fn(Arrival<'_>),
 ) {
     let payload = match payload {
         Payload::Here(bytes) => Ok(bytes),
-        Payload::Waiting(parcel) => Err(Parcel(from, parcel)),
+        Payload::Waiting(descriptor) => Err(RendezvousDescriptor(from, descriptor)),
     };
     // The message may have come before the outcome of our call has been taken.
     let known = book.borrow().links.by_peer.get(&from).copied();
     let from =
-        known.unwrap_or_else(|| book.borrow_mut().links.of(site.contact(from).header.id.get()));
+        known.unwrap_or_else(|| book.borrow_mut().links.of(context.contact(from).header.id.get()));
     handler(Arrival { from, header, payload });
 }

@@ -3,10 +3,10 @@
 pub use crate::settings::decode;
 pub use crate::settings::profile::Measured;
 
-use crate::job::Origin;
-use crate::lane::{Reach, card, net, shm};
+use crate::api::job::Origin;
 use crate::settings::Settings;
 use crate::settings::profile::{self, Profile};
+use crate::transport::{Reach, card, net, shm};
 use crate::{Builder, Collective, Error, Op, Result, Team};
 use sinew_core::coll::Shape;
 use sinew_core::config::{self, Lanes};
@@ -16,12 +16,12 @@ use std::path::PathBuf;
 /// Has these entries of `SINEW_PROTO_TUNE` override all others.
 pub fn force_protocols(team: &Team, entries: &str) {
     let engine = &mut team.driver().engine;
-    let site = engine.fabric().site.clone();
-    if std::mem::replace(&mut *site.trial.lock(), entries.into()) != entries {
+    let context = engine.fabric().context.clone();
+    if std::mem::replace(&mut *context.trial.lock(), entries.into()) != entries {
         let lanes = engine.fabric_mut();
-        lanes.shm.tables = shm::Tables::new(&site, lanes.shm.tables.geometry);
-        lanes.net_tables = net::Tables::new(&site);
-        site.roster.peers().for_each(|peer| engine.forget_table(peer));
+        lanes.shm.tables = shm::Tables::new(&context, lanes.shm.tables.geometry);
+        lanes.net_tables = net::Tables::new(&context);
+        context.address_table.peers().for_each(|peer| engine.forget_table(peer));
     }
 }
 
@@ -38,22 +38,25 @@ pub fn message_size(team: &Team, collective: Collective, bytes: usize) -> u64 {
 /// A section of the profile for this team, with nothing found yet.
 pub fn describe(team: &Team) -> Measured {
     let layout = team.group().layout();
-    let (ranks, nodes, crowded) = (layout.ranks, layout.nodes, layout.crowded);
-    Measured { hardware: profile::hardware(), ranks, nodes, crowded, ..Measured::default() }
+    let (ranks, nodes, oversubscribed) = (layout.ranks, layout.nodes, layout.oversubscribed);
+    Measured { hardware: profile::hardware(), ranks, nodes, oversubscribed, ..Measured::default() }
 }
 
 /// Whether the profile has measured a job like this team, wholly unless a `part` will do.
 pub fn is_tuned(team: &Team, part: bool) -> bool {
     let (driver, layout) = (team.driver(), team.group().layout());
-    driver.site().settings.profile.alike(&layout).is_some_and(|alike| part || !alike.partial)
+    driver.context().settings.profile.alike(&layout).is_some_and(|alike| part || !alike.partial)
 }
 
 /// Whether this is the first of the team's ranks on its machine.
 pub fn is_first_here(world: &Team) -> bool {
     let driver = world.driver();
-    let (site, machine) = (driver.site(), driver.site().own().header.machine);
-    site.roster.peers().find(|&peer| site.roster.get(peer).header.machine == machine)
-        == Some(site.me)
+    let (context, machine) = (driver.context(), driver.context().own().header.machine);
+    context
+        .address_table
+        .peers()
+        .find(|&peer| context.address_table.get(peer).header.machine == machine)
+        == Some(context.me)
 }
 
 /// Each group of lanes that has one table, and a team whose ranks 0 and 1 it joins, for the ranks that
@@ -76,7 +79,7 @@ pub fn lanes(
     }
     let order = [&near[..1], &far, &near[1..]].concat();
     let (allowed, has_card) =
-        (world.driver().site().settings.lanes(), !card::survey::cards().is_empty());
+        (world.driver().context().settings.lanes(), !card::survey::cards().is_empty());
     for (names, lanes) in [
         ("tcp", Lanes::TCP),
         ("udp", Lanes::UDP),
@@ -106,9 +109,11 @@ fn on_all(world: &Team, holds: bool) -> Result<bool> {
 
 /// The same ranks, with other settings.
 fn again(world: &Team, builder: Builder) -> Result<Team> {
-    let site = world.driver().engine.fabric().site.clone();
-    let is_here = |peer| site.roster.get(peer).header.network == site.own().header.network;
-    let reach = if site.roster.peers().all(is_here) { Reach::Loopback } else { Reach::Anywhere };
+    let context = world.driver().engine.fabric().context.clone();
+    let is_here =
+        |peer| context.address_table.get(peer).header.network == context.own().header.network;
+    let reach =
+        if context.address_table.peers().all(is_here) { Reach::Loopback } else { Reach::Anywhere };
     let mut exchange = |ours: &[u8]| {
         let (mut lengths, mut padded) = (vec![0; world.size()], [0; Address::MAX]);
         let mut all = vec![padded; world.size()];

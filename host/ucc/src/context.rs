@@ -121,7 +121,7 @@ impl Context {
 
     #[inline(never)]
     unsafe fn advance(&self) {
-        for _ in 0..if self.crew.is_crowded() { 1 } else { BUSY_POLLS } {
+        for _ in 0..if self.crew.is_oversubscribed() { 1 } else { BUSY_POLLS } {
             self.crew.progress();
             let mut any = false;
             // A callback may start and end others.

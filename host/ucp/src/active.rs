@@ -4,7 +4,7 @@ use crate::endpoint::Endpoint;
 use crate::request::{self, Kind, Params, older};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start};
 use crate::worker::Worker;
-use sinew::raw::{Arrival, Carriage, Outcome, Parcel, notes};
+use sinew::raw::{Arrival, Carriage, Outcome, RendezvousDescriptor, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
 use sinew_core::engine::End;
@@ -12,20 +12,20 @@ use sinew_core::memory::SendBuffer;
 use sinew_core::wire::Refusal;
 use std::ffi::c_uint;
 
-/// What is in front of a payload that a handler may keep. A parcel has no bytes behind it.
+/// What is in front of a payload that a handler may keep. A rendezvous descriptor has no bytes behind it.
 #[repr(C, align(16))]
 struct Kept {
-    parcel: Option<Parcel>,
+    descriptor: Option<RendezvousDescriptor>,
     length: usize,
     /// Whether its handler still runs, and whether the payload has been received or released.
     is_lent: bool,
     is_taken: bool,
 }
 
-/// The sender of a parcel that has not been received gets `status`.
+/// The sender of a rendezvous descriptor that has not been received gets `status`.
 unsafe fn release(worker: &Worker, kept: *mut Kept, status: Status) {
-    if let Some(parcel) = (*kept).parcel.take() {
-        worker.port.refuse(parcel, Refusal(status.min(UCS_OK) as u8));
+    if let Some(descriptor) = (*kept).descriptor.take() {
+        worker.port.refuse(descriptor, Refusal(status.min(UCS_OK) as u8));
     }
     (*kept).is_taken = true;
     if !(*kept).is_lent {
@@ -37,7 +37,7 @@ unsafe fn release(worker: &Worker, kept: *mut Kept, status: Status) {
 #[inline(always)]
 unsafe fn lend(
     worker: &Worker,
-    payload: Result<&[u8], Parcel>,
+    payload: Result<&[u8], RendezvousDescriptor>,
     may_keep: bool,
     call: impl FnOnce(Any, usize, u64) -> Status,
 ) {
@@ -47,16 +47,16 @@ unsafe fn lend(
             return;
         }
         Ok(bytes) => (bytes, bytes.len(), UCP_AM_RECV_ATTR_FLAG_DATA),
-        Err(parcel) => (&[][..], parcel.length(), UCP_AM_RECV_ATTR_FLAG_RNDV),
+        Err(descriptor) => (&[][..], descriptor.length(), UCP_AM_RECV_ATTR_FLAG_RNDV),
     };
     let kept = libc::malloc(size_of::<Kept>() + bytes.len()).cast::<Kept>();
     if kept.is_null() {
-        if let Err(parcel) = payload {
-            worker.port.refuse(parcel, Refusal(UCS_ERR_NO_MEMORY as u8));
+        if let Err(descriptor) = payload {
+            worker.port.refuse(descriptor, Refusal(UCS_ERR_NO_MEMORY as u8));
         }
         return notes::warn("an active message is dropped: there is no memory to keep it in");
     }
-    kept.write(Kept { parcel: payload.err(), length, is_lent: true, is_taken: false });
+    kept.write(Kept { descriptor: payload.err(), length, is_lent: true, is_taken: false });
     kept.add(1).cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
     let status = call(kept.add(1).cast(), length, flag);
     (*kept).is_lent = false;
@@ -88,9 +88,9 @@ export! {
                 let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
                 call(argument, data, length, reply_ep, if flag == 0 { 0 } else { UCP_CB_PARAM_FLAG_DATA })
             }),
-            Err(parcel) => {
+            Err(descriptor) => {
                 sinew_cabi::regret("a long message of ucp_am_send_nbx for a handler of ucp_worker_set_am_handler");
-                (*worker).port.refuse(parcel, Refusal(UCS_ERR_UNSUPPORTED as u8));
+                (*worker).port.refuse(descriptor, Refusal(UCS_ERR_UNSUPPORTED as u8));
             }
         }));
         UCS_OK
@@ -121,13 +121,13 @@ export! {
 
     fn ucp_am_recv_data_nbx(worker: *const Worker, data: *mut u8, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, data, params), else NO_REQUEST => {
         let (worker, params, kept, _held) = (&*worker, Params(params), data.cast::<Kept>().sub(1), (*worker).lock.hold());
-        let started = attempt_start(|| request::start(worker, params, Kind::Payload, || (*kept).parcel.is_none(), |request, token| {
+        let started = attempt_start(|| request::start(worker, params, Kind::Payload, || (*kept).descriptor.is_none(), |request, token| {
             let (room, length) = (params.data(buffer, count)?.room(&mut request.stage)?, (*kept).length);
-            let progress = (*kept).parcel.take().map_or_else(|| {
+            let progress = (*kept).descriptor.take().map_or_else(|| {
                 let end = if length <= room.len() { End::Done } else { End::Truncated };
                 SendBuffer::new(data, length).deliver(room);
                 Some(Outcome { end, tag: 0, length: length as u64 })
-            }, |parcel| worker.port.fetch(parcel, room, token));
+            }, |descriptor| worker.port.fetch(descriptor, room, token));
             Ok(progress)
         }));
         // The descriptor is ours even if that has failed.

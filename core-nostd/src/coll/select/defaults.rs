@@ -89,7 +89,7 @@ fn apart(collective: Collective) -> &'static [Row] {
 }
 
 /// For ranks that share processors, where the fewest messages and copies win.
-fn crowded(collective: Collective) -> &'static [Row] {
+fn oversubscribed(collective: Collective) -> &'static [Row] {
     match collective {
         Barrier | Fanin | Fanout => &[Row(ALL, ANY, "knomial", 16)],
         Bcast => &[Row(ALL, ANY, "knomial", 4)],
@@ -111,7 +111,7 @@ pub(super) fn blocks(collective: Collective, layout: &Layout) -> u64 {
 fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + use<> {
     let (ranks, bytes) = (layout.ranks, query.bytes.div_ceil(blocks(query.collective, layout)));
     let first = match (query.collective, ranks) {
-        (collective, 3..) if layout.crowded => crowded(collective),
+        (collective, 3..) if layout.oversubscribed => oversubscribed(collective),
         // On shared memory a piece costs little, and needs no rendezvous.
         (Scan | Exscan, 2) if layout.nodes == 1 => &[Row(2, 128 * K, "pipelined", 2)],
         _ => &[],
@@ -120,15 +120,15 @@ fn rows(layout: &Layout, query: &Query) -> impl Iterator<Item = &'static Row> + 
 }
 
 /// A block that has one reader gains nothing from being shared. As a message it is copied just once if it
-/// is long, and otherwise goes through a ring, whose writer can get further ahead than a board's.
+/// is long, and otherwise goes through a ring, whose writer can get further ahead than a team segment's.
 fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
     match (collective, layout.ranks) {
-        (Alltoall, 8..) if layout.crowded => block > 32 * K,
+        (Alltoall, 8..) if layout.oversubscribed => block > 32 * K,
         (Alltoall, 3..) => block > 64 * K,
         (Gather | Scatter, 3..) => block > 128 * K,
-        (Bcast, 2) if layout.crowded => block > 128 * K,
+        (Bcast, 2) if layout.oversubscribed => block > 128 * K,
         (_, 3..) => false,
-        _ if layout.crowded => false,
+        _ if layout.oversubscribed => false,
         _ => {
             let (above, most) = sent_by_pair(collective, layout.pulls_faster);
             above < block && block <= most
@@ -226,13 +226,13 @@ pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) 
     let block = bytes.div_ceil(blocks(collective, layout));
     if algorithm.provider == Provider::Shm {
         // Where data flows one way, readers can start only once a piece is whole.
-        let streams =
-            !layout.crowded && (collective.has_root() || matches!(collective, Scan | Exscan));
+        let streams = !layout.oversubscribed
+            && (collective.has_root() || matches!(collective, Scan | Exscan));
         let segment = match collective {
             _ if streams => (bytes.min(M).next_power_of_two() / 4).clamp(8 * K, 64 * K),
             Allgather | Alltoall if layout.ranks == 2 => 128 * K,
             // The slots would crowd the buffers out of the cache.
-            _ if layout.ranks == 2 && !layout.crowded && block > 512 * K => 64 * K,
+            _ if layout.ranks == 2 && !layout.oversubscribed && block > 512 * K => 64 * K,
             _ => M,
         };
         return (2, segment as usize);

@@ -10,7 +10,7 @@ mod tune;
 pub use names::{Layers, Providers};
 pub use tune::{Mistake, Tune};
 
-use super::board::Geometry;
+use super::segment::Geometry;
 use super::tiles::LONGEST_BLOCK;
 use super::{Algorithm, Collective, Provider, Shape};
 use crate::config::{self, List, Setting, Value};
@@ -104,14 +104,14 @@ pub struct Layout {
     /// How many nodes they are on.
     pub nodes: u32,
     /// Whether ranks share processors, so that the number of messages matters more than their depth.
-    pub crowded: bool,
-    /// Whether a long block is faster copied once by the kernel than twice through a board.
+    pub oversubscribed: bool,
+    /// Whether a long block is faster copied once by the kernel than twice through a team segment.
     pub pulls_faster: bool,
     /// The highest radix that pays: about how many messages a rank can send in the time that one
     /// takes to arrive.
     pub breadth: u32,
-    /// Its board, if every rank has mapped one.
-    pub board: Option<Geometry>,
+    /// Its team segment, if every rank has mapped one.
+    pub segment: Option<Geometry>,
     /// Whether cards join its nodes.
     pub has_cards: bool,
     /// Whether the `mcast` provider has been set up for it.
@@ -121,16 +121,16 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Ranks with processors of their own and cheap sends, and no board.
+    /// Ranks with processors of their own and cheap sends, and no team segment.
     pub const fn new(ranks: u32, nodes: u32) -> Layout {
-        let (crowded, has_cards, has_mcast, has_mlx5) = (false, false, false, false);
+        let (oversubscribed, has_cards, has_mcast, has_mlx5) = (false, false, false, false);
         Layout {
             ranks,
             nodes,
-            crowded,
+            oversubscribed,
             pulls_faster: false,
             breadth: super::MAX_RADIX,
-            board: None,
+            segment: None,
             has_cards,
             has_mcast,
             has_mlx5,
@@ -204,8 +204,8 @@ pub enum Obstacle {
     Setting(&'static Setting),
     /// Its provider does not have the collective.
     Unsupported,
-    /// The team has no board.
-    NoBoard,
+    /// The team has no team segment.
+    NoSegment,
     /// An element is longer than its part of a slot.
     LongElement,
     /// It would take the operands out of order.
@@ -460,7 +460,7 @@ impl Tuning<'_> {
             // A call of several rounds must use banks, and an element must fit.
             Provider::Shm => (self.segment.unwrap_or(segment).max(8192))
                 .max(query.unit.saturating_mul(layout.ranks as usize))
-                .min(layout.board.map_or(usize::MAX, Geometry::slot)),
+                .min(layout.segment.map_or(usize::MAX, Geometry::slot)),
             _ => self.segment.unwrap_or(segment),
         };
         Choice { algorithm, radix: self.radix.unwrap_or(radix).clamp(2, super::MAX_RADIX), segment }
@@ -473,7 +473,7 @@ fn obstacle(choice: Option<Choice>, layout: &Layout, query: &Query) -> Option<Ob
     };
     let columns = if query.collective.scatters() { layout.ranks as usize - 1 } else { 1 };
     match algorithm.provider {
-        Provider::Shm if layout.board.is_none() => Some(Obstacle::NoBoard),
+        Provider::Shm if layout.segment.is_none() => Some(Obstacle::NoSegment),
         Provider::Shm if query.unit.saturating_mul(columns) > segment => {
             Some(Obstacle::LongElement)
         }

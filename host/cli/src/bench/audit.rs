@@ -1,7 +1,7 @@
 //! `sinew bench --audit`: how much slower the automatic choices are than the best that can be forced.
 
 use super::Options;
-use super::contest::{self, CROWD_LONGEST, CROWD_TESTS, CROWDS, MESSAGES, Series};
+use super::contest::{self, CROWD_LONGEST, CROWD_TESTS, MESSAGES, OVERSUBSCRIBED, Series};
 use super::memory::Memory;
 use super::rows::figure;
 use super::test::Test;
@@ -39,16 +39,16 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         return Err(Failure::Usage("an audit needs two ranks; use -n 2 or more".into()));
     }
     let mut code = options.ranks.each(|job| run(options, job))?;
-    let has_crowds =
+    let has_oversubscribed =
         options.tests.is_empty() && options.sizes.is_empty() && options.ranks.is_open()?;
-    if has_crowds && options.format == Format::Json {
+    if has_oversubscribed && options.format == Format::Json {
         crate::failure::say(
             "JSON has one job's rows; for the others use `-n 8` and `-n 32`, or another format",
         );
-    } else if has_crowds {
+    } else if has_oversubscribed {
         let arguments =
             Vec::from_iter(CROWD_TESTS.map(Test::name).into_iter().chain(["--crowd".into()]));
-        for ranks in CROWDS {
+        for ranks in OVERSUBSCRIBED {
             if ![ExitCode::SUCCESS, ExitCode::FAILURE].contains(&code) {
                 break;
             }

@@ -8,7 +8,7 @@ use crate::failure::Result;
 use sinew::Team;
 use sinew::raw::trial;
 use sinew_core::Bytes;
-use sinew_core::coll::board;
+use sinew_core::coll::segment;
 use std::time::Instant;
 
 /// One protocol must serve all of these at a size.
@@ -17,7 +17,7 @@ pub const MESSAGES: &[Test] = &[Test::Latency, Test::Echo, Test::Stream, Test::E
 const FEWEST: usize = 4;
 
 /// What a job of many ranks runs when it is one of several, and the longest block that it tries.
-pub const CROWDS: [u32; 2] = [8, 32];
+pub const OVERSUBSCRIBED: [u32; 2] = [8, 32];
 pub const CROWD_TESTS: [Test; 2] = [Test::Exchange, Test::Team(sinew::Collective::Alltoall)];
 pub const CROWD_LONGEST: usize = 4 << 10;
 
@@ -182,12 +182,12 @@ impl Series {
     }
 
     /// The sizes at which some choice's time jumps: a message takes another protocol, or a slot of the
-    /// board moves. Blocks may travel singly or together.
+    /// team segment moves. Blocks may travel singly or together.
     fn jumps(&self, team: &Team, memory: &mut Memory) -> Result<Vec<usize>> {
         let most = self.rows.last().map_or(0, |row| row.size);
         let mut firsts = thresholds(team, Test::Latency, most, memory)?;
         if !self.test().is_messages() {
-            firsts.extend(board::SLOT_LIMITS.map(|limit| limit + 1));
+            firsts.extend(segment::SLOT_LIMITS.map(|limit| limit + 1));
         }
         let sizes = firsts.into_iter().flat_map(|first| [first, first.div_ceil(team.size())]);
         Ok(sizes.map(|size| size.next_multiple_of(self.test().step())).collect())

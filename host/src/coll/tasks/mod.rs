@@ -7,13 +7,13 @@ use super::agreement::{Agreement, Verdict};
 use super::plan::Untyped;
 use super::reduction::Reducer;
 use super::{Group, explain};
-use crate::driver::Engine;
-use crate::lane::Site;
 use crate::offload::Offload;
-use crate::{Result, data};
+use crate::runtime::Engine;
+use crate::transport::WorkerContext;
+use crate::{Result, memory};
 use sinew_core::Context;
 use sinew_core::coll::select::Query;
-use sinew_core::coll::{Blocks, Buffers, Call, Collective, Failure, Provider, Run, Shape, board};
+use sinew_core::coll::{Blocks, Buffers, Call, Collective, Failure, Provider, Run, Shape, segment};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use std::any::Any;
 use std::cell::RefCell;
@@ -41,7 +41,7 @@ pub(crate) struct TaskId {
     serial: u32,
 }
 
-/// Every field is written in place: copying a whole call would wait for the last store to the board.
+/// Every field is written in place: copying a whole call would wait for the last store to the team segment.
 struct Task {
     /// Changes whenever the task is freed.
     serial: u32,
@@ -58,7 +58,7 @@ struct Task {
     /// Its place in its provider's queue, if that has one.
     ticket: Option<u64>,
     on_messages: Run,
-    on_board: board::Run,
+    on_segment: segment::Run,
     outcome: Option<Result<(), Failure>>,
     /// Set once nobody will ask for the outcome.
     orphaned: Option<Orphan>,
@@ -119,7 +119,7 @@ impl Task {
             skipped: false,
             ticket: None,
             on_messages: Run::default(),
-            on_board: board::Run::default(),
+            on_segment: segment::Run::default(),
             outcome: None,
             orphaned: None,
             token: None,
@@ -130,7 +130,7 @@ impl Task {
 
     fn progress(&self) -> usize {
         self.on_messages.steps()
-            + self.on_board.actions()
+            + self.on_segment.actions()
             + self.offload().map_or(0, |offload| offload.borrow().moves)
             + self.agreement.as_ref().map_or(0, |agreement| agreement.steps())
     }
@@ -164,7 +164,7 @@ impl Task {
 
     fn fail(&mut self, failure: Failure) {
         self.on_messages.fail(failure);
-        self.on_board.fail(failure);
+        self.on_segment.fail(failure);
     }
 
     /// Returns whether it has ended.
@@ -175,7 +175,7 @@ impl Task {
         }
         let (call, Some(group)) = (&self.call, &self.group) else { return true };
         let skip = self.skipped.then(|| Err(Failure::Mismatch(engine.me())));
-        self.outcome = match self.ticket.zip(group.shared_board()) {
+        self.outcome = match self.ticket.zip(group.shared_segment()) {
             None if self.ticket.is_some() => self.advance_offloaded(engine, skip),
             None => skip.or_else(|| self.on_messages.advance(engine, call)),
             Some((ticket, shared)) => {
@@ -184,9 +184,9 @@ impl Task {
                     return false;
                 }
                 let outcome =
-                    skip.or_else(|| self.on_board.advance(&mut shared.board, engine, call));
+                    skip.or_else(|| self.on_segment.advance(&mut shared.segment, engine, call));
                 shared.turns.serving += u64::from(outcome.is_some());
-                outcome.inspect(|_| shared.board.disarm())
+                outcome.inspect(|_| shared.segment.disarm())
             }
         };
         self.outcome.is_some()
@@ -233,7 +233,12 @@ impl Task {
 
     /// Chooses the algorithm, and readies all that it needs.
     #[inline]
-    fn prepare(&mut self, site: &Site, group: &Rc<Group>, order: &Order<'_>) -> Result<()> {
+    fn prepare(
+        &mut self,
+        context: &WorkerContext,
+        group: &Rc<Group>,
+        order: &Order<'_>,
+    ) -> Result<()> {
         let (plan, rank) = (order.plan, group.rank as usize);
         let count = plan.count(
             rank,
@@ -263,11 +268,11 @@ impl Task {
         let choice = if order.setup {
             group.choose_for_setup(&query)
         } else {
-            group.choose(site, &query)?
+            group.choose(context, &query)?
         };
         choice.apply(shape);
         if group.traces && !order.setup {
-            explain::trace(site, group, shape);
+            explain::trace(context, group, shape);
         }
         if group.checks {
             self.agreement =
@@ -277,7 +282,7 @@ impl Task {
         self.ticket = match provider {
             Provider::P2p => None,
             Provider::Shm => {
-                group.shared_board().map(|shared| shared.borrow_mut().turns.take_ticket())
+                group.shared_segment().map(|shared| shared.borrow_mut().turns.take_ticket())
             }
             _ => group.offload(provider).map(|offload| offload.borrow_mut().turns.take_ticket()),
         };
@@ -287,14 +292,17 @@ impl Task {
         // The ranks of a node have that provider's scratch between them.
         let room = if provider == Provider::Mlx5 { 0 } else { choice.algorithm.room(shape) };
         // Without room the run fails, and tells the other ranks so.
-        data::make_room(&mut self.scratch, room.saturating_add(if room > PAGE { PAGE } else { 0 }));
+        memory::make_room(
+            &mut self.scratch,
+            room.saturating_add(if room > PAGE { PAGE } else { 0 }),
+        );
         let call = &mut self.call;
         (call.algorithm, call.members) = (choice.algorithm, &group.members);
         (call.context, call.sequence) = (group.context, group.next_sequence());
         call.buffers.input = order.input.map_or(SendBuffer::EMPTY, |input| input.0);
         call.buffers.output = order.output.0;
         // SAFETY: it is left alone until the task has ended, and a schedule writes each byte before reading it.
-        call.buffers.scratch = unsafe { data::spare(&mut self.scratch) };
+        call.buffers.scratch = unsafe { memory::spare(&mut self.scratch) };
         if room > PAGE {
             // The kernel's copy is several times slower between buffers that are a few bytes out of step.
             let output = order.output.0.contiguous().map_or(0, |base| base.addr());
@@ -349,7 +357,7 @@ impl Tasks {
             self.all.len() as u32 - 1
         });
         let task = self.task(index);
-        if let Err(refused) = task.prepare(&engine.fabric().site, group, order) {
+        if let Err(refused) = task.prepare(&engine.fabric().context, group, order) {
             self.release(index);
             return Err(refused);
         }
@@ -370,14 +378,14 @@ impl Tasks {
         if self.parked.expects_reports() {
             self.take_reports(engine);
         }
-        let (mut stirred, mut place, mut kept) = (false, 0, 0);
+        let (mut progressed, mut place, mut kept) = (false, 0, 0);
         // A task that ends may add the next in its provider's queue.
         while let Some(&index) = self.polled.get(place) {
             place += 1;
             let task = self.task(index);
             let before = task.progress();
             let ended = task.advance(engine);
-            stirred |= ended || task.progress() != before;
+            progressed |= ended || task.progress() != before;
             if ended {
                 self.end(index);
             } else if self.unfinished <= parked::MOST_POLLED || !self.park(engine, index) {
@@ -386,7 +394,7 @@ impl Tasks {
             }
         }
         self.polled.truncate(kept);
-        stirred || (self.parked.expects_reports() && engine.has_reported())
+        progressed || (self.parked.expects_reports() && engine.has_reported())
     }
 
     #[inline]
@@ -448,15 +456,15 @@ impl Tasks {
         }
     }
 
-    /// Arms or disarms the boards that are waited on.
+    /// Arms or disarms the team segments that are waited on.
     pub fn set_asleep(&mut self, asleep: bool) {
         for place in 0..self.polled.len() {
             let task = self.task(self.polled[place]);
             if let Some(shared) =
-                task.ticket.and(task.group.as_ref()).and_then(|group| group.shared_board())
+                task.ticket.and(task.group.as_ref()).and_then(|group| group.shared_segment())
             {
-                let board = &mut shared.borrow_mut().board;
-                if asleep { board.arm() } else { board.disarm() }
+                let segment = &mut shared.borrow_mut().segment;
+                if asleep { segment.arm() } else { segment.disarm() }
             }
         }
     }
@@ -471,7 +479,7 @@ impl Tasks {
         task.forget();
         (task.serial, task.ticket, task.outcome) = (task.serial.wrapping_add(1), None, None);
         (task.skipped, task.orphaned, task.story) = (false, None, None);
-        task.on_board = board::Run::default();
+        task.on_segment = segment::Run::default();
         task.on_messages.reset();
         self.free.push(index);
     }

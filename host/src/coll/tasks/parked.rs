@@ -4,7 +4,7 @@
 //! provider's queue is parked until the task before it ends.
 
 use super::{Task, TaskId, Tasks};
-use crate::driver::Engine;
+use crate::runtime::Engine;
 use sinew_core::table::Handle;
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -46,7 +46,7 @@ impl Task {
 
     /// Whether its provider is serving its ticket.
     fn has_turn(&self) -> bool {
-        match self.group.as_ref().and_then(|group| group.shared_board()) {
+        match self.group.as_ref().and_then(|group| group.shared_segment()) {
             Some(shared) => self.ticket == Some(shared.borrow().turns.serving),
             None => self.offload().is_some(),
         }

@@ -2,7 +2,7 @@
 
 use super::{Orphan, Task, TaskId, Tasks};
 use crate::coll::Group;
-use crate::driver::{Driver, Subject};
+use crate::runtime::{Driver, Subject};
 use crate::{Error, Result};
 use sinew_core::coll::{Collective, Failure};
 use std::rc::{Rc, Weak};
@@ -119,7 +119,7 @@ impl Driver {
     /// What a collective waits for, in words.
     pub fn describe_collective(&self, id: TaskId) -> Option<String> {
         let task = self.tasks.all.get(id.index as usize)?;
-        let (call, site) = (&task.call, self.site());
+        let (call, context) = (&task.call, self.context());
         let votes = task.offload().map(|offload| offload.borrow().pending()).unwrap_or_default();
         let awaited = task
             .on_messages
@@ -127,10 +127,10 @@ impl Driver {
             .chain(votes)
             .filter_map(|handle| self.engine.counterpart(handle));
         let awaited = std::collections::BTreeSet::from_iter(
-            awaited.chain(task.on_board.awaited().map(|rank| call.peer(rank))),
+            awaited.chain(task.on_segment.awaited().map(|rank| call.peer(rank))),
         );
         let names =
-            Some(Vec::from_iter(awaited.into_iter().map(|peer| site.name(peer))).join(", "))
+            Some(Vec::from_iter(awaited.into_iter().map(|peer| context.name(peer))).join(", "))
                 .filter(|names| !names.is_empty());
         let (collective, algorithm) = (call.shape.collective.name(), call.algorithm);
         let names = names.unwrap_or("other ranks".into());

@@ -6,7 +6,7 @@ mod writer;
 pub(crate) use writer::{Card, Writer};
 
 use super::{Turn, counters};
-use crate::driver::{Engine, tally};
+use crate::runtime::{Engine, tally};
 use crate::sys::mapping::Mapping;
 use sinew_core::coll::tiles::LONGEST_BLOCK;
 use sinew_core::coll::{Call, Failure, Leaders, Nodes, Provider, Tiles, Vote};

@@ -1,7 +1,7 @@
 //! What a card needs to gather and transpose tiles: a key for each band, and device memory.
 
-use crate::lane::card::{Rail, explain};
 use crate::sys;
+use crate::transport::card::{Rail, explain};
 use sinew_core::Nanos;
 use sinew_core::coll::tiles::{BAND, LARGEST_TILE, Tile, Tiles};
 use sinew_hw::mlx5::Job;

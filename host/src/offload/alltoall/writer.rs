@@ -1,10 +1,10 @@
 //! A leader's queues, which write its node's blocks into the shared memory of every node.
 
 use super::transposer::{CHUNK, CHUNKS, Transposer};
-use crate::lane::card::{Rail, Survey, explain};
 use crate::settings::Settings;
 use crate::sys;
 use crate::sys::mapping::Mapping;
+use crate::transport::card::{Rail, Survey, explain};
 use sinew_core::coll::tiles::{BAND, Tiles};
 use sinew_core::config;
 use sinew_core::wire::PortAddress;

@@ -4,9 +4,9 @@
 //! and made anew.
 
 use super::Joined;
-use crate::lane::card::{Buffers, GLOBAL_HEADER, Rail, Sender, explain};
 use crate::settings::Settings;
 use crate::sys;
+use crate::transport::card::{Buffers, GLOBAL_HEADER, Rail, Sender, explain};
 use sinew_core::mcast::{Limits, Medium};
 use sinew_core::memory::Segment;
 use sinew_core::wire::Label;

@@ -7,7 +7,7 @@ mod socket;
 pub(crate) use open::{Network, open};
 
 use super::{Turn, counters};
-use crate::driver::{Engine, tally};
+use crate::runtime::{Engine, tally};
 use sinew_core::Nanos;
 use sinew_core::access::Key;
 use sinew_core::coll::{Call, Failure, Leaders, Provider, Shape, Vote};
@@ -23,7 +23,7 @@ pub(crate) trait Joined: Medium {
     fn trouble(&self) -> Option<String>;
 }
 
-pub(crate) struct Caster {
+pub(crate) struct MulticastEndpoint {
     /// Only a leader has one.
     medium: Option<Box<dyn Joined>>,
     /// Such as `4 groups from 239.192.0.64 on eth0`.
@@ -37,18 +37,28 @@ pub(crate) struct Caster {
     exchange: Option<Exchange>,
 }
 
-impl Caster {
+impl MulticastEndpoint {
     pub fn new(
         network: Option<Network>,
         options: Options,
         limits: Limits,
         key: u64,
         patience: Nanos,
-    ) -> Caster {
+    ) -> MulticastEndpoint {
         let (medium, place) = network.map(|network| (network.medium, network.place)).unzip();
         let (place, regions, room) =
             (place.unwrap_or("its leader's groups".into()), Vec::new(), Vec::new());
-        Caster { medium, place, options, limits, key, patience, regions, room, exchange: None }
+        MulticastEndpoint {
+            medium,
+            place,
+            options,
+            limits,
+            key,
+            patience,
+            regions,
+            room,
+            exchange: None,
+        }
     }
 
     /// # Safety

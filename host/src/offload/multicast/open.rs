@@ -1,10 +1,10 @@
 //! Finds the network that a leader multicasts on, and joins the team's groups there.
 
 use super::{Joined, card, socket};
-use crate::lane::card::{Rail, Survey, survey};
-use crate::lane::{Lanes, Site, devices};
 use crate::sys::interfaces::Found;
 use crate::sys::multicast::source_for;
+use crate::transport::card::{Rail, Survey, survey};
+use crate::transport::{Lanes, WorkerContext, devices};
 use sinew_core::{Peer, config};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -16,7 +16,12 @@ pub(crate) struct Network {
 }
 
 /// The team's groups, in the family of `ours`.
-fn groups(site: &Site, key: u64, ours: IpAddr, count: u32) -> Result<Vec<SocketAddr>, String> {
+fn groups(
+    context: &WorkerContext,
+    key: u64,
+    ours: IpAddr,
+    count: u32,
+) -> Result<Vec<SocketAddr>, String> {
     let drawn = match ours {
         IpAddr::V4(_) => {
             IpAddr::V4(Ipv4Addr::from_bits(0xefc0_0000 | (key >> 16) as u32 & 0x3_ffc0))
@@ -25,7 +30,7 @@ fn groups(site: &Site, key: u64, ours: IpAddr, count: u32) -> Result<Vec<SocketA
             IpAddr::V6(Ipv6Addr::from_bits(0xff15 << 112 | u128::from(key >> 16) << 6))
         }
     };
-    let given = site.settings.address(&config::MCAST_ADDRESS);
+    let given = context.settings.address(&config::MCAST_ADDRESS);
     // It is below the ports that Linux hands out.
     let port = given
         .map(|given| given.port())
@@ -42,18 +47,18 @@ fn groups(site: &Site, key: u64, ours: IpAddr, count: u32) -> Result<Vec<SocketA
         true => Ok(all),
         false => Err(format!(
             "cannot use {} for {count} groups from its address {ours}; choose one of that family, with room above it",
-            site.settings.entry(&config::MCAST_ADDRESS)
+            context.settings.entry(&config::MCAST_ADDRESS)
         )),
     }
 }
 
 /// The address of a port's network interface, and on InfiniBand the widest packet that its groups take.
-fn beside(site: &Site, rail: &Rail) -> Result<(IpAddr, u16), String> {
+fn beside(context: &WorkerContext, rail: &Rail) -> Result<(IpAddr, u16), String> {
     if rail.port.is_ethernet {
         return Ok((Ipv6Addr::from(rail.address.gid).to_canonical(), rail.port.mtu));
     }
     let names = survey::interfaces(&rail.name);
-    let found = site
+    let found = context
         .devices
         .iter()
         .map(|device| &device.found)
@@ -66,22 +71,22 @@ fn beside(site: &Site, rail: &Rail) -> Result<(IpAddr, u16), String> {
 
 /// The interface that leads to the other nodes.
 fn interface<'a>(lanes: &'a Lanes, others: &[Peer]) -> Result<&'a Found, String> {
-    let (site, mut all) = (&lanes.site, lanes.site.devices.iter().map(|device| &device.found));
-    if let Some(name) = site.settings.text(&config::MCAST_NET_DEVICE) {
-        let entry = site.settings.entry(&config::MCAST_NET_DEVICE);
+    let (context, mut all) =
+        (&lanes.context, lanes.context.devices.iter().map(|device| &device.found));
+    if let Some(name) = context.settings.text(&config::MCAST_NET_DEVICE) {
+        let entry = context.settings.entry(&config::MCAST_NET_DEVICE);
         return all.find(|found| found.is_up && found.name == name).ok_or_else(|| {
             format!("has no port or interface for {entry}; `sinew info devices` lists them")
         });
     }
-    let mut far = others
-        .iter()
-        .copied()
-        .filter(|&peer| site.roster.get(peer).header.network != site.own().header.network);
+    let mut far = others.iter().copied().filter(|&peer| {
+        context.address_table.get(peer).header.network != context.own().header.network
+    });
     let proven = far.clone().find_map(|peer| lanes.net.as_ref()?.visit().address_of(peer));
     let ours = match far.next() {
         None => Some(Ipv4Addr::LOCALHOST.into()),
         Some(peer) => proven
-            .or_else(|| Some(devices::candidates(site, peer).first()?.ip))
+            .or_else(|| Some(devices::candidates(context, peer).first()?.ip))
             .and_then(|ip| source_for(ip).ok()),
     };
     all.find(|found| Some(found.ip) == ours).ok_or_else(|| {
@@ -97,23 +102,30 @@ pub(crate) fn open(
     key: u64,
     count: u32,
 ) -> Result<Network, String> {
-    let (site, depth) = (&lanes.site, lanes.site.settings.tuning().mcast.depth);
-    let named = site.settings.text(&config::MCAST_NET_DEVICE);
+    let (context, depth) = (&lanes.context, lanes.context.settings.tuning().mcast.depth);
+    let named = context.settings.text(&config::MCAST_NET_DEVICE);
     let is_card = named.map_or(has_cards, |name| {
         survey::cards().iter().any(|card| Some(card.as_str()) == name.split(':').next())
     });
     let place = |groups: &[SocketAddr], name: &str| format!("{} through {name}", groups[0].ip());
     if is_card {
-        let rail =
-            Survey::rail(&site.settings, &[&config::MCAST_NET_DEVICE, &config::MLX5_NET_DEVICES])?;
-        let (ours, mtu) = beside(site, &rail)?;
-        let groups = groups(site, key, ours, count)?;
-        let medium =
-            Box::new(card::Queues::new(&site.settings, rail.clone(), (ours, mtu), &groups, depth)?);
+        let rail = Survey::rail(
+            &context.settings,
+            &[&config::MCAST_NET_DEVICE, &config::MLX5_NET_DEVICES],
+        )?;
+        let (ours, mtu) = beside(context, &rail)?;
+        let groups = groups(context, key, ours, count)?;
+        let medium = Box::new(card::Queues::new(
+            &context.settings,
+            rail.clone(),
+            (ours, mtu),
+            &groups,
+            depth,
+        )?);
         return Ok(Network { medium, place: place(&groups, &rail.name), kind: 0 });
     }
     let found = interface(lanes, leaders)?;
-    let groups = groups(site, key, found.ip, count)?;
+    let groups = groups(context, key, found.ip, count)?;
     let sockets = socket::Sockets::new(found, &groups)
         .map_err(|error| format!("cannot join {} on {}: {error}", groups[0], found.name))?;
     Ok(Network {

@@ -1,0 +1,372 @@
+//! Carries out any schedule of the `shm` provider.
+//!
+//! A step is a round. It is done straight through, and if it has to wait it is later replayed with
+//! the finished actions skipped. A rank that fails leaves the reason at its control block and moves on to the
+//! next call, which whoever waits for it then sees.
+
+use super::{BANKS, BESIDE_STAMP, CELLS, IN_CELL, Needs, Position, TeamSegment};
+use crate::coll::call::{Local, SEQUENCE};
+use crate::coll::{Actions, Area, Call, Failure, Span};
+use crate::engine::{Engine, Fabric};
+use crate::memory::{self, MOST_WATCHED};
+use crate::sync::Ordering::Relaxed;
+use crate::table::Storage;
+
+/// A wait looks into why it lasts once in this many tries, which disturbs the rank that it is for.
+const TRIES: u32 = 64;
+
+#[derive(Clone, Copy, Debug)]
+enum Wait {
+    /// For everyone to have finished with this round's slots.
+    Room,
+    Stamp(u32),
+}
+
+/// The progress of a [`Call`] on a [`TeamSegment`].
+#[derive(Debug, Default)]
+pub struct Run {
+    /// How many actions have been done: in this round, and in all.
+    done: u32,
+    total: usize,
+    wait: Option<Wait>,
+    tries: u32,
+    failure: Option<Failure>,
+    /// A peer that was lost before it had read what we wrote. Our own data is still good.
+    unread: Option<Failure>,
+}
+
+impl Run {
+    /// It grows whenever the run gets anywhere.
+    #[inline]
+    pub fn actions(&self) -> usize {
+        self.total
+    }
+
+    /// The rank whose stamp it waits for.
+    pub fn awaited(&self) -> Option<u32> {
+        if let Some(Wait::Stamp(rank)) = self.wait { Some(rank) } else { None }
+    }
+
+    /// Makes it fail at its next advance. From now on it touches no buffer.
+    pub fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert(failure);
+    }
+
+    /// As [`coll::Run::advance`](crate::coll::Run::advance). The engine reports losses and wakes
+    /// sleepers. Every rank must run its calls on the team segment in the same order, one at a time.
+    #[inline]
+    pub fn advance<F: Fabric, S: Storage>(
+        &mut self,
+        segment: &mut TeamSegment,
+        engine: &mut Engine<F, S>,
+        call: &Call<'_>,
+    ) -> Option<Result<(), Failure>> {
+        let room = call.algorithm.room(&call.shape);
+        if room > segment.geometry.slot {
+            self.fail(Failure::NoRoom(call.me()));
+        }
+        let rounds = if room > IN_CELL { call.algorithm.steps(&call.shape) } else { 0 };
+        let needs =
+            Needs { room, rounds, trades: rounds > 1 && call.algorithm.trades(&call.shape) };
+        let mut round = Round {
+            run: self,
+            segment,
+            engine,
+            call,
+            needs,
+            signature: signature(call),
+            counted: 0,
+        };
+        loop {
+            if let Some(failure) = round.run.failure {
+                return Some(Err(round.give_up(failure)));
+            }
+            if round.run.wait.is_some_and(|wait| !round.is_over(wait))
+                && round.run.failure.is_none()
+            {
+                return None;
+            }
+            let at = round.segment.at;
+            (round.run.wait, round.counted) = (None, 0);
+            let rounds = call.algorithm.step(&call.shape, at.round as usize, &mut round);
+            if round.is_stopped() {
+                continue;
+            }
+            let last = at.round as usize + 1 >= rounds;
+            let next = if last {
+                Position { call: at.call + 1, round: 0 }
+            } else {
+                Position { round: at.round + 1, ..at }
+            };
+            round.run.done = 0;
+            round.segment.finish_round(needs, next);
+            round.wake_sleepers();
+            if last {
+                return Some(round.run.unread.map_or(Ok(()), Err).map(|()| call.conclude()));
+            }
+        }
+    }
+}
+
+/// Differs, most likely, between ranks that made different calls.
+#[inline]
+fn signature(call: &Call<'_>) -> u32 {
+    let shape = &call.shape;
+    let length = if shape.collective.has_lists() { shape.total() } else { shape.bytes() };
+    let kind = u64::from(call.signature()) << 32;
+    ((kind ^ length as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
+}
+
+struct Round<'a, F, S: Storage> {
+    run: &'a mut Run,
+    segment: &'a mut TeamSegment,
+    engine: &'a mut Engine<F, S>,
+    call: &'a Call<'a>,
+    needs: Needs,
+    signature: u32,
+    /// How many actions the schedule has named in this pass.
+    counted: u32,
+}
+
+impl<F: Fabric, S: Storage> Round<'_, F, S> {
+    #[inline]
+    fn is_stopped(&self) -> bool {
+        self.run.wait.is_some() || self.run.failure.is_some()
+    }
+
+    /// Does the schedule's next action, unless an earlier pass has or this one has stopped.
+    #[inline(always)]
+    fn act(&mut self, action: impl FnOnce(&mut Self)) {
+        self.counted += 1;
+        if self.counted > self.run.done && !self.is_stopped() {
+            action(self);
+            if !self.is_stopped() {
+                (self.run.done, self.run.total) = (self.counted, self.run.total + 1);
+            }
+        }
+    }
+
+    /// Whether `wait` is over now or after a short spin. If it is not, the pass stops.
+    #[inline(always)]
+    fn await_now(&mut self, wait: Wait) -> bool {
+        let over = self.look(wait) || self.spin(wait);
+        if !over {
+            (self.run.wait, self.run.tries) = (Some(wait), 0);
+        }
+        over && self.run.failure.is_none()
+    }
+
+    #[inline(never)]
+    fn spin(&mut self, wait: Wait) -> bool {
+        match wait {
+            Wait::Room => (0..self.segment.spins / 8).any(|_| self.look(wait)),
+            Wait::Stamp(rank) => {
+                let (stamp, at) = (self.segment.stamp(rank), self.segment.at);
+                // Watching a short slot too brings its lines over beside the stamp, not after it.
+                let (slot, room) = (self.segment.slot(rank, self.needs), self.needs.room);
+                let watched =
+                    if (BESIDE_STAMP + 1..=MOST_WATCHED).contains(&room) { room } else { 0 };
+                let is_stamped = |_| {
+                    memory::prefetch_lines::<false>(slot, watched);
+                    stamp.get(at).is_some()
+                };
+                (0..self.segment.spins).any(is_stamped) && self.look(wait)
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn look(&mut self, wait: Wait) -> bool {
+        match wait {
+            Wait::Room => {
+                self.segment.slowest >= self.segment.free_from(self.needs) || self.survey(false)
+            }
+            Wait::Stamp(rank) => {
+                let Some(signature) = self.segment.stamp(rank).get(self.segment.at) else {
+                    return false;
+                };
+                if signature != self.signature {
+                    self.fail(Failure::Mismatch(self.call.peer(rank)));
+                }
+                // It has finished every earlier round, so a pair need not read each other's control blocks.
+                if self.segment.geometry.ranks == 2 {
+                    self.segment.slowest = self.segment.at;
+                }
+                true
+            }
+        }
+    }
+
+    #[inline]
+    fn is_over(&mut self, wait: Wait) -> bool {
+        self.run.tries += 1;
+        if self.look(wait) {
+            return true;
+        }
+        (self.run.tries.is_multiple_of(TRIES) || self.segment.armed)
+            && match wait {
+                Wait::Room => self.survey(true),
+                Wait::Stamp(rank) => self.investigate(rank),
+            }
+    }
+
+    /// Reads the control blocks, and says whether this round's slots are free. A `thorough` survey does not
+    /// wait for ranks that are lost.
+    #[inline(never)]
+    fn survey(&mut self, thorough: bool) -> bool {
+        let (needed, mut slowest) = (self.segment.free_from(self.needs), self.segment.at);
+        for rank in self.call.shape.others() {
+            // A rank that has left moves no more, so its control block is read after its fault.
+            let fault = self.engine.fault(self.call.peer(rank)).filter(|_| thorough);
+            match (self.segment.control_block(rank).progress.get(), fault) {
+                (at, _) if at >= needed => slowest = slowest.min(at),
+                (_, Some(fault)) => {
+                    slowest = slowest.min(needed);
+                    self.run.unread.get_or_insert(Failure::Lost(self.call.peer(rank), fault));
+                }
+                _ => return self.watch(rank, thorough),
+            }
+        }
+        self.segment.slowest = slowest;
+        true
+    }
+
+    /// Makes sure that the loss of `rank` is noticed, once the wait for it has lasted.
+    fn watch(&mut self, rank: u32, thorough: bool) -> bool {
+        if thorough && (self.segment.armed || self.run.tries >= 16 * TRIES) {
+            self.engine.fabric_mut().expect(self.call.peer(rank));
+        }
+        false
+    }
+
+    /// Fails the run if `rank` will never stamp this round. Returns whether the wait is over.
+    #[cold]
+    fn investigate(&mut self, rank: u32) -> bool {
+        let (peer, at, control_block) =
+            (self.call.peer(rank), self.segment.at, self.segment.control_block(rank));
+        let failure = if control_block.progress.get() > at {
+            // If a later call has failed too, it was most likely for the same reason.
+            let word = control_block.failure.load(Relaxed);
+            let recent = word.wrapping_sub(at.call) & SEQUENCE <= SEQUENCE / 2;
+            Failure::from_tag(word).filter(|_| recent).unwrap_or(Failure::Mismatch(peer))
+        } else if let Some(fault) = self.engine.fault(peer) {
+            Failure::Lost(peer, fault)
+        } else {
+            return self.watch(rank, true);
+        };
+        if !self.look(Wait::Stamp(rank)) {
+            self.fail(failure);
+        }
+        true
+    }
+
+    #[cold]
+    fn give_up(&mut self, failure: Failure) -> Failure {
+        let (at, segment) = (self.segment.at, &mut *self.segment);
+        let next = Position { call: at.call + 1, round: 0 };
+        segment
+            .control_block(segment.rank)
+            .failure
+            .store(failure.to_tag() | at.call & SEQUENCE, Relaxed);
+        // The others may go on with this call, in any slot.
+        (segment.cell_free, segment.bank_free) = ([next; CELLS], [next; BANKS]);
+        segment.finish_round(Needs::default(), next);
+        self.wake_sleepers();
+        failure
+    }
+
+    #[inline(always)]
+    fn wake_sleepers(&mut self) {
+        if self.segment.sleepers().any(self.segment.light) {
+            self.ring_bells();
+        }
+    }
+
+    #[cold]
+    fn ring_bells(&mut self) {
+        for rank in self
+            .call
+            .shape
+            .others()
+            .filter(|&rank| self.segment.control_block(rank).bell.must_ring(false))
+        {
+            self.engine.fabric_mut().wake(self.call.peer(rank));
+        }
+    }
+}
+
+impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
+    #[inline]
+    fn call(&self) -> &Call<'_> {
+        self.call
+    }
+
+    #[inline(always)]
+    fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8> {
+        let found = match span.area {
+            Area::Slot(rank) => {
+                let own = rank == self.segment.rank;
+                if !self.await_now(if own { Wait::Room } else { Wait::Stamp(rank) }) {
+                    return None;
+                }
+                let inside =
+                    span.offset <= self.needs.room && span.length <= self.needs.room - span.offset;
+                (inside && (own || !writing))
+                    .then(|| self.segment.slot(rank, self.needs).wrapping_add(span.offset))
+            }
+            _ => self.call.locate(span, writing),
+        };
+        if found.is_none() {
+            self.fail(Failure::NoRoom(self.call.me()));
+        }
+        found
+    }
+
+    fn fail(&mut self, failure: Failure) {
+        self.run.fail(failure);
+    }
+}
+
+impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
+    /// There are no messages here.
+    fn send(&mut self, _: u32, _: Span) {
+        self.fail(Failure::NoRoom(self.call.me()));
+    }
+
+    fn receive(&mut self, from: u32, room: Span) {
+        self.send(from, room);
+    }
+
+    fn publish(&mut self) {
+        self.act(|round| {
+            if round.await_now(Wait::Room) {
+                round.segment.stamp(round.segment.rank).set(round.segment.at, round.signature);
+                round.wake_sleepers();
+                round.segment.own_ahead(round.needs);
+            }
+        });
+    }
+
+    fn copy(&mut self, from: Span, to: Span) {
+        self.act(|round| round.copy_spans(from, to));
+    }
+
+    fn trade(&mut self, slot: Span, to: Span, next: Span) {
+        if !self.needs.trades || to.length != slot.length || next.length > slot.length {
+            return self.fail(Failure::NoRoom(self.call.me()));
+        }
+        self.act(|round| {
+            if let Some(slot) = round.locate(slot, false)
+                && let Some(target) = round.locate(to, true)
+                && let Some(source) = round.locate(next, false)
+            {
+                // SAFETY: `locate` vouches for all three, and the whole team segment is writable.
+                unsafe { memory::trade(slot, (target, to.length), (source, next.length)) };
+            }
+        });
+    }
+
+    fn reduce(&mut self, left: Span, right: Span, to: Span) {
+        self.act(|round| round.reduce_spans(left, right, to));
+    }
+}

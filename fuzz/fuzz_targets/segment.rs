@@ -1,0 +1,80 @@
+//! A rank runs collectives on a team segment that its peers fill with anything.
+#![no_main]
+
+use sinew_core::coll::segment::{Geometry, Run, TeamSegment};
+use sinew_core::coll::{Buffers, Call, Collective, Datatype, Op, Provider, Shape};
+use sinew_core::engine::{Carry, Engine, Fabric, Inbox};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::proto::{Profile, Table, Thresholds};
+use sinew_core::table::Fixed;
+use sinew_core::wire::Header;
+use sinew_core::{Context, Peer};
+
+struct Nowhere(Table);
+
+// SAFETY: it keeps no buffer.
+unsafe impl Fabric for Nowhere {
+    fn send<H: Header>(&mut self, _: Peer, _: &H, _: SendBuffer, _: Carry) -> bool {
+        false
+    }
+
+    fn poll(&mut self, _: &mut impl Inbox) {}
+
+    fn table(&mut self, _: Peer, _: &SendBuffer) -> &Table {
+        &self.0
+    }
+}
+
+/// A collective, its root and its count; then words to write, each at a place near a control block or a stamp.
+type Act = (u8, u8, u16, Vec<(u8, u8, u64)>);
+
+libfuzzer_sys::fuzz_target!(|acts: Vec<Act>| {
+    const RANKS: u32 = 3;
+    let geometry = Geometry::new(RANKS).unwrap();
+    // So long a vector is mapped anew, and only the pages that are touched cost anything.
+    let mut memory = vec![0u8; geometry.size().max(40 << 20) + 4096];
+    let base = memory.as_mut_ptr().map_addr(|at| at.next_multiple_of(4096));
+    // SAFETY: the memory is aligned, zeroed and long enough, and outlives the team segment.
+    let mut segment = unsafe { TeamSegment::new(base, geometry, 1, true) };
+    let fabric = Nowhere(Table::new(Profile::packets(64, 100, 1000), Thresholds::default()));
+    let mut engine = Engine::<_, Fixed<3, 4, 4>>::new(Peer(1), fabric, 4096);
+    for (collective, root, count, words) in acts.into_iter().take(40) {
+        for (line, word, value) in words {
+            // The header and the three control blocks take 128 bytes each, and a cell 4,224.
+            let line = usize::from(line) % 132;
+            let offset = if line < 4 { line * 128 } else { 512 + (line - 4) * 4224 };
+            // SAFETY: it is an aligned word of the team segment, which a peer could write.
+            unsafe {
+                base.add(offset).cast::<u64>().add(usize::from(word) % 4).write_volatile(value)
+            };
+        }
+        let collective = Collective::ALL[usize::from(collective) % Collective::ALL.len()];
+        let Some(algorithm) =
+            collective.algorithms().iter().rfind(|known| known.provider() == Provider::Shm)
+        else {
+            continue;
+        };
+        let mut shape = Shape::new(collective, 1, RANKS, count.into(), 4);
+        (shape.root, shape.segment) = (u32::from(root) % RANKS, 8192);
+        let length = shape.bytes() * RANKS as usize;
+        let (input, mut output) = (vec![1u8; length], vec![0u8; length + 1]);
+        // SAFETY: both outlive the run. The schedule needs no scratch, as it is not in place.
+        let buffers = unsafe {
+            let (input, output) = (
+                SendBuffer::new(input.as_ptr(), length),
+                ReceiveBuffer::new(output.as_mut_ptr(), length),
+            );
+            Buffers { input, output, scratch: ReceiveBuffer::EMPTY }
+        };
+        let call = Call::new(algorithm, shape, buffers, Context(1), 0)
+            .reducing(Datatype::Uint32.kernel(Op::Sum));
+        let mut run = Run::default();
+        segment.arm();
+        if (0..3).all(|_| run.advance(&mut segment, &mut engine, &call).is_none()) {
+            run.fail(sinew_core::coll::Failure::Abandoned(Peer(1)));
+            assert!(run.advance(&mut segment, &mut engine, &call).is_some());
+        }
+        segment.disarm();
+        assert_eq!(output[length], 0);
+    }
+});

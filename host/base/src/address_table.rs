@@ -1,0 +1,76 @@
+//! Every rank's address, kept as the bytes that it came in.
+
+use crate::{Error, Result};
+use sinew_core::Peer;
+use sinew_core::wire::{self, Address, Malformed};
+use std::collections::HashMap;
+
+pub struct AddressTable {
+    bytes: Vec<u8>,
+    starts: Vec<usize>,
+}
+
+impl AddressTable {
+    pub fn of<'a>(addresses: impl IntoIterator<Item = &'a [u8]>) -> Result<AddressTable> {
+        let mut bytes = Vec::new();
+        addresses.into_iter().for_each(|address| wire::write_entry(address, &mut bytes));
+        AddressTable::parse(bytes)
+    }
+
+    pub fn parse(bytes: Vec<u8>) -> Result<AddressTable> {
+        let (mut starts, mut rest) = (Vec::new(), bytes.as_slice());
+        while !rest.is_empty() {
+            let entry = wire::split_entry(rest)
+                .and_then(|(address, after)| Address::parse(address).map(|_| after));
+            let bad = |Malformed| {
+                Error::Join(format!(
+                    "the address of rank {} cannot be read; run the same version of Sinew on every rank",
+                    starts.len()
+                ))
+            };
+            let after = entry.map_err(bad)?;
+            starts.push(bytes.len() - rest.len());
+            rest = after;
+        }
+        Ok(AddressTable { bytes, starts })
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    pub fn len(&self) -> usize {
+        self.starts.len()
+    }
+
+    pub fn peers(&self) -> impl Iterator<Item = Peer> + use<> {
+        (0..self.len() as u32).map(Peer)
+    }
+
+    pub fn bytes_of(&self, peer: Peer) -> &[u8] {
+        let entry = wire::split_entry(&self.bytes[self.starts[peer.index()]..]);
+        entry.expect("every entry was checked").0
+    }
+
+    pub fn get(&self, peer: Peer) -> Address<'_> {
+        Address::parse(self.bytes_of(peer)).expect("every address was checked")
+    }
+
+    /// Whether a rank listens only within its network namespace, while another is outside it.
+    pub fn needs_wider_reach(&self) -> bool {
+        let headers = || self.peers().map(|peer| self.get(peer).header);
+        headers().zip(headers().skip(1)).any(|(a, b)| a.network != b.network)
+            && headers().any(|header| header.is_local != 0)
+    }
+
+    /// For each rank, whether its processors are shared by more ranks than there are of them.
+    pub fn oversubscribed(&self) -> Vec<bool> {
+        let place = |peer| {
+            let header = self.get(peer).header;
+            ((header.machine.get(), header.first_cpu.get()), u32::from(header.cpus.get()))
+        };
+        let mut ranks = HashMap::new();
+        self.peers().for_each(|peer| *ranks.entry(place(peer).0).or_insert(0) += 1);
+        self.peers().map(place).map(|(group, processors)| ranks[&group] > processors).collect()
+    }
+}

@@ -1,0 +1,86 @@
+//! Sockets between processes of one machine. Their names are abstract, so they leave no file.
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+fn socket(id: u64) -> Result<(OwnedFd, SocketAddrUnix), Errno> {
+    let name = SocketAddrUnix::new_abstract_name(format!("sinew-{id:016x}").as_bytes())?;
+    Ok((net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?, name))
+}
+
+pub fn listen(id: u64) -> Result<OwnedFd, Errno> {
+    let (socket, name) = socket(id)?;
+    net::bind(&socket, &name)?;
+    net::listen(&socket, i32::MAX)?;
+    Ok(socket)
+}
+
+/// Succeeds as soon as the kernel has queued the connection, whatever the listener is doing.
+pub fn connect(id: u64) -> Result<OwnedFd, Errno> {
+    let (socket, name) = socket(id)?;
+    retry_on_intr(|| net::connect(&socket, &name))?;
+    Ok(socket)
+}
+
+/// The other end's process id, if it is of our user. It is 0 if we cannot see that process.
+pub fn same_user(socket: impl AsFd) -> Option<i32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of::<libc::ucred>() as libc::socklen_t;
+    let socket = socket.as_fd().as_raw_fd();
+    // SAFETY: `peer` has room for the `length` bytes that the kernel may write.
+    let status = unsafe {
+        libc::getsockopt(
+            socket,
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut length,
+        )
+    };
+    (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+}
+
+/// Sends one message, and with it a copy of `file`.
+pub fn send(socket: impl AsFd, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = SendAncillaryBuffer::new(&mut room);
+    if file.is_some() {
+        extra.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    retry_on_intr(|| net::sendmsg(&socket, &[IoSlice::new(bytes)], &mut extra, SendFlags::NOSIGNAL))
+        .map(drop)
+}
+
+/// Receives one message, and the file that came with it. A length of 0 means that the peer closed.
+pub fn receive(socket: impl AsFd, bytes: &mut [u8]) -> Result<(usize, Option<OwnedFd>), Errno> {
+    let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut extra = RecvAncillaryBuffer::new(&mut room);
+    let received = retry_on_intr(|| {
+        net::recvmsg(&socket, &mut [IoSliceMut::new(bytes)], &mut extra, RecvFlags::CMSG_CLOEXEC)
+    })?;
+    let file = extra.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    Ok((received.bytes, file))
+}
+
+/// Whether a process is known to have ended, even if its parent has yet to wait for it.
+pub fn has_ended(process: i32) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+    Pid::from_raw(process).is_some_and(|process| match pidfd_open(process, PidfdFlags::empty()) {
+        Ok(file) => {
+            poll(&mut [PollFd::new(&file, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        }
+        Err(error) => error == Errno::SRCH,
+    })
+}

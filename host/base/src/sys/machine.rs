@@ -1,0 +1,102 @@
+//! Facts about where this process runs.
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// The running kernel's major and minor version.
+pub fn kernel_version() -> [u32; 2] {
+    let names = rustix::system::uname();
+    let release = names.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit());
+    [(); 2].map(|()| numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0))
+}
+
+/// The lowest processor that this thread may run on, and how many it may.
+pub fn processors() -> (u16, u16) {
+    let Ok(set) = sched_getaffinity(None) else { return (0, u16::MAX) };
+    let first = (0..CpuSet::MAX_CPU).find(|&cpu| set.is_set(cpu)).unwrap_or(0);
+    (first as u16, set.count() as u16)
+}
+
+/// FNV-1a, which unlike the standard library's hasher is the same in every build.
+pub fn digest(parts: &[&[u8]]) -> u64 {
+    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0xff]));
+    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
+}
+
+/// Names the running kernel. A host's name does not: containers change it and clones share it.
+pub fn machine() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    digest(&[&boot.unwrap_or_else(|_| host_name().into_bytes())])
+}
+
+/// Names the network namespace, which is how far an abstract socket reaches.
+pub fn network() -> u64 {
+    let namespace = rustix::fs::stat("/proc/thread-self/ns/net").map_or(0, |file| file.st_ino);
+    digest(&[&machine().to_le_bytes(), &namespace.to_le_bytes()])
+}
+
+/// How many processors the machine has, whichever of them this process is bound to.
+pub fn online() -> usize {
+    // SAFETY: it takes no pointers.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
+}
+
+/// The kinds of processor that have defaults of their own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub enum Make {
+    /// They pass cache lines slowly, and copy fast in the kernel.
+    Intel,
+    /// Intel's Sapphire Rapids and the later Rapids also begin such a copy soon.
+    Rapids,
+    /// AMD's up to Zen 2 take long over each packet.
+    EarlyZen,
+    /// AMD's from Zen 5 on copy twice through a ring faster than the kernel copies once.
+    Zen5,
+    Other,
+}
+
+pub fn make() -> Make {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has these leaves.
+        let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
+        let family = (version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff);
+        let model = (version.eax >> 4 & 0xf) | (version.eax >> 12 & 0xf0);
+        let is_rapids = matches!((family, model), (6, 0x8f | 0xcf | 0xad | 0xae) | (19, _));
+        match &vendor.ebx.to_le_bytes() {
+            b"Genu" if is_rapids => return Make::Rapids,
+            b"Genu" => return Make::Intel,
+            b"Auth" if family >= 26 => return Make::Zen5,
+            b"Auth" if family == 23 => return Make::EarlyZen,
+            _ => {}
+        }
+    }
+    Make::Other
+}
+
+/// The make, the model and the cache of the first processor.
+pub fn processor() -> String {
+    use std::io::BufRead;
+    const FACTS: [&str; 6] =
+        ["model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part"];
+    let file = std::fs::File::open("/proc/cpuinfo").map(std::io::BufReader::new);
+    let lines = file.into_iter().flat_map(|file| file.lines().map_while(Result::ok));
+    let facts = lines.take_while(|line| !line.is_empty()).filter_map(|line| {
+        let (name, value) = line.split_once(':').filter(|fact| FACTS.contains(&fact.0.trim()))?;
+        Some(
+            format!("{} {}", name.trim().trim_start_matches("model name"), value.trim())
+                .trim()
+                .to_owned(),
+        )
+    });
+    let all = Vec::from_iter([std::env::consts::ARCH.into()].into_iter().chain(facts));
+    all.join(", ").replace(['"', '\\'], "")
+}

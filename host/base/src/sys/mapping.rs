@@ -1,0 +1,146 @@
+//! Anonymous shared memory. It has no name in any file system, so nothing outlives its users.
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+
+/// A file of `size` zero bytes that can grow and never shrink.
+pub fn create(name: &str, size: u64) -> io::Result<OwnedFd> {
+    let file = unfinished(name, size)?;
+    fs::fcntl_add_seals(&file, SealFlags::SEAL)?;
+    Ok(file)
+}
+
+/// Such a file and its mapping, which is the only way to write to it. A kernel that cannot
+/// promise that gives no file.
+pub fn publish(name: &str, size: usize) -> io::Result<(Mapping, Option<OwnedFd>)> {
+    let file = unfinished(name, size as u64)?;
+    let memory = Mapping::new(&file, 0, size)?;
+    let sealed = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
+    Ok((memory, sealed.is_ok().then_some(file)))
+}
+
+fn unfinished(name: &str, size: u64) -> io::Result<OwnedFd> {
+    let file = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    grow(&file, size)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+    Ok(file)
+}
+
+/// Past the limit on file sizes the kernel would not refuse, but kill us.
+pub fn grow(file: impl AsFd, size: u64) -> io::Result<()> {
+    match rustix::process::getrlimit(rustix::process::Resource::Fsize).current {
+        Some(limit) if size > limit => Err(rustix::io::Errno::FBIG.into()),
+        _ => Ok(fs::ftruncate(file, size)?),
+    }
+}
+
+/// A file takes its pages only when they are touched, so a size that could never be backed would
+/// end in the process being killed.
+pub fn afford(size: usize) -> io::Result<()> {
+    let system = rustix::system::sysinfo();
+    let fits = size as u64 <= (system.totalram + system.totalswap) * u64::from(system.mem_unit);
+    if fits { Ok(()) } else { Err(rustix::io::Errno::NOMEM.into()) }
+}
+
+/// Refuses `size` more bytes of addresses if `ulimit -v` would then leave the heap none, as a small allocation
+/// that fails ends the process.
+pub fn leave_room(size: usize) -> io::Result<()> {
+    // What glibc maps at a time, once it cannot move the break.
+    const HEAP: usize = 1 << 20;
+    if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+        let length = size.saturating_add(HEAP);
+        // SAFETY: the kernel picks an address that nothing else uses.
+        let base = unsafe {
+            mm::mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::empty(), MapFlags::PRIVATE)?
+        };
+        drop(Mapping { base: base.cast(), length });
+    }
+    Ok(())
+}
+
+/// The size of a file.
+pub fn size(file: impl AsFd) -> io::Result<u64> {
+    Ok(fs::fstat(file)?.st_size as u64)
+}
+
+/// Part of such a file, mapped.
+pub struct Mapping {
+    base: *mut u8,
+    length: usize,
+}
+
+impl Mapping {
+    /// For reading and writing.
+    pub fn new(file: impl AsFd, offset: u64, length: usize) -> io::Result<Mapping> {
+        Mapping::with(file, offset, length, true)
+    }
+
+    /// Refuses a file that is too short or could be made so, as touching it would raise `SIGBUS`.
+    pub fn with(
+        file: impl AsFd,
+        offset: u64,
+        length: usize,
+        writable: bool,
+    ) -> io::Result<Mapping> {
+        // SAFETY: the kernel picks an address that nothing else uses.
+        unsafe { Mapping::at(None, file, offset, length, writable) }
+    }
+
+    /// The same, at `place` if that is given.
+    ///
+    /// # Safety
+    /// Whatever is mapped there is replaced.
+    pub unsafe fn at(
+        place: Option<*mut u8>,
+        file: impl AsFd,
+        offset: u64,
+        length: usize,
+        writable: bool,
+    ) -> io::Result<Mapping> {
+        let sealed = fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || size(&file)?.saturating_sub(offset) < length as u64 {
+            return Err(io::Error::other("the shared memory is too short, or may shrink"));
+        }
+        if place.is_none() {
+            leave_room(length)?;
+        }
+        let access = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let flags =
+            if place.is_some() { MapFlags::SHARED | MapFlags::FIXED } else { MapFlags::SHARED };
+        // SAFETY: the caller's contract.
+        let base = unsafe {
+            mm::mmap(place.unwrap_or_default().cast(), length, access, flags, file, offset)?
+        };
+        Ok(Mapping { base: base.cast(), length })
+    }
+
+    /// The first byte, which is aligned to a page.
+    pub fn base(&self) -> *mut u8 {
+        self.base
+    }
+
+    pub fn len(&self) -> usize {
+        self.length
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: it is our own mapping, and whoever kept its address is dropped with it.
+        let _ = unsafe { mm::munmap(self.base.cast(), self.length) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_published_file_can_only_be_read() {
+        let file = publish("test", 4096).unwrap().1.unwrap();
+        assert!(Mapping::new(&file, 0, 4096).is_err() && rustix::io::write(&file, b"x").is_err());
+        assert!(Mapping::with(&file, 0, 4096, false).is_ok());
+    }
+}

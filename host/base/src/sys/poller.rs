@@ -1,0 +1,82 @@
+//! One place to wait for every socket of a worker.
+
+use rustix::event::{Timespec, epoll};
+use sinew_core::Nanos;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use zerocopy::TryFromBytes;
+
+/// Says which socket an event is for: its kind, and a number whose meaning depends on that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Token(pub Source, pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
+pub enum Source {
+    ShmListener,
+    ShmStranger,
+    ShmPeer,
+    Udp,
+    TcpChores,
+    TcpListener,
+    TcpHandshake,
+    TcpPeer,
+    Card,
+    Door,
+    Talk,
+    Nudge,
+    Timer,
+}
+
+impl Token {
+    fn data(self) -> epoll::EventData {
+        epoll::EventData::new_u64((self.0 as u64) << 32 | u64::from(self.1))
+    }
+}
+
+pub struct Poller(OwnedFd);
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl Poller {
+    pub fn new() -> io::Result<Poller> {
+        Ok(Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+    }
+
+    /// Reports `socket` whenever it is readable or closed.
+    pub fn watch(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
+        Ok(epoll::add(&self.0, socket, token.data(), epoll::EventFlags::IN)?)
+    }
+
+    /// Reports `socket` each time that it becomes readable or writable.
+    pub fn watch_changes(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
+        use epoll::EventFlags as Flags;
+        Ok(epoll::add(&self.0, socket, token.data(), Flags::IN | Flags::OUT | Flags::ET)?)
+    }
+
+    /// Closing a socket is not enough if a forked child still holds it.
+    pub fn forget(&self, socket: impl AsFd) {
+        let _ = epoll::delete(&self.0, socket);
+    }
+
+    /// Waits up to `timeout`, or until a signal comes, and hands over each event.
+    pub fn wait(&self, timeout: Nanos, mut each: impl FnMut(Token)) -> bool {
+        let mut room = [MaybeUninit::uninit(); 64];
+        // Whole milliseconds, which every kernel takes.
+        let millis = timeout.0.div_ceil(1_000_000).min(1_000_000) as i64;
+        let timeout = Timespec { tv_sec: millis / 1000, tv_nsec: millis % 1000 * 1_000_000 };
+        let Ok((events, _)) = epoll::wait(&self.0, &mut room, Some(&timeout)) else { return false };
+        for event in events.iter() {
+            let data = { event.data }.u64();
+            if let Ok(source) = Source::try_read_from_bytes(&[(data >> 32) as u8]) {
+                each(Token(source, data as u32));
+            }
+        }
+        !events.is_empty()
+    }
+}

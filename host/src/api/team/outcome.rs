@@ -1,0 +1,175 @@
+//! Waiting for an operation, giving up on one that can never end, and wording its outcome.
+
+use super::Team;
+use crate::runtime::{Driver, Engine, Subject};
+use crate::sys;
+use crate::transport::Loss;
+use crate::{Error, Result};
+use sinew_core::engine::{Completion, End, Fabric, Fault};
+use sinew_core::route::Lane;
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use sinew_core::{Nanos, Peer};
+
+/// A receive from any source that has waited this long starts to watch every member for its death.
+const WATCH_AFTER: Nanos = Nanos::millis(50);
+
+/// What is known about a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The rank or the endpoint's id that sent it; for a send, the one that it went to.
+    pub source: usize,
+    /// Its tag.
+    pub tag: u64,
+    /// Its length in bytes.
+    pub bytes: usize,
+}
+
+impl Status {
+    /// Its length in whole elements of `T`.
+    pub fn count<T>(&self) -> usize {
+        self.bytes.checked_div(size_of::<T>()).unwrap_or(0)
+    }
+}
+
+impl Team {
+    #[inline]
+    pub(super) fn status(&self, peer: Peer, tag: u64, length: u64) -> Status {
+        Status { source: self.rank_of(peer).unwrap_or(peer.index()), tag, bytes: length as usize }
+    }
+
+    #[inline]
+    pub(super) fn outcome(&self, driver: &Driver, completion: Completion) -> Result<Status> {
+        let status = self.status(completion.peer, completion.tag, completion.length);
+        if completion.end == End::Done {
+            Ok(status)
+        } else {
+            Err(driver.failure(status, &completion))
+        }
+    }
+
+    /// Waits for an operation to end. When this returns, its buffer is no longer in use.
+    #[inline(always)]
+    pub(super) fn finish(&self, driver: &mut Driver, handle: Handle) -> Result<Status> {
+        let (mut deadlocked, mut waiting, mut since) = (false, false, None);
+        let completion = driver.wait(
+            Subject::Operation(handle),
+            #[inline(always)]
+            |engine| {
+                // Other traffic may keep a wait from ever stalling.
+                if std::mem::replace(&mut waiting, true) && is_wildcard(engine, handle) {
+                    self.review(engine, &mut since);
+                }
+                engine.take(handle)
+            },
+            |driver| {
+                deadlocked |= self.reconsider(&mut driver.engine, handle);
+                None
+            },
+        );
+        if deadlocked && completion.end == End::Cancelled {
+            return Err(Error::deadlock(driver.engine.me().index()));
+        }
+        self.outcome(driver, completion)
+    }
+
+    /// Makes progress, and says whether the operation has ended.
+    pub(super) fn test(&self, handle: Handle) -> bool {
+        let mut driver = self.driver();
+        driver.engine.fabric_mut().release();
+        if driver.engine.is_pending(handle) {
+            driver.poll();
+        }
+        self.has_ended(&mut driver, handle)
+    }
+
+    pub(super) fn has_ended(&self, driver: &mut Driver, handle: Handle) -> bool {
+        if is_wildcard(&driver.engine, handle) {
+            self.new_death(&mut driver.engine, true);
+        }
+        !driver.engine.is_pending(handle)
+    }
+
+    /// Ends an operation that nothing can complete. Returns whether it waits for this very rank.
+    #[cold]
+    fn reconsider(&self, engine: &mut Engine, handle: Handle) -> bool {
+        let counterpart = engine.counterpart(handle);
+        if counterpart == Some(engine.me()) || self.size() == 1 {
+            engine.cancel(handle);
+            return true;
+        }
+        if counterpart.is_none() {
+            self.deserted(engine);
+        }
+        false
+    }
+
+    /// Ends the waits for any source if every other member is gone, and returns the last of them.
+    pub(super) fn deserted(&self, engine: &mut Engine) -> Option<(Peer, Fault)> {
+        self.new_death(engine, false).or_else(|| {
+            let mut faults =
+                self.others().map(|peer| engine.fault(peer).map(|fault| (peer, fault)));
+            let last = faults.try_fold(None, |_, fault| fault.map(Some))??;
+            self.fail_wildcards(engine, last);
+            Some(last)
+        })
+    }
+
+    /// [`Team::new_death`] for a blocking wait, which keeps in `since` when it was first reviewed.
+    #[cold]
+    pub(super) fn review(
+        &self,
+        engine: &mut Engine,
+        since: &mut Option<Nanos>,
+    ) -> Option<(Peer, Fault)> {
+        let now = sys::roughly_now();
+        self.new_death(engine, now - *since.get_or_insert(now) >= WATCH_AFTER)
+    }
+
+    /// A member that died may be the one that an any-source receive waits for. So each death fails
+    /// those that are posted when it is first noticed, and later ones wait for the survivors.
+    pub(super) fn new_death(&self, engine: &mut Engine, watch: bool) -> Option<(Peer, Fault)> {
+        if watch && !self.0.watching.replace(true) {
+            self.others().for_each(|peer| engine.fabric_mut().expect(peer));
+        }
+        while let Some(&Loss { peer, fault, .. }) = engine
+            .fabric()
+            .losses
+            .iter()
+            .filter(|loss| engine.fabric().context.is_rank(loss.peer))
+            .nth(self.0.losses_told.get())
+        {
+            self.0.losses_told.update(|told| told + 1);
+            // Through a card, a rank that had ended before it was first called just never answers.
+            let is_on_card = engine.fabric().routes[peer.index()].is_some_and(Lane::is_card);
+            let may_have_left = matches!(fault, Fault::Left | Fault::Gone)
+                || fault == Fault::Unreachable && is_on_card;
+            if !may_have_left && self.rank_of(peer).is_some() {
+                self.fail_wildcards(engine, (peer, fault));
+                return Some((peer, fault));
+            }
+        }
+        None
+    }
+
+    /// Nobody has heard of the death that failed a receive from any source, so it fails the next too.
+    pub(super) fn tell_again(&self, engine: &Engine, dead: Peer) {
+        let lanes = engine.fabric();
+        let mut losses = lanes.losses.iter().filter(|loss| lanes.context.is_rank(loss.peer));
+        if let Some(place) = losses.position(|loss| loss.peer == dead) {
+            self.0.losses_told.update(|told| told.min(place));
+        }
+    }
+
+    fn fail_wildcards(&self, engine: &mut Engine, (peer, fault): (Peer, Fault)) {
+        let ours =
+            |pattern: &Pattern| pattern.source().is_none() && pattern.context() == self.0.context;
+        engine.fail_receives(peer, fault, ours);
+    }
+}
+
+#[inline]
+fn is_wildcard(engine: &Engine, handle: Handle) -> bool {
+    engine.waits_for(handle).is_some_and(|pattern| pattern.source().is_none())
+}

@@ -1,0 +1,157 @@
+//! Non-blocking operations that own their buffers.
+
+use super::{Source, Status, Tag, Team};
+use crate::memory::{Held, RecvData, SendData};
+use crate::runtime::{Stall, Subject};
+use crate::{Error, Result};
+use sinew_core::engine::{End, Mode};
+use sinew_core::memory::ReceiveBuffer;
+use sinew_core::table::Handle;
+use sinew_core::tag::Pattern;
+use std::mem::ManuallyDrop;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+/// An operation that holds its buffer, and hands it back when it has ended. It is also a future.
+///
+/// Dropping it loses no message and no error. A send finishes in the background, and if it fails, so
+/// does the next [`flush`](crate::Endpoint::flush) of that rank's endpoint. A receive is given up, and
+/// a message or a death that it had met goes to the next receive.
+#[must_use = "the outcome and the buffer come from `wait`"]
+pub struct OwnedRequest<B: 'static> {
+    team: Team,
+    /// `None` once it has been handed back. If a panic passes through a call, it is leaked.
+    held: ManuallyDrop<Option<Held<B>>>,
+    started: Result<Handle>,
+    /// What a receive was started with.
+    receive: Option<(Pattern, ReceiveBuffer)>,
+    stall: Stall,
+}
+
+impl Team {
+    /// Starts a [`Team::send`]. Any error comes from [`OwnedRequest::wait`], with the buffer.
+    ///
+    /// ```
+    /// let world = sinew::Job::join()?.world();
+    /// let receive = world.start_recv(0, 5, vec![0u8; 3]);
+    /// let send = world.start_send(0, 5, vec![1u8, 2, 3]);
+    ///
+    /// let (outcome, received) = receive.wait();
+    /// assert_eq!((outcome?.bytes, received), (3, vec![1, 2, 3]));
+    /// send.wait().0?;
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn start_send<B: SendData>(&self, to: usize, tag: u64, data: B) -> OwnedRequest<B> {
+        self.send_owned(to, tag, data, Mode::Standard)
+    }
+
+    /// Starts a [`Team::send_sync`].
+    pub fn start_send_sync<B: SendData>(&self, to: usize, tag: u64, data: B) -> OwnedRequest<B> {
+        self.send_owned(to, tag, data, Mode::Synchronous)
+    }
+
+    /// Starts a [`Team::recv`] into the elements that `room` has.
+    pub fn start_recv<B: RecvData>(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+        room: B,
+    ) -> OwnedRequest<B> {
+        let (pattern, (held, room)) = (self.pattern(from, tag), Held::sink(room));
+        let receive = pattern.as_ref().ok().copied().zip(room.as_ref().ok().copied());
+        let started = pattern.and_then(|pattern| self.driver().post_receive(pattern, room?));
+        let held = ManuallyDrop::new(Some(held));
+        OwnedRequest { team: self.clone(), held, started, receive, stall: Stall::default() }
+    }
+
+    fn send_owned<B: SendData>(&self, to: usize, tag: u64, data: B, mode: Mode) -> OwnedRequest<B> {
+        let (held, data) = Held::source(data);
+        let started = data.and_then(|data| self.post_lazily(to, tag, data, mode));
+        OwnedRequest {
+            team: self.clone(),
+            held: ManuallyDrop::new(Some(held)),
+            started,
+            receive: None,
+            stall: Stall::default(),
+        }
+    }
+}
+
+impl<B> OwnedRequest<B> {
+    /// Waits for the operation to end, and returns its outcome and its buffer.
+    pub fn wait(mut self) -> (Result<Status>, B) {
+        self.finish()
+    }
+
+    fn finish(&mut self) -> (Result<Status>, B) {
+        let started = std::mem::replace(&mut self.started, Err(Error::Cancelled));
+        let held =
+            ManuallyDrop::new(self.held.take().expect("a future is not polled once it is ready"));
+        let outcome =
+            started.and_then(|handle| self.team.finish_apart(&mut self.team.driver(), handle));
+        ManuallyDrop::into_inner(held).release(outcome)
+    }
+
+    /// Makes progress without waiting, and says whether the operation has ended.
+    pub fn test(&self) -> bool {
+        self.started.as_ref().map_or(true, |&handle| self.team.test(handle))
+    }
+
+    /// See [`Request::cancel`](crate::Request::cancel).
+    pub fn cancel(&self) {
+        if let Ok(handle) = self.started {
+            self.team.driver().cancel(handle);
+        }
+    }
+}
+
+/// Its buffer is behind a pointer.
+impl<B> Unpin for OwnedRequest<B> {}
+
+impl<B> Future for OwnedRequest<B> {
+    type Output = (Result<Status>, B);
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if let Ok(handle) = self.started {
+            let OwnedRequest { team, stall, .. } = &mut *self;
+            std::task::ready!(team.driver().poll_until(context.waker(), |driver| {
+                if team.has_ended(driver, handle) {
+                    return Some(());
+                }
+                stall.review_and_remind(driver, Subject::Operation(handle));
+                None
+            }));
+        }
+        Poll::Ready(self.finish())
+    }
+}
+
+impl<B> Drop for OwnedRequest<B> {
+    fn drop(&mut self) {
+        let Some(mut driver) = self.team.0.driver.try_enter() else { return };
+        let Some(held) = self.held.take() else { return };
+        match (std::mem::replace(&mut self.started, Err(Error::Cancelled)), self.receive) {
+            (Ok(handle), Some((pattern, room))) => {
+                let unmatched = driver.give_up(handle, (pattern.context(), room), Box::new(held));
+                if let Some(ended) = unmatched.filter(|_| pattern.source().is_none())
+                    && matches!(ended.end, End::Lost(_))
+                {
+                    self.team.tell_again(&driver.engine, ended.peer);
+                }
+            }
+            (Ok(handle), None) => driver.let_go(handle, Box::new(held)),
+            (Err(error), _) => {
+                driver.keep_error(None, error);
+                driver.lend(|| drop(held));
+            }
+        }
+    }
+}
+
+impl<B> std::fmt::Debug for OwnedRequest<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OwnedRequest")
+            .field("receiving", &self.receive.is_some())
+            .finish_non_exhaustive()
+    }
+}

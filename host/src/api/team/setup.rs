@@ -1,0 +1,148 @@
+//! What the ranks of a new team do together to set a provider up. If any cannot, all go without.
+//!
+//! Set-up is written as futures, so that libucc can run it in the background. They use no waker:
+//! one that is pending waits for its group's `setup_step`, or else for a little time to pass.
+
+use super::Team;
+use super::collectives::order;
+use crate::coll::{Order, Plan, TaskId};
+use crate::memory::Plain;
+use crate::sys::mapping::{self, Mapping};
+use crate::{Error, Op, Result};
+use sinew_core::coll::Provider;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+/// The longest story of a failure that is passed round.
+const STORY: usize = 512;
+/// How long a rank that blocks sleeps for a [`pause`].
+const PAUSE: Duration = Duration::from_micros(100);
+
+/// What a provider needs, or why the team does without it.
+pub(super) type Attempt<T> = Result<Result<T, String>>;
+
+/// Leaves a function that returns an [`Attempt`] if this one has failed in either way.
+macro_rules! attempt {
+    ($attempt:expr) => {
+        match $attempt? {
+            Ok(value) => value,
+            Err(why) => return Ok(Err(why)),
+        }
+    };
+}
+
+pub(super) use attempt;
+
+/// Lets a little time pass, in which other teams' set-up may go on.
+pub(super) async fn pause() {
+    let mut has_paused = false;
+    let once = |_: &mut Context<'_>| {
+        if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }
+    };
+    std::future::poll_fn(once).await;
+}
+
+/// A collective on a future's buffer, which is abandoned if that future is dropped.
+struct Step<'a>(&'a Team, TaskId);
+
+impl Drop for Step<'_> {
+    fn drop(&mut self) {
+        let Step(team, id) = *self;
+        team.group().setup_step.set(None);
+        let driver = &mut *team.driver();
+        if driver.tasks.holds(id) {
+            driver.abandon_collectives(&[id]);
+        }
+    }
+}
+
+impl Team {
+    /// A collective of Sinew's own, which works whatever the settings.
+    pub(crate) async fn for_setup<T: Plain>(
+        &self,
+        plan: &Plan<'_, T>,
+        data: &mut [T],
+    ) -> Result<()> {
+        // SAFETY: it is borrowed until the collective has ended, or `Step` has abandoned it. No
+        // future of set-up is leaked while it borrows from outside itself.
+        let id = unsafe { self.start(Order { setup: true, ..order(&plan.0, None, data) })? };
+        let _step = Step(self, id);
+        self.group().setup_step.set(Some(id));
+        let has_ended = || !self.driver().tasks.is_running(id);
+        std::future::poll_fn(|_| if has_ended() { Poll::Ready(()) } else { Poll::Pending }).await;
+        self.driver().finish_collective(id)
+    }
+
+    /// Runs a future of this team's set-up to its end.
+    pub(super) fn block_on<T>(&self, setup: impl Future<Output = T>) -> T {
+        let mut setup = std::pin::pin!(setup);
+        loop {
+            if let Poll::Ready(value) = setup.as_mut().poll(&mut Context::from_waker(Waker::noop()))
+            {
+                return value;
+            }
+            match self.group().setup_step.get() {
+                Some(id) => self.driver().await_collective(id),
+                None => std::thread::sleep(PAUSE),
+            }
+        }
+    }
+
+    /// Gives every rank the failure of the lowest that has one, and leaves the highest of each word.
+    pub(super) async fn agree<T, const N: usize>(
+        &self,
+        ours: Result<T, String>,
+        words: &mut [u64; N],
+    ) -> Attempt<T> {
+        let mut all =
+            [&[if ours.is_err() { !u64::from(self.0.rank) } else { 0 }], &words[..]].concat();
+        self.for_setup(&Plan::allreduce(Op::Max), &mut all).await?;
+        words.copy_from_slice(&all[1..]);
+        if all[0] == 0 {
+            return Ok(ours);
+        }
+        let (culprit, mut story) = (!all[0] as usize, ours.err().unwrap_or_default().into_bytes());
+        story.resize(STORY, b' ');
+        self.for_setup(&Plan::bcast(culprit), &mut story).await?;
+        Ok(Err(format!("rank {culprit} {}", String::from_utf8_lossy(&story).trim_end())))
+    }
+
+    /// Has the first rank of this node make `size` bytes, which all its ranks map.
+    pub(super) async fn share(&self, name: &str, size: usize) -> Attempt<Mapping> {
+        let nodes = self.0.group.nodes();
+        let members = Vec::from_iter(
+            nodes
+                .members(nodes.of(self.0.rank))
+                .iter()
+                .filter_map(|&rank| self.peer_of(rank as usize)),
+        );
+        // Several teams may be made at once, and the same on all their ranks tells their files apart.
+        let label = u64::from(self.0.context.0) << 32 | u64::from(self.0.group.sequence());
+        let hand_out = || {
+            let file = mapping::afford(size).and_then(|()| mapping::create(name, size as u64))?;
+            members[1..].iter().try_for_each(|&peer| {
+                self.driver().engine.fabric_mut().shm.give_segment(peer, label, &file)
+            })?;
+            Ok(file)
+        };
+        let made = (self.peer_of(self.rank()) == Some(members[0])).then(hand_out);
+        let handed_out = if nodes.count() == 1 { Plan::fanout(0) } else { Plan::barrier() };
+        self.for_setup(&handed_out, &mut []).await?;
+        let file = made.unwrap_or_else(|| {
+            self.driver().engine.fabric_mut().shm.take_segment(members[0], label)
+        });
+        let memory = file.and_then(|file| Mapping::new(file, 0, size));
+        Ok(memory.map_err(|error| Error::system("map the team's shared memory", error).to_string()))
+    }
+
+    /// Says once for the team that it does without a provider.
+    pub(super) fn regret(&self, provider: Provider, why: &str) {
+        if self.rank() == 0 {
+            let (size, name) = (self.size(), provider.name());
+            self.driver()
+                .context()
+                .log
+                .warn(format_args!("a team of {size} does without the {name} provider: {why}"));
+        }
+    }
+}

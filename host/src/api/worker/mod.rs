@@ -1,0 +1,201 @@
+//! Workers and their endpoints, for programs that have no ranks or want more than messages.
+
+mod active;
+mod connect;
+mod endpoint;
+mod promise;
+pub(crate) mod region;
+mod remote;
+mod stream;
+
+pub use active::ActiveMessage;
+pub use connect::{Admission, Caller, Invitation, Listener};
+pub use endpoint::Endpoint;
+pub use promise::{Promise, Transfer};
+pub use region::{Region, Word};
+pub use remote::Remote;
+pub use stream::Stream;
+
+use crate::api::report;
+use crate::runtime::{Driver, Hold, Home, Subject};
+use crate::{
+    Builder, Counters, Fits, Local, Plain, RecvData, Report, Result, Shared, Status, Tag, Topic,
+    memory,
+};
+use promise::Start;
+use sinew_core::Context;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::rc::Rc;
+
+/// Something that sends and receives, with its own lanes, queues and handlers. Clones are the same worker.
+///
+/// A `Worker` stays on its thread and shares nothing with others, so make one on each. A
+/// `Worker<Shared>` is for several threads at once. Neither does anything between calls, except
+/// keep its connections alive: peers are served while some call waits, tests or polls.
+///
+/// Its handlers are dropped with its last clone, so a handler must not own one: it has
+/// [`ActiveMessage::worker`]. The rest lives for as long as anything made from it, and then
+/// closes its endpoints gracefully.
+///
+/// ```compile_fail,E0277
+/// let worker = sinew::Worker::new()?;
+/// std::thread::spawn(move || worker.progress());
+/// # Ok::<(), sinew::Error>(())
+/// ```
+pub struct Worker<M = Local> {
+    home: Home<M>,
+    poller: RawFd,
+}
+
+impl Worker {
+    /// A worker for this thread, with the settings of the environment.
+    pub fn new() -> Result<Worker> {
+        Builder::default().worker()
+    }
+
+    pub(crate) fn of(hold: Rc<Hold>) -> Worker {
+        Worker::at(Home::local(hold))
+    }
+}
+
+impl Worker<Shared> {
+    /// A worker for any number of threads. What is handed to it must be `Send`.
+    ///
+    /// ```compile_fail,E0277
+    /// let worker = sinew::Worker::shared()?;
+    /// let count = std::rc::Rc::new(0);
+    /// worker.set_handler(1, move |_| drop(count.clone()));
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn shared() -> Result<Worker<Shared>> {
+        Builder::default().shared_worker()
+    }
+
+    pub(crate) fn share(driver: Driver) -> Worker<Shared> {
+        Worker::at(Home::shared(driver))
+    }
+}
+
+impl<M: 'static> Worker<M> {
+    fn at(home: Home<M>) -> Worker<M> {
+        let mut driver = home.enter();
+        driver.workers += 1;
+        let poller = driver.context().poller.as_fd().as_raw_fd();
+        drop(driver);
+        Worker { home, poller }
+    }
+
+    /// Does what it can without waiting, and says whether anything happened.
+    pub fn progress(&self) -> bool {
+        self.home.enter().poll()
+    }
+
+    /// Makes progress until `condition` holds. It is asked whenever anything has happened here, and
+    /// at least once a second.
+    pub fn wait_until(&self, mut condition: impl FnMut() -> bool) {
+        let answer = self.home.wait(Subject::Nothing, |driver| ask(driver, &mut condition));
+        assert!(answer, "the condition panicked");
+    }
+
+    /// As [`Worker::wait_until`], but it is asked only when something has happened. Dropping the future
+    /// changes nothing.
+    pub async fn until(&self, mut condition: impl FnMut() -> bool) {
+        let answer = std::future::poll_fn(|context| {
+            self.home.enter().poll_until(context.waker(), |driver| ask(driver, &mut condition))
+        })
+        .await;
+        assert!(answer, "the condition panicked");
+    }
+
+    /// Prepares to sleep on the worker's descriptor, which [`AsFd`] gives. After `true` that becomes
+    /// readable once there is anything to do, or anything else uses the worker. After `false`
+    /// something has just happened: look at what you wait for, and call it again.
+    ///
+    /// ```no_run
+    /// # let worker = sinew::Worker::new()?;
+    /// # fn poll_for_reading(_: std::os::fd::BorrowedFd<'_>) {}
+    /// # let done = || true;
+    /// use std::os::fd::AsFd;
+    /// while !done() {
+    ///     if worker.arm()? {
+    ///         poll_for_reading(worker.as_fd());
+    ///     }
+    /// }
+    /// # Ok::<(), sinew::Error>(())
+    /// ```
+    pub fn arm(&self) -> Result<bool> {
+        self.home.enter().arm()
+    }
+
+    /// Receives the oldest message of any endpoint that matches. [`Status::source`] is that
+    /// endpoint's [`id`](Endpoint::id). No endpoint's failure ends it, unless its message had begun.
+    pub fn recv<T: Plain>(&self, tag: impl Into<Tag>, room: &mut [T]) -> Result<Status> {
+        let pattern = tag.into().pattern(Context::ENDPOINT, None);
+        // SAFETY: `room` is borrowed until the receive has ended.
+        let handle = self.home.enter().post_receive(pattern, unsafe { memory::sink(room) })?;
+        self.home.finish(handle)
+    }
+
+    /// Starts a [`Worker::recv`]. If the promise is dropped, a message that it has matched goes to the
+    /// next receive, ahead of those that were sent after it. Dropping an endpoint discards its messages
+    /// that have not been received, this one among them.
+    pub fn start_recv<B: RecvData + Fits<M>>(
+        &self,
+        tag: impl Into<Tag>,
+        room: B,
+    ) -> Transfer<B, M> {
+        let pattern = tag.into().pattern(Context::ENDPOINT, None);
+        Start { home: &self.home, endpoint: None }.receiving(pattern, room)
+    }
+
+    /// The traffic of each lane that has had any, with that of endpoints which have gone.
+    pub fn counters(&self) -> Vec<Counters> {
+        self.home.enter().lane_counters()
+    }
+
+    /// What was found and chosen, and why. A worker has no collectives, so that report is empty.
+    pub fn report(&self, topic: Topic) -> Report {
+        report::make(topic, &self.home.enter(), None)
+    }
+}
+
+/// `Some(false)` if it panicked.
+#[inline(always)]
+fn ask(driver: &mut Driver, condition: impl FnOnce() -> bool) -> Option<bool> {
+    driver.lend(condition).map_or(Some(false), |holds| holds.then_some(true))
+}
+
+impl<M> AsFd for Worker<M> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the driver owns it, and this worker keeps the driver.
+        unsafe { BorrowedFd::borrow_raw(self.poller) }
+    }
+}
+
+impl<M> AsRawFd for Worker<M> {
+    fn as_raw_fd(&self) -> RawFd {
+        self.poller
+    }
+}
+
+impl<M: 'static> Clone for Worker<M> {
+    fn clone(&self) -> Self {
+        Worker::at(self.home.clone())
+    }
+}
+
+impl<M> Drop for Worker<M> {
+    fn drop(&mut self) {
+        let Some(mut driver) = self.home.try_enter() else { return };
+        driver.workers -= 1;
+        if driver.workers == 0 {
+            driver.drop_callbacks();
+        }
+    }
+}
+
+impl<M> std::fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Worker").field("shared", &self.home.is_shared()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,145 @@
+//! Keeps an operation's data at one address, and out of reach, while the engine uses it.
+
+use super::layout::private::{Form, Sink, Source};
+use crate::{Error, Result};
+use sinew_base::contained;
+use sinew_core::memory::{
+    Cursor, Foreign, PACKED_PIECE, Packer, ReceiveBuffer, Segment, SendBuffer,
+};
+use std::cell::{Cell, RefCell};
+use std::ptr::NonNull;
+
+/// Packs into a piece or unpacks from it, at an offset. It returns whether it could.
+type Convert<B> = fn(&mut B, usize, &mut [u8]) -> bool;
+
+struct Kept<B> {
+    data: RefCell<B>,
+    parts: Cell<Vec<Segment>>,
+    pack: Convert<B>,
+    unpack: Convert<B>,
+    piece: RefCell<Vec<u8>>,
+    /// The offset of what has been packed there.
+    staged: Cell<Option<usize>>,
+    panicked: Cell<bool>,
+    packer: Cell<Option<&'static dyn Packer>>,
+}
+
+/// Not a `Box`, as moving one claims sole access to what it points to.
+pub(crate) struct Held<B>(NonNull<Kept<B>>);
+
+impl<B> Kept<B> {
+    fn convert(&self, convert: Convert<B>, offset: usize, piece: &mut [u8]) -> bool {
+        if self.panicked.get() {
+            return false;
+        }
+        let converted = contained(|| convert(&mut self.data.borrow_mut(), offset, piece));
+        self.panicked.set(converted.is_none());
+        converted == Some(true)
+    }
+}
+
+impl<B> Packer for Kept<B> {
+    fn pack(&self, offset: usize, length: usize) -> Option<SendBuffer> {
+        let mut piece = self.piece.borrow_mut();
+        if self.staged.get() != Some(offset) || piece.len() != length {
+            piece.resize(length, 0);
+            self.staged.set(self.convert(self.pack, offset, &mut piece).then_some(offset));
+        }
+        // SAFETY: the piece is left alone until the next call.
+        self.staged.get().map(|_| unsafe { super::source(&piece) })
+    }
+
+    fn unpack(&self, offset: usize, bytes: Foreign<'_>) {
+        let mut piece = self.piece.borrow_mut();
+        for done in (0..bytes.len()).step_by(PACKED_PIECE) {
+            piece.resize((bytes.len() - done).min(PACKED_PIECE), 0);
+            bytes.after(done).read(&mut piece);
+            self.convert(self.unpack, offset + done, &mut piece);
+        }
+    }
+}
+
+impl<B: 'static> Held<B> {
+    /// The cursor is good for as long as the holder lives.
+    pub fn source(data: B) -> (Self, Result<SendBuffer>)
+    where
+        B: Source,
+    {
+        let pack: Convert<B> = |data, offset, room| {
+            data.pack(offset, room);
+            true
+        };
+        Held::new(data, Source::form, pack, |_, _, _| false)
+    }
+
+    /// As [`Held::source`].
+    pub fn sink(data: B) -> (Self, Result<ReceiveBuffer>)
+    where
+        B: Sink,
+    {
+        let unpack: Convert<B> = |data, offset, bytes| {
+            data.unpack(offset, bytes);
+            true
+        };
+        Held::new(data, Sink::form, B::repack, unpack)
+    }
+
+    fn new<const WRITABLE: bool>(
+        data: B,
+        form: fn(&mut B) -> Result<Form>,
+        pack: Convert<B>,
+        unpack: Convert<B>,
+    ) -> (Self, Result<Cursor<WRITABLE>>) {
+        let (parts, piece, staged, panicked, packer) = Default::default();
+        let held = Held(
+            Box::leak(Box::new(Kept {
+                data: RefCell::new(data),
+                parts,
+                pack,
+                unpack,
+                piece,
+                staged,
+                panicked,
+                packer,
+            }))
+            .into(),
+        );
+        // SAFETY: it lives until the holder is consumed or dropped, and the cursor is not used after that.
+        let kept: &'static Kept<B> = unsafe { held.0.as_ref() };
+        // SAFETY: the memory of the form, its list and the packer are all in or behind `kept`.
+        let cursor = form(&mut kept.data.borrow_mut()).and_then(|form| unsafe {
+            match form {
+                Form::Whole(Segment { base, length }) => Ok(Cursor::new(base, length)),
+                Form::Parts(parts) => {
+                    let cursor = super::vectored(parts.as_ptr(), parts.len());
+                    kept.parts.set(parts);
+                    cursor
+                }
+                Form::Packed(length) => {
+                    kept.packer.set(Some(kept));
+                    Ok(Cursor::packed((*kept.packer.as_ptr()).as_ref().unwrap_unchecked(), length))
+                }
+            }
+        });
+        (held, cursor)
+    }
+
+    /// The data, and `outcome` unless a callback panicked. The operation must have ended.
+    pub fn release<T>(self, outcome: Result<T>) -> (Result<T>, B) {
+        // SAFETY: it came from a box, and will not be dropped again.
+        let kept = unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) };
+        let outcome = if kept.panicked.get() {
+            Err(Error::Abandoned("the pack or unpack callback panicked".into()))
+        } else {
+            outcome
+        };
+        (outcome, kept.data.into_inner())
+    }
+}
+
+impl<B> Drop for Held<B> {
+    fn drop(&mut self) {
+        // SAFETY: it came from a box.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}

@@ -1,0 +1,171 @@
+//! What has been sent, received and dropped, for each peer and each lane.
+
+use super::Driver;
+use crate::Report;
+use sinew_core::Peer;
+use sinew_core::proto::Protocol;
+use std::collections::BTreeMap;
+
+/// The traffic of one endpoint or one lane. Messages are those of every kind, the library's own too.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Such as `shm`.
+    pub lane: &'static str,
+    /// Messages that have begun to leave.
+    pub messages_sent: u64,
+    /// Their bytes, and those of our puts that are among the `accesses`.
+    pub bytes_sent: u64,
+    /// Messages that have begun to arrive.
+    pub messages_received: u64,
+    /// Their bytes, and those of our gets that are among the `accesses`.
+    pub bytes_received: u64,
+    /// One-sided accesses that went as packets or through a card. Direct ones are not counted.
+    pub accesses: u64,
+    /// Datagrams or TCP segments that were sent again.
+    pub retransmissions: u64,
+    /// The messages sent, by the name of their protocol.
+    pub protocols: BTreeMap<&'static str, u64>,
+    /// For `mcast` and `mlx5`, which count as lanes: how their bytes got to their places.
+    pub offloaded: BTreeMap<&'static str, u64>,
+    /// What came and was dropped, by reason. Only reasons that have occurred are listed.
+    pub drops: BTreeMap<&'static str, u64>,
+}
+
+pub(crate) fn tally(
+    into: &mut BTreeMap<&'static str, u64>,
+    counts: impl IntoIterator<Item = (&'static str, u64)>,
+) {
+    counts
+        .into_iter()
+        .filter(|count| count.1 > 0)
+        .for_each(|(name, count)| *into.entry(name).or_default() += count);
+}
+
+impl Counters {
+    fn add_to(self, lanes: &mut BTreeMap<&'static str, Counters>) {
+        let sum = lanes
+            .entry(self.lane)
+            .or_insert_with(|| Counters { lane: self.lane, ..Counters::default() });
+        sum.messages_sent += self.messages_sent;
+        sum.messages_received += self.messages_received;
+        sum.bytes_sent = sum.bytes_sent.wrapping_add(self.bytes_sent);
+        sum.bytes_received = sum.bytes_received.wrapping_add(self.bytes_received);
+        sum.accesses += self.accesses;
+        sum.retransmissions += self.retransmissions;
+        tally(&mut sum.protocols, self.protocols);
+        tally(&mut sum.offloaded, self.offloaded);
+        tally(&mut sum.drops, self.drops);
+    }
+
+    fn row(&self, peer: String) -> Vec<String> {
+        let list = |counts: &[&BTreeMap<_, u64>]| {
+            Vec::from_iter(
+                counts.iter().copied().flatten().map(|(name, count)| format!("{name} {count}")),
+            )
+            .join(", ")
+        };
+        let numbers = [
+            self.messages_sent,
+            self.bytes_sent,
+            self.messages_received,
+            self.bytes_received,
+            self.accesses,
+            self.retransmissions,
+        ];
+        [self.lane.into(), peer]
+            .into_iter()
+            .chain(numbers.map(|number| number.to_string()))
+            .chain([list(&[&self.protocols, &self.offloaded]), list(&[&self.drops])])
+            .collect()
+    }
+}
+
+impl Driver {
+    pub fn counters(&self, peer: Peer) -> Counters {
+        let (lanes, traffic) =
+            (self.engine.fabric(), self.engine.traffic(peer).copied().unwrap_or_default());
+        let mut counters = Counters {
+            lane: lanes.name(peer),
+            messages_sent: traffic.sent.iter().sum(),
+            bytes_sent: traffic.bytes_sent,
+            messages_received: traffic.received,
+            bytes_received: traffic.bytes_received,
+            accesses: traffic.accesses,
+            retransmissions: lanes.routes[peer.index()]
+                .zip(lanes.net.as_ref())
+                .map_or(0, |(lane, net)| net.visit().retransmitted(lane, peer)),
+            ..Counters::default()
+        };
+        tally(
+            &mut counters.protocols,
+            Protocol::ALL.iter().map(|protocol| protocol.name()).zip(traffic.sent),
+        );
+        let unhandled = self.companions.get(&peer).map_or(0, |companion| companion.unhandled);
+        let malformed = self.engine.fault(peer) == Some(crate::Fault::Malformed);
+        tally(
+            &mut counters.drops,
+            [
+                ("no handler", unhandled),
+                ("access denied", traffic.denied.into()),
+                ("malformed", malformed.into()),
+            ],
+        );
+        counters
+    }
+
+    /// A lane's sums go on including a guest that has gone.
+    pub(super) fn retire_counters(&mut self, counters: Counters) {
+        if counters.lane != "none" {
+            counters.add_to(&mut self.retired);
+        }
+    }
+
+    fn active_peers(&self) -> impl Iterator<Item = Peer> {
+        let routes = self.engine.fabric().routes.iter().zip(0..);
+        routes.filter_map(|(route, number)| {
+            route.and(self.engine.traffic(Peer(number))).map(|_| Peer(number))
+        })
+    }
+
+    pub fn lane_counters(&self) -> Vec<Counters> {
+        let mut lanes = self.retired.clone();
+        lanes.extend(self.engine.fabric().offloaded.clone());
+        self.active_peers().for_each(|peer| self.counters(peer).add_to(&mut lanes));
+        let drops = self
+            .engine
+            .fabric()
+            .net
+            .iter()
+            .flat_map(|net| net.visit().drops())
+            .map(|(lane, reason, count)| (lane.name(), reason, count));
+        let own = [
+            ("listener", "caller turned away", self.doors.turned_away),
+            ("self", "callback panicked", self.panics),
+        ];
+        for (lane, reason, count) in drops.chain(own).filter(|drop| drop.2 > 0) {
+            Counters { lane, drops: [(reason, count)].into(), ..Counters::default() }
+                .add_to(&mut lanes);
+        }
+        lanes.into_values().collect()
+    }
+
+    pub fn report_counters(&self) -> Report {
+        let lanes = self.lane_counters().into_iter().map(|lane| lane.row("all".into()));
+        let peers =
+            self.active_peers().map(|peer| self.counters(peer).row(self.context().name(peer)));
+        let columns = [
+            "lane",
+            "peer",
+            "sent",
+            "bytes sent",
+            "received",
+            "bytes received",
+            "accesses",
+            "resent",
+            "protocols",
+            "dropped",
+        ];
+        Report { columns: columns.into(), rows: lanes.chain(peers).collect() }
+    }
+}

@@ -1,0 +1,81 @@
+//! What the protocols cost on shared memory.
+
+use crate::sys::attach;
+use crate::sys::machine::{self, Make};
+use crate::transport::WorkerContext;
+use sinew_core::config;
+use sinew_core::proto::{Profile, Table, ZeroCopy};
+use sinew_core::ring::{Geometry, INLINE};
+use sinew_core::wire::WHOLE_HEADER;
+
+/// The protocol tables of the two lanes.
+pub(crate) struct Tables {
+    /// To ourselves.
+    pub own: Table,
+    /// To a neighbour, from ordinary memory.
+    pub private: Table,
+    /// To a neighbour, from a `Buffer`.
+    pub mapped: Table,
+    /// Why cross-memory attach is not used, if it is not.
+    pub attach: Result<(), String>,
+    pub geometry: Geometry,
+}
+
+impl Tables {
+    /// The figures were fitted on the machines that `docs/tuning.md` names.
+    pub fn new(context: &WorkerContext, geometry: Geometry) -> Tables {
+        // Where ranks share processors, each hop waits for the scheduler.
+        let latency = if context.oversubscribed { 3000 } else { 150 };
+        let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
+        ring.max_short = INLINE - WHOLE_HEADER;
+        // Without a processor each, the two copies cannot overlap.
+        ring.min_fragment =
+            ring.max_packet.min(if context.oversubscribed { usize::MAX } else { 8 << 10 });
+        ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
+        ring.packet_overhead = 100;
+        // When many such ranks send at once, their rings outgrow the cache.
+        let is_congested = context.oversubscribed && context.ranks() >= 8;
+        ring.stream_bandwidth = if is_congested { 4_000 } else { 9_000 };
+        let parallel = !context.oversubscribed;
+        let (mut own, mut mapped) = (ring, 13_000);
+        let mut attached = ZeroCopy::new(1700, 10_000, parallel);
+        match machine::make() {
+            Make::Zen5 if parallel => {
+                (ring.packet_bandwidth, ring.stream_bandwidth, mapped) = (30_000, 30_000, 40_000);
+                ring.min_fragment = ring.max_packet.min(16 << 10);
+                ring.max_eager = ring.max_eager.min(64 << 10);
+            }
+            Make::EarlyZen if parallel => {
+                (ring.packet_bandwidth, ring.min_fragment) = (9_000, ring.max_packet);
+            }
+            // The core's `sent_by_pair` has the size at which this makes a rendezvous pay.
+            Make::Rapids if parallel => attached.setup = 950,
+            _ => {}
+        }
+
+        let with = |mut profile: Profile, zero_copy| {
+            profile.zero_copy = zero_copy;
+            profile
+        };
+        let table = |zero_copy, from_buffer| {
+            context.table(with(ring, zero_copy), config::Lanes::SHM, from_buffer)
+        };
+        let attach = match context.settings.lanes().contains(config::Lanes::CMA) {
+            // Its address says that it has probed already.
+            true if context.own().header.pulls_faster != 0 => Ok(()),
+            true => attach::probe(),
+            false => Err(format!("excluded by {}", context.settings.entry(&config::TLS))),
+        };
+        (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, own.packet_bandwidth);
+        Tables {
+            own: Table::new(
+                with(own, Some(ZeroCopy::new(500, 15_000, false))),
+                context.settings.thresholds(true),
+            ),
+            private: table(attach.is_ok().then_some(attached), false),
+            mapped: table(Some(ZeroCopy::new(300, mapped, parallel)), true),
+            attach,
+            geometry,
+        }
+    }
+}
