@@ -1,7 +1,7 @@
 //! What is posted to a send queue.
 
 use crate::abi::{ibv_ah, mlx5_wqe_av};
-use crate::verbs::Way;
+use crate::verbs::AddressHandle;
 use alloc::sync::Arc;
 
 /// Registered memory of our own.
@@ -50,10 +50,10 @@ pub enum Data<'a> {
     Gathered(&'a [Slice; 2]),
 }
 
-/// Where a UD queue pair or a DC initiator sends to. [`Way::to_datagram`] and [`Way::to_target`] make one.
+/// Where a UD queue pair or a DC initiator sends to. [`AddressHandle::to_datagram`] and [`AddressHandle::to_target`] make one.
 #[derive(Clone)]
 pub struct Destination {
-    pub(crate) way: Arc<Way>,
+    pub(crate) way: Arc<AddressHandle>,
     pub(crate) qp: u32,
     pub(crate) qkey: u32,
     /// All of the above as an mlx5 card reads it.

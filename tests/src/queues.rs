@@ -1,8 +1,8 @@
 //! A card's queues that talk to themselves, used through `sinew-hw` alone.
 
 use sinew_hw::verbs::{
-    Access, Completions, Device, Library, Link, Mode, Path, QueuePair, Receives, Registration,
-    Transport, Way,
+    Access, AddressHandle, Completions, Device, Library, Mode, Path, QpAttributes, QueuePair,
+    Receives, Registration, Transport,
 };
 use sinew_hw::{Completion, Data, Destination, Operation, Order, Remote, Slice, Work};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ pub struct Loop {
     pub completions: Completions,
     pub receives: Receives,
     pub to: Option<Destination>,
-    pub way: Arc<Way>,
+    pub way: Arc<AddressHandle>,
     pub other: QueuePair,
     pub memory: Registration,
     pub device: Arc<Device>,
@@ -56,7 +56,7 @@ impl Loop {
             global: gids.filter(|_| port.needs_gid).find(|gid| gid.1[10..12] == [255; 2]),
             ..Path::default()
         };
-        let (way, link) = (Way::new(&device, &path).unwrap(), |peer| Link {
+        let (way, link) = (AddressHandle::new(&device, &path).unwrap(), |peer| QpAttributes {
             path,
             mtu: port.mtu,
             peer,
@@ -64,7 +64,7 @@ impl Loop {
             reads: 4,
             patience: 16,
             receive_retries: 6,
-            ..Link::default()
+            ..QpAttributes::default()
         });
         let [receiver, sender] = match transport {
             "ud" => [Transport::Datagram { receives: 1024, qkey: KEY }; 2],

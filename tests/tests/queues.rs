@@ -1,7 +1,7 @@
 //! The software card against the vendor's programs, and our work entries against the vendor's.
 
 use sinew_hw::mlx5::Job;
-use sinew_hw::verbs::{Access, Event, IndirectKey, Link, Mode, Path, Registration};
+use sinew_hw::verbs::{Access, Event, IndirectKey, Mode, Path, QpAttributes, Registration};
 use sinew_hw::{Data, Failure, Operation, Remote, Slice};
 use sinew_tests::queues::{BASE, KEY, LENGTH, Loop, peek};
 use sinew_tests::{Model, compile, eventually, finish, is_on_model, system};
@@ -196,9 +196,10 @@ fn the_model_refuses_what_a_card_would_and_both_modes_say_so_alike() {
         }
     }
 
-    let started = Loop::new("ud", Mode::Verbs, 0, 16)
-        .qp
-        .start(&Link { path: Path { port: 1, ..Path::default() }, ..Link::default() });
+    let started = Loop::new("ud", Mode::Verbs, 0, 16).qp.start(&QpAttributes {
+        path: Path { port: 1, ..Path::default() },
+        ..QpAttributes::default()
+    });
     assert_eq!(started.err().map(|error| error.code), Some(libc::EINVAL), "it was ready already");
 
     // Only a direct queue can be given an operation that its transport does not have.

@@ -13,7 +13,7 @@ pub const INITIATORS: usize = 8;
 const TURN: u32 = 32;
 
 #[derive(Clone, Copy, Default)]
-struct ControlBlock {
+struct Initiator {
     flow: Option<u32>,
     flying: u32,
     posted: u32,
@@ -25,7 +25,7 @@ struct ControlBlock {
 
 /// Who has which initiator, and who waits for one. A flow is any small number.
 pub struct Pool<S: Storage> {
-    control_blocks: [ControlBlock; INITIATORS],
+    initiators: [Initiator; INITIATORS],
     places: PeerMap<Place, S>,
     waiting: Queue<Place>,
 }
@@ -33,7 +33,7 @@ pub struct Pool<S: Storage> {
 impl<S: Storage> Default for Pool<S> {
     fn default() -> Self {
         Pool {
-            control_blocks: Default::default(),
+            initiators: Default::default(),
             places: PeerMap::default(),
             waiting: Queue::new(|place| place),
         }
@@ -43,28 +43,27 @@ impl<S: Storage> Default for Pool<S> {
 impl<S: Storage> Pool<S> {
     /// The initiator that `flow` has, or had last.
     #[inline]
-    pub fn control_block(&self, flow: u32) -> Option<usize> {
-        self.control_blocks.iter().position(|control_block| control_block.flow == Some(flow))
+    pub fn initiator_of(&self, flow: u32) -> Option<usize> {
+        self.initiators.iter().position(|initiator| initiator.flow == Some(flow))
     }
 
     /// The initiator that `flow` may post to now. After `None` it is in the queue.
     #[inline]
     pub fn claim(&mut self, flow: u32) -> Option<usize> {
         let contended = self.waiting.length > 0;
-        if let Some(index) = self.control_block(flow) {
-            let control_block = &mut self.control_blocks[index];
-            control_block.again = contended && control_block.posted >= TURN;
-            return (!control_block.again).then_some(index);
+        if let Some(index) = self.initiator_of(flow) {
+            let initiator = &mut self.initiators[index];
+            initiator.again = contended && initiator.posted >= TURN;
+            return (!initiator.again).then_some(index);
         }
         let free = self
-            .control_blocks
+            .initiators
             .iter()
-            .position(|control_block| control_block.flying == 0 && !control_block.promised)
+            .position(|initiator| initiator.flying == 0 && !initiator.promised)
             .filter(|_| !contended);
         match free {
             Some(index) => {
-                self.control_blocks[index] =
-                    ControlBlock { flow: Some(flow), ..ControlBlock::default() }
+                self.initiators[index] = Initiator { flow: Some(flow), ..Initiator::default() }
             }
             None if self.places.entry(Peer(flow), || None).is_ok() => {
                 self.waiting.push(&mut self.places, Peer(flow))
@@ -77,26 +76,25 @@ impl<S: Storage> Pool<S> {
     /// An entry has been posted.
     #[inline]
     pub fn post(&mut self, index: usize) {
-        let control_block = &mut self.control_blocks[index];
-        (control_block.flying, control_block.posted) =
-            (control_block.flying + 1, control_block.posted.saturating_add(1));
+        let initiator = &mut self.initiators[index];
+        (initiator.flying, initiator.posted) =
+            (initiator.flying + 1, initiator.posted.saturating_add(1));
     }
 
     /// An entry has completed.
     #[inline]
     pub fn complete(&mut self, index: usize) {
-        self.control_blocks[index].flying = self.control_blocks[index].flying.saturating_sub(1);
+        self.initiators[index].flying = self.initiators[index].flying.saturating_sub(1);
     }
 
     /// The initiator has been emptied by force.
     pub fn vacate(&mut self, index: usize) {
-        self.control_blocks[index] = ControlBlock::default();
+        self.initiators[index] = Initiator::default();
     }
 
     /// Whether a rotation would hand one over.
     pub fn is_due(&self) -> bool {
-        self.waiting.length > 0
-            && self.control_blocks.iter().any(|control_block| control_block.flying == 0)
+        self.waiting.length > 0 && self.initiators.iter().any(|initiator| initiator.flying == 0)
     }
 
     /// Hands idle initiators to the flows that have waited longest, and returns whether it did. Let
@@ -104,20 +102,17 @@ impl<S: Storage> Pool<S> {
     #[inline]
     pub fn rotate(&mut self) -> bool {
         let mut handed = false;
-        for control_block in
-            self.control_blocks.iter_mut().filter(|control_block| control_block.flying == 0)
-        {
-            control_block.promised = false;
+        for initiator in self.initiators.iter_mut().filter(|initiator| initiator.flying == 0) {
+            initiator.promised = false;
             let Some(next) = self.waiting.pop(&mut self.places) else { continue };
-            if let Some(flow) = control_block.flow.filter(|&flow| {
-                control_block.again && self.places.entry(Peer(flow), || None).is_ok()
-            }) {
+            if let Some(flow) = initiator
+                .flow
+                .filter(|&flow| initiator.again && self.places.entry(Peer(flow), || None).is_ok())
+            {
                 self.waiting.push(&mut self.places, Peer(flow));
             }
-            (*control_block, handed) = (
-                ControlBlock { flow: Some(next.0), promised: true, ..ControlBlock::default() },
-                true,
-            );
+            (*initiator, handed) =
+                (Initiator { flow: Some(next.0), promised: true, ..Initiator::default() }, true);
         }
         handed
     }

@@ -22,9 +22,9 @@ pub use keys::{DeviceMemory, IndirectKey};
 pub use library::Library;
 pub use memory::{Access, Registration};
 pub use multicast::{Group, Joiner};
-pub use queue_pair::{Link, QueuePair, Transport};
+pub use queue_pair::{QpAttributes, QueuePair, Transport};
 pub use receives::Receives;
-pub use way::{Path, Way};
+pub use way::{AddressHandle, Path};
 
 /// A step of setting up that failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -45,7 +45,7 @@ pub enum Transport {
 
 /// All that a queue pair is told as it starts. Each transport uses a part.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Link {
+pub struct QpAttributes {
     /// For RC, the way to its peer. For the others, the way to their own port.
     pub path: Path,
     /// The place of the partition key in the port's table.
@@ -267,7 +267,7 @@ impl QueuePair {
     }
 
     /// Takes it from reset to ready. Until then nothing can be posted. UD returns its receive queue.
-    pub fn start(&mut self, link: &Link) -> Result<Option<Receives>, Error> {
+    pub fn start(&mut self, link: &QpAttributes) -> Result<Option<Receives>, Error> {
         let device = &self.shared.completions.device;
         let rights =
             if device.limits().atomics { link.rights } else { link.rights - Access::ATOMIC };

@@ -38,24 +38,24 @@ impl Path {
 }
 
 /// An address handle. It serves every queue pair behind the other port.
-pub struct Way {
+pub struct AddressHandle {
     device: Arc<Device>,
     pub(crate) raw: *mut ibv_ah,
     vector: mlx5_wqe_av,
 }
 
 // SAFETY: the calls of libibverbs may be made from any thread.
-unsafe impl Send for Way {}
+unsafe impl Send for AddressHandle {}
 // SAFETY: as above.
-unsafe impl Sync for Way {}
+unsafe impl Sync for AddressHandle {}
 
-impl Way {
+impl AddressHandle {
     /// On RoCE this resolves the other port's Ethernet address, which may take a while.
-    pub fn new(device: &Arc<Device>, path: &Path) -> Result<Arc<Way>, Error> {
+    pub fn new(device: &Arc<Device>, path: &Path) -> Result<Arc<AddressHandle>, Error> {
         // SAFETY: the domain is valid.
         let raw =
             unsafe { (device.library.verbs.ibv_create_ah)(device.domain, &mut path.attributes()) };
-        let mut way = Way {
+        let mut way = AddressHandle {
             device: device.clone(),
             raw: made("create an address handle", raw)?,
             vector: Default::default(),
@@ -75,12 +75,12 @@ impl Way {
     }
 
     /// A UD queue pair there.
-    pub fn to_datagram(self: &Arc<Way>, qp: u32, qkey: u32) -> Destination {
+    pub fn to_datagram(self: &Arc<AddressHandle>, qp: u32, qkey: u32) -> Destination {
         Destination { qkey, ..self.to_target(qp, u64::from(qkey) << 32) }
     }
 
     /// A DC target there.
-    pub fn to_target(self: &Arc<Way>, qp: u32, key: u64) -> Destination {
+    pub fn to_target(self: &Arc<AddressHandle>, qp: u32, key: u64) -> Destination {
         let qp = qp & 0xff_ffff;
         let vector = mlx5_wqe_av {
             key: key.into(),
@@ -91,7 +91,7 @@ impl Way {
     }
 }
 
-impl Drop for Way {
+impl Drop for AddressHandle {
     fn drop(&mut self) {
         // SAFETY: it is ours.
         unsafe { (self.device.library.verbs.ibv_destroy_ah)(self.raw) };

@@ -6,7 +6,8 @@ use sinew_core::Nanos;
 use sinew_core::coll::tiles::{BAND, LARGEST_TILE, Tile, Tiles};
 use sinew_hw::mlx5::Job;
 use sinew_hw::verbs::{
-    Access, Completions, DeviceMemory, IndirectKey, Link, Mode, QueuePair, Registration, Transport,
+    Access, Completions, DeviceMemory, IndirectKey, Mode, QpAttributes, QueuePair, Registration,
+    Transport,
 };
 use sinew_hw::{Remote, Slice};
 
@@ -44,7 +45,7 @@ impl Transposer {
             let completions = Completions::new(device, 8, Mode::Direct)?;
             let mut qp = QueuePair::new(&completions, Transport::Reliable, 8, None)?;
             let link = rail.link(&rail.address, qp.number());
-            qp.start(&Link { first_psns: [psn; 2], rights: Access::WRITE, ..link })?;
+            qp.start(&QpAttributes { first_psns: [psn; 2], rights: Access::WRITE, ..link })?;
             Ok(Transposer { qp, completions, is_waiting: false, keys, memory })
         };
         let mut transposer = open().map_err(explain)?;

@@ -10,7 +10,7 @@ use sinew_core::config;
 use sinew_core::wire::PortAddress;
 use sinew_hw::mlx5::Job;
 use sinew_hw::verbs::{
-    Access, Completions, Error, Link, Mode, QueuePair, Receives, Registration, Transport,
+    Access, Completions, Error, Mode, QpAttributes, QueuePair, Receives, Registration, Transport,
 };
 use sinew_hw::{Data, Destination, Operation, Remote, Slice, Work};
 use std::sync::Arc;
@@ -96,7 +96,8 @@ impl Writer {
             let receives = Receives::shared(&completions, 1)?;
             let mut qp =
                 QueuePair::new(&completions, Transport::Target(secret), 0, Some(&receives))?;
-            qp.start(&Link { rights: Access::WRITE, ..rail.own_link() }).map(|_| (qp, receives))
+            qp.start(&QpAttributes { rights: Access::WRITE, ..rail.own_link() })
+                .map(|_| (qp, receives))
         };
         let target = wants_dc.then(target).and_then(Result::ok);
         let card = Card {
@@ -154,7 +155,7 @@ impl Writer {
                 self.rail.own_link()
             } else {
                 let first_psns = [card.secret, self.card.secret].map(|secret| secret.get() as u32);
-                Link { first_psns, rights: Access::WRITE, ..self.rail.link(&card.port, qp) }
+                QpAttributes { first_psns, rights: Access::WRITE, ..self.rail.link(&card.port, qp) }
             })
             .map_err(explain)?;
         }

@@ -12,8 +12,8 @@ use sinew_core::memory::Segment;
 use sinew_core::wire::Label;
 use sinew_core::{Nanos, config};
 use sinew_hw::verbs::{
-    Access, Completions, Error, Group, Joiner, Mode, QueuePair, Receives, Registration, Transport,
-    Way,
+    Access, AddressHandle, Completions, Error, Group, Joiner, Mode, QueuePair, Receives,
+    Registration, Transport,
 };
 use sinew_hw::{Data, Destination, Operation, Slice, Work};
 use std::collections::VecDeque;
@@ -71,7 +71,10 @@ impl Queues {
                     (group.path.service_level, group.path.traffic_class) =
                         (rail.link.path.service_level, rail.link.path.traffic_class);
                 }
-                Ok((group, Way::new(device, &group.path)?.to_datagram(group.qp, group.qkey)))
+                Ok((
+                    group,
+                    AddressHandle::new(device, &group.path)?.to_datagram(group.qp, group.qkey),
+                ))
             };
             let mut queues = Queues {
                 groups: addresses.iter().map(join).collect::<Result<_, Error>>()?,

@@ -4,7 +4,9 @@ use crate::settings::Settings;
 use crate::transport::WorkerContext;
 use sinew_core::wire::PortAddress;
 use sinew_core::{Peer, config};
-use sinew_hw::verbs::{self, Device, Domain, Gid, GidKind, Link, Path, Port, PortState, Way};
+use sinew_hw::verbs::{
+    self, AddressHandle, Device, Domain, Gid, GidKind, Path, Port, PortState, QpAttributes,
+};
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,9 +20,9 @@ pub(crate) struct Rail {
     /// The GIDs that cannot be used, and why.
     skipped: Vec<String>,
     /// With the way to this port itself. It gives peers no rights.
-    pub link: Link,
+    pub link: QpAttributes,
     /// Kept for good, as a card may read one after its peer has gone. There is one for each other port.
-    ways: Mutex<HashMap<Path, Arc<Way>>>,
+    ways: Mutex<HashMap<Path, Arc<AddressHandle>>>,
     /// Of the peers outside the job that read or write through this port.
     domains: Mutex<HashMap<Peer, Arc<Domain>>>,
 }
@@ -117,7 +119,13 @@ impl Rail {
         // Each of a packet's eight tries takes up to a second, and all together under half of the time-out.
         let patience = (settings.timeout().0 / 16 / 4096).max(1).ilog2().clamp(12, 18) as u8;
         // Credits keep receives from running out, but on DC a peer that has been given up can still use some.
-        let link = Link { path, pkey_index, patience, receive_retries: 7, ..Link::default() };
+        let link = QpAttributes {
+            path,
+            pkey_index,
+            patience,
+            receive_retries: 7,
+            ..QpAttributes::default()
+        };
         Ok(Rail {
             name,
             device: device.clone(),
@@ -131,14 +139,14 @@ impl Rail {
     }
 
     /// For a queue pair that talks to `qp` at that port.
-    pub fn link(&self, to: &PortAddress, qp: u32) -> Link {
+    pub fn link(&self, to: &PortAddress, qp: u32) -> QpAttributes {
         let global = self
             .link
             .path
             .global
             .filter(|_| self.port.needs_gid || to.needs_gid != 0)
             .map(|(index, _)| (index, to.gid));
-        Link {
+        QpAttributes {
             path: Path { global, lid: to.lid.get(), ..self.link.path },
             mtu: self.mtu(to),
             peer: qp,
@@ -148,7 +156,7 @@ impl Rail {
     }
 
     /// For a queue pair that has no one peer.
-    pub fn own_link(&self) -> Link {
+    pub fn own_link(&self) -> QpAttributes {
         self.link(&self.address, 0)
     }
 
@@ -156,10 +164,11 @@ impl Rail {
         self.port.mtu.min(to.mtu.get()).max(256)
     }
 
-    pub fn way(&self, to: &PortAddress) -> Result<Arc<Way>, verbs::Error> {
+    pub fn way(&self, to: &PortAddress) -> Result<Arc<AddressHandle>, verbs::Error> {
         let (path, mut ways) =
             (self.link(to, 0).path, self.ways.lock().unwrap_or_else(PoisonError::into_inner));
-        let way = ways.get(&path).cloned().map_or_else(|| Way::new(&self.device, &path), Ok)?;
+        let way =
+            ways.get(&path).cloned().map_or_else(|| AddressHandle::new(&self.device, &path), Ok)?;
         Ok(ways.entry(path).or_insert(way).clone())
     }
 

@@ -10,7 +10,7 @@ use sinew_core::rc::{INITIATORS, Pool};
 use sinew_core::wire::Gate;
 use sinew_core::{Nanos, Peer};
 use sinew_hw::verbs::{
-    Access, Completions, Domain, Error, Link, Mode, QueuePair, Receives, Transport,
+    Access, Completions, Domain, Error, Mode, QpAttributes, QueuePair, Receives, Transport,
 };
 use sinew_hw::{Completion, Destination, Failure, Operation, Work};
 use std::collections::{BTreeMap, VecDeque};
@@ -96,7 +96,7 @@ impl Outlet {
         let key = random()?;
         let mut target =
             QueuePair::new(&self.completions, Transport::Target(key), 0, Some(receives))?;
-        target.start(&Link { rights: Access::all(), ..self.rail.own_link() })?;
+        target.start(&QpAttributes { rights: Access::all(), ..self.rail.own_link() })?;
         self.dc = Some(Dc { pool: Pool::default(), target, key });
         self.senders.resize_with(INITIATORS, || None);
         (0..INITIATORS).try_for_each(|index| self.make_initiator(index))
@@ -138,8 +138,8 @@ impl Outlet {
         Ok((Some(Route::Own(index, psn)), gate))
     }
 
-    fn link(&self, theirs: &Gate, psn: u32, rights: Access) -> Link {
-        Link {
+    fn link(&self, theirs: &Gate, psn: u32, rights: Access) -> QpAttributes {
+        QpAttributes {
             first_psns: [theirs.key as u32, psn],
             rights,
             ..self.rail.link(&theirs.port, theirs.qp)
@@ -202,7 +202,7 @@ impl Outlet {
         if let Route::Own(index, _) = route {
             Some(*index)
         } else {
-            self.dc.as_ref()?.pool.control_block(flow.number())
+            self.dc.as_ref()?.pool.initiator_of(flow.number())
         }
     }
 
