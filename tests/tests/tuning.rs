@@ -28,8 +28,7 @@ fn saved(text: &str) -> Vec<Vec<u8>> {
 
 /// For a job of `size` ranks here, whether or not they are oversubscribed.
 fn profile(size: usize, protocols: &str, collectives: &str) -> String {
-    let hardware =
-        sinew::raw::trial::describe(&Job::builder().alone().join().unwrap().world()).hardware;
+    let hardware = sinew_base::settings::profile::hardware();
     let section = |oversubscribed| {
         format!(
             "[[measured]]\nhardware = {hardware:?}\nranks = {size}\nnodes = 1\ncrowded = {oversubscribed}\nprotocols = [{protocols}]\ncollectives = [{collectives}]\n"
@@ -205,8 +204,12 @@ fn the_audit_catches_a_bad_threshold_and_names_the_setting_that_mends_it() {
 fn the_audit_covers_both_sides_of_each_threshold() {
     let home = tempfile::tempdir().unwrap();
     let settings = "SINEW_COLL_TUNE=alltoall:600-inf:@bruck";
-    let rows = at(home.path(), settings, "bench --audit alltoall --crowd --format tsv --bound 1e9")
-        .expect(0);
+    let rows = at(
+        home.path(),
+        settings,
+        "bench --audit alltoall --oversubscribed --format tsv --bound 1e9",
+    )
+    .expect(0);
     rows.says("\t1\tshm ").says("\t299\tshm ").says("\t300\tp2p bruck").says("\t4096\tp2p bruck");
     at(home.path(), "", "bench --audit put").expect(2).says("no choice to audit");
 }

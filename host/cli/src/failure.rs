@@ -19,25 +19,24 @@ pub enum Failure {
     Output(#[from] std::io::Error),
 }
 
-impl Failure {
-    /// Whether all that happened is that the reader of our output has seen enough.
-    pub fn is_closed_pipe(&self) -> bool {
-        matches!(self, Failure::Output(error) if error.kind() == ErrorKind::BrokenPipe)
-    }
+/// Returns a [`Failure::Usage`] with a formatted message.
+macro_rules! refuse {
+    ($($message:tt)*) => { return Err($crate::failure::Failure::Usage(format!($($message)*))) };
+}
+pub(crate) use refuse;
 
+impl Failure {
     pub fn report(self) -> ExitCode {
-        if self.is_closed_pipe() {
-            return ExitCode::SUCCESS;
-        }
-        if !matches!(self, Failure::Reported) {
-            say(&self);
-        }
-        let usage = matches!(
-            self,
-            Failure::Usage(_)
-                | Failure::Sinew(sinew::Error::Setting { .. } | sinew::Error::File { .. })
-        );
-        ExitCode::from(if usage { 2 } else { 1 })
+        use sinew::Error::{File, Setting};
+        let code = match &self {
+            // The reader of our output has seen enough.
+            Failure::Output(error) if error.kind() == ErrorKind::BrokenPipe => return 0.into(),
+            Failure::Reported => return ExitCode::FAILURE,
+            Failure::Usage(_) | Failure::Sinew(Setting { .. } | File { .. }) => 2,
+            _ => 1,
+        };
+        say(self);
+        code.into()
     }
 }
 

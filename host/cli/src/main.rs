@@ -1,5 +1,6 @@
 //! The `sinew` command.
 
+mod arguments;
 mod bench;
 mod check;
 mod exec;
@@ -9,7 +10,6 @@ mod output;
 mod ranks;
 mod run;
 mod sim;
-mod tune;
 
 use clap::{Parser, Subcommand};
 use std::process::ExitCode;
@@ -40,10 +40,10 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    Run(run::Options),
+    Run(run::Launch),
     Exec(exec::Options),
     Bench(bench::Options),
-    Tune(tune::Options),
+    Tune(bench::tune::Options),
     Check(check::Options),
     Info(info::Options),
     Sim(sim::Options),
@@ -52,14 +52,14 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run(options) => run::main(&options),
+        Command::Run(launch) => launch.run(),
         Command::Exec(options) => exec::main(&options),
         Command::Install(options) => exec::install::main(&options),
         Command::Bench(options) => bench::main(&options),
-        Command::Tune(options) => tune::main(&options),
+        Command::Tune(options) => bench::tune::main(options),
         Command::Check(options) => check::main(&options),
         Command::Info(options) => info::main(&options),
-        Command::Sim(options) => sim::main(&options),
+        Command::Sim(options) => sim::main(options),
     };
     outcome.unwrap_or_else(failure::Failure::report)
 }

@@ -5,7 +5,8 @@
 //! message may have come twice or out of order, and from every state a network that behaves must
 //! finish the exchange and close the connection.
 
-use crate::Node;
+use crate::node::Node;
+use sinew_core::engine::Fault;
 use sinew_core::ud::{self, Phase};
 use sinew_core::wire::ClosePacket;
 use sinew_core::{Nanos, Peer};
@@ -14,28 +15,31 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// How much may go wrong on one path.
 #[derive(Clone, Copy, Debug, Hash)]
-#[non_exhaustive]
 pub struct Bounds {
     /// Datagrams that vanish.
     pub losses: u8,
     /// Datagrams that arrive and stay in flight as well.
     pub duplicates: u8,
-    /// Timers that ring while datagrams are still in flight.
+    /// Timers that expire while datagrams are still in flight.
     pub timeouts: u8,
     /// Times that peer 0 starts afresh.
     pub restarts: u8,
 }
 
-impl Bounds {
-    /// With these fields.
-    pub const fn new(losses: u8, duplicates: u8, timeouts: u8, restarts: u8) -> Bounds {
-        Bounds { losses, duplicates, timeouts, restarts }
+impl std::str::FromStr for Bounds {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Bounds, Self::Err> {
+        let counts = Vec::from_iter(text.split(',').map(|count| count.trim().parse()));
+        let [Ok(losses), Ok(duplicates), Ok(timeouts), Ok(restarts)] = counts[..] else {
+            return Err("expected four small numbers, such as 1,1,1,0");
+        };
+        Ok(Bounds { losses, duplicates, timeouts, restarts })
     }
 }
 
 /// The size of a search that found nothing wrong.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Explored {
     /// Distinct states.
     pub states: usize,
@@ -74,39 +78,27 @@ fn other(rank: usize) -> Peer {
 }
 
 impl State {
-    fn after(bounds: Bounds, moves: &[Move]) -> State {
+    fn after(left: Bounds, moves: &[Move]) -> State {
         let nodes = [0, 1].map(|rank| node(rank, 0, Nanos(0)));
-        let mut state = State {
-            nodes,
-            flight: Vec::new(),
-            started: [false; 2],
-            sent: [0; 2],
-            received: Default::default(),
-            lives: 0,
-            left: bounds,
-        };
-        moves.iter().for_each(|&step| state.play(step));
+        let (flight, started, sent, received) = Default::default();
+        let mut state = State { nodes, flight, started, sent, received, lives: 0, left };
+        for &step in moves {
+            state.play(step);
+        }
         state
     }
 
+    /// Each move that is possible now.
     fn moves(&mut self) -> Vec<Move> {
-        let distinct: Vec<_> = (0..self.flight.len())
-            .filter(|&at| at == 0 || self.flight[at] != self.flight[at - 1])
-            .collect();
-        let mut moves: Vec<_> =
-            (0..2).filter(|&rank| !self.started[rank]).map(Move::Start).collect();
-        for (allowed, kind) in [
-            (1, Move::Deliver as fn(_) -> _),
-            (self.left.duplicates, Move::Duplicate),
-            (self.left.losses, Move::Lose),
-        ] {
-            moves.extend(distinct.iter().copied().filter(|_| allowed > 0).map(kind));
-        }
-        let timed = (0..2).filter(|&rank| {
-            self.left.timeouts > 0 && self.nodes[rank].transport().deadline() != Nanos::NEVER
-        });
-        moves.extend(timed.map(Move::Timeout));
-        moves.extend((self.left.restarts > 0 && self.started[0]).then_some(Move::Restart));
+        let (left, flight) = (self.left, &self.flight);
+        let distinct = (0..flight.len()).filter(|&at| at == 0 || flight[at] != flight[at - 1]);
+        let mut moves = Vec::from_iter((0..2).filter(|&rank| !self.started[rank]).map(Move::Start));
+        moves.extend(distinct.clone().map(Move::Deliver));
+        moves.extend(distinct.clone().filter(|_| left.duplicates > 0).map(Move::Duplicate));
+        moves.extend(distinct.filter(|_| left.losses > 0).map(Move::Lose));
+        let timed = (0..2).filter(|&rank| self.nodes[rank].transport().deadline() != Nanos::NEVER);
+        moves.extend(timed.filter(|_| left.timeouts > 0).map(Move::Timeout));
+        moves.extend((left.restarts > 0 && self.started[0]).then_some(Move::Restart));
         moves
     }
 
@@ -120,11 +112,12 @@ impl State {
                 self.deliver(at);
             }
             Move::Lose(at) => {
-                (self.left.losses, _) = (self.left.losses - 1, self.flight.remove(at))
+                self.left.losses -= 1;
+                self.flight.remove(at);
             }
             Move::Timeout(rank) => {
                 self.left.timeouts -= 1;
-                self.ring(rank);
+                self.expire(rank);
             }
             Move::Restart => {
                 (self.left.restarts, self.lives, self.started[0]) =
@@ -150,7 +143,7 @@ impl State {
         self.run(to.index());
     }
 
-    fn ring(&mut self, rank: usize) {
+    fn expire(&mut self, rank: usize) {
         let deadline = self.nodes[rank].transport().deadline();
         self.nodes[rank].advance(deadline);
         self.run(rank);
@@ -175,14 +168,10 @@ impl State {
 
     /// A restart may leave a gap. Nothing may leave a repeat or a reversal.
     fn is_safe(&self) -> bool {
-        let in_order = |tags: &Vec<u64>| {
-            if self.lives > 0 {
-                tags.is_sorted_by(|a, b| a < b)
-            } else {
-                tags.iter().copied().eq(0..tags.len() as u64)
-            }
-        };
-        self.received.iter().all(in_order)
+        self.received.iter().all(|tags| match self.lives {
+            0 => tags.iter().copied().eq(0..tags.len() as u64),
+            _ => tags.is_sorted_by(|a, b| a < b),
+        })
     }
 
     /// Runs on a network that behaves until `done`, if that ever comes.
@@ -193,7 +182,7 @@ impl State {
                 true if done(self) => return self.is_safe(),
                 true => {
                     let deadlines = self.nodes.each_mut().map(|node| node.transport().deadline());
-                    self.ring(usize::from(deadlines[1] < deadlines[0]));
+                    self.expire(usize::from(deadlines[1] < deadlines[0]));
                 }
             }
         }
@@ -201,11 +190,11 @@ impl State {
     }
 
     fn can_finish(mut self) -> bool {
-        (0..2)
-            .filter(|&rank| !self.started[rank])
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|rank| self.start(rank));
+        for rank in 0..2 {
+            if !self.started[rank] {
+                self.start(rank);
+            }
+        }
         let open = |state: &mut State| {
             (0..2).all(|rank| state.nodes[rank].transport().phase(other(rank)) == Phase::Open)
         };
@@ -214,7 +203,8 @@ impl State {
             if !self.reaches(open) {
                 return false;
             }
-            (0..2).for_each(|rank| self.start(rank));
+            self.start(0);
+            self.start(1);
         }
         // Peer 0 closes with its data still in flight, as soon as it has had all of peer 1's.
         let has_all = |state: &State, rank: usize| {
@@ -226,12 +216,10 @@ impl State {
         self.start(0);
         self.nodes[0].transport().close(Peer(1), ClosePacket::default());
         self.run(0);
-        self.reaches(|state| {
-            has_all(state, 1)
-                && (0..2).all(|rank| {
-                    state.nodes[rank].fault(other(rank)) == Some(sinew_core::engine::Fault::Left)
-                })
-        })
+        let has_left = |state: &State, rank| {
+            state.nodes[1 - rank as usize].fault(Peer(rank)) == Some(Fault::Left)
+        };
+        self.reaches(|state| has_all(state, 1) && has_left(state, 0) && has_left(state, 1))
     }
 }
 
@@ -246,9 +234,9 @@ pub fn explore(bounds: Bounds) -> Result<Explored, String> {
         depth = depth.max(path.len());
         paths.extend(state.moves().into_iter().map(|step| [&path[..], &[step]].concat()));
         if !state.is_safe() {
+            let tags = state.received;
             return Err(format!(
-                "messages came twice or out of order, as {:?}, after {path:?}",
-                state.received
+                "messages came twice or out of order, as {tags:?}, after {path:?}"
             ));
         }
         if !state.can_finish() {

@@ -4,6 +4,7 @@
 //! - [`compare`] times a collective's default algorithm against all the others.
 //! - [`explore`] tries every ordering, loss and duplication of a two-peer connection.
 //!
+//! The options are the arguments of `sinew sim`.
 //! The crate uses no clock, socket or thread. Its times say nothing about any real machine.
 
 mod collective;
@@ -13,16 +14,17 @@ mod multicast_endpoint;
 mod network;
 mod nic;
 mod node;
+mod options;
 mod scenario;
 mod timing;
 mod traffic;
 mod world;
 
 pub use explore::{Bounds, Explored, explore};
-pub use network::Network;
 pub use node::Sabotage;
-pub use scenario::{Options, Report, Scenario, run};
-pub use timing::{Comparison, compare};
+pub use options::{Multicast, Network, Options, Scenario};
+pub use scenario::{Report, run};
+pub use timing::compare;
 // For the project's own tests and fuzz targets.
 #[doc(hidden)]
 pub use {nic::SimulatedNic, node::Node};

@@ -46,7 +46,10 @@ unsafe impl<T> Table<T> for Counted<T> {
     const LIMIT: usize = u32::MAX as usize;
 
     fn append(&mut self, entry: T) -> Result<(), Full> {
-        (self.0.len() < Self::LIMIT).then(|| self.0.push(entry)).ok_or(Full)?;
+        if self.0.len() >= Self::LIMIT {
+            return Err(Full);
+        }
+        self.0.push(entry);
         BYTES.set(BYTES.get() + size_of::<T>());
         Ok(())
     }

@@ -1,71 +1,59 @@
 //! What a simulated rank keeps for multicast. Each is a node of its own.
 
-use crate::node::MTU;
-use crate::{Node, Options, SimulatedNic};
+use crate::nic::SimulatedNic;
+use crate::node::{MTU, Node};
+use crate::options::{Multicast, Options};
+use crate::world::Outcome;
 use sinew_core::access::{Grant, Key, Rights};
 use sinew_core::coll::{Call, Leaders, MAX_RADIX, Run};
-use sinew_core::mcast::{self, Channel, Counts, Exchange, Limits, Receiver};
+use sinew_core::mcast::{self, Channel, Counts, Exchange, Receiver};
 use sinew_core::wire::Label;
 use sinew_core::{Nanos, Peer};
 
+#[derive(Default)]
 pub(crate) struct MulticastEndpoint {
-    options: mcast::Options,
-    limits: Limits,
-    key: u64,
-    patience: Nanos,
     peers: Vec<Peer>,
     regions: Vec<Key>,
     room: Vec<u64>,
     exchange: Option<Box<Exchange>>,
+    patience: Nanos,
     pub counts: Counts,
 }
 
 impl MulticastEndpoint {
-    pub fn new(options: &Options) -> MulticastEndpoint {
-        MulticastEndpoint {
-            options: options.multicast,
-            limits: options.multicast.limits(MTU - Label::SIZE, u32::MAX),
-            key: options.seed,
-            patience: Nanos(options.network.latency.0.saturating_mul(10)),
-            peers: (0..options.ranks).map(Peer).collect(),
-            regions: Vec::new(),
-            room: Vec::new(),
-            exchange: None,
-            counts: Counts::default(),
-        }
-    }
-
     pub fn deadline(&self) -> Nanos {
-        self.exchange
-            .as_ref()
-            .and_then(|exchange| exchange.deadline(self.patience))
-            .unwrap_or(Nanos::NEVER)
+        let deadline = self.exchange.as_ref().and_then(|exchange| exchange.deadline(self.patience));
+        deadline.unwrap_or(Nanos::NEVER)
     }
 
-    /// Works on what `run` has handed over, and returns whether it has been given back.
+    /// Works on a call that has been handed over, and returns whether it has been given back.
     pub fn advance(
         &mut self,
+        options: &Options,
         node: &mut Node,
         run: &mut Run,
         call: &Call<'_>,
-    ) -> Result<bool, String> {
-        if self.regions.is_empty() {
+    ) -> Outcome {
+        let Multicast { concurrency, bucket, depth, zero_copy_from } = options.multicast;
+        let (mut settings, key) = (mcast::Options::default(), options.seed);
+        (settings.concurrency, settings.bucket) = (concurrency, bucket);
+        (settings.depth, settings.zero_copy_from) = (depth, zero_copy_from);
+        let limits = settings.limits(MTU - Label::SIZE, u32::MAX);
+        if self.peers.is_empty() {
             let nothing = Grant { length: 0, rights: Rights::READ };
             // SAFETY: it has no bytes.
-            let region =
-                unsafe { node.engine.register(std::ptr::dangling_mut(), nothing, self.key) };
+            let region = unsafe { node.engine.register(std::ptr::dangling_mut(), nothing, key) }?;
             // It is each engine's first, so all have the same key.
-            self.regions = vec![region.map_err(|full| full.to_string())?; self.peers.len()];
-            node.nic = SimulatedNic::new(self.limits);
+            self.regions = vec![region; options.ranks as usize];
+            self.peers = (0..options.ranks).map(Peer).collect();
+            self.patience = Nanos(options.network.latency.0.saturating_mul(10));
+            node.nic = SimulatedNic::new(limits);
             node.advance(node.now());
         }
         let exchange = match &mut self.exchange {
             Some(exchange) => exchange,
             idle => {
-                let schedule = self
-                    .options
-                    .schedule(&call.shape, self.limits)
-                    .map_err(|why| why.to_string())?;
+                let schedule = settings.schedule(&call.shape, limits)?;
                 self.room.resize(Receiver::room(&schedule), 0);
                 idle.insert(Box::new(Exchange::new(schedule)))
             }
@@ -74,7 +62,7 @@ impl MulticastEndpoint {
             medium: Some(&mut node.nic),
             leaders: Leaders { peers: &self.peers, node: call.shape.rank, breadth: MAX_RADIX },
             regions: &self.regions,
-            key: self.key,
+            key,
             patience: self.patience,
             room: &mut self.room,
         };

@@ -32,13 +32,8 @@ impl SimulatedNic {
     pub fn new(limits: Limits) -> SimulatedNic {
         let (stride, depth) = (Label::SIZE + limits.packet, limits.depth as usize);
         let queues = vec![Default::default(); limits.groups(MAX_GROUPS) as usize];
-        SimulatedNic {
-            stride,
-            slots: vec![0; stride * depth],
-            lent: vec![false; depth],
-            queues,
-            ..SimulatedNic::default()
-        }
+        let (slots, lent) = (vec![0; stride * depth], vec![false; depth]);
+        SimulatedNic { stride, slots, lent, queues, ..SimulatedNic::default() }
     }
 
     /// Fills a group's oldest receive, with as much of the packet as fits. Returns whether there was one.
@@ -71,10 +66,8 @@ impl Medium for SimulatedNic {
     unsafe fn begin(&mut self, _: Option<Segment>) {}
 
     unsafe fn post(&mut self, group: u32, slot: u32, place: Segment) {
-        assert!(
-            !std::mem::replace(&mut self.lent[slot as usize], true),
-            "slot {slot} is posted twice"
-        );
+        assert!(!self.lent[slot as usize], "slot {slot} is posted twice");
+        self.lent[slot as usize] = true;
         self.queues[group as usize].posted.push_back((slot, place));
     }
 

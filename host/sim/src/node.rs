@@ -1,27 +1,29 @@
 //! One engine, on a link whose clock and queues are in its owner's hands.
 
-use crate::SimulatedNic;
 use crate::memory::Metered;
-use sinew_core::engine::{Carry, Engine, Fabric, Fault, Inbox, Intake, Mode};
-use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
+use crate::nic::SimulatedNic;
+use sinew_core::engine::{Carry, Engine, Fabric, Fault, Inbox, Mode};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use sinew_core::ud::{self, Link, Reliable};
 use sinew_core::wire::Header;
 use sinew_core::{Context, Nanos, Peer};
+use std::cell::Cell;
+use std::rc::Rc;
 
 /// The longest datagram: what UDP over IPv4 leaves of an Ethernet frame.
 pub(crate) const MTU: usize = 1472;
 
 #[derive(Default)]
-pub struct Port {
+pub struct VirtualLink {
     now: Nanos,
     incoming: Vec<Box<[u8]>>,
     outgoing: Vec<(Peer, Box<[u8]>)>,
 }
 
-impl Link for Port {
+impl Link for VirtualLink {
     fn now(&self) -> Nanos {
         self.now
     }
@@ -37,74 +39,54 @@ impl Link for Port {
     }
 
     fn receive(&mut self, mut each: impl FnMut(&[u8]) -> Option<Peer>) {
-        self.incoming.drain(..).for_each(|datagram| _ = each(&datagram));
+        for datagram in self.incoming.drain(..) {
+            each(&datagram);
+        }
     }
 }
 
-/// A fault to plant in a receiver, to see that the checks catch it. It strikes the fifth packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+/// A fault to plant between the engines and their fabric, to see that the checks catch it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Sabotage {
-    /// Acknowledge it, and never deliver it.
+    /// Never deliver it
     Lose,
-    /// Deliver it twice.
+    /// Deliver it twice
     Double,
-    /// Change its payload.
+    /// Change its payload
     Garble,
 }
 
-/// The real fabric, with a place between it and the engine for a [`Sabotage`].
-pub struct Tapped {
-    reliable: Reliable<Port, Metered>,
-    sabotage: Option<Sabotage>,
-    packets: u64,
-}
+/// A fault, and the count of all nodes' packets that have taken a payload to rank 0.
+pub type Injection = (Sabotage, Rc<Cell<u64>>);
 
-struct Tap<'a, I> {
-    inbox: &'a mut I,
-    sabotage: Option<Sabotage>,
-    packets: &'a mut u64,
-}
-
-impl<I: Inbox> Inbox for Tap<'_, I> {
-    fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
-        *self.packets += u64::from(!back.is_empty());
-        match self.sabotage.filter(|_| *self.packets == 5 && !back.is_empty()) {
-            Some(Sabotage::Lose) => return Intake::Taken,
-            Some(Sabotage::Double) => _ = self.inbox.packet(from, front, back),
-            Some(Sabotage::Garble) => {
-                return self.inbox.packet(from, front, vec![0x55; back.len()][..].into());
-            }
-            None => {}
-        }
-        self.inbox.packet(from, front, back)
-    }
-
-    fn lost(&mut self, peer: Peer, fault: Fault) {
-        self.inbox.lost(peer, fault);
-    }
-
-    fn returned(&mut self, peer: Peer) {
-        self.inbox.returned(peer);
-    }
-
-    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
-        self.inbox.landing(from, header)
-    }
-
-    fn landed(&mut self, from: Peer, header: &[u8], length: usize) {
-        self.inbox.landed(from, header, length);
-    }
+/// The real fabric, which may damage the fifth such packet.
+pub struct Faulty {
+    reliable: Reliable<VirtualLink, Metered>,
+    injection: Option<Injection>,
 }
 
 // SAFETY: it keeps no buffer.
-unsafe impl Fabric for Tapped {
+unsafe impl Fabric for Faulty {
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
-        self.reliable.send(to, header, payload, carry)
+        let injection = self.injection.as_ref().filter(|_| to == Peer(0) && !payload.is_empty());
+        let Some((sabotage, count)) = injection else {
+            return self.reliable.send(to, header, payload, carry);
+        };
+        let reliable = &mut self.reliable;
+        let sent = match (count.get(), sabotage) {
+            (4, Sabotage::Lose) => true,
+            (4, Sabotage::Double) => (0..2).all(|_| reliable.send(to, header, payload, carry)),
+            (4, Sabotage::Garble) => {
+                reliable.send_bytes(to, header, &vec![0x55; payload.len()], carry)
+            }
+            _ => reliable.send(to, header, payload, carry),
+        };
+        count.update(|count| count + u64::from(sent));
+        sent
     }
 
     fn poll(&mut self, inbox: &mut impl Inbox) {
-        self.reliable.poll(&mut Tap { inbox, sabotage: self.sabotage, packets: &mut self.packets });
+        self.reliable.poll(inbox);
     }
 
     fn table(&mut self, to: Peer, data: &SendBuffer) -> &Table {
@@ -118,7 +100,7 @@ unsafe impl Fabric for Tapped {
 
 /// An engine on reliable datagrams. Nothing moves unless its owner moves it.
 pub struct Node {
-    pub(crate) engine: Engine<Tapped, Metered>,
+    pub(crate) engine: Engine<Faulty, Metered>,
     pub(crate) nic: SimulatedNic,
     /// The buffers of operations in flight. They come after the engine, so as to outlive it.
     buffers: Vec<(Handle, Vec<u8>)>,
@@ -126,19 +108,16 @@ pub struct Node {
 
 impl Node {
     /// A node whose clock stands at `now`.
-    pub fn new(options: ud::Options, now: Nanos, sabotage: Option<Sabotage>) -> Node {
+    pub fn new(options: ud::Options, now: Nanos, injection: Option<Injection>) -> Node {
         thread_local!(static TABLE: Table = Table::new(Profile::packets(8192, 2000, 10_000), Thresholds::default()));
-        let reliable =
-            Reliable::new(Port { now, ..Port::default() }, TABLE.with(Table::clone), options);
-        Node {
-            engine: Engine::new(options.me, Tapped { reliable, sabotage, packets: 0 }, 256 << 10),
-            nic: SimulatedNic::default(),
-            buffers: Vec::new(),
-        }
+        let link = VirtualLink { now, ..VirtualLink::default() };
+        let reliable = Reliable::new(link, TABLE.with(Table::clone), options);
+        let engine = Engine::new(options.me, Faulty { reliable, injection }, 256 << 10);
+        Node { engine, nic: SimulatedNic::default(), buffers: Vec::new() }
     }
 
     /// The connections.
-    pub fn transport(&mut self) -> &mut Reliable<Port, Metered> {
+    pub fn transport(&mut self) -> &mut Reliable<VirtualLink, Metered> {
         &mut self.engine.fabric_mut().reliable
     }
 
@@ -149,9 +128,8 @@ impl Node {
 
     /// Moves the clock on to `now`.
     pub fn advance(&mut self, now: Nanos) {
-        let port = self.transport().link_mut();
-        port.now = port.now.max(now);
-        self.nic.now = self.now();
+        self.nic.now = self.now().max(now);
+        self.transport().link_mut().now = self.nic.now;
     }
 
     /// Queues a datagram for the next poll.
@@ -192,10 +170,8 @@ impl Node {
         let found = self.engine.probe(&pattern)?;
         let mut room = vec![0; found.length.min(64 << 10) as usize];
         // SAFETY: the vector is kept, untouched, for as long as the receive is pending.
-        let handle = self
-            .engine
-            .receive(pattern, unsafe { ReceiveBuffer::new(room.as_mut_ptr(), room.len()) })
-            .ok()?;
+        let buffer = unsafe { ReceiveBuffer::new(room.as_mut_ptr(), room.len()) };
+        let handle = self.engine.receive(pattern, buffer).ok()?;
         self.engine.detach(handle);
         self.buffers.push((handle, room));
         Some((found.source, found.tag))

@@ -1,46 +1,25 @@
 //! Numbered streams of messages between ranks, with every byte and the order checked.
 
-use crate::Node;
-use crate::world::Program;
+use crate::node::Node;
+use crate::options::{Options, Scenario};
+use crate::world::{Outcome, Program};
 use sinew_core::engine::{End, Fault, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use sinew_core::{Context, Peer};
 use std::collections::VecDeque;
-use std::ops::Range;
-use std::rc::Rc;
 
 /// How many receives a rank keeps posted.
 const RECEIVES: u64 = 256;
 /// How many different messages there are of one length.
 pub(crate) const VARIETY: usize = 1 << 16;
 
-/// Who sends what. A message's tag is its number, and above that the life of the restarting rank
-/// that it belongs to.
-pub(crate) struct Plan {
-    pub ranks: u32,
-    pub messages: u32,
-    pub length: usize,
-    /// The ranks that each rank sends to, and those that it hears from; itself is left out.
-    pub targets: fn(u32, u32) -> Range<u32>,
-    pub sources: fn(u32, u32) -> Range<u32>,
-    /// Whether rank 0 restarts once it has had a third of its messages.
-    pub restart: bool,
+/// A message's tag is its number, and above that the life of the restarting rank that it belongs to.
+pub(crate) struct Traffic<'a> {
+    options: &'a Options,
     /// Every message is a slice of this.
-    pub pool: Vec<u8>,
-}
-
-impl Plan {
-    fn message(&self, from: u32, to: u32, tag: u64) -> &[u8] {
-        let mixed = (u64::from(from) << 44 ^ u64::from(to) << 20 ^ tag ^ tag >> 14)
-            .wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        &self.pool[(mixed >> 40) as usize % VARIETY..][..self.length]
-    }
-}
-
-pub(crate) struct Traffic {
-    plan: Rc<Plan>,
+    pool: &'a [u8],
     me: u32,
     /// 1 once this rank knows that rank 0 has restarted.
     life: u64,
@@ -53,49 +32,48 @@ pub(crate) struct Traffic {
     checked: u64,
 }
 
-impl Traffic {
-    pub fn new(plan: Rc<Plan>, me: u32) -> Traffic {
-        let next = vec![0; plan.ranks as usize];
-        let mut traffic = Traffic {
-            plan,
-            me,
-            life: 0,
-            started: false,
-            sends: VecDeque::new(),
-            receives: VecDeque::new(),
-            next,
-            missing: 0,
-            checked: 0,
-        };
-        traffic.missing = traffic.sources().count() as u64 * u64::from(traffic.plan.messages);
-        traffic
+/// Whether one rank has messages for another.
+fn talks(options: &Options, from: u32, to: u32) -> bool {
+    match options.scenario {
+        _ if from == to => false,
+        Scenario::Incast => to == 0,
+        Scenario::Restart => from == 0 || to == 0,
+        _ => true,
+    }
+}
+
+impl<'a> Traffic<'a> {
+    pub fn new(options: &'a Options, pool: &'a [u8], me: u32) -> Self {
+        let sources = (0..options.ranks).filter(|&from| talks(options, from, me)).count();
+        let missing = sources as u64 * u64::from(options.workload().0);
+        let next = vec![0; options.ranks as usize];
+        let (life, started, sends, receives, checked) = Default::default();
+        Traffic { options, pool, me, life, started, sends, receives, next, missing, checked }
     }
 
-    fn sources(&self) -> impl Iterator<Item = u32> {
-        (self.plan.sources)(self.me, self.plan.ranks).filter(|&rank| rank != self.me)
+    fn message(&self, from: u32, to: u32, tag: u64) -> &'a [u8] {
+        let name = u64::from(from) << 44 ^ u64::from(to) << 20 ^ tag ^ tag >> 14;
+        let start = (name.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % VARIETY;
+        &self.pool[start..][..self.options.workload().1]
     }
 
     /// The life in which the streams must be complete.
     fn last_life(&self) -> u64 {
-        self.plan.restart.into()
+        (self.options.scenario == Scenario::Restart).into()
     }
 
-    fn send_all(&mut self, node: &mut Node) -> Result<(), String> {
-        let (targets, me, life) =
-            ((self.plan.targets)(self.me, self.plan.ranks), self.me, self.life);
-        for tag in (0..self.plan.messages).map(|number| life << 32 | u64::from(number)) {
-            // Each rank starts with the one after it.
-            for to in
-                targets.clone().filter(|&to| to > me).chain(targets.clone().filter(|&to| to < me))
-            {
-                let data = self.plan.message(self.me, to, tag);
+    fn send_all(&mut self, node: &mut Node) -> Outcome<()> {
+        let Traffic { options, me, life, .. } = *self;
+        // Each rank starts with the one after it.
+        let targets = (me..options.ranks).chain(0..me).filter(|&to| talks(options, me, to));
+        let targets = Vec::from_iter(targets);
+        for tag in (0..options.workload().0).map(|number| life << 32 | u64::from(number)) {
+            for &to in &targets {
+                let data = self.message(me, to, tag);
                 // SAFETY: the pool never changes, and outlives the engine.
                 let data = unsafe { SendBuffer::new(data.as_ptr(), data.len()) };
-                let handle = node
-                    .engine
-                    .send(Peer(to), Context(0), tag, data, Mode::Standard)
-                    .map_err(|full| full.to_string())?;
-                self.sends.push_back(handle);
+                let send = node.engine.send(Peer(to), Context(0), tag, data, Mode::Standard)?;
+                self.sends.push_back(send);
                 self.reap(node)?;
             }
         }
@@ -124,7 +102,7 @@ impl Traffic {
         let (life, next) = (tag >> 32, self.next[from as usize]);
         // What was on its way when rank 0 restarted may be missing, but must not come twice.
         let excused = life < self.life && tag > next || tag == life << 32 && life > next >> 32;
-        if tag < next || tag as u32 >= self.plan.messages {
+        if tag < next || tag as u32 >= self.options.workload().0 {
             return Err(format!("message {tag:#x} of rank {from} came twice"));
         }
         if tag != next && !excused {
@@ -132,7 +110,7 @@ impl Traffic {
                 "a message was lost: {tag:#x} of rank {from} came when {next:#x} was due"
             ));
         }
-        if bytes != self.plan.message(from, self.me, tag) {
+        if bytes != self.message(from, self.me, tag) {
             return Err(format!("message {tag:#x} of rank {from} has the wrong bytes"));
         }
         (self.next[from as usize], self.checked) = (tag + 1, self.checked + 1);
@@ -144,18 +122,18 @@ impl Traffic {
     }
 }
 
-impl Program for Traffic {
-    fn step(&mut self, node: &mut Node) -> Result<bool, String> {
+impl Program for Traffic<'_> {
+    fn step(&mut self, node: &mut Node, _: u32) -> Outcome {
         loop {
             if !std::mem::replace(&mut self.started, true) {
                 self.send_all(node)?;
             }
             while self.receives.len() < self.missing.clamp(1, RECEIVES) as usize {
-                let mut room = vec![0; self.plan.length];
+                let mut room = vec![0; self.options.workload().1];
                 // SAFETY: `room` is left alone until the receive has ended, and outlives the engine.
                 let buffer = unsafe { ReceiveBuffer::new(room.as_mut_ptr(), room.len()) };
                 let receive = node.engine.receive(Pattern::new(Context(0), None, 0, 0), buffer);
-                self.receives.push_back((receive.map_err(|full| full.to_string())?, room));
+                self.receives.push_back((receive?, room));
             }
             let Some(done) = node.engine.take(self.receives[0].0) else { break };
             let Some((_, room)) = self.receives.pop_front() else { break };
@@ -168,25 +146,23 @@ impl Program for Traffic {
         Ok(self.missing == 0 && self.sends.is_empty())
     }
 
-    fn reborn(&self) -> Option<Box<dyn Program>> {
-        let due =
-            self.plan.restart && self.me == 0 && self.life == 0 && 3 * self.checked >= self.missing;
-        due.then(|| {
-            Box::new(Traffic {
-                life: 1,
-                next: self.next.clone(),
-                checked: self.checked,
-                ..Traffic::new(self.plan.clone(), 0)
-            }) as _
-        })
+    /// Rank 0 restarts once it has had a third of its messages.
+    fn must_restart(&self) -> bool {
+        self.me == 0 && self.life < self.last_life() && 3 * self.checked >= self.missing
+    }
+
+    fn restart(&mut self) {
+        let (next, checked) = (self.next.clone(), self.checked);
+        *self = Traffic { life: 1, next, checked, ..Traffic::new(self.options, self.pool, 0) };
     }
 
     fn checked(&self) -> u64 {
         self.checked
     }
 
-    fn awaited(&self) -> Vec<Peer> {
-        let end = self.last_life() << 32 | u64::from(self.plan.messages);
-        self.sources().filter(|&from| self.next[from as usize] < end).map(Peer).collect()
+    fn awaited(&self) -> Option<Peer> {
+        let end = self.last_life() << 32 | u64::from(self.options.workload().0);
+        let is_late = |from| talks(self.options, from, self.me) && self.next[from as usize] < end;
+        (0..self.options.ranks).find(|&from| is_late(from)).map(Peer)
     }
 }

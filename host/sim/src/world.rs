@@ -1,25 +1,31 @@
 //! The event loop: each node runs when a datagram or a timer is due, in order of virtual time.
 
 use crate::network::{Datagram, Switch};
-use crate::{Node, Options};
+use crate::node::Node;
+use crate::options::Options;
 use sinew_core::mcast::Counts;
 use sinew_core::ud::{self, Counters};
 use sinew_core::{Nanos, Peer};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::rc::Rc;
 
-/// A node looks at its link this often at most, as a real one would take a batch at a time.
+/// A node polls its link this often at most, as a real one would take a batch at a time.
 const POLL: Nanos = Nanos(500);
+
+pub(crate) type Outcome<T = bool> = Result<T, Box<dyn std::error::Error>>;
 
 /// What a rank does.
 pub(crate) trait Program {
-    /// Does all that it can without waiting. Returns whether it has finished, or what went wrong.
-    fn step(&mut self, node: &mut Node) -> Result<bool, String>;
+    /// Does all that it can without waiting, up to so many rounds. Returns whether it has finished.
+    fn step(&mut self, node: &mut Node, rounds: u32) -> Outcome;
 
-    /// The program that runs after this rank has restarted.
-    fn reborn(&self) -> Option<Box<dyn Program>> {
-        None
+    fn must_restart(&self) -> bool {
+        false
     }
+
+    /// Its node has been replaced by a new one.
+    fn restart(&mut self) {}
 
     /// When it wants its next step, if nothing comes.
     fn deadline(&self) -> Nanos {
@@ -34,24 +40,28 @@ pub(crate) trait Program {
     /// How many messages it has received and checked.
     fn checked(&self) -> u64;
 
-    /// The ranks whose messages it lacks, where it knows.
-    fn awaited(&self) -> Vec<Peer>;
+    /// A rank whose messages it lacks, where it knows.
+    fn awaited(&self) -> Option<Peer> {
+        None
+    }
 }
 
-pub(crate) struct Rank {
+pub(crate) struct Rank<'a> {
     /// It comes before the program, whose buffers it may refer to.
     pub node: Node,
-    pub program: Box<dyn Program>,
+    pub program: Box<dyn Program + 'a>,
     finished: bool,
     due: Nanos,
 }
 
 pub(crate) struct World<'a> {
     options: &'a Options,
-    pub ranks: Vec<Rank>,
+    pub ranks: Vec<Rank<'a>>,
     pub switch: Switch,
     agenda: BinaryHeap<Reverse<(Nanos, usize)>>,
     unfinished: usize,
+    /// How many rounds of a collective the ranks may begin.
+    pub rounds: u32,
     /// When a message was last received or a rank finished.
     pub progressed: Nanos,
     /// No run goes on past this.
@@ -60,70 +70,65 @@ pub(crate) struct World<'a> {
     pub retired: Vec<Counters>,
 }
 
-fn node(options: &Options, rank: usize, now: Nanos) -> Node {
+fn settings(options: &Options, rank: usize, now: Nanos) -> ud::Options {
     // Sequence numbers start from the incarnation, so these wrap around almost at once.
-    let incarnation = (1 << 32) - 1 - rank as u64 % 4 + (now.0 << 8);
-    let mut settings =
-        ud::Options::new(Peer(rank as u32), options.ranks, options.seed, incarnation);
+    let (me, incarnation) = (Peer(rank as u32), (1 << 32) - 1 - rank as u64 % 4 + (now.0 << 8));
+    let mut settings = ud::Options::new(me, options.ranks, options.seed, incarnation);
     (settings.timeout, settings.window) = (options.timeout, options.window);
-    Node::new(settings, now, options.sabotage.filter(|_| rank == 0))
+    settings
 }
 
 impl<'a> World<'a> {
-    pub fn new(options: &'a Options, program: impl Fn(u32) -> Box<dyn Program>) -> Self {
-        let count = options.ranks as usize;
-        let rank = |rank| Rank {
-            node: node(options, rank, Nanos(0)),
-            program: program(rank as u32),
-            finished: false,
-            due: Nanos(0),
+    pub fn new(options: &'a Options, program: &dyn Fn(u32) -> Box<dyn Program + 'a>) -> Self {
+        let (count, now) = (options.ranks as usize, Nanos(0));
+        let injection = options.sabotage.map(|sabotage| (sabotage, Rc::default()));
+        let rank = |rank| {
+            let node = Node::new(settings(options, rank, now), now, injection.clone());
+            Rank { node, program: program(rank as u32), finished: false, due: now }
         };
         World {
             options,
             ranks: (0..count).map(rank).collect(),
             switch: Switch::new(options.network.clone(), count, options.seed),
-            agenda: (0..count).map(|rank| Reverse((Nanos(0), rank))).collect(),
+            agenda: (0..count).map(|rank| Reverse((now, rank))).collect(),
             unfinished: count,
-            progressed: Nanos(0),
+            rounds: 0,
+            progressed: now,
             limit: Nanos::NEVER,
             retired: Vec::new(),
         }
     }
 
-    /// Has every rank's program look for new work at one moment, which it returns.
+    /// Has every rank's program take a step at one moment, which it returns.
     pub fn resume(&mut self) -> Nanos {
         let now = self.ranks.iter().map(|rank| rank.node.now()).max().unwrap_or_default() + POLL;
-        (0..self.ranks.len()).for_each(|index| self.plan(index, now));
+        for index in 0..self.ranks.len() {
+            self.plan(index, now);
+        }
         self.progressed = now;
         now
     }
 
     /// Runs until every program has finished, and then a while longer to catch a late double.
     pub fn run(&mut self) -> Result<(), String> {
-        let (options, mut finish) = (self.options, Nanos::NEVER);
-        let patience = options.timeout
-            + options.timeout
-            + options.busy
-            + options.network.partition.end.min(options.timeout);
+        let (Options { timeout, busy, network, .. }, mut finish) = (self.options, Nanos::NEVER);
+        let cut = network.partition.as_ref().map_or(Nanos(0), |time| time.end.min(*timeout));
+        let patience = *timeout + *timeout + busy.unwrap_or_default() + cut;
         while let Some(&Reverse((now, index))) = self.agenda.peek() {
             if now > finish.min(self.limit) || now > self.progressed + patience {
                 break;
             }
             self.agenda.pop();
             if self.ranks[index].due == now {
-                self.visit(now, index).map_err(|problem| {
-                    format!("rank {index}, at {} us: {problem}", now.0 / 1000)
-                })?;
+                let place = |problem| format!("rank {index}, at {} us: {problem}", now.0 / 1000);
+                self.visit(now, index).map_err(place)?;
             }
-            finish = if self.unfinished > 0 {
-                Nanos::NEVER
-            } else {
-                finish.min(now + Nanos::millis(30).min(options.timeout))
-            };
+            let linger = now + Nanos::millis(30).min(*timeout);
+            finish = if self.unfinished > 0 { Nanos::NEVER } else { finish.min(linger) };
         }
         let Some(stuck) = self.ranks.iter().position(|rank| !rank.finished) else { return Ok(()) };
         let Rank { node, program, .. } = &self.ranks[stuck];
-        Err(match program.awaited().first().map(|&peer| (peer, node.fault(peer))) {
+        Err(match program.awaited().map(|peer| (peer, node.fault(peer))) {
             Some((peer, Some(fault))) => format!("rank {stuck}: rank {peer} {fault}"),
             Some((peer, None)) => {
                 format!("a message was lost: rank {stuck} still waits for rank {peer}")
@@ -132,12 +137,12 @@ impl<'a> World<'a> {
         })
     }
 
-    fn visit(&mut self, now: Nanos, index: usize) -> Result<(), String> {
+    fn visit(&mut self, now: Nanos, index: usize) -> Outcome<()> {
         let rank = &mut self.ranks[index];
-        if let Some(program) = rank.program.reborn() {
+        if rank.program.must_restart() {
             self.retired.push(*rank.node.transport().counters());
-            rank.node = node(self.options, index, now);
-            rank.program = program;
+            rank.node = Node::new(settings(self.options, index, now), now, None);
+            rank.program.restart();
         }
         rank.node.advance(now);
         while let Some(datagram) = self.switch.take(index, now) {
@@ -146,14 +151,14 @@ impl<'a> World<'a> {
                 Datagram::Multicast(group, bytes) => _ = rank.node.nic.arrive(group, &bytes),
             }
         }
-        let busy = index == 0 && now < self.options.busy;
-        if busy {
+        let busy = self.options.busy.filter(|&until| index == 0 && now < until);
+        if busy.is_some() {
             rank.node.transport().serve();
         } else {
             let (checked, was_finished) = (rank.program.checked(), rank.finished);
             rank.node.engine.progress();
             loop {
-                rank.finished = rank.program.step(&mut rank.node)?;
+                rank.finished = rank.program.step(&mut rank.node, self.rounds)?;
                 if !rank.node.engine.progress() {
                     break;
                 }
@@ -164,30 +169,31 @@ impl<'a> World<'a> {
                 self.progressed = now;
             }
         }
-        let wake = if busy { self.options.busy } else { rank.program.deadline() };
-        let timer = if rank.program.reborn().is_some() {
-            now
-        } else {
-            rank.node.transport().deadline().min(wake)
+        let timer = match (rank.program.must_restart(), busy) {
+            (true, _) => now,
+            (false, Some(until)) => rank.node.transport().deadline().min(until),
+            (false, None) => rank.node.transport().deadline().min(rank.program.deadline()),
         };
         rank.due = Nanos::NEVER;
         let (packets, datagrams) = (rank.node.nic.departures(), rank.node.departures());
-        let (others, has_multicast) =
-            ((0..self.ranks.len()).filter(|&to| to != index), !packets.is_empty());
         for (group, packet) in packets {
             self.ranks[index].node.nic.arrive(group, &packet);
-            self.switch.send(now, index, others.clone(), &Datagram::Multicast(group, packet));
-        }
-        if has_multicast {
-            others.for_each(|to| self.plan(to, self.switch.next(to).max(now + POLL)));
+            let others = Vec::from_iter((0..self.ranks.len()).filter(|&to| to != index));
+            self.send(now, index, &others, &Datagram::Multicast(group, packet));
             self.plan(index, now + POLL);
         }
         for (to, datagram) in datagrams {
-            self.switch.send(now, index, [to.index()].into_iter(), &Datagram::Unicast(datagram));
-            self.plan(to.index(), self.switch.next(to.index()).max(now + POLL));
+            self.send(now, index, &[to.index()], &Datagram::Unicast(datagram));
         }
         self.plan(index, timer.min(self.switch.next(index)).max(now + POLL));
         Ok(())
+    }
+
+    fn send(&mut self, now: Nanos, from: usize, targets: &[usize], datagram: &Datagram) {
+        self.switch.send(now, from, targets, datagram);
+        for &to in targets {
+            self.plan(to, self.switch.next(to).max(now + POLL));
+        }
     }
 
     fn plan(&mut self, index: usize, time: Nanos) {

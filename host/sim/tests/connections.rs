@@ -79,9 +79,9 @@ fn a_replay_does_not_keep_a_dead_peer_alive() {
 
 #[test]
 fn another_key_another_version_and_a_cut_datagram_are_counted_and_open_nothing() {
-    let (mut stranger, mut friend, mut listener) =
+    let (mut outsider, mut friend, mut listener) =
         (node(0, 8, 100), node(0, 7, 100), node(1, 7, 200));
-    let [foreign, genuine] = [&mut stranger, &mut friend].map(|node| {
+    let [foreign, genuine] = [&mut outsider, &mut friend].map(|node| {
         node.send(Peer(1), 0, vec![]);
         node.departures().remove(0).1
     });

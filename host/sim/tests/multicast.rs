@@ -7,14 +7,15 @@ const BOTH: [Scenario; 2] = [Scenario::McastAllgather, Scenario::McastBcast];
 
 fn shaped(scenario: Scenario, ranks: u32, length: usize) -> Options {
     let mut options = Options::new(scenario, ranks);
-    options.length = length;
+    options.size = Some(length);
     options
 }
 
 /// The bytes that all ranks must get from others, in all rounds.
 fn needed(options: &Options) -> u64 {
     let senders = if options.scenario == Scenario::McastBcast { 1 } else { options.ranks };
-    u64::from(senders * (options.ranks - 1) * options.messages) * options.length as u64
+    let (rounds, length) = options.workload();
+    u64::from(senders * (options.ranks - 1) * rounds) * length as u64
 }
 
 #[test]
@@ -25,7 +26,7 @@ fn the_bytes_are_right_at_every_loss_and_only_what_is_missing_is_read() {
         {
             let mut options = shaped(scenario, 7, length);
             (options.network.multicast_loss, options.messages) =
-                (Some(loss), if length < 1000 { 200 } else { 3 });
+                (Some(loss), Some(if length < 1000 { 200 } else { 3 }));
             options.multicast.depth = 128;
             let report = run(&options);
             let (counts, needed) = (report.multicast, needed(&options));
@@ -99,7 +100,7 @@ fn multicast_wins_where_it_is_the_default() {
 #[test]
 fn a_partition_fails_the_call_and_names_a_rank() {
     let mut options = shaped(Scenario::McastAllgather, 6, 200_000);
-    options.network.partition = sinew_core::Nanos::micros(40)..sinew_core::Nanos::NEVER;
+    options.network.partition = Some(sinew_core::Nanos::micros(40)..sinew_core::Nanos::NEVER);
     options.timeout = sinew_core::Nanos::millis(50);
     assert!(run(&options).failure.is_some_and(|failure| failure.contains("peer")));
 }

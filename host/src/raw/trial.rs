@@ -1,17 +1,11 @@
-//! Tries protocols and algorithms in a running job, and saves what was found.
-
-pub use crate::settings::decode;
-pub use crate::settings::profile::Measured;
+//! What `sinew tune` and the audit need of a running job: forcing a choice, and a team on each lane.
 
 use crate::api::job::Origin;
-use crate::settings::Settings;
-use crate::settings::profile::{self, Profile};
 use crate::transport::{Reach, card, net, shm};
-use crate::{Builder, Collective, Error, Op, Result, Team};
-use sinew_core::coll::Shape;
-use sinew_core::config::{self, Lanes};
+use crate::{Builder, Op, Result, Team};
+use sinew_core::coll::select::Layout;
+use sinew_core::config::Lanes;
 use sinew_core::wire::Address;
-use std::path::PathBuf;
 
 /// Has these entries of `SINEW_PROTO_TUNE` override all others.
 pub fn force_protocols(team: &Team, entries: &str) {
@@ -30,22 +24,9 @@ pub fn force_algorithms(team: &Team, entries: &str) {
     team.group().set_trial(entries);
 }
 
-/// The size that entries go by, when each rank's vector or block has `bytes` bytes.
-pub fn message_size(team: &Team, collective: Collective, bytes: usize) -> u64 {
-    Shape::new(collective, 0, team.size() as u32, bytes, 1).message_size()
-}
-
-/// A section of the profile for this team, with nothing found yet.
-pub fn describe(team: &Team) -> Measured {
-    let layout = team.group().layout();
-    let (ranks, nodes, oversubscribed) = (layout.ranks, layout.nodes, layout.oversubscribed);
-    Measured { hardware: profile::hardware(), ranks, nodes, oversubscribed, ..Measured::default() }
-}
-
-/// Whether the profile has measured a job like this team, wholly unless a `part` will do.
-pub fn is_tuned(team: &Team, part: bool) -> bool {
-    let (driver, layout) = (team.driver(), team.group().layout());
-    driver.context().settings.profile.alike(&layout).is_some_and(|alike| part || !alike.partial)
+/// The team's ranks and nodes, by which a section of the profile is chosen.
+pub fn layout(team: &Team) -> Layout {
+    team.group().layout()
 }
 
 /// Whether this is the first of the team's ranks on its machine.
@@ -132,27 +113,4 @@ fn again(world: &Team, builder: Builder) -> Result<Team> {
         reach,
         &mut exchange,
     ))?)
-}
-
-/// Adds to the profile, and returns its path. With nothing to add it only makes sure that it could.
-pub fn save(measured: Option<Measured>) -> Result<PathBuf> {
-    let (path, mut profile) = Profile::to_update(Settings::load(&[])?.entry(&config::PROFILE))?;
-    let is_changed = measured.map(|measured| profile.add(measured)).is_some();
-    let write = || {
-        let target = path.canonicalize().unwrap_or(path.clone());
-        if target.exists() && !target.is_file() {
-            return Err(std::io::Error::other("it is not an ordinary file"));
-        }
-        // Jobs that start meanwhile, and other nodes that save too, meet a whole file.
-        let draft = target.with_extension(format!("{:x}", crate::sys::random()?));
-        target.parent().map(std::fs::create_dir_all).transpose()?;
-        let written = std::fs::write(&draft, profile.to_string());
-        let moved = written
-            .and_then(|()| if is_changed { std::fs::rename(&draft, &target) } else { Ok(()) });
-        let _ = std::fs::remove_file(&draft);
-        moved
-    };
-    let action =
-        format!("save the profile as {} (SINEW_PROFILE names another file)", path.display());
-    write().map_err(|error| Error::system(action, error)).map(|()| path)
 }

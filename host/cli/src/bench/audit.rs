@@ -1,155 +1,118 @@
 //! `sinew bench --audit`: how much slower the automatic choices are than the best that can be forced.
 
 use super::Options;
-use super::contest::{self, CROWD_LONGEST, CROWD_TESTS, MESSAGES, OVERSUBSCRIBED, Series};
 use super::memory::Memory;
-use super::rows::figure;
+use super::row::{MOST_ROUNDS, ROUNDS, Row};
+use super::series::{self, OVERSUBSCRIBED, Series};
 use super::test::Test;
-use crate::failure::{Failure, Result};
-use crate::output::{Format, print, render};
-use sinew::raw::trial;
-use sinew::{Collective, Job, Report};
+use crate::failure::{Failure, Result, refuse, say};
+use crate::output::{Format, figure, print, render};
+use crate::ranks::bcast_flag;
+use sinew::{Job, Report, Team};
+use sinew_base::settings::Settings;
 use sinew_core::Bytes;
 use std::process::ExitCode;
 
-const ROUNDS: usize = 9;
-/// For a row that is over the bound, or near it, so that chance does not decide.
-const MOST_ROUNDS: usize = 101;
-
-pub fn percent(text: &str) -> Result<f64, String> {
-    let number = text
-        .trim()
-        .trim_end_matches('%')
-        .parse()
-        .ok()
-        .filter(|number| (0.0..f64::INFINITY).contains(number));
-    number.ok_or_else(|| "expected a percentage such as 10".into())
+pub fn percent(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().trim_end_matches('%').parse().ok();
+    let number = number.filter(|number| (0.0..f64::INFINITY).contains(number));
+    number.ok_or("expected a percentage such as 10")
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    if let Some(test) =
-        options.tests.iter().find(|test| !test.is_messages() && test.collective().is_none())
+    if let Some(test) = options.tests.iter().find(|test| !test.has_choice()).map(|test| test.name())
     {
-        return Err(Failure::Usage(format!(
-            "{} has no choice to audit; name latency, echo, stream, exchange or a collective",
-            test.name()
-        )));
-    }
-    if options.ranks.to_start()? == Some(1) {
-        return Err(Failure::Usage("an audit needs two ranks; use -n 2 or more".into()));
+        refuse!(
+            "{test} has no choice to audit; name latency, echo, stream, exchange or a collective"
+        );
     }
     let mut code = options.ranks.each(|job| run(options, job))?;
-    let has_oversubscribed =
-        options.tests.is_empty() && options.sizes.is_empty() && options.ranks.is_open()?;
-    if has_oversubscribed && options.format == Format::Json {
-        crate::failure::say(
-            "JSON has one job's rows; for the others use `-n 8` and `-n 32`, or another format",
-        );
-    } else if has_oversubscribed {
-        let arguments =
-            Vec::from_iter(CROWD_TESTS.map(Test::name).into_iter().chain(["--crowd".into()]));
-        for ranks in OVERSUBSCRIBED {
-            if ![ExitCode::SUCCESS, ExitCode::FAILURE].contains(&code) {
-                break;
-            }
-            let next = options.ranks.start(ranks, &arguments)?;
+    if !(options.tests.is_empty() && options.sizes.is_empty() && options.ranks.is_unspecified()?) {
+        return Ok(code);
+    }
+    if options.format == Format::Json {
+        say("JSON has one job's rows; for the others use `-n 8` and `-n 32`, or another format");
+        return Ok(code);
+    }
+    for ranks in OVERSUBSCRIBED {
+        if [ExitCode::SUCCESS, ExitCode::FAILURE].contains(&code) {
+            let next = options.ranks.start(ranks, &["--oversubscribed"])?;
             code = if next == ExitCode::SUCCESS { code } else { next };
         }
     }
     Ok(code)
 }
 
+/// Whether the profile has measured a job like this one, wholly unless a part will do.
+fn is_tuned(world: &Team, part_will_do: bool) -> Result<bool> {
+    let mut settings = Settings::load(&[])?;
+    settings.load_profile()?;
+    let section = settings.profile.alike(&sinew::raw::trial::layout(world));
+    bcast_flag(world, section.is_some_and(|section| part_will_do || !section.partial))
+}
+
 fn run(options: &Options, job: &Job) -> Result<ExitCode> {
-    let world = job.world();
-    if world.size() < 2 {
-        return Err(Failure::Usage("an audit needs two ranks; start more".into()));
+    let (world, ranks) = (job.world(), job.world().size());
+    if ranks < 2 {
+        refuse!("an audit needs two ranks; use -n 2 or more");
     }
-    let collectives = Collective::ALL.iter().map(|&collective| vec![Test::Team(collective)]);
-    let groups: Vec<_> = match &options.tests[..] {
-        [] => [MESSAGES.to_vec()].into_iter().chain(collectives).collect(),
-        named => named.iter().map(|&test| vec![test]).collect(),
-    };
-    let longest = if options.crowd { CROWD_LONGEST } else { usize::MAX };
-    let sizes = |tests: &[Test]| match &options.sizes[..] {
-        [] => contest::ladder(&world, tests, 4, longest),
+    let (mut groups, longest) = series::workload(options.oversubscribed);
+    if !options.tests.is_empty() {
+        groups = options.tests.iter().map(|&test| vec![test]).collect();
+    }
+    let sizes = |test: Test| match &options.sizes[..] {
+        [] => series::powers(&world, test, 4, longest),
         named => named.to_vec(),
     };
-    let room = |tests: &Vec<Test>| {
-        tests[tests.len() - 1].room(sizes(tests).into_iter().max().unwrap_or(0), world.size())
-    };
-    let mut memory = Memory::new(job, options.memory, groups.iter().map(room).max().unwrap_or(0))?;
-    let series = |tests: &Vec<Test>| {
-        Series::new(&world, tests, &sizes(tests), options.sizes.is_empty(), &mut memory)
-    };
-    let mut all = groups.iter().map(series).collect::<Result<Vec<_>>>()?;
-
-    let mut tuned = [u8::from(trial::is_tuned(&world, options.crowd))];
-    world.bcast(0, &mut tuned)?;
-    let bound = options.bound.unwrap_or(if tuned == [1] { 10.0 } else { 25.0 }) / 100.0;
-    let is_open = |row: &contest::Row| {
-        row.rounds() < if row.regret() > 0.75 * bound { MOST_ROUNDS } else { ROUNDS }
-    };
-    contest::race(&world, &mut all, &mut memory, None, is_open)?;
+    let room = |&test: &Test| test.room(sizes(test).into_iter().max().unwrap_or(0), ranks);
+    let room = groups.iter().flatten().map(room).max().unwrap_or(0);
+    let memory = &mut Memory::new(job, options.memory, room)?;
+    let mut all = Vec::new();
+    for tests in &groups {
+        all.push(Series::new(&world, tests, &sizes(tests[0]), options.sizes.is_empty(), memory)?);
+    }
+    let usual = if is_tuned(&world, options.oversubscribed)? { 10.0 } else { 25.0 };
+    let bound = options.bound.unwrap_or(usual);
+    let regret = |row: &Row| row.regret() * 100.0;
+    let rounds = |row: &Row| if regret(row) > 0.75 * bound { MOST_ROUNDS } else { ROUNDS };
+    series::race(&mut all, memory, None, &rounds)?;
     if world.rank() > 0 {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let mut rows = Vec::new();
+    let (mut rows, mut over, mut worst) = (Vec::new(), 0, 0f64);
     for series in &all {
-        for (row, remedy) in series.rows.iter().zip(series.remedies(&world, 0.0)) {
-            let size = if options.format == Format::Table {
-                Bytes(row.size as u64).to_string()
-            } else {
-                row.size.to_string()
+        for (row, remedy) in series.rows.iter().zip(series.remedies(0.0)) {
+            let size = match options.format {
+                Format::Table => Bytes(row.size as u64).to_string(),
+                _ => row.size.to_string(),
             };
-            let mut cells = vec![series.name.clone(), world.size().to_string(), size];
-            for entrant in [0, row.winner(0.0)] {
-                cells.extend([row.name(entrant).into(), figure(row.seconds(entrant) * 1e6)]);
+            let mut cells = vec![series.name().into(), ranks.to_string(), size];
+            for candidate in [0, row.winner(0.0)] {
+                cells.extend([row.name(candidate).into(), figure(row.seconds(candidate) * 1e6)]);
             }
-            cells.push(format!("{:.1}%", row.regret() * 100.0));
-            cells.push(if row.regret() > bound { "OVER" } else { "ok" }.into());
-            cells.push(
-                remedy.map(|entry| format!("{}={entry}", series.setting())).unwrap_or_default(),
-            );
+            let verdict = if regret(row) > bound { "OVER" } else { "ok" };
+            let setting = remedy.map(|entry| format!("{}={entry}", series.setting()));
+            cells.extend([
+                format!("{:.1}%", regret(row)),
+                verdict.into(),
+                setting.unwrap_or_default(),
+            ]);
             rows.push(cells);
+            (over, worst) = (over + usize::from(regret(row) > bound), worst.max(regret(row)));
         }
     }
-    let columns = [
-        "test",
-        "ranks",
-        "size",
-        "chosen",
-        "chosen_us",
-        "best",
-        "best_us",
-        "regret",
-        "verdict",
-        "setting",
-    ];
-    print(render(Report::new(&columns, rows), options.format))?;
-    let regrets =
-        Vec::from_iter(all.iter().flat_map(|series| &series.rows).map(contest::Row::regret));
-    let (over, worst) = (
-        regrets.iter().filter(|&&regret| regret > bound).count(),
-        regrets.iter().copied().fold(0.0, f64::max),
-    );
+    let count = rows.len();
+    let columns = "test ranks size chosen chosen_us best best_us regret verdict setting".split(' ');
+    print(render(Report::new(&Vec::from_iter(columns), rows), options.format))?;
     let summary = format!(
-        "{over} of {} rows on {} ranks have a regret over {}%; the worst is {:.1}%",
-        regrets.len(),
-        world.size(),
-        figure_of(bound),
-        worst * 100.0
+        "{over} of {count} rows on {ranks} ranks have a regret over {bound}%; the worst is {worst:.1}%"
     );
     if over > 0 {
         return Err(Failure::Failed(format!(
             "{summary}. Give their settings, with # between entries, or run `sinew tune` and leave out settings that fix a choice"
         )));
     }
-    crate::failure::say(summary);
+    say(summary);
     Ok(ExitCode::SUCCESS)
-}
-
-/// A share as a percentage, without the noise of its last bits.
-fn figure_of(share: f64) -> f32 {
-    (share * 100.0) as f32
 }

@@ -1,6 +1,7 @@
 //! The two buffers of a test, and the data that goes in them.
 
-use crate::failure::{Failure, Result};
+use crate::failure::Result;
+use crate::ranks::require_memory;
 use sinew::{Buffer, Job};
 
 const PAGE: usize = 4096;
@@ -18,24 +19,9 @@ pub enum Memory {
     Buffer([Buffer<u8>; 2]),
 }
 
-/// Refuses a run whose ranks would be killed for want of memory.
-pub fn afford(each: usize, ranks: usize, flag: &str) -> Result<()> {
-    let have = nix::sys::sysinfo::sysinfo()
-        .map_or(u64::MAX, |system| system.ram_total() + system.swap_total());
-    let need = each.saturating_mul(ranks) as u64;
-    if need <= have {
-        return Ok(());
-    }
-    Err(Failure::Usage(format!(
-        "{flag} needs {} MiB on {ranks} ranks, and this machine has {} MiB; use smaller sizes",
-        need >> 20,
-        have >> 20
-    )))
-}
-
 impl Memory {
     pub fn new(job: &Job, kind: Kind, room: usize) -> Result<Memory> {
-        afford(room.saturating_mul(2), 1, "--sizes")?;
+        require_memory(room.saturating_mul(2), 1, "--sizes")?;
         Ok(match kind {
             Kind::Heap => Memory::Heap([vec![0; room + 2 * PAGE], vec![0; room + 2 * PAGE]]),
             Kind::Buffer => Memory::Buffer([job.buffer(room + PAGE)?, job.buffer(room + PAGE)?]),
@@ -66,7 +52,9 @@ fn pattern(rank: usize, at: usize) -> u8 {
 
 /// Puts the rank's pattern in `outgoing`, and clears `incoming`.
 pub fn fill(rank: usize, outgoing: &mut [u8], incoming: &mut [u8]) {
-    outgoing.iter_mut().enumerate().for_each(|(at, byte)| *byte = pattern(rank, at));
+    for (at, byte) in outgoing.iter_mut().enumerate() {
+        *byte = pattern(rank, at);
+    }
     incoming.fill(0);
 }
 

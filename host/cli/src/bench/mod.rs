@@ -1,25 +1,27 @@
 //! `sinew bench`: times messages and collectives on ordinary heap buffers, and checks their data.
 
 mod audit;
-pub mod contest;
-pub mod memory;
+mod chart;
+mod memory;
 mod one_sided;
 mod pair;
 mod plot;
-mod rows;
+mod row;
+mod series;
 mod team;
-pub mod test;
+mod test;
 mod timing;
+pub mod tune;
 
-use crate::failure::{Failure, Result};
-use crate::output::Format;
-use crate::ranks::Ranks;
-use clap::ValueEnum;
+use crate::arguments::{named, or_all, size};
+use crate::failure::{Result, refuse};
+use crate::output::{Format, Printer, figure};
+use crate::ranks::{Ranks, bcast_flag, require_memory};
 use memory::Memory;
 use plot::Plot;
-use rows::{Printer, Row};
+use serde_json::json;
 use sinew::Job;
-use sinew_core::config::parse_size;
+use sinew_core::Bytes;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use test::Test;
@@ -32,7 +34,7 @@ use timing::Clock;
 #[derive(clap::Args)]
 pub struct Options {
     /// The tests to run [default: all]
-    #[arg(value_name = "TEST", ignore_case = true)]
+    #[arg(value_name = "TEST", ignore_case = true, value_parser = named(&Test::all(), Test::argument))]
     tests: Vec<Test>,
     #[command(flatten)]
     ranks: Ranks,
@@ -53,7 +55,7 @@ pub struct Options {
     bound: Option<f64>,
     /// This is one of the audit's own jobs of many ranks
     #[arg(long, hide = true)]
-    crowd: bool,
+    oversubscribed: bool,
     /// Draw time and bandwidth by size [default tests: latency and stream, at every power of two]
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
@@ -62,45 +64,35 @@ pub struct Options {
     against: Vec<PathBuf>,
 }
 
-pub fn size(text: &str) -> Result<usize, String> {
-    parse_size(text)
-        .map(|size| size as usize)
-        .ok_or_else(|| "expected a size such as 8, 1K or 4MiB".into())
-}
-
 impl Options {
     /// Every test and size to run with this many ranks, and the room that they need.
     fn plan(&self, ranks: usize) -> Result<(Vec<(Test, usize)>, usize)> {
-        let possible = |test: &Test| ranks > 1 || test.collective().is_some();
+        let possible = |test: &&Test| ranks > 1 || test.collective().is_some();
         if let Some(test) = self.tests.iter().find(|test| !possible(test)) {
-            return Err(Failure::Usage(format!(
-                "{} needs two ranks; use -n 2 or more",
-                test.name()
-            )));
+            refuse!("{} needs two ranks; use -n 2 or more", test.name());
         }
-        if self.tests == [Test::Match] && self.sizes.contains(&0) {
-            return Err(Failure::Usage("match needs a depth of at least 1 in --sizes".into()));
+        match (&self.tests[..], self.sizes.contains(&0)) {
+            ([Test::Match], true) => refuse!("match needs a depth of at least 1 in --sizes"),
+            ([Test::Put], true) => refuse!("put needs at least 1 byte in --sizes, to watch"),
+            _ => {}
         }
-        if self.tests == [Test::Put] && self.sizes.contains(&0) {
-            return Err(Failure::Usage("put needs at least 1 byte in --sizes, to watch".into()));
-        }
-        let tests = match &self.tests[..] {
-            [] if self.plot.is_some() => &[Test::Latency, Test::Stream],
-            [] => Test::value_variants(),
-            named => named,
+        let (tests, sizes) = match self.plot {
+            Some(_) => {
+                (vec![Test::Latency, Test::Stream], (2..=22).map(|bits| 1 << bits).collect())
+            }
+            None => (Test::all(), Vec::new()),
         };
-        let powers = Vec::from_iter((2..=22).map(|bits| 1 << bits));
-        let sizes =
-            if self.plot.is_some() && self.sizes.is_empty() { &powers } else { &self.sizes };
-        let rows = tests
-            .iter()
-            .copied()
-            .filter(possible)
-            .flat_map(|test| test.sizes(sizes).iter().map(move |&size| (test, size)));
-        let rows: Vec<_> =
-            rows.filter(|&row| !matches!(row, (Test::Match | Test::Put, 0))).collect();
+        let mut rows = Vec::new();
+        for &test in or_all(&self.tests, &tests).iter().filter(possible) {
+            rows.extend(test.sizes(or_all(&self.sizes, &sizes)).iter().map(|&size| (test, size)));
+        }
+        rows.retain(|row| !matches!(row, (Test::Match | Test::Put, 0)));
         let room = rows.iter().map(|&(test, size)| test.room(size, ranks)).max().unwrap_or(0);
         Ok((rows, room))
+    }
+
+    fn plot(&self, rows: &[(Test, usize)]) -> Result<Option<Plot>> {
+        self.plot.as_deref().map(|path| Plot::new(path, &self.against, rows)).transpose()
     }
 }
 
@@ -110,8 +102,8 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     if let Some(ranks) = options.ranks.to_start()? {
         let (rows, room) = options.plan(ranks as usize)?;
-        memory::afford(room.saturating_mul(2), ranks as usize, "--sizes")?;
-        Plot::new(options, &rows)?;
+        require_memory(room.saturating_mul(2), ranks as usize, "--sizes")?;
+        options.plot(&rows)?;
     }
     options.ranks.each(|job| run(options, job))
 }
@@ -120,38 +112,52 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     let world = job.world();
     let (rows, room) = options.plan(world.size())?;
     let mut memory = Memory::new(job, options.memory, room)?;
+    let mut plot = if world.rank() == 0 { options.plot(&rows)? } else { None };
     let mut printer = (world.rank() == 0).then(|| Printer::new(options.format));
-    let mut plot = if world.rank() == 0 { Plot::new(options, &rows)? } else { None };
     for (test, size) in rows {
-        let mut route = test.route(&world, size, &mut memory)?;
-        let (outgoing, incoming) = memory.both();
-        let measured = match test {
-            Test::Put | Test::Get | Test::Atomic => one_sided::access(
-                job,
-                test,
-                &mut outgoing[..size],
-                &mut incoming[..size],
-                &mut route,
-            ),
-            Test::Active => {
-                one_sided::active(job, &mut outgoing[..size], &mut incoming[..size], &mut route)
-            }
-            _ => test.measure(&world, size, &mut memory, &mut Clock::Full),
-        }?;
-        let (seconds, moved) =
-            (measured.checked(&world, test, size)?, if test == Test::Match { 0 } else { size });
-        let row = Row { test: test.name(), size, seconds, moved, route };
-        let printed = printer.as_mut().map_or(Ok(()), |printer| printer.row(&row));
-        plot.iter_mut().for_each(|plot| plot.add(&row));
-        let mut stop = [u8::from(printed.is_err())];
-        world.bcast(0, &mut stop)?;
-        printed?;
-        if stop == [1] {
+        let (route, clock) = (test.route(&world, size, &mut memory)?, &mut Clock::Full);
+        let setup = test.set_up(&world, size, &mut memory, clock);
+        let (measured, route) = match test {
+            Test::Put | Test::Get | Test::Atomic => one_sided::access(setup, &job.worker(), test)?,
+            Test::Active => one_sided::active(setup, &job.worker())?,
+            _ => (test.measure(setup, size)?, route),
+        };
+        let micros = test.verify(&world, size, measured)? * 1e6;
+        if let Some(plot) = &mut plot {
+            plot.add(test, size, micros);
+        }
+        let printed =
+            printer.as_mut().map(|printer| print_row(printer, test, size, micros, &route));
+        if bcast_flag(&world, matches!(printed, Some(Err(_))))? {
+            printed.transpose()?;
             break;
         }
     }
-    plot.map(|plot| plot.save(&world, &mut memory)).transpose()?;
+    if let Some(plot) = plot {
+        plot.save(&world, &mut memory)?;
+    }
     Ok(ExitCode::SUCCESS)
 }
 
-pub use memory::afford;
+fn print_row(
+    printer: &mut Printer,
+    test: Test,
+    size: usize,
+    micros: f64,
+    route: &str,
+) -> Result<()> {
+    let speed = (size > 0 && test != Test::Match).then(|| size as f64 / micros);
+    let (test, time) = (test.name(), figure(micros));
+    let align = |[test, size, time, speed, route]: [&str; 5]| {
+        format!("{test:<16}{size:>9}{time:>12}{speed:>10}  {route}\n")
+    };
+    let heading = align(["TEST", "SIZE", "TIME (us)", "MB/s", "PROTOCOL"]);
+    let (bytes, rate) = (Bytes(size as u64).to_string(), speed.map_or("-".into(), figure));
+    Ok(match printer.format {
+        Format::Table => printer.row(&heading, align([test, &bytes, &time, &rate, route])),
+        Format::Tsv => printer.row("", format!("{test}\t{size}\t{time}\tus\n")),
+        Format::Json => printer.object(json!({
+            "test": test, "bytes": size, "value": micros, "unit": "us", "mb_per_s": speed, "protocol": route
+        })),
+    }?)
+}

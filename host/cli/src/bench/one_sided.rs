@@ -1,48 +1,36 @@
 //! The tests of one-sided access and of active messages, between ranks 0 and 1.
 
-use super::memory::{fill, holds};
-use super::test::{Measured, Test};
-use super::timing::Clock;
-use sinew::{Atomic, Error, Job, Key, Result, Rights};
+use super::memory::holds;
+use super::test::Test;
+use super::timing::{Measured, Setup};
+use sinew::{Atomic, Error, Key, Result, Rights, Worker};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-/// The others only take part in the timing.
-fn partner(job: &Job) -> Option<usize> {
-    1usize.checked_sub(job.world().rank())
+/// Ranks above 1 only take part in the timing.
+fn partner(rank: usize) -> usize {
+    if rank < 2 { 1 - rank } else { rank }
 }
 
-pub fn access(
-    job: &Job,
-    test: Test,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-    route: &mut String,
-) -> Result<Measured> {
-    let (world, worker, rank) = (job.world(), job.worker(), job.world().rank());
-    let (region, last) =
-        (worker.allocate(outgoing.len(), Rights::all())?, outgoing.len().saturating_sub(1));
-    fill(rank, outgoing, incoming);
+/// Each of these also gives the lane and protocol that it used.
+pub fn access(setup: Setup, worker: &Worker, test: Test) -> Result<(Measured, String)> {
+    let Setup { team, clock, outgoing, incoming } = setup;
+    let (rank, other, last) = (team.rank(), partner(team.rank()), outgoing.len().saturating_sub(1));
+    let region = worker.allocate(outgoing.len(), Rights::all())?;
     if test == Test::Get {
         region.write(0, outgoing)?;
     }
-    let mut keys = vec![[0; Key::SIZE]; world.size()];
-    world.allgather(&[region.key().to_bytes()], &mut keys)?;
-    let other = partner(job).unwrap_or(rank);
+    let mut keys = vec![[0; Key::SIZE]; team.size()];
+    team.allgather(&[region.key().to_bytes()], &mut keys)?;
     let key = Key::from_bytes(&keys[other]).map_err(|error| Error::Argument(error.to_string()))?;
-    let endpoint = world.endpoint(other)?;
+    let endpoint = team.endpoint(other)?;
     let remote = endpoint.attach(key).wait()?;
-    *route = format!(
-        "{} {}",
-        endpoint.lane(),
-        if remote.is_direct() {
-            "direct"
-        } else if remote.is_offloaded() {
-            "card"
-        } else {
-            "packets"
-        }
-    );
+    let protocol = match (remote.is_direct(), remote.is_offloaded()) {
+        (true, _) => "direct",
+        (false, true) => "card",
+        (false, false) => "packets",
+    };
+    let route = format!("{} {protocol}", endpoint.lane());
 
     let (mut round, mut intact) = (0u64, true);
     // The last byte of a put carries the round.
@@ -59,14 +47,18 @@ pub fn access(
             }
         }
     };
-    let seconds = Clock::Full.seconds_per(&world, || {
+    let seconds = clock.time(team, || {
         round += 1;
         match (test, rank) {
             (Test::Put, 0 | 1) => {
                 outgoing[last] = round as u8;
-                (rank == 1).then(|| arrival(round as u8));
+                if rank == 1 {
+                    arrival(round as u8);
+                }
                 remote.put(0, outgoing)?;
-                (rank == 0).then(|| arrival(round as u8));
+                if rank == 0 {
+                    arrival(round as u8);
+                }
             }
             (Test::Get, 0) => remote.get(0, incoming)?,
             (Test::Atomic, 0) => intact &= remote.fetch(0, Atomic::Add(1u64))? == round - 1,
@@ -74,25 +66,21 @@ pub fn access(
         }
         Ok(())
     })?;
-    match (test, rank) {
-        (Test::Put, 0 | 1) => {
-            intact = region.read(0, incoming).is_ok() && holds(&incoming[..last], other, 0)
+    let measured = match (test, rank) {
+        (Test::Put, _) => {
+            region.read(0, incoming)?;
+            (seconds / 2.0, rank > 1 || holds(&incoming[..last], other, 0))
         }
-        (Test::Get, 0) => intact = holds(incoming, 1, 0),
-        _ => {}
-    }
-    Ok(Measured { seconds: seconds / if test == Test::Put { 2.0 } else { 1.0 }, intact })
+        (Test::Get, 0) => (seconds, holds(incoming, 1, 0)),
+        _ => (seconds, intact),
+    };
+    Ok((measured, route))
 }
 
 /// Each side copies the payload to a buffer of its own.
-pub fn active(
-    job: &Job,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-    route: &mut String,
-) -> Result<Measured> {
-    let (world, worker, rank) = (job.world(), job.worker(), job.world().rank());
-    fill(rank, outgoing, incoming);
+pub fn active(setup: Setup, worker: &Worker) -> Result<(Measured, String)> {
+    let Setup { team, clock, outgoing, incoming } = setup;
+    let (rank, other) = (team.rank(), partner(team.rank()));
     let shared = Rc::new((Cell::new(0u64), RefCell::new(incoming.to_vec())));
     let theirs = shared.clone();
     worker.set_handler(0, move |message| match message.payload() {
@@ -108,12 +96,11 @@ pub fn active(
             });
         }
     });
-    let other = partner(job).unwrap_or(rank);
-    let (endpoint, mut round) = (world.endpoint(other)?, 0);
-    *route = format!("{} active", endpoint.lane());
+    let (endpoint, mut round) = (team.endpoint(other)?, 0);
+    let route = format!("{} active", endpoint.lane());
     let arrival =
         |round| worker.wait_until(|| shared.0.get() == round || endpoint.check().is_err());
-    let seconds = Clock::Full.seconds_per(&world, || {
+    let seconds = clock.time(team, || {
         round += 1;
         match rank {
             0 => endpoint.send_active(0, &[], outgoing).map(|()| arrival(round)),
@@ -125,5 +112,5 @@ pub fn active(
         }
     })?;
     worker.remove_handler(0);
-    Ok(Measured { seconds: seconds / 2.0, intact: rank > 1 || holds(&shared.1.borrow(), other, 0) })
+    Ok(((seconds / 2.0, rank > 1 || holds(&shared.1.borrow(), other, 0)), route))
 }

@@ -1,57 +1,35 @@
 //! The tests between ranks 0 and 1.
 
-use super::memory::{fill, holds};
-use super::test::Measured;
-use super::timing::Clock;
-use sinew::{Result, Team};
+use super::memory::holds;
+use super::timing::{Measured, Setup};
+use sinew::Result;
 
-pub fn latency(
-    team: &Team,
-    clock: &mut Clock,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-) -> Result<Measured> {
+pub fn latency(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measured> {
     let rank = team.rank();
-    fill(rank, outgoing, incoming);
-    let round_trip = clock.seconds_per(team, || match rank {
+    let round_trip = clock.time(team, || match rank {
         0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, incoming).map(drop)),
         1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, outgoing)),
         _ => Ok(()),
     })?;
-    Ok(Measured { seconds: round_trip / 2.0, intact: rank > 1 || holds(incoming, 1 - rank, 0) })
+    Ok((round_trip / 2.0, rank > 1 || holds(incoming, 1 - rank, 0)))
 }
 
 /// The payload is never already in the reader's cache, as it has just been written.
-pub fn echo(
-    team: &Team,
-    clock: &mut Clock,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-) -> Result<Measured> {
+pub fn echo(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measured> {
     let rank = team.rank();
-    fill(rank, outgoing, incoming);
-    let round_trip = clock.seconds_per(team, || match rank {
+    let round_trip = clock.time(team, || match rank {
         0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, outgoing).map(drop)),
         1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, incoming)),
         _ => Ok(()),
     })?;
-    Ok(Measured {
-        seconds: round_trip / 2.0,
-        intact: rank > 1 || holds(if rank == 0 { outgoing } else { incoming }, 0, 0),
-    })
+    Ok((round_trip / 2.0, rank > 1 || holds(if rank == 0 { outgoing } else { incoming }, 0, 0)))
 }
 
 /// Every receive of the window goes into the same buffer, as is usual for this test.
-pub fn stream(
-    team: &Team,
-    clock: &mut Clock,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-) -> Result<Measured> {
+pub fn stream(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measured> {
     let rank = team.rank();
-    fill(rank, outgoing, incoming);
     let (room, window) = (&raw mut *incoming, clock.window(outgoing.len()));
-    let all = clock.seconds_per(team, || match rank {
+    let all = clock.time(team, || match rank {
         0 => {
             team.scope(|scope| (0..window).try_for_each(|_| scope.send(1, 2, outgoing).map(drop)))?;
             team.recv::<u8>(1, 3, &mut []).map(drop)
@@ -68,12 +46,12 @@ pub fn stream(
         }
         _ => Ok(()),
     })?;
-    Ok(Measured { seconds: all / window as f64, intact: rank != 1 || holds(incoming, 0, 0) })
+    Ok((all / window as f64, rank != 1 || holds(incoming, 0, 0)))
 }
 
-pub fn deep_match(team: &Team, clock: &mut Clock, depth: usize) -> Result<Measured> {
+pub fn deep_match(Setup { team, clock, .. }: Setup, depth: usize) -> Result<Measured> {
     let (mut slots, mut intact) = (vec![0u32; depth], true);
-    let round = clock.seconds_per(team, || match team.rank() {
+    let round = clock.time(team, || match team.rank() {
         0 => team.barrier().and_then(|()| {
             (0..depth).rev().try_for_each(|tag| team.send(1, tag as u64, &[tag as u32]))
         }),
@@ -91,5 +69,5 @@ pub fn deep_match(team: &Team, clock: &mut Clock, depth: usize) -> Result<Measur
         }
         _ => team.barrier(),
     })?;
-    Ok(Measured { seconds: round / depth as f64, intact })
+    Ok((round / depth as f64, intact))
 }

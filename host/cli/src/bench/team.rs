@@ -1,8 +1,7 @@
 //! The tests of a whole team. Collectives that take lists are given even blocks.
 
 use super::memory::{fill, holds};
-use super::test::Measured;
-use super::timing::Clock;
+use super::timing::{Measured, Setup};
 use sinew::{Collective, Op, Result, Team};
 use std::ops::Range;
 use zerocopy::FromBytes;
@@ -11,75 +10,36 @@ fn blocks(team: &Team, count: usize) -> Vec<Range<usize>> {
     (0..team.size()).map(|rank| rank * count..(rank + 1) * count).collect()
 }
 
-/// The seconds for one call, with each root in turn if it has one.
-fn seconds(
-    team: &Team,
-    clock: &mut Clock,
-    collective: Collective,
-    mut call: impl FnMut(usize) -> Result<()>,
-) -> Result<f64> {
-    let roots = if collective.has_root() { team.size() } else { 1 };
-    Ok(clock.seconds_per(team, || (0..roots).try_for_each(&mut call))? / roots as f64)
-}
-
-pub fn exchange(
-    team: &Team,
-    clock: &mut Clock,
-    size: usize,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-) -> Result<Measured> {
+pub fn exchange(setup: Setup, size: usize) -> Result<Measured> {
+    let Setup { team, clock, outgoing: input, incoming: output } = setup;
     let (rank, ranks, list) = (team.rank(), team.size(), blocks(team, size));
-    let (input, output) = (&mut outgoing[..size * ranks], &mut incoming[..size * ranks]);
-    fill(rank, input, output);
     let others = || (1..ranks).map(|ahead| (rank + ahead) % ranks);
-    let seconds = clock.seconds_per(team, || {
+    let seconds = clock.time(team, || {
         let mut rest = &mut *output;
         team.scope(|scope| {
             for from in 0..ranks {
-                let room = rest.split_off_mut(..size).filter(|_| from != rank);
-                room.map(|room| scope.recv(from, 4, room)).transpose()?;
+                if let Some(room) = rest.split_off_mut(..size).filter(|_| from != rank) {
+                    scope.recv(from, 4, room)?;
+                }
             }
             others().try_for_each(|to| scope.send(to, 4, &input[list[to].clone()]).map(drop))
         })
     })?;
-    Ok(Measured {
-        seconds,
-        intact: others().all(|from| holds(&output[list[from].clone()], from, rank * size)),
-    })
+    Ok((seconds, others().all(|from| holds(&output[list[from].clone()], from, rank * size))))
 }
 
-pub fn measure(
-    team: &Team,
-    clock: &mut Clock,
-    collective: Collective,
-    size: usize,
-    outgoing: &mut [u8],
-    incoming: &mut [u8],
-) -> Result<Measured> {
-    if collective.reduces() {
-        let floats = |bytes| {
-            <[f32]>::mut_from_prefix(bytes)
-                .map(|(floats, _)| floats)
-                .expect("the buffers are aligned to a page")
-        };
-        return reduction(
-            team,
-            clock,
-            collective,
-            size / size_of::<f32>(),
-            floats(outgoing),
-            floats(incoming),
-        );
-    }
+/// A collective that has a root is called with each in turn.
+fn roots(team: &Team, collective: Collective) -> usize {
+    if collective.has_root() { team.size() } else { 1 }
+}
+
+pub fn movement(setup: Setup, collective: Collective, size: usize) -> Result<Measured> {
+    let Setup { team, clock, outgoing, incoming } = setup;
     let (rank, ranks, list) = (team.rank(), team.size(), blocks(team, size));
-    let length = |has_blocks| if has_blocks { size * ranks } else { size };
-    let (input, output) = (
-        &mut outgoing[..length(collective.scatters())],
-        &mut incoming[..length(collective.gathers())],
-    );
+    let input = if collective.scatters() { outgoing } else { &mut outgoing[..size] };
+    let output = if collective.gathers() { incoming } else { &mut incoming[..size] };
     fill(rank, input, output);
-    let seconds = seconds(team, clock, collective, |root| match collective {
+    let mut call = |root| match collective {
         Collective::Barrier => team.barrier(),
         Collective::Fanin => team.fanin(root),
         Collective::Fanout => team.fanout(root),
@@ -94,7 +54,9 @@ pub fn measure(
         Collective::Allgatherv => team.allgatherv(input, output, &list),
         Collective::Alltoall => team.alltoall(input, output),
         _ => team.alltoallv(input, &list, output, &list),
-    })?;
+    };
+    let roots = roots(team, collective);
+    let seconds = clock.time(team, || (0..roots).try_for_each(&mut call))? / roots as f64;
     let from = if collective.scatters() { rank * size } else { 0 };
     let intact = match collective {
         _ if collective.gathers() => {
@@ -105,31 +67,31 @@ pub fn measure(
         }
         _ => holds(output, ranks - 1, from),
     };
-    Ok(Measured { seconds, intact })
+    Ok((seconds, intact))
 }
 
-fn reduction(
-    team: &Team,
-    clock: &mut Clock,
-    collective: Collective,
-    count: usize,
-    input: &mut [f32],
-    output: &mut [f32],
-) -> Result<Measured> {
+pub fn reduction(setup: Setup, collective: Collective, size: usize) -> Result<Measured> {
+    let Setup { team, clock, outgoing, incoming } = setup;
+    let floats = |bytes| <[f32]>::mut_from_prefix(bytes).expect("it is aligned to a page").0;
+    let count = size / size_of::<f32>();
     let (rank, list) = (team.rank(), blocks(team, count));
     let (length, from) =
         if collective.scatters() { (count * team.size(), count * rank) } else { (count, 0) };
-    let (input, output) = (&mut input[..length], &mut output[..count]);
-    input.iter_mut().enumerate().for_each(|(at, value)| *value = (rank + at % 64) as f32);
+    let (input, output) = (&mut floats(outgoing)[..length], &mut floats(incoming)[..count]);
+    for (at, value) in input.iter_mut().enumerate() {
+        *value = (rank + at % 64) as f32;
+    }
     output.fill(-1.0);
-    let seconds = seconds(team, clock, collective, |root| match collective {
+    let mut call = |root| match collective {
         Collective::Reduce => team.reduce(root, input, output, Op::Sum),
         Collective::Allreduce => team.allreduce(input, output, Op::Sum),
         Collective::ReduceScatter => team.reduce_scatter(input, output, Op::Sum),
         Collective::ReduceScatterv => team.reduce_scatterv(input, &list, output, Op::Sum),
         Collective::Scan => team.scan(input, output, Op::Sum),
         _ => team.exscan(input, output, Op::Sum),
-    })?;
+    };
+    let roots = roots(team, collective);
+    let seconds = clock.time(team, || (0..roots).try_for_each(&mut call))? / roots as f64;
     let summed = match collective {
         Collective::Scan => rank + 1,
         Collective::Exscan => rank,
@@ -138,5 +100,5 @@ fn reduction(
     let sum = |at: usize| {
         summed.checked_sub(1).map_or(-1.0, |last| (summed * last / 2 + summed * (at % 64)) as f32)
     };
-    Ok(Measured { seconds, intact: output.iter().zip(from..).all(|(&value, at)| value == sum(at)) })
+    Ok((seconds, output.iter().zip(from..).all(|(&value, at)| value == sum(at))))
 }

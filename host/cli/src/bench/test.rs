@@ -1,13 +1,11 @@
 //! What can be timed.
 
-use super::memory::Memory;
-use super::timing::Clock;
+use super::memory::{Memory, fill};
+use super::timing::{Clock, Measured, Setup};
 use super::{pair, team};
 use crate::failure::{Failure, Result};
-use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use sinew::{Collective, Op, Team};
-use std::sync::LazyLock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Test {
@@ -23,63 +21,39 @@ pub enum Test {
     Team(Collective),
 }
 
-impl ValueEnum for Test {
-    fn value_variants<'a>() -> &'a [Test] {
-        static ALL: LazyLock<Vec<Test>> = LazyLock::new(|| {
-            let collectives = Collective::ALL.iter().copied().map(Test::Team);
-            [
-                Test::Latency,
-                Test::Echo,
-                Test::Stream,
-                Test::Exchange,
-                Test::Match,
-                Test::Put,
-                Test::Get,
-                Test::Atomic,
-                Test::Active,
-            ]
-            .into_iter()
-            .chain(collectives)
-            .collect()
-        });
-        &ALL
+impl Test {
+    pub fn all() -> Vec<Test> {
+        use Test::*;
+        let messages = [Latency, Echo, Stream, Exchange, Match, Put, Get, Atomic, Active];
+        messages.into_iter().chain(Collective::ALL.iter().copied().map(Team)).collect()
     }
 
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        let (name, help) = match *self {
+    fn name_and_help(self) -> (&'static str, &'static str) {
+        match self {
             Test::Latency => ("latency", "Half of a round trip"),
-            Test::Echo => (
-                "echo",
-                "Half of a round trip in which each side returns what it has just received",
-            ),
+            Test::Echo => ("echo", "The same, with each side returning what it has just received"),
             Test::Stream => ("stream", "One of 64 messages in flight"),
-            Test::Exchange => {
-                ("exchange", "Every rank sends a message to every other, all at once")
-            }
-            Test::Match => {
-                ("match", "One message into a queue of posted receives, matched in reverse order")
-            }
+            Test::Exchange => ("exchange", "Every rank sends to every other, all at once"),
+            Test::Match => ("match", "One message into a queue of receives, matched in reverse"),
             Test::Put => ("put", "Half of a round trip of puts, each side watching its own memory"),
             Test::Get => ("get", "One get"),
             Test::Atomic => ("atomic", "One fetch-and-add of 64 bits"),
             Test::Active => ("am", "Half of a round trip of active messages"),
-            Test::Team(collective) => (
-                collective.name(),
-                match (collective.reduces(), collective.has_root()) {
-                    (true, true) => "One sum of f32, to each root in turn",
-                    (true, false) => "One sum of f32",
-                    (false, true) => "One call, with each root in turn",
-                    (false, false) => "One call",
-                },
-            ),
-        };
-        Some(PossibleValue::new(name).help(help))
+            Test::Team(collective) => match (collective.reduces(), collective.has_root()) {
+                (true, true) => (collective.name(), "One sum of f32, to each root in turn"),
+                (true, false) => (collective.name(), "One sum of f32"),
+                (false, true) => (collective.name(), "One call, with each root in turn"),
+                (false, false) => (collective.name(), "One call"),
+            },
+        }
     }
-}
 
-impl Test {
-    pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    pub fn name(self) -> &'static str {
+        self.name_and_help().0
+    }
+
+    pub fn argument(self) -> PossibleValue {
+        PossibleValue::new(self.name()).help(self.name_and_help().1)
     }
 
     pub fn collective(self) -> Option<Collective> {
@@ -101,15 +75,13 @@ impl Test {
 
     /// The bytes that each of the two buffers needs.
     pub fn room(self, size: usize, ranks: usize) -> usize {
-        match self {
+        size.saturating_mul(match self {
             // A posted receive takes a few hundred bytes besides its buffer.
-            Test::Match => size.saturating_mul(256),
-            Test::Team(collective) if collective.gathers() || collective.scatters() => {
-                size.saturating_mul(ranks)
-            }
-            Test::Exchange => size.saturating_mul(ranks),
-            _ => size,
-        }
+            Test::Match => 256,
+            Test::Team(collective) if collective.gathers() || collective.scatters() => ranks,
+            Test::Exchange => ranks,
+            _ => 1,
+        })
     }
 
     /// Whether it times tagged messages of its size, so that one protocol carries them all.
@@ -117,24 +89,23 @@ impl Test {
         matches!(self, Test::Latency | Test::Echo | Test::Stream | Test::Exchange)
     }
 
+    /// Whether a setting chooses its protocol or algorithm.
+    pub fn has_choice(self) -> bool {
+        self.is_messages() || self.collective().is_some()
+    }
+
     /// The lane and protocol to the next rank, or the provider and algorithm.
-    pub fn route(self, team: &Team, size: usize, memory: &mut Memory) -> sinew::Result<String> {
-        match self.collective() {
-            Some(collective) => team.algorithm(collective, size),
-            None => team.route(
-                (team.rank() + 1) % team.size(),
-                &memory.both().0[..if self == Test::Match { 4 } else { size }],
-            ),
-        }
+    pub fn route(self, team: &Team, size: usize, memory: &mut Memory) -> Result<String> {
+        let next = (team.rank() + 1) % team.size();
+        Ok(match self {
+            Test::Team(collective) => team.algorithm(collective, size),
+            Test::Match => team.route(next, &memory.both().0[..4]),
+            _ => team.route(next, &memory.both().0[..size]),
+        }?)
     }
 
     /// The sizes up to `most` whose route is not that of the size before, which is `step` less.
-    pub fn thresholds(
-        self,
-        team: &Team,
-        most: usize,
-        memory: &mut Memory,
-    ) -> sinew::Result<Vec<usize>> {
+    pub fn thresholds(self, team: &Team, most: usize, memory: &mut Memory) -> Result<Vec<usize>> {
         let (step, mut found, mut from) = (self.step(), Vec::new(), 1);
         let mut route = |steps| self.route(team, steps * step, memory);
         while from < most / step {
@@ -156,48 +127,45 @@ impl Test {
         if self.collective().is_some_and(Collective::reduces) { size_of::<f32>() } else { 1 }
     }
 
-    /// Times a test of messages or of a collective, which are those that need only a team.
-    pub fn measure(
+    /// Cuts the buffers to length, and fills them unless the test does that itself.
+    pub fn set_up<'a>(
         self,
-        team: &Team,
+        team: &'a Team,
         size: usize,
-        memory: &mut Memory,
-        clock: &mut Clock,
-    ) -> sinew::Result<Measured> {
-        let (outgoing, incoming) = memory.both();
-        let timed = match self {
-            Test::Team(collective) => {
-                return team::measure(team, clock, collective, size, outgoing, incoming);
-            }
-            Test::Exchange => return team::exchange(team, clock, size, outgoing, incoming),
-            Test::Match => return pair::deep_match(team, clock, size),
-            Test::Echo => pair::echo,
-            Test::Stream => pair::stream,
-            _ => pair::latency,
-        };
-        timed(team, clock, &mut outgoing[..size], &mut incoming[..size])
+        memory: &'a mut Memory,
+        clock: &'a mut Clock,
+    ) -> Setup<'a> {
+        let ((outgoing, incoming), room) = (memory.both(), self.room(size, team.size()));
+        let (outgoing, incoming) = (&mut outgoing[..room], &mut incoming[..room]);
+        if !matches!(self, Test::Team(_) | Test::Match) {
+            fill(team.rank(), outgoing, incoming);
+        }
+        Setup { team, clock, outgoing, incoming }
     }
-}
 
-/// What one test found at one size.
-pub struct Measured {
-    pub seconds: f64,
-    /// Whether this rank's data was right.
-    pub intact: bool,
-}
+    /// Times a test of tagged messages or of a collective.
+    pub fn measure(self, setup: Setup, size: usize) -> sinew::Result<Measured> {
+        match self {
+            Test::Team(which) if which.reduces() => team::reduction(setup, which, size),
+            Test::Team(which) => team::movement(setup, which, size),
+            Test::Exchange => team::exchange(setup, size),
+            Test::Match => pair::deep_match(setup, size),
+            Test::Echo => pair::echo(setup),
+            Test::Stream => pair::stream(setup),
+            _ => pair::latency(setup),
+        }
+    }
 
-impl Measured {
-    /// Its seconds, if the data was right on every rank.
-    pub fn checked(&self, team: &Team, test: Test, size: usize) -> Result<f64> {
-        let mut wrong = [0];
-        team.allreduce(&[if self.intact { 0 } else { team.rank() + 1 }], &mut wrong, Op::Max)?;
+    /// The seconds, if the data was right on every rank.
+    pub fn verify(self, team: &Team, size: usize, (seconds, intact): Measured) -> Result<f64> {
+        let (name, mut wrong) = (self.name(), [0]);
+        team.allreduce(&[if intact { 0 } else { team.rank() + 1 }], &mut wrong, Op::Max)?;
         match wrong[0].checked_sub(1) {
-            None => Ok(self.seconds),
+            None => Ok(seconds),
             Some(_) if team.rank() > 0 => Err(Failure::Reported),
-            Some(rank) => Err(Failure::Failed(format!(
-                "wrong data: {}, {size} bytes, on rank {rank}",
-                test.name()
-            ))),
+            Some(rank) => {
+                Err(Failure::Failed(format!("wrong data: {name}, {size} bytes, on rank {rank}")))
+            }
         }
     }
 }

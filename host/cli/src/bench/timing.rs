@@ -7,6 +7,17 @@ const BATCHES: usize = 7;
 const FULL_BATCH: f64 = 0.01;
 const BRIEF_BATCH: f64 = 0.0007;
 
+/// What a test runs on. Its buffers have just the length that it needs.
+pub struct Setup<'a> {
+    pub team: &'a Team,
+    pub clock: &'a mut Clock,
+    pub outgoing: &'a mut [u8],
+    pub incoming: &'a mut [u8],
+}
+
+/// The seconds of one operation, and whether this rank's data was right.
+pub type Measured = (f64, bool);
+
 #[derive(Clone, Copy)]
 pub enum Clock {
     /// The median of several batches.
@@ -25,12 +36,8 @@ impl Clock {
     }
 
     /// The seconds that one `step` takes on the slowest rank.
-    pub fn seconds_per(
-        &mut self,
-        team: &Team,
-        mut step: impl FnMut() -> Result<()>,
-    ) -> Result<f64> {
-        let mut batch = |steps: u64| -> Result<f64> {
+    pub fn time(&mut self, team: &Team, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+        self.batches(&mut |steps| {
             team.barrier()?;
             let start = Instant::now();
             for _ in 0..steps {
@@ -39,7 +46,11 @@ impl Clock {
             let mut slowest = [0.0];
             team.allreduce(&[start.elapsed().as_secs_f64()], &mut slowest, Op::Max)?;
             Ok(slowest[0])
-        };
+        })
+    }
+
+    /// Only the timed loop is compiled for each test. `batch` gives the seconds of so many steps.
+    fn batches(&mut self, batch: &mut dyn FnMut(u64) -> Result<f64>) -> Result<f64> {
         if let Clock::Brief(steps) = self {
             let filling = |each: f64| ((BRIEF_BATCH / each) as u64).clamp(2, 1 << 16);
             batch(*steps / 4 + 1)?;
@@ -63,7 +74,6 @@ impl Clock {
 /// Not a number if there are no values.
 pub fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
-    values
-        .get(values.len() / 2)
-        .map_or(f64::NAN, |upper| upper.midpoint(values[(values.len() - 1) / 2]))
+    let upper = values.get(values.len() / 2);
+    upper.map_or(f64::NAN, |upper| upper.midpoint(values[(values.len() - 1) / 2]))
 }

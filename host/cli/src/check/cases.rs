@@ -2,10 +2,10 @@
 
 use super::expect::Expected;
 use super::signals;
-use super::values::{Reducer, Value};
-use sinew::{
-    Collective, Complex32, Complex64, Datatype, Located, Plain, Plan, Result, Team, bf16, f16,
-};
+use super::values::{self, Reducer};
+use sinew::{Collective, Complex32, Complex64, Datatype, Element, Located, Plain, Plan};
+use sinew::{Reduction, Result, Team, bf16, f16};
+use std::fmt;
 use zerocopy::IntoBytes;
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -33,12 +33,10 @@ impl Mode {
             (Mode::Blocking, None) => team.collective_in_place(plan, output),
             (Mode::Nonblocking, _) => {
                 let (mut before, mut after) = (output.to_vec(), output.to_vec());
+                let mut all = [&mut before[..], output, &mut after[..]];
+                let all = if rehearse { &mut all[..] } else { &mut all[1..2] };
                 team.scope(|scope| {
-                    let mut all = [&mut before[..], output, &mut after[..]]
-                        .into_iter()
-                        .skip((!rehearse).into())
-                        .take(if rehearse { 3 } else { 1 });
-                    all.try_for_each(|output| match input {
+                    all.iter_mut().try_for_each(|output| match input {
                         Some(input) => scope.collective(team, plan, input, output).map(drop),
                         None => scope.collective_in_place(team, plan, output).map(drop),
                     })
@@ -76,8 +74,8 @@ pub struct Case {
     pub seed: usize,
 }
 
-impl std::fmt::Display for Case {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.collective.name())?;
         if let Some(reducer) = self.reducer {
             write!(f, " {}", reducer.name())?;
@@ -88,99 +86,90 @@ impl std::fmt::Display for Case {
         if self.collective.has_root() {
             write!(f, ", root {}", self.root)?;
         }
-        write!(
-            f,
-            ", {}{}",
-            format!("{:?}", self.mode).to_lowercase(),
-            if self.in_place { ", in place" } else { "" }
-        )
+        let place = if self.in_place { ", in place" } else { "" };
+        write!(f, ", {}{place}", format!("{:?}", self.mode).to_lowercase())
     }
 }
 
+/// What was wrong on this rank, if anything was.
+type Verdict = Result<Option<String>>;
+
 impl Case {
-    /// Returns what was wrong on this rank, if anything was.
-    pub fn run(&self, team: &Team, corrupt: bool) -> Result<Option<String>> {
+    pub fn run(&self, team: &Team, corrupt: bool) -> Verdict {
+        let op = match self.reducer {
+            _ if !self.collective.has_data() => return signals::check(self, team),
+            Some(Reducer::Commutative) => {
+                return self.typed(team, Reduction::commutative(values::offset_sum), corrupt);
+            }
+            Some(Reducer::Ordered) => {
+                return self.typed(team, Reduction::new(values::compose), corrupt);
+            }
+            Some(Reducer::Builtin(op)) => op,
+            None => sinew::Op::Sum,
+        };
         macro_rules! dispatch {
             ($($type:ty),*) => {
                 match self.datatype {
-                    _ if !self.collective.has_data() => signals::check(self, team),
-                    $(<$type as sinew::Element>::DATATYPE => self.typed::<$type>(team, corrupt),)*
+                    $(<$type>::DATATYPE => self.typed::<$type>(team, op.into(), corrupt),)*
                     _ => Ok(Some("this command does not know the type".into())),
                 }
             };
         }
-        dispatch!(
-            i8,
-            i16,
-            i32,
-            i64,
-            i128,
-            u8,
-            u16,
-            u32,
-            u64,
-            u128,
-            f16,
-            bf16,
-            f32,
-            f64,
-            Complex32,
-            Complex64,
-            Located<i32>,
-            Located<i64>,
-            Located<u32>,
-            Located<u64>,
-            Located<f32>,
-            Located<f64>
-        )
+        dispatch! {
+            i8, i16, i32, i64, i128, u8, u16, u32, u64, u128, f16, bf16, f32, f64, Complex32, Complex64,
+            Located<i32>, Located<i64>, Located<u32>, Located<u64>, Located<f32>, Located<f64>
+        }
     }
 
-    fn plan<'a, T: Value>(&self, expected: &'a Expected<T>) -> Option<Plan<'a, T>> {
-        let (root, op) = (self.root, self.reducer.map(Reducer::reduction));
-        Some(match self.collective {
-            Collective::Bcast => Plan::bcast(root),
-            Collective::Reduce => Plan::reduce(root, op?),
-            Collective::Allreduce => Plan::allreduce(op?),
-            Collective::Gather => Plan::gather(root),
-            Collective::Gatherv => Plan::gatherv(root, &expected.receives),
-            Collective::Scatter => Plan::scatter(root),
-            Collective::Scatterv => Plan::scatterv(root, &expected.sends),
+    /// Only the call is compiled for each type. The expected result is worked out on bytes.
+    fn typed<T>(&self, team: &Team, op: Reduction<T>, corrupt: bool) -> Verdict
+    where
+        T: Plain + PartialEq + fmt::Debug,
+    {
+        let Expected { input, before, after, sends, receives } =
+            Expected::new(self, team.rank(), team.size());
+        let plan = match self.collective {
+            Collective::Bcast => Plan::bcast(self.root),
+            Collective::Reduce => Plan::reduce(self.root, op),
+            Collective::Allreduce => Plan::allreduce(op),
+            Collective::Gather => Plan::gather(self.root),
+            Collective::Gatherv => Plan::gatherv(self.root, &receives),
+            Collective::Scatter => Plan::scatter(self.root),
+            Collective::Scatterv => Plan::scatterv(self.root, &sends),
             Collective::Allgather => Plan::allgather(),
-            Collective::Allgatherv => Plan::allgatherv(&expected.receives),
+            Collective::Allgatherv => Plan::allgatherv(&receives),
             Collective::Alltoall => Plan::alltoall(),
-            Collective::Alltoallv => Plan::alltoallv(&expected.sends, &expected.receives),
-            Collective::ReduceScatter => Plan::reduce_scatter(op?),
-            Collective::ReduceScatterv => Plan::reduce_scatterv(&expected.sends, op?),
-            Collective::Scan => Plan::scan(op?),
-            Collective::Exscan => Plan::exscan(op?),
-            _ => return None,
-        })
-    }
-
-    fn typed<T: Value>(&self, team: &Team, corrupt: bool) -> Result<Option<String>> {
-        let expected = Expected::<T>::new(self, team.rank(), team.size());
-        let Some(plan) = self.plan(&expected) else {
-            return Ok(Some("this command does not know the collective".into()));
+            Collective::Alltoallv => Plan::alltoallv(&sends, &receives),
+            Collective::ReduceScatter => Plan::reduce_scatter(op),
+            Collective::ReduceScatterv => Plan::reduce_scatterv(&sends, op),
+            Collective::Scan => Plan::scan(op),
+            Collective::Exscan => Plan::exscan(op),
+            _ => return Ok(Some("this command does not know the collective".into())),
+        };
+        let elements = |bytes: Vec<u8>| {
+            let mut elements = vec![T::new_zeroed(); bytes.len() / size_of::<T>()];
+            elements.as_mut_bytes().copy_from_slice(&bytes);
+            elements
         };
         // One more element at each end shows a write out of bounds.
-        let guard = [T::of(1)];
-        let mut padded = [&guard[..], &expected.before, &guard].concat();
-        let output = &mut padded[1..=expected.before.len()];
-        self.mode.call(team, &plan, expected.input.as_deref(), output, true)?;
+        let guard = vec![0x11; size_of::<T>()];
+        let mut padded = elements([&guard[..], &before, &guard].concat());
+        let (input, after) = (input.map(elements), elements(after));
+        let output = &mut padded[1..=after.len()];
+        self.mode.call(team, &plan, input.as_deref(), output, true)?;
         if let Some(byte) = output.as_mut_bytes().last_mut().filter(|_| corrupt) {
             *byte ^= 1;
         }
-        // Zeros of either sign are equal, though their bytes are not.
-        if output.as_bytes() != expected.after.as_bytes()
-            && let Some(at) =
-                output.iter().zip(&expected.after).position(|(got, wanted)| got != wanted)
+        // Zeros of either sign are equal though their bytes are not, and a NaN is the reverse.
+        let differs =
+            |&at: &usize| output[at] != after[at] && output[at].as_bytes() != after[at].as_bytes();
+        if output.as_bytes() != after.as_bytes()
+            && let Some(at) = (0..after.len()).find(differs)
         {
-            return Ok(Some(format!(
-                "element {at} is {:?}, not {:?}",
-                output[at], expected.after[at]
-            )));
+            return Ok(Some(format!("element {at} is {:?}, not {:?}", output[at], after[at])));
         }
-        Ok(([padded[0]] != guard || padded.last() != guard.last())
-            .then(|| "it wrote outside the output".into()))
+        let is_intact =
+            padded.as_bytes().starts_with(&guard) && padded.as_bytes().ends_with(&guard);
+        Ok((!is_intact).then(|| "it wrote outside the output".into()))
     }
 }

@@ -5,13 +5,13 @@ mod expect;
 mod signals;
 mod values;
 
-use crate::bench;
-use crate::failure::{Failure, Result, say};
+use crate::arguments::{collective, named, or_all, size};
+use crate::failure::{Result, refuse, say};
 use crate::output::print;
-use crate::ranks::Ranks;
+use crate::ranks::{Ranks, require_memory};
 use cases::{Case, Mode};
 use clap::ValueEnum;
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValue;
 use sinew::{Collective, Datatype, Job, Team};
 use std::process::ExitCode;
 use values::Reducer;
@@ -28,13 +28,13 @@ pub struct Options {
     #[command(flatten)]
     ranks: Ranks,
     /// Only these collectives
-    #[arg(short, long = "colls", value_name = "COLL", value_delimiter = ',', ignore_case = true, value_parser = named(Collective::ALL, Collective::name))]
+    #[arg(short, long = "colls", value_name = "COLL", value_delimiter = ',', ignore_case = true, value_parser = collective())]
     collectives: Vec<Collective>,
     /// Only these types
-    #[arg(short, long = "dtypes", value_name = "TYPE", value_delimiter = ',', ignore_case = true, value_parser = datatype())]
+    #[arg(short, long = "dtypes", value_name = "TYPE", value_delimiter = ',', ignore_case = true, value_parser = named(Datatype::ALL, type_names))]
     datatypes: Vec<Datatype>,
     /// Only these reductions; `commutative` and `ordered` are functions of the caller's, on uint64
-    #[arg(short, long, value_name = "OP", value_delimiter = ',', ignore_case = true, value_parser = named(Reducer::all(), Reducer::name))]
+    #[arg(short, long, value_name = "OP", value_delimiter = ',', ignore_case = true, value_parser = named(&Reducer::all(), Reducer::name))]
     ops: Vec<Reducer>,
     /// Only these ways of calling
     #[arg(long, value_name = "MODE", value_delimiter = ',', ignore_case = true)]
@@ -46,14 +46,8 @@ pub struct Options {
     #[arg(short, long = "msgsize", value_name = "MIN:MAX[:STEP]", value_parser = range)]
     message_sizes: Option<(usize, usize, Option<usize>)>,
     /// The teams to run on
-    #[arg(
-        short,
-        long,
-        value_name = "TEAM",
-        value_delimiter = ',',
-        ignore_case = true,
-        default_value = "world"
-    )]
+    #[arg(short, long, value_name = "TEAM", value_delimiter = ',', ignore_case = true)]
+    #[arg(default_value = "world")]
     teams: Vec<TeamKind>,
     /// Flip one bit of this rank's results, to see that the check notices
     #[arg(long, value_name = "RANK")]
@@ -85,68 +79,31 @@ impl TeamKind {
     }
 }
 
-pub fn named<T: Copy + Send + Sync>(
-    all: &'static [T],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    let find = move |text: String| {
-        all.iter()
-            .copied()
-            .find(|&value| name(value).eq_ignore_ascii_case(&text))
-            .ok_or("unknown name")
-    };
-    PossibleValuesParser::new(all.iter().map(move |&value| name(value))).try_map(find)
+/// UCC's name, and Rust's as well.
+fn type_names(datatype: Datatype) -> PossibleValue {
+    let short = datatype.name().replace("float", "f").replace("uint", "u").replace("int", "i");
+    PossibleValue::new(datatype.name()).alias(&*short.leak())
 }
 
-/// UCC's names, and Rust's as well.
-fn datatype() -> impl TypedValueParser<Value = Datatype> {
-    let short = |datatype: &Datatype| {
-        datatype.name().replace("float", "f").replace("uint", "u").replace("int", "i")
-    };
-    let names = Datatype::ALL
-        .iter()
-        .map(|datatype| PossibleValue::new(datatype.name()).alias(&*short(datatype).leak()));
-    PossibleValuesParser::new(names).try_map(move |text| {
-        let is = |name: &str| name.eq_ignore_ascii_case(&text);
-        Datatype::ALL
-            .iter()
-            .copied()
-            .find(|datatype| is(datatype.name()) || is(&short(datatype)))
-            .ok_or("unknown name")
-    })
-}
-
-fn range(text: &str) -> Result<(usize, usize, Option<usize>), String> {
+fn range(text: &str) -> Result<(usize, usize, Option<usize>), &'static str> {
     let (least, rest) = text.split_once(':').unwrap_or((text, text));
     let (most, step) = rest.split_once(':').map_or((rest, None), |(most, step)| (most, Some(step)));
-    match (bench::size(least)?, bench::size(most)?, step.map(bench::size).transpose()?) {
-        (least, most, _) if least > most => Err("MIN is above MAX".into()),
-        (_, _, Some(..2)) => Err("STEP must be at least 2".into()),
+    match (size(least)?, size(most)?, step.map(size).transpose()?) {
+        (least, most, _) if least > most => Err("MIN is above MAX"),
+        (_, _, Some(..2)) => Err("STEP must be at least 2"),
         range => Ok(range),
     }
-}
-
-fn or_all<'a, T>(asked: &'a [T], all: &'a [T]) -> &'a [T] {
-    if asked.is_empty() { all } else { asked }
 }
 
 impl Options {
     fn sizes(&self, ranks: usize) -> Vec<usize> {
         let Some((least, most, step)) = self.message_sizes else {
             // Each protocol's range, lengths that divide by nothing, and less for large teams.
-            return vec![
-                0,
-                1,
-                48,
-                1000,
-                5000,
-                40_000,
-                ((2 << 20) / ranks).clamp(41_000, 1 << 20) + 16,
-            ];
+            let longest = ((2 << 20) / ranks).clamp(41_000, 1 << 20) + 16;
+            return vec![0, 1, 48, 1000, 5000, 40_000, longest];
         };
         let first = step.map_or(1, |_| least.max(1));
-        let powers =
-            std::iter::successors(Some(first), |size: &usize| size.checked_mul(step.unwrap_or(2)));
+        let powers = std::iter::successors(Some(first), |size| size.checked_mul(step.unwrap_or(2)));
         let between = powers.filter(|&size| least < size && size < most);
         [least].into_iter().chain(between).chain([most]).collect()
     }
@@ -156,62 +113,43 @@ impl Options {
         if !collective.reduces() {
             // Only a reduction looks inside its elements, so the others need few types.
             let types = or_all(&self.datatypes, &[Datatype::Uint8, Datatype::LocatedFloat32]);
-            return types
-                .iter()
-                .take(if collective.has_data() { usize::MAX } else { 1 })
-                .map(|&datatype| (datatype, None))
-                .collect();
+            let types = if collective.has_data() { types } else { &types[..1] };
+            return types.iter().map(|&datatype| (datatype, None)).collect();
         }
-        let pairs = or_all(&self.ops, Reducer::all()).iter().flat_map(|&op| {
-            or_all(&self.datatypes, Datatype::ALL).iter().map(move |&datatype| (datatype, op))
-        });
-        pairs
-            .filter(|&(datatype, op)| op.suits(datatype))
-            .map(|(datatype, op)| (datatype, Some(op)))
-            .collect()
+        let mut kinds = Vec::new();
+        for &op in or_all(&self.ops, &Reducer::all()) {
+            let types = or_all(&self.datatypes, Datatype::ALL).iter().copied();
+            kinds.extend(types.filter(|&kind| op.suits(kind)).map(|kind| (kind, Some(op))));
+        }
+        kinds
     }
 
     fn cases(&self, collective: Collective, ranks: usize) -> Vec<Case> {
-        let places = match self.inplace {
-            _ if !collective.has_data() => &[false][..],
-            2 => &[false, true],
-            1 => &[true],
-            _ => &[false],
+        let (places, sizes) = match self.inplace {
+            _ if !collective.has_data() => (&[false][..], vec![0]),
+            2 => (&[false, true][..], self.sizes(ranks)),
+            one => (&[one == 1][..], self.sizes(ranks)),
         };
-        let modes = or_all(&self.modes, Mode::value_variants());
-        let ways: Vec<_> = modes
-            .iter()
-            .flat_map(|&mode| places.iter().map(move |&in_place| (mode, in_place)))
-            .collect();
-        let sizes = if collective.has_data() { self.sizes(ranks) } else { vec![0] };
+        let modes = or_all(&self.modes, Mode::value_variants()).iter();
+        let ways = Vec::from_iter(modes.flat_map(|&mode| places.iter().map(move |&at| (mode, at))));
+        // Five is prime to the number of ways, so each way meets each root.
+        let roots = [0, ranks - 1, ranks / 2, 1 % ranks, ranks / 3];
         let mut cases = Vec::new();
         for (turn, (datatype, reducer)) in self.kinds(collective).into_iter().enumerate() {
-            let leads = turn == 0 || !matches!(reducer, Some(Reducer::Builtin(_)));
-            let mut counts: Vec<_> =
-                sizes.iter().map(|size| size.div_ceil(datatype.size())).collect();
+            let runs_every_way = turn == 0 || !matches!(reducer, Some(Reducer::Builtin(_)));
+            let mut counts =
+                Vec::from_iter(sizes.iter().map(|size| size.div_ceil(datatype.size())));
             counts.dedup();
             for (place, &count) in counts.iter().enumerate() {
-                let ways = match leads {
+                let ways = match runs_every_way {
                     true => &ways[..],
                     false if self.message_sizes.is_none() && (turn + place) % 3 != 0 => continue,
                     false => &ways[(turn / 3 + place) % ways.len()..][..1],
                 };
-                for &(mode, in_place) in ways {
-                    // Five is prime to the number of ways, so each way meets each root.
-                    let (seed, roots) =
-                        (cases.len(), [0, ranks - 1, ranks / 2, 1 % ranks, ranks / 3]);
+                cases.extend(ways.iter().zip(cases.len()..).map(|(&(mode, in_place), seed)| {
                     let root = if collective.has_root() { roots[seed % roots.len()] } else { 0 };
-                    cases.push(Case {
-                        collective,
-                        datatype,
-                        reducer,
-                        count,
-                        root,
-                        mode,
-                        in_place,
-                        seed,
-                    });
-                }
+                    Case { collective, datatype, reducer, count, root, mode, in_place, seed }
+                }));
             }
         }
         cases
@@ -219,74 +157,51 @@ impl Options {
 }
 
 pub fn main(options: &Options) -> Result<ExitCode> {
-    if or_all(&options.collectives, Collective::ALL)
-        .iter()
-        .all(|&collective| options.kinds(collective).is_empty())
-    {
-        return Err(Failure::Usage(
-            "none of the types in -d has an operation in -o, so there is nothing to check".into(),
-        ));
+    let collectives = or_all(&options.collectives, Collective::ALL);
+    if collectives.iter().all(|&collective| options.kinds(collective).is_empty()) {
+        refuse!("none of the types in -d has an operation in -o, so there is nothing to check");
     }
     if let (Some(ranks), Some((_, most, _))) = (options.ranks.to_start()?, options.message_sizes) {
-        let blocks = or_all(&options.collectives, Collective::ALL)
-            .iter()
-            .any(|&collective| collective.gathers() || collective.scatters());
-        bench::afford(
-            most.saturating_mul(if blocks { 6 * ranks as usize } else { 6 }),
-            ranks as usize,
-            "-m",
-        )?;
+        let has_blocks = collectives.iter().any(|each| each.gathers() || each.scatters());
+        let blocks = if has_blocks { ranks as usize } else { 1 };
+        require_memory(most.saturating_mul(6 * blocks), ranks as usize, "-m")?;
     }
-    options.ranks.each(|job| run(options, job))
+    options.ranks.each(|job| run(options, collectives, job))
 }
 
-fn run(options: &Options, job: &Job) -> Result<ExitCode> {
+fn run(options: &Options, collectives: &[Collective], job: &Job) -> Result<ExitCode> {
     let world = job.world();
+    let (rank, ranks) = (world.rank(), world.size());
+    let teams = options.teams.iter().map(|kind| kind.make(&world));
+    let teams = teams.collect::<sinew::Result<Vec<_>>>()?;
     let (mut total, mut failed, mut described) = (0, 0, 0);
-    let teams = options
-        .teams
-        .iter()
-        .map(|&kind| Ok((kind, kind.make(&world)?)))
-        .collect::<Result<Vec<_>>>()?;
+    // Rank 0 stays in step with the others even if its output is closed.
     let mut printed = Ok(());
     let mut tell = |line: String| {
-        if world.rank() == 0 && printed.is_ok() {
+        if rank == 0 && printed.is_ok() {
             printed = print(line);
         }
     };
-    for &collective in or_all(&options.collectives, Collective::ALL) {
+    for &collective in collectives {
         let mut wrong = Vec::new();
-        // Every rank has the same list whatever its team's size, so that the verdicts line up.
-        let cases = options.cases(collective, world.size());
-        for ((kind, team), case) in
-            teams.iter().flat_map(|team| cases.iter().map(move |case| (team, case)))
-        {
-            let case = Case { root: case.root % team.size(), ..*case };
-            let fault = case.run(team, options.corrupt == Some(world.rank()))?;
-            if let Some(fault) = fault.as_ref().filter(|_| described < DESCRIBED) {
-                say(format_args!(
-                    "FAILED on rank {}: {case}, team {kind:?}: {fault}",
-                    world.rank()
-                ));
-                described += 1;
+        for (kind, team) in options.teams.iter().zip(&teams) {
+            // Every rank has the same list whatever its team's size, so that the verdicts line up.
+            for mut case in options.cases(collective, ranks) {
+                case.root %= team.size();
+                let fault = case.run(team, options.corrupt == Some(rank))?;
+                wrong.push(u8::from(fault.is_some()));
+                if let Some(fault) = fault.filter(|_| described < DESCRIBED) {
+                    say(format!("FAILED on rank {rank}: {case}, team {kind:?}: {fault}"));
+                    described += 1;
+                }
             }
-            wrong.push(u8::from(fault.is_some()));
         }
-        // Plain messages carry the verdicts, as the collectives are what is in doubt.
         let bad = signals::merge(&world, &mut wrong)?;
-        tell(format!(
-            "{:<16}{:>6} passed{:>6} failed\n",
-            collective.name(),
-            wrong.len() - bad,
-            bad
-        ));
+        tell(format!("{:<16}{:>6} passed{bad:>6} failed\n", collective.name(), wrong.len() - bad));
         (total, failed) = (total + wrong.len(), failed + bad);
     }
-    tell(format!(
-        "total: {total} cases on {} ranks, {} passed, {failed} failed\n",
-        world.size(),
-        total - failed
-    ));
+    let passed = total - failed;
+    tell(format!("total: {total} cases on {ranks} ranks, {passed} passed, {failed} failed\n"));
     if failed > 0 {
         return Ok(ExitCode::FAILURE);
     }

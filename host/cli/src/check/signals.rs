@@ -6,13 +6,16 @@ use sinew::{Collective, Plan, Result, Team};
 const VERDICTS: u64 = 1;
 const MARKER: u64 = 2;
 
-/// Makes every rank's `wrong` the union of all, and counts it.
+/// Makes every rank's `wrong` the union of all, and counts it. It uses no collective, as those are
+/// what is in doubt.
 pub fn merge(team: &Team, wrong: &mut [u8]) -> Result<usize> {
     if team.rank() == 0 {
         let mut theirs = vec![0u8; wrong.len()];
         for rank in 1..team.size() {
             team.recv(rank, VERDICTS, &mut theirs)?;
-            wrong.iter_mut().zip(&theirs).for_each(|(ours, theirs)| *ours |= theirs);
+            for (ours, theirs) in wrong.iter_mut().zip(&theirs) {
+                *ours |= theirs;
+            }
         }
         (1..team.size()).try_for_each(|rank| team.send(rank, VERDICTS, wrong))?;
     } else {
@@ -22,30 +25,23 @@ pub fn merge(team: &Team, wrong: &mut [u8]) -> Result<usize> {
     Ok(wrong.iter().filter(|&&flag| flag != 0).count())
 }
 
-/// One rank enters late, having waited for word from any that has left and should not have.
+/// One rank enters late. Before it does, it probes for a marker from any rank that has left early.
 pub fn check(case: &Case, team: &Team) -> Result<Option<String>> {
-    let (root, others) = (case.root, (0..team.size()).filter(|&rank| rank != case.root));
-    let after_root = (root + 1 + case.seed * team.size() / 3) % team.size();
-    let (plan, late, held): (_, _, Vec<_>) = match case.collective {
-        Collective::Fanout => (Plan::fanout(root), root, others.collect()),
-        Collective::Fanin => (
-            Plan::fanin(root),
-            after_root,
-            (after_root != root).then_some(root).into_iter().collect(),
-        ),
-        _ => (
-            Plan::barrier(),
-            after_root,
-            (0..team.size()).filter(|&rank| rank != after_root).collect(),
-        ),
+    let (root, size) = (case.root, team.size());
+    let after_root = (root + 1 + case.seed * size / 3) % size;
+    let (plan, late, waiting) = match case.collective {
+        Collective::Fanout => (Plan::fanout(root), root, 0..size),
+        Collective::Fanin => (Plan::fanin(root), after_root, root..root + 1),
+        _ => (Plan::barrier(), after_root, 0..size),
     };
+    let held = Vec::from_iter(waiting.filter(|&rank| rank != late));
     let mut fault = None;
     if team.rank() == late {
         std::thread::sleep(std::time::Duration::from_millis(20));
         for &rank in &held {
-            fault = fault.or(team
-                .try_probe(rank, MARKER)?
-                .map(|_| format!("rank {rank} left before rank {late} entered")));
+            if team.try_probe(rank, MARKER)?.is_some() {
+                fault.get_or_insert(format!("rank {rank} left before rank {late} entered"));
+            }
         }
     }
     case.mode.call(team, &plan, Some(&[]), &mut [], false)?;

@@ -1,7 +1,11 @@
 //! Test data, and plain scalar arithmetic to compare the library's kernels with.
+//!
+//! An operand is made from its rank and a random number, such that the reduction over all ranks has
+//! one exact result in any order. So integers are worked in 128 bits, and the rest in `f64`.
 
-use sinew::{Complex32, Complex64, Datatype, Element, Located, Op, Reduction, bf16, f16};
-use std::sync::LazyLock;
+use Reducer::Builtin;
+use sinew::{Datatype, Located, Op, bf16, f16};
+use zerocopy::{Immutable, IntoBytes};
 
 pub fn scramble(parts: &[usize]) -> u64 {
     parts.iter().fold(1u64, |state, &part| {
@@ -18,208 +22,140 @@ pub enum Reducer {
 }
 
 impl Reducer {
-    pub fn all() -> &'static [Reducer] {
-        static ALL: LazyLock<Vec<Reducer>> = LazyLock::new(|| {
-            Op::ALL
-                .iter()
-                .copied()
-                .map(Reducer::Builtin)
-                .chain([Reducer::Commutative, Reducer::Ordered])
-                .collect()
-        });
-        &ALL
+    pub fn all() -> Vec<Reducer> {
+        let builtin = Op::ALL.iter().copied().map(Builtin);
+        builtin.chain([Reducer::Commutative, Reducer::Ordered]).collect()
     }
 
     pub fn name(self) -> &'static str {
         match self {
-            Reducer::Builtin(op) => op.name(),
+            Builtin(op) => op.name(),
             Reducer::Commutative => "commutative",
             Reducer::Ordered => "ordered",
         }
     }
 
     pub fn suits(self, datatype: Datatype) -> bool {
-        if let Reducer::Builtin(op) = self {
-            datatype.kernel(op).is_some()
-        } else {
-            datatype == Datatype::Uint64
+        match self {
+            Builtin(op) => datatype.kernel(op).is_some(),
+            _ => datatype == Datatype::Uint64,
         }
     }
 
-    pub fn reduction<T: Value>(self) -> Reduction<T> {
-        let function = move |left, right| T::apply(self, left, right);
-        match self {
-            Reducer::Builtin(op) => op.into(),
-            Reducer::Commutative => Reduction::commutative(function),
-            Reducer::Ordered => Reduction::new(function),
+    /// The bytes of the reduction of some operands. That of a single one is the operand itself.
+    pub fn reduce(self, datatype: Datatype, operands: &[Operand]) -> Vec<u8> {
+        use Datatype::*;
+        let floats = |reach, terms| self.floats(operands, reach, terms, false)[0];
+        let complex = |reach, terms| self.floats(operands, reach, terms, true);
+        match datatype {
+            Float16 => bytes(f16::from_f64(floats(8, 256))),
+            Bfloat16 => bytes(bf16::from_f64(floats(3, 85))),
+            Float32 => bytes(floats(255, 65536) as f32),
+            Float64 => bytes(floats(1_000_000, 1 << 30)),
+            Complex32 => bytes(complex(255, 65536).map(|part| part as f32)),
+            Complex64 => bytes(complex(1_000_000, 1 << 30)),
+            LocatedInt32 => self.located(operands, |random| random as i32),
+            LocatedInt64 => self.located(operands, |random| random as i64),
+            LocatedUint32 => self.located(operands, |random| random as u32),
+            LocatedUint64 => self.located(operands, |random| random),
+            LocatedFloat32 => self.located(operands, |random| f32::from(random as i16) / 4.0),
+            LocatedFloat64 => self.located(operands, |random| f64::from(random as i16) / 4.0),
+            Int8 | Int16 | Int32 | Int64 | Int128 => self.integers(operands, datatype.size(), true),
+            _ => self.integers(operands, datatype.size(), false),
         }
+    }
+
+    fn integers(self, operands: &[Operand], size: usize, signed: bool) -> Vec<u8> {
+        let mask = u128::MAX >> (128 - 8 * size);
+        // Chosen so that a long reduction does not settle on one value.
+        let operand = |&(_, random): &Operand| {
+            let bits = |turn| (u128::from(random.rotate_left(turn)) * (1 << 64 | 1)) & mask;
+            match self {
+                Builtin(Op::Product) => bits(0) | 1,
+                Builtin(Op::LogicalAnd) if random >> 61 == 0 => 0,
+                Builtin(Op::LogicalOr) if random >> 61 != 0 => 0,
+                Builtin(Op::LogicalXor) if random >> 63 == 0 => 0,
+                Builtin(Op::BitAnd) => bits(0) | bits(19) | bits(41),
+                Builtin(Op::BitOr) => bits(0) & bits(19) & bits(41),
+                Reducer::Ordered => bits(0) | 1 << 32,
+                _ => bits(0),
+            }
+        };
+        // With its sign bit flipped, a signed number sorts as an unsigned one.
+        let sign = u128::from(signed) << (8 * size - 1);
+        let result = operands.iter().map(operand).reduce(|left, right| match self {
+            Builtin(Op::Sum) => left.wrapping_add(right),
+            Builtin(Op::Product) => left.wrapping_mul(right),
+            Builtin(Op::Min) => (left ^ sign).min(right ^ sign) ^ sign,
+            Builtin(Op::Max) => (left ^ sign).max(right ^ sign) ^ sign,
+            Builtin(Op::LogicalAnd) => (left != 0 && right != 0).into(),
+            Builtin(Op::LogicalOr) => (left != 0 || right != 0).into(),
+            Builtin(Op::LogicalXor) => ((left == 0) != (right == 0)).into(),
+            Builtin(Op::BitAnd) => left & right,
+            Builtin(Op::BitOr) => left | right,
+            Builtin(_) => left ^ right,
+            Reducer::Commutative => offset_sum(left as u64, right as u64).into(),
+            Reducer::Ordered => compose(left as u64, right as u64).into(),
+        });
+        let start = if cfg!(target_endian = "big") { 16 - size } else { 0 };
+        result.unwrap_or(0).to_ne_bytes()[start..][..size].into()
+    }
+
+    /// The real and imaginary parts. Sums of `terms` operands of up to `reach` are exact in the type.
+    fn floats(self, operands: &[Operand], reach: u64, terms: usize, complex: bool) -> [f64; 2] {
+        const REAL: &[[f64; 2]] = &[[1., 0.], [-1., 0.], [2., 0.], [-0.5, 0.]];
+        const COMPLEX: &[[f64; 2]] =
+            &[[1., 0.], [0., 1.], [-1., 0.], [0., -1.], [1., 1.], [2., -1.]];
+        let factors = if complex { COMPLEX } else { REAL };
+        let term = |random: u64| ((random % (2 * reach + 1)) as f64 - reach as f64) / 4.0;
+        let operand = |&(rank, random): &Operand| match self {
+            Builtin(Op::Product) if rank < 12 => factors[random as usize % factors.len()],
+            // The last two factors change the magnitude, so only a few ranks may have them.
+            Builtin(Op::Product) => factors[random as usize % (factors.len() - 2)],
+            Builtin(Op::Min | Op::Max) => [f64::from(random as i16) / 4.0, 0.0],
+            _ if rank >= terms => [0.0; 2],
+            _ => [term(random), term(random >> 32)],
+        };
+        let result = operands.iter().map(operand).reduce(|[a, b], [c, d]| match self {
+            Builtin(Op::Product) => [a * c - b * d, a * d + b * c],
+            Builtin(Op::Min) => [a.min(c), 0.0],
+            Builtin(Op::Max) => [a.max(c), 0.0],
+            _ => [a + c, b + d],
+        });
+        let divisor = if self == Builtin(Op::Average) { operands.len() } else { 1 };
+        result.unwrap_or_default().map(|part| part / divisor as f64)
+    }
+
+    fn located<T: sinew::Plain + PartialOrd>(
+        self,
+        operands: &[Operand],
+        value: fn(u64) -> T,
+    ) -> Vec<u8> {
+        // There are few values, so that ties are common.
+        let operand =
+            |&(_, random): &Operand| (value(scramble(&[random as usize % 5])), random >> 20);
+        let result = operands.iter().map(operand).reduce(|left, right| match left.0 == right.0 {
+            true => (left.0, left.1.min(right.1)),
+            false if (left.0 < right.0) == (self == Builtin(Op::MinLoc)) => left,
+            false => right,
+        });
+        result.map(|(value, index)| bytes(Located::new(value, index))).unwrap_or_default()
     }
 }
 
-use Reducer::Builtin;
+/// A rank, and a random number.
+pub type Operand = (usize, u64);
 
-pub trait Value: Element + PartialEq + std::fmt::Debug {
-    fn of(random: u64) -> Self;
-    /// As `of`, but such that the reduction over all ranks gives one exact result in any order.
-    fn operand(reducer: Reducer, rank: usize, random: u64) -> Self;
-    fn apply(reducer: Reducer, left: Self, right: Self) -> Self;
+fn bytes(value: impl IntoBytes + Immutable) -> Vec<u8> {
+    value.as_bytes().into()
+}
 
-    fn over(self, _ranks: usize) -> Self {
-        self
-    }
-
-    fn reduce(reducer: Reducer, operands: impl ExactSizeIterator<Item = Self>) -> Self {
-        let ranks = operands.len();
-        let sum =
-            operands.reduce(|left, right| Self::apply(reducer, left, right)).unwrap_or(Self::of(0));
-        if reducer == Builtin(Op::Average) { sum.over(ranks) } else { sum }
-    }
-
-    /// A different value.
-    fn spoilt(self) -> Self {
-        if self == Self::of(3) { Self::of(4) } else { Self::of(3) }
-    }
+pub fn offset_sum(left: u64, right: u64) -> u64 {
+    left.wrapping_add(right).wrapping_add(7)
 }
 
 /// Composes the maps `x -> high * x + low`, which is associative and does not commute.
-fn compose(left: u64, right: u64) -> u64 {
+pub fn compose(left: u64, right: u64) -> u64 {
     let [(a, b), (c, d)] = [left, right].map(|word| ((word >> 32) as u32, word as u32));
     u64::from(a.wrapping_mul(c)) << 32 | u64::from(b.wrapping_mul(c).wrapping_add(d))
-}
-
-macro_rules! integers {
-    ($($type:ty),*) => {$(
-        impl Value for $type {
-            fn of(random: u64) -> Self {
-                (u128::from(random) * (1 << 64 | 1)) as Self
-            }
-
-            /// Chosen so that a long reduction does not settle on one value.
-            fn operand(reducer: Reducer, _: usize, random: u64) -> Self {
-                let [first, second, third] = [0, 19, 41].map(|bits| Self::of(random.rotate_left(bits)));
-                match reducer {
-                    Builtin(Op::Product) => first | 1,
-                    Builtin(Op::LogicalAnd) if random >> 61 == 0 => 0,
-                    Builtin(Op::LogicalOr) if random >> 61 != 0 => 0,
-                    Builtin(Op::LogicalXor) if random >> 63 == 0 => 0,
-                    Builtin(Op::BitAnd) => first | second | third,
-                    Builtin(Op::BitOr) => first & second & third,
-                    Reducer::Ordered => Self::of(random | 1 << 32),
-                    _ => first,
-                }
-            }
-
-            fn apply(reducer: Reducer, left: Self, right: Self) -> Self {
-                match reducer {
-                    Builtin(Op::Sum) => left.wrapping_add(right),
-                    Builtin(Op::Product) => left.wrapping_mul(right),
-                    Builtin(Op::Min) => left.min(right),
-                    Builtin(Op::Max) => left.max(right),
-                    Builtin(Op::LogicalAnd) => (left != 0 && right != 0).into(),
-                    Builtin(Op::LogicalOr) => (left != 0 || right != 0).into(),
-                    Builtin(Op::LogicalXor) => ((left == 0) != (right == 0)).into(),
-                    Builtin(Op::BitAnd) => left & right,
-                    Builtin(Op::BitOr) => left | right,
-                    Builtin(_) => left ^ right,
-                    Reducer::Commutative => left.wrapping_add(right).wrapping_add(7),
-                    Reducer::Ordered => compose(left as u64, right as u64) as Self,
-                }
-            }
-        }
-    )*};
-}
-
-integers!(i8, i16, i32, i64, i128, u8, u16, u32, u64, u128);
-
-/// Each type is worked in `f64`. Sums of up to `terms` operands of up to `reach` are exact in it.
-macro_rules! floats {
-    ($($type:ty, $narrow:expr, $reach:literal, $terms:literal;)*) => {$(
-        impl Value for $type {
-            fn of(random: u64) -> Self {
-                $narrow(f64::from(random as i16) / 4.0)
-            }
-
-            fn operand(reducer: Reducer, rank: usize, random: u64) -> Self {
-                match reducer {
-                    Builtin(Op::Product) => $narrow([1.0, -1.0, 2.0, -0.5][random as usize % if rank < 12 { 4 } else { 2 }]),
-                    Builtin(Op::Min | Op::Max) => Self::of(random),
-                    _ if rank >= $terms => $narrow(0.0),
-                    _ => $narrow(((random % (2 * $reach + 1)) as f64 - $reach as f64) / 4.0),
-                }
-            }
-
-            fn apply(reducer: Reducer, left: Self, right: Self) -> Self {
-                let (left, right) = (f64::from(left), f64::from(right));
-                $narrow(match reducer {
-                    Builtin(Op::Product) => left * right,
-                    Builtin(Op::Min) => left.min(right),
-                    Builtin(Op::Max) => left.max(right),
-                    _ => left + right,
-                })
-            }
-
-            fn over(self, ranks: usize) -> Self {
-                $narrow(f64::from(self) / ranks as f64)
-            }
-        }
-    )*};
-}
-
-floats! {
-    f16, f16::from_f64, 8, 256;
-    bf16, bf16::from_f64, 3, 85;
-    f32, |wide: f64| wide as f32, 255, 65536;
-    f64, std::convert::identity, 1_000_000, 1_000_000_000;
-}
-
-macro_rules! complexes {
-    ($($type:ident $part:ty),*) => {$(
-        impl Value for $type {
-            fn of(random: u64) -> Self {
-                $type { re: <$part>::of(random), im: <$part>::of(random >> 32) }
-            }
-
-            fn operand(reducer: Reducer, rank: usize, random: u64) -> Self {
-                let units = [(1.0, 0.0), (0.0, 1.0), (-1.0, 0.0), (0.0, -1.0), (1.0, 1.0), (2.0, -1.0)];
-                let (re, im) = match reducer {
-                    Builtin(Op::Product) => units[random as usize % if rank < 12 { 6 } else { 4 }],
-                    _ => (<$part>::operand(reducer, rank, random), <$part>::operand(reducer, rank, random >> 32)),
-                };
-                $type { re, im }
-            }
-
-            fn apply(reducer: Reducer, $type { re: a, im: b }: Self, $type { re: c, im: d }: Self) -> Self {
-                let (re, im) = if reducer == Builtin(Op::Product) { (a * c - b * d, a * d + b * c) } else { (a + c, b + d) };
-                $type { re, im }
-            }
-
-            fn over(self, ranks: usize) -> Self {
-                $type { re: self.re.over(ranks), im: self.im.over(ranks) }
-            }
-        }
-    )*};
-}
-
-complexes!(Complex32 f32, Complex64 f64);
-
-impl<T: Value + PartialOrd> Value for Located<T>
-where
-    Located<T>: Element,
-{
-    fn of(random: u64) -> Self {
-        Located::new(T::of(random), random >> 20)
-    }
-
-    /// There are few values, so that ties are common.
-    fn operand(_: Reducer, _: usize, random: u64) -> Self {
-        Located::new(T::of(scramble(&[random as usize % 5])), random >> 20)
-    }
-
-    fn apply(reducer: Reducer, left: Self, right: Self) -> Self {
-        match left.value() == right.value() {
-            true => Located::new(left.value(), left.index().min(right.index())),
-            false if (left.value() < right.value()) == (reducer == Builtin(Op::MinLoc)) => left,
-            false => right,
-        }
-    }
 }

@@ -5,7 +5,6 @@ mod schedule;
 use crate::failure::Result;
 use crate::output::{Format, json, print, render};
 use clap::ValueEnum;
-use serde_json::{Map, Value};
 use sinew::{Job, Report};
 use std::process::ExitCode;
 
@@ -49,32 +48,21 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     if job.world().rank() != 0 {
         return Ok(ExitCode::SUCCESS);
     }
-    if let Some(text) = schedule::describe(&job, &options.schedule, options.format)? {
-        return Ok(print(text).map(|()| ExitCode::SUCCESS)?);
-    }
-    let topics = options.topic.as_ref().map_or(Topic::value_variants(), std::slice::from_ref);
-    let reports =
-        topics.iter().map(|&topic| (format!("{topic:?}").to_lowercase(), report(&job, topic)));
-    let titled = options.topic.is_none();
-    let text = match options.format {
-        Format::Json => {
-            let mut all: Map<_, _> = reports.map(|(name, report)| (name, json(&report))).collect();
-            let value = if titled {
-                Value::Object(all)
-            } else {
-                all.values_mut().next().map(Value::take).unwrap_or_default()
-            };
-            format!("{value:#}\n")
+    let name = |topic: &Topic| format!("{topic:?}").to_lowercase();
+    let (all, format) = (Topic::value_variants().iter(), options.format);
+    print(match (options.schedule.collective, options.topic) {
+        (Some(collective), _) => schedule::describe(&job, collective, &options.schedule, format)?,
+        (None, Some(topic)) => render(report(&job, topic), format),
+        (None, None) if format == Format::Json => {
+            let sections = all.map(|topic| (name(topic), json(&report(&job, *topic))));
+            format!("{:#}\n", serde_json::Value::from_iter(sections))
         }
-        format => {
-            let sections = reports.map(|(name, report)| {
-                let title = if titled { format!("# {name}\n") } else { String::new() };
-                title + &render(report, format)
-            });
-            sections.collect::<Vec<_>>().join("\n")
+        (None, None) => {
+            let section =
+                |topic| format!("# {}\n", name(topic)) + &render(report(&job, *topic), format);
+            Vec::from_iter(all.map(section)).join("\n")
         }
-    };
-    print(text)?;
+    })?;
     Ok(ExitCode::SUCCESS)
 }
 

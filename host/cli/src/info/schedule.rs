@@ -1,8 +1,7 @@
 //! `sinew info collectives --schedule`: a multicast, step by step.
 
-use crate::bench::size;
-use crate::check::named;
-use crate::failure::{Failure, Result};
+use crate::arguments::{named, size};
+use crate::failure::{Failure, Result, refuse};
 use crate::output::{Format, render};
 use sinew::{Job, Report, Topic};
 use sinew_core::coll::select::Tuning;
@@ -10,15 +9,15 @@ use sinew_core::coll::{Collective, Shape};
 use sinew_core::config;
 use sinew_core::mcast::Burst;
 
-const LONGEST: u64 = 100_000;
+const MAX_STEPS: u64 = 100_000;
 
 #[derive(clap::Args)]
 #[group(id = "multicast")]
 #[command(next_help_heading = "Multicast schedule")]
 pub struct Options {
     /// Print the steps of this multicast, under the SINEW_MCAST_* settings
-    #[arg(long, value_name = "COLL", ignore_case = true, value_parser = named(&[Collective::Allgather, Collective::Bcast], Collective::name))]
-    schedule: Option<Collective>,
+    #[arg(id = "schedule", long, value_name = "COLL", ignore_case = true, value_parser = named(&[Collective::Allgather, Collective::Bcast], Collective::name))]
+    pub collective: Option<Collective>,
     /// How many ranks take part
     #[arg(short = 'n', long, default_value = "4", value_name = "N", requires = "schedule", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     ranks: u32,
@@ -38,40 +37,35 @@ fn list(bursts: impl Iterator<Item = Burst>, is_bcast: bool) -> String {
     Vec::from_iter(each).join(", ")
 }
 
-/// `None` unless it was asked for.
-pub fn describe(job: &Job, options: &Options, format: Format) -> Result<Option<String>> {
-    let Some(collective) = options.schedule else { return Ok(None) };
+pub fn describe(
+    job: &Job,
+    collective: Collective,
+    options: &Options,
+    format: Format,
+) -> Result<String> {
     let (settings, mut tuning) = (job.report(Topic::Config), Tuning::default());
     for row in &settings.rows {
-        let shared = config::SHARED.iter().find(|setting| setting.name == row[0]);
-        shared.inspect(|setting| {
-            setting.kind.parse(&row[1]).into_iter().for_each(|value| tuning.set(setting, value))
-        });
+        if let Some(setting) = config::SHARED.iter().find(|setting| setting.name == row[0])
+            && let Ok(value) = setting.kind.parse(&row[1])
+        {
+            tuning.set(setting, value);
+        }
     }
-    let (shape, limits) = (
-        Shape::new(collective, 0, options.ranks, options.size, 1),
-        tuning.mcast.limits(options.packet, u32::MAX),
-    );
-    let schedule =
-        tuning.mcast.schedule(&shape, limits).map_err(|why| Failure::Usage(why.to_string()))?;
-    if schedule.steps() > LONGEST {
-        return Err(Failure::Usage(format!(
-            "it has {} steps, and {LONGEST} at most are printed; lower --size or --ranks",
-            schedule.steps()
-        )));
+    let shape = Shape::new(collective, 0, options.ranks, options.size, 1);
+    let schedule = tuning.mcast.schedule(&shape, tuning.mcast.limits(options.packet, u32::MAX));
+    let schedule = schedule.map_err(|why| Failure::Usage(why.to_string()))?;
+    let (steps, is_bcast) = (schedule.steps(), collective == Collective::Bcast);
+    if steps > MAX_STEPS {
+        refuse!(
+            "it has {steps} steps, and {MAX_STEPS} at most are printed; lower --size or --ranks"
+        );
     }
-    let is_bcast = collective == Collective::Bcast;
-    let row = |step: u64| {
-        vec![
-            step.to_string(),
-            list(schedule.posts(step), is_bcast),
-            list(schedule.sends(step), is_bcast),
-        ]
-    };
-    let report = Report::new(
-        &["step", "everyone posts", "multicast"],
-        (0..schedule.steps()).map(row).collect(),
-    );
+    let rows = (0..steps).map(|step| {
+        let (posts, sends) = (schedule.posts(step), schedule.sends(step));
+        vec![step.to_string(), list(posts, is_bcast), list(sends, is_bcast)]
+    });
+    let table =
+        render(Report::new(&["step", "everyone posts", "multicast"], rows.collect()), format);
     let title = format!("{} packets in a block; {schedule}\n", schedule.packets());
-    Ok(Some(if format == Format::Table { title } else { String::new() } + &render(report, format)))
+    Ok(if format == Format::Table { title + &table } else { table })
 }

@@ -10,19 +10,17 @@ pub fn shares(ranks: usize) -> Vec<CpuSet> {
         (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
     // The threads of one core come together, so that ranks get whole cores while there are enough.
     let fact = |cpu: usize, name: &str| -> Option<i64> {
-        std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}"))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
+        let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/{name}");
+        std::fs::read_to_string(path).ok()?.trim().parse().ok()
     };
     cpus.sort_by_cached_key(|&cpu| (fact(cpu, "physical_package_id"), fact(cpu, "core_id"), cpu));
-    let set = |rank| {
-        let mut set = CpuSet::new();
-        share(&cpus, rank, ranks).iter().for_each(|&cpu| _ = set.set(cpu));
-        set
-    };
-    (0..ranks).map(set).collect()
+    let mut sets = vec![CpuSet::new(); ranks];
+    for (rank, set) in sets.iter_mut().enumerate() {
+        for &cpu in share(&cpus, rank, ranks) {
+            let _ = set.set(cpu);
+        }
+    }
+    sets
 }
 
 fn share(cpus: &[usize], rank: usize, ranks: usize) -> &[usize] {
