@@ -7,6 +7,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use loom::thread;
+use sinew_core::access::Key;
 use sinew_core::coll::segment::{Position, Progress, Sleepers, Stamp};
 use sinew_core::direct;
 use sinew_core::handoff::{Signal, Verdict};
@@ -170,10 +171,12 @@ fn no_access_passes_a_gate_that_is_closed_and_clear() {
         LIGHT.set(light);
         loom::model(move || {
             let region = Arc::new((Gate::default(), UnsafeCell::new(0)));
-            let (theirs, epoch) = (region.clone(), region.0.open(light));
-            let neighbour = thread::spawn(move || theirs.0.pass(epoch, true, || touch(&theirs.1)));
+            let mut packed = [7; Key::SIZE];
+            packed[..2].copy_from_slice(&[b'K', sinew_core::wire::VERSION]);
+            let (theirs, key) = (region.clone(), Key::from_bytes(&packed).unwrap());
+            let neighbour = thread::spawn(move || theirs.0.pass(key, light, || touch(&theirs.1)));
             region.0.close();
-            while !region.0.is_clear() {
+            while region.0.is_inside(key) {
                 thread::yield_now();
             }
             let count = touch(&region.1);

@@ -53,7 +53,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         ask: Ask,
         window: Option<Window>,
     ) -> Result<Handle, Full> {
-        let (none, nothing) = (Key { index: 0, secret: 0 }, ReceiveBuffer::EMPTY);
+        let (none, nothing) = (Key::new(0, 0), ReceiveBuffer::EMPTY);
         let (verb, key, offset, buffer, update) = match ask {
             Ask::Put(key, offset, data) => {
                 // SAFETY: no stage of a put writes through its buffer.
@@ -113,7 +113,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let handle = self.state.requests.handle(index);
         let request @ Request { verb, peer, ticket, tag, offset, length, .. } =
             self.state.requests[index];
-        let (key, update) = (Key { index: ticket, secret: tag }, request.update());
+        let (key, update) = (Key::new(ticket, tag), request.update());
         let (sent, next) = match verb {
             Verb::Put => return self.fragment(index, &Put::new(key, offset, length)),
             Verb::Get => {

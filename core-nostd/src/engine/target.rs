@@ -55,7 +55,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     ) -> Result<Key, Full> {
         let (handle, region) = self.state.regions.take()?;
         (region.base, region.grant, region.secret) = (base, grant, secret);
-        Ok(Key { index: handle.index(), secret })
+        Ok(Key::new(handle.index(), secret))
     }
 
     /// The engine touches the memory no more. Accesses that were part-way through are refused the rest.
@@ -103,7 +103,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Sends the answer that a request holds. Returns `false` if the lane has no room.
     pub(super) fn send_answer(&mut self, index: u32) -> bool {
         let Request { peer, marks, ticket, tag, remote, part, .. } = self.state.requests[index];
-        let key = Key { index: ticket, secret: tag };
+        let key = Key::new(ticket, tag);
         if marks.contains(Marks::OFFERED)
             && let Ok(&Exposed { base, grant, .. }) = self.state.region(key)
             && let Some(window) = self.fabric.share(
@@ -233,7 +233,7 @@ impl<S: Storage> State<S> {
     }
 
     pub(super) fn serve_flush(&mut self, from: Peer, request: u64) -> Result<(), Full> {
-        let index = self.serving(from, Key { index: 0, secret: 0 }, request)?;
+        let index = self.serving(from, Key::new(0, 0), request)?;
         let denied = self.peers.get_mut(from).and_then(|peer| peer.denied.take());
         self.answer(index, denied.map_or(Ok(0), Err));
         Ok(())

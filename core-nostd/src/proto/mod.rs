@@ -9,7 +9,7 @@ mod table;
 
 pub use cost::{Cost, Profile, Unavailable, ZeroCopy};
 pub use picks::{Mistake, Picks};
-pub use table::{Range, Reason, Table, Thresholds};
+pub use table::{KindTables, Range, Reason, Table, Thresholds};
 
 /// A way of moving one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 
 use super::Protocol;
 use crate::config::{Lanes, Selection, one_of, size_range};
+use crate::memory::Kind;
 
 /// What is wrong with a text of [`Picks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -25,11 +26,13 @@ pub enum Mistake<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Picks<'a>(&'a str);
 
+const KINDS: [(&str, Kind); 2] = [("heap", Kind::Ordinary), ("buffer", Kind::Shared)];
+
 /// A qualifier that is left out stands for everything.
 #[derive(Default)]
 struct Entry {
     lanes: Option<Lanes>,
-    from_buffer: Option<bool>,
+    kind: Option<Kind>,
     sizes: Option<(u64, u64)>,
     protocol: Option<Protocol>,
 }
@@ -43,8 +46,8 @@ impl Entry {
                 Protocol::ALL.iter().find(|known| one_of(name, &[known.name()]))
             {
                 entry.protocol.replace(protocol).is_some()
-            } else if one_of(word, &["heap", "buffer"]) {
-                entry.from_buffer.replace(one_of(word, &["buffer"])).is_some()
+            } else if let Some(&(_, kind)) = KINDS.iter().find(|known| one_of(word, &[known.0])) {
+                entry.kind.replace(kind).is_some()
             } else if let Some(sizes) = size_range(word) {
                 entry.sizes.replace(sizes).is_some()
             } else if let Some(selection) = Selection::parse(word) {
@@ -71,12 +74,12 @@ impl<'a> Picks<'a> {
     }
 
     /// The first size, the last size and the protocol of each entry for any of these lanes, and for
-    /// memory that Sinew allocated or did not. A later one overrides an earlier.
-    pub fn of(self, lanes: Lanes, from_buffer: bool) -> impl Iterator<Item = (u64, u64, Protocol)> {
+    /// this kind of memory. A later one overrides an earlier.
+    pub fn of(self, lanes: Lanes, kind: Kind) -> impl Iterator<Item = (u64, u64, Protocol)> {
         self.entries().flatten().filter_map(move |entry| {
             let (first, last) = entry.sizes.unwrap_or((0, u64::MAX));
             let applies = entry.lanes.is_none_or(|named| named.intersects(lanes))
-                && entry.from_buffer.is_none_or(|named| named == from_buffer);
+                && entry.kind.is_none_or(|named| named == kind);
             Some((first, last, entry.protocol.filter(|_| applies)?))
         })
     }

@@ -1,6 +1,7 @@
 //! The protocol for every size: the cheapest that the thresholds allow.
 
 use super::{Profile, Protocol};
+use crate::memory::Kind;
 
 /// Sizes at which the user has fixed a change of protocol. `None` leaves it to the cost model,
 /// and `u64::MAX` means never. Where two disagree, `rendezvous` wins, then `zero_copy`.
@@ -56,6 +57,26 @@ pub struct Table {
     profile: Profile,
     thresholds: Thresholds,
     ranges: heapless::Vec<Range, RANGES>,
+}
+
+/// A transport's table for each kind of memory.
+#[derive(Clone, Debug)]
+pub struct KindTables([Table; Kind::ALL.len()]);
+
+impl KindTables {
+    /// Has `table` make each.
+    pub fn new(table: impl FnMut(Kind) -> Table) -> KindTables {
+        KindTables(Kind::ALL.map(table))
+    }
+}
+
+impl core::ops::Index<Kind> for KindTables {
+    type Output = Table;
+
+    #[inline]
+    fn index(&self, kind: Kind) -> &Table {
+        &self.0[kind as usize]
+    }
 }
 
 impl Table {

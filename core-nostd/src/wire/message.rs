@@ -28,7 +28,7 @@ impl Lead {
 
     /// The key whose index is the argument.
     pub fn key(self, secret: U64) -> Key {
-        Key { index: self.argument(), secret: secret.get() }
+        Key::new(self.argument(), secret.get())
     }
 
     pub fn flags(self) -> Flags {

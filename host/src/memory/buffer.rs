@@ -1,8 +1,8 @@
 //! Memory that neighbours can copy to and from without the kernel.
 
+use super::{Heap, Plain};
 use crate::sys::mapping::Mapping;
-use crate::transport::shm::heap::Heap;
-use crate::{Error, Plain, Result};
+use crate::{Error, Result};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::rc::Rc;

@@ -1,13 +1,13 @@
 //! Keeps an operation's data at one address, and out of reach, while the engine uses it.
 
-use super::layout::private::{Form, Sink, Source};
+use super::layout::private::{Form, Layout};
 use crate::{Error, Result};
 use sinew_base::contained;
 use sinew_core::memory::{
     Cursor, Foreign, PACKED_PIECE, Packer, ReceiveBuffer, Segment, SendBuffer,
 };
 use std::cell::{Cell, RefCell};
-use std::ptr::NonNull;
+use std::rc::Rc;
 
 /// Packs into a piece or unpacks from it, at an offset. It returns whether it could.
 type Convert<B> = fn(&mut B, usize, &mut [u8]) -> bool;
@@ -21,11 +21,11 @@ struct Kept<B> {
     /// The offset of what has been packed there.
     staged: Cell<Option<usize>>,
     panicked: Cell<bool>,
-    packer: Cell<Option<&'static dyn Packer>>,
+    itself: *const dyn Packer,
 }
 
 /// Not a `Box`, as moving one claims sole access to what it points to.
-pub(crate) struct Held<B>(NonNull<Kept<B>>);
+pub(crate) struct Held<B>(Rc<Kept<B>>);
 
 impl<B> Kept<B> {
     fn convert(&self, convert: Convert<B>, offset: usize, piece: &mut [u8]) -> bool {
@@ -63,51 +63,31 @@ impl<B: 'static> Held<B> {
     /// The cursor is good for as long as the holder lives.
     pub fn source(data: B) -> (Self, Result<SendBuffer>)
     where
-        B: Source,
+        B: Layout<false>,
     {
-        let pack: Convert<B> = |data, offset, room| {
-            data.pack(offset, room);
-            true
-        };
-        Held::new(data, Source::form, pack, |_, _, _| false)
+        Held::new(data)
     }
 
     /// As [`Held::source`].
     pub fn sink(data: B) -> (Self, Result<ReceiveBuffer>)
     where
-        B: Sink,
+        B: Layout<true>,
     {
-        let unpack: Convert<B> = |data, offset, bytes| {
-            data.unpack(offset, bytes);
-            true
-        };
-        Held::new(data, Sink::form, B::repack, unpack)
+        Held::new(data)
     }
 
-    fn new<const WRITABLE: bool>(
-        data: B,
-        form: fn(&mut B) -> Result<Form>,
-        pack: Convert<B>,
-        unpack: Convert<B>,
-    ) -> (Self, Result<Cursor<WRITABLE>>) {
-        let (parts, piece, staged, panicked, packer) = Default::default();
-        let held = Held(
-            Box::leak(Box::new(Kept {
-                data: RefCell::new(data),
-                parts,
-                pack,
-                unpack,
-                piece,
-                staged,
-                panicked,
-                packer,
-            }))
-            .into(),
-        );
-        // SAFETY: it lives until the holder is consumed or dropped, and the cursor is not used after that.
-        let kept: &'static Kept<B> = unsafe { held.0.as_ref() };
+    fn new<const WRITABLE: bool>(data: B) -> (Self, Result<Cursor<WRITABLE>>)
+    where
+        B: Layout<WRITABLE>,
+    {
+        let (parts, piece, staged, panicked) = Default::default();
+        let (data, pack, unpack) = (RefCell::new(data), B::pack, B::unpack);
+        let kept = Rc::<Kept<B>>::new_cyclic(|itself| {
+            let itself = itself.as_ptr();
+            Kept { data, parts, pack, unpack, piece, staged, panicked, itself }
+        });
         // SAFETY: the memory of the form, its list and the packer are all in or behind `kept`.
-        let cursor = form(&mut kept.data.borrow_mut()).and_then(|form| unsafe {
+        let cursor = kept.data.borrow_mut().form().and_then(|form| unsafe {
             match form {
                 Form::Whole(Segment { base, length }) => Ok(Cursor::new(base, length)),
                 Form::Parts(parts) => {
@@ -115,31 +95,18 @@ impl<B: 'static> Held<B> {
                     kept.parts.set(parts);
                     cursor
                 }
-                Form::Packed(length) => {
-                    kept.packer.set(Some(kept));
-                    Ok(Cursor::packed((*kept.packer.as_ptr()).as_ref().unwrap_unchecked(), length))
-                }
+                Form::Packed(length) => Ok(Cursor::packed(&kept.itself, length)),
             }
         });
-        (held, cursor)
+        (Held(kept), cursor)
     }
 
     /// The data, and `outcome` unless a callback panicked. The operation must have ended.
-    pub fn release<T>(self, outcome: Result<T>) -> (Result<T>, B) {
-        // SAFETY: it came from a box, and will not be dropped again.
-        let kept = unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) };
-        let outcome = if kept.panicked.get() {
-            Err(Error::Abandoned("the pack or unpack callback panicked".into()))
-        } else {
-            outcome
-        };
+    pub fn release<T>(self, mut outcome: Result<T>) -> (Result<T>, B) {
+        let kept = Rc::into_inner(self.0).expect("a holder is never cloned");
+        if kept.panicked.get() {
+            outcome = Err(Error::Abandoned("the pack or unpack callback panicked".into()));
+        }
         (outcome, kept.data.into_inner())
-    }
-}
-
-impl<B> Drop for Held<B> {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }

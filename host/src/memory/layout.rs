@@ -1,7 +1,8 @@
 //! Data that an operation owns while it runs: in one piece, in several, strided, or packed by the user.
 
-use super::{Plain, sealed::Sealed};
-use crate::{Buffer, Error, Result};
+use super::{Buffer, Plain, sealed::Sealed};
+use crate::{Error, Result};
+use private::{Form, Layout};
 use sinew_core::memory::Segment;
 use std::ops::DerefMut;
 use std::sync::Arc;
@@ -19,14 +20,14 @@ pub trait Owned: DerefMut<Target = [Self::Element]> + Sealed + RecvData {
 
 /// What an operation can take to send: an [`Owned`] buffer, an `Arc<[T]>`, a `&'static [T]`, or one of
 /// [`Vectored`], [`Strided`] and [`Packed`]. Any can be received as any other.
-pub trait SendData: private::Source + 'static {}
+pub trait SendData: Layout<false> + 'static {}
 
 /// What an operation can take to receive into: an [`Owned`] buffer, or one of [`Vectored`],
 /// [`Strided`] and [`Packed`].
-pub trait RecvData: private::Sink + 'static {}
+pub trait RecvData: Layout<true> + 'static {}
 
-impl<B: private::Source + 'static> SendData for B {}
-impl<B: private::Sink + 'static> RecvData for B {}
+impl<B: Layout<false> + 'static> SendData for B {}
+impl<B: Layout<true> + 'static> RecvData for B {}
 
 pub(crate) mod private {
     use sinew_core::memory::Segment;
@@ -38,45 +39,24 @@ pub(crate) mod private {
         Packed(usize),
     }
 
-    /// The memory of its form stays valid for as long as it is neither moved nor used.
-    pub trait Source {
+    /// Data to send, or if `WRITABLE`, room to receive into. The memory of its form stays valid for as
+    /// long as it is neither moved nor used.
+    pub trait Layout<const WRITABLE: bool> {
         fn form(&mut self) -> crate::Result<Form>;
-        fn pack(&mut self, _offset: usize, _room: &mut [u8]) {}
-    }
 
-    /// As `Source`, and that memory is writable.
-    pub trait Sink {
-        fn form(&mut self) -> crate::Result<Form>;
-        fn unpack(&mut self, _offset: usize, _bytes: &[u8]) {}
+        /// Returns whether it could. A receive's is asked to give back bytes that `unpack` has taken.
+        fn pack(&mut self, _offset: usize, _room: &mut [u8]) -> bool {
+            false
+        }
 
-        /// Gives back bytes that `unpack` has taken, and returns whether it could.
-        fn repack(&mut self, _offset: usize, _room: &mut [u8]) -> bool {
+        fn unpack(&mut self, _offset: usize, _bytes: &mut [u8]) -> bool {
             false
         }
     }
 }
 
-use private::{Form, Sink, Source};
-
 fn segment(bytes: &mut [u8]) -> Segment {
     Segment { base: bytes.as_mut_ptr(), length: bytes.len() }
-}
-
-/// Implements both directions alike.
-macro_rules! both_ways {
-    (impl<$parameter:ident: $bound:ident> $type:ty, |$this:ident| $form:expr) => {
-        impl<$parameter: $bound> Source for $type {
-            fn form(&mut self) -> Result<Form> {
-                let $this = self;
-                $form
-            }
-        }
-        impl<$parameter: $bound> Sink for $type {
-            fn form(&mut self) -> Result<Form> {
-                Source::form(self)
-            }
-        }
-    };
 }
 
 macro_rules! owned {
@@ -85,29 +65,38 @@ macro_rules! owned {
         impl<T: Plain> Owned for $type {
             type Element = T;
         }
-        both_ways!(impl<T: Plain> $type, |this| Ok(Form::Whole(segment(this.as_mut_bytes()))));
-    )*};
-}
-
-owned!(Vec<T>, Box<[T]>, Buffer<T>);
-
-macro_rules! read_only {
-    ($($type:ty),*) => {$(
-        impl<T: Plain> Source for $type {
+        impl<T: Plain, const WRITABLE: bool> Layout<WRITABLE> for $type {
             fn form(&mut self) -> Result<Form> {
-                Ok(Form::Whole(Segment { base: self.as_ptr().cast_mut().cast(), length: size_of_val(&self[..]) }))
+                Ok(Form::Whole(segment(self.as_mut_bytes())))
             }
         }
     )*};
 }
 
-read_only!(Arc<[T]>, &'static [T]);
+owned!(Vec<T>, Box<[T]>, Buffer<T>);
+
+impl<T: Plain> Layout<false> for &[T] {
+    fn form(&mut self) -> Result<Form> {
+        let (base, length) = (self.as_ptr().cast_mut().cast(), size_of_val(*self));
+        Ok(Form::Whole(Segment { base, length }))
+    }
+}
+
+impl<T: Plain> Layout<false> for Arc<[T]> {
+    fn form(&mut self) -> Result<Form> {
+        (&self[..]).form()
+    }
+}
 
 /// Several buffers, end to end.
 #[derive(Clone, Debug)]
 pub struct Vectored<B>(pub Vec<B>);
 
-both_ways!(impl<B: Owned> Vectored<B>, |this| Ok(Form::Parts(this.0.iter_mut().map(|part| segment(part.as_mut_bytes())).collect())));
+impl<B: Owned, const WRITABLE: bool> Layout<WRITABLE> for Vectored<B> {
+    fn form(&mut self) -> Result<Form> {
+        Ok(Form::Parts(self.0.iter_mut().map(|part| segment(part.as_mut_bytes())).collect()))
+    }
+}
 
 /// Equal blocks at equal distances in a buffer, such as a column of a matrix.
 ///
@@ -161,7 +150,7 @@ impl<B: Owned> Strided<B> {
     }
 }
 
-impl<B: Owned> Source for Strided<B> {
+impl<B: Owned, const WRITABLE: bool> Layout<WRITABLE> for Strided<B> {
     fn form(&mut self) -> Result<Form> {
         let Strided { start, block, stride, count, .. } = *self;
         let end = count.checked_sub(1).map_or(Some(0), |last| {
@@ -175,32 +164,20 @@ impl<B: Owned> Source for Strided<B> {
         }
         let (length, base) =
             (block * size_of::<B::Element>(), self.buffer.as_mut_bytes().as_mut_ptr());
+        let block = |number| Segment { base: base.wrapping_add(self.place(number)), length };
         Ok(match length {
             ..LISTED => Form::Packed(count * length),
-            _ => Form::Parts(
-                (0..count)
-                    .map(|number| Segment { base: base.wrapping_add(self.place(number)), length })
-                    .collect(),
-            ),
+            _ => Form::Parts((0..count).map(block).collect()),
         })
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) {
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> bool {
         self.runs(offset, room.len(), |run, at| room[at..at + run.len()].copy_from_slice(run));
-    }
-}
-
-impl<B: Owned> Sink for Strided<B> {
-    fn form(&mut self) -> Result<Form> {
-        Source::form(self)
+        true
     }
 
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+    fn unpack(&mut self, offset: usize, bytes: &mut [u8]) -> bool {
         self.runs(offset, bytes.len(), |run, at| run.copy_from_slice(&bytes[at..at + run.len()]));
-    }
-
-    fn repack(&mut self, offset: usize, room: &mut [u8]) -> bool {
-        self.pack(offset, room);
         true
     }
 }
@@ -231,22 +208,24 @@ pub trait Unpack: 'static {
 #[derive(Clone, Debug)]
 pub struct Packed<P>(pub P);
 
-impl<P: Pack> Source for Packed<P> {
+impl<P: Pack> Layout<false> for Packed<P> {
     fn form(&mut self) -> Result<Form> {
         Ok(Form::Packed(self.0.packed_len()))
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) {
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> bool {
         self.0.pack(offset, room);
+        true
     }
 }
 
-impl<P: Unpack> Sink for Packed<P> {
+impl<P: Unpack> Layout<true> for Packed<P> {
     fn form(&mut self) -> Result<Form> {
         Ok(Form::Packed(self.0.capacity()))
     }
 
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+    fn unpack(&mut self, offset: usize, bytes: &mut [u8]) -> bool {
         self.0.unpack(offset, bytes);
+        true
     }
 }

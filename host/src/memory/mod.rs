@@ -1,12 +1,19 @@
-//! The types that can be sent, received and reduced.
+//! The types that can be sent, received and reduced, and the memory that Sinew allocates.
 
+mod arena;
 mod buffer;
+mod heap;
 mod held;
 mod layout;
+mod region;
 
+pub use arena::Arena;
 pub use buffer::Buffer;
+pub(crate) use heap::Heap;
 pub(crate) use held::Held;
 pub use layout::{Owned, Pack, Packed, RecvData, SendData, Strided, Unpack, Vectored};
+pub use region::Memory;
+pub(crate) use region::{Allocation, MappedRegion};
 
 use crate::{Error, Result};
 use sinew_core::coll::{Complex32, Complex64, Datatype, Located, bf16, f16};

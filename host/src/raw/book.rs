@@ -1,14 +1,14 @@
 //! What a port has started or put off, and who is waiting for each.
 
 use super::links::{Link, Links, State, UNREACHABLE};
-use super::{Far, Outcome, Progress, Token};
+use super::{Outcome, Progress, RemoteMemory, Token};
 use crate::runtime::Driver;
 use crate::runtime::active::INLINE;
 use crate::{Error, Result, memory};
 use sinew_core::Context;
 use sinew_core::Peer;
 use sinew_core::access::Window;
-use sinew_core::engine::{Ask, End, Fault, Mode};
+use sinew_core::engine::{Ask, Completion, End, Fault, Mode};
 use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
 use std::borrow::Cow;
@@ -43,7 +43,7 @@ pub(super) enum Waiter {
     Flush(Token, Link, u64),
     /// The same, and all that is started later waits for it.
     Fence(Link, u64),
-    Attach(Rc<Far>),
+    Attach(Rc<RemoteMemory>),
 }
 
 impl Waiter {
@@ -125,7 +125,7 @@ impl Book {
         driver: &mut Driver,
         waiter: Option<Waiter>,
         outcome: &mut Outcome,
-        window: Option<Window>,
+        ended: &Completion,
     ) -> Token {
         match waiter {
             Some(Waiter::Caller(token)) => return token,
@@ -143,7 +143,7 @@ impl Book {
                 }
                 self.resume(driver, link);
             }
-            Some(Waiter::Attach(far)) => far.attach(driver, self, *outcome, window),
+            Some(Waiter::Attach(remote)) => remote.settle(driver, ended),
             None => {}
         }
         std::ptr::null_mut()

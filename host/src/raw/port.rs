@@ -160,7 +160,7 @@ impl Port {
             let (mut token, mut outcome) = (book.tokens[handle.index() as usize], ended.into());
             if token.is_null() {
                 let waiter = book.others.remove(&handle.index());
-                token = book.conclude(&mut driver, waiter, &mut outcome, ended.window());
+                token = book.conclude(&mut driver, waiter, &mut outcome, &ended);
             }
             drop((book, driver));
             if !token.is_null() {

@@ -122,7 +122,7 @@ impl Driver {
     /// After this no store of the guest's lands in a region that it has mapped.
     fn revoke_regions(&mut self, guest: Peer) {
         let lanes = self.engine.fabric_mut();
-        for key in lanes.shm.revoke(guest) {
+        if let Some(key) = lanes.shm.revoke(guest) {
             // A card would go on using the old memory.
             lanes.pins.withdraw(key);
             if let Err(error) = lanes.shm.relocate(key) {

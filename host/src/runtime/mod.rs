@@ -1,5 +1,6 @@
 //! One worker's engine, and how it waits.
 
+pub(crate) mod access;
 pub(crate) mod active;
 mod alarm;
 mod counters;
@@ -23,7 +24,7 @@ use crate::coll::Tasks;
 use crate::sys;
 use crate::tables::Growing;
 use crate::transport::{Lanes, WorkerContext};
-use crate::{Error, Key, Result, Status};
+use crate::{Error, Result, Status};
 use sinew_core::engine::{Completion, End, Fault, window_for};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::table::Handle;
@@ -298,14 +299,6 @@ impl Driver {
     pub fn post_receive(&mut self, pattern: Pattern, room: ReceiveBuffer) -> Result<Handle> {
         self.touch();
         self.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())
-    }
-
-    /// No peer reaches a region after this, unless it has mapped it.
-    pub fn withdraw(&mut self, key: Key) {
-        self.touch();
-        self.engine.deregister(key);
-        self.engine.fabric_mut().shm.regions.remove(&key);
-        self.engine.fabric_mut().pins.withdraw(key);
     }
 
     pub fn cancel(&mut self, handle: Handle) {

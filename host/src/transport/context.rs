@@ -13,6 +13,7 @@ use crate::sys::signal::Nudge;
 use sinew_base::AddressTable;
 use sinew_core::Peer;
 use sinew_core::config::Lanes;
+use sinew_core::memory::Kind;
 use sinew_core::proto::{Picks, Profile, Reason, Table, Thresholds};
 use sinew_core::wire::{Address, AddressHeader, Interface};
 use std::sync::{OnceLock, PoisonError, RwLock};
@@ -86,8 +87,8 @@ impl WorkerContext {
         self.local_ranks.unwrap_or(self.address_table.len())
     }
 
-    /// The protocols of `lanes`, for a `Buffer` or for other memory. A threshold sets the profile aside.
-    pub fn table(&self, costs: Profile, lanes: Lanes, from_buffer: bool) -> Table {
+    /// The protocols of `lanes`, for one kind of memory. A threshold sets the profile aside.
+    pub fn table(&self, costs: Profile, lanes: Lanes, kind: Kind) -> Table {
         let (settings, trial) = (&self.settings, self.trial.lock());
         let thresholds = settings.thresholds(lanes == Lanes::SHM);
         let measured = match thresholds == Thresholds::default() {
@@ -102,7 +103,7 @@ impl WorkerContext {
             (settings.picks(), Reason::Named),
             (trial, Reason::Named),
         ] {
-            if !picks.of(lanes, from_buffer).all(|pick| table.assign(pick, reason)) {
+            if !picks.of(lanes, kind).all(|pick| table.assign(pick, reason)) {
                 self.log.warn("SINEW_PROTO_TUNE and the profile make too many ranges for one lane, so the last are left out");
             }
         }

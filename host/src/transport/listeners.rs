@@ -80,7 +80,7 @@ impl Listeners {
         header.pulls_faster =
             (matches!(machine::make(), machine::Make::Intel | machine::Make::Rapids)
                 && settings.lanes().contains(Lanes::CMA)
-                && sys::attach::probe().is_ok())
+                && super::shm::attach::probe().is_ok())
             .into();
         header.profile = settings.profile.digest().into();
         header.user = rustix::process::geteuid().as_raw().into();

@@ -15,10 +15,7 @@ impl Lanes {
     pub(super) fn card_table(&self, lane: Lane, to: Peer, data: &SendBuffer) -> &Table {
         match &self.net_tables.card {
             tables if !lane.is_connected() => &tables.datagrams,
-            tables if self.context.is_rank(to) && self.shm.heap.offset_of(data).is_some() => {
-                &tables.pinned
-            }
-            tables => &tables.ordinary,
+            tables => &tables.connected[self.shm.kind_for(to, data)],
         }
     }
 

@@ -5,23 +5,22 @@ use crate::endpoint::Endpoint;
 use crate::memory::RemoteKey;
 use crate::request::{self, Params, Request, detach, older};
 use crate::status::{INVALID, NO_REQUEST, attempt_start};
-use sinew::raw::Reach;
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
-use sinew_core::access::{Atomic, Update};
+use sinew_core::access::{Access, Atomic, Update};
 use sinew_core::memory::SendBuffer;
 
 type Ep = *const Endpoint;
 type Key = *const RemoteKey;
 
-/// Starts an access that `reach` describes.
+/// Starts an access that `describe` gives.
 #[inline(always)]
 unsafe fn access(
     endpoint: Ep,
     address: u64,
     key: Key,
     params: Params,
-    reach: impl FnOnce(&mut Request) -> Result<Reach, Status>,
+    describe: impl FnOnce(&mut Request) -> Result<Access, Status>,
 ) -> StatusPtr {
     let (worker, _held) = (&*(*endpoint).worker, (*(*endpoint).worker).lock.hold());
     attempt_start(|| {
@@ -30,13 +29,15 @@ unsafe fn access(
             params,
             || is_immediate(endpoint, key),
             #[inline(always)]
-            |request, token| Ok(worker.port.access(&(*key).far, address, reach(request)?, token)),
+            |request, token| {
+                Ok(worker.port.access(&(*key).memory, address, describe(request)?, token))
+            },
         )
     })
 }
 
 unsafe fn is_immediate(endpoint: Ep, key: Key) -> bool {
-    (*key).far.is_direct() && (*(*endpoint).worker).port.is_clear((*endpoint).link)
+    (*key).memory.is_direct() && (*(*endpoint).worker).port.is_clear((*endpoint).link)
 }
 
 /// A put or an update that must end at once, though it may have to go as a packet.
@@ -47,12 +48,12 @@ unsafe fn access_at_once(
     key: Key,
     params: Params,
     data: Data,
-    reach: impl FnOnce(SendBuffer) -> Reach,
+    describe: impl FnOnce(SendBuffer) -> Access,
 ) -> StatusPtr {
     let (worker, _held) = (&*(*endpoint).worker, (*(*endpoint).worker).lock.hold());
     attempt_start(|| {
         request::send(&*endpoint, params, data, |data, token| {
-            worker.port.access(&(*key).far, address, reach(data), token)
+            worker.port.access(&(*key).memory, address, describe(data), token)
         })
     })
 }
@@ -66,12 +67,12 @@ unsafe fn put(
     key: Key,
     params: Params,
 ) -> StatusPtr {
-    if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !(*key).far.is_direct() {
-        let at_once = |data| access_at_once(endpoint, address, key, params, data, Reach::Put);
+    if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !(*key).memory.is_direct() {
+        let at_once = |data| access_at_once(endpoint, address, key, params, data, Access::Put);
         return attempt_start(|| params.data(buffer, count).map(at_once));
     }
     access(endpoint, address, key, params, |_| {
-        unstaged(|stage| params.data(buffer, count)?.source(stage)).map(Reach::Put)
+        unstaged(|stage| params.data(buffer, count)?.source(stage)).map(Access::Put)
     })
 }
 
@@ -94,13 +95,13 @@ unsafe fn atomic(
     };
     if reply.is_none() && params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         return Ok(access_at_once(endpoint, address, key, params, operand, |_| {
-            Reach::Update(update)
+            Access::Update(update)
         }));
     }
     Ok(access(endpoint, address, key, params, |request| {
-        Ok(reply.map_or(Reach::Update(update), |reply| {
+        Ok(reply.map_or(Access::Update(update), |reply| {
             (request.reply, request.width) = (reply, update.width() as u8);
-            Reach::Fetch(update)
+            Access::Fetch(update)
         }))
     }))
 }
@@ -159,7 +160,7 @@ export! {
     fn ucp_put_nbx(endpoint: Ep, buffer: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, key, params), else NO_REQUEST =>
         put(endpoint, buffer, count, address, key, Params(params));
     fn ucp_get_nbx(endpoint: Ep, buffer: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, key, params), else NO_REQUEST =>
-        access(endpoint, address, key, Params(params), |_| unstaged(|stage| Params(params).data(buffer, count)?.room(stage)).map(Reach::Get));
+        access(endpoint, address, key, Params(params), |_| unstaged(|stage| Params(params).data(buffer, count)?.room(stage)).map(Access::Get));
     fn ucp_put_nb(endpoint: Ep, buffer: Any, length: usize, address: u64, key: Key, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_put_nbx(endpoint, buffer, length, address, key, &older(BYTES, callback, 0));
     fn ucp_get_nb(endpoint: Ep, buffer: Any, length: usize, address: u64, key: Key, callback: Callback) -> StatusPtr, else NO_REQUEST =>

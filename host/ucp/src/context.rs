@@ -6,7 +6,7 @@ use crate::worker::Worker;
 use libc::FILE;
 use parking_lot::Mutex;
 use sinew::Builder;
-use sinew::raw::{TagLayout, notes};
+use sinew::raw::{Arena, TagLayout, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given, print, text};
 use std::ffi::{c_char, c_uint};
@@ -28,6 +28,8 @@ pub struct Context {
     /// Whether one thread may map memory while another uses a worker, which that touches.
     pub shares_workers: bool,
     pub workers: Mutex<Vec<Arc<Worker>>>,
+    /// What `ucp_mem_map` allocates from.
+    pub arena: Arc<Arena>,
 }
 
 pub fn name(text: &str) -> Name {
@@ -107,7 +109,7 @@ export! {
             sinew::raw::set_mpi_size(ranks);
         }
         notes::record(if tag_layout == Some(MPICH) { "mpich" } else { "opened" });
-        *context = Box::into_raw(Context { builder, annex, tag_layout, name, shares_workers, workers: Mutex::default() }.into());
+        *context = Box::into_raw(Context { builder, annex, tag_layout, name, shares_workers, workers: Mutex::default(), arena: Arc::default() }.into());
         Ok(())
     });
     fn ucp_cleanup(context: *mut Context), needs(context), else () => drop(Box::from_raw(context));

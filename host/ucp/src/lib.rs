@@ -10,6 +10,7 @@ mod active;
 mod context;
 mod data;
 mod endpoint;
+mod generic;
 mod memory;
 mod request;
 mod status;

@@ -5,7 +5,7 @@ use crate::endpoint::Endpoint;
 use crate::status::{INVALID, attempt, host_only, tell, unsupported};
 use crate::worker::{Worker, copy_out};
 use parking_lot::Mutex;
-use sinew::raw::{Far, Memory, notes};
+use sinew::raw::{Memory, RemoteMemory, notes};
 use sinew::{Key, Rights};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given};
@@ -16,7 +16,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub struct Mapped {
     memory: Memory,
-    rights: Rights,
     /// Whether its pages are locked in memory.
     is_locked: bool,
     context: *const Context,
@@ -24,19 +23,17 @@ pub struct Mapped {
 }
 
 pub struct RemoteKey {
-    pub far: Rc<Far>,
+    pub memory: Rc<RemoteMemory>,
     worker: Weak<Worker>,
-    is_allocated: bool,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Head {
     magic: [u8; 3],
-    is_allocated: u8,
     entries: U16,
-    base: U64,
-    length: U64,
+    /// The memory's address, its length, and where it is in its file.
+    place: [U64; 3],
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
@@ -54,27 +51,22 @@ impl Mapped {
         // Open MPI has a worker for each window and thread, and 1,024 bytes for a key.
         let is_known =
             |worker: &Arc<Worker>| worker.is_known.load(std::sync::atomic::Ordering::Relaxed);
-        workers.iter().any(is_known).then(|| workers.retain(is_known));
-        let (is_allocated, entries) = (
-            memory.is_allocated().into(),
-            u16::try_from(workers.len()).map_err(|_| UCS_ERR_NO_RESOURCE)?.into(),
-        );
-        let (base, length) =
-            ((memory.base.expose_provenance() as u64).into(), (memory.length as u64).into());
+        if workers.iter().any(is_known) {
+            workers.retain(is_known);
+        }
+        let entries = u16::try_from(workers.len()).map_err(|_| UCS_ERR_NO_RESOURCE)?.into();
+        let place =
+            [memory.base.expose_provenance() as u64, memory.grant.length, memory.file_offset()];
         let mut packed =
-            Head { magic: MAGIC, is_allocated, entries, base, length }.as_bytes().to_vec();
+            Head { magic: MAGIC, entries, place: place.map(U64::new) }.as_bytes().to_vec();
         for worker in &workers {
             let (_held, mut keys) = (worker.lock.hold(), self.keys.lock());
-            let key = match keys.iter().find(|(known, _)| known.as_ptr() == Arc::as_ptr(worker)) {
-                Some(&(_, key)) => key,
-                None => worker
-                    .port
-                    .expose(memory, self.rights)
-                    .inspect(|&key| keys.push((Arc::downgrade(worker), key)))
-                    .map_err(tell)?,
-            };
-            packed
-                .extend(Entry { worker: worker.port.id().into(), key: key.to_bytes() }.as_bytes());
+            let known = keys.iter().position(|(known, _)| known.as_ptr() == Arc::as_ptr(worker));
+            if known.is_none() {
+                keys.push((Arc::downgrade(worker), worker.port.expose(memory).map_err(tell)?));
+            }
+            let key = keys[known.unwrap_or(keys.len() - 1)].1.to_bytes();
+            packed.extend(Entry { worker: worker.port.id().into(), key }.as_bytes());
         }
         copy_out(&packed)
     }
@@ -94,26 +86,25 @@ export! {
         if is_locked && flags & UCP_MEM_MAP_NONBLOCK != 0 {
             return Err(INVALID);
         }
+        let prot = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_PROT => prot).unwrap_or(!0);
+        let mut rights = Rights::empty();
+        rights.set(Rights::READ, prot & UCP_MEM_MAP_PROT_REMOTE_READ != 0);
+        rights.set(Rights::WRITE, prot & UCP_MEM_MAP_PROT_REMOTE_WRITE != 0);
+        rights.set(Rights::ATOMIC, rights == Rights::READ | Rights::WRITE);
+        let is_page = !address.is_null() && address.addr().is_multiple_of(libc::sysconf(libc::_SC_PAGESIZE) as usize);
         let memory = match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
             // MPICH passes the address of an empty allocation to `free`.
-            (true, false) if length == 0 => Memory::given(std::ptr::null_mut(), 0),
-            (true, true) if !address.is_null() && address.addr().is_multiple_of(libc::sysconf(libc::_SC_PAGESIZE) as usize) => Memory::allocate(length, Some(address)).map_err(tell)?,
-            (true, false) => Memory::allocate(length, None).map_err(tell)?,
-            (false, false) if length == 0 || !address.is_null() => Memory::given(address, length),
+            (true, false) if length == 0 => Memory::given(std::ptr::null_mut(), 0, rights),
+            (true, false) => Memory::allocate_in(&(*context).arena, None, length, rights),
+            (true, true) if is_page => Memory::allocate_in(&(*context).arena, Some(address), length, rights),
+            (false, false) if length == 0 || !address.is_null() => Memory::given(address, length, rights),
             _ => return Err(INVALID),
-        };
-        let prot = given!(params.field_mask & UCP_MEM_MAP_PARAM_FIELD_PROT => prot).unwrap_or(!0);
-        let rights = match (prot & UCP_MEM_MAP_PROT_REMOTE_READ != 0, prot & UCP_MEM_MAP_PROT_REMOTE_WRITE != 0) {
-            (true, true) => Rights::all(),
-            (true, false) => Rights::READ,
-            (false, true) => Rights::WRITE,
-            (false, false) => Rights::empty(),
-        };
+        }.map_err(tell)?;
         if is_locked && libc::mlock(memory.base.cast(), length) != 0 {
             notes::warn(format_args!("cannot lock {length} bytes in memory: {}; raise the limit (ulimit -l)", std::io::Error::last_os_error()));
             return Err(UCS_ERR_NO_MEMORY);
         }
-        *made = Box::into_raw(Mapped { memory, rights, is_locked, context, keys: Mutex::default() }.into());
+        *made = Box::into_raw(Mapped { memory, is_locked, context, keys: Mutex::default() }.into());
         Ok(())
     });
     fn ucp_mem_unmap(_context: Any, mapped: *mut Mapped) -> Status, needs(mapped), else INVALID => {
@@ -123,14 +114,14 @@ export! {
             worker.port.withdraw(key);
         }
         if mapped.is_locked {
-            libc::munlock(mapped.memory.base.cast(), mapped.memory.length);
+            libc::munlock(mapped.memory.base.cast(), mapped.memory.grant.length as usize);
         }
         UCS_OK
     };
     fn ucp_mem_query(mapped: *const Mapped, attr: *mut ucp_mem_attr_t) -> Status, needs(mapped, attr), else INVALID => {
         answer!(attr.field_mask:
             UCP_MEM_ATTR_FIELD_ADDRESS => address = (*mapped).memory.base.cast(),
-            UCP_MEM_ATTR_FIELD_LENGTH => length = (*mapped).memory.length,
+            UCP_MEM_ATTR_FIELD_LENGTH => length = (*mapped).memory.grant.length as usize,
             UCP_MEM_ATTR_FIELD_MEM_TYPE => mem_type = UCS_MEMORY_TYPE_HOST);
         UCS_OK
     };
@@ -138,7 +129,7 @@ export! {
     fn ucp_mem_advise(context: Any, mapped: *const Mapped, params: *const ucp_mem_advise_params_t) -> Status, needs(context, mapped, params), else INVALID => {
         let (all, memory) = (UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS | UCP_MEM_ADVISE_PARAM_FIELD_LENGTH | UCP_MEM_ADVISE_PARAM_FIELD_ADVICE, &(*mapped).memory);
         let end = || (*params).address.addr().checked_sub(memory.base.addr())?.checked_add((*params).length);
-        if (*params).field_mask & all == all && end().is_some_and(|end| end <= memory.length) { UCS_OK } else { INVALID }
+        if (*params).field_mask & all == all && end().is_some_and(|end| end as u64 <= memory.grant.length) { UCS_OK } else { INVALID }
     };
 
     fn ucp_rkey_pack(_context: Any, mapped: *const Mapped, buffer: *mut Any, size: *mut usize) -> Status, needs(mapped, buffer, size), else INVALID =>
@@ -156,17 +147,17 @@ export! {
         let head = (packed.cast::<[u8; 3]>().read() == MAGIC).then(|| &*packed.cast::<Head>()).ok_or(INVALID)?;
         let entries = std::slice::from_raw_parts(packed.add(size_of::<Head>()).cast::<Entry>(), head.entries.get().into());
         let entry = entries.iter().find(|entry| entry.worker == worker.port.id_of(link)).ok_or(UCS_ERR_UNREACHABLE)?;
-        let far = worker.port.attach(link, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.base.get(), head.length.get());
-        *made = Box::into_raw(RemoteKey { far, worker: worker.itself.clone(), is_allocated: head.is_allocated != 0 }.into());
+        let memory = worker.port.attach(link, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.place.map(U64::get));
+        *made = Box::into_raw(RemoteKey { memory, worker: worker.itself.clone() }.into());
         Ok(())
     });
     fn ucp_rkey_ptr(key: *const RemoteKey, address: u64, here: *mut *mut u8) -> Status, needs(key, here), else INVALID => attempt(|| {
         let (key, worker) = (&*key, (*key).worker.upgrade().ok_or(INVALID)?);
         let _held = worker.lock.hold();
-        while key.is_allocated && !key.far.is_settled() {
+        while !key.memory.is_settled() {
             worker.progress();
         }
-        key.far.locate(address).map(|found| *here = found).ok_or(UCS_ERR_UNREACHABLE)
+        key.memory.locate(address).map(|found| *here = found).ok_or(UCS_ERR_UNREACHABLE)
     });
     fn ucp_rkey_destroy(key: *mut RemoteKey), needs(key), else () => {
         let worker = (*key).worker.upgrade();

@@ -1,8 +1,9 @@
 //! Requests. The caller's pointer is to the byte after one, where its own annex begins.
 
 use crate::context::Annex;
-use crate::data::{BYTES, Data, Stage, Staged};
+use crate::data::{BYTES, Data, Stage};
 use crate::endpoint::Endpoint;
+use crate::generic::Staged;
 use crate::status::{self, INVALID, host_only, pointer, unsupported};
 use crate::worker::Worker;
 use sinew::raw::{Outcome, Progress, Token};
@@ -319,7 +320,7 @@ impl Request {
             _ => {}
         }
         if let Some(staged) = self.stage.take().filter(|_| status == UCS_OK) {
-            status = staged.unpack(length as usize);
+            status = staged.conclude();
         }
         self.worst = self.worst.min(status);
         self.worst

@@ -1,9 +1,9 @@
 //! Anonymous shared memory. It has no name in any file system, so nothing outlives its users.
 
-use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 /// A file of `size` zero bytes that can grow and never shrink.
 pub fn create(name: &str, size: u64) -> io::Result<OwnedFd> {
@@ -26,6 +26,18 @@ fn unfinished(name: &str, size: u64) -> io::Result<OwnedFd> {
     grow(&file, size)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
     Ok(file)
+}
+
+/// Opens such a file of another process of this user's, which takes no help from it. The kernel refuses
+/// that unless we may inspect the process. Whatever else the descriptor stands for is left unopened.
+pub fn open_in(process: i32, descriptor: u16) -> io::Result<OwnedFd> {
+    let theirs = format!("/proc/{process}/fd/{descriptor}");
+    let handle = fs::open(theirs, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let ours = format!("/proc/thread-self/fd/{}", handle.as_raw_fd());
+    if !fs::readlink(&ours, [])?.as_bytes().starts_with(b"/memfd:sinew-") {
+        return Err(io::ErrorKind::NotFound.into());
+    }
+    Ok(fs::open(ours, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 /// Past the limit on file sizes the kernel would not refuse, but kill us.
@@ -74,24 +86,15 @@ pub struct Mapping {
 impl Mapping {
     /// For reading and writing.
     pub fn new(file: impl AsFd, offset: u64, length: usize) -> io::Result<Mapping> {
-        Mapping::with(file, offset, length, true)
-    }
-
-    /// Refuses a file that is too short or could be made so, as touching it would raise `SIGBUS`.
-    pub fn with(
-        file: impl AsFd,
-        offset: u64,
-        length: usize,
-        writable: bool,
-    ) -> io::Result<Mapping> {
         // SAFETY: the kernel picks an address that nothing else uses.
-        unsafe { Mapping::at(None, file, offset, length, writable) }
+        unsafe { Mapping::at(None, file, offset, length, true) }
     }
 
-    /// The same, at `place` if that is given.
+    /// Maps it at `place`, if that is given. Refuses a file that is too short or could be made so, as
+    /// touching it would raise `SIGBUS`.
     ///
     /// # Safety
-    /// Whatever is mapped there is replaced.
+    /// Whatever is mapped at `place` is replaced.
     pub unsafe fn at(
         place: Option<*mut u8>,
         file: impl AsFd,
@@ -141,6 +144,7 @@ mod tests {
     fn a_published_file_can_only_be_read() {
         let file = publish("test", 4096).unwrap().1.unwrap();
         assert!(Mapping::new(&file, 0, 4096).is_err() && rustix::io::write(&file, b"x").is_err());
-        assert!(Mapping::with(&file, 0, 4096, false).is_ok());
+        // SAFETY: no place is given.
+        assert!(unsafe { Mapping::at(None, &file, 0, 4096, false) }.is_ok());
     }
 }

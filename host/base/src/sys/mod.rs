@@ -1,8 +1,6 @@
 //! The system calls that need `unsafe` or care, each behind a small safe or documented function.
 
 pub mod accept;
-pub mod attach;
-pub mod barrier;
 pub mod cards;
 pub mod datagrams;
 pub mod interfaces;

@@ -3,6 +3,7 @@
 use super::Report;
 use crate::transport::Lanes;
 use crate::transport::card::Tables;
+use sinew_core::memory::Kind;
 use sinew_core::proto::{Cost, Range, Reason, Table};
 use sinew_core::{Bytes, config};
 
@@ -17,16 +18,16 @@ pub(super) fn cases(lanes: &Lanes) -> Vec<Case> {
     let tables = &lanes.shm.tables;
     let mut cases = vec![
         Case { lane: "self", memory: "any", table: tables.own.clone() },
-        Case { lane: "shm", memory: "ordinary", table: tables.private.clone() },
-        Case { lane: "shm", memory: "Buffer", table: tables.mapped.clone() },
+        Case { lane: "shm", memory: "ordinary", table: tables.neighbour[Kind::Ordinary].clone() },
+        Case { lane: "shm", memory: "Buffer", table: tables.neighbour[Kind::Shared].clone() },
         Case { lane: "tcp", memory: "any", table: lanes.net_tables.tcp.clone() },
         Case { lane: "udp", memory: "any", table: lanes.net_tables.udp.clone() },
     ];
     let cards = super::devices::survey(&lanes.context);
-    let Tables { datagrams, ordinary, pinned, .. } = Tables::new(&cards, &lanes.context);
+    let Tables { datagrams, connected, .. } = Tables::new(&cards, &lanes.context);
     for (lane, _) in cards.lanes.iter().filter(|lane| lane.1.is_ok()) {
         let tables = if lane.is_connected() {
-            vec![("ordinary", &ordinary), ("Buffer", &pinned)]
+            vec![("ordinary", &connected[Kind::Ordinary]), ("Buffer", &connected[Kind::Shared])]
         } else {
             vec![("any", &datagrams)]
         };

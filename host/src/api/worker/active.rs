@@ -1,10 +1,10 @@
 //! Active messages: those that run a handler where they arrive.
 
 use super::{Endpoint, Promise, Transfer, Worker};
-use crate::memory::{self, Held};
+use crate::memory::{self, Held, Plain, RecvData, SendData};
 use crate::runtime::active::{Delivery, INLINE, Payload, payload_pattern};
-use crate::runtime::{Home, Subject};
-use crate::{Error, Fits, Local, Plain, RecvData, Result, SendData, Status};
+use crate::runtime::{Fits, Home, Local, Subject};
+use crate::{Error, Result, Status};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use zerocopy::IntoBytes;

@@ -4,7 +4,7 @@ mod active;
 mod connect;
 mod endpoint;
 mod promise;
-pub(crate) mod region;
+mod region;
 mod remote;
 mod stream;
 
@@ -16,12 +16,11 @@ pub use region::{Region, Word};
 pub use remote::Remote;
 pub use stream::Stream;
 
-use crate::api::report;
-use crate::runtime::{Driver, Hold, Home, Subject};
-use crate::{
-    Builder, Counters, Fits, Local, Plain, RecvData, Report, Result, Shared, Status, Tag, Topic,
-    memory,
-};
+use crate::api::job::Builder;
+use crate::api::report::{self, Report, Topic};
+use crate::memory::{self, Plain, RecvData};
+use crate::runtime::{Counters, Driver, Fits, Hold, Home, Local, Shared, Subject};
+use crate::{Result, Status, Tag};
 use promise::Start;
 use sinew_core::Context;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};

@@ -1,9 +1,9 @@
 //! An operation of a worker that has been started.
 
 use super::Endpoint;
-use crate::memory::Held;
-use crate::runtime::{Driver, Home, Stall, Subject};
-use crate::{Error, Fits, Local, RecvData, Result, SendData, Shared, Status};
+use crate::memory::{Held, RecvData, SendData};
+use crate::runtime::{Driver, Fits, Home, Local, Shared, Stall, Subject};
+use crate::{Error, Result, Status};
 use sinew_core::engine::Completion;
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
@@ -205,23 +205,16 @@ impl<M> Home<M> {
 
 impl<T, M> Promise<T, M> {
     pub(super) fn new(home: &Home<M>, work: impl Work<T> + 'static) -> Self {
-        Promise {
-            home: home.clone(),
-            work: ManuallyDrop::new(Some(Box::new(work))),
-            value: None,
-            firm: false,
-            stall: Stall::default(),
-        }
+        Promise::of(home, Some(Box::new(work)), None)
     }
 
     pub(super) fn ready(home: &Home<M>, value: T) -> Self {
-        Promise {
-            home: home.clone(),
-            work: ManuallyDrop::new(None),
-            value: Some(value),
-            firm: false,
-            stall: Stall::default(),
-        }
+        Promise::of(home, None, Some(value))
+    }
+
+    fn of(home: &Home<M>, work: Option<Box<dyn Work<T>>>, value: Option<T>) -> Self {
+        let (home, work) = (home.clone(), ManuallyDrop::new(work));
+        Promise { home, work, value, firm: false, stall: Stall::default() }
     }
 
     pub(super) fn firm(mut self) -> Self {

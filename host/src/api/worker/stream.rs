@@ -1,8 +1,8 @@
 //! An endpoint's stream of bytes.
 
 use super::Endpoint;
-use crate::runtime::{Driver, Subject, stream};
-use crate::{Local, Result};
+use crate::Result;
+use crate::runtime::{Driver, Local, Subject, stream};
 use std::io;
 use std::task::{Context, Poll};
 
@@ -63,26 +63,20 @@ impl<M> Stream<M> {
 
 impl<M> io::Read for Stream<M> {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
-        let peer = self.0.peer;
-        Ok(self
-            .0
-            .home
-            .wait(Subject::Probe(stream::pattern(peer)), |driver| driver.read_stream(peer, room))?)
+        let Endpoint { ref home, peer } = self.0;
+        let subject = Subject::Probe(stream::pattern(peer));
+        Ok(home.wait(subject, |driver| driver.read_stream(peer, room))?)
     }
 }
 
 impl<M> io::Write for Stream<M> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        Ok(self
-            .0
-            .home
-            .wait(Subject::Reader(self.0.peer), |driver| driver.write_stream(self.0.peer, bytes))?)
+        let Endpoint { ref home, peer } = self.0;
+        Ok(home.wait(Subject::Reader(peer), |driver| driver.write_stream(peer, bytes))?)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        Ok(self
-            .0
-            .home
-            .wait(Subject::Reader(self.0.peer), |driver| driver.drain_stream(self.0.peer, 0))?)
+        let Endpoint { ref home, peer } = self.0;
+        Ok(home.wait(Subject::Reader(peer), |driver| driver.drain_stream(peer, 0))?)
     }
 }

@@ -6,8 +6,8 @@
 //! What a peer outside the job may read or write is registered for it alone, in its own protection domain.
 
 use super::{Rail, explain};
+use crate::memory::Heap;
 use crate::transport::WorkerContext;
-use crate::transport::shm::heap::Heap;
 use sinew_core::Peer;
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::engine::Inbox;

@@ -5,7 +5,8 @@ use super::Survey;
 use super::connected::PACKET;
 use crate::transport::WorkerContext;
 use sinew_core::config::Lanes;
-use sinew_core::proto::{Profile, Table, ZeroCopy};
+use sinew_core::memory::Kind;
+use sinew_core::proto::{KindTables, Profile, Table, ZeroCopy};
 use sinew_core::rc::rails_to_pin;
 use sinew_core::wire::MAX_HEADER;
 
@@ -18,11 +19,9 @@ const PINNING: (u32, u32) = (16_000, 16_667);
 
 pub(crate) struct Tables {
     pub datagrams: Table,
-    pub ordinary: Table,
+    pub connected: KindTables,
     /// How many rails ordinary memory is registered on.
     pub rails: usize,
-    /// For a `Buffer`, which is registered only once.
-    pub pinned: Table,
 }
 
 impl Tables {
@@ -38,16 +37,15 @@ impl Tables {
         // A threshold overrides the costs, and then every rail is used.
         let least = context.settings.thresholds(false).zero_copy.map_or(1, |_| usize::MAX);
         let (rails, slowed) = rails_to_pin(&Vec::from_iter(rates), PINNING.1, least);
-        let with = |setup, bandwidth, from_buffer| {
-            let mut profile = packets;
-            profile.zero_copy = Some(ZeroCopy::new(setup, bandwidth, false));
-            context.table(profile, Lanes::RC | Lanes::DC, from_buffer)
-        };
-        Tables {
-            datagrams: context.table(datagrams, Lanes::UD, false),
-            ordinary: with(LATENCY + 2 * rails as u32 * PINNING.0, slowed, false),
-            rails,
-            pinned: with(LATENCY, all, true),
-        }
+        let connected = KindTables::new(|kind| {
+            let (setup, bandwidth) = match kind {
+                Kind::Ordinary => (LATENCY + 2 * rails as u32 * PINNING.0, slowed),
+                // It is registered only once.
+                Kind::Shared => (LATENCY, all),
+            };
+            packets.zero_copy = Some(ZeroCopy::new(setup, bandwidth, false));
+            context.table(packets, Lanes::RC | Lanes::DC, kind)
+        });
+        Tables { datagrams: context.table(datagrams, Lanes::UD, Kind::Ordinary), connected, rails }
     }
 }

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Inbox};
-use sinew_core::memory::SendBuffer;
+use sinew_core::memory::{Kind, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::route::Lane;
 use sinew_core::wire::{ClosePacket, Header};
@@ -43,8 +43,8 @@ pub(crate) struct Tables {
 impl Tables {
     pub fn new(context: &WorkerContext) -> Tables {
         Tables {
-            tcp: context.table(tcp::profile(), Lanes::TCP, false),
-            udp: context.table(udp::profile(), Lanes::UDP, false),
+            tcp: context.table(tcp::profile(), Lanes::TCP, Kind::Ordinary),
+            udp: context.table(udp::profile(), Lanes::UDP, Kind::Ordinary),
             card: card::Tables::new(&context.cards, context),
         }
     }

@@ -1,12 +1,10 @@
 //! The two ends of one direction between two workers.
 
-use super::heap::PeerHeap;
-use super::regions::PassedRegion;
+use super::direct::PeerHeap;
 use crate::sys::local;
 use crate::sys::mapping::Mapping;
 use rustix::io::Errno;
 use sinew_core::Peer;
-use sinew_core::access::Key;
 use sinew_core::ring::{Geometry, Reader, Ring, Writer};
 use std::collections::VecDeque;
 use std::io;
@@ -26,11 +24,8 @@ pub(super) enum PassedDescriptor {
     Heap,
     /// With the label of its team.
     TeamSegment(u64),
-    /// With its key's secret, and the epoch of the ring's gate.
-    Region {
-        secret: u64,
-        epoch: u32,
-    },
+    /// With its key's secret.
+    Region(u64),
 }
 
 impl Line {
@@ -49,7 +44,7 @@ impl Line {
         let label: [u64; 2] = match passed {
             PassedDescriptor::Heap => [0, 0],
             PassedDescriptor::TeamSegment(label) => [1, label],
-            PassedDescriptor::Region { secret, epoch } => [2 | u64::from(epoch) << 32, secret],
+            PassedDescriptor::Region(secret) => [2, secret],
         };
         local::send(
             self.socket.as_ref().ok_or(Errno::NOTCONN)?,
@@ -69,9 +64,7 @@ impl Line {
                 Ok((1.., Some(file))) => match label {
                     [0, _] => keep(PassedDescriptor::Heap, file),
                     [1, label] => keep(PassedDescriptor::TeamSegment(label), file),
-                    [first, secret] => {
-                        keep(PassedDescriptor::Region { secret, epoch: (first >> 32) as u32 }, file)
-                    }
+                    [_, secret] => keep(PassedDescriptor::Region(secret), file),
                 },
                 Err(Errno::AGAIN) => break,
                 _ => return false,
@@ -88,8 +81,6 @@ pub(super) struct Outbound {
     pub is_blocked: bool,
     /// Whether the peer has been sent our heap.
     pub shares_heap: bool,
-    /// The regions that it has been sent.
-    pub regions: Vec<Key>,
     _memory: Mapping,
 }
 
@@ -107,7 +98,7 @@ pub(super) struct Inbound {
     /// The team segments of the teams that are being made, by their labels.
     pub segments: VecDeque<(u64, OwnedFd)>,
     /// The files of regions that we have asked about, by their secrets.
-    pub regions: VecDeque<(u64, PassedRegion)>,
+    pub regions: VecDeque<(u64, OwnedFd)>,
     _memory: Mapping,
 }
 
@@ -138,14 +129,7 @@ impl Outbound {
         let (ring, memory) = unsafe { map(file, geometry)? };
         let writer = Writer::new(ring);
         writer.control().writer_bell().disarm(light);
-        Ok(Outbound {
-            writer,
-            line,
-            is_blocked: false,
-            shares_heap: false,
-            regions: Vec::new(),
-            _memory: memory,
-        })
+        Ok(Outbound { writer, line, is_blocked: false, shares_heap: false, _memory: memory })
     }
 }
 

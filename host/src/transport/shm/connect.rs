@@ -4,7 +4,6 @@
 //! reader may pick it up at any later time, even after the writer has ended.
 
 use super::channel::{Inbound, Line, Outbound, PassedDescriptor};
-use super::regions::PassedRegion;
 use super::{NOWHERE, Shm, Standing};
 use crate::Error;
 use crate::sys::accept::{Acceptor, Step, is_readable};
@@ -258,8 +257,8 @@ impl Shm {
                     inbound.segments.push_front((label, file));
                     inbound.segments.truncate(MOST_PASSED);
                 }
-                PassedDescriptor::Region { secret, epoch } => {
-                    inbound.regions.push_front((secret, PassedRegion { file, epoch }));
+                PassedDescriptor::Region(secret) => {
+                    inbound.regions.push_front((secret, file));
                     inbound.regions.truncate(MOST_PASSED);
                 }
             });

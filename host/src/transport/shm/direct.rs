@@ -2,14 +2,39 @@
 //! and by cross-memory attach where it is not.
 
 use super::Shm;
+use super::attach::{self, Remote};
 use super::channel::PassedDescriptor;
-use crate::sys::attach::{self, Remote};
+use crate::sys::mapping::{self, Mapping};
 use sinew_core::Peer;
 use sinew_core::engine::Part;
 use sinew_core::memory::{Cursor, Foreign, ReceiveBuffer, Segment, SendBuffer};
 use sinew_core::ring::{CLAIMS, ClaimState, Control};
 use sinew_core::wire::Region;
 use std::io;
+use std::os::fd::OwnedFd;
+
+/// A neighbour's heap, as far as we have mapped it.
+#[derive(Default)]
+pub(super) struct PeerHeap {
+    pub file: Option<OwnedFd>,
+    mapping: Option<Mapping>,
+}
+
+impl PeerHeap {
+    /// The address of `length` bytes at `offset`. It is good until the next call.
+    pub fn locate(&mut self, offset: u64, length: usize) -> Option<*mut u8> {
+        let end = offset.checked_add(length as u64)?;
+        let covers = |mapping: &Mapping| end <= mapping.len() as u64;
+        if !self.mapping.as_ref().is_some_and(covers) {
+            let file = self.file.as_ref()?;
+            self.mapping = Mapping::new(file, 0, mapping::size(file).ok()? as usize).ok();
+        }
+        self.mapping
+            .as_ref()
+            .filter(|mapping| covers(mapping))
+            .map(|mapping| mapping.base().wrapping_add(offset as usize))
+    }
+}
 
 impl Shm {
     /// The region's key is one more than its offset in our heap, or 0 if it is not there.
@@ -33,7 +58,7 @@ impl Shm {
     fn share_heap(&mut self, peer: Peer) -> bool {
         self.connect(peer);
         let Some(outbound) = &mut self.links[peer.index()].outbound else { return false };
-        if let (false, Some(file)) = (outbound.shares_heap, self.heap.file()) {
+        if let (false, Some(file)) = (outbound.shares_heap, self.heap.arena.file()) {
             outbound.shares_heap = outbound.line.pass(PassedDescriptor::Heap, file).is_ok();
         }
         outbound.shares_heap

@@ -3,28 +3,28 @@
 //! Beside each ring is a local socket. It carries the ring's memory to the reader, wakes whichever
 //! side is asleep, and closes when the other process ends, however that happens.
 
+pub(crate) mod attach;
+pub(crate) mod barrier;
 mod channel;
 mod connect;
 mod direct;
 mod guests;
-pub(crate) mod heap;
 mod profile;
 mod regions;
 mod rest;
 mod segment;
 
 pub(crate) use profile::Tables;
-pub(crate) use regions::SharedRegion;
 
 use super::{Loss, WorkerContext};
+use crate::memory::{Allocation, Heap};
+use crate::sys;
 use crate::sys::poller::{Source, Token};
-use crate::sys::{self, barrier};
 use crate::{Error, Result};
 use channel::{Inbound, Outbound};
-use heap::Heap;
 use sinew_core::access::Key;
 use sinew_core::engine::{Carry, Inbox, Intake};
-use sinew_core::memory::SendBuffer;
+use sinew_core::memory::{Kind, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::Geometry;
 use sinew_core::route::Lane;
@@ -86,7 +86,7 @@ pub(crate) struct Shm {
     /// Whether the listener is not watched, for want of descriptors.
     deaf: bool,
     /// The memory of the regions that neighbours may map.
-    pub regions: HashMap<Key, SharedRegion>,
+    pub regions: HashMap<Key, Arc<Allocation>>,
     unauthenticated: connect::Unauthenticated,
     geometry: Geometry,
     swept: Nanos,
@@ -196,10 +196,16 @@ impl Shm {
     pub fn table(&self, to: Peer, data: &SendBuffer) -> &Table {
         match to == self.context.me {
             true => &self.tables.own,
-            false if self.heap.offset_of(data).is_some() && self.context.is_rank(to) => {
-                &self.tables.mapped
-            }
-            false => &self.tables.private,
+            false => &self.tables.neighbour[self.kind_for(to, data)],
+        }
+    }
+
+    /// The kind that `data` counts as for `peer`. Only a rank is let into our heap.
+    #[inline]
+    pub fn kind_for(&self, peer: Peer, data: &SendBuffer) -> Kind {
+        match self.heap.kind(data) {
+            Kind::Shared if !self.context.is_rank(peer) => Kind::Ordinary,
+            kind => kind,
         }
     }
 

@@ -1,10 +1,11 @@
 //! What the protocols cost on shared memory.
 
-use crate::sys::attach;
+use super::attach;
 use crate::sys::machine::{self, Make};
 use crate::transport::WorkerContext;
 use sinew_core::config;
-use sinew_core::proto::{Profile, Table, ZeroCopy};
+use sinew_core::memory::Kind;
+use sinew_core::proto::{KindTables, Profile, Table, ZeroCopy};
 use sinew_core::ring::{Geometry, INLINE};
 use sinew_core::wire::WHOLE_HEADER;
 
@@ -12,10 +13,7 @@ use sinew_core::wire::WHOLE_HEADER;
 pub(crate) struct Tables {
     /// To ourselves.
     pub own: Table,
-    /// To a neighbour, from ordinary memory.
-    pub private: Table,
-    /// To a neighbour, from a `Buffer`.
-    pub mapped: Table,
+    pub neighbour: KindTables,
     /// Why cross-memory attach is not used, if it is not.
     pub attach: Result<(), String>,
     pub geometry: Geometry,
@@ -53,13 +51,6 @@ impl Tables {
             _ => {}
         }
 
-        let with = |mut profile: Profile, zero_copy| {
-            profile.zero_copy = zero_copy;
-            profile
-        };
-        let table = |zero_copy, from_buffer| {
-            context.table(with(ring, zero_copy), config::Lanes::SHM, from_buffer)
-        };
         let attach = match context.settings.lanes().contains(config::Lanes::CMA) {
             // Its address says that it has probed already.
             true if context.own().header.pulls_faster != 0 => Ok(()),
@@ -67,15 +58,15 @@ impl Tables {
             false => Err(format!("excluded by {}", context.settings.entry(&config::TLS))),
         };
         (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, own.packet_bandwidth);
-        Tables {
-            own: Table::new(
-                with(own, Some(ZeroCopy::new(500, 15_000, false))),
-                context.settings.thresholds(true),
-            ),
-            private: table(attach.is_ok().then_some(attached), false),
-            mapped: table(Some(ZeroCopy::new(300, mapped, parallel)), true),
-            attach,
-            geometry,
-        }
+        own.zero_copy = Some(ZeroCopy::new(500, 15_000, false));
+        let neighbour = KindTables::new(|kind| {
+            ring.zero_copy = match kind {
+                Kind::Ordinary => attach.is_ok().then_some(attached),
+                Kind::Shared => Some(ZeroCopy::new(300, mapped, parallel)),
+            };
+            context.table(ring, config::Lanes::SHM, kind)
+        });
+        let own = Table::new(own, context.settings.thresholds(true));
+        Tables { own, neighbour, attach, geometry }
     }
 }

@@ -1,16 +1,13 @@
 //! Regions that neighbours map, and taking that access back.
 //!
-//! A neighbour's loads and stores pass the [`Gate`] in our ring to it, so closing that ends them. If it
+//! A neighbour's loads and stores pass the [`Gate`] in its ring to us, so closing that ends them. If it
 //! stands still in the middle of one, the region moves to new memory, and leaves it the old.
 
-use super::Shm;
 use super::channel::PassedDescriptor;
-use crate::sys::mapping::{self, Mapping};
-use crate::sys::{self, barrier, local};
-use rustix::fs::{SeekFrom, seek};
-use sinew_core::access::Key;
+use super::{Shm, barrier};
+use crate::sys::{self, local, mapping};
+use sinew_core::access::{Key, Rights};
 use sinew_core::engine::Fault;
-use sinew_core::memory::Segment;
 use sinew_core::ring::Gate;
 use sinew_core::{Nanos, Peer};
 use std::io;
@@ -19,64 +16,82 @@ use std::os::fd::OwnedFd;
 /// A neighbour that is still inside an access after this long is not waited for.
 const GRACE: Nanos = Nanos::millis(100);
 
-/// A region of ours that neighbours may map.
-pub(crate) struct SharedRegion {
-    pub file: OwnedFd,
-    /// Our mapping of the whole file, if they may write to it and it may be moved.
-    pub movable: Option<Segment>,
-}
-
-/// The file of a neighbour's region, and the epoch of its gate in which it may be used.
-pub(crate) struct PassedRegion {
-    pub file: OwnedFd,
-    pub epoch: u32,
-}
-
 impl Shm {
-    /// If the file does not get there, the peer goes on asking in packets.
+    /// Opens the file of a region of `owner`, without its help.
+    pub fn open_region(&mut self, owner: Peer, key: Key) -> Option<OwnedFd> {
+        let descriptor = key.descriptor()?;
+        self.connect(owner);
+        mapping::open_in(self.links[owner.index()].outbound.as_ref()?.line.process, descriptor).ok()
+    }
+
+    /// Passes a region's file to a peer that has asked. If it does not get there, the peer goes on in
+    /// packets. So does one outside the job, if the file has other regions too.
     pub fn share(&mut self, peer: Peer, key: Key) {
-        if !self.regions.contains_key(&key) || !self.connect(peer) {
-            return;
-        }
-        let Some(outbound) = &mut self.links[peer.index()].outbound else { return };
-        let epoch = outbound.writer.control().gate().open(barrier::is_available());
-        let passed = PassedDescriptor::Region { secret: key.secret(), epoch };
-        if outbound.line.pass(passed, &self.regions[&key].file).is_ok() {
-            outbound.regions.retain(|known| *known != key && self.regions.contains_key(known));
-            outbound.regions.push(key);
+        if let Some(region) = self.regions.get(&key).cloned()
+            && (region.has_own_file() || self.context.is_of_job(peer))
+            && self.connect(peer)
+            && let (Some(outbound), Some(file)) = (&self.links[peer.index()].outbound, &region.file)
+        {
+            let _ = outbound.line.pass(PassedDescriptor::Region(key.secret()), file);
         }
     }
 
-    /// The file that `peer` sent before it answered, if it did.
-    pub fn take_region(&mut self, peer: Peer, key: Key) -> Option<PassedRegion> {
-        self.inbound(peer)?;
-        self.answer(peer);
-        let files = &mut self.inbound(peer)?.regions;
+    /// The file that `owner` passed before it answered, if it did.
+    pub fn take_region(&mut self, owner: Peer, key: Key) -> Option<OwnedFd> {
+        self.inbound(owner)?;
+        self.answer(owner);
+        let files = &mut self.inbound(owner)?.regions;
         files.remove(files.iter().position(|file| file.0 == key.secret())?).map(|file| file.1)
     }
 
     /// The gate that our accesses to the regions of `owner` pass.
     #[inline(always)]
-    pub fn gate_of(&self, owner: Peer) -> Option<&Gate> {
-        let inbound = self.inbound.get(self.links[owner.index()].inbound as usize)?;
-        Some(inbound.reader.control().gate())
+    pub fn gate_to(&self, owner: Peer) -> Option<&Gate> {
+        Some(self.links[owner.index()].outbound.as_ref()?.writer.control().gate())
     }
 
-    /// Lets `peer` begin no more direct accesses, and waits for `patience` for one that it has begun.
-    /// Returns whether none is under way.
-    fn close_gate(&self, peer: Peer, patience: Nanos) -> bool {
-        let outbound = self.links[peer.index()].outbound.as_ref();
-        let Some(outbound) = outbound.filter(|outbound| !outbound.regions.is_empty()) else {
-            return true;
-        };
-        let (gate, deadline) = (outbound.writer.control().gate(), sys::now() + patience);
-        let pause = || std::thread::sleep(std::time::Duration::from_micros(200));
+    /// Ends the direct accesses of `peer`. Returns the region that it may yet write to, if it stands
+    /// still in the middle of one.
+    pub fn revoke(&mut self, peer: Peer) -> Option<Key> {
+        let place = self.links[peer.index()].inbound as usize;
+        let gate = self.inbound.get(place)?.reader.control().gate();
+        let was_open = gate.is_open();
         gate.close();
-        if barrier::is_available() && !barrier::issue() {
-            // Time too makes another processor's stores visible.
-            pause();
+        if !was_open || self.regions.is_empty() {
+            return None;
         }
-        while !gate.is_clear() && !local::has_ended(outbound.line.process) {
+        fence_neighbours();
+        let (&key, region) = self.regions.iter().find(|(key, _)| gate.is_inside(**key))?;
+        (!self.await_exit(place, key, GRACE) && region.grant.rights.contains(Rights::WRITE))
+            .then_some(key)
+    }
+
+    /// Gives a region new memory at the same address. Neighbours that had mapped it go on in packets.
+    pub fn relocate(&mut self, key: Key) -> io::Result<()> {
+        let Some(region) = self.regions.get(&key).cloned() else { return Ok(()) };
+        region.header().close(key.secret(), true);
+        fence_neighbours();
+        // A rank that has opened the file itself has queued its ring before that.
+        self.accept();
+        let is_stuck = |place: &usize| {
+            self.inbound[*place].reader.control().gate().is_open()
+                && !self.await_exit(*place, key, self.context.settings.timeout())
+        };
+        let stuck = (0..self.inbound.len()).filter(is_stuck).map(|place| self.inbound[place].peer);
+        for peer in Vec::from_iter(stuck) {
+            let why = "it stood still in the middle of an access for longer than SINEW_TIMEOUT";
+            self.depart(peer, Fault::Silent, why.into());
+        }
+        region.move_to_new_file()?;
+        region.header().open(key.secret(), region.grant, barrier::is_available());
+        Ok(())
+    }
+
+    /// Returns whether the writer of an inbound ring is out of a region, or has ended, within `patience`.
+    fn await_exit(&self, place: usize, key: Key, patience: Nanos) -> bool {
+        let (inbound, deadline) = (&self.inbound[place], sys::now() + patience);
+        let has_ended = || inbound.line.socket.is_none() || local::has_ended(inbound.line.process);
+        while inbound.reader.control().gate().is_inside(key) && !has_ended() {
             if sys::now() >= deadline {
                 return false;
             }
@@ -84,50 +99,17 @@ impl Shm {
         }
         true
     }
+}
 
-    /// Ends the direct accesses of `peer`. Returns the regions that it may yet write to, as it stands
-    /// still in the middle of one.
-    pub fn revoke(&mut self, peer: Peer) -> Vec<Key> {
-        let is_clear = self.close_gate(peer, GRACE);
-        let outbound = self.links[peer.index()].outbound.as_mut();
-        let mut keys =
-            outbound.map_or(Vec::new(), |outbound| std::mem::take(&mut outbound.regions));
-        keys.retain(|key| {
-            !is_clear && self.regions.get(key).is_some_and(|region| region.movable.is_some())
-        });
-        keys
+/// Makes what neighbours have written in their gates visible here, and what we have written there.
+fn fence_neighbours() {
+    sinew_core::direct::flush();
+    if barrier::is_available() && !barrier::issue() {
+        // Time too makes another processor's stores visible.
+        pause();
     }
+}
 
-    /// Gives a region new memory at the same address. Neighbours that had mapped it go on in packets.
-    pub fn relocate(&mut self, key: Key) -> io::Result<()> {
-        for peer in (0..self.links.len() as u32).map(Peer) {
-            let outbound = self.links[peer.index()].outbound.as_ref();
-            if outbound.is_some_and(|outbound| outbound.regions.contains(&key))
-                && !self.close_gate(peer, self.context.settings.timeout())
-            {
-                let why = "it stood still in the middle of an access for longer than SINEW_TIMEOUT";
-                self.depart(peer, Fault::Silent, why.into());
-            }
-        }
-        let Some(SharedRegion { file, movable: Some(memory) }) = self.regions.get_mut(&key) else {
-            return Ok(());
-        };
-        let fresh = mapping::create("sinew-region", memory.length as u64)?;
-        let (copy, mut end) = (Mapping::new(&fresh, 0, memory.length)?, 0);
-        // Pages that were never touched stay so.
-        while let Ok(start) = seek(&*file, SeekFrom::Data(end as u64))
-            && start < memory.length as u64
-        {
-            let start = start as usize;
-            end = (seek(&*file, SeekFrom::Hole(start as u64))? as usize)
-                .clamp(start + 1, memory.length);
-            // SAFETY: both mappings have `memory.length` bytes, and nothing refers to either's.
-            unsafe { copy.base().add(start).copy_from(memory.base.add(start), end - start) };
-        }
-        // SAFETY: it replaces the region's own mapping, whose owner will unmap it.
-        let moved = unsafe { Mapping::at(Some(memory.base), &fresh, 0, memory.length, true) }?;
-        std::mem::forget(moved);
-        *file = fresh;
-        Ok(())
-    }
+fn pause() {
+    std::thread::sleep(std::time::Duration::from_micros(200));
 }

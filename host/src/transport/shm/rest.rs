@@ -3,8 +3,8 @@
 //! A ring at rest has its bell armed, so its writer wakes us through the socket. That keeps the
 //! cost of a poll in proportion to the peers that are talking.
 
+use super::barrier;
 use super::{Shm, Standing};
-use crate::sys::barrier;
 use sinew_core::{Nanos, Peer};
 
 /// A ring that brings nothing for this long is put to rest.

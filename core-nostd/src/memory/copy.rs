@@ -1,0 +1,145 @@
+//! The processor's copies and prefetches.
+
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+use core::ptr::{self, NonNull};
+
+/// `ptr::copy`, without the call for the sizes of a word or two.
+///
+/// # Safety
+/// As [`ptr::copy`].
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
+    /// Copies the first and the last `T`, which cover `length` bytes between them.
+    unsafe fn ends<T>(from: *const u8, to: *mut u8, length: usize) {
+        let last = length - size_of::<T>();
+        // SAFETY: both lie within the caller's `length` bytes.
+        unsafe {
+            let pair =
+                (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+            to.cast::<T>().write_unaligned(pair.0);
+            to.add(last).cast::<T>().write_unaligned(pair.1);
+        }
+    }
+    // SAFETY: the caller's contract, and each arm's range is at least its word's size.
+    unsafe {
+        match length {
+            0 => {}
+            4..8 => ends::<MaybeUninit<u32>>(from, to, length),
+            8..=16 => ends::<MaybeUninit<u64>>(from, to, length),
+            _ => ptr::copy(from, to, length),
+        }
+    }
+}
+
+/// Copies `shared` out to `to` and refills it from `next`, a cache line at a time, so that each line
+/// crosses between two cores once and not twice. Each of the two has its address and its length.
+///
+/// # Safety
+/// All must be valid for their lengths, and `shared` for that of `to`, which is no less than `next`'s.
+pub(crate) unsafe fn trade(shared: *mut u8, to: (*mut u8, usize), next: (*const u8, usize)) {
+    type CacheLine = MaybeUninit<[u8; 64]>;
+    let done = next.1 - next.1 % size_of::<CacheLine>();
+    // SAFETY: the caller's contract; the lines and the rests make up the lengths.
+    unsafe {
+        for at in (0..done).step_by(size_of::<CacheLine>()) {
+            let line = shared.add(at).cast::<CacheLine>();
+            to.0.add(at).cast::<CacheLine>().write(line.read());
+            line.write(next.0.add(at).cast::<CacheLine>().read());
+        }
+        ptr::copy(shared.add(done), to.0.add(done), to.1 - done);
+        ptr::copy(next.0.add(done), shared.add(done), next.1 - done);
+    }
+}
+
+/// Bytes that a peer may be changing. They can be copied out, and never referred to or parsed in
+/// place, so a misbehaving peer can garble only its own message.
+#[derive(Clone, Copy, Debug)]
+pub struct Foreign<'a> {
+    pub(super) base: *const u8,
+    pub(super) length: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Foreign<'a> {
+    /// No bytes.
+    pub const EMPTY: Foreign<'static> =
+        Foreign { base: NonNull::dangling().as_ptr(), length: 0, borrow: PhantomData };
+
+    /// # Safety
+    /// The bytes must stay readable for `'a`.
+    #[inline]
+    pub const unsafe fn new(base: *const u8, length: usize) -> Self {
+        Foreign { base, length, borrow: PhantomData }
+    }
+
+    /// How many bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// The first `length` bytes, or all if there are fewer.
+    #[inline]
+    #[must_use]
+    pub fn first(self, length: usize) -> Self {
+        Foreign { length: self.length.min(length), ..self }
+    }
+
+    /// What follows the first `length` bytes.
+    #[inline]
+    #[must_use]
+    pub fn after(self, length: usize) -> Self {
+        let length = length.min(self.length);
+        Foreign { base: self.base.wrapping_add(length), length: self.length - length, ..self }
+    }
+
+    /// Copies the first bytes into `room`, and returns how many.
+    #[inline]
+    pub fn read(self, room: &mut [u8]) -> usize {
+        let length = self.length.min(room.len());
+        // SAFETY: both sides have `length` bytes.
+        unsafe { copy(self.base, room.as_mut_ptr(), length) };
+        length
+    }
+}
+
+impl<'a> From<&'a [u8]> for Foreign<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Foreign { base: bytes.as_ptr(), length: bytes.len(), borrow: PhantomData }
+    }
+}
+
+/// Asks for a cache line to be fetched, for writing if `WRITE`. Any address is harmless.
+#[inline(always)]
+pub(crate) fn prefetch<const WRITE: bool>(address: *const u8) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch never faults and changes nothing that the program can see.
+    unsafe {
+        match WRITE {
+            true => {
+                core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+            false => {
+                core::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+            }
+        }
+    }
+    let _ = address;
+}
+
+/// The most bytes that are worth fetching again and again while their writer is awaited.
+pub(crate) const MOST_WATCHED: usize = 256;
+
+/// As [`prefetch`], for each line of `length` bytes that start with one.
+#[inline(always)]
+pub(crate) fn prefetch_lines<const WRITE: bool>(start: *const u8, length: usize) {
+    (0..length).step_by(64).for_each(|at| prefetch::<WRITE>(start.wrapping_add(at)));
+}

@@ -1,0 +1,83 @@
+//! The memory behind a worker's `Buffer`s, and the kind of any other.
+
+use super::arena::{Arena, Extent};
+use crate::sys::mapping::Mapping;
+use crate::transport::card::Pin;
+use sinew_core::memory::{Kind, Segment, SendBuffer};
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+/// The most blocks that stay registered with a card.
+const PINS: usize = 256;
+
+#[derive(Default)]
+pub(crate) struct Heap {
+    pub arena: Arc<Arena>,
+    /// The blocks in use, by address.
+    blocks: RefCell<BTreeMap<usize, Extent>>,
+    /// The blocks that a card has used, by address.
+    pins: RefCell<BTreeMap<usize, Arc<Pin>>>,
+}
+
+impl Heap {
+    /// At least `length` zero bytes. Give the mapping to [`Heap::release`] before dropping it.
+    pub fn allocate(&self, length: usize) -> io::Result<Mapping> {
+        let extent = self.arena.take(length)?;
+        let block = Mapping::new(&extent.file, extent.offset, extent.length)?;
+        self.blocks.borrow_mut().insert(block.base().addr(), extent);
+        Ok(block)
+    }
+
+    pub fn release(&self, block: &Mapping) {
+        self.pins.borrow_mut().remove(&block.base().addr());
+        self.blocks.borrow_mut().remove(&block.base().addr());
+    }
+
+    /// The address, offset and length of the block that has these bytes.
+    #[inline]
+    fn block(&self, address: usize, bytes: usize) -> Option<(usize, u64, usize)> {
+        self.arena.file()?;
+        let blocks = self.blocks.borrow();
+        let (&start, &Extent { offset, length, .. }) = blocks.range(..=address).next_back()?;
+        (address - start + bytes <= length).then_some((start, offset, length))
+    }
+
+    /// A buffer with gaps counts as ordinary, as it is not copied from in one piece.
+    #[inline]
+    pub fn kind(&self, data: &SendBuffer) -> Kind {
+        if self.offset_of(data).is_some() { Kind::Shared } else { Kind::Ordinary }
+    }
+
+    /// Where `data` is in the file, if it is there.
+    #[inline]
+    pub fn offset_of(&self, data: &SendBuffer) -> Option<u64> {
+        let address = data.contiguous()?.addr();
+        self.block(address, data.len()).map(|(start, offset, _)| offset + (address - start) as u64)
+    }
+
+    pub fn holds(&self, memory: Segment) -> bool {
+        self.block(memory.base.addr(), memory.length).is_some()
+    }
+
+    /// The pin of the block that has `memory`, if one does. `register` makes it the first time.
+    pub fn pin(
+        &self,
+        memory: Segment,
+        register: impl FnOnce(Segment) -> Option<Arc<Pin>>,
+    ) -> Option<Arc<Pin>> {
+        let ((start, _, length), mut pins) =
+            (self.block(memory.base.addr(), memory.length)?, self.pins.borrow_mut());
+        if !pins.contains_key(&start) {
+            (pins.len() == PINS).then(|| pins.pop_first());
+            pins.insert(start, register(Segment { base: memory.base.with_addr(start), length })?);
+        }
+        pins.get(&start).cloned()
+    }
+
+    /// Makes room for other registrations.
+    pub fn unpin_all(&self) {
+        self.pins.borrow_mut().clear();
+    }
+}
