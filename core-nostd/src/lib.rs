@@ -8,6 +8,7 @@
 //! - [`stream`]: packets on a stream of bytes.
 //! - [`ud`]: reliable connections over datagrams.
 //! - [`rc`]: how peers share a card's receive buffers, initiators and ports.
+//! - [`connection`]: who a worker's peers are, and how their connections open and close.
 //! - [`tag`]: matching, in MPI's order.
 //! - [`proto`]: which protocol carries which size.
 //! - [`access`]: keys, rights and atomic operations.
@@ -24,11 +25,10 @@
 
 #![no_std]
 
-#[doc(hidden)]
-pub mod accept;
 pub mod access;
 pub mod coll;
 pub mod config;
+pub mod connection;
 #[doc(hidden)]
 pub mod direct;
 pub mod engine;

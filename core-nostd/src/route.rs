@@ -8,48 +8,78 @@ use crate::wire::{AddressHeader, Mismatch, PortAddress};
 /// In a larger job a connection and its kernel buffers for every peer cost too much.
 pub const MOST_ON_TCP: usize = 128;
 
-/// A way to a peer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each is the lane of its name")]
-pub enum Lane {
-    Shm,
-    Tcp,
-    Udp,
-    UdVerbs,
-    RcVerbs,
-    UdMlx5,
-    RcMlx5,
-    DcMlx5,
+/// What two workers must share for a lane to join them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Medium {
+    /// A node and a user.
+    Node,
+    /// A network with IP.
+    Ip,
+    /// A network of RDMA cards.
+    Card,
+}
+
+struct Facts {
+    name: &'static str,
+    /// What stands for it in `SINEW_TLS`, and in an address.
+    flags: Lanes,
+    medium: Medium,
+    /// Its place in the order of preference, lowest first: in a job of up to so many ranks, and in a larger one.
+    places: (usize, u8, u8),
+}
+
+macro_rules! lanes {
+    ($($lane:ident: $name:literal, $flags:expr, $medium:ident, $places:expr;)*) => {
+        /// A way to a peer.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(missing_docs, reason = "each is the lane of its name")]
+        pub enum Lane {
+            $($lane,)*
+        }
+
+        impl Lane {
+            /// How many there are.
+            pub const COUNT: usize = [$($name),*].len();
+            /// Every lane, each at the place of its number.
+            pub const ALL: [Lane; Lane::COUNT] = [$(Lane::$lane),*];
+
+            #[inline]
+            const fn facts(self) -> Facts {
+                match self {
+                    $(Lane::$lane => Facts { name: $name, flags: $flags, medium: Medium::$medium, places: $places },)*
+                }
+            }
+        }
+    };
+}
+
+lanes! {
+    Shm: "shm", Lanes::SHM, Node, (usize::MAX, 0, 0);
+    Tcp: "tcp", Lanes::TCP, Ip, (MOST_ON_TCP, 80, 100);
+    Udp: "udp", Lanes::UDP, Ip, (usize::MAX, 90, 90);
+    UdVerbs: "ud_verbs", Lanes::UD_VERBS, Card, (usize::MAX, 50, 50);
+    RcVerbs: "rc_verbs", Lanes::RC_VERBS, Card, (MOST_ON_RC, 20, 70);
+    UdMlx5: "ud_mlx5", Lanes::UD_MLX5, Card, (usize::MAX, 40, 40);
+    RcMlx5: "rc_mlx5", Lanes::RC_MLX5, Card, (MOST_ON_RC, 10, 60);
+    DcMlx5: "dc_mlx5", Lanes::DC, Card, (usize::MAX, 30, 30);
 }
 
 impl Lane {
-    fn facts(self) -> (&'static str, Lanes) {
-        match self {
-            Lane::Shm => ("shm", Lanes::SHM),
-            Lane::Tcp => ("tcp", Lanes::TCP),
-            Lane::Udp => ("udp", Lanes::UDP),
-            Lane::UdVerbs => ("ud_verbs", Lanes::UD_VERBS),
-            Lane::RcVerbs => ("rc_verbs", Lanes::RC_VERBS),
-            Lane::UdMlx5 => ("ud_mlx5", Lanes::UD_MLX5),
-            Lane::RcMlx5 => ("rc_mlx5", Lanes::RC_MLX5),
-            Lane::DcMlx5 => ("dc_mlx5", Lanes::DC),
-        }
-    }
-
     /// As reports and settings have it.
     pub fn name(self) -> &'static str {
-        self.facts().0
+        self.facts().name
     }
 
     /// It alone, as a set.
+    #[inline]
     pub fn flags(self) -> Lanes {
-        self.facts().1
+        self.facts().flags
     }
 
     /// Whether it runs on an RDMA card.
     #[inline]
     pub fn is_card(self) -> bool {
-        !matches!(self, Lane::Shm | Lane::Tcp | Lane::Udp)
+        self.facts().medium == Medium::Card
     }
 
     /// Whether it is on RC or DC.
@@ -81,13 +111,13 @@ impl Lane {
     }
 
     /// Every lane, the best for a job of this size first.
-    pub fn by_preference(ranks: usize) -> [Lane; 8] {
-        use Lane::*;
-        let [a, b] = if ranks <= MOST_ON_TCP { [Tcp, Udp] } else { [Udp, Tcp] };
-        match ranks <= MOST_ON_RC {
-            true => [Shm, RcMlx5, RcVerbs, DcMlx5, UdMlx5, UdVerbs, a, b],
-            false => [Shm, DcMlx5, UdMlx5, UdVerbs, RcMlx5, RcVerbs, a, b],
-        }
+    pub fn by_preference(ranks: usize) -> [Lane; Lane::COUNT] {
+        let mut lanes = Lane::ALL;
+        lanes.sort_unstable_by_key(|lane| {
+            let (most, small, large) = lane.facts().places;
+            if ranks <= most { small } else { large }
+        });
+        lanes
     }
 }
 
@@ -108,47 +138,73 @@ pub enum Obstacle {
     Ports(Mismatch),
 }
 
-/// The lanes of its card that a worker has for a peer. One DC target serves a whole job under one key, so
-/// outside the job the UD queue pair that every card has stands in for it.
-fn opened(header: AddressHeader, is_one_job: bool) -> Lanes {
-    let lanes = Lanes::from_bits_truncate(header.card.lanes.get());
-    let needs_ud = !is_one_job && lanes.contains(Lanes::DC) && !lanes.intersects(Lanes::UD);
-    if needs_ud { lanes | Lanes::UD_MLX5 } else { lanes }
+/// What the choice between two workers goes by.
+#[derive(Clone, Copy, Debug)]
+pub struct Pair {
+    /// What our settings allow.
+    pub allowed: Lanes,
+    /// Our address, as the peer has it.
+    pub ours: AddressHeader,
+    /// The peer's.
+    pub theirs: AddressHeader,
+    /// Whether the peer offers an IP address that leads there from here.
+    pub has_address: bool,
+    /// Whether it may be able to call us, even if we cannot call it.
+    pub is_callable: bool,
 }
 
-/// What keeps `lane` from joining two workers. `allowed` is what our settings say, `is_one_job` whether both
-/// are ranks of one job, and `has_address` whether the peer offers an IP address that leads there from here.
-pub fn obstacle(
-    lane: Lane,
-    allowed: Lanes,
-    ours: AddressHeader,
-    theirs: AddressHeader,
-    is_one_job: bool,
-    has_address: impl FnOnce() -> bool,
-) -> Option<Obstacle> {
-    let allows = |header: AddressHeader| {
-        Lanes::from_bits_truncate(header.lanes.into()).intersects(lane.flags())
-    };
-    let port =
-        |header: AddressHeader| if lane == Lane::Tcp { header.tcp_port } else { header.udp_port };
-    let opened = |header| opened(header, is_one_job);
-    Some(match lane {
-        _ if !(allowed | opened(ours)).intersects(lane.flags()) => Obstacle::Excluded,
-        Lane::DcMlx5 if !is_one_job => Obstacle::OutsideJob,
-        _ if lane.is_card() && !opened(ours).contains(lane.flags()) => Obstacle::NotOpen,
-        _ if lane.is_card() && !opened(theirs).intersects(lane.partners()) => {
-            Obstacle::NotOpenThere
-        }
-        _ if lane.is_card() => {
-            Obstacle::Ports(lane.joins(&ours.card.port, &theirs.card.port).err()?)
-        }
-        _ if !allows(theirs) => Obstacle::ExcludedThere,
-        Lane::Shm if ours.machine != theirs.machine => Obstacle::OtherHost,
-        Lane::Shm if ours.node != theirs.node => Obstacle::OtherNode,
-        Lane::Shm if ours.user != theirs.user => Obstacle::OtherUser,
-        Lane::Shm => return None,
-        _ if port(ours) == 0 || port(theirs) == 0 => Obstacle::NoSocket,
-        _ if !has_address() => Obstacle::NoAddress,
-        _ => return None,
-    })
+impl Pair {
+    fn is_one_job(&self) -> bool {
+        self.ours.ranks != 0 && self.theirs.ranks != 0
+    }
+
+    /// Every lane, the best first. Where an MPI has joined two jobs, the larger counts.
+    pub fn preference(&self) -> [Lane; Lane::COUNT] {
+        let ranks = self.ours.ranks.get().max(self.theirs.ranks.get());
+        Lane::by_preference(if self.is_one_job() { ranks as usize } else { 2 })
+    }
+
+    /// The best lane, or the best of those that the peer has called by.
+    pub fn choose(&self, called_by: Option<Lanes>) -> Option<Lane> {
+        self.preference().into_iter().find(|&lane| match (called_by, self.obstacle(lane)) {
+            (None, obstacle) => obstacle.is_none(),
+            (Some(lanes), None | Some(Obstacle::NoAddress)) => lanes.intersects(lane.flags()),
+            (Some(_), Some(_)) => false,
+        })
+    }
+
+    /// The lanes of its card that a worker has for the other. One DC target serves a whole job under one key, so
+    /// outside the job the UD queue pair that every card has stands in for it.
+    fn opened(&self, header: AddressHeader) -> Lanes {
+        let lanes = Lanes::from_bits_truncate(header.card.lanes.get());
+        let needs_ud =
+            !self.is_one_job() && lanes.contains(Lanes::DC) && !lanes.intersects(Lanes::UD);
+        if needs_ud { lanes | Lanes::UD_MLX5 } else { lanes }
+    }
+
+    /// What keeps `lane` from joining the two.
+    pub fn obstacle(&self, lane: Lane) -> Option<Obstacle> {
+        let Pair { ours, theirs, .. } = *self;
+        let port = |header: AddressHeader| {
+            if lane == Lane::Tcp { header.tcp_port } else { header.udp_port }
+        };
+        Some(match lane.facts().medium {
+            _ if !(self.allowed | self.opened(ours)).intersects(lane.flags()) => Obstacle::Excluded,
+            Medium::Card if lane == Lane::DcMlx5 && !self.is_one_job() => Obstacle::OutsideJob,
+            Medium::Card if !self.opened(ours).contains(lane.flags()) => Obstacle::NotOpen,
+            Medium::Card if !self.opened(theirs).intersects(lane.partners()) => {
+                Obstacle::NotOpenThere
+            }
+            Medium::Card => Obstacle::Ports(lane.joins(&ours.card.port, &theirs.card.port).err()?),
+            _ if u16::from(theirs.lanes) & lane.flags().bits() == 0 => Obstacle::ExcludedThere,
+            Medium::Node if ours.machine != theirs.machine => Obstacle::OtherHost,
+            Medium::Node if ours.node != theirs.node => Obstacle::OtherNode,
+            Medium::Node if ours.user != theirs.user => Obstacle::OtherUser,
+            Medium::Ip if port(ours) == 0 || port(theirs) == 0 => Obstacle::NoSocket,
+            Medium::Ip if !(self.has_address || self.is_callable && lane == Lane::Tcp) => {
+                Obstacle::NoAddress
+            }
+            Medium::Node | Medium::Ip => return None,
+        })
+    }
 }

@@ -87,3 +87,8 @@ impl fmt::Display for Bytes {
         write!(f, "{}", self.0)
     }
 }
+
+impl Peer {
+    /// No peer has this number.
+    pub const UNKNOWN: Peer = Peer(u32::MAX);
+}

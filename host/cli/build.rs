@@ -9,11 +9,12 @@ use std::process::Command;
 
 const STAND_INS: [&str; 2] = ["ucp", "ucc"];
 /// They and what they are made of, each with its place in the repository.
-const PACKAGES: [(&str, &str); 8] = [
+const PACKAGES: [(&str, &str); 9] = [
     ("sinew-core", "core-nostd"),
     ("sinew-hw", "hw"),
     ("sinew-base", "host/base"),
     ("sinew-launch", "host/launch"),
+    ("sinew-rdma", "host/rdma"),
     ("sinew", "host"),
     ("sinew-cabi", "host/cabi"),
     ("sinew-ucp", "host/ucp"),

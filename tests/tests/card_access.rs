@@ -1,6 +1,6 @@
 //! What reaches memory through a card, and in which order, on a model that reorders and a peer that guesses.
 
-use sinew::raw::Port;
+use sinew::raw::{JobSize, RawWorker};
 use sinew::{Admission, Atomic, Endpoint, Job, Key, Region, Remote, Result, Rights, Worker};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_tests::{
@@ -269,32 +269,43 @@ fn once_abort_returns_nothing_that_the_client_has_posted_or_posts_lands() -> Res
     Ok(())
 }
 
-/// What `libucp`'s stand-in is made of has no address table either, but its peers are the ranks of one MPI job.
+/// libucp's worker has no address table, but is told the size of its job.
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
-fn the_ranks_of_an_mpi_job_keep_dc_and_its_reads() -> Result<()> {
+fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
     if !is_on_model() {
         let model = Model::new("");
-        model.run("dc_mlx5", "ZCOPY_THRESH=16K");
+        model.run("^shm", "ZCOPY_THRESH=16K");
         assert_eq!(model.ledger()("dc-read"), 1);
         return Ok(());
     }
-    let ports = [Port::open(on("dc_mlx5"), None)?, Port::open(on("dc_mlx5"), None)?];
+    let open = |ranks| RawWorker::open(on("^shm"), JobSize { ranks, local_ranks: Some(1) }, None);
+    let (small, workers) = (open(2)?, [open(1000)?, open(1000)?]);
+    let peer = small.learn(open(2)?.address())?;
+    small.need_lane(peer)?;
+    assert_eq!(small.lane(peer), "rc_mlx5");
+    let peer = workers[0].learn(workers[1].address())?;
     let (data, mut room, token) =
         (named(b"job mail"), named(b"anything"), std::ptr::dangling_mut());
-    // SAFETY: the address is whole, and the buffers are left alone until both operations have ended.
+    // SAFETY: the buffers are left alone until both operations have ended.
     unsafe {
-        let link = ports[0].link(ports[1].address().as_ptr())?;
-        ports[0].send(link, 7, SendBuffer::new(data.as_ptr(), data.len()), false, token);
-        let _ = ports[1].receive(7, !0, ReceiveBuffer::new(room.as_mut_ptr(), room.len()), token);
+        workers[0].send(
+            peer,
+            7,
+            SendBuffer::new(data.as_ptr(), data.len()),
+            sinew_core::engine::Mode::Standard,
+            token,
+        );
+        let _ = workers[1].receive(7, !0, ReceiveBuffer::new(room.as_mut_ptr(), room.len()), token);
     }
     let mut ended = 0;
     eventually("the message", || {
-        for port in &ports {
-            port.progress(|_, _| ended += 1);
+        for worker in &workers {
+            worker.progress(|_, _| ended += 1);
         }
         ended == 2
     });
+    assert_eq!(workers[0].lane(peer), "dc_mlx5");
     assert!(room == data);
     Ok(())
 }

@@ -3,7 +3,7 @@
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketType};
 use sinew::{Error, Source, Tag};
 use sinew_core::Peer;
-use sinew_core::wire::{Greeting, Purpose};
+use sinew_core::wire::{Address, Greeting, Offer, Purpose};
 use sinew_tests::{announce, await_event, bytes, die, finish, mpi, ranks, shared_file};
 use std::time::{Duration, Instant};
 
@@ -28,11 +28,11 @@ fn own_listener() -> String {
 fn is_turned_away(name: &str, purpose: Purpose, key: u64, mut meanwhile: impl FnMut()) -> bool {
     let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
     net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()).unwrap();
-    let _ = net::send(
-        &socket,
-        &Greeting { purpose, from: Peer(1), count: 256, length: 1 << 16, key }.to_bytes(),
-        SendFlags::NOSIGNAL,
-    );
+    let greeting = Greeting { from: Peer(1), count: 256, key: 1 << 16, ..Greeting::new(purpose) };
+    let address = Address { header: Default::default(), interfaces: &[], host: "" };
+    let offer = Offer { number: Peer(0), serial: 1, answers: 1, address };
+    let message = offer.sealed(greeting, &key.to_le_bytes(), [0; 16], [0; 16]);
+    let _ = net::send(&socket, &message, SendFlags::NOSIGNAL);
     (0..5000).any(|_| {
         meanwhile();
         std::thread::sleep(Duration::from_millis(1));
@@ -42,7 +42,7 @@ fn is_turned_away(name: &str, purpose: Purpose, key: u64, mut meanwhile: impl Fn
 }
 
 #[test]
-fn a_process_without_the_key_can_neither_bring_a_ring_nor_say_close_packet_for_a_rank() {
+fn a_process_without_the_key_can_neither_bring_a_ring_nor_close_for_a_rank() {
     ranks(2).under(&["SINEW_COLL_PROVIDERS=p2p"]).run(|_, world| {
         if world.rank() == 1 {
             await_event("tried");

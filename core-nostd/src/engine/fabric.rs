@@ -116,6 +116,18 @@ pub enum Transfer {
     Flush,
 }
 
+impl Transfer {
+    /// Our side's buffer, if it has one.
+    pub fn memory(&self) -> Option<Segment> {
+        match *self {
+            Transfer::Pull(_, memory) | Transfer::Put(_, memory) | Transfer::Get(_, memory) => {
+                Some(memory)
+            }
+            _ => None,
+        }
+    }
+}
+
 /// The engine, as a [`Fabric`] sees it while polling.
 pub trait Inbox {
     /// Takes the next packet of `from`. Its header is in `front`, and its payload is either the

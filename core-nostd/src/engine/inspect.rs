@@ -95,38 +95,20 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         })
     }
 
-    /// Every operation that has yet to end, and will then be [reported](Engine::report).
-    pub fn pending_reports(&self) -> impl Iterator<Item = Handle> {
+    /// Every operation that has yet to end, and will then be [reported](Engine::report), with its word.
+    pub fn pending_reports(&self) -> impl Iterator<Item = (Handle, usize)> {
         let all = self.state.requests.entries.iter().zip(0..);
         all.filter(|(request, _)| {
-            !request.stage.is_settled() && request.marks.contains(Marks::REPORTED)
+            !request.stage.is_settled()
+                && request.marks & (Marks::REPORTED | Marks::TRACKED) == Marks::REPORTED
         })
-        .map(|(_, index)| self.state.requests.handle(index))
+        .map(|(request, index)| (self.state.requests.handle(index), request.word))
     }
 
-    /// Whether anything waits for room on the lane to `peer`, or for credit from it.
-    #[inline]
-    pub fn has_backlog(&self, peer: Peer) -> bool {
-        self.state.peers.get(peer).is_some_and(|peer| !peer.outbox.is_empty() || peer.starved > 0)
-    }
-
-    /// Whether an operation is a send that waits for either. One that waits for its receive by its
-    /// protocol is not.
-    pub fn is_unsent(&self, handle: Handle) -> bool {
-        self.state.requests.get(handle).is_some_and(|send| {
-            matches!(send.stage, Stage::Queued | Stage::Fragmenting | Stage::Streaming)
-                || send.marks.contains(Marks::STARVED)
-        })
-    }
-
-    /// Whether it is such a send, or an announced one that ends even if no receive is posted.
-    pub fn will_leave(&self, handle: Handle) -> bool {
-        let is_early = self
-            .state
-            .requests
-            .get(handle)
-            .is_some_and(|send| !send.stage.is_settled() && send.marks.contains(Marks::EARLY));
-        is_early || self.is_unsent(handle)
+    /// Whether any message of `peer` waits for its receive.
+    pub fn has_messages_from(&self, peer: Peer) -> bool {
+        let mut all = self.state.requests.entries.iter();
+        all.any(|request| request.peer == peer && request.stage.is_unexpected())
     }
 
     /// The unexpected messages that `pattern` would accept but for their context, their source or

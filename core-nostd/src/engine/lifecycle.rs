@@ -15,7 +15,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// data has started to leave, takes its course. An announced send ends when its peer answers.
     pub fn cancel(&mut self, handle: Handle) {
         match self.state.requests.get(handle).map(|request| request.stage) {
-            Some(Stage::Posted | Stage::Queued) => {
+            Some(
+                Stage::Posted | Stage::Queued | Stage::Held | Stage::Flushing | Stage::Draining,
+            ) => {
                 self.state.requests[handle.index()].arrival = 0;
                 self.state.finish_as(handle.index(), End::Cancelled)
             }

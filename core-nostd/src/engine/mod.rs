@@ -12,6 +12,7 @@ mod inbox;
 mod inspect;
 mod lifecycle;
 mod offload;
+mod order;
 mod origin;
 mod outbox;
 mod receive;
@@ -27,6 +28,7 @@ mod watch;
 pub use active::Active;
 pub use fabric::{Carry, Fabric, Fault, Inbox, Intake, Part, Transfer};
 pub use inspect::{Traffic, Waiting};
+pub use order::Flush;
 pub use origin::Ask;
 pub use receive::Probed;
 pub use request::{Completion, End};
@@ -124,7 +126,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         if self.state.copying != 0 {
             self.copy();
         }
-        self.flush();
+        self.flush_busy();
     }
 
     /// Whether the operation has yet to end. A stale handle's has not.

@@ -67,7 +67,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         };
         let peer = self.state.peer(to)?;
         let fault = peer.fault;
-        peer.counters.accesses += u64::from(!matches!(verb, Verb::Describe | Verb::Flush));
+        let is_access = !matches!(verb, Verb::Describe | Verb::Flush);
+        peer.counters.accesses += u64::from(is_access);
+        peer.order.has_accessed |= is_access;
         let bytes = match verb {
             Verb::Get => &mut peer.counters.bytes_received,
             _ => &mut peer.counters.bytes_sent,
@@ -87,7 +89,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         request.end = fault.map_or(End::Done, End::Lost);
         if fault.is_none() {
-            self.state.shift(handle.index(), Stage::Asking);
+            self.state.enqueue(handle.index(), Stage::Asking);
             self.flush_peer(to);
         }
         Ok(handle)

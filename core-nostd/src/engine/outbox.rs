@@ -18,7 +18,7 @@ const BURST: usize = 64;
 const MOST_COPIED: usize = 256 << 10;
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
-    pub(super) fn flush(&mut self) {
+    pub(super) fn flush_busy(&mut self) {
         let mut next = core::mem::replace(&mut self.state.busy, NONE);
         while next != NONE {
             let peer = Peer(next);
@@ -68,6 +68,10 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             Stage::Fragmenting => return self.fragment(index, &Next::new()),
             Stage::Streaming | Stage::Serving => return self.fragment(index, &Data::new(remote)),
             Stage::Asking => return self.send_ask(index),
+            Stage::Flushing => {
+                self.state.begin_flush(index);
+                return true;
+            }
             Stage::Answering => return self.send_answer(index),
             Stage::Revoking => (self.control(peer, &Revoke::new(handle)), Stage::Announced),
             Stage::Pulling => {
@@ -137,14 +141,17 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 let mut flags = Flags::empty();
                 flags.set(Flags::WATCHED, watched && protocol == Protocol::RndvPipeline);
                 flags.set(Flags::EARLY, is_starved || is_standard && is_short);
-                self.state.requests[index].marks.set(Marks::EARLY, flags.contains(Flags::EARLY));
                 let sent = self.announce(index, protocol, flags);
                 if sent
-                    && is_starved
+                    && flags.contains(Flags::EARLY)
                     && let Some(peer) = self.state.peers.get_mut(to)
                 {
-                    peer.starved += 1;
-                    self.state.requests[index].marks |= Marks::STARVED;
+                    let request = &mut self.state.requests[index];
+                    request.marks |= Marks::EARLY;
+                    request.marks.set(Marks::STARVED, is_starved);
+                    request.arrival = peer.counters.sent.iter().sum::<u64>() + 1;
+                    peer.order.early += 1;
+                    peer.order.starved += u32::from(is_starved);
                 }
                 sent
             }

@@ -49,6 +49,21 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// It went well, and has nothing to tell.
+    pub const DONE: Completion = Completion::bare(End::Done);
+
+    /// With nothing to tell but its end.
+    #[inline]
+    pub const fn bare(end: End) -> Completion {
+        Completion::new(end, 0, 0)
+    }
+
+    /// Of an operation that its owner has ended by itself.
+    #[inline]
+    pub const fn new(end: End, tag: u64, length: u64) -> Completion {
+        Completion { end, peer: Peer::UNKNOWN, tag, length, kept: 0 }
+    }
+
     /// Of an [`Ask::Describe`](super::Ask::Describe) that went well: the window on the region, if the lane has one.
     pub fn window(&self) -> Option<Window> {
         (self.kept != 0).then_some(Window { address: self.length, key: self.kept })
@@ -111,6 +126,12 @@ pub(super) enum Stage {
     /// An `Answer` packet that waits for room.
     Answering,
 
+    /// A flush that waits for its turn.
+    Flushing,
+    /// A flush that waits for `offset` of the first `arrival` sends: those with the marks in `slot`.
+    Draining,
+    /// An operation behind a fence.
+    Held,
     /// A receive or an access that the lane's card is carrying out.
     Lent,
 
@@ -142,6 +163,7 @@ impl Stage {
                 | Pulling
                 | Replying
                 | Asking
+                | Flushing
                 | Serving
                 | Answering
         )
@@ -150,7 +172,7 @@ impl Stage {
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct Marks: u16 {
+    pub(super) struct Marks: u32 {
         /// Nobody will take the completion.
         const DETACHED = 1;
         const SYNCHRONOUS = 2;
@@ -182,6 +204,11 @@ bitflags::bitflags! {
         const STARVED = 16384;
         /// A send that its receiver may take before the receive.
         const EARLY = 32768;
+        /// A request of [`Engine::flush`](super::Engine::flush) or [`Engine::fence`](super::Engine::fence).
+        const FLUSH = 1 << 16;
+        const FENCE = 1 << 17;
+        /// With `REPORTED`: it joins the list of tracked requests instead.
+        const TRACKED = 1 << 18;
     }
 }
 
@@ -189,6 +216,8 @@ bitflags::bitflags! {
 pub(super) struct Request {
     generation: u32,
     pub stage: Stage,
+    /// `Held`: the stage that it goes on in.
+    pub resumes: Stage,
     pub marks: Marks,
     pub end: End,
     /// `Asking`: what to send. Its key is in `ticket` and `tag`, and its update in `slot`, `part` and `remote`.
@@ -215,6 +244,8 @@ pub(super) struct Request {
     pub ticket: u32,
     pub slot: u32,
     pub stashed: Stashed,
+    /// Its owner's name for it, once it is `REPORTED`.
+    pub word: usize,
 }
 
 impl Request {
@@ -253,6 +284,7 @@ impl Slot for Request {
     const VACANT: Request = Request {
         generation: 0,
         stage: Stage::Ended,
+        resumes: Stage::Ended,
         marks: Marks::empty(),
         end: End::Done,
         verb: Verb::Flush,
@@ -271,6 +303,7 @@ impl Slot for Request {
         ticket: 0,
         slot: 0,
         stashed: Stashed::EMPTY,
+        word: 0,
     };
 
     #[inline]

@@ -64,7 +64,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         let peer = self.state.peer(to)?;
         let fault = peer.fault;
-        if peer.whole_below == 0 && fault.is_none() {
+        if peer.whole_below == 0 && fault.is_none() && !peer.order.is_fenced {
             let table = self.fabric.table(to, &SendBuffer::EMPTY);
             let below = |last| table.all_below(last).try_into().unwrap_or(u16::MAX);
             (peer.short_below, peer.whole_below) =
@@ -81,7 +81,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             Mode::Buffered => Marks::BUFFERED,
         };
         if fault.is_none() {
-            self.state.shift(handle.index(), Stage::Queued);
+            self.state.enqueue(handle.index(), Stage::Queued);
             self.flush_peer(to);
         }
         Ok(handle)

@@ -2,6 +2,7 @@
 
 use super::flow::{Idle, RECORD};
 use super::offload::Packeted;
+use super::order::Ordering;
 use super::request::{End, Marks, Request, Stage};
 use super::target::Exposed;
 use super::{Fault, Traffic};
@@ -25,8 +26,7 @@ pub(super) struct PeerState {
     pub doublings: u8,
     /// Whether they are not trusted.
     pub is_limited: bool,
-    /// Our sends that are marked `STARVED`.
-    pub starved: u32,
+    pub order: Ordering,
     /// Requests that have a packet to send, in the order that they must send it.
     pub outbox: List,
     /// The request that their `Next` packets belong to.
@@ -54,7 +54,7 @@ impl PeerState {
         (self.credit, self.owed, self.assembling, self.whole_below) = (window.into(), 0, NONE, 0);
         (self.fault, self.denied, self.counters) = (None, None, Traffic::default());
         (self.packeted, self.is_overtaken) = (Packeted::default(), false);
-        (self.doublings, self.is_limited) = (0, false);
+        (self.doublings, self.is_limited, self.order) = (0, false, Ordering::NEW);
     }
 }
 
@@ -79,6 +79,7 @@ pub(super) struct State<S: Storage> {
     pub awaiting: List,
     pub watching: List,
     pub following: List,
+    pub draining: List,
     /// Since the sender of the oldest of `watching` was heard.
     pub silent_polls: usize,
     /// One bit for each offer slot in use.
@@ -90,6 +91,7 @@ pub(super) struct State<S: Storage> {
     pub active_room: ReceiveBuffer,
     pub active_landed: Option<(Peer, u64, usize)>,
     pub active: List,
+    pub tracked: List,
     pub reported: List,
     /// How many requests have ever joined that list, and how many have left it.
     pub reports_made: u64,
@@ -132,6 +134,7 @@ impl<S: Storage> State<S> {
             awaiting: List::EMPTY,
             watching: List::EMPTY,
             following: List::EMPTY,
+            draining: List::EMPTY,
             silent_polls: 0,
             offers: 0,
             dropped: 0,
@@ -140,6 +143,7 @@ impl<S: Storage> State<S> {
             active_room: ReceiveBuffer::EMPTY,
             active_landed: None,
             active: List::EMPTY,
+            tracked: List::EMPTY,
             reported: List::EMPTY,
             reports_made: 0,
             reports_taken: 0,
@@ -160,7 +164,7 @@ impl<S: Storage> State<S> {
             neglected_since: crate::Nanos::NEVER,
             doublings: 0,
             is_limited: false,
-            starved: 0,
+            order: Ordering::NEW,
             outbox: List::EMPTY,
             assembling: NONE,
             announced: 0,
@@ -224,6 +228,11 @@ impl<S: Storage> State<S> {
             Awaiting => (&mut self.awaiting, 1),
             Watching => (&mut self.watching, 1),
             Following => (&mut self.following, 1),
+            Draining => (&mut self.draining, 0),
+            Held => {
+                let Some(peer) = self.peers.get_mut(self.requests[index].peer) else { return };
+                (&mut peer.order.held, 0)
+            }
             _ => return,
         };
         if joining {
@@ -240,12 +249,13 @@ impl<S: Storage> State<S> {
         self.shift(index, Stage::Ended);
         self.progressed = true;
         let Request { marks, peer, .. } = self.requests[index];
-        if marks.intersects(Marks::CHARGED | Marks::STARVED) {
-            self.requests[index].marks -= Marks::CHARGED | Marks::STARVED;
+        const COUNTED: Marks = Marks::CHARGED.union(Marks::EARLY).union(Marks::FLUSH);
+        if marks.intersects(COUNTED) {
+            self.requests[index].marks -= COUNTED | Marks::STARVED;
             if marks.contains(Marks::CHARGED) {
                 self.release(peer, RECORD);
-            } else if let Some(state) = self.peers.get_mut(peer) {
-                state.starved -= 1;
+            } else {
+                self.end_ordered(index, marks);
             }
         }
         if marks.intersects(Marks::DETACHED | Marks::REPORTED) {
@@ -256,7 +266,10 @@ impl<S: Storage> State<S> {
     /// For a request that has ended, and that nobody will take by its handle.
     #[inline]
     pub fn pass_on(&mut self, index: u32) {
-        if self.requests[index].marks.contains(Marks::REPORTED) {
+        let marks = self.requests[index].marks;
+        if marks.contains(Marks::TRACKED) {
+            self.tracked.push(&mut self.requests.entries, index, link);
+        } else if marks.contains(Marks::REPORTED) {
             self.reported.push(&mut self.requests.entries, index, link);
             self.reports_made += 1;
         } else {

@@ -2,8 +2,8 @@
 
 use super::congestion::RoundTrip;
 use super::endpoint::{Endpoint, Fate, Notes, Segment, link};
-use super::guests::Extra;
 use super::handshake::Phase;
+use super::introduce::Extra;
 use super::room::Room;
 use super::timers::Timers;
 use super::{Counters, Options};

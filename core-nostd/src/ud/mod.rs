@@ -8,8 +8,8 @@ mod acknowledge;
 mod congestion;
 mod connections;
 mod endpoint;
-mod guests;
 mod handshake;
+mod introduce;
 mod receive;
 mod room;
 mod timers;
@@ -40,6 +40,12 @@ pub trait Link {
     /// connection, so the way that it came is a way to the peer.
     fn receive(&mut self, each: impl FnMut(&[u8]) -> Option<Peer>);
 
+    /// Stands in for each request to a peer that has not been [introduced](Reliable::introduce). A link that
+    /// can have that done asks the peer for it now.
+    fn greet(&mut self, to: Peer) {
+        let _ = to;
+    }
+
     /// Sends what [`Link::send`] has put off.
     fn flush(&mut self) {}
 }
@@ -50,7 +56,7 @@ pub trait Link {
 pub struct Options {
     /// This peer.
     pub me: Peer,
-    /// How many peers the job has. Higher numbers are for [guests](Reliable::introduce).
+    /// How many peers the job has. Any other must be [introduced](Reliable::introduce).
     pub peers: u32,
     /// The job's secret. Datagrams made with another are dropped.
     pub key: u64,

@@ -51,7 +51,7 @@ impl<S: Storage> Connections<S> {
         mut payload: SendBuffer,
         last: bool,
     ) -> bool {
-        if self.identity(to).is_none() || self.connect(wire.now(), to).is_err() {
+        if to == self.options.me || self.connect(wire.now(), to).is_err() {
             return false;
         }
         let Some(endpoint) = self.endpoints.get_mut(to) else { return false };
@@ -126,7 +126,12 @@ impl<S: Storage> Connections<S> {
     }
 
     pub fn emit(&mut self, wire: &mut impl Link, to: Peer, header: &Datagram, payload: &[u8]) {
-        let Some((from, key)) = self.identity(to) else { return };
+        let Some((from, key)) = self.identity(to) else {
+            if header.kind == Kind::Request {
+                wire.greet(to);
+            }
+            return;
+        };
         let header = Datagram { from, ..*header };
         self.counters.sent += 1;
         wire.send(to, Datagram::HEADER + payload.len(), |bytes| {

@@ -39,13 +39,17 @@ pub struct AddressHeader {
     pub profile: U64,
     /// Not zero if it may attach, and its processor [pulls faster](crate::coll::select::Layout::pulls_faster).
     pub pulls_faster: u8,
-    /// Not zero if it has opened only what peers in its own network namespace need.
+    /// Not zero if it listens only where peers in its own network namespace call, for now.
     pub is_local: u8,
+    /// How many ranks its job has, or 0 in an address for a peer outside the job.
+    pub ranks: U32,
+    /// Its rank in the job, if that is an MPI's or Sinew's; or else all ones.
+    pub rank: U32,
     /// Its RDMA card, or zeros.
     pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 106);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 114);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.
@@ -60,6 +64,28 @@ pub struct Interface {
     pub last_resort: u8,
     /// The longest packet that it takes.
     pub mtu: U16,
+}
+
+impl Interface {
+    /// Its address, with IPv4 as such.
+    pub fn address(&self) -> core::net::IpAddr {
+        core::net::Ipv6Addr::from(self.ip).to_canonical()
+    }
+
+    /// Whether `other` is in its subnet.
+    pub fn has_in_subnet(&self, other: &Interface) -> bool {
+        (u128::from_be_bytes(self.ip) ^ u128::from_be_bytes(other.ip)).leading_zeros()
+            >= self.prefix.into()
+    }
+}
+
+impl AddressHeader {
+    /// The bytes of the whole address.
+    pub fn length(&self) -> usize {
+        size_of::<Self>()
+            + usize::from(self.interfaces) * size_of::<Interface>()
+            + usize::from(self.host_length)
+    }
 }
 
 /// A worker's address.
@@ -86,6 +112,7 @@ impl<'a> Address<'a> {
             <[Interface]>::ref_from_prefix_with_elems(rest, header.interfaces.into())
                 .map_err(|_| Malformed)?;
         if header.version != VERSION
+            || bytes.len() > Self::MAX
             || interfaces.len() > Self::MAX_INTERFACES
             || host.len() != header.host_length.into()
         {

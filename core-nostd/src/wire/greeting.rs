@@ -19,18 +19,16 @@ pub enum Purpose {
     Join = 3,
     /// The answer to `Join`: every rank's address follows, each after its length, and all sealed.
     AddressTable = 4,
-    /// The answer to `Join` or `Knock`: the reason follows, as text.
+    /// The answer to `Join` or `Request`: the reason follows, as text.
     Refusal = 5,
-    /// To offer a stream connection, or to answer such an offer.
-    Stream = 6,
-    /// From the lower rank: this is the stream connection that the two will use.
-    Chosen = 7,
-    /// See [`Letter`](super::Letter).
-    Challenge = 8,
-    /// See [`Letter`](super::Letter).
-    Knock = 9,
-    /// See [`Letter`](super::Letter).
-    Welcome = 10,
+    /// To have a caller prove the key: a nonce follows.
+    Challenge = 6,
+    /// To ask for a connection: a sealed [`Offer`](super::Offer) follows.
+    Request = 7,
+    /// The answer to `Request`: a sealed [`Offer`](super::Offer) follows.
+    Accept = 8,
+    /// The answer to `Join`, while other ranks have yet to come.
+    Welcome = 9,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -51,7 +49,7 @@ struct Layout {
 pub struct Greeting {
     /// What it is for.
     pub purpose: Purpose,
-    /// Who is speaking.
+    /// The speaker's number at the listener, if it knows that.
     pub from: Peer,
     /// The ring's cells, or the [`ClosePacket`].
     pub count: u32,
@@ -69,20 +67,10 @@ impl Greeting {
     pub fn parse(bytes: &[u8]) -> Result<Greeting, Malformed> {
         use Purpose::*;
         let (layout, _) = Layout::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        let purpose = [
-            Ring,
-            ClosePacket,
-            Join,
-            AddressTable,
-            Refusal,
-            Stream,
-            Chosen,
-            Challenge,
-            Knock,
-            Welcome,
-        ]
-        .into_iter()
-        .find(|&known| known as u8 == layout.purpose);
+        let purpose =
+            [Ring, ClosePacket, Join, AddressTable, Refusal, Challenge, Request, Accept, Welcome]
+                .into_iter()
+                .find(|&known| known as u8 == layout.purpose);
         let purpose = purpose
             .filter(|_| layout.magic == MAGIC && layout.version == VERSION)
             .ok_or(Malformed)?;
@@ -121,6 +109,9 @@ pub struct ClosePacket {
 }
 
 impl ClosePacket {
+    /// The speaker has ended the connection by force, or has given its receiver up for lost.
+    pub const ABORT: ClosePacket = ClosePacket { after_losing: Some(Peer(u32::MAX - 2)) };
+
     /// It is never 0.
     pub fn to_word(self) -> u32 {
         self.after_losing.map_or(1, |peer| peer.0.saturating_add(2))

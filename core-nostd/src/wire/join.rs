@@ -3,39 +3,8 @@
 //! An address holds its worker's key, so these messages are encrypted as well as authenticated. Each
 //! is its sender's nonce, a code, and the masked bytes.
 
-use super::door::CODE;
-use super::{Address, Malformed, Nonce, Purpose, Seal};
+use super::{Address, Malformed, SEALED};
 use crate::Peer;
-
-/// The bytes of a sealed message in front of what it says.
-pub const SEALED: usize = size_of::<Nonce>() + CODE;
-
-/// Seals `message` in place. Its first [`SEALED`] bytes are room for the nonce and the code.
-///
-/// `challenge` is the receiver's nonce, which ties the message to one conversation.
-pub fn seal(secret: &[u8], purpose: Purpose, challenge: Nonce, nonce: Nonce, message: &mut [u8]) {
-    let (seal, (head, body)) = (Seal::new(secret, challenge, nonce), message.split_at_mut(SEALED));
-    seal.mask(body);
-    head[..nonce.len()].copy_from_slice(&nonce);
-    head[nonce.len()..].copy_from_slice(&seal.code(purpose, body));
-}
-
-/// The sender's nonce and what it said, if it sealed `message` with the same three.
-pub fn unseal<'a>(
-    secret: &[u8],
-    purpose: Purpose,
-    challenge: Nonce,
-    message: &'a mut [u8],
-) -> Option<(Nonce, &'a [u8])> {
-    let (nonce, rest) = message.split_first_chunk_mut()?;
-    let (code, body) = rest.split_first_chunk_mut()?;
-    let seal = Seal::new(secret, challenge, *nonce);
-    if !seal.verifies(purpose, body, code) {
-        return None;
-    }
-    seal.mask(body);
-    Some((*nonce, body))
-}
 
 /// A rank's request to join.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,28 +6,30 @@ mod active;
 mod address;
 mod card;
 mod datagram;
-mod door;
 mod frame;
 mod greeting;
+mod handshake;
 mod join;
 mod message;
 mod multicast;
+mod seal;
 
 pub use active::*;
 pub use address::*;
 pub use card::*;
 pub use datagram::*;
-pub use door::*;
 pub use frame::*;
 pub use greeting::*;
+pub use handshake::*;
 pub use join::*;
 pub use message::*;
 pub use multicast::*;
+pub use seal::*;
 
 use zerocopy::{Immutable, IntoBytes};
 
 /// Changes whenever a layout or its meaning does. Lanes compare it when they connect.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 
 /// The fixed part of a packet: a multiple of 8 bytes, and at most [`MAX_HEADER`].
 pub trait Header: IntoBytes + Immutable {}

@@ -1,5 +1,5 @@
 //! What Sinew's host crate, its transports and its launchers all stand on: errors, settings, the log,
-//! and the system calls that need care.
+//! the system calls that need care, and the [`Transport`](transport::Transport) trait.
 //!
 //! It moves no message, and is not part of the released interface.
 
@@ -14,6 +14,7 @@ pub mod logging;
 pub mod settings;
 pub mod sys;
 pub mod tables;
+pub mod transport;
 
 pub use address_table::AddressTable;
 pub use error::{Error, Result};

@@ -96,6 +96,12 @@ pub fn foreign_rank() -> Option<u32> {
     first_of(&["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"])
 }
 
+/// How many ranks that job has.
+pub fn foreign_size() -> Option<usize> {
+    first_of(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
+        .filter(|ranks| (1..=MAX_RANKS as usize).contains(ranks))
+}
+
 /// How many ranks of that job are on this node.
 pub fn ranks_on_node() -> Option<usize> {
     first_of(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"])

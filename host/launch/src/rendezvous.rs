@@ -8,7 +8,7 @@ use sinew_base::sys::accept::{self, Acceptor, Step};
 use sinew_base::sys::poller::{Poller, Source, Token};
 use sinew_base::sys::{self, local, now};
 use sinew_base::{Error, Result};
-use sinew_core::accept::GRACE;
+use sinew_core::connection::accept::GRACE;
 use sinew_core::wire::{Greeting, Join, Nonce, Purpose};
 use sinew_core::{Nanos, Peer, config};
 use socket2::{SockAddr, Socket, Type};
@@ -152,7 +152,7 @@ impl Rendezvous<'_> {
 
     fn collect(&self, callers: &mut Callers) -> Result<()> {
         let (listener, size) = (self.listen()?, self.round.size as usize);
-        let watched = callers.poller.watch_changes(&listener, Token(Source::Door, 0));
+        let watched = callers.poller.watch_changes(&listener, Token(Source::LISTENER, 0));
         watched.map_err(|error| Error::system("wait for ranks", error))?;
         while callers.joined.len() < size - 1 {
             if self.time_left().is_none() {
@@ -167,7 +167,7 @@ impl Rendezvous<'_> {
                 callers.poller.wait(wait, |token| events.push(token));
             }
             for Token(source, descriptor) in events {
-                if source == Source::Talk {
+                if source == Source::HANDSHAKE {
                     self.serve(descriptor, callers);
                 }
             }
@@ -343,7 +343,7 @@ impl Callers {
         // The address table follows the welcome, and must not wait for that to be acknowledged.
         let _ = socket.set_tcp_nodelay(true);
         send(&socket, Purpose::Challenge, &nonce)?;
-        self.poller.watch(&socket, Token(Source::Talk, descriptor))?;
+        self.poller.watch(&socket, Token(Source::HANDSHAKE, descriptor))?;
         self.by_descriptor
             .insert(descriptor, Caller { socket, nonce, bytes: Vec::new(), rank: None });
         self.acceptor.hold(descriptor);

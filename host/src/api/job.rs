@@ -5,12 +5,13 @@ use crate::launch::{self, Launcher, Place};
 use crate::logging::Log;
 use crate::runtime::{Driver, Hold};
 use crate::settings::Settings;
-use crate::sys::poller::Poller;
-use crate::sys::{machine, mapping};
-use crate::transport::{Lanes, Listeners, Reach, WorkerContext, devices};
+use crate::sys::mapping;
+use crate::transport::{Lanes, Opened, Reach, WorkerContext, devices};
 use crate::{Buffer, Error, Plain, Result, Shared, Team, Worker};
 use sinew_base::AddressTable;
+use sinew_base::transport::JobSize;
 use sinew_core::{Peer, config};
+use std::sync::Arc;
 
 /// This process's membership of a parallel job.
 ///
@@ -48,8 +49,8 @@ pub(crate) enum Origin<'a> {
     Launcher,
     /// A worker of no job.
     Nowhere,
-    /// The same, in a process of another library's job.
-    Guest,
+    /// The same, whose peers connect by its address. It may be of another library's job.
+    Address(JobSize),
     /// That library has given it a rank and a size.
     Given(u32, u32, Exchange<'a>),
     /// The ranks of a job of ours make another.
@@ -145,66 +146,48 @@ impl Builder {
             Origin::Given(rank, size, _) | Origin::Again(rank, size, ..) => {
                 Place::given(rank, size)?
             }
-            Origin::Nowhere | Origin::Guest => Place::ALONE,
+            Origin::Nowhere | Origin::Address(_) => Place::ALONE,
         };
         let mut reach = match origin {
             Origin::Nowhere => Reach::OnDemand,
-            Origin::Guest if launch::is_mpi_on_one_node() => Reach::OnDemand,
-            Origin::Guest => Reach::Anywhere,
+            Origin::Address(_) if launch::is_mpi_on_one_node() => Reach::LoopbackFirst,
+            Origin::Address(_) => Reach::Anywhere,
             Origin::Again(_, _, reach, _) => reach,
             Origin::Launcher if place.size == 1 => Reach::Nobody,
             // That spares a large job the second exchange.
             _ if launch::is_spread(&settings) => Reach::Anywhere,
             _ => Reach::Loopback,
         };
-        let is_stand_in = matches!(origin, Origin::Guest | Origin::Given(..));
+        let is_stand_in = matches!(origin, Origin::Address(_) | Origin::Given(..));
         let (me, devices) = (Peer(place.rank), devices::survey(&settings, is_stand_in));
-        let guests_are_ranks = matches!(origin, Origin::Guest);
-        let local_ranks = guests_are_ranks.then(launch::ranks_on_node).flatten();
-        let rank = is_stand_in.then(launch::foreign_rank).flatten().unwrap_or(place.rank);
-        log.set_rank(rank);
-        if rank == 0 {
+        let (size, rank) = match origin {
+            Origin::Address(size) => (size, launch::foreign_rank()),
+            _ => (JobSize { ranks: place.size as usize, local_ranks: None }, Some(place.rank)),
+        };
+        log.set_rank(rank.unwrap_or(0));
+        if rank.unwrap_or(0) == 0 {
             settings.warnings.iter().for_each(|warning| log.warn(warning));
             report::note_skipped(&settings, &devices, &log);
         }
-        let poller =
-            Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
+        let context = Arc::new(WorkerContext::new(me, size, settings, devices, log)?);
         // Only the addresses show for certain where the ranks are, and all ranks read the same in them.
-        let (listeners, cards, address_table) = loop {
-            let (listeners, cards) =
-                Listeners::open(&settings, &devices, reach, place.size as usize)?;
+        let (opened, address_table) = loop {
+            let opened = Opened::new(&context, reach, rank)?;
             let address_table = match &mut origin {
                 Origin::Given(.., exchange) | Origin::Again(.., exchange) => {
-                    AddressTable::of(exchange(&listeners.address)?.iter().map(Vec::as_slice))?
+                    AddressTable::of(exchange(&opened.address)?.iter().map(Vec::as_slice))?
                 }
-                _ => place.exchange(&listeners.address, &settings, &log)?,
+                _ => place.exchange(&opened.address, &context.settings, &context.log)?,
             };
             if !address_table.needs_wider_reach() {
-                break (listeners, cards, address_table);
+                break (opened, address_table);
             }
             reach = Reach::Anywhere;
         };
         place.finish()?;
-        settings.require_shared(&address_table, me)?;
-        let oversubscribed_ranks = address_table.oversubscribed();
-        let context = WorkerContext {
-            nudge: Default::default(),
-            guests: Default::default(),
-            me,
-            address_table,
-            settings,
-            devices,
-            cards,
-            log,
-            poller,
-            oversubscribed: oversubscribed_ranks[me.index()]
-                || local_ranks.is_some_and(|ranks| ranks > machine::online()),
-            local_ranks,
-            guests_are_ranks,
-            oversubscribed_ranks,
-            trial: Default::default(),
-        };
-        let lanes = Lanes::new(context, listeners)?;
+        context.settings.require_shared(&address_table, me)?;
+        context.set_address_table(address_table);
+        let lanes = Lanes::new(context, opened)?;
         report::at_start(&lanes, is_stand_in)?;
         Ok(Driver::new(lanes))
     }

@@ -100,15 +100,16 @@ impl Group {
         nodes.resize(Nodes::table_length(size), 0);
         Nodes::arrange(&mut nodes);
         let mut layout = Layout::new(size, numbers.len() as u32);
-        layout.oversubscribed = peers().any(|peer| context.oversubscribed_ranks[peer.index()]);
+        layout.oversubscribed =
+            peers().any(|peer| context.address_table().oversubscribed()[peer.index()]);
         layout.pulls_faster =
-            peers().all(|peer| context.address_table.get(peer).header.pulls_faster != 0);
+            peers().all(|peer| context.address_table().get(peer).header.pulls_faster != 0);
         layout.has_cards =
-            peers().all(|peer| context.address_table.get(peer).header.card.lanes != 0);
+            peers().all(|peer| context.address_table().get(peer).header.card.lanes != 0);
         // On rings and sockets alike, a send takes a good part of a message's whole time.
         layout.breadth = 4;
         let trace = context.settings.level(&config::COLL_TRACE);
-        let profile = |peer| context.address_table.get(peer).header.profile;
+        let profile = |peer| context.address_table().get(peer).header.profile;
         let other = peers().position(|peer| profile(peer) != profile(context.me));
         if let Some(other) = other.filter(|_| rank == 0) {
             context.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));

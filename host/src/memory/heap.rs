@@ -2,15 +2,12 @@
 
 use super::arena::{Arena, Extent};
 use crate::sys::mapping::Mapping;
-use crate::transport::card::Pin;
+use sinew_base::transport::Block;
 use sinew_core::memory::{Kind, Segment, SendBuffer};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-
-/// The most blocks that stay registered with a card.
-const PINS: usize = 256;
 
 #[derive(Default)]
 pub(crate) struct Heap {
@@ -18,7 +15,7 @@ pub(crate) struct Heap {
     /// The blocks in use, by address.
     blocks: RefCell<BTreeMap<usize, Extent>>,
     /// The blocks that a card has used, by address.
-    pins: RefCell<BTreeMap<usize, Arc<Pin>>>,
+    pins: RefCell<BTreeMap<usize, Arc<Block>>>,
 }
 
 impl Heap {
@@ -57,27 +54,11 @@ impl Heap {
         self.block(address, data.len()).map(|(start, offset, _)| offset + (address - start) as u64)
     }
 
-    pub fn holds(&self, memory: Segment) -> bool {
-        self.block(memory.base.addr(), memory.length).is_some()
-    }
-
-    /// The pin of the block that has `memory`, if one does. `register` makes it the first time.
-    pub fn pin(
-        &self,
-        memory: Segment,
-        register: impl FnOnce(Segment) -> Option<Arc<Pin>>,
-    ) -> Option<Arc<Pin>> {
-        let ((start, _, length), mut pins) =
-            (self.block(memory.base.addr(), memory.length)?, self.pins.borrow_mut());
-        if !pins.contains_key(&start) {
-            (pins.len() == PINS).then(|| pins.pop_first());
-            pins.insert(start, register(Segment { base: memory.base.with_addr(start), length })?);
-        }
-        pins.get(&start).cloned()
-    }
-
-    /// Makes room for other registrations.
-    pub fn unpin_all(&self) {
-        self.pins.borrow_mut().clear();
+    /// The block that has `memory`, if one does. It lives until the block is released.
+    pub fn block_of(&self, memory: Segment) -> Option<Arc<Block>> {
+        let (start, _, length) = self.block(memory.base.addr(), memory.length)?;
+        let memory = Segment { base: memory.base.with_addr(start), length };
+        let new = || Arc::new(Block { memory, registration: Default::default() });
+        Some(self.pins.borrow_mut().entry(start).or_insert_with(new).clone())
     }
 }

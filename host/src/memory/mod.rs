@@ -126,3 +126,17 @@ unsafe fn vectored<const WRITABLE: bool>(
         ))
     })
 }
+
+/// The bytes of `data`, in one piece.
+pub(crate) fn staged(data: SendBuffer) -> Result<Vec<u8>> {
+    let mut bytes = Vec::<u8>::new();
+    bytes.try_reserve_exact(data.len()).map_err(|_| Error::out_of_memory())?;
+    // SAFETY: that many bytes are written before they are counted.
+    unsafe {
+        if !data.deliver(spare(&mut bytes)) {
+            return Err(Error::Abandoned("a pack callback has failed".into()));
+        }
+        bytes.set_len(data.len());
+    }
+    Ok(bytes)
+}

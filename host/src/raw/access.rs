@@ -1,21 +1,19 @@
-//! A port's one-sided access. Unless the memory can be mapped at once, it goes as packets until the
+//! A worker's one-sided access. Unless the memory can be mapped at once, it goes as packets until the
 //! owner has said how else it is reached.
 
-use super::Link;
-use super::book::{Job, Waiter};
-use super::port::{Outcome, Port, Progress, Token};
+use super::worker::{Progress, RawWorker, Token, follow};
 use crate::Result;
 use crate::memory::Memory;
 use crate::runtime::Driver;
 use crate::runtime::access::RemoteRegion;
+use sinew_core::Peer;
 use sinew_core::access::{Access, Grant, Key, Rights};
 use sinew_core::engine::{Ask, Completion, End};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-/// Another port's memory, which is addressed as it is there.
+/// Another worker's memory, which is addressed as it is there.
 pub struct RemoteMemory {
-    link: Link,
     /// Its first byte there, and its [`Memory::file_offset`].
     base: u64,
     file_offset: u64,
@@ -26,7 +24,7 @@ pub struct RemoteMemory {
 
 impl RemoteMemory {
     /// Takes the owner's answer. Nobody waits for that.
-    pub(super) fn settle(&self, driver: &mut Driver, answer: &Completion) {
+    fn settle(&self, driver: &mut Driver, answer: &Completion) {
         self.is_settled.set(true);
         if answer.end == End::Done {
             let region = &mut *self.region.borrow_mut();
@@ -57,21 +55,18 @@ impl RemoteMemory {
     }
 }
 
-impl Port {
-    /// What tells it from every other port.
-    pub fn id(&self) -> u64 {
-        self.id
-    }
-
-    /// The id of a link's port.
-    pub fn id_of(&self, link: Link) -> u64 {
-        self.book.borrow().links.lines[link.0].id
+impl RawWorker {
+    #[cold]
+    pub(super) fn take_description(&self, driver: &mut Driver, word: usize, answer: &Completion) {
+        if let Some(remote) = self.described.borrow_mut().remove(&word) {
+            remote.settle(driver, answer);
+        }
     }
 
     /// Lets peers that have the key use `memory`.
     ///
     /// # Safety
-    /// It must be valid until [`Port::withdraw`], or until the port is dropped.
+    /// It must be valid until [`RawWorker::withdraw`], or until the worker is dropped.
     pub unsafe fn expose(&self, memory: &Memory) -> Result<Key> {
         // SAFETY: the caller's contract.
         unsafe { self.hold.enter().expose(memory) }
@@ -82,26 +77,29 @@ impl Port {
         self.hold.enter().withdraw(key);
     }
 
-    /// The memory that the link's port has exposed under `key`: its address, length and file offset there.
+    /// The memory that `owner` has exposed under `key`: its address, length and file offset there.
     ///
     /// # Safety
-    /// If the port is this one, the memory must be valid whenever it is accessed.
-    pub unsafe fn attach(&self, link: Link, key: Key, place: [u64; 3]) -> Rc<RemoteMemory> {
-        let ([base, length, file_offset], is_own) = (place, self.id_of(link) == self.id);
+    /// If the worker is this one, the memory must be valid whenever it is accessed.
+    pub unsafe fn attach(&self, owner: Peer, key: Key, place: [u64; 3]) -> Rc<RemoteMemory> {
+        self.note_use(owner);
+        let ([base, length, file_offset], is_own) = (place, owner == self.me());
+        let driver = &mut *self.hold.enter();
         // Only memory with every right is mapped, and the owner checks the rights of other accesses.
         let grant = Grant { length, rights: Rights::all() };
-        let mapped =
-            self.peer(link).and_then(|peer| self.hold.enter().map_region(peer, key, file_offset));
+        let mapped = if is_own { None } else { driver.map_region(owner, key, file_offset) };
         let mapped = mapped.filter(|region| region.grant == grant);
         let is_settled = Cell::new(is_own || mapped.is_some());
         let region =
             mapped.unwrap_or(RemoteRegion { key, grant, mapped: None, window: None }).into();
-        let remote = Rc::new(RemoteMemory { link, base, file_offset, is_own, region, is_settled });
+        let remote = Rc::new(RemoteMemory { base, file_offset, is_own, region, is_settled });
         if !remote.is_settled.get() {
-            let (job, waiter) =
-                (Job::Access(Ask::Describe(key), None), Waiter::Attach(remote.clone()));
-            // SAFETY: it has no buffer.
-            remote.is_settled.set(unsafe { self.start(link, job, waiter) }.is_some());
+            let (started, word) =
+                (driver.engine.ask(owner, Ask::Describe(key)), Rc::as_ptr(&remote).addr() + 1);
+            match follow(driver, started, word) {
+                Some(_) => remote.is_settled.set(true),
+                None => _ = self.described.borrow_mut().insert(word, remote.clone()),
+            }
         }
         remote
     }
@@ -110,36 +108,40 @@ impl Port {
     /// A word's earlier value is the outcome's tag.
     ///
     /// # Safety
-    /// As [`Port::send`].
+    /// Its buffer must be valid until it has ended.
     #[inline(always)]
     pub unsafe fn access(
         &self,
+        owner: Peer,
         to: &RemoteMemory,
         address: u64,
         access: Access,
         token: Token,
     ) -> Progress {
         let (region, offset) = (to.region.borrow(), address.wrapping_sub(to.base));
-        let refusal = |denial| Outcome::bare(End::Denied(denial));
+        let refusal = |denial| Completion::bare(End::Denied(denial));
         if access.needs().1 == 0 {
-            return Some(Outcome::DONE);
+            return Some(Completion::DONE);
         } else if let Err(denial) = access.check(region.grant, to.base, offset) {
             return Some(refusal(denial));
         }
+        let driver = &mut *self.hold.enter();
         // SAFETY: it has been checked, and the rest is the caller's contract.
         unsafe {
             let done = match to.is_own {
-                _ if self.book.borrow().links.lines[to.link.0].is_fenced => None,
+                _ if driver.engine.is_fenced(owner) => None,
                 true => {
                     Some(Ok(access.apply(std::ptr::with_exposed_provenance_mut(address as usize))))
                 }
                 false => region.try_directly(offset, access),
             };
             if let Some(done) = done {
-                return Some(done.map_or_else(refusal, |tag| Outcome { tag, ..Outcome::DONE }));
+                return Some(done.map_or_else(refusal, |tag| Completion::new(End::Done, tag, 0)));
             }
-            let job = Job::Access(region.ask(offset, access), region.window);
-            self.start(to.link, job, Waiter::Caller(token))
+            driver.touch();
+            let started =
+                driver.engine.ask_through(owner, region.ask(offset, access), region.window);
+            follow(driver, started, token.expose_provenance())
         }
     }
 }

@@ -228,7 +228,7 @@ impl Crew {
     /// Makes a team of these ranks of the job, which can be used at once.
     pub fn form(&self, members: &[u32], options: TeamOptions) -> Result<Communicator> {
         let me = self.hold.enter().context().me;
-        let ranks = self.hold.enter().context().address_table.len();
+        let ranks = self.hold.enter().context().address_table().len();
         let mut sorted = members.to_vec();
         sorted.sort_unstable();
         let is_sound = sorted.is_sorted_by(|a, b| a < b)
@@ -416,6 +416,6 @@ impl Crew {
     /// Whether its ranks outnumber its processors.
     #[inline]
     pub fn is_oversubscribed(&self) -> bool {
-        self.hold.enter().context().oversubscribed
+        self.hold.enter().context().is_oversubscribed()
     }
 }

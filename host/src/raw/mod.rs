@@ -4,20 +4,18 @@
 //! It is not part of the released interface, and changes with them.
 
 mod access;
-mod book;
 mod crew;
-mod links;
-mod listen;
+mod messages;
 pub mod notes;
-mod order;
-mod port;
 pub mod trial;
+mod worker;
 
-pub use crate::launch::{is_mpi_on_one_node, set_mpi_size};
+pub use crate::launch::{foreign_size, is_mpi_on_one_node, ranks_on_node, set_mpi_size};
 pub use crate::memory::{Arena, Memory};
 pub use crate::runtime::TagLayout;
+pub use crate::runtime::active::{Delivery, Payload};
 pub use access::RemoteMemory;
-pub use book::Carriage;
 pub use crew::{Call, Communicator, Crew, KEYS, TeamOptions};
-pub use links::Link;
-pub use port::{Arrival, Outcome, Port, Progress, RendezvousDescriptor, Token};
+pub use messages::Protocol;
+pub use sinew_base::transport::JobSize;
+pub use worker::{Progress, RawWorker, Token};

@@ -102,7 +102,7 @@ fn open_lanes(context: &WorkerContext) -> Vec<&'static str> {
         Lane::Shm | Lane::Tcp | Lane::Udp => allowed.intersects(lane.flags()),
         _ => header.card.lanes.get() & lane.flags().bits() != 0,
     };
-    Lane::by_preference(context.address_table.len())
+    Lane::by_preference(context.address_table().len())
         .into_iter()
         .filter(is_open)
         .map(Lane::name)

@@ -1,7 +1,7 @@
 //! What `sinew tune` and the audit need of a running job: forcing a choice, and a team on each lane.
 
 use crate::api::job::Origin;
-use crate::transport::{Reach, card, net, shm};
+use crate::transport::{Reach, card, shm};
 use crate::{Builder, Op, Result, Team};
 use sinew_core::coll::select::Layout;
 use sinew_core::config::Lanes;
@@ -14,8 +14,8 @@ pub fn force_protocols(team: &Team, entries: &str) {
     if std::mem::replace(&mut *context.trial.lock(), entries.into()) != entries {
         let lanes = engine.fabric_mut();
         lanes.shm.tables = shm::Tables::new(&context, lanes.shm.tables.geometry);
-        lanes.net_tables = net::Tables::new(&context);
-        context.address_table.peers().for_each(|peer| engine.forget_table(peer));
+        lanes.make_tables();
+        context.address_table().peers().for_each(|peer| engine.forget_table(peer));
     }
 }
 
@@ -34,9 +34,9 @@ pub fn is_first_here(world: &Team) -> bool {
     let driver = world.driver();
     let (context, machine) = (driver.context(), driver.context().own().header.machine);
     context
-        .address_table
+        .address_table()
         .peers()
-        .find(|&peer| context.address_table.get(peer).header.machine == machine)
+        .find(|&peer| context.address_table().get(peer).header.machine == machine)
         == Some(context.me)
 }
 
@@ -92,9 +92,12 @@ fn on_all(world: &Team, holds: bool) -> Result<bool> {
 fn again(world: &Team, builder: Builder) -> Result<Team> {
     let context = world.driver().engine.fabric().context.clone();
     let is_here =
-        |peer| context.address_table.get(peer).header.network == context.own().header.network;
-    let reach =
-        if context.address_table.peers().all(is_here) { Reach::Loopback } else { Reach::Anywhere };
+        |peer| context.address_table().get(peer).header.network == context.own().header.network;
+    let reach = if context.address_table().peers().all(is_here) {
+        Reach::Loopback
+    } else {
+        Reach::Anywhere
+    };
     let mut exchange = |ours: &[u8]| {
         let (mut lengths, mut padded) = (vec![0; world.size()], [0; Address::MAX]);
         let mut all = vec![padded; world.size()];

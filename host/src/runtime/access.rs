@@ -68,7 +68,7 @@ impl Driver {
         let key = key.with_descriptor(None);
         self.touch();
         self.engine.deregister(key);
-        self.engine.fabric_mut().pins.withdraw(key);
+        self.engine.fabric().network.each(|transport| transport.withdraw(key));
         if let Some(pages) = self.engine.fabric_mut().shm.regions.remove(&key)
             && !self.is_forked()
         {
@@ -81,7 +81,7 @@ impl Driver {
     pub fn map_region(&mut self, owner: Peer, key: Key, offset: u64) -> Option<RemoteRegion> {
         self.touch();
         let lanes = self.engine.fabric_mut();
-        if lanes.routes[owner.index()] != Some(Lane::Shm) {
+        if lanes.route(owner).ok()? != Some(Lane::Shm) {
             return None;
         }
         let mapped = MappedRegion::new(lanes.shm.open_region(owner, key)?, offset, key.secret())?;

@@ -21,13 +21,15 @@ pub(crate) const INLINE: usize = 8 << 10;
 const BURST: usize = 64;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Payload<'a> {
+#[allow(missing_docs, reason = "a payload has come with its header, or waits at its sender")]
+pub enum Payload<'a> {
     Here(&'a [u8]),
     Waiting(RendezvousDescriptor),
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Delivery<'a> {
+#[allow(missing_docs, reason = "these are the parts of an active message")]
+pub struct Delivery<'a> {
     pub from: Peer,
     pub id: u16,
     pub header: &'a [u8],
@@ -65,6 +67,8 @@ pub(crate) struct Actives {
     pub followers: VecDeque<Follower>,
     /// Callbacks do not run inside each other.
     running: bool,
+    /// The sender of the message whose handler is running.
+    pub delivering: Option<Peer>,
     /// Whether handlers run only in [`Driver::run_handlers`].
     pub is_manual: bool,
     outgoing: Vec<u8>,
@@ -282,7 +286,7 @@ impl Driver {
                     let queued = Queued { from: source, tag, length, receive: None, bytes };
                     self.actives.queued.push_back(queued);
                 } else {
-                    self.companion(source).unhandled += 1;
+                    self.endpoint_state(source).unhandled += 1;
                 }
                 // SAFETY: as in `set_handler`.
                 self.engine.await_active(unsafe { memory::spare(&mut self.actives.room) });
@@ -332,7 +336,7 @@ impl Driver {
             // SAFETY: that many bytes have been written there.
             self.deliver(from, tag, unsafe { std::slice::from_raw_parts(bytes.as_ptr(), length) });
         } else {
-            self.companion(from).unhandled += 1;
+            self.endpoint_state(from).unhandled += 1;
         }
     }
 
@@ -383,13 +387,12 @@ impl Driver {
                 self.refuse_payload(from, descriptor, Refusal::UNHANDLED);
             }
             if tag != ActiveTag::REVOKE || !self.take_revocation(from, bytes) {
-                self.companion(from).unhandled += 1;
+                self.endpoint_state(from).unhandled += 1;
             }
             return;
         };
         // The handler may drop the last endpoint, and the number must still be this peer's after that.
-        let is_guest = !self.context().is_rank(from);
-        is_guest.then(|| self.retain(from));
+        self.actives.delivering = Some(from);
         let mut keeps = false;
         self.run_callback("an active message's handler", || {
             keeps = handler(Delivery { from, id, header, payload })
@@ -397,7 +400,7 @@ impl Driver {
         if let (Payload::Waiting(descriptor), false) = (payload, keeps) {
             self.refuse_payload(from, descriptor, Refusal::DECLINED);
         }
-        is_guest.then(|| self.release(from));
+        self.actives.delivering = None;
         match self.actives.handlers.get_mut(usize::from(id)) {
             Some(slot @ Slot::Running) => *slot = Slot::Ready(handler),
             _ => _ = self.lend(|| drop(handler)),

@@ -76,8 +76,8 @@ impl Driver {
     fn open_alarm(&mut self) -> io::Result<()> {
         if self.alarm.timer.is_none() {
             let (context, timer, nudge) = (self.context(), Timer::new()?, Nudge::new()?);
-            context.poller.watch(&timer.0, Token(Source::Timer, 0))?;
-            context.poller.watch(&nudge.0, Token(Source::Nudge, 0))?;
+            context.poller.watch(&timer.0, Token(Source::TIMER, 0))?;
+            context.poller.watch(&nudge.0, Token(Source::NUDGE, 0))?;
             context.nudge.get_or_init(|| nudge);
             self.alarm.timer = Some(timer);
         }

@@ -92,16 +92,14 @@ impl Driver {
             messages_received: traffic.received,
             bytes_received: traffic.bytes_received,
             accesses: traffic.accesses,
-            retransmissions: lanes.routes[peer.index()]
-                .zip(lanes.net.as_ref())
-                .map_or(0, |(lane, net)| net.visit().retransmitted(lane, peer)),
+            retransmissions: lanes.retransmitted(peer),
             ..Counters::default()
         };
         tally(
             &mut counters.protocols,
             Protocol::ALL.iter().map(|protocol| protocol.name()).zip(traffic.sent),
         );
-        let unhandled = self.companions.get(&peer).map_or(0, |companion| companion.unhandled);
+        let unhandled = self.endpoint_states.get(&peer).map_or(0, |state| state.unhandled);
         let malformed = self.engine.fault(peer) == Some(crate::Fault::Malformed);
         tally(
             &mut counters.drops,
@@ -114,7 +112,7 @@ impl Driver {
         counters
     }
 
-    /// A lane's sums go on including a guest that has gone.
+    /// A lane's sums go on including a peer that has gone.
     pub(super) fn retire_counters(&mut self, counters: Counters) {
         if counters.lane != "none" {
             counters.add_to(&mut self.retired);
@@ -122,25 +120,22 @@ impl Driver {
     }
 
     fn active_peers(&self) -> impl Iterator<Item = Peer> {
-        let routes = self.engine.fabric().routes.iter().zip(0..);
-        routes.filter_map(|(route, number)| {
-            route.and(self.engine.traffic(Peer(number))).map(|_| Peer(number))
-        })
+        let others = self.context().connections(Peer::UNKNOWN).others();
+        let is_active = |&peer: &Peer| {
+            self.engine.traffic(peer).is_some() && self.engine.fabric().lane(peer).is_some()
+        };
+        self.context().address_table().peers().chain(others).filter(is_active)
     }
 
     pub fn lane_counters(&self) -> Vec<Counters> {
         let mut lanes = self.retired.clone();
         lanes.extend(self.engine.fabric().offloaded.clone());
         self.active_peers().for_each(|peer| self.counters(peer).add_to(&mut lanes));
-        let drops = self
-            .engine
-            .fabric()
-            .net
-            .iter()
-            .flat_map(|net| net.visit().drops())
-            .map(|(lane, reason, count)| (lane.name(), reason, count));
+        let drops = self.engine.fabric().network.each(|transport| transport.drops());
+        let drops =
+            drops.into_iter().flatten().map(|(lane, reason, count)| (lane.name(), reason, count));
         let own = [
-            ("listener", "caller turned away", self.doors.turned_away),
+            ("listener", "caller turned away", self.listeners.turned_away()),
             ("self", "callback panicked", self.panics),
         ];
         for (lane, reason, count) in drops.chain(own).filter(|drop| drop.2 > 0) {

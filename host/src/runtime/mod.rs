@@ -4,10 +4,10 @@ pub(crate) mod access;
 pub(crate) mod active;
 mod alarm;
 mod counters;
-mod doors;
-mod guests;
 mod home;
+pub(crate) mod listeners;
 mod orphans;
+mod peers;
 mod revoke;
 mod stall;
 pub(crate) mod stream;
@@ -61,12 +61,16 @@ pub(crate) struct Driver {
     hold: Option<NonNull<Hold>>,
     alarm: alarm::Alarm,
     pub actives: active::Actives,
-    pub doors: doors::Doors,
-    companions: BTreeMap<Peer, guests::Companion>,
-    /// Whether any guest is on its way out, and how many losses there were when they were last tended.
-    parting: bool,
+    pub listeners: listeners::Listeners,
+    endpoint_states: BTreeMap<Peer, peers::EndpointState>,
+    /// The peers whose graceful close is under way.
+    closing: Vec<Peer>,
+    /// Whether any peer is on its way out, and how many losses there were when they were last tended.
+    is_tending: bool,
     losses_seen: usize,
-    /// By lane, of the guests that have gone.
+    /// Whether a connection has ended since this was cleared.
+    pub has_new_losses: bool,
+    /// By lane, of the peers that have gone.
     retired: BTreeMap<&'static str, Counters>,
     panics: u64,
     pub revocations: revoke::Revocations,
@@ -81,8 +85,8 @@ pub(crate) struct Driver {
 impl Driver {
     pub fn new(lanes: Lanes) -> Driver {
         let context = &lanes.context;
-        let window = window_for(context.address_table.len());
-        let polls = if context.oversubscribed { 1 } else { POLLS };
+        let window = window_for(context.size.ranks);
+        let polls = if context.is_oversubscribed() { 1 } else { POLLS };
         let engine = Engine::new(context.me, lanes, window);
         Driver {
             engine,
@@ -95,9 +99,11 @@ impl Driver {
             hold: None,
             alarm: Default::default(),
             actives: Default::default(),
-            doors: Default::default(),
-            companions: BTreeMap::new(),
-            parting: false,
+            listeners: Default::default(),
+            endpoint_states: BTreeMap::new(),
+            closing: Vec::new(),
+            is_tending: false,
+            has_new_losses: false,
             losses_seen: 0,
             retired: BTreeMap::new(),
             panics: 0,
@@ -125,9 +131,9 @@ impl Driver {
             self.lend_while_busy();
         }
         let lanes = self.engine.fabric();
-        let has_chores = self.parting
+        let has_chores = self.is_tending
             | !self.revocations.is_empty()
-            | !lanes.knocks.is_empty()
+            | !lanes.events.is_empty()
             | (lanes.losses.len() != self.losses_seen);
         progressed
             | (!self.tasks.is_idle() && self.tasks.advance(&mut self.engine))
@@ -142,9 +148,11 @@ impl Driver {
 
     #[cold]
     fn do_chores(&mut self) -> bool {
-        let knocked = !self.engine.fabric().knocks.is_empty();
-        self.tend_doors();
-        self.tend_guests() | self.enforce_revocations() | knocked
+        let events = std::mem::take(&mut self.engine.fabric_mut().events);
+        if !events.is_empty() {
+            self.tend_listeners(&events);
+        }
+        self.tend_peers() | self.enforce_revocations() | !events.is_empty()
     }
 
     /// Makes what progress it can without waiting, and returns whether there was any.
@@ -152,7 +160,7 @@ impl Driver {
         self.touch();
         self.engine.fabric_mut().release();
         let progressed = self.progress() || {
-            self.engine.fabric_mut().peek();
+            self.engine.fabric_mut().poll_events_while_idle(false);
             self.reap_some();
             self.offer_credit(false);
             self.progress()
@@ -190,9 +198,10 @@ impl Driver {
     #[inline(never)]
     fn poll_while_idle(&mut self, idle: u32) {
         // A short wait on shared memory makes no system call.
-        match idle > 4 * self.polls || self.doors.is_talking() {
-            true => self.engine.fabric_mut().peek_always(),
-            false => self.engine.fabric_mut().poll_events_if_due(),
+        if idle > 4 * self.polls {
+            self.engine.fabric_mut().poll_events_while_idle(true);
+        } else {
+            self.engine.fabric_mut().poll_events_if_due();
         }
         self.reap_some();
         if idle == 1 {
@@ -268,7 +277,7 @@ impl Driver {
         if idle >= YIELD {
             return true;
         }
-        if (idle >= SPIN || self.context().oversubscribed)
+        if (idle >= SPIN || self.context().is_oversubscribed())
             && !self.engine.fabric_mut().poll_events(Nanos(0))
         {
             std::thread::yield_now();
@@ -386,12 +395,12 @@ impl Drop for Driver {
                 take(&mut self.orphans),
                 take(&mut self.tasks),
                 take(&mut self.actives),
-                take(&mut self.companions),
+                take(&mut self.endpoint_states),
             ));
         }
         self.drop_callbacks();
         self.halt_collectives();
-        self.dismiss_guests();
+        self.close_peers();
         self.engine.close();
         let mut last = None;
         while let Some(handle) = self.engine.any_pending(last) {
@@ -403,13 +412,13 @@ impl Drop for Driver {
             );
         }
         self.settle_ended();
-        Vec::from_iter(self.companions.keys().copied())
+        Vec::from_iter(self.endpoint_states.keys().copied())
             .into_iter()
             .for_each(|peer| self.warn_of_unreported(peer));
         let close_packet = ClosePacket { after_losing: self.culprit.get() };
         self.wait(
             Subject::Nothing,
-            |engine| engine.fabric_mut().send_close(close_packet).then_some(()),
+            |engine| engine.fabric_mut().leave(close_packet).then_some(()),
             |_| None,
         );
         if self.context().settings.is_on(&config::STATS) {

@@ -109,9 +109,9 @@ impl Driver {
     /// With no peer there is no later call to return it, so it is logged.
     pub fn keep_error(&mut self, peer: Option<Peer>, error: Error) {
         match peer
-            .filter(|peer| self.context().is_rank(*peer) || self.companions.contains_key(peer))
+            .filter(|peer| self.context().is_rank(*peer) || self.endpoint_states.contains_key(peer))
         {
-            Some(peer) => _ = self.companion(peer).unreported.get_or_insert(error),
+            Some(peer) => _ = self.endpoint_state(peer).unreported.get_or_insert(error),
             None => self.context().log.warn(format_args!("a dropped operation failed: {error}")),
         }
     }
@@ -120,12 +120,12 @@ impl Driver {
     #[inline]
     pub fn take_error(&mut self, peer: Peer) -> Result<()> {
         self.settle_ended();
-        self.companion(peer).unreported.take().map_or(Ok(()), Err)
+        self.endpoint_state(peer).unreported.take().map_or(Ok(()), Err)
     }
 
     /// Logs that error, as no call is left to return it.
     pub(super) fn warn_of_unreported(&mut self, peer: Peer) {
-        if let Some(error) = self.companion(peer).unreported.take() {
+        if let Some(error) = self.endpoint_state(peer).unreported.take() {
             self.keep_error(None, error);
         }
     }

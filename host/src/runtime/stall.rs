@@ -100,7 +100,9 @@ impl Driver {
                 self.engine.waiting(handle).map(|waiting| describe(self, waiting))
             }
             Subject::Probe(pattern) => Some(describe(self, Waiting::Message(pattern))),
-            Subject::Reader(peer) => Some(format!("{} to read its stream", self.name(peer))),
+            Subject::Reader(peer) => {
+                Some(format!("{} to read its stream", self.context().name(peer)))
+            }
             Subject::Collective(id) => self.describe_collective(id),
         }
     }
@@ -128,15 +130,18 @@ fn describe(driver: &Driver, waiting: Waiting) -> String {
                 Some(layout) => layout.describe(tag, u64::MAX),
                 None => format!("with tag {tag}"),
             };
-            return format!("{} to receive the message {which}", driver.name(peer));
+            return format!("{} to receive the message {which}", driver.context().name(peer));
         }
         Waiting::Room(peer) => {
-            return format!("room on the lane to {}, which takes nothing in", driver.name(peer));
+            return format!(
+                "room on the lane to {}, which takes nothing in",
+                driver.context().name(peer)
+            );
         }
         Waiting::Answer(peer) => {
             return format!(
                 "data or an answer from {}, which must be making progress",
-                driver.name(peer)
+                driver.context().name(peer)
             );
         }
         _ => return "an operation".into(),
@@ -150,7 +155,7 @@ fn describe(driver: &Driver, waiting: Waiting) -> String {
         (tag, u64::MAX) => format!(" with tag {tag}"),
         (tag, mask) => format!(" with tag {tag:#x} under mask {mask:#x}"),
     };
-    let from = pattern.source().map_or("anyone".into(), |peer| driver.name(peer));
+    let from = pattern.source().map_or("anyone".into(), |peer| driver.context().name(peer));
     // The odd contexts are those of collectives.
     let is_users = |context: Context| context.0.is_multiple_of(2) && context <= Context::ENDPOINT;
     let near: Vec<_> =
@@ -163,7 +168,7 @@ fn describe(driver: &Driver, waiting: Waiting) -> String {
         };
         format!(
             "{length} bytes from {} with tag {}{elsewhere}",
-            driver.name(envelope.source),
+            driver.context().name(envelope.source),
             envelope.tag
         )
     });

@@ -40,7 +40,7 @@ impl Driver {
     /// `None` if it would have to wait.
     pub fn read_stream(&mut self, peer: Peer, room: &mut [u8]) -> Option<Result<usize>> {
         loop {
-            let flow = &mut self.companions.entry(peer).or_default().flow;
+            let flow = &mut self.endpoint_states.entry(peer).or_default().flow;
             let unread = &flow.piece[flow.read..];
             if !unread.is_empty() || room.is_empty() || flow.ended {
                 let length = unread.len().min(room.len());
@@ -81,25 +81,25 @@ impl Driver {
 
     /// `None` while more than `backlog` pieces have yet to leave.
     pub fn drain_stream(&mut self, peer: Peer, backlog: usize) -> Option<Result<()>> {
-        let sends = &mut self.companions.entry(peer).or_default().flow.sends;
+        let sends = &mut self.endpoint_states.entry(peer).or_default().flow.sends;
         sends.retain(|&send| self.engine.is_pending(send));
         (sends.len() <= backlog).then(|| self.check_open(peer))
     }
 
     pub fn write_stream(&mut self, peer: Peer, bytes: &[u8]) -> Option<Result<usize>> {
         let piece = &bytes[..bytes.len().min(PIECE)];
-        Some(self.drain_stream(peer, BACKLOG)?.and_then(
-            |()| match self.companion(peer).flow.shut {
+        Some(self.drain_stream(peer, BACKLOG)?.and_then(|()| {
+            match self.endpoint_state(peer).flow.shut {
                 true => Err(Error::Argument("the stream has been shut down for writing".into())),
                 false if piece.is_empty() => Ok(0),
                 false => self.send_piece(peer, piece).map(|()| piece.len()),
-            },
-        ))
+            }
+        }))
     }
 
     pub fn shut_stream(&mut self, peer: Peer) -> Result<()> {
         self.check_open(peer)?;
-        if std::mem::replace(&mut self.companion(peer).flow.shut, true) {
+        if std::mem::replace(&mut self.endpoint_state(peer).flow.shut, true) {
             Ok(())
         } else {
             self.send_piece(peer, &[])
@@ -111,7 +111,7 @@ impl Driver {
         if !self.engine.try_send(peer, Context::STREAM, 0, piece) {
             let send =
                 self.send_copy(peer, Context::STREAM, 0, memory::copy_of(piece)?, Mode::Standard)?;
-            self.companion(peer).flow.sends.push_back(send);
+            self.endpoint_state(peer).flow.sends.push_back(send);
         }
         Ok(())
     }

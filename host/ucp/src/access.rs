@@ -30,14 +30,20 @@ unsafe fn access(
             || is_immediate(endpoint, key),
             #[inline(always)]
             |request, token| {
-                Ok(worker.port.access(&(*key).memory, address, describe(request)?, token))
+                Ok(worker.raw.access(
+                    (*endpoint).peer.get(),
+                    &(*key).memory,
+                    address,
+                    describe(request)?,
+                    token,
+                ))
             },
         )
     })
 }
 
 unsafe fn is_immediate(endpoint: Ep, key: Key) -> bool {
-    (*key).memory.is_direct() && (*(*endpoint).worker).port.is_clear((*endpoint).link)
+    (*key).memory.is_direct() && (*(*endpoint).worker).raw.is_clear((*endpoint).peer.get())
 }
 
 /// A put or an update that must end at once, though it may have to go as a packet.
@@ -53,7 +59,13 @@ unsafe fn access_at_once(
     let (worker, _held) = (&*(*endpoint).worker, (*(*endpoint).worker).lock.hold());
     attempt_start(|| {
         request::send(&*endpoint, params, data, |data, token| {
-            worker.port.access(&(*key).memory, address, describe(data), token)
+            worker.raw.access(
+                (*endpoint).peer.get(),
+                &(*key).memory,
+                address,
+                describe(data),
+                token,
+            )
         })
     })
 }

@@ -4,18 +4,19 @@ use crate::endpoint::Endpoint;
 use crate::request::{self, Kind, Params, older};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start};
 use crate::worker::Worker;
-use sinew::raw::{Arrival, Carriage, Outcome, RendezvousDescriptor, notes};
+use sinew::raw::{Delivery, Payload, Protocol, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
-use sinew_core::engine::End;
+use sinew_core::Peer;
+use sinew_core::engine::{Completion, End};
 use sinew_core::memory::SendBuffer;
-use sinew_core::wire::Refusal;
+use sinew_core::wire::{Refusal, RendezvousDescriptor};
 use std::ffi::c_uint;
 
 /// What is in front of a payload that a handler may keep. A rendezvous descriptor has no bytes behind it.
 #[repr(C, align(16))]
 struct Kept {
-    descriptor: Option<RendezvousDescriptor>,
+    descriptor: Option<(Peer, RendezvousDescriptor)>,
     length: usize,
     /// Whether its handler still runs, and whether the payload has been received or released.
     is_lent: bool,
@@ -24,8 +25,9 @@ struct Kept {
 
 /// The sender of a rendezvous descriptor that has not been received gets `status`.
 unsafe fn release(worker: &Worker, kept: *mut Kept, status: Status) {
-    if let Some(descriptor) = (*kept).descriptor.take() {
-        worker.port.refuse(descriptor, Refusal(status.min(UCS_OK) as u8));
+    if let Some((from, descriptor)) = (*kept).descriptor.take() {
+        worker.raw.refuse(from, descriptor, Refusal(status.min(UCS_OK) as u8));
+        worker.raw.release(from);
     }
     (*kept).is_taken = true;
     if !(*kept).is_lent {
@@ -37,26 +39,34 @@ unsafe fn release(worker: &Worker, kept: *mut Kept, status: Status) {
 #[inline(always)]
 unsafe fn lend(
     worker: &Worker,
-    payload: Result<&[u8], RendezvousDescriptor>,
+    (from, payload): (Peer, Payload<'_>),
     may_keep: bool,
     call: impl FnOnce(Any, usize, u64) -> Status,
 ) {
     let (bytes, length, flag) = match payload {
-        Ok(bytes) if !may_keep && !worker.aligns => {
+        Payload::Here(bytes) if !may_keep && !worker.aligns => {
             call(bytes.as_ptr() as Any, bytes.len(), 0);
             return;
         }
-        Ok(bytes) => (bytes, bytes.len(), UCP_AM_RECV_ATTR_FLAG_DATA),
-        Err(descriptor) => (&[][..], descriptor.length(), UCP_AM_RECV_ATTR_FLAG_RNDV),
+        Payload::Here(bytes) => (bytes, bytes.len(), UCP_AM_RECV_ATTR_FLAG_DATA),
+        Payload::Waiting(descriptor) => {
+            (&[][..], descriptor.length.get() as usize, UCP_AM_RECV_ATTR_FLAG_RNDV)
+        }
     };
     let kept = libc::malloc(size_of::<Kept>() + bytes.len()).cast::<Kept>();
     if kept.is_null() {
-        if let Err(descriptor) = payload {
-            worker.port.refuse(descriptor, Refusal(UCS_ERR_NO_MEMORY as u8));
+        if let Payload::Waiting(descriptor) = payload {
+            worker.raw.refuse(from, descriptor, Refusal(UCS_ERR_NO_MEMORY as u8));
         }
         return notes::warn("an active message is dropped: there is no memory to keep it in");
     }
-    kept.write(Kept { descriptor: payload.err(), length, is_lent: true, is_taken: false });
+    let mut descriptor = None;
+    if let Payload::Waiting(waiting) = payload {
+        // Its sender's number must not go to another meanwhile.
+        worker.raw.retain(from);
+        descriptor = Some((from, waiting));
+    }
+    kept.write(Kept { descriptor, length, is_lent: true, is_taken: false });
     kept.add(1).cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());
     let status = call(kept.add(1).cast(), length, flag);
     (*kept).is_lent = false;
@@ -72,9 +82,9 @@ export! {
         let argument = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_ARG => arg).unwrap_or(std::ptr::null_mut());
         let may_keep = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_FLAGS => flags).unwrap_or(0) & UCP_AM_FLAG_PERSISTENT_DATA != 0;
         let _held = (*worker).lock.hold();
-        (*worker).port.set_handler(id, handler.map(|call| move |Arrival { from, header, payload }: Arrival<'_>| {
+        (*worker).raw.set_handler(id, handler.map(|call| move |Delivery { from, header, payload, .. }: Delivery<'_>| {
             let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
-            lend(&*worker, payload, may_keep, |data, length, flag| {
+            lend(&*worker, (from, payload), may_keep, |data, length, flag| {
                 let about = ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP | flag, reply_ep };
                 call(argument, header.as_ptr().cast(), header.len(), data, length, &about)
             });
@@ -83,14 +93,14 @@ export! {
     });
     fn ucp_worker_set_am_handler(worker: *const Worker, id: u16, handler: OnWhole, argument: Any, flags: u32) -> Status, needs(worker), else INVALID => {
         let _held = (*worker).lock.hold();
-        (*worker).port.set_handler(id, handler.map(|call| move |Arrival { from, payload, .. }: Arrival<'_>| match payload {
-            Ok(_) => lend(&*worker, payload, flags & UCP_AM_FLAG_PERSISTENT_DATA != 0, |data, length, flag| {
+        (*worker).raw.set_handler(id, handler.map(|call| move |Delivery { from, payload, .. }: Delivery<'_>| match payload {
+            Payload::Here(_) => lend(&*worker, (from, payload), flags & UCP_AM_FLAG_PERSISTENT_DATA != 0, |data, length, flag| {
                 let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
                 call(argument, data, length, reply_ep, if flag == 0 { 0 } else { UCP_CB_PARAM_FLAG_DATA })
             }),
-            Err(descriptor) => {
+            Payload::Waiting(descriptor) => {
                 sinew_cabi::regret("a long message of ucp_am_send_nbx for a handler of ucp_worker_set_am_handler");
-                (*worker).port.refuse(descriptor, Refusal(UCS_ERR_UNSUPPORTED as u8));
+                (*worker).raw.refuse(from, descriptor, Refusal(UCS_ERR_UNSUPPORTED as u8));
             }
         }));
         UCS_OK
@@ -102,16 +112,16 @@ export! {
         let header = crate::data::Data { buffer: header, count: header_length, datatype: crate::data::BYTES }.as_slice();
         let front = u16::try_from(id).ok().zip(header).ok_or(INVALID)?;
         // The header is always copied, and the handler always gets an endpoint to reply on.
-        let carriage = match params.flags() & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-            0 if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Carriage::Eager,
-            0 => Carriage::Auto,
-            UCP_AM_SEND_FLAG_EAGER => Carriage::Eager,
+        let protocol = match params.flags() & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
+            0 if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Protocol::Eager,
+            0 => Protocol::Auto,
+            UCP_AM_SEND_FLAG_EAGER => Protocol::Eager,
             UCP_AM_SEND_FLAG_RNDV if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => return Err(UCS_ERR_NO_RESOURCE),
-            UCP_AM_SEND_FLAG_RNDV => Carriage::Rendezvous,
+            UCP_AM_SEND_FLAG_RNDV => Protocol::Rendezvous,
             _ => return Err(INVALID),
         };
         request::send(&*endpoint, params, params.data(buffer, count)?, |payload, token| {
-            worker.port.send_active((*endpoint).link, front, payload, carriage, token)
+            worker.raw.send_active((*endpoint).peer.get(), front, payload, protocol, token)
         })
     });
     fn ucp_am_send_nb(endpoint: *const Endpoint, id: u16, buffer: Any, count: usize, datatype: u64, callback: Callback, flags: c_uint) -> StatusPtr, else NO_REQUEST => {
@@ -126,8 +136,12 @@ export! {
             let progress = (*kept).descriptor.take().map_or_else(|| {
                 let end = if length <= room.len() { End::Done } else { End::Truncated };
                 SendBuffer::new(data, length).deliver(room);
-                Some(Outcome { end, tag: 0, length: length as u64 })
-            }, |descriptor| worker.port.fetch(descriptor, room, token));
+                Some(Completion::new(end, 0, length as u64))
+            }, |(from, descriptor)| {
+                let progress = worker.raw.fetch(from, descriptor, room, token);
+                worker.raw.release(from);
+                progress
+            });
             Ok(progress)
         }));
         // The descriptor is ours even if that has failed.

@@ -6,7 +6,7 @@ use crate::worker::Worker;
 use libc::FILE;
 use parking_lot::Mutex;
 use sinew::Builder;
-use sinew::raw::{Arena, TagLayout, notes};
+use sinew::raw::{Arena, JobSize, TagLayout, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given, print, text};
 use std::ffi::{c_char, c_uint};
@@ -23,6 +23,7 @@ pub struct Annex {
 pub struct Context {
     pub builder: Builder,
     pub annex: Annex,
+    pub size: JobSize,
     pub tag_layout: Option<TagLayout>,
     name: Name,
     /// Whether one thread may map memory while another uses a worker, which that touches.
@@ -108,8 +109,13 @@ export! {
         if tag_layout.is_some() && let Some(ranks) = given!(params.field_mask & UCP_PARAM_FIELD_ESTIMATED_NUM_EPS => estimated_num_eps) {
             sinew::raw::set_mpi_size(ranks);
         }
+        let estimate = |given: Option<usize>| given.filter(|ranks| (1..=u32::MAX as usize).contains(ranks));
+        let size = JobSize {
+            ranks: estimate(given!(params.field_mask & UCP_PARAM_FIELD_ESTIMATED_NUM_EPS => estimated_num_eps)).or(sinew::raw::foreign_size()).unwrap_or(1),
+            local_ranks: sinew::raw::ranks_on_node().or(estimate(given!(params.field_mask & UCP_PARAM_FIELD_ESTIMATED_NUM_PPN => estimated_num_ppn))),
+        };
         notes::record(if tag_layout == Some(MPICH) { "mpich" } else { "opened" });
-        *context = Box::into_raw(Context { builder, annex, tag_layout, name, shares_workers, workers: Mutex::default(), arena: Arc::default() }.into());
+        *context = Box::into_raw(Context { builder, annex, size, tag_layout, name, shares_workers, workers: Mutex::default(), arena: Arc::default() }.into());
         Ok(())
     });
     fn ucp_cleanup(context: *mut Context), needs(context), else () => drop(Box::from_raw(context));

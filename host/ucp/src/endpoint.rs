@@ -4,140 +4,166 @@ use crate::context::name;
 use crate::data::BYTES;
 use crate::request::{self, Kind, Params, older};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
-use crate::worker::Worker;
+use crate::worker::{MAGIC, Worker};
 use libc::FILE;
-use sinew::raw::{Link, Outcome, Port};
+use sinew::raw::RawWorker;
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given, print, text};
 use sinew_core::Peer;
-use sinew_core::engine::End;
+use sinew_core::engine::{Completion, End, Flush};
+use sinew_core::wire::AddressHeader;
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{CString, c_uint};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+/// How many endpoints that were made for replies stay valid after their peers have left, in case a caller has kept one.
+const MOST_RETIRED: usize = 1024;
+
 pub struct Endpoint {
     pub worker: *const Worker,
-    pub link: Link,
-    peer: Cell<Option<Peer>>,
+    pub peer: Cell<Peer>,
+    /// Whether it was made for a reply, and not by the caller.
+    is_implicit: bool,
     /// It is called once.
     on_error: Cell<OnError>,
     /// It is the error handler's argument too.
     user_data: Any,
     name: Option<Box<Name>>,
-    /// The lane's name, once it is known and has been asked for.
     lane: OnceCell<CString>,
 }
 
 #[derive(Default)]
 pub struct Endpoints {
-    all: RefCell<HashMap<Link, Vec<Rc<Endpoint>>>>,
+    all: RefCell<HashMap<Peer, Vec<Rc<Endpoint>>>>,
     /// The last that a message came by.
-    recent: Cell<Option<(Link, *const Endpoint)>>,
-    any_watches: Cell<bool>,
+    recent: Cell<Option<(Peer, *const Endpoint)>>,
+    retired: RefCell<VecDeque<Rc<Endpoint>>>,
+}
+
+impl Endpoint {
+    /// The worker must have counted it.
+    fn implicit(worker: &Worker, peer: Peer) -> Endpoint {
+        let (on_error, name, lane) = Default::default();
+        Endpoint {
+            worker,
+            peer: peer.into(),
+            is_implicit: true,
+            on_error,
+            user_data: null_mut(),
+            name,
+            lane,
+        }
+    }
 }
 
 impl Endpoints {
-    fn add(
-        &self,
-        worker: &Worker,
-        link: Link,
-        (on_error, user_data): (OnError, Any),
-        name: Option<Box<Name>>,
-    ) -> *const Endpoint {
-        let (peer, lane) = Default::default();
-        let endpoint = Rc::new(Endpoint {
-            worker,
-            link,
-            peer,
-            on_error: on_error.into(),
-            user_data,
-            name,
-            lane,
-        });
-        self.any_watches.update(|any| any || on_error.is_some());
+    fn add(&self, endpoint: Endpoint) -> *const Endpoint {
+        let endpoint = Rc::new(endpoint);
         self.recent.set(None);
-        self.all.borrow_mut().entry(link).or_default().push(endpoint.clone());
+        self.all.borrow_mut().entry(endpoint.peer.get()).or_default().push(endpoint.clone());
         Rc::as_ptr(&endpoint)
     }
 
-    /// The caller's newest endpoint on a link, or else one that is made now.
+    fn remove(
+        &self,
+        raw: &RawWorker,
+        peer: Peer,
+        chosen: impl Fn(&Rc<Endpoint>) -> bool,
+    ) -> Vec<Rc<Endpoint>> {
+        self.recent.set(None);
+        let mut all = self.all.borrow_mut();
+        let removed = Vec::from_iter(
+            all.entry(peer).or_default().extract_if(.., |endpoint| chosen(endpoint)),
+        );
+        if all[&peer].is_empty() {
+            all.remove(&peer);
+        }
+        removed.iter().for_each(|_| raw.release(peer));
+        removed
+    }
+
+    /// The caller's newest endpoint to a peer, or else one that is made now.
     #[inline]
-    pub fn for_reply(&self, worker: &Worker, link: Link) -> *const Endpoint {
-        if let Some((_, endpoint)) = self.recent.get().filter(|&(recent, _)| recent == link) {
+    pub fn for_reply(&self, worker: &Worker, peer: Peer) -> *const Endpoint {
+        if let Some((_, endpoint)) = self.recent.get().filter(|&(recent, _)| recent == peer) {
             return endpoint;
         }
-        let known = self.all.borrow().get(&link).and_then(|all| all.last()).map(Rc::as_ptr);
-        let endpoint = known.unwrap_or_else(|| self.add(worker, link, (None, null_mut()), None));
-        self.recent.set(Some((link, endpoint)));
+        let known = self.all.borrow().get(&peer).and_then(|all| all.last()).map(Rc::as_ptr);
+        let endpoint = known.unwrap_or_else(|| {
+            worker.raw.retain(peer);
+            self.add(Endpoint::implicit(worker, peer))
+        });
+        self.recent.set(Some((peer, endpoint)));
         endpoint
     }
 
     /// Calls the error handlers of those whose peers are lost, and counts them.
     #[cold]
-    pub unsafe fn report_losses(&self, port: &Port) -> c_uint {
-        if !self.any_watches.get() {
-            return 0;
+    pub unsafe fn report_losses(&self, raw: &RawWorker) -> c_uint {
+        let lost =
+            |(&peer, all): (&Peer, &Vec<Rc<Endpoint>>)| Some((peer, raw.fault(peer)?, all.clone()));
+        let (lost, mut called) = (Vec::from_iter(self.all.borrow().iter().filter_map(lost)), 0);
+        for (peer, fault, endpoints) in lost {
+            if endpoints.iter().any(|endpoint| endpoint.is_implicit)
+                && let Some(nobody) = raw.lost_peer()
+            {
+                let retired = &mut *self.retired.borrow_mut();
+                for endpoint in self.remove(raw, peer, |endpoint| endpoint.is_implicit) {
+                    endpoint.peer.set(nobody);
+                    retired.push_front(endpoint);
+                }
+                retired.truncate(MOST_RETIRED);
+            }
+            for endpoint in endpoints {
+                if let Some(call) = endpoint.on_error.take() {
+                    call(
+                        endpoint.user_data,
+                        Rc::as_ptr(&endpoint) as Any,
+                        status::of(End::Lost(fault)),
+                    );
+                    called += 1;
+                }
+            }
         }
-        let lost = |endpoint: &Rc<Endpoint>| {
-            Some((
-                endpoint.clone(),
-                endpoint.on_error.get().and_then(|_| port.fault(endpoint.link))?,
-            ))
-        };
-        let lost = Vec::from_iter(self.all.borrow().values().flatten().filter_map(lost));
-        for (endpoint, fault) in &lost {
-            endpoint.on_error.take().inspect(|call| {
-                call(endpoint.user_data, Rc::as_ptr(endpoint) as Any, status::of(End::Lost(*fault)))
-            });
-        }
-        lost.len() as c_uint
+        called
     }
 }
 
-impl Endpoint {
-    #[inline(always)]
-    pub fn known_peer(&self) -> Option<Peer> {
-        self.peer.get()
+/// The bytes of an address, unless it is not Sinew's.
+unsafe fn address_at<'a>(address: *const u8) -> &'a [u8] {
+    if address.cast::<[u8; 4]>().read() != MAGIC {
+        return &[];
     }
-
-    #[inline(always)]
-    pub unsafe fn peer(&self) -> Option<Peer> {
-        if self.peer.get().is_none() {
-            self.peer.set((*self.worker).port.peer(self.link));
-        }
-        self.peer.get()
-    }
+    let address = address.add(MAGIC.len());
+    std::slice::from_raw_parts(address, (*address.cast::<AddressHeader>()).length())
 }
 
 #[inline(always)]
-unsafe fn flush(endpoint: &Endpoint, params: Params, closes: bool) -> StatusPtr {
-    let (port, _held) = (&(*endpoint.worker).port, (*endpoint.worker).lock.hold());
-    let is_immediate = || port.is_flushed(endpoint.link);
+unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr {
+    let (raw, _held) = (&(*endpoint.worker).raw, (*endpoint.worker).lock.hold());
+    let is_immediate = || raw.is_flushed(endpoint.peer.get());
     attempt_start(|| {
         request::start_on(endpoint, params, is_immediate, |_, token| {
-            Ok(port.flush(endpoint.link, token, closes))
+            Ok(raw.flush(endpoint.peer.get(), flush, token))
         })
     })
 }
 
 unsafe fn close(endpoint: *const Endpoint, params: Params, is_forced: bool) -> StatusPtr {
-    let (worker, link) = (&*(*endpoint).worker, (*endpoint).link);
+    let (worker, peer) = (&*(*endpoint).worker, (*endpoint).peer.get());
     let _held = worker.lock.hold();
     (*endpoint).on_error.set(None);
     let closing = if is_forced {
-        worker.port.abort(link, |token| request::is_on(token, endpoint));
+        worker.raw.abort(peer, |token| request::is_on(token, endpoint));
         attempt_start(|| {
-            request::start(worker, params, Kind::Plain, || true, |_, _| Ok(Some(Outcome::DONE)))
+            request::start(worker, params, Kind::Plain, || true, |_, _| Ok(Some(Completion::DONE)))
         })
     } else {
-        flush(&*endpoint, params, true)
+        flush(&*endpoint, params, Flush::Departure)
     };
-    worker.endpoints.recent.set(None);
-    if let Some(all) = worker.endpoints.all.borrow_mut().get_mut(&link) {
-        all.retain(|other| Rc::as_ptr(other) != endpoint);
-    }
+    worker.endpoints.remove(&worker.raw, peer, |other| Rc::as_ptr(other) == endpoint);
     closing
 }
 
@@ -159,11 +185,16 @@ export! {
             .or(given!(params.field_mask & UCP_EP_PARAM_FIELD_ERR_HANDLER => error_argument)).unwrap_or(null_mut());
         let name = given!(params.field_mask & UCP_EP_PARAM_FIELD_NAME => name).and_then(|given| text(given)).map(|given| name(given).into());
         let (worker, _held) = (&*worker, (*worker).lock.hold());
-        let link = worker.port.link(address).map_err(tell)?;
-        if flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && worker.port.id_of(link) == worker.port.id() {
-            return Err(unsupported("UCP_EP_PARAMS_FLAGS_NO_LOOPBACK on an endpoint to its own worker"));
+        let peer = worker.raw.learn(address_at(address)).map_err(tell)?;
+        let usable = match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && peer == worker.raw.me() {
+            true => Err(unsupported("UCP_EP_PARAMS_FLAGS_NO_LOOPBACK on an endpoint to its own worker")),
+            false => worker.raw.need_lane(peer).map_err(tell),
+        };
+        usable.inspect_err(|_| worker.raw.release(peer))?;
+        if on_error.is_some() {
+            worker.raw.watch(peer);
         }
-        *made = worker.endpoints.add(worker, link, (on_error, user_data), name);
+        *made = worker.endpoints.add(Endpoint { is_implicit: false, on_error: on_error.into(), user_data, name, ..Endpoint::implicit(worker, peer) });
         Ok(())
     });
     fn ucp_ep_query(endpoint: *const Endpoint, attr: *mut ucp_ep_attr_t) -> Status, needs(endpoint, attr), else INVALID => {
@@ -174,8 +205,8 @@ export! {
         if (*attr).field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS != 0 {
             (*attr).num_entries = (*attr).num_entries.min(((*attr).entry_size >= size_of::<ucp_transport_entry_t>()).into());
             if (*attr).num_entries > 0 {
-                let name = || CString::new((*endpoint.worker).port.lane(endpoint.link)).unwrap_or_default();
-                let lane = endpoint.peer().map_or(c"none", |_| endpoint.lane.get_or_init(name));
+                let name = || CString::new((*endpoint.worker).raw.lane(endpoint.peer.get())).unwrap_or_default();
+                let lane = endpoint.lane.get_or_init(name);
                 *(*attr).entries = ucp_transport_entry_t { transport_name: lane.as_ptr(), device_name: c"sinew".as_ptr() };
             }
         }
@@ -185,11 +216,11 @@ export! {
     };
     fn ucp_ep_print_info(endpoint: *const Endpoint, stream: *mut FILE), needs(endpoint), else () => {
         let (worker, _held) = (&*(*endpoint).worker, (*(*endpoint).worker).lock.hold());
-        print(stream, &format!("an endpoint on lane {}", worker.port.lane((*endpoint).link)));
+        print(stream, &format!("an endpoint on lane {}", worker.raw.lane((*endpoint).peer.get())));
     };
 
     fn ucp_ep_flush_nbx(endpoint: *const Endpoint, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST =>
-        flush(&*endpoint, Params(params), false);
+        flush(&*endpoint, Params(params), Flush::Sends);
     fn ucp_ep_flush_nb(endpoint: *const Endpoint, _flags: c_uint, callback: Callback) -> StatusPtr, else NO_REQUEST => ucp_ep_flush_nbx(endpoint, &older(BYTES, callback, 0));
     fn ucp_ep_flush(endpoint: *const Endpoint) -> Status, needs(endpoint), else INVALID => request::wait(&*(*endpoint).worker, ucp_ep_flush_nb(endpoint, 0, None));
 

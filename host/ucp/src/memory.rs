@@ -63,10 +63,11 @@ impl Mapped {
             let (_held, mut keys) = (worker.lock.hold(), self.keys.lock());
             let known = keys.iter().position(|(known, _)| known.as_ptr() == Arc::as_ptr(worker));
             if known.is_none() {
-                keys.push((Arc::downgrade(worker), worker.port.expose(memory).map_err(tell)?));
+                keys.push((Arc::downgrade(worker), worker.raw.expose(memory).map_err(tell)?));
             }
             let key = keys[known.unwrap_or(keys.len() - 1)].1.to_bytes();
-            packed.extend(Entry { worker: worker.port.id().into(), key }.as_bytes());
+            packed
+                .extend(Entry { worker: worker.raw.id_of(worker.raw.me()).into(), key }.as_bytes());
         }
         copy_out(&packed)
     }
@@ -111,7 +112,7 @@ export! {
         let mut mapped = Box::from_raw(mapped);
         for (worker, key) in mapped.keys.get_mut().iter().filter_map(|(worker, key)| Some((worker.upgrade()?, *key))) {
             let _held = worker.lock.hold();
-            worker.port.withdraw(key);
+            worker.raw.withdraw(key);
         }
         if mapped.is_locked {
             libc::munlock(mapped.memory.base.cast(), mapped.memory.grant.length as usize);
@@ -143,11 +144,11 @@ export! {
     fn ucp_memh_buffer_release(buffer: Any), else () => libc::free(buffer);
 
     fn ucp_ep_rkey_unpack(endpoint: *const Endpoint, packed: *const u8, made: *mut *mut RemoteKey) -> Status, needs(endpoint, packed, made), else INVALID => attempt(|| {
-        let (worker, link, _held) = (&*(*endpoint).worker, (*endpoint).link, (*(*endpoint).worker).lock.hold());
+        let (worker, peer, _held) = (&*(*endpoint).worker, (*endpoint).peer.get(), (*(*endpoint).worker).lock.hold());
         let head = (packed.cast::<[u8; 3]>().read() == MAGIC).then(|| &*packed.cast::<Head>()).ok_or(INVALID)?;
         let entries = std::slice::from_raw_parts(packed.add(size_of::<Head>()).cast::<Entry>(), head.entries.get().into());
-        let entry = entries.iter().find(|entry| entry.worker == worker.port.id_of(link)).ok_or(UCS_ERR_UNREACHABLE)?;
-        let memory = worker.port.attach(link, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.place.map(U64::get));
+        let entry = entries.iter().find(|entry| entry.worker == worker.raw.id_of(peer)).ok_or(UCS_ERR_UNREACHABLE)?;
+        let memory = worker.raw.attach(peer, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.place.map(U64::get));
         *made = Box::into_raw(RemoteKey { memory, worker: worker.itself.clone() }.into());
         Ok(())
     });

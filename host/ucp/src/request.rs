@@ -6,10 +6,10 @@ use crate::endpoint::Endpoint;
 use crate::generic::Staged;
 use crate::status::{self, INVALID, host_only, pointer, unsupported};
 use crate::worker::Worker;
-use sinew::raw::{Outcome, Progress, Token};
+use sinew::raw::{Progress, Token};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given};
-use sinew_core::engine::End;
+use sinew_core::engine::{Completion, End};
 use sinew_core::handoff::Verdict;
 use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
@@ -205,7 +205,7 @@ pub unsafe fn start(
             if (*request).callback.is_some() {
                 // MPICH finishes setting a receive up after this call, and its callback needs that.
                 (*request).settle(outcome);
-                worker.port.report_later(request.cast(), outcome);
+                worker.raw.report_later(request.cast(), outcome);
             } else {
                 complete(request, outcome);
             }
@@ -279,7 +279,7 @@ pub unsafe fn send(
     if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
         check_unusual(params)?;
         let bytes = data.as_slice().filter(|bytes| bytes.len() < LONGEST_COPIED);
-        let bytes = bytes.filter(|_| (*endpoint.worker).port.is_clear(endpoint.link));
+        let bytes = bytes.filter(|_| (*endpoint.worker).raw.is_clear(endpoint.peer.get()));
         let (bytes, unwatched) = (bytes.ok_or(UCS_ERR_NO_RESOURCE)?, older(BYTES, None, 0));
         let started = start_on(
             endpoint,
@@ -299,7 +299,7 @@ pub unsafe fn send(
 
 impl Request {
     #[inline(always)]
-    unsafe fn settle(&mut self, Outcome { end, tag, length }: Outcome) -> Status {
+    unsafe fn settle(&mut self, Completion { end, tag, length, .. }: Completion) -> Status {
         if end == End::Done && self.width == 0 && self.stage.is_none() {
             (self.info, self.subject) =
                 (ucp_tag_recv_info_t { sender_tag: tag, length: length as usize }, 0);
@@ -329,7 +329,7 @@ impl Request {
 
 /// Ends one of a request's operations, and with the last of them the request.
 #[inline(always)]
-pub unsafe fn complete(request: *mut Request, outcome: Outcome) {
+pub unsafe fn complete(request: *mut Request, outcome: Completion) {
     let status = (*request).settle(outcome);
     (*request).parts -= 1;
     let Request { worker, callback, user_data, parts: 0, kind, owner, .. } = *request else {
@@ -420,8 +420,8 @@ export! {
     fn ucp_request_release(request: Any), else () => release(request, true);
     fn ucp_request_cancel(worker: *const Worker, request: Any), needs(worker, request), else () => {
         let (_held, request) = ((*worker).lock.hold(), of(request));
-        if (*request).kind == Kind::Tagged && (*worker).port.cancel(Handle::from_bits((*request).subject)) {
-            complete(request, Outcome::bare(End::Cancelled));
+        if (*request).kind == Kind::Tagged && (*worker).raw.cancel(Handle::from_bits((*request).subject)) {
+            complete(request, Completion::bare(End::Cancelled));
         }
     };
     fn ucp_request_query(request: Any, attr: *mut ucp_request_attr_t) -> Status, needs(request, attr), else INVALID => {

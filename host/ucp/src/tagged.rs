@@ -7,6 +7,7 @@ use crate::status::{self, INVALID, NO_REQUEST, attempt_start};
 use crate::worker::Worker;
 use sinew_cabi::export;
 use sinew_cabi::ucp::*;
+use sinew_core::engine::Mode;
 use sinew_core::table::Handle;
 use std::ptr::null_mut;
 
@@ -20,11 +21,8 @@ unsafe fn try_send(
     params: Params,
 ) -> bool {
     let is_plain = !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE);
-    match (endpoint.known_peer(), (Data { buffer, count, datatype: params.datatype() }).as_slice())
-    {
-        (Some(peer), Some(bytes)) if is_plain => (*endpoint.worker).port.try_send(peer, tag, bytes),
-        _ => false,
-    }
+    let bytes = Data { buffer, count, datatype: params.datatype() }.as_slice().filter(|_| is_plain);
+    bytes.is_some_and(|bytes| (*endpoint.worker).raw.try_send(endpoint.peer.get(), tag, bytes))
 }
 
 /// Nothing on its way to the lane leaves the registers: a reload would wait for the last packet's stores.
@@ -51,13 +49,12 @@ unsafe fn send_otherwise(
     params: Params,
 ) -> StatusPtr {
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
-    let is_untried = worker.lock.is_shared() || endpoint.known_peer().is_none();
-    if is_untried && endpoint.peer().is_some() && try_send(endpoint, buffer, count, tag, params) {
+    if worker.lock.is_shared() && try_send(endpoint, buffer, count, tag, params) {
         return null_mut();
     }
     attempt_start(|| {
         request::send(endpoint, params, params.data(buffer, count)?, |data, token| {
-            worker.port.send(endpoint.link, tag, data, false, token)
+            worker.raw.send(endpoint.peer.get(), tag, data, Mode::Standard, token)
         })
     })
 }
@@ -81,15 +78,15 @@ unsafe fn receive(
                 Kind::Tagged,
                 || {
                     worker
-                        .port
+                        .raw
                         .probe(tag, mask, false)
-                        .is_some_and(|found| worker.port.has_arrived(found.handle))
+                        .is_some_and(|found| worker.raw.has_arrived(found.handle))
                 },
                 #[inline(always)]
                 |request, token| {
                     let room = params.data(buffer, count)?.room(&mut request.stage)?;
                     Ok(worker
-                        .port
+                        .raw
                         .receive(tag, mask, room, token)
                         .map_err(|handle| request.subject = handle.to_bits())
                         .ok())
@@ -113,7 +110,7 @@ export! {
     fn ucp_tag_send_sync_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
         attempt_start(|| request::start_on(&*endpoint, params, || false, |request, token| {
-            Ok(worker.port.send((*endpoint).link, tag, params.data(buffer, count)?.source(&mut request.stage)?, true, token))
+            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data(buffer, count)?.source(&mut request.stage)?, Mode::Synchronous, token))
         }))
     };
     fn ucp_tag_send_sync_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
@@ -128,15 +125,15 @@ export! {
 
     fn ucp_tag_probe_nb(worker: *const Worker, tag: u64, mask: u64, remove: i32, info: *mut ucp_tag_recv_info_t) -> u64, needs(worker, info), else 0 => {
         let _held = (*worker).lock.hold();
-        (*worker).port.probe(tag, mask, remove != 0).map_or(0, |found| {
+        (*worker).raw.probe(tag, mask, remove != 0).map_or(0, |found| {
             *info = ucp_tag_recv_info_t { sender_tag: found.tag, length: found.length as usize };
             found.handle.to_bits()
         })
     };
     fn ucp_tag_msg_recv_nbx(worker: *const Worker, buffer: Any, count: usize, message: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*worker, Params(params), (*worker).lock.hold());
-        attempt_start(|| request::start(worker, params, Kind::Tagged, || worker.port.has_arrived(Handle::from_bits(message)), |request, token| {
-            worker.port.receive_claimed(Handle::from_bits(message), params.data(buffer, count)?.room(&mut request.stage)?, token).ok_or(INVALID)
+        attempt_start(|| request::start(worker, params, Kind::Tagged, || worker.raw.has_arrived(Handle::from_bits(message)), |request, token| {
+            worker.raw.receive_claimed(Handle::from_bits(message), params.data(buffer, count)?.room(&mut request.stage)?, token).ok_or(INVALID)
         }))
     };
     fn ucp_tag_msg_recv_nb(worker: *const Worker, buffer: Any, count: usize, datatype: u64, message: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>

@@ -6,10 +6,12 @@ use crate::endpoint::Endpoints;
 use crate::request::{self, Kind, Params, Pool, older};
 use crate::status::{INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
 use libc::FILE;
-use sinew::raw::{Outcome, Port};
+use sinew::raw::RawWorker;
 use sinew_cabi::ucp::*;
 use sinew_cabi::{Lock, answer, export, given, print, text};
+use sinew_core::engine::{Completion, Flush};
 use sinew_core::handoff::Signal;
+use sinew_core::wire::VERSION;
 use std::ffi::{c_int, c_uint};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -17,10 +19,13 @@ use std::sync::{Arc, Weak};
 /// Sinew has no such limit. Callers size buffers by it.
 const LONGEST_HEADER: usize = 8000;
 
+/// What an address starts with, so that one of the real UCX is not read beyond its end.
+pub const MAGIC: [u8; 4] = [b'S', b'N', b'P', VERSION];
+
 pub struct Worker {
     pub lock: Lock,
     /// It goes before the requests that it points to.
-    pub port: Port,
+    pub raw: RawWorker,
     pub pool: Pool,
     pub endpoints: Endpoints,
     pub itself: Weak<Worker>,
@@ -44,14 +49,12 @@ impl Worker {
     #[inline(always)]
     pub unsafe fn progress(&self) -> c_uint {
         let _held = self.lock.hold();
-        let mut events = c_uint::from(self.port.progress(
+        let (progressed, has_losses) = self.raw.progress(
             #[inline(always)]
-            |token, outcome| request::complete(token.cast(), outcome),
-        ));
-        if self.port.may_have_losses() {
-            events += self.endpoints.report_losses(&self.port);
-        }
-        events
+            |token, ended| request::complete(token.cast(), ended),
+        );
+        c_uint::from(progressed)
+            + if has_losses { self.endpoints.report_losses(&self.raw) } else { 0 }
     }
 
     unsafe fn flush(&self, params: Params) -> StatusPtr {
@@ -61,12 +64,12 @@ impl Worker {
                 self,
                 params,
                 Kind::Plain,
-                || self.port.unflushed().is_empty(),
+                || self.raw.unflushed().is_empty(),
                 |request, token| {
-                    let (mut worst, mut pending) = (Outcome::DONE, 0);
-                    for link in self.port.unflushed() {
-                        match self.port.flush(link, token, false) {
-                            Some(outcome) if outcome.end != Outcome::DONE.end => worst = outcome,
+                    let (mut worst, mut pending) = (Completion::DONE, 0);
+                    for peer in self.raw.unflushed() {
+                        match self.raw.flush(peer, Flush::Sends, token) {
+                            Some(outcome) if outcome.end != Completion::DONE.end => worst = outcome,
                             outcome => pending += u32::from(outcome.is_none()),
                         }
                     }
@@ -81,16 +84,22 @@ impl Worker {
     /// The caller frees it.
     unsafe fn address(&self) -> Result<(Any, usize), Status> {
         self.is_known.store(true, Ordering::Relaxed);
-        copy_out(self.port.address())
+        copy_out(&[&MAGIC, self.raw.address()].concat())
     }
 
     unsafe fn arm(&self) -> Status {
         let _held = self.lock.hold();
-        let has_losses = self.endpoints.report_losses(&self.port) > 0;
+        let has_losses = self.endpoints.report_losses(&self.raw) > 0;
         // A signal is looked for after arming, so that one is either seen here or wakes the sleeper.
-        self.port.arm().map_or_else(tell, |is_armed| {
+        self.raw.arm().map_or_else(tell, |is_armed| {
             if self.signal.take() || has_losses || !is_armed { UCS_ERR_BUSY } else { UCS_OK }
         })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.raw.abandon_operations();
     }
 }
 
@@ -116,10 +125,11 @@ export! {
         if given!(params.field_mask & UCP_WORKER_PARAM_FIELD_EVENTS => events).is_some_and(|events| events & UCP_WAKEUP_EDGE != 0) {
             return Err(unsupported("UCP_WAKEUP_EDGE"));
         }
-        let port = Port::open((*context).builder.clone(), (*context).tag_layout).map_err(tell)?;
+        let raw = RawWorker::open((*context).builder.clone(), (*context).size, (*context).tag_layout).map_err(tell)?;
+        raw.introduce("libucp");
         let worker = Arc::new_cyclic(|itself| Worker {
             lock: Lock::new(thread_mode == UCS_THREAD_MODE_MULTI || (*context).shares_workers),
-            port,
+            raw,
             pool: Pool::new((*context).annex),
             endpoints: Endpoints::default(),
             itself: itself.clone(),
@@ -161,18 +171,17 @@ export! {
     fn ucp_worker_flush(worker: *const Worker) -> Status, needs(worker), else INVALID => request::wait(&*worker, ucp_worker_flush_nb(worker, 0, None));
     fn ucp_worker_fence(worker: *const Worker) -> Status, needs(worker), else INVALID => {
         let _held = (*worker).lock.hold();
-        (*worker).port.fence();
-        UCS_OK
+        (*worker).raw.fence().map_or_else(tell, |()| UCS_OK)
     };
 
     fn ucp_worker_get_efd(worker: *const Worker, fd: *mut c_int) -> Status, needs(worker, fd), else INVALID => {
-        *fd = (*worker).port.descriptor();
+        *fd = (*worker).raw.descriptor();
         UCS_OK
     };
     fn ucp_worker_arm(worker: *const Worker) -> Status, needs(worker), else INVALID => (*worker).arm();
     fn ucp_worker_wait(worker: *const Worker) -> Status, needs(worker), else INVALID => match (*worker).arm() {
         UCS_OK => {
-            libc::poll(&mut libc::pollfd { fd: (*worker).port.descriptor(), events: libc::POLLIN, revents: 0 }, 1, -1);
+            libc::poll(&mut libc::pollfd { fd: (*worker).raw.descriptor(), events: libc::POLLIN, revents: 0 }, 1, -1);
             UCS_OK
         }
         UCS_ERR_BUSY => UCS_OK,
@@ -181,7 +190,7 @@ export! {
     fn ucp_worker_wait_mem(_worker: Any, _address: Any), else () => std::hint::spin_loop();
     fn ucp_worker_signal(worker: *const Worker) -> Status, needs(worker), else INVALID => {
         (*worker).signal.raise();
-        (*worker).port.wake();
+        (*worker).raw.wake();
         UCS_OK
     };
 }

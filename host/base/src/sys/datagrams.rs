@@ -108,6 +108,10 @@ impl Datagrams {
         self.sources.clear();
     }
 
+    pub fn is_loopback(&self) -> bool {
+        self.sockets.iter().all(|bound| bound.ip.is_loopback())
+    }
+
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.sockets.iter().map(|bound| bound.socket.as_fd())
     }

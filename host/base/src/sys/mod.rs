@@ -10,7 +10,6 @@ pub mod mapping;
 pub mod multicast;
 pub mod poller;
 pub mod signal;
-pub mod stream;
 
 use rustix::time::{ClockId, clock_gettime};
 use sinew_core::Nanos;

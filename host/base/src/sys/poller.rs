@@ -2,36 +2,37 @@
 
 use rustix::event::{Timespec, epoll};
 use sinew_core::Nanos;
+use sinew_core::route::Lane;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
-use zerocopy::TryFromBytes;
 
 /// Says which socket an event is for: its kind, and a number whose meaning depends on that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Token(pub Source, pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
-#[repr(u8)]
-pub enum Source {
-    ShmListener,
-    ShmStranger,
-    ShmPeer,
-    Udp,
-    TcpChores,
-    TcpListener,
-    TcpHandshake,
-    TcpPeer,
-    Card,
-    Door,
-    Talk,
-    Nudge,
-    Timer,
+/// Whose socket it is: a lane's, or one of the worker's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source(u8);
+
+impl Source {
+    pub const LISTENER: Source = Source(252);
+    pub const HANDSHAKE: Source = Source(253);
+    pub const NUDGE: Source = Source(254);
+    pub const TIMER: Source = Source(255);
+
+    pub const fn of(lane: Lane) -> Source {
+        Source(lane as u8)
+    }
+
+    pub fn lane(self) -> Option<Lane> {
+        Lane::ALL.get(usize::from(self.0)).copied()
+    }
 }
 
 impl Token {
     fn data(self) -> epoll::EventData {
-        epoll::EventData::new_u64((self.0 as u64) << 32 | u64::from(self.1))
+        epoll::EventData::new_u64(u64::from(self.0.0) << 32 | u64::from(self.1))
     }
 }
 
@@ -73,9 +74,7 @@ impl Poller {
         let Ok((events, _)) = epoll::wait(&self.0, &mut room, Some(&timeout)) else { return false };
         for event in events.iter() {
             let data = { event.data }.u64();
-            if let Ok(source) = Source::try_read_from_bytes(&[(data >> 32) as u8]) {
-                each(Token(source, data as u32));
-            }
+            each(Token(Source((data >> 32) as u8), data as u32));
         }
         !events.is_empty()
     }

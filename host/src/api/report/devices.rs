@@ -2,20 +2,23 @@
 
 use super::Report;
 use crate::settings::Settings;
+use crate::transport::Lanes;
 use crate::transport::card::{self, Survey};
 use crate::transport::devices::Device;
 use crate::transport::route;
-use crate::transport::{Lanes, WorkerContext};
 use sinew_core::rc::MOST_ON_RC;
 use sinew_core::route::{Lane, MOST_ON_TCP};
 use sinew_core::{Bytes, config};
 
 /// What the cards offer. A job that has needed none opens them just to see.
-pub(super) fn survey(context: &WorkerContext) -> Survey {
-    match context.cards.rails.len() + context.cards.passed_over.len() {
-        0 => Survey::open(&context.settings, context.address_table.len()).0,
-        _ => context.cards.clone(),
-    }
+pub(super) fn survey(Lanes { context, network, .. }: &Lanes) -> Survey {
+    let open = network.each(|transport| {
+        Some((transport as &dyn std::any::Any).downcast_ref::<card::Card>()?.survey.clone())
+    });
+    open.into_iter()
+        .flatten()
+        .next()
+        .unwrap_or_else(|| Survey::open(&context.settings, context.size.ranks).0)
 }
 
 /// The names in `SINEW_NET_DEVICES` that are of no interface with an address, and of no RDMA port.
@@ -68,11 +71,9 @@ pub(super) fn report(lanes: &Lanes) -> Report {
         "cma",
         allowed(Lane::Shm).and(attach).map(|()| "cross-memory attach, for large messages".into()),
     );
-    let cards = survey(context);
+    let cards = survey(lanes);
     let names = Vec::from_iter(cards.rails.iter().map(|rail| rail.name.as_str())).join(", ");
-    for lane in
-        Lane::by_preference(context.address_table.len()).into_iter().filter(|lane| lane.is_card())
-    {
+    for lane in Lane::by_preference(context.size.ranks).into_iter().filter(|lane| lane.is_card()) {
         let is_open = cards.lanes.contains(&(lane, Ok(())));
         let role = match lane {
             Lane::DcMlx5 => format!("preferred between nodes in jobs of over {MOST_ON_RC} ranks"),
@@ -120,14 +121,14 @@ pub(super) fn report(lanes: &Lanes) -> Report {
             row(lane.name(), &found.name, verdict.map(described).map_err(described));
         }
     }
-    for (lane, counts) in lanes.net.iter().flat_map(|net| net.visit().counts()) {
+    for (lane, counts) in lanes.summary() {
         row(lane.name(), "in use", Ok(counts));
     }
     for name in context.settings.skipped_lanes() {
         row(name, "-", Err(format!("named in {tls}, but Sinew has no such lane")));
     }
     for peer in
-        context.address_table.peers().filter(|peer| lanes.routes[peer.index()].is_none()).take(16)
+        context.address_table().peers().filter(|peer| lanes.routes[peer.index()].is_none()).take(16)
     {
         row("none", &format!("rank {peer}"), Err(route::explain(context, peer, None)));
     }

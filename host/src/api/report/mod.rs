@@ -112,11 +112,11 @@ fn is_no(text: &str) -> bool {
 /// Prints and writes what the settings ask for when a job is joined.
 pub(crate) fn at_start(lanes: &Lanes, is_stand_in: bool) -> Result<()> {
     let context = &lanes.context;
-    let (version, size) = (env!("CARGO_PKG_VERSION"), context.address_table.len());
+    let (version, size) = (env!("CARGO_PKG_VERSION"), context.address_table().len());
     let names: std::collections::BTreeSet<_> =
-        context.address_table.peers().map(|peer| lanes.name(peer)).collect();
+        context.address_table().peers().map(|peer| lanes.name(peer)).collect();
     let names = Vec::from_iter(names).join(", ");
-    let waiting = if context.oversubscribed {
+    let waiting = if context.is_oversubscribed() {
         "ranks outnumber processors, so waits do not spin"
     } else {
         "waits spin, then sleep"

@@ -2,9 +2,11 @@
 
 use super::Report;
 use crate::transport::Lanes;
-use crate::transport::card::Tables;
+use crate::transport::card;
+use sinew_base::transport::Transport;
 use sinew_core::memory::Kind;
 use sinew_core::proto::{Cost, Range, Reason, Table};
+use sinew_core::route::Lane;
 use sinew_core::{Bytes, config};
 
 /// One table, and what it is for.
@@ -15,26 +17,25 @@ pub(super) struct Case {
 }
 
 pub(super) fn cases(lanes: &Lanes) -> Vec<Case> {
-    let tables = &lanes.shm.tables;
-    let mut cases = vec![
-        Case { lane: "self", memory: "any", table: tables.own.clone() },
-        Case { lane: "shm", memory: "ordinary", table: tables.neighbour[Kind::Ordinary].clone() },
-        Case { lane: "shm", memory: "Buffer", table: tables.neighbour[Kind::Shared].clone() },
-        Case { lane: "tcp", memory: "any", table: lanes.net_tables.tcp.clone() },
-        Case { lane: "udp", memory: "any", table: lanes.net_tables.udp.clone() },
-    ];
-    let cards = super::devices::survey(&lanes.context);
-    let Tables { datagrams, connected, .. } = Tables::new(&cards, &lanes.context);
-    for (lane, _) in cards.lanes.iter().filter(|lane| lane.1.is_ok()) {
-        let tables = if lane.is_connected() {
-            vec![("ordinary", &connected[Kind::Ordinary]), ("Buffer", &connected[Kind::Shared])]
-        } else {
-            vec![("any", &datagrams)]
+    let mut cases = vec![Case { lane: "self", memory: "any", table: lanes.shm.tables.own.clone() }];
+    let cards = super::devices::survey(lanes);
+    for lane in Lane::ALL
+        .into_iter()
+        .filter(|&lane| !lane.is_card() || cards.lanes.contains(&(lane, Ok(()))))
+    {
+        let table = |kind: Kind| match &lanes.tables[lane as usize] {
+            Some(tables) => tables[kind as usize].clone(),
+            None if lane.is_card() => card::table(&cards, &lanes.context, lane, kind),
+            None => lanes.shm.table(lane, kind),
         };
-        cases.extend(tables.into_iter().map(|(memory, table)| Case {
+        let kinds: &[_] = match lane == Lane::Shm || lane.is_connected() {
+            true => &[("ordinary", Kind::Ordinary), ("Buffer", Kind::Shared)],
+            false => &[("any", Kind::Ordinary)],
+        };
+        cases.extend(kinds.iter().map(|&(memory, kind)| Case {
             lane: lane.name(),
             memory,
-            table: table.clone(),
+            table: table(kind),
         }));
     }
     cases

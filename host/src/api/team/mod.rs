@@ -103,7 +103,7 @@ impl Team {
     }
 
     pub(crate) fn world(driver: Driver) -> Result<Team> {
-        let (rank, size) = (driver.context().me.0, driver.context().address_table.len() as u32);
+        let (rank, size) = (driver.context().me.0, driver.context().address_table().len() as u32);
         Team::new(Hold::local(driver), rank, size, Rc::default(), Context(0))
     }
 

@@ -2,7 +2,9 @@
 
 use super::promise::{Awaiting, Work};
 use super::{Endpoint, Promise, Worker};
+use crate::runtime::listeners::ConnectRequest;
 use crate::runtime::{Driver, Home, Subject};
+use crate::transport::tcp::handshakes::to_bytes;
 use crate::{Error, Local, Result};
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -21,14 +23,15 @@ pub enum Admission<'a> {
 /// Takes calls on a socket address, until it is dropped.
 pub struct Listener<M = Local> {
     home: Home<M>,
-    door: u32,
+    id: u32,
     address: SocketAddr,
 }
 
 /// A client that has been admitted, and waits to be accepted. Dropping it rejects it.
 pub struct Caller<M = Local> {
     home: Home<M>,
-    talk: u32,
+    /// It is here until it has been answered.
+    request: Option<ConnectRequest>,
     address: SocketAddr,
 }
 
@@ -42,7 +45,7 @@ struct Calling<M>(Home<M>, u32);
 
 impl<M> Work<Result<Endpoint<M>>> for Calling<M> {
     fn poll(&mut self, driver: &mut Driver) -> Option<Result<Endpoint<M>>> {
-        Some(driver.take_call(self.1)?.map(|guest| Endpoint::adopt(&self.0, guest)))
+        Some(driver.take_call(self.1)?.map(|peer| Endpoint::adopt(&self.0, peer)))
     }
 
     fn abandon(&mut self, driver: &mut Driver) {
@@ -58,7 +61,7 @@ fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
 }
 
 impl<M: 'static> Worker<M> {
-    /// Listens on a TCP address. That carries only the introductions: each client then uses the
+    /// Listens on a TCP address. That carries only the handshakes: each client then uses the
     /// best lane, which is shared memory if it is on this host. Port 0 picks a free one.
     ///
     /// ```
@@ -100,9 +103,9 @@ impl<M: 'static> Worker<M> {
                     "{address} can be reached from other hosts; give Admission::Secret, or Admission::Anyone to let in whoever calls"
                 )));
             }
-            match self.home.enter().open_door(address, secret) {
-                Ok((door, address)) => {
-                    return Ok(Listener { home: self.home.clone(), door, address });
+            match self.home.enter().listen(address, secret) {
+                Ok((id, address)) => {
+                    return Ok(Listener { home: self.home.clone(), id, address });
                 }
                 Err(error) => outcome = Err(Error::system(format!("listen on {address}"), error)),
             }
@@ -129,11 +132,14 @@ impl<M: 'static> Worker<M> {
         }
     }
 
-    /// Begins a connection whose introductions you carry yourself. The other worker may be anywhere,
+    /// Begins a connection whose handshakes you carry yourself. The other worker may be anywhere,
     /// so the network lanes are bound on each interface that `SINEW_NET_DEVICES` allows.
     pub fn invite(&self) -> Result<Invitation<M>> {
-        let (guest, bytes) = self.home.enter().reserve_guest(None)?;
-        Ok(Invitation { endpoint: Endpoint::adopt(&self.home, guest), bytes })
+        let peer = self.home.enter().invite(None)?;
+        let offer =
+            self.home.enter().context().entry(peer).map(|entry| to_bytes(entry.offer(peer)));
+        let bytes = offer.unwrap_or_default();
+        Ok(Invitation { endpoint: Endpoint::adopt(&self.home, peer), bytes })
     }
 }
 
@@ -145,7 +151,11 @@ impl<M> Invitation<M> {
 
     /// Takes the other worker's bytes. The endpoint can be used at once.
     pub fn connect(self, theirs: &[u8]) -> Result<Endpoint<M>> {
-        self.endpoint.home.enter().introduce_guest(self.endpoint.peer, theirs)?;
+        let mut driver = self.endpoint.home.enter();
+        driver
+            .take_offer(self.endpoint.peer, theirs)
+            .inspect_err(|_| driver.abort(self.endpoint.peer))?;
+        drop(driver);
         Ok(self.endpoint)
     }
 }
@@ -160,59 +170,54 @@ impl<M: 'static> Listener<M> {
     /// here. It never ends once the listener has been dropped. If the promise is dropped before it has
     /// ended, the client goes to the next.
     pub fn next_caller(&self) -> Promise<Caller<M>, M> {
-        let (home, door) = (self.home.clone(), self.door);
+        let (home, id) = (self.home.clone(), self.id);
         Promise::new(
             &self.home,
             Awaiting(Subject::Nothing, move |driver: &mut Driver| {
-                driver.next_caller(door).map(|(talk, address)| Caller {
-                    home: home.clone(),
-                    talk,
-                    address,
-                })
+                driver.next_caller(id).map(|request| Caller::new(&home, request))
             }),
         )
     }
 
     /// One that is waiting already. It makes no progress itself.
     pub fn try_next_caller(&self) -> Option<Caller<M>> {
-        self.home.enter().next_caller(self.door).map(|(talk, address)| Caller {
-            home: self.home.clone(),
-            talk,
-            address,
-        })
+        self.home.enter().next_caller(self.id).map(|request| Caller::new(&self.home, request))
     }
 }
 
 impl<M> Caller<M> {
+    fn new(home: &Home<M>, request: ConnectRequest) -> Self {
+        Caller { home: home.clone(), address: request.0.address, request: Some(request) }
+    }
+
     /// Where it calls from.
     pub fn peer_addr(&self) -> SocketAddr {
         self.address
     }
 
     /// An error here is this client's alone.
-    pub fn accept(self) -> Result<Endpoint<M>> {
-        let guest = self.home.enter().welcome(self.talk)?;
-        Ok(Endpoint::adopt(&self.home, guest))
+    pub fn accept(mut self) -> Result<Endpoint<M>> {
+        let peer = self.home.enter().accept(self.request.take().ok_or(Error::Cancelled)?)?;
+        Ok(Endpoint::adopt(&self.home, peer))
     }
 
     /// The client gets [`Error::Rejected`], with `reason`.
-    pub fn reject(self, reason: &str) {
-        self.home.enter().refuse(self.talk, reason);
+    pub fn reject(mut self, reason: &str) {
+        self.request.take().inspect(|request| request.0.refuse(reason));
     }
 }
 
 impl<M> Drop for Listener<M> {
     fn drop(&mut self) {
-        self.home.try_enter().into_iter().for_each(|mut driver| driver.close_door(self.door));
+        self.home.try_enter().into_iter().for_each(|mut driver| driver.stop_listening(self.id));
     }
 }
 
 impl<M> Drop for Caller<M> {
     fn drop(&mut self) {
-        self.home
-            .try_enter()
-            .into_iter()
-            .for_each(|mut driver| driver.refuse(self.talk, "it gave no reason"));
+        if let Some(request) = &self.request {
+            request.0.refuse("it gave no reason");
+        }
     }
 }
 

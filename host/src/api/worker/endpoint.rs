@@ -151,7 +151,7 @@ impl<M: 'static> Endpoint<M> {
     /// dropped the close goes on.
     pub fn close(self) -> Promise<Result<()>, M> {
         let home = self.home.clone();
-        home.enter().begin_closing(self.peer);
+        home.enter().close(self.peer);
         Promise::new(
             &home,
             Awaiting(Subject::Nothing, move |driver: &mut Driver| driver.closed(self.peer())),
@@ -161,7 +161,7 @@ impl<M: 'static> Endpoint<M> {
     /// Closes it by force, for every clone. Whatever is in flight fails, on both sides. Once this
     /// returns, the peer can no longer read or write this worker's regions.
     pub fn abort(self) {
-        self.home.enter().cut(self.peer, false);
+        self.home.enter().abort(self.peer);
     }
 }
 

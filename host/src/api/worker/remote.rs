@@ -9,7 +9,7 @@ use crate::transport::shm::barrier;
 use crate::{Error, Result, Status};
 use sinew_core::Nanos;
 use sinew_core::access::{self, Access, Atomic, Key};
-use sinew_core::engine::{Ask, Completion};
+use sinew_core::engine::{Ask, Completion, Flush};
 use sinew_core::table::Handle;
 
 /// A peer's [`Region`](crate::Region). Offsets are in bytes.
@@ -95,19 +95,24 @@ impl<M: 'static> Endpoint<M> {
     pub fn flush(&self) -> Promise<Result<()>, M> {
         sinew_core::direct::flush();
         let (mut driver, peer) = (self.home.enter(), self.peer);
-        let asked = driver.engine.traffic(peer).map_or(0, |traffic| traffic.accesses);
-        let started = if asked == driver.companion(peer).flushed {
+        let started = if driver.engine.is_flushed(peer, Flush::Accesses) {
             driver.watch(peer);
+            if driver.engine.fabric().are_events_due() {
+                driver.poll();
+            }
             match driver.take_error(peer).and_then(|()| driver.check_open(peer)) {
                 Ok(()) => return Promise::ready(&self.home, Ok(())),
                 Err(error) => Err(error),
             }
         } else {
-            self.ask(&mut driver, Ask::Flush, None)
+            driver.touch();
+            let started =
+                driver.check_open(peer).map(|()| driver.engine.flush(peer, Flush::Accesses));
+            started.and_then(|started| started.map_err(|_| Error::out_of_memory()))
         };
         drop(driver);
         let conclude = move |driver: &mut Driver, ended, ()| {
-            let own = value(driver, ended).map(|_| driver.companion(peer).flushed = asked);
+            let own = value(driver, ended).map(drop);
             driver.take_error(peer).and(own)
         };
         self.start().operation((), |_| started, conclude)

@@ -394,7 +394,7 @@ impl Tasks {
             }
         }
         self.polled.truncate(kept);
-        progressed || (self.parked.expects_reports() && engine.has_reported())
+        progressed || (self.parked.expects_reports() && engine.has_tracked())
     }
 
     #[inline]

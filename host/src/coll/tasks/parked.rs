@@ -72,7 +72,7 @@ impl Tasks {
             return false;
         }
         for transfer in task.on_messages.pending() {
-            engine.report(transfer);
+            engine.track(transfer);
             self.parked.by_transfer.insert(transfer, TaskId { index, serial: task.serial });
             task.awaits_report = true;
         }
@@ -89,7 +89,7 @@ impl Tasks {
     /// Hands the transfers that have ended to their tasks.
     #[inline(never)]
     pub(super) fn take_reports(&mut self, engine: &mut Engine) {
-        while let Some((transfer, completion)) = engine.next_reported() {
+        while let Some((transfer, completion)) = engine.next_tracked() {
             // A task that has failed does not wait for its receives, and may be gone.
             if let Some(id) = self.parked.by_transfer.remove(&transfer)
                 && let Some(task) = self.find(id)

@@ -113,10 +113,8 @@ impl MulticastEndpoint {
             is_polling: exchange.deadline(self.patience).is_some(),
         };
         if outcome.is_some() || !exchange.is_lent() {
-            engine
-                .fabric_mut()
-                .pins
-                .withdraw(self.regions[leaders.node as usize].varied(call.sequence));
+            let key = self.regions[leaders.node as usize].varied(call.sequence);
+            engine.fabric().network.each_used(|transport| transport.withdraw(key));
         }
         if let Some(exchange) = self.exchange.take_if(|_| outcome.is_some()) {
             count(engine, exchange.counts());

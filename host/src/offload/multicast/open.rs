@@ -80,9 +80,11 @@ fn interface<'a>(lanes: &'a Lanes, others: &[Peer]) -> Result<&'a Found, String>
         });
     }
     let mut far = others.iter().copied().filter(|&peer| {
-        context.address_table.get(peer).header.network != context.own().header.network
+        context.address_table().get(peer).header.network != context.own().header.network
     });
-    let proven = far.clone().find_map(|peer| lanes.net.as_ref()?.visit().address_of(peer));
+    let proven = far.clone().find_map(|peer| {
+        lanes.network.each(|transport| transport.ip_of(peer)).into_iter().flatten().next()
+    });
     let ours = match far.next() {
         None => Some(Ipv4Addr::LOCALHOST.into()),
         Some(peer) => proven

@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use zerocopy::IntoBytes;
 
 /// The socket beside a ring. A worker's ring to itself has none.
-pub(super) struct Line {
+pub(super) struct LocalSocket {
     pub socket: Option<OwnedFd>,
     /// The other process, or 0 if we cannot see it.
     pub process: i32,
@@ -28,8 +28,8 @@ pub(super) enum PassedDescriptor {
     Region(u64),
 }
 
-impl Line {
-    pub const OWN: Line = Line { socket: None, process: 0 };
+impl LocalSocket {
+    pub const OWN: LocalSocket = LocalSocket { socket: None, process: 0 };
 
     /// Wakes the other side. If this fails, it has wake-ups unread or is gone.
     #[cold]
@@ -77,7 +77,7 @@ impl Line {
 /// The ring comes before its memory, so that it is dropped first.
 pub(super) struct Outbound {
     pub writer: Writer<'static>,
-    pub line: Line,
+    pub line: LocalSocket,
     pub is_blocked: bool,
     /// Whether the peer has been sent our heap.
     pub shares_heap: bool,
@@ -87,7 +87,7 @@ pub(super) struct Outbound {
 pub(super) struct Inbound {
     pub reader: Reader<'static>,
     pub peer: Peer,
-    pub line: Line,
+    pub line: LocalSocket,
     /// The reader's count at the last sweep for idle rings.
     pub swept_at: u32,
     /// Whether cross-memory attach to the peer has been refused.
@@ -122,7 +122,7 @@ impl Outbound {
     pub fn new(
         file: impl AsFd,
         geometry: Geometry,
-        line: Line,
+        line: LocalSocket,
         light: bool,
     ) -> io::Result<Outbound> {
         // SAFETY: the writer is stored with its mapping, and never moved out.
@@ -134,7 +134,12 @@ impl Outbound {
 }
 
 impl Inbound {
-    pub fn new(file: impl AsFd, geometry: Geometry, peer: Peer, line: Line) -> io::Result<Inbound> {
+    pub fn new(
+        file: impl AsFd,
+        geometry: Geometry,
+        peer: Peer,
+        line: LocalSocket,
+    ) -> io::Result<Inbound> {
         // SAFETY: the reader is stored with its mapping, and never moved out.
         let (ring, memory) = unsafe { map(file, geometry)? };
         let (reader, heap) = (Reader::new(ring), PeerHeap::default());

@@ -3,17 +3,19 @@
 //! The writer makes the ring, queues a connection that carries it, and starts writing at once. The
 //! reader may pick it up at any later time, even after the writer has ended.
 
-use super::channel::{Inbound, Line, Outbound, PassedDescriptor};
-use super::{NOWHERE, Shm, Standing};
+use super::channel::{Inbound, LocalSocket, Outbound, PassedDescriptor};
+use super::{NOWHERE, Neighbour, Shm, Standing};
 use crate::Error;
 use crate::sys::accept::{Acceptor, Step, is_readable};
 use crate::sys::poller::{Source, Token};
 use crate::sys::{local, mapping};
-use crate::transport::{Contact, Loss};
 use rustix::io::Errno;
+use sinew_base::transport::Loss;
+use sinew_core::config::Lanes;
 use sinew_core::engine::{Fault, Inbox};
 use sinew_core::ring::Geometry;
-use sinew_core::wire::{ClosePacket, Greeting, Purpose};
+use sinew_core::route::Lane;
+use sinew_core::wire::{ClosePacket, Greeting, MAX_HANDSHAKE, Purpose};
 use sinew_core::{Nanos, Peer};
 use std::collections::BTreeMap;
 use std::io;
@@ -25,6 +27,15 @@ const MOST_PASSED: usize = 64;
 const CALLS: usize = 4;
 const OWN_RING: Geometry = Geometry::new(1024, 256 << 10).unwrap();
 const ASK_EVERY: Nanos = Nanos::millis(1000);
+
+/// The number of the listener's events. A ring's socket has its peer's, and an unauthenticated one this bit beside
+/// its descriptor.
+pub(super) const LISTENER: u32 = u32::MAX;
+const UNAUTHENTICATED: u32 = 1 << 31;
+
+pub(super) fn token(number: u32) -> Token {
+    Token(Source::of(Lane::Shm), number)
+}
 
 /// Connections of our user that have not said who they are.
 pub(super) struct Unauthenticated {
@@ -43,9 +54,9 @@ impl Unauthenticated {
 impl Shm {
     /// Makes sure of a ring to `peer`. If there is none, its loss or a retry is on the way.
     #[cold]
-    pub(super) fn connect(&mut self, peer: Peer) -> bool {
+    pub(super) fn ensure_ring(&mut self, peer: Peer) -> bool {
         let link = &self.links[peer.index()];
-        if link.outbound.is_some() || matches!(link.standing, Standing::Lost | Standing::Reserved) {
+        if link.outbound.is_some() || link.standing == Standing::Lost {
             return link.outbound.is_some();
         }
         let Err(error) = self.open(peer) else { return true };
@@ -67,14 +78,14 @@ impl Shm {
         let is_smaller = peer == self.context.me && self.geometry.data() > OWN_RING.data();
         let geometry = if is_smaller { OWN_RING } else { self.geometry };
         let file = mapping::create("sinew-ring", geometry.size() as u64)?;
-        let mut outbound = Outbound::new(&file, geometry, Line::OWN, self.light)?;
+        let mut outbound = Outbound::new(&file, geometry, LocalSocket::OWN, self.light)?;
         if peer == self.context.me {
-            self.admit(Inbound::new(&file, geometry, peer, Line::OWN)?);
+            self.admit(Inbound::new(&file, geometry, peer, LocalSocket::OWN)?);
         } else {
             let (socket, process) =
                 self.call(peer, Purpose::Ring, geometry.cells(), Some(file.as_fd()))?;
-            self.context.poller.watch(&socket, Token(Source::ShmPeer, peer.0))?;
-            outbound.line = Line { socket: Some(socket), process };
+            self.context.poller.watch(&socket, token(peer.0))?;
+            outbound.line = LocalSocket { socket: Some(socket), process };
             self.context
                 .log
                 .debug(format_args!("made a ring of {} bytes to rank {peer}", geometry.size()));
@@ -90,14 +101,15 @@ impl Shm {
         count: u32,
         file: Option<BorrowedFd<'_>>,
     ) -> io::Result<(OwnedFd, i32)> {
-        let Contact { header: address, alias, .. } = self.context.contact(peer);
-        let length = self.geometry.data().into();
-        let greeting = Greeting { purpose, from: alias, count, length, key: address.key.get() };
+        let greeting =
+            Greeting { count, key: self.geometry.data().into(), ..Greeting::new(purpose) };
+        let message = self.context.greet(peer, greeting, MAX_HANDSHAKE).ok_or(Errno::NOMEM)?;
+        let address = self.context.contact(peer).header;
         for _ in 0..CALLS {
             let socket = local::connect(address.id.get())?;
             // Anyone may take a name that its owner has left.
             let process = local::same_user(&socket).ok_or(Errno::CONNREFUSED)?;
-            match local::send(&socket, &greeting.to_bytes(), file) {
+            match local::send(&socket, &message, file) {
                 // It has evicted us, or else has ended and will refuse the next call.
                 Err(Errno::PIPE | Errno::CONNRESET) => {}
                 sent => return Ok(sent.map(|()| (socket, process))?),
@@ -106,11 +118,11 @@ impl Shm {
         Err(Errno::AGAIN.into())
     }
 
-    pub fn event(&mut self, Token(source, number): Token) {
-        match source {
-            Source::ShmPeer => self.answer(Peer(number)),
-            Source::ShmStranger => self.hear(number as i32, false),
-            _ => self.accept_new(),
+    pub(super) fn take_event(&mut self, number: u32) {
+        match number {
+            LISTENER => self.accept_new(),
+            UNAUTHENTICATED.. => self.hear((number - UNAUTHENTICATED) as i32, false),
+            _ => self.answer(Peer(number)),
         }
     }
 
@@ -141,7 +153,7 @@ impl Shm {
     fn hold(&mut self, socket: OwnedFd, process: i32) {
         let descriptor = socket.as_raw_fd();
         let watched =
-            self.context.poller.watch(&socket, Token(Source::ShmStranger, descriptor as u32));
+            self.context.poller.watch(&socket, token(UNAUTHENTICATED | descriptor as u32));
         self.unauthenticated.acceptor.hold(descriptor);
         self.unauthenticated.sockets.insert(descriptor, (socket, process));
         if watched.is_err() {
@@ -168,7 +180,7 @@ impl Shm {
         }
     }
 
-    /// We cannot tell who is calling, so nobody new can be heard until a guest comes or goes.
+    /// We cannot tell who is calling, so nobody new can be heard until a peer comes or goes.
     fn stop_listening(&mut self, error: Error) {
         self.context.poller.forget(&self.listener);
         self.deaf = true;
@@ -184,31 +196,30 @@ impl Shm {
     }
 
     fn identify(&mut self, socket: OwnedFd, process: i32) {
-        let mut bytes = [0; Greeting::SIZE];
-        let Ok((length, file)) = local::receive(&socket, &mut bytes) else { return };
-        let greeting = Greeting::parse(&bytes[..length.min(Greeting::SIZE)]).ok();
-        let genuine = |greeting: &Greeting| {
-            self.context.key_for(greeting.from) == Some(greeting.key)
-                && greeting.from != self.context.me
-        };
-        let Some(greeting) = greeting.filter(genuine) else {
-            return self.context.log.debug("dropped a local connection that did not show our key");
-        };
-        let peer = greeting.from;
-        let Some(link) = self
-            .links
-            .get_mut(peer.index())
-            .filter(|link| matches!(link.standing, Standing::Present | Standing::Reserved))
-        else {
+        let mut bytes = [0; MAX_HANDSHAKE];
+        let Ok((length @ 1.., file)) = local::receive(&socket, &mut bytes) else { return };
+        let (peer, greeting) =
+            match self.context.hear(Lanes::SHM, &mut bytes[..length.min(MAX_HANDSHAKE)]) {
+                Ok(heard) => heard,
+                Err(denied) => {
+                    return self
+                        .context
+                        .log
+                        .debug(format_args!("dropped a local connection: {denied}"));
+                }
+            };
+        self.add(peer, true);
+        let link = &mut self.links[peer.index()];
+        if link.standing != Standing::Present {
             return;
-        };
+        }
         match greeting.purpose {
-            Purpose::ClosePacket if link.standing == Standing::Present => {
+            Purpose::ClosePacket => {
                 link.standing =
                     Standing::Leaving(ClosePacket::from_word(greeting.count).unwrap_or_default())
             }
             Purpose::Ring if link.inbound == NOWHERE => {
-                match self.map_ring(greeting, file, socket, process) {
+                match self.map_ring(peer, greeting, file, socket, process) {
                     Ok(inbound) => self.admit(inbound),
                     Err(error) => self.depart(
                         peer,
@@ -223,19 +234,20 @@ impl Shm {
 
     fn map_ring(
         &self,
+        peer: Peer,
         greeting: Greeting,
         file: Option<OwnedFd>,
         socket: OwnedFd,
         process: i32,
     ) -> io::Result<Inbound> {
         let geometry =
-            greeting.length.try_into().ok().and_then(|data| Geometry::new(greeting.count, data));
+            greeting.key.try_into().ok().and_then(|data| Geometry::new(greeting.count, data));
         let geometry = geometry.ok_or(io::ErrorKind::InvalidData)?;
         // The kernel drops a file for which we have no descriptor left.
         let mut inbound =
-            Inbound::new(file.ok_or(Errno::MFILE)?, geometry, greeting.from, Line::OWN)?;
-        self.context.poller.watch(&socket, Token(Source::ShmPeer, greeting.from.0))?;
-        inbound.line = Line { socket: Some(socket), process };
+            Inbound::new(file.ok_or(Errno::MFILE)?, geometry, peer, LocalSocket::OWN)?;
+        self.context.poller.watch(&socket, token(peer.0))?;
+        inbound.line = LocalSocket { socket: Some(socket), process };
         Ok(inbound)
     }
 
@@ -302,12 +314,14 @@ impl Shm {
         }
         if let Some(inbound) = self.inbound.get_mut(link.inbound as usize) {
             close_packet = close_packet.or(inbound.reader.control().received_close());
-            let line = std::mem::replace(&mut inbound.line, Line::OWN);
+            let line = std::mem::replace(&mut inbound.line, LocalSocket::OWN);
             line.socket.iter().for_each(|socket| self.context.poller.forget(socket));
         }
         self.lose(match close_packet {
-            Some(ClosePacket { after_losing })
-                if after_losing == Some(self.context.contact(peer).alias) =>
+            Some(packet)
+                if packet == ClosePacket::ABORT
+                    || packet.after_losing == Some(self.context.me)
+                        && self.context.is_rank(peer) =>
             {
                 Loss::new(
                     peer,
@@ -338,10 +352,6 @@ impl Shm {
     }
 
     fn lose(&mut self, loss: Loss) {
-        // Our own ring to it, once it is known, will meet the same end.
-        if self.links[loss.peer.index()].standing == Standing::Reserved {
-            return;
-        }
         if std::mem::replace(&mut self.links[loss.peer.index()].standing, Standing::Lost)
             != Standing::Lost
         {
@@ -360,13 +370,8 @@ impl Shm {
                 self.departing.push(loss);
                 continue;
             }
-            self.retire(loss.peer, ClosePacket { after_losing: Some(loss.peer) });
-            self.context.log.info(format_args!(
-                "{} {}: {}",
-                self.context.name(loss.peer),
-                loss.fault,
-                loss.detail
-            ));
+            self.retire(loss.peer, ClosePacket::ABORT);
+            loss.log(&self.context);
             inbox.lost(loss.peer, loss.fault);
             losses.push(loss);
         }
@@ -391,20 +396,46 @@ impl Shm {
         }
     }
 
-    /// Lets every neighbour tell our leaving from our death.
-    pub fn send_close(&mut self, close_packet: ClosePacket) {
-        let present = |peer: &Peer| {
-            *peer != self.context.me && self.links[peer.index()].standing == Standing::Present
-        };
-        for peer in self
-            .context
-            .address_table
-            .peers()
-            .filter(present)
-            .filter(|&peer| !self.take_leave(peer, close_packet))
+    /// Lets a neighbour tell our leaving from our death.
+    pub(super) fn send_close(&mut self, peer: Peer, packet: ClosePacket) {
+        if !self.context.is_rank(peer) {
+            self.hang_up(peer, packet);
+        } else if peer != self.context.me
+            && self.links[peer.index()].standing == Standing::Present
+            && !self.take_leave(peer, packet)
         {
-            let _ = self.call(peer, Purpose::ClosePacket, close_packet.to_word(), None);
+            let _ = self.call(peer, Purpose::ClosePacket, packet.to_word(), None);
         }
+    }
+
+    pub(super) fn hang_up(&mut self, peer: Peer, packet: ClosePacket) {
+        let was_open = std::mem::replace(&mut self.links[peer.index()].standing, Standing::Lost)
+            != Standing::Lost;
+        if self.departing.extract_if(.., |loss| loss.peer == peer).count() > 0 || was_open {
+            self.retire(peer, packet);
+        }
+    }
+
+    /// Drops the ring of a peer that has been hung up on.
+    pub(super) fn unmap(&mut self, peer: Peer) {
+        let place =
+            std::mem::replace(&mut self.links[peer.index()], Neighbour::new(Standing::Elsewhere))
+                .inbound;
+        if place != NOWHERE {
+            if let Some(socket) = &self.inbound.swap_remove(place as usize).line.socket {
+                self.context.poller.forget(socket);
+            }
+            if let Some(moved) = self.inbound.get(place as usize) {
+                self.links[moved.peer.index()].inbound = place;
+            }
+        }
+        self.listen_again();
+    }
+
+    /// There may be descriptors to spare by now.
+    pub(super) fn listen_again(&mut self) {
+        self.deaf =
+            self.deaf && self.context.poller.watch(&self.listener, token(LISTENER)).is_err();
     }
 
     /// Leaves the close packet in a ring that we share with `peer`, and returns whether there is one.

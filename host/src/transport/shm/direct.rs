@@ -56,7 +56,7 @@ impl Shm {
     }
 
     fn share_heap(&mut self, peer: Peer) -> bool {
-        self.connect(peer);
+        self.ensure_ring(peer);
         let Some(outbound) = &mut self.links[peer.index()].outbound else { return false };
         if let (false, Some(file)) = (outbound.shares_heap, self.heap.arena.file()) {
             outbound.shares_heap = outbound.line.pass(PassedDescriptor::Heap, file).is_ok();

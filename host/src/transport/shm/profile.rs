@@ -23,18 +23,18 @@ impl Tables {
     /// The figures were fitted on the machines that `docs/tuning.md` names.
     pub fn new(context: &WorkerContext, geometry: Geometry) -> Tables {
         // Where ranks share processors, each hop waits for the scheduler.
-        let latency = if context.oversubscribed { 3000 } else { 150 };
+        let latency = if context.is_oversubscribed() { 3000 } else { 150 };
         let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
         ring.max_short = INLINE - WHOLE_HEADER;
         // Without a processor each, the two copies cannot overlap.
         ring.min_fragment =
-            ring.max_packet.min(if context.oversubscribed { usize::MAX } else { 8 << 10 });
+            ring.max_packet.min(if context.is_oversubscribed() { usize::MAX } else { 8 << 10 });
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         ring.packet_overhead = 100;
         // When many such ranks send at once, their rings outgrow the cache.
-        let is_congested = context.oversubscribed && context.ranks() >= 8;
+        let is_congested = context.is_oversubscribed() && context.size.ranks >= 8;
         ring.stream_bandwidth = if is_congested { 4_000 } else { 9_000 };
-        let parallel = !context.oversubscribed;
+        let parallel = !context.is_oversubscribed();
         let (mut own, mut mapped) = (ring, 13_000);
         let mut attached = ZeroCopy::new(1700, 10_000, parallel);
         match machine::make() {

@@ -20,7 +20,7 @@ impl Shm {
     /// Opens the file of a region of `owner`, without its help.
     pub fn open_region(&mut self, owner: Peer, key: Key) -> Option<OwnedFd> {
         let descriptor = key.descriptor()?;
-        self.connect(owner);
+        self.ensure_ring(owner);
         mapping::open_in(self.links[owner.index()].outbound.as_ref()?.line.process, descriptor).ok()
     }
 
@@ -29,7 +29,7 @@ impl Shm {
     pub fn share(&mut self, peer: Peer, key: Key) {
         if let Some(region) = self.regions.get(&key).cloned()
             && (region.has_own_file() || self.context.is_of_job(peer))
-            && self.connect(peer)
+            && self.ensure_ring(peer)
             && let (Some(outbound), Some(file)) = (&self.links[peer.index()].outbound, &region.file)
         {
             let _ = outbound.line.pass(PassedDescriptor::Region(key.secret()), file);

@@ -3,8 +3,7 @@
 //! A ring at rest has its bell armed, so its writer wakes us through the socket. That keeps the
 //! cost of a poll in proportion to the peers that are talking.
 
-use super::barrier;
-use super::{Shm, Standing};
+use super::{Shm, barrier};
 use sinew_core::{Nanos, Peer};
 
 /// A ring that brings nothing for this long is put to rest.
@@ -24,9 +23,7 @@ impl Shm {
     #[cold]
     pub(super) fn rouse(&mut self, peer: Peer) {
         let place = self.links[peer.index()].inbound as usize;
-        let known = self.links[peer.index()].standing != Standing::Reserved;
-        let Some(inbound) = self.inbound.get_mut(place).filter(|inbound| known && !inbound.broken)
-        else {
+        let Some(inbound) = self.inbound.get_mut(place).filter(|inbound| !inbound.broken) else {
             return;
         };
         inbound.reader.control().reader_bell().disarm(self.light);
@@ -81,7 +78,7 @@ impl Shm {
     }
 
     /// Returns how long it is safe to sleep.
-    pub fn arm(&mut self) -> Nanos {
+    pub(super) fn arm_bells(&mut self) -> Nanos {
         self.inbound[..self.polled]
             .iter()
             .for_each(|inbound| inbound.reader.control().reader_bell().arm());

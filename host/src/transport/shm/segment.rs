@@ -15,7 +15,7 @@ impl Shm {
     }
 
     pub fn give_segment(&mut self, peer: Peer, label: u64, file: &OwnedFd) -> io::Result<()> {
-        self.connect(peer);
+        self.ensure_ring(peer);
         let outbound = self.links[peer.index()].outbound.as_ref().ok_or(Errno::NOTCONN)?;
         Ok(outbound.line.pass(PassedDescriptor::TeamSegment(label), file)?)
     }

@@ -1,0 +1,207 @@
+//! Flushes and fences: waiting for what has been started with one peer, and holding back what follows.
+
+use super::origin::Verb;
+use super::request::{End, Marks, Stage};
+use super::state::{State, link};
+use super::{Engine, Fabric};
+use crate::Peer;
+use crate::table::{Full, Handle, List, NONE, Storage};
+
+/// What a flush waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flush {
+    /// The earlier accesses have been done.
+    Accesses,
+    /// Also, the earlier sends have left. One whose protocol waits for its receive has left once it is announced.
+    Sends,
+    /// Also, the peer has taken the announced messages that it may take before their receives. After
+    /// that the sender may go.
+    Departure,
+}
+
+/// One peer's flushes and fences.
+#[derive(Clone, Copy)]
+pub(super) struct Ordering {
+    /// Whether an access has been started since the last flush, and how many flushes have yet to end.
+    pub has_accessed: bool,
+    flushes: u32,
+    /// Whether new operations wait in `held` for a fence.
+    pub is_fenced: bool,
+    pub held: List,
+    /// The refusal that a fence has met, which is for the next flush.
+    refusal: Option<crate::access::Denial>,
+    /// Our announced sends that are marked `EARLY`, and those of them that are `STARVED`.
+    pub early: u32,
+    pub starved: u32,
+}
+
+impl Ordering {
+    pub const NEW: Ordering = Ordering {
+        has_accessed: false,
+        flushes: 0,
+        is_fenced: false,
+        held: List::EMPTY,
+        refusal: None,
+        early: 0,
+        starved: 0,
+    };
+}
+
+impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Whether a flush would end at once, and well.
+    #[inline]
+    pub fn is_flushed(&self, peer: Peer, flush: Flush) -> bool {
+        self.state.peers.get(peer).is_none_or(|state| {
+            let order = &state.order;
+            let has_sends = match flush {
+                Flush::Accesses => false,
+                Flush::Sends => order.starved > 0 || !state.outbox.is_empty(),
+                Flush::Departure => order.early > 0 || !state.outbox.is_empty(),
+            };
+            !order.has_accessed && order.flushes == 0 && order.refusal.is_none() && !has_sends
+        })
+    }
+
+    /// Whether something short would go straight into the lane to `peer`.
+    #[inline]
+    pub fn is_clear(&self, peer: Peer) -> bool {
+        self.state.peers.get(peer).is_none_or(|state| {
+            state.outbox.is_empty() && state.order.starved == 0 && !state.order.is_fenced
+        })
+    }
+
+    /// Whether operations with `peer` wait for a fence.
+    #[inline]
+    pub fn is_fenced(&self, peer: Peer) -> bool {
+        self.state.peers.get(peer).is_some_and(|state| state.order.is_fenced)
+    }
+
+    /// Starts a flush. It fails if an access since the last one was refused. It needs an answer from the
+    /// peer only if there has been any access.
+    pub fn flush(&mut self, peer: Peer, flush: Flush) -> Result<Handle, Full> {
+        let awaited = match flush {
+            Flush::Accesses => Marks::empty(),
+            Flush::Sends => Marks::STARVED,
+            Flush::Departure => Marks::EARLY,
+        };
+        self.start_flush(peer, awaited, Marks::FLUSH)
+    }
+
+    /// Holds back every later operation with `peer`, until the earlier accesses are done and the earlier sends
+    /// have gone into the lane.
+    pub fn fence(&mut self, peer: Peer) -> Result<(), Full> {
+        if !self.is_flushed(peer, Flush::Sends) {
+            self.start_flush(peer, Marks::empty(), Marks::FLUSH | Marks::FENCE | Marks::DETACHED)?;
+        }
+        Ok(())
+    }
+
+    fn start_flush(&mut self, to: Peer, awaited: Marks, marks: Marks) -> Result<Handle, Full> {
+        let fault = self.state.peer(to)?.fault;
+        let (handle, request) = self.state.request(to)?;
+        // The card may do it, and a flush has no use for the fields of a message.
+        (request.verb, request.marks, request.slot) =
+            (Verb::Flush, marks | Marks::WINDOW, awaited.bits());
+        (request.tag, request.length, request.part, request.end) = (0, 0, 0, End::Done);
+        let order = &mut self.state.peer(to)?.order;
+        // An earlier flush may yet be cancelled, or be waiting for sends that this one does not wait for.
+        let needs_answer = core::mem::take(&mut order.has_accessed) || order.flushes > 0;
+        order.flushes += 1;
+        self.state.requests[handle.index()].ticket = needs_answer.into();
+        match fault {
+            Some(fault) => self.state.finish_as(handle.index(), End::Lost(fault)),
+            None => {
+                self.state.enqueue(handle.index(), Stage::Flushing);
+                self.flush_peer(to);
+            }
+        }
+        Ok(handle)
+    }
+}
+
+impl<S: Storage> State<S> {
+    /// Puts a new operation in its peer's outbox, or behind its fence.
+    #[inline]
+    pub(super) fn enqueue(&mut self, index: u32, stage: Stage) {
+        let request = &mut self.requests[index];
+        let Some(peer) = self.peers.get_mut(request.peer) else { return };
+        if peer.order.is_fenced {
+            request.resumes = stage;
+            return self.shift(index, Stage::Held);
+        }
+        if request.marks.contains(Marks::FENCE) {
+            // Without its table the engine sends nothing by `try_send`, which knows of no fence.
+            (peer.order.is_fenced, peer.whole_below) = (true, 0);
+        }
+        self.shift(index, stage);
+    }
+
+    /// A flush has reached the front of its outbox, so every send before it has been begun.
+    #[cold]
+    pub(super) fn begin_flush(&mut self, index: u32) {
+        let request = &mut self.requests[index];
+        let Some(peer) = self.peers.get(request.peer) else { return };
+        let awaited = Marks::from_bits_retain(request.slot);
+        request.arrival = peer.counters.sent.iter().sum();
+        request.offset = match awaited {
+            Marks::STARVED => peer.order.starved.into(),
+            Marks::EARLY => peer.order.early.into(),
+            _ => 0,
+        };
+        if request.offset > 0 { self.shift(index, Stage::Draining) } else { self.drained(index) }
+    }
+
+    fn drained(&mut self, index: u32) {
+        let request = &mut self.requests[index];
+        match request.stage {
+            _ if request.ticket == 0 => self.finish(index),
+            // It keeps its place, so that it answers for no later access.
+            Stage::Flushing => request.stage = Stage::Asking,
+            _ => self.shift(index, Stage::Asking),
+        }
+    }
+
+    /// A flush, a fence or an `EARLY` send with these `marks` has ended.
+    #[inline(never)]
+    pub(super) fn end_ordered(&mut self, index: u32, marks: Marks) {
+        let request = &mut self.requests[index];
+        let (to, place) = (request.peer, request.arrival);
+        let Some(peer) = self.peers.get_mut(to) else { return };
+        let (order, is_lost) = (&mut peer.order, peer.fault.is_some());
+        if marks.contains(Marks::FLUSH) {
+            request.arrival = 0;
+            order.flushes -= 1;
+            order.has_accessed |= request.end == End::Cancelled;
+            match (marks.contains(Marks::FENCE), request.end) {
+                (true, End::Denied(denial)) => _ = order.refusal.get_or_insert(denial),
+                (false, End::Done | End::Denied(_)) => {
+                    request.end = order.refusal.take().map_or(request.end, End::Denied)
+                }
+                _ => {}
+            }
+            if marks.contains(Marks::FENCE) {
+                order.is_fenced = false;
+                while let Some(peer) =
+                    self.peers.get(to).filter(|peer| !is_lost && !peer.order.is_fenced)
+                    && let Some(held) = peer.order.held.first()
+                {
+                    self.enqueue(held, self.requests[held].resumes);
+                }
+            }
+            return;
+        }
+        request.arrival = 0;
+        order.early -= 1;
+        order.starved -= u32::from(marks.contains(Marks::STARVED));
+        let mut next = if is_lost { NONE } else { self.draining.head };
+        while let Some(flush) = self.requests.entries.get_mut(next as usize) {
+            let this = core::mem::replace(&mut next, link(flush).next);
+            if flush.peer == to && place <= flush.arrival && marks.bits() & flush.slot != 0 {
+                flush.offset -= 1;
+                if flush.offset == 0 {
+                    self.drained(this);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! What a transport is, and what it is given to work with.
+//!
+//! A transport carries packets reliably and in order on one or more *lanes*, such as `tcp`, or `rc_verbs` and
+//! `ud_verbs`. It decides nothing about messages: the core's engine does. `docs/architecture.md` says how to add one.
+
+mod context;
+pub mod datagram;
+pub mod devices;
+mod loss;
+pub mod route;
+
+pub use context::{Contact, JobSize, PeerTable, WorkerContext};
+pub use loss::Loss;
+
+use crate::Result;
+use sinew_core::access::{Key, Rights, Window};
+use sinew_core::config::Lanes;
+use sinew_core::engine::{Carry, Inbox, Part, Transfer};
+use sinew_core::memory::Kind;
+use sinew_core::memory::{ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::proto::Table;
+use sinew_core::ring::ClaimState;
+use sinew_core::route::Lane;
+use sinew_core::table::Handle;
+use sinew_core::wire::{AddressHeader, ClosePacket, Header, Region};
+use sinew_core::{Nanos, Peer};
+use std::any::Any;
+use std::net::IpAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Mutex};
+
+/// From where peers may call a worker. Nothing listens any further than that.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Nobody,
+    /// From where each peer's handshake with a listener comes.
+    OnDemand,
+    /// From this network namespace.
+    Loopback,
+    /// The same, until the process has a reason to expect a caller from elsewhere.
+    LoopbackFirst,
+    Anywhere,
+}
+
+/// The interfaces at which the holders of an address are told to call.
+pub struct Listen<'a> {
+    pub ips: &'a [IpAddr],
+    pub reach: Reach,
+}
+
+/// Memory that Sinew allocated, and so sees freed. A card may keep it registered until then.
+pub struct Block {
+    pub memory: Segment,
+    pub registration: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+}
+
+// SAFETY: the segment is only ever given to a card, as an address.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+/// How a transport of the worker's list is made.
+pub trait Open: Transport + Send + Sized {
+    /// No address is known yet. `None` if this machine cannot have the transport.
+    fn open(context: &Arc<WorkerContext>, reach: Reach) -> Result<Option<Self>>;
+}
+
+/// Carries packets between workers. No method may block.
+///
+/// The methods up to `abort` make a working transport. A peer is [`WorkerContext::contact`]; a caller becomes
+/// one through [`WorkerContext::hear`], given the bytes of its [`WorkerContext::greet`].
+///
+/// # Safety
+/// As [`Fabric`](sinew_core::engine::Fabric): it keeps no buffer beyond a call, except as `expose`, `share` and
+/// `transfer` say.
+pub unsafe trait Transport: Any {
+    /// The lanes that it carries.
+    fn lanes(&self) -> Lanes;
+
+    /// The protocols of one of its lanes, for one kind of memory. See [`WorkerContext::table`].
+    fn table(&self, lane: Lane, kind: Kind) -> Table;
+
+    /// Makes sure of a connection to `peer`, so that its loss is noticed.
+    fn connect(&mut self, lane: Lane, peer: Peer);
+
+    /// Sends one packet, connecting first if need be. After `false` the engine polls, and offers it again.
+    fn send<H: Header>(
+        &mut self,
+        lane: Lane,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+        carry: Carry,
+    ) -> bool
+    where
+        Self: Sized;
+
+    /// Gives `inbox` the packets that have come. A peer that is lost goes to [`Inbox::lost`] after its last
+    /// packet, and into `losses`.
+    fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>)
+    where
+        Self: Sized;
+
+    /// Sends `peer` the close packet, behind all its others. Returns whether it has had them, or has no
+    /// connection. It is called again, between polls, until then.
+    fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool;
+
+    /// Ends the connection at once, and reports nothing more of it. Its number may then go to another peer.
+    fn abort(&mut self, peer: Peer);
+
+    /// The engine has forgotten a peer that was aborted, and asks nothing more about it.
+    fn forget(&mut self, _peer: Peer) {}
+
+    /// Listens as asked, and writes what a caller needs to know into an address.
+    fn advertise(&mut self, _listen: &Listen<'_>, _header: &mut AddressHeader) {}
+
+    /// A quicker [`Transport::send`]. It may refuse for any reason.
+    fn send_inline<H: Header>(
+        &mut self,
+        _lane: Lane,
+        _to: Peer,
+        _header: &H,
+        _payload: &[u8],
+        _carry: Carry,
+    ) -> bool
+    where
+        Self: Sized,
+    {
+        false
+    }
+
+    /// With `true`, packets may be delayed so that several share a system call. With `false`, those are sent.
+    fn batch(&mut self, _may_delay: bool) {}
+
+    // Waiting. A transport has `context.poller` watch its descriptors, under `Token(Source::of(lane), number)`.
+
+    /// One of those descriptors is ready. A poll follows.
+    fn event(&mut self, _number: u32) {}
+
+    /// Whether a poll finds only what [`Transport::event`] has been told of.
+    fn needs_events(&self) -> bool {
+        false
+    }
+
+    /// Whether a poll makes no system call. It is then polled at every turn, and not just while it is of use.
+    fn bypasses_kernel(&self) -> bool {
+        false
+    }
+
+    /// The worker is about to sleep, so any news must make a descriptor ready. Returns how long it may sleep.
+    fn arm(&mut self) -> Nanos {
+        Nanos::NEVER
+    }
+
+    /// When a poll is next needed if no event comes.
+    fn deadline(&self) -> Nanos {
+        Nanos::NEVER
+    }
+
+    // The progress thread, which stands in for an application that is computing.
+
+    /// Does what needs no engine, such as accepting and acknowledging. Returns whether a poll has work.
+    fn serve(&mut self) -> bool {
+        false
+    }
+
+    /// What that thread sleeps on. They must stay open until the transport is dropped.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+
+    // Reports.
+
+    /// How many packets have gone to `peer` again.
+    fn retransmitted(&self, _peer: Peer) -> u64 {
+        0
+    }
+
+    /// What has been dropped before it was known whose it was, by reason.
+    fn drops(&self) -> Vec<(Lane, &'static str, u64)> {
+        Vec::new()
+    }
+
+    /// What each lane has done, in words.
+    fn summary(&self) -> Vec<(Lane, String)> {
+        Vec::new()
+    }
+
+    /// The address at which a peer has answered, if one has.
+    fn ip_of(&self, _peer: Peer) -> Option<IpAddr> {
+        None
+    }
+
+    // Access to a peer's memory. Each is the method of `Fabric` that has its name. A `block` is the one that has
+    // the buffer, if any does.
+
+    fn share(
+        &mut self,
+        _peer: Peer,
+        _key: Key,
+        _memory: Segment,
+        _rights: Rights,
+    ) -> Option<Window> {
+        None
+    }
+
+    /// No peer may reach a region that was shared.
+    fn withdraw(&mut self, _key: Key) {}
+
+    fn expose(
+        &mut self,
+        _peer: Peer,
+        _request: Handle,
+        _data: &SendBuffer,
+        _block: Option<Arc<Block>>,
+    ) -> Option<Region> {
+        None
+    }
+
+    fn transfer(
+        &mut self,
+        _peer: Peer,
+        _request: Handle,
+        _transfer: Transfer,
+        _block: Option<Arc<Block>>,
+    ) -> bool {
+        false
+    }
+
+    fn read(&mut self, _peer: Peer, _parts: &[Part<ReceiveBuffer>]) -> bool {
+        false
+    }
+
+    fn write(&mut self, _receiver: Peer, _parts: &[Part<SendBuffer>]) {}
+
+    fn offer(&mut self, _sender: Peer, _slot: u32) -> Option<u32> {
+        None
+    }
+
+    fn offer_state(&mut self, _sender: Peer, _ticket: u32, _withdraw: bool) -> ClaimState {
+        ClaimState::Void
+    }
+}

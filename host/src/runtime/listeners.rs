@@ -1,0 +1,260 @@
+//! Listeners and the calls to them. A TCP connection carries only the handshake, which is one more way to learn an
+//! address; the two workers then meet on their best lane.
+
+use super::Driver;
+use crate::sys::accept;
+use crate::sys::poller::Token;
+use crate::transport::tcp::handshakes::{Conversation, Handshakes, Outcome, is_turned_down};
+use crate::{Error, Result, sys};
+use sinew_core::connection::Handshake;
+use sinew_core::{Nanos, Peer};
+use socket2::Type;
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+
+/// How soon a listener that had no room for us is called again, and how soon one of ours that is full tries again.
+const RETRY: Nanos = Nanos::millis(20);
+
+#[derive(Default)]
+pub(crate) struct Listeners {
+    all: BTreeMap<u32, Listener>,
+    calls: Option<Handshakes<Call>>,
+    /// Our calls that are to be made again, and when.
+    retries: Vec<(Nanos, Call)>,
+    /// How our calls have ended.
+    outcomes: BTreeMap<u32, Result<Peer>>,
+    last_id: u32,
+    /// The callers that listeners which have been closed had turned away.
+    turned_away: u64,
+}
+
+struct Listener {
+    handshakes: Handshakes<()>,
+    secret: Vec<u8>,
+    admitted: VecDeque<ConnectRequest>,
+}
+
+/// A caller that has proved the secret, and its offer.
+pub(crate) struct ConnectRequest(pub Conversation, Vec<u8>);
+
+#[derive(Clone)]
+struct Call {
+    id: u32,
+    secret: Vec<u8>,
+    /// Those that are left to try, the next one last.
+    addresses: Vec<SocketAddr>,
+    deadline: Nanos,
+    /// The number that we have offered the listener.
+    peer: Option<Peer>,
+}
+
+impl Listeners {
+    /// Callers that were dropped for a wrong secret, nonsense or silence.
+    pub fn turned_away(&self) -> u64 {
+        self.turned_away
+            + self.all.values().map(|listener| listener.handshakes.turned_away).sum::<u64>()
+    }
+}
+
+impl Driver {
+    fn next_id(&mut self) -> u32 {
+        self.touch();
+        self.listeners.last_id = self.listeners.last_id.wrapping_add(1);
+        self.listeners.last_id
+    }
+
+    pub fn listen(&mut self, address: SocketAddr, secret: &[u8]) -> io::Result<(u32, SocketAddr)> {
+        // The last server's connections may linger, and must not keep the port from this one.
+        let socket = accept::bind(address, Type::STREAM, true)?;
+        socket.listen(i32::MAX)?;
+        let (id, bound) = (self.next_id(), accept::local_address(&socket).unwrap_or(address));
+        let mut handshakes = Handshakes::new(&self.engine.fabric().context);
+        handshakes.listen(&self.context().poller, socket.into())?;
+        self.listeners
+            .all
+            .insert(id, Listener { handshakes, secret: secret.into(), admitted: VecDeque::new() });
+        Ok((id, bound))
+    }
+
+    pub fn stop_listening(&mut self, id: u32) {
+        let Some(Listener { handshakes, admitted, .. }) = self.listeners.all.remove(&id) else {
+            return;
+        };
+        self.listeners.turned_away += handshakes.turned_away;
+        handshakes.close(&self.context().poller, "it has stopped listening");
+        for request in admitted {
+            request.0.refuse("it has stopped listening");
+        }
+    }
+
+    /// The next caller that has proved the secret.
+    pub fn next_caller(&mut self, id: u32) -> Option<ConnectRequest> {
+        let admitted = &mut self.listeners.all.get_mut(&id)?.admitted;
+        std::iter::from_fn(|| admitted.pop_front()).find(|request| !request.0.has_hung_up())
+    }
+
+    pub fn accept(&mut self, ConnectRequest(mut caller, offer): ConnectRequest) -> Result<Peer> {
+        let gone = || {
+            Error::Connect(
+                "the caller has hung up, or has waited for longer than SINEW_TIMEOUT".into(),
+            )
+        };
+        if caller.has_hung_up() {
+            return Err(gone());
+        }
+        let peer = self
+            .invite(caller.local_ip())
+            .inspect_err(|error| caller.refuse(&error.to_string()))?;
+        let accepted = self
+            .take_offer(peer, &offer)
+            .and_then(|()| caller.offer(self.context(), peer).map_err(|_| gone()));
+        if let Err(error) = &accepted {
+            caller.refuse(&error.to_string());
+            self.withdraw_invitation(peer);
+        }
+        accepted.map(|()| peer)
+    }
+
+    fn withdraw_invitation(&mut self, peer: Peer) {
+        self.abort(peer);
+        self.release(peer);
+    }
+
+    /// Calls the addresses in turn. The outcome is had from [`Driver::take_call`].
+    pub fn call(&mut self, mut addresses: Vec<SocketAddr>, secret: &[u8]) -> u32 {
+        let (id, deadline) = (self.next_id(), sys::now() + self.context().settings.timeout());
+        addresses.reverse();
+        let call = Call { id, secret: secret.into(), addresses, deadline, peer: None };
+        self.dial(call, Error::Connect("the name has no address".into()));
+        id
+    }
+
+    /// Calls the next address. `failure` is what the last one led to.
+    fn dial(&mut self, mut call: Call, mut failure: Error) {
+        let context = self.engine.fabric().context.clone();
+        let calls = self.listeners.calls.get_or_insert_with(|| Handshakes::new(&context));
+        while let Some(address) = call.addresses.pop() {
+            match calls.call(&context.poller, address, &call.secret, call.clone()) {
+                Ok(()) => return self.engine.fabric_mut().remind_at(calls.deadline()),
+                Err(error) => failure = Error::system(format!("connect to {address}"), error),
+            }
+        }
+        self.listeners.outcomes.insert(call.id, Err(failure));
+    }
+
+    pub fn take_call(&mut self, id: u32) -> Option<Result<Peer>> {
+        self.listeners.outcomes.remove(&id)
+    }
+
+    pub fn give_up_call(&mut self, id: u32) {
+        let (poller, calls) = (&self.engine.fabric().context.poller, self.listeners.calls.as_mut());
+        let cancelled = calls.and_then(|calls| calls.cancel(poller, |call| call.id == id).pop());
+        self.listeners.retries.retain(|retry| retry.1.id != id);
+        if let Some(peer) = cancelled.and_then(|call| call.peer) {
+            self.withdraw_invitation(peer);
+        } else if let Some(Ok(peer)) = self.take_call(id) {
+            self.release(peer);
+        }
+    }
+
+    fn fail_call(&mut self, mut call: Call, conversation: &Conversation, why: io::Error) {
+        if let Some(peer) = call.peer.take() {
+            self.withdraw_invitation(peer);
+        }
+        let (address, has_requested) =
+            (conversation.address, conversation.state != Handshake::Calling);
+        // A listener that has challenged us and then hangs up without a word has evicted us.
+        if has_requested && is_turned_down(&why) && sys::now() < call.deadline {
+            call.addresses.push(address);
+            return self.listeners.retries.push((sys::now() + RETRY, call));
+        }
+        if has_requested {
+            call.addresses.clear();
+        }
+        match why.kind() {
+            ErrorKind::PermissionDenied if has_requested => {
+                self.dial(call, Error::rejected(address, why.to_string()))
+            }
+            _ => self.dial(call, Error::system(format!("connect to {address}"), why)),
+        }
+    }
+
+    /// Sends the request of a call that has been challenged.
+    fn request(&mut self, id: i32) -> Option<()> {
+        let context = self.engine.fabric().context.clone();
+        let local = self.listeners.calls.as_ref()?.all.get(&id)?.0.local_ip();
+        let (invited, calls) = (self.invite(local), self.listeners.calls.as_mut()?);
+        match (invited, calls.all.get_mut(&id)?) {
+            (Ok(peer), (conversation, call)) => {
+                call.as_mut()?.peer = Some(peer);
+                // If this fails, so does the next read.
+                conversation.offer(&context, peer).ok()
+            }
+            (Err(error), _) => {
+                let call = calls.remove(&context.poller, id)?.1?;
+                self.listeners.outcomes.insert(call.id, Err(error)).map(drop)
+            }
+        }
+    }
+
+    /// Acts on the events that the lanes have kept for it.
+    #[cold]
+    pub(super) fn tend_listeners(&mut self, events: &[Token]) {
+        let (context, now) = (self.engine.fabric().context.clone(), sys::now());
+        let mut due = Nanos::NEVER;
+        for Listener { handshakes, secret, admitted } in self.listeners.all.values_mut() {
+            events.iter().for_each(|&event| handshakes.event(event));
+            // Without a secret anyone is admitted, so those count against the limit too.
+            let capacity = handshakes.capacity();
+            if admitted.len() >= capacity {
+                admitted.retain(|request| !request.0.has_hung_up());
+            }
+            while admitted.len() < capacity
+                && let Some(Outcome::Request(caller, _, offer)) =
+                    handshakes.next(&context.poller, &|_| secret.clone())
+            {
+                admitted.push_back(ConnectRequest(caller, offer));
+            }
+            due = due.min(if admitted.len() < capacity {
+                handshakes.deadline()
+            } else {
+                now + RETRY
+            });
+        }
+        if let Some(calls) = &mut self.listeners.calls {
+            events.iter().for_each(|&event| calls.event(event));
+        }
+        while let Some(outcome) = self
+            .listeners
+            .calls
+            .as_mut()
+            .and_then(|calls| calls.next(&context.poller, &|_| Vec::new()))
+        {
+            match outcome {
+                Outcome::Challenged(id) => _ = self.request(id),
+                Outcome::Accepted(
+                    call @ Call { id, peer: Some(peer), .. },
+                    conversation,
+                    offer,
+                ) => match self.take_offer(peer, &offer) {
+                    Ok(()) => _ = self.listeners.outcomes.insert(id, Ok(peer)),
+                    Err(error) => self.fail_call(call, &conversation, io::Error::other(error)),
+                },
+                Outcome::Failed(call, conversation, error) => {
+                    self.fail_call(call, &conversation, error)
+                }
+                Outcome::Accepted(..) | Outcome::Request(..) => {}
+            }
+        }
+        for (_, call) in
+            Vec::from_iter(self.listeners.retries.extract_if(.., |retry| retry.0 <= now))
+        {
+            self.dial(call, Error::Cancelled);
+        }
+        let Listeners { calls, retries, .. } = &self.listeners;
+        let deadlines =
+            calls.iter().map(Handshakes::deadline).chain(retries.iter().map(|retry| retry.0));
+        self.engine.fabric_mut().remind_at(deadlines.fold(due, Nanos::min));
+    }
+}

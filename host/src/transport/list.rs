@@ -1,0 +1,62 @@
+//! The list of transports besides shared memory. Packets reach them by a `match`, and all else through `dyn`.
+
+use crate::Result;
+use sinew_base::transport::{Loss, Open, Reach, Transport, WorkerContext};
+use sinew_core::Peer;
+use sinew_core::engine::{Carry, Inbox};
+use sinew_core::memory::SendBuffer;
+use sinew_core::route::Lane;
+use sinew_core::wire::Header;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+macro_rules! transports {
+    ($($name:ident: $type:ty,)*) => {
+        pub(super) enum AnyTransport {
+            $($name(Box<$type>),)*
+        }
+
+        impl AnyTransport {
+            /// Those that this machine has.
+            pub fn open_all(context: &Arc<WorkerContext>, reach: Reach) -> Result<Vec<AnyTransport>> {
+                let all = [$(<$type>::open(context, reach)?.map(Box::new).map(AnyTransport::$name)),*];
+                Ok(all.into_iter().flatten().collect())
+            }
+
+            #[inline]
+            pub fn send<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
+                match self { $(AnyTransport::$name(one) => one.send(lane, to, header, payload, carry),)* }
+            }
+
+            #[inline]
+            pub fn send_inline<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, payload: &[u8], carry: Carry) -> bool {
+                match self { $(AnyTransport::$name(one) => one.send_inline(lane, to, header, payload, carry),)* }
+            }
+
+            #[inline]
+            pub fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+                match self { $(AnyTransport::$name(one) => one.poll(inbox, losses),)* }
+            }
+        }
+
+        impl Deref for AnyTransport {
+            type Target = dyn Transport;
+
+            fn deref(&self) -> &Self::Target {
+                match self { $(AnyTransport::$name(one) => &**one,)* }
+            }
+        }
+
+        impl DerefMut for AnyTransport {
+            fn deref_mut(&mut self) -> &mut Self::Target {
+                match self { $(AnyTransport::$name(one) => &mut **one,)* }
+            }
+        }
+    };
+}
+
+transports! {
+    Tcp: super::tcp::Tcp,
+    Udp: super::udp::Udp,
+    Card: sinew_rdma::Card,
+}

@@ -1,0 +1,289 @@
+//! The `tcp` lane: one connection for each pair of workers that talk.
+
+mod connect;
+mod connection;
+pub(crate) mod handshakes;
+mod kernel;
+mod reserved;
+
+pub(crate) use reserved::listen_everywhere;
+
+use super::bindings::Bindings;
+use crate::sys::poller::{Poller, Source, Token};
+use crate::sys::{self, accept};
+use crate::{Error, Result};
+use connection::{Connection, Stage};
+use handshakes::Handshakes;
+use sinew_base::transport::{Listen, Loss, Open, Reach, Transport, WorkerContext};
+use sinew_core::config::Lanes;
+use sinew_core::engine::{Carry, Fault, Inbox};
+use sinew_core::memory::{Kind, SendBuffer};
+use sinew_core::proto::{Profile, Table};
+use sinew_core::route::Lane;
+use sinew_core::wire::{AddressHeader, ClosePacket, Header};
+use sinew_core::{Nanos, Peer};
+use socket2::Type;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+/// The number of the events of `chores`. Those of a connection have its peer's.
+const CHORES: u32 = Peer::UNKNOWN.0;
+
+pub(super) struct Tcp {
+    context: Arc<WorkerContext>,
+    bindings: Bindings,
+    /// Watches what can be done without the engine: accepting, handshakes, and writing.
+    chores: Poller,
+    has_chores: bool,
+    handshakes: Handshakes<connect::Call>,
+    connections: BTreeMap<Peer, Connection>,
+    /// Peers with bytes to write, and peers that may have bytes to read.
+    unflushed: Vec<Peer>,
+    readable: Vec<Peer>,
+    /// The peer that a receive last waited for. It is read without asking the poller.
+    favourite: Option<Peer>,
+    may_delay: bool,
+    departing: Vec<Loss>,
+    spill: Vec<u8>,
+    /// When the timers are next checked.
+    due: Nanos,
+}
+
+impl Tcp {
+    fn connection(&mut self, peer: Peer) -> &mut Connection {
+        if !self.connections.contains_key(&peer) {
+            self.connections.insert(peer, Connection::new());
+            self.dial(peer);
+        }
+        self.connections.entry(peer).or_insert_with(Connection::new)
+    }
+
+    fn flush(&mut self) {
+        self.unflushed.retain(|peer| {
+            self.connections.get_mut(peer).is_some_and(|connection| !connection.flush(&self.chores))
+        });
+    }
+
+    /// Does what needs no engine, and returns whether there was any event.
+    fn tend(&mut self) -> bool {
+        let is_due = sys::now() >= self.due;
+        if is_due {
+            self.due = Nanos::NEVER;
+        }
+        let any = (std::mem::take(&mut self.has_chores) || is_due) && self.do_chores();
+        if is_due {
+            self.check_timers();
+        }
+        self.flush();
+        any
+    }
+
+    fn check_timers(&mut self) {
+        let timeout = self.context.settings.timeout();
+        for peer in Vec::from_iter(self.connections.keys().copied()) {
+            self.due = self.due.min(sys::now() + Nanos(timeout.0 / 16).min(Nanos::millis(5000)));
+            match self.connections.get_mut(&peer).map(|connection| &mut connection.stage) {
+                Some(Stage::Dialling(_)) => self.dial(peer),
+                // The kernel may have sent its probe a moment ago, so it must be seen unanswered twice.
+                Some(Stage::Open { socket, suspect }) => {
+                    let silence = kernel::unanswered_for(&*socket);
+                    let is_silent = silence.is_some_and(|silence| silence.0 >= timeout.0 / 16 * 13);
+                    if std::mem::replace(suspect, is_silent) && is_silent {
+                        self.lose(Loss::on_network(&self.context, peer, Fault::Silent));
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn lose(&mut self, loss: Loss) {
+        self.handshakes.cancel(&self.chores, |call| call.0 == loss.peer);
+        if let Some(connection) = self.connections.get_mut(&loss.peer) {
+            self.departing.push(loss.with_undelivered(connection.has_undelivered()));
+            connection.end(&self.context.poller, &self.chores);
+        }
+    }
+
+    /// Returns whether the peer must be read again without an event.
+    fn read_from(&mut self, peer: Peer, inbox: &mut impl Inbox) -> bool {
+        let Some(connection) = self.connections.get_mut(&peer) else { return false };
+        let loss = match connection.read(peer, &mut self.spill, inbox) {
+            Ok(has_more) => return has_more,
+            Err(Ok(packet)) => {
+                if !self.context.is_rank(peer) {
+                    // It may still be listening, and would take a bare hang-up for our death.
+                    connection.close(ClosePacket::default(), &self.chores);
+                }
+                Loss::ended(peer, Some(packet))
+            }
+            Err(Err(Fault::Died)) => Loss::ended(peer, None),
+            Err(Err(fault)) => Loss::on_network(&self.context, peer, fault),
+        };
+        self.lose(loss);
+        false
+    }
+}
+
+impl Open for Tcp {
+    fn open(context: &Arc<WorkerContext>, _: Reach) -> Result<Option<Tcp>> {
+        let token = Token(Source::of(Lane::Tcp), CHORES);
+        let chores =
+            Poller::new().and_then(|chores| context.poller.watch(&chores, token).map(|()| chores));
+        Ok(Some(Tcp {
+            context: context.clone(),
+            bindings: Bindings::default(),
+            chores: chores.map_err(|error| Error::system("start the network lanes", error))?,
+            has_chores: false,
+            handshakes: Handshakes::new(context),
+            connections: BTreeMap::new(),
+            unflushed: Vec::new(),
+            readable: Vec::new(),
+            favourite: None,
+            may_delay: false,
+            departing: Vec::new(),
+            spill: vec![0; 16 << 10],
+            due: Nanos::NEVER,
+        }))
+    }
+}
+
+// SAFETY: it keeps no buffer. What the kernel has left of a packet is copied, or offered again by the engine.
+unsafe impl Transport for Tcp {
+    fn lanes(&self) -> Lanes {
+        Lanes::TCP
+    }
+
+    fn table(&self, _: Lane, _: Kind) -> Table {
+        let mut profile = Profile::packets(4 << 20, 6000, 4000);
+        // Whatever the kernel leaves of an eager message has to be copied, so those are kept short.
+        (profile.max_eager, profile.max_whole) = (256 << 10, 256 << 10);
+        self.context.table(profile, Lanes::TCP, Kind::Ordinary)
+    }
+
+    fn advertise(&mut self, listen: &Listen<'_>, header: &mut AddressHeader) {
+        if !self.context.settings.lanes().contains(Lanes::TCP) {
+            return;
+        }
+        let (port, sockets) = self.bindings.cover(&self.context, listen, Type::STREAM);
+        header.tcp_port = port.into();
+        for socket in sockets.into_iter().map(Arc::new) {
+            let is_loopback =
+                accept::local_address(&socket).is_some_and(|at| at.ip().is_loopback());
+            let listening = match listen.reach {
+                Reach::LoopbackFirst if !is_loopback => reserved::listen_later(&socket),
+                _ => socket.listen(i32::MAX),
+            };
+            if listening.and_then(|()| self.handshakes.listen(&self.chores, socket)).is_err() {
+                header.tcp_port = 0.into();
+            }
+        }
+    }
+
+    fn connect(&mut self, _: Lane, peer: Peer) {
+        self.connection(peer);
+        self.favourite = Some(peer);
+    }
+
+    fn send<H: Header>(
+        &mut self,
+        _: Lane,
+        to: Peer,
+        header: &H,
+        payload: SendBuffer,
+        carry: Carry,
+    ) -> bool {
+        let (may_delay, connection) = (self.may_delay, self.connection(to));
+        let taken = connection.send(header, payload, carry, may_delay);
+        if connection.is_blocked() && !self.unflushed.contains(&to) {
+            self.unflushed.push(to);
+        }
+        taken
+    }
+
+    fn batch(&mut self, may_delay: bool) {
+        self.may_delay = may_delay;
+        if !may_delay {
+            self.flush();
+        }
+    }
+
+    fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        self.tend();
+        let mut readable = std::mem::take(&mut self.readable);
+        readable.extend(self.favourite.filter(|peer| !readable.contains(peer)));
+        readable.retain(|&peer| self.read_from(peer, inbox));
+        self.readable = readable;
+        for loss in self.departing.drain(..) {
+            inbox.lost(loss.peer, loss.fault);
+            losses.push(loss);
+        }
+    }
+
+    fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
+        // A poll must report the loss first, or the close would pass for a success.
+        self.departing.iter().all(|loss| loss.peer != peer)
+            && self
+                .connections
+                .get_mut(&peer)
+                .is_none_or(|connection| connection.close(packet, &self.chores))
+    }
+
+    fn abort(&mut self, peer: Peer) {
+        self.handshakes.cancel(&self.chores, |call| call.0 == peer);
+        if let Some(mut connection) = self.connections.remove(&peer) {
+            connection.end(&self.context.poller, &self.chores);
+        }
+        self.departing.retain(|loss| loss.peer != peer);
+        self.favourite.take_if(|favourite| *favourite == peer);
+    }
+
+    fn event(&mut self, number: u32) {
+        if number == CHORES {
+            self.has_chores = true;
+        } else if !self.readable.contains(&Peer(number)) {
+            self.readable.push(Peer(number));
+        }
+    }
+
+    fn needs_events(&self) -> bool {
+        self.connections.len() != 1 || self.favourite.is_none() || !self.handshakes.all.is_empty()
+    }
+
+    fn deadline(&self) -> Nanos {
+        self.due
+    }
+
+    fn serve(&mut self) -> bool {
+        self.has_chores = true;
+        // Each event is told only once, and may be the room that a send of the engine's waits for.
+        self.tend() || !self.departing.is_empty()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.chores.as_fd()]
+    }
+
+    fn retransmitted(&self, peer: Peer) -> u64 {
+        self.connections.get(&peer).map_or(0, Connection::retransmitted)
+    }
+
+    fn drops(&self) -> Vec<(Lane, &'static str, u64)> {
+        vec![(Lane::Tcp, "unauthenticated", self.handshakes.turned_away)]
+    }
+
+    fn summary(&self) -> Vec<(Lane, String)> {
+        let (peers, dropped) = (self.connections.len(), self.handshakes.turned_away);
+        vec![(
+            Lane::Tcp,
+            format!("connected to {peers} peers; dropped {dropped} unauthenticated connections"),
+        )]
+    }
+
+    fn ip_of(&self, peer: Peer) -> Option<IpAddr> {
+        let Stage::Open { socket, .. } = &self.connections.get(&peer)?.stage else { return None };
+        Some(socket.peer_addr().ok()?.as_socket()?.ip().to_canonical())
+    }
+}
