@@ -1,6 +1,6 @@
 //! The core alone, over a made-up serial line that drops and damages bytes.
 //!
-//! An embedder supplies a `Link`: here, Credit update framing on two queues of bytes. The core's checksums
+//! An embedder supplies a `Link`: here, SLIP framing on two queues of bytes. The core's checksums
 //! and retransmissions do the rest, in tables of a fixed size. Only the line uses `std`.
 
 use sinew_core::access::{Atomic, Grant, Rights};

@@ -17,12 +17,21 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use sinew::Fault;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use zerocopy::IntoBytes;
 
 /// Bytes that depend on `seed`, and repeat nowhere.
 pub fn bytes(seed: usize, length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
-    bytes
+    // This crate is not optimised, and would take ten times as long through iterators.
+    let words = &mut vec![0u64; length.div_ceil(8)][..];
+    let (mut state, mut at) = (fastrand::Rng::with_seed(seed as u64).u64(1..), 0);
+    while at < words.len() {
+        state ^= state << 13;
+        state ^= state >> 7;
+        state ^= state << 17;
+        words[at] = state;
+        at += 1;
+    }
+    words.as_bytes()[..length].to_vec()
 }
 
 /// Whether `TEST_WHOLE` asks for the long form of the system suites.

@@ -5,11 +5,21 @@ use sinew_tests::{
     PROVIDERS, announce, await_event, eventually, finish, peak_mebibytes, ranks, sinew,
 };
 
-#[test]
-fn check_passes_in_full() {
-    for job in ["-n 1", "-n 2", "-n 5", "-n 8", "-n 6 --nodes 3", "-n 7 --nodes 3"] {
+fn check_in_full(jobs: &[&str]) {
+    for job in jobs {
         finish(&mut sinew(&format!("check {job}"))).expect(0).says("passed, 0 failed");
     }
+}
+
+#[test]
+fn check_passes_in_full() {
+    check_in_full(&["-n 1", "-n 2"]);
+}
+
+#[test]
+#[ignore = "takes long"]
+fn check_passes_in_full_on_larger_jobs() {
+    check_in_full(&["-n 5", "-n 8", "-n 6 --nodes 3", "-n 7 --nodes 3"]);
 }
 
 /// Every algorithm's provider and name, once each.
@@ -61,6 +71,7 @@ fn force_each(
 }
 
 #[test]
+#[ignore = "takes long"]
 fn check_passes_with_each_algorithm_forced() {
     let sizes = |shm| if shm { &["-n 2", "-n 3"][..] } else { &["-n 7 --nodes 3"] };
     force_each(

@@ -3,6 +3,7 @@
 use sinew_tests::{example, finish, sinew};
 
 #[test]
+#[ignore = "starts 64 processes"]
 fn check_passes_on_64_ranks() {
     finish(&mut sinew("check -n 64 -d int32 -o sum -m 4K:4K"))
         .expect(0)

@@ -2,6 +2,7 @@
 
 use sinew_tests::{finish, sinew};
 use std::fs;
+use std::process::Command;
 
 #[test]
 fn exec_passes_on_the_exit_code_and_says_that_nothing_used_sinew() {
@@ -75,7 +76,8 @@ fn install_fills_a_prefix_and_spares_a_real_ucx() {
     install().expect(0);
     install().expect(0);
     for (name, soname, package) in [("ucp", "libucp.so.0", "ucx"), ("ucc", "libucc.so.1", "ucc")] {
-        let library = fs::read(lib.join(format!("lib{name}.so"))).unwrap();
+        assert!(lib.join(format!("lib{name}.so")).exists());
+        let library = fs::read(lib.join(soname)).unwrap();
         assert!(
             library.starts_with(b"\x7fELF")
                 && library.windows(soname.len()).any(|text| text == soname.as_bytes())
@@ -89,4 +91,26 @@ fn install_fills_a_prefix_and_spares_a_real_ucx() {
     fs::write(lib.join("libucc.so.1"), "another's").unwrap();
     install().expect(2).says("is not Sinew's");
     assert_eq!(fs::read(lib.join("libucc.so.1")).unwrap(), b"another's");
+}
+
+#[test]
+fn mpichversion_is_not_run_if_the_user_has_chosen() {
+    let folder = tempfile::tempdir().unwrap();
+    let [launcher, version] = ["mpiexec", "mpichversion"].map(|name| folder.path().join(name));
+    std::os::unix::fs::symlink("/usr/bin/env", &launcher).unwrap();
+    // A shell writes it: a file that this process had open might be busy in another test's child.
+    let script = "#!/bin/sh\necho MPICH Device: ch4:ofi,ucx | tee $0.ran";
+    let write = r#"echo "$1" >"$0" && chmod +x "$0""#;
+    finish(Command::new("sh").args(["-c", write]).arg(&version).arg(script)).expect(0);
+    finish(sinew("exec").arg(&launcher).env("MPIR_CVAR_CH4_NETMOD", "ofi")).says("NETMOD=ofi\n");
+    assert!(!version.with_extension("ran").exists());
+    finish(sinew("exec").arg(&launcher)).says("MPIR_CVAR_CH4_NETMOD=ucx\n");
+}
+
+#[test]
+#[ignore = "needs a C compiler and pkg-config"]
+fn both_names_lead_to_one_library_however_they_are_loaded() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut script = Command::new(sinew_tests::system("loading"));
+    finish(script.arg(sinew_tests::program()).current_dir(folder.path())).expect(0);
 }

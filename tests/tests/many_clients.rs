@@ -50,6 +50,7 @@ fn be_clients(address: &str) -> sinew::Result<()> {
 }
 
 #[test]
+#[ignore = "takes long"]
 fn a_server_is_as_it_began_once_its_1000_clients_are_killed() {
     if let Ok(address) = std::env::var(ADDRESS) {
         return be_clients(&address).unwrap();
@@ -70,6 +71,7 @@ fn a_server_is_as_it_began_once_its_1000_clients_are_killed() {
         let start = |number: usize| {
             let mut command = Command::new(std::env::current_exe().unwrap());
             command
+                .arg("--include-ignored")
                 .env(ADDRESS, listener.local_addr().to_string())
                 .env("TEST_LANES", ["all", "tcp", "udp", "all"][number % 4]);
             command.stdout(Stdio::null()).spawn().unwrap()

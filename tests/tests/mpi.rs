@@ -87,13 +87,13 @@ fn every_import_and_every_public_function_is_defined() {
          $(find {intel}/.. -name libmlx-fi.so) $(find /usr/lib -name '*mca_*ucx.so*') | grep ' U '"
     ));
     let (ours, real) = (
-        names(format!("nm -D --defined-only {built}/libsinew_uc?.so")),
+        names(format!("nm -D --defined-only {built}/libsinew_ucc.so")),
         names(format!("nm -D --defined-only {open}/../lib/libuc[pc].so")),
     );
     let public = &names(format!("cat {open}/../include/uc[pc]/api/*.h")) & &real;
     assert!(imports.len() > 90 && public.len() > 100, "{imports:?} {public:?}");
     assert_eq!(&(&imports | &public) - &ours, [].into());
-    assert_eq!(names(format!("nm -Du {built}/libsinew_uc?.so | grep ' U '")), [].into());
+    assert_eq!(names(format!("nm -Du {built}/libsinew_ucc.so | grep ' U '")), [].into());
 }
 
 #[test]

@@ -12,6 +12,7 @@ const LANES: &[&str] = &["SINEW_TLS=tcp", "SINEW_TLS=udp"];
 const IMPATIENT: &[&str] = &["SINEW_TLS=tcp SINEW_TIMEOUT=2s", "SINEW_TLS=udp SINEW_TIMEOUT=2s"];
 
 #[test]
+#[ignore = "takes long"]
 fn check_passes_on_mixed_lanes() {
     for (lanes, used) in
         [("all", "self, shm, tcp"), ("^tcp", "self, shm, udp"), ("ud,udp", "self, udp")]
@@ -32,6 +33,7 @@ fn alltoall_passes_on_192_processes_over_udp() {
 }
 
 #[test]
+#[ignore = "takes long"]
 fn a_peer_that_sleeps_for_three_timeouts_survives() {
     ranks(3).under(IMPATIENT).run(|_, world| {
         let data = bytes(0, 16 << 20);

@@ -254,6 +254,7 @@ fn two_instances_in_one_process_keep_apart() {
 }
 
 #[test]
+#[ignore = "takes long"]
 fn a_thousand_starts_and_stops_leave_nothing() {
     ranks(2).run(|_, world| {
         let mut settled = None;

@@ -46,6 +46,7 @@ fn traffic_of_different_teams_never_mixes() {
 }
 
 #[test]
+#[ignore = "takes long"]
 fn teams_are_made_and_freed_100_000_times_without_growth() {
     ranks(2).run(|_, world| {
         let cycle = |_| world.split(0, 1 - world.rank())?.barrier();

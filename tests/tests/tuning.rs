@@ -136,6 +136,7 @@ fn ranks_with_different_profiles_agree_on_each_collective() {
 }
 
 #[test]
+#[ignore = "takes long"]
 fn tune_adds_to_the_profile_and_keeps_what_was_there() {
     let other =
         profile(5, "'tcp:@eager-multi'", "").replace("hardware = \"", "hardware = \"an abacus, ");

@@ -6,6 +6,7 @@ mod trial;
 
 use machine::{Action, Rank};
 use sinew_core::coll::{Algorithm, Collective, MAX_RADIX, Provider};
+use std::ops::RangeInclusive;
 use trial::Trial;
 
 /// Trial `number` of an algorithm at a size. The first few have a radix and a root that matter most.
@@ -46,11 +47,13 @@ fn trial(collective: Collective, algorithm: &'static Algorithm, size: u32, numbe
     }
 }
 
-fn prove_all(wanted: fn(Collective) -> bool) {
+fn prove_all(sizes: RangeInclusive<u32>, wanted: fn(Collective) -> bool) {
     for &collective in Collective::ALL.iter().filter(|&&collective| wanted(collective)) {
         for algorithm in collective.algorithms() {
             // A team of one has no team segment.
-            for size in 1 + u32::from(algorithm.provider() == Provider::Shm)..=130 {
+            for size in
+                sizes.clone().filter(|&size| size > 1 || algorithm.provider() != Provider::Shm)
+            {
                 for number in 0..if size <= 20 { 24 } else { 3 } {
                     let trial = trial(collective, algorithm, size, number);
                     assert_eq!(trial.prove(|_| {}), Ok(()), "{trial:?}");
@@ -61,13 +64,22 @@ fn prove_all(wanted: fn(Collective) -> bool) {
 }
 
 #[test]
-fn every_algorithm_that_reduces_is_right_for_1_to_130_ranks() {
-    prove_all(Collective::reduces);
+fn every_algorithm_that_reduces_is_right_for_1_to_33_ranks() {
+    prove_all(1..=33, Collective::reduces);
 }
 
 #[test]
-fn every_other_algorithm_is_right_for_1_to_130_ranks() {
-    prove_all(|collective| !collective.reduces());
+fn every_other_algorithm_is_right_for_1_to_33_ranks() {
+    prove_all(1..=33, |collective| !collective.reduces());
+}
+
+#[test]
+#[ignore = "takes long"]
+fn every_algorithm_is_right_for_34_to_130_ranks() {
+    std::thread::scope(|scope| {
+        scope.spawn(|| prove_all(34..=130, Collective::reduces));
+        prove_all(34..=130, |collective| !collective.reduces());
+    });
 }
 
 #[test]

@@ -4,7 +4,6 @@
 //! order. Its team segment and its offloads are set up in the background, and calls that would use them
 //! queue until then.
 
-use super::notes;
 use crate::api::job::Origin;
 use crate::coll::plan::Untyped;
 use crate::coll::{Order, Plan, Reducer, StallWatch};
@@ -218,11 +217,6 @@ impl Crew {
             .any(|setting| driver.context().settings.entry(setting).is_given());
         let (made, setups, ended, idle, polls, stalls) = Default::default();
         Ok(Crew { hold: Hold::local(driver), made, setups, ended, idle, polls, stalls, is_tuned })
-    }
-
-    /// Logs the version and the lanes, for a process that has no port to do so.
-    pub fn introduce(&self) {
-        notes::introduce(self.hold.enter().context(), "libucc");
     }
 
     /// Makes a team of these ranks of the job, which can be used at once.

@@ -158,8 +158,6 @@ export! {
         oob.allgather.and(oob.req_test).filter(|_| oob.oob_ep < oob.n_oob_eps).ok_or(INVALID)?;
         let exchange = |own: &[u8]| exchange(oob, own).map_err(|status| Error::Join(format!("the caller's allgather failed with status {status}")));
         let crew = Crew::join((*config).clone(), oob.oob_ep, oob.n_oob_eps, exchange).map_err(tell)?;
-        // Beside the stand-in for libucp, that one speaks for the rank.
-        libc::dlsym(libc::RTLD_DEFAULT, c"sinew_stands_in_for_ucp".as_ptr()).is_null().then(|| crew.introduce());
         let (lock, open_mpi) = (Lock::new((*library).thread_mode == UCC_THREAD_MULTIPLE), OpenMpi::find(&oob));
         let (teams, running, deadlines, orphans, spare, turns) = Default::default();
         let (rank, size) = (oob.oob_ep, oob.n_oob_eps);

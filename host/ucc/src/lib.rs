@@ -1,4 +1,5 @@
-//! A library with the binary interface of `libucc.so.1`, on Sinew. `docs/mpi.md` is its manual.
+//! The binary interface of `libucc.so.1`, on Sinew. `docs/mpi.md` is its manual. The library that this crate
+//! builds also exports `sinew-ucp`, so that a process has one copy of Sinew under both.
 //!
 //! A handle is a pointer to one of the types here. Every `unsafe` function asks for what `ucc.h` does of
 //! the arguments that it is passed.
@@ -16,6 +17,7 @@ mod timeout;
 use sinew::Error;
 use sinew::raw::notes;
 use sinew_cabi::ucc::*;
+use sinew_ucp as _;
 
 const INVALID: Status = UCC_ERR_INVALID_PARAM;
 

@@ -126,7 +126,3 @@ export! {
     };
     fn ucp_context_print_info(_context: Any, stream: *mut FILE), else () => print(stream, "`sinew info` lists the lanes");
 }
-
-/// Tells the stand-in for `libucc`, and anyone else, which library this is.
-#[unsafe(export_name = "sinew_stands_in_for_ucp")]
-static MARK: u8 = 1;

@@ -1,4 +1,4 @@
-//! A library with the binary interface of `libucp.so.0`, on Sinew. `docs/mpi.md` is its manual.
+//! The binary interface of `libucp.so.0`, on Sinew. `docs/mpi.md` is its manual.
 //!
 //! A handle is a pointer to one of the types here. Every `unsafe` function asks for what `ucp.h` does of
 //! the arguments that it is passed, and for the worker's lock where it takes a worker.

@@ -48,18 +48,28 @@ impl<T: Copy> Located<T> {
     }
 }
 
+/// Compiles a loop once, in this crate, and not in each crate that inlines [`Datatype::kernel`].
+macro_rules! once {
+    ($type:ident, $choice:expr) => {{
+        fn choose() -> super::$type {
+            $choice
+        }
+        choose()
+    }};
+}
+
 macro_rules! kernel {
     (integer $type:ty, $op:ident) => {
         kernel!(@ $op, None, loops::combine::<$type>, Sum Product Min Max LogicalAnd LogicalOr LogicalXor BitAnd BitOr BitXor)
     };
     (float $type:ty, $op:ident) => {
-        kernel!(@ $op, Some(loops::divide::<$type>()), loops::combine::<$type>, Sum Product Min Max)
+        kernel!(@ $op, Some(once!(Divide, loops::divide::<$type>())), loops::combine::<$type>, Sum Product Min Max)
     };
     (half $type:ty, $op:ident) => {
-        kernel!(@ $op, Some(loops::divide::<$type>()), loops::combine_f16::<>, Sum Product Min Max)
+        kernel!(@ $op, Some(once!(Divide, loops::divide::<$type>())), loops::combine_f16::<>, Sum Product Min Max)
     };
     (complex $type:ty, $op:ident) => {
-        kernel!(@ $op, Some(loops::divide::<$type>()), loops::combine::<$type>, Sum Product)
+        kernel!(@ $op, Some(once!(Divide, loops::divide::<$type>())), loops::combine::<$type>, Sum Product)
     };
     (located $type:ty, $op:ident) => {
         kernel!(@ $op, None, loops::combine::<$type>, MinLoc MaxLoc)
@@ -73,7 +83,7 @@ macro_rules! kernel {
     (@@ $op:ident, $divide:expr, $($has:ident => $combine:expr),*) => {{
         let divide = if $op == Op::Average { Some($divide?) } else { None };
         let combine = match if $op == Op::Average { Op::Sum } else { $op } {
-            $(Op::$has => $combine,)*
+            $(Op::$has => once!(Combine, $combine),)*
             _ => return None,
         };
         Some(Kernel { combine, context: core::ptr::null(), divide, signature: $op as u32 })

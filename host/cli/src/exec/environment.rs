@@ -1,15 +1,18 @@
 //! The variables that make an MPI choose the stand-ins, on every node.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::env::{var_os, vars_os};
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// Each with its value and its reason. One that the user has given is left alone.
+/// A name, its value and the reason.
+type Variable = (&'static str, &'static str, &'static str);
+
+/// One that the user has given is left alone.
 ///
 /// None names a component that the MPI may lack, as it would then refuse to start.
-const DEFAULTS: [(&str, &str, &str); 13] = [
+const DEFAULTS: [Variable; 13] = [
     ("OMPI_MCA_pml", "", "Open MPI may choose any layer, whatever its site has ruled out"),
     ("OMPI_MCA_pml_ucx_priority", "100", "and prefers to send through libucp"),
     ("OMPI_MCA_pml_ucx_tls", "any", "or else it wants a card"),
@@ -39,7 +42,7 @@ const DEFAULTS: [(&str, &str, &str); 13] = [
 ];
 
 /// The same, for an MPICH that has libucp but would not choose it.
-const NETMOD: (&str, &str, &str) =
+const NETMOD: Variable =
     ("MPIR_CVAR_CH4_NETMOD", "ucx", "MPICH sends through libucp between nodes");
 
 /// Whether the MPICH beside `launcher`, or else the one on the path, lists `ucx` after another network module.
@@ -55,11 +58,10 @@ fn needs_netmod(launcher: &OsStr) -> bool {
     })
 }
 
-/// The defaults for a command that starts with `launcher`.
-pub fn defaults(
-    launcher: &OsStr,
-) -> impl Iterator<Item = (&'static str, &'static str, &'static str)> {
-    DEFAULTS.into_iter().chain(needs_netmod(launcher).then_some(NETMOD))
+/// The defaults for a command that starts with `launcher`. MPICH is not asked if the user has chosen.
+pub fn defaults(launcher: &OsStr) -> impl Iterator<Item = Variable> {
+    let has_netmod = given(NETMOD.0).is_some() || needs_netmod(launcher);
+    DEFAULTS.into_iter().chain(has_netmod.then_some(NETMOD))
 }
 
 /// What Open MPI's launchers are told to pass on. The others pass on everything.
@@ -77,37 +79,23 @@ pub fn given(name: &str) -> Option<OsString> {
     })
 }
 
-/// What is added to the command's environment.
-pub struct Environment(pub BTreeMap<&'static str, OsString>);
-
-impl Environment {
-    pub fn new([ucp, ucc]: &[PathBuf; 2], report: &Path, launcher: &OsStr) -> Environment {
-        let defaults = defaults(launcher).filter(|(name, ..)| given(name).is_none());
-        let mut added =
-            Environment(defaults.map(|(name, value, _)| (name, value.into())).collect());
-        added.append("LD_PRELOAD", ":", [ucp.as_os_str(), ucc.as_os_str()].join(":".as_ref()));
-        added.0.insert(sinew_core::config::EXEC_REPORT.name, report.into());
-        added
-    }
-
-    fn append(&mut self, name: &'static str, separator: &str, more: impl AsRef<OsStr>) {
+/// Sets up `command`'s environment. Open MPI 5 is told what to forward by patterns, and version 4 by a file,
+/// `forwarded`, whose text is returned.
+pub fn apply(command: &mut Command, libraries: &[PathBuf], forwarded: &Path) -> String {
+    let unset = defaults(command.get_program()).filter(|(name, ..)| given(name).is_none());
+    command.envs(Vec::from_iter(unset.map(|(name, value, _)| (name, value))));
+    let patterns = format!("OMPI_*,{}*", FORWARDED.join("*,"));
+    for (name, separator, more) in [
+        ("LD_PRELOAD", ":", Vec::from_iter(libraries.iter().map(|file| file.as_os_str()))),
+        ("PMIX_MCA_pmdl_ompi_include_envars", ",", vec![patterns.as_ref()]),
+        ("OMPI_MCA_mca_base_envar_file_prefix", ",", vec![forwarded.as_ref()]),
+    ] {
         let before = var_os(name).filter(|before| !before.is_empty());
-        let parts = Vec::from_iter(before.as_deref().into_iter().chain([more.as_ref()]));
-        self.0.insert(name, parts.join(separator.as_ref()));
+        let parts = Vec::from_iter(before.as_deref().into_iter().chain(more));
+        command.env(name, parts.join(separator.as_ref()));
     }
-
-    /// Open MPI 5 takes patterns. Version 4 takes a file, whose text is returned.
-    pub fn forward(&mut self, file: &Path) -> String {
-        let inherited = vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let names = inherited.chain(self.0.keys().map(|&name| name.into()));
-        let names = names.filter(|name| FORWARDED.iter().any(|start| name.starts_with(start)));
-        let text = std::collections::BTreeSet::from_iter(names)
-            .iter()
-            .map(|name| format!("-x {name}\n"))
-            .collect();
-        let patterns = FORWARDED.map(|start| format!("{start}*")).join(",");
-        self.append("PMIX_MCA_pmdl_ompi_include_envars", ",", format!("OMPI_*,{patterns}"));
-        self.append("OMPI_MCA_mca_base_envar_file_prefix", ",", file);
-        text
-    }
+    let names = vars_os().map(|pair| pair.0).chain(command.get_envs().map(|pair| pair.0.into()));
+    let mut names = BTreeSet::from_iter(names.filter_map(|name| name.into_string().ok()));
+    names.retain(|name| FORWARDED.iter().any(|start| name.starts_with(start)));
+    names.iter().map(|name| format!("-x {name}\n")).collect()
 }

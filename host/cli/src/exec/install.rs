@@ -30,7 +30,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         ));
     }
     let is_foreign = |file: &PathBuf| {
-        fs::read(file).is_ok_and(|bytes| !bytes.windows(9).any(|word| word == b"SINEW_TLS"))
+        fs::read(file).is_ok_and(|bytes| !bytes.windows(6).any(|word| word == b"SINEW_"))
     };
     if let Some(file) = NAMES.iter().map(|name| lib.join(name)).find(is_foreign) {
         return Err(Failure::Usage(format!(
@@ -42,7 +42,10 @@ pub fn main(options: &Options) -> Result<ExitCode> {
         NAMES.iter().zip(libraries::contents()?).zip(PACKAGES)
     {
         replace(&lib.join(soname), &bytes, 0o755)?;
-        link(soname, &lib.join(format!("lib{name}.so")))?;
+        // The linker takes a symbol only from the file that defines it, so neither name leads to the stub.
+        let link = lib.join(format!("lib{name}.so"));
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(NAMES[0], &link).map_err(cannot("write", &link))?;
         let about = format!(
             "prefix={}\nlibdir=${{prefix}}/lib\n\nName: {package}\nDescription: Sinew {version}, with the interface of lib{name}\n\
              Version: {theirs}\nLibs: -L${{libdir}} -l{name}\n",
@@ -54,9 +57,4 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     replace(&prefix.join("bin/sinew"), &fs::read(itself).map_err(cannot("read", itself))?, 0o755)?;
     print(format_args!("installed Sinew {version} in {}\n", prefix.display()))?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn link(target: &str, name: &Path) -> Result<()> {
-    let _ = fs::remove_file(name);
-    std::os::unix::fs::symlink(target, name).map_err(cannot("write", name))
 }

@@ -3,63 +3,62 @@
 use crate::failure::{Failure, Result};
 use nix::unistd::geteuid;
 use std::borrow::Cow;
-use std::env::var_os;
+use std::env::{current_exe, var_os};
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use xxhash_rust::xxh3::xxh3_64;
 
-/// Their sonames.
+/// The sonames of the library, which has both interfaces, and of the stub that loads it.
 pub const NAMES: [&str; 2] = ["libucp.so.0", "libucc.so.1"];
 
-/// An optimised command holds them.
-const EMBEDDED: Option<[&[u8]; 2]> = {
-    #[cfg(embedded)]
-    let bytes: Option<[&[u8]; 2]> = Some([
-        include_bytes!(concat!(env!("STAND_INS"), "/libsinew_ucp.so")),
-        include_bytes!(concat!(env!("STAND_INS"), "/libsinew_ucc.so")),
-    ]);
-    #[cfg(not(embedded))]
-    let bytes = None;
-    bytes
-};
+const STUB: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libucc.so.1"));
 
-/// Any other uses those that Cargo has built with it.
-fn built() -> Result<[PathBuf; 2]> {
-    let folder = std::env::current_exe().unwrap_or_default().with_file_name("deps");
-    let files = ["libsinew_ucp.so", "libsinew_ucc.so"].map(|name| folder.join(name));
-    files.iter().all(|file| file.exists()).then_some(files).ok_or_else(|| {
+/// An optimised command holds the library.
+#[cfg(all(embedded, not(target_feature = "crt-static")))]
+static EMBEDDED: Option<&[u8]> = sinew_embed::library!();
+#[cfg(not(all(embedded, not(target_feature = "crt-static"))))]
+static EMBEDDED: Option<&[u8]> = None;
+
+/// Any other uses the one that Cargo has built with it.
+fn built() -> Result<PathBuf> {
+    let file = current_exe().unwrap_or_default().with_file_name("deps/libsinew_ucc.so");
+    file.exists().then_some(file).ok_or_else(|| {
         Failure::Failed("this `sinew` is a debug or static build, and holds no stand-ins; install one with `cargo install`".into())
     })
 }
 
 pub fn contents() -> Result<[Cow<'static, [u8]>; 2]> {
-    let Some(embedded) = EMBEDDED else {
-        let [ucp, ucc] = built()?.map(|file| fs::read(&file).map_err(cannot("read", &file)));
-        return Ok([ucp?.into(), ucc?.into()]);
+    let library = match EMBEDDED {
+        Some(bytes) => bytes.into(),
+        None => built().and_then(|file| fs::read(&file).map_err(cannot("read", &file)))?.into(),
     };
-    Ok(embedded.map(Cow::from))
+    Ok([library, STUB.into()])
 }
 
 /// The files to load: those of the prefix that this command is installed in, or else copies in the cache.
 pub fn find() -> Result<[PathBuf; 2]> {
-    let Some(embedded) = EMBEDDED else { return built() };
-    let holds = |file: &PathBuf, bytes: &[u8]| fs::read(file).is_ok_and(|found| found == bytes);
-    let command = std::env::current_exe().unwrap_or_default();
-    let installed =
-        command.ancestors().nth(2).map(|prefix| NAMES.map(|name| prefix.join("lib").join(name)));
-    if let Some(files) =
-        installed.filter(|[ucp, ucc]| holds(ucp, embedded[0]) && holds(ucc, embedded[1]))
-    {
-        return Ok(files);
+    let Some(library) = EMBEDDED else { return Ok([built()?, cached(NAMES[1], STUB)?]) };
+    let lib = current_exe().unwrap_or_default().parent().map(|bin| bin.with_file_name("lib"));
+    let installed = NAMES.map(|name| lib.clone().unwrap_or_default().join(name));
+    if holds(&installed[0], library) && holds(&installed[1], STUB) {
+        return Ok(installed);
     }
-    let [first, second] = embedded.map(xxhash_rust::xxh3::xxh3_64);
-    let folder = cache()?.join(format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), first ^ second));
-    let files = NAMES.map(|name| folder.join(name));
-    for (file, bytes) in files.iter().zip(embedded).filter(|(file, bytes)| !holds(file, bytes)) {
-        replace(file, bytes, 0o755)?;
+    Ok([cached(NAMES[0], library)?, cached(NAMES[1], STUB)?])
+}
+
+fn holds(file: &Path, bytes: &[u8]) -> bool {
+    fs::read(file).is_ok_and(|found| found == bytes)
+}
+
+fn cached(name: &str, bytes: &[u8]) -> Result<PathBuf> {
+    let version = format!("{}-{:016x}", env!("CARGO_PKG_VERSION"), xxh3_64(bytes));
+    let file = cache()?.join(version).join(name);
+    if !holds(&file, bytes) {
+        replace(&file, bytes, 0o755)?;
     }
-    Ok(files)
+    Ok(file)
 }
 
 /// A folder that only this user can write in. A cluster's nodes usually share the first choice.

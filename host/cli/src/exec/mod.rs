@@ -5,7 +5,7 @@ pub mod install;
 mod libraries;
 
 use crate::failure::{Result, say};
-use environment::{Environment, defaults, given};
+use environment::{defaults, given};
 use libraries::cannot;
 use sinew::Report;
 use sinew::raw::notes;
@@ -38,14 +38,14 @@ pub fn main(Options { command }: &Options) -> Result<ExitCode> {
     let outer = var_os(EXEC_REPORT.name).map(PathBuf::from).filter(|report| report.exists());
     let report = outer.clone().unwrap_or_else(|| folder.path().join("report"));
     let forwarded = folder.path().join("forwarded");
-    let mut added = Environment::new(&libraries, &report, &command[0]);
-    fs::write(&forwarded, added.forward(&forwarded)).map_err(cannot("write", &forwarded))?;
-    fs::File::options()
-        .append(true)
-        .create(true)
-        .open(&report)
-        .map_err(cannot("write", &report))?;
-    let code = crate::run::alone(Command::new(&command[0]).args(&command[1..]).envs(added.0))?;
+    let mut child = Command::new(&command[0]);
+    child.args(&command[1..]).env(EXEC_REPORT.name, &report);
+    let names = environment::apply(&mut child, &libraries, &forwarded);
+    fs::write(&forwarded, names).map_err(cannot("write", &forwarded))?;
+    if outer.is_none() {
+        fs::write(&report, "").map_err(cannot("write", &report))?;
+    }
+    let code = crate::run::alone(&mut child)?;
     // Where a launcher has started it for each rank, the first speaks for all.
     let speaks = outer.is_none() && notes::rank().is_none_or(|rank| rank == 0);
     let lines = fs::read(&report).unwrap_or_default();
@@ -88,19 +88,17 @@ fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
 
 /// What `sinew exec` would load and set.
 pub fn describe() -> Report {
-    let loaded = match libraries::find() {
-        Ok(files) => Vec::from_iter(
-            files
-                .iter()
-                .zip(libraries::NAMES)
-                .map(|(file, name)| (file.display().to_string(), format!("stands in for {name}"))),
-        ),
-        Err(failure) => vec![(String::new(), failure.to_string())],
-    };
-    let loaded = loaded.into_iter().map(|(file, why)| vec!["LD_PRELOAD".into(), file, why]);
+    let row = |file: String, why: String| vec!["LD_PRELOAD".into(), file, why];
+    let loaded =
+        match libraries::find() {
+            Ok(files) => Vec::from_iter(files.iter().zip(libraries::NAMES).map(|(file, name)| {
+                row(file.display().to_string(), format!("stands in for {name}"))
+            })),
+            Err(failure) => vec![row(String::new(), failure.to_string())],
+        };
     let set = defaults("mpiexec".as_ref()).map(|(name, value, why)| match given(name) {
         Some(value) => vec![name.into(), value.display().to_string(), "you set it".into()],
         None => vec![name.into(), value.into(), why.into()],
     });
-    Report::new(&["variable", "value", "why"], loaded.chain(set).collect())
+    Report::new(&["variable", "value", "why"], loaded.into_iter().chain(set).collect())
 }
