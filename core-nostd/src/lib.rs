@@ -34,6 +34,8 @@ pub mod direct;
 pub mod engine;
 #[doc(hidden)]
 pub mod handoff;
+#[doc(hidden)]
+pub mod join;
 pub mod mcast;
 pub mod memory;
 pub mod proto;

@@ -2,19 +2,11 @@
 
 use crate::settings::Settings;
 use crate::settings::profile::Profile;
-use crate::{Job, Source, Tag, launch};
+use crate::{Job, Source, Tag};
 use sinew_core::engine::Mode;
 use sinew_core::{Context, Peer};
-use std::io::Write;
-use std::os::unix::net::UnixStream;
 
-/// The first byte picks who is spoken to.
-pub fn launchers(bytes: &[u8]) {
-    let Some((&who, said)) = bytes.split_first() else { return };
-    let (ours, mut theirs) = UnixStream::pair().unwrap();
-    theirs.write_all(said).and(theirs.shutdown(std::net::Shutdown::Write)).unwrap();
-    launch::fuzz(who, ours.into(), said);
-}
+pub use sinew_launch::fuzz as launchers;
 
 /// Each message has a context, by the low bits of its first number, and a tag.
 pub fn worker(messages: Vec<(u8, u64, Vec<u8>)>) {
@@ -29,9 +21,13 @@ pub fn worker(messages: Vec<(u8, u64, Vec<u8>)>) {
             [Context::ACTIVE, Context::PAYLOAD, Context::STREAM, Context(0)][usize::from(kind % 4)];
         let mut driver = world.driver();
         driver.send_copy(Peer(0), context, tag, bytes, Mode::Buffered).unwrap();
-        (kind & 4 != 0).then(|| (driver.poll(), driver.read_stream(Peer(0), &mut [0; 20])));
+        if kind & 4 != 0 {
+            let _ = (driver.poll(), driver.read_stream(Peer(0), &mut [0; 20]));
+        }
         drop(driver);
-        (kind & 8 != 0).then(|| world.try_matched_probe(Source::Any, Tag::ANY));
+        if kind & 8 != 0 {
+            let _ = world.try_matched_probe(Source::Any, Tag::ANY);
+        }
     }
 }
 

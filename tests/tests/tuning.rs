@@ -62,6 +62,32 @@ fn the_file_of_settings_reads_alike_however_it_was_saved_and_yields_to_the_envir
 }
 
 #[test]
+fn the_files_of_the_first_release_open_whole() {
+    let settings = include_str!("../released/settings.toml");
+    let shown = at(home_with("settings.toml", settings).path(), "", "info config --format tsv");
+    let shown = shown.expect(0);
+    assert_eq!(shown.err, "");
+    // The first two lines are a comment and the version.
+    for (line, number) in settings.lines().zip(1..).skip(2) {
+        let key = line.split(' ').next().unwrap().to_uppercase().replace("SINEW_", "");
+        let row = shown.out.lines().find(|row| row.starts_with(&format!("SINEW_{key}\t")));
+        assert!(row.unwrap().contains(&format!("settings.toml, line {number}\t")), "{row:?}");
+    }
+
+    let saved = include_str!("../released/profile.toml");
+    let here = sinew_base::settings::profile::hardware();
+    let saved = saved.replace(saved.split('"').nth(1).unwrap(), &here);
+    let shown = at(home_with("profile.toml", saved).path(), "", "info profile --format tsv");
+    let rows = [
+        "2\t1\tfalse\tshm:heap:16k-128k:@eager-multi",
+        "2\t1\tfalse\tbcast:256k-inf:p2p:inf:@knomial",
+        "8\t2\ttrue\tshm:buffer:4k-8k:@rndv-pipeline",
+        "8\t2\ttrue\ttcp:1m-inf:@rndv-pipeline",
+    ];
+    assert_eq!(rows.into_iter().fold(shown.expect(0), Finished::says).err, "");
+}
+
+#[test]
 fn a_damaged_file_is_refused_with_its_line() {
     for (name, text, said) in [
         ("settings.toml", "tls = 'shm'\r\n\r\ntimeout = \"5s\r\n", "line 3"),

@@ -25,7 +25,7 @@ pub struct Setting {
 }
 
 macro_rules! settings {
-    ($($id:ident: $kind:ident $(($($bound:literal),*))? = $default:literal, [$($alias:literal),*], $help:literal;)*) => {
+    ($($id:ident: $kind:ident $(($($bound:expr),*))? = $default:literal, [$($alias:literal),*], $help:literal;)*) => {
         $(
             #[doc = $help]
             pub static $id: Setting = Setting {
@@ -80,7 +80,7 @@ settings! {
         "The same for the p2p provider alone. SINEW_COLL_TUNE overrides it.";
     COLL_MLX5_TUNE: Mlx5Tune = "", ["UCC_TL_MLX5_TUNE"],
         "The same for the mlx5 provider, and for mcast too if SINEW_MCAST is y.";
-    COLL_RADIX: Radix = "auto", [],
+    COLL_RADIX: Between(2, crate::coll::MAX_RADIX) = "auto", [],
         "The radix of every algorithm that has one.";
     COLL_SEGMENT: Size = "auto", [],
         "The bytes in one piece of a pipelined algorithm.";
@@ -157,6 +157,16 @@ pub fn find(name: &str) -> Option<&'static Setting> {
     let name = name.trim();
     let is = |known: &str| known.eq_ignore_ascii_case(name);
     ALL.iter().copied().find(|setting| is(setting.name) || is(&setting.name["SINEW_".len()..]))
+}
+
+/// The setting that UCX or UCC calls `name`, in any letter case.
+pub fn find_alias(name: &str) -> Option<&'static Setting> {
+    ALL.iter().copied().find(|setting| one_of(name, setting.aliases))
+}
+
+/// Where a setting is in [`ALL`].
+pub fn index(setting: &Setting) -> usize {
+    ALL.iter().position(|&known| core::ptr::eq(known, setting)).expect("only ALL has settings")
 }
 
 /// The settings that every rank of a job must agree on.

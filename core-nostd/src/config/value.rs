@@ -2,8 +2,8 @@
 
 use super::Selection;
 use crate::Nanos;
+use crate::coll::Provider;
 use crate::coll::select::{Layers, Mistake, Providers, Tune};
-use crate::coll::{MAX_RADIX, Provider};
 use crate::proto::{self, Picks};
 use core::net::SocketAddr;
 
@@ -27,8 +27,6 @@ pub enum Kind {
     Lanes,
     /// A size above zero, or `auto`.
     Size,
-    /// A radix, or `auto`.
-    Radix,
     /// A list of providers of collectives.
     Providers,
     /// A list of UCC's layers.
@@ -66,7 +64,7 @@ pub enum Value<'a> {
     },
     /// Of [`Kind::Duration`].
     Duration(Nanos),
-    /// Of [`Kind::Count`], [`Kind::Between`] and [`Kind::Radix`].
+    /// Of [`Kind::Count`] and [`Kind::Between`].
     Count(Option<u32>),
     /// Of [`Kind::Size`].
     Size(Option<u64>),
@@ -151,7 +149,6 @@ impl Kind {
                 "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5 and UCX's names (sm, posix, sysv, cma, ib, ud, rc, dc and others)"
             }
             Kind::Size => "a size above zero such as 8K or 1MiB, or auto",
-            Kind::Radix => "a number from 2 to 16, or auto",
             Kind::Providers => {
                 "all, or a list such as p2p,shm or ^shm, of shm, p2p, mcast, mlx5 and UCC's names (ucp, self and others)"
             }
@@ -172,66 +169,55 @@ impl Kind {
     /// Reads `text`, in any letter case and with any spaces around it.
     pub fn parse(self, text: &str) -> Result<Value<'_>, Invalid<'_>> {
         let text = text.trim();
+        let is_auto = one_of(text, &["auto"]);
+        let switch = if one_of(text, YES) { Some(true) } else { one_of(text, NO).then_some(false) };
+        let level = || LEVELS.iter().find(|level| one_of(text, level.1)).map(|level| level.0);
+        let tune = |providers| Tune::parse(text, providers).map(Value::Tune).map_err(Invalid::Tune);
         let value = match self {
-            Kind::Switch if one_of(text, YES) => Some(Value::Switch(true)),
-            Kind::Switch => one_of(text, NO).then_some(Value::Switch(false)),
+            Kind::Switch => switch.map(Value::Switch),
             Kind::Threshold => thresholds(text),
             Kind::Duration => duration(text).map(Value::Duration),
             Kind::Count if text.is_empty() => Some(Value::Count(None)),
-            Kind::Count => text.parse().ok().map(|count| Value::Count(Some(count))),
-            Kind::Between(..) if one_of(text, &["auto"]) => Some(Value::Count(None)),
+            Kind::Count => text.parse().ok().map(Some).map(Value::Count),
+            Kind::Between(..) if is_auto => Some(Value::Count(None)),
             Kind::Between(least, most) => {
-                let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-                let number =
-                    hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16));
-                let number = number.ok().filter(|number| (least..=most).contains(number));
-                return number
-                    .map(|number| Value::Count(Some(number)))
-                    .ok_or(Invalid::Range(least, most));
+                let number = number(text).filter(|number| (least..=most).contains(number));
+                Some(Value::Count(Some(number.ok_or(Invalid::Range(least, most))?)))
             }
-            Kind::Size if one_of(text, &["auto"]) => Some(Value::Size(None)),
-            Kind::Size => {
-                parse_size(text).filter(|&size| size > 0).map(|size| Value::Size(Some(size)))
-            }
-            Kind::Radix if one_of(text, &["auto"]) => Some(Value::Count(None)),
-            Kind::Radix => text
-                .parse()
-                .ok()
-                .filter(|radix| (2..=MAX_RADIX).contains(radix))
-                .map(|radix| Value::Count(Some(radix))),
+            Kind::Size if is_auto => Some(Value::Size(None)),
+            Kind::Size => parse_size(text).filter(|&size| size > 0).map(Some).map(Value::Size),
             Kind::Providers => Providers::parse(text).map(Value::Providers),
             Kind::Layers => Layers::parse(text).map(Value::Layers),
-            Kind::Wish if one_of(text, &["auto"]) => Some(Value::Wish(None)),
-            Kind::Wish if one_of(text, YES) || one_of(text, &["try"]) => {
-                Some(Value::Wish(Some(true)))
-            }
-            Kind::Wish => one_of(text, NO).then_some(Value::Wish(Some(false))),
-            Kind::Address if one_of(text, &["auto"]) => Some(Value::Address(None)),
-            Kind::Address => (text.parse().ok())
-                .or_else(|| Some(SocketAddr::new(text.parse().ok()?, 0)))
-                .filter(|address: &SocketAddr| address.ip().is_multicast())
-                .map(|address| Value::Address(Some(address))),
-            Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune => {
-                let only: &[_] = match self {
-                    Kind::P2pTune => &[Provider::P2p],
-                    Kind::Mlx5Tune => &[Provider::Mlx5, Provider::Mcast],
-                    _ => Provider::ALL,
-                };
-                return Tune::parse(text, only).map(Value::Tune).map_err(Invalid::Tune);
-            }
+            Kind::Wish if is_auto => Some(Value::Wish(None)),
+            Kind::Wish if one_of(text, &["try"]) => Some(Value::Wish(Some(true))),
+            Kind::Wish => switch.map(Some).map(Value::Wish),
+            Kind::Address if is_auto => Some(Value::Address(None)),
+            Kind::Address => multicast_address(text).map(Some).map(Value::Address),
+            Kind::Tune => return tune(Provider::ALL),
+            Kind::P2pTune => return tune(&[Provider::P2p]),
+            Kind::Mlx5Tune => return tune(&[Provider::Mlx5, Provider::Mcast]),
             Kind::Picks => return Picks::parse(text).map(Value::Picks).map_err(Invalid::Picks),
-            Kind::Trace if one_of(text, YES) || one_of(text, &["diag"]) => {
+            Kind::Trace if switch == Some(true) || one_of(text, &["diag"]) => {
                 Some(Value::Level(Level::Info))
             }
-            Kind::Trace if one_of(text, NO) => Some(Value::Level(Level::Off)),
-            Kind::Level | Kind::Trace => {
-                LEVELS.iter().find(|level| one_of(text, level.1)).map(|level| Value::Level(level.0))
-            }
+            Kind::Trace if switch == Some(false) => Some(Value::Level(Level::Off)),
+            Kind::Level | Kind::Trace => level().map(Value::Level),
             Kind::Lanes => Selection::parse(text).map(Value::Lanes),
             Kind::Text => Some(Value::Text(text)),
         };
         value.ok_or(Invalid::Whole(self))
     }
+}
+
+/// Decimal, or hexadecimal after `0x`.
+fn number(text: &str) -> Option<u32> {
+    let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()
+}
+
+fn multicast_address(text: &str) -> Option<SocketAddr> {
+    let address = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, 0)));
+    address.ok().filter(|address| address.ip().is_multicast())
 }
 
 pub(crate) fn one_of(text: &str, words: &[&str]) -> bool {

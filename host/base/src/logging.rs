@@ -24,7 +24,6 @@ pub struct Log {
 
 impl Log {
     pub fn open(settings: &Settings) -> Result<Log> {
-        let (host, process) = (host_name(), std::process::id().to_string());
         let unset = !settings.entry(&config::LOG_LEVEL).is_given();
         let sink = match settings.text(&config::LOG_FILE) {
             None if unset && log::max_level() != log::LevelFilter::Off => Sink::Facade,
@@ -32,27 +31,21 @@ impl Log {
             Some(name) if name.eq_ignore_ascii_case("stderr") => Sink::Stderr,
             Some(name) if name.eq_ignore_ascii_case("stdout") => Sink::Stdout,
             Some(name) => {
-                let path = name.replace("%h", &host).replace("%p", &process);
+                let process = std::process::id().to_string();
+                let path = name.replace("%h", &host_name()).replace("%p", &process);
                 let file = File::options().create(true).append(true).open(&path);
                 Sink::File(file.map_err(|error| {
                     settings.entry(&config::LOG_FILE).refuse(format!("cannot open {path}: {error}"))
                 })?)
             }
         };
-        Ok(Log {
-            level: settings.level(&config::LOG_LEVEL),
-            sink,
-            origin: format!("{host}:{process}"),
-        })
+        Ok(Log { level: settings.level(&config::LOG_LEVEL), sink, ..Log::plain() })
     }
 
     /// Warnings to the standard error.
     pub fn plain() -> Log {
-        Log {
-            level: Level::Warn,
-            sink: Sink::Stderr,
-            origin: format!("{}:{}", host_name(), std::process::id()),
-        }
+        let origin = format!("{}:{}", host_name(), std::process::id());
+        Log { level: Level::Warn, sink: Sink::Stderr, origin }
     }
 
     pub fn set_rank(&mut self, rank: u32) {

@@ -12,7 +12,7 @@ pub mod unfit;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use sinew::raw::notes;
 use sinew_hw::abi::Fact;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Every fact about `ucp.h` and `ucc.h`.
@@ -38,7 +38,28 @@ pub fn regret(what: &str) {
 /// `text` must be null, or end in a zero byte and outlive the result.
 pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a str> {
     // SAFETY: the caller's contract.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_str().ok())?
+    if text.is_null() { None } else { unsafe { CStr::from_ptr(text) }.to_str().ok() }
+}
+
+/// The loaded library that holds an address.
+pub fn library_of(address: *const c_void) -> Option<libc::Dl_info> {
+    let mut found = std::mem::MaybeUninit::uninit();
+    // SAFETY: the address is only compared, and `found` is filled in if the call succeeds.
+    unsafe { (libc::dladdr(address, found.as_mut_ptr()) != 0).then(|| found.assume_init()) }
+}
+
+/// Whether the caller names a file of the other library's settings, which is then logged as not
+/// supported. One that does not exist is no error.
+///
+/// # Safety
+/// `path` must be null, or end in a zero byte.
+pub unsafe fn refuses_file(family: &str, path: *const c_char) -> bool {
+    // SAFETY: the caller's contract.
+    let exists = !path.is_null() && unsafe { libc::access(path, libc::F_OK) } == 0;
+    if exists {
+        regret(&format!("a file of {family}'s settings"));
+    }
+    exists
 }
 
 /// Writes a line about Sinew to a C stream.
@@ -47,9 +68,10 @@ pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a str> {
 /// `stream` must be null or open.
 pub unsafe fn print(stream: *mut libc::FILE, text: &str) {
     let line = format!("# Sinew {}: {text}\n", env!("CARGO_PKG_VERSION"));
-    // SAFETY: the caller's contract.
-    (!stream.is_null())
-        .then(|| unsafe { libc::fwrite(line.as_ptr().cast(), 1, line.len(), stream) });
+    if !stream.is_null() {
+        // SAFETY: the caller's contract.
+        unsafe { libc::fwrite(line.as_ptr().cast(), 1, line.len(), stream) };
+    }
 }
 
 /// A lock for an object that several threads may use at once, and nothing for one that they may not.

@@ -83,10 +83,10 @@ fn obstacle() -> Option<&'static str> {
 /// Whether a stand-in must refuse to start, so that Open MPI uses a layer of its own. It says why once.
 pub fn rules_us_out() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| {
-        let why = obstacle();
-        why.inspect(|why| notes::info(why))
-            .inspect(|why| notes::record(format_args!("failed {why}")));
-        why.is_some()
+        let Some(why) = obstacle() else { return false };
+        notes::info(why);
+        notes::record(format_args!("failed {why}"));
+        true
     });
     *ANSWER
 }

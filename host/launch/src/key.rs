@@ -1,6 +1,5 @@
 //! The secret that ranks prove to each other where their launcher gives them no private channel.
 
-use crate::hex;
 use rustix::process::geteuid;
 use sinew_base::settings::{Settings, decode};
 use sinew_base::{Error, Result, sys};
@@ -16,52 +15,42 @@ const LONGEST: u64 = 4096;
 /// The id under which a user namespace shows every user that it does not map.
 const UNMAPPED: u32 = 65_534;
 
-pub(super) struct Key {
+pub struct Key {
     secret: Vec<u8>,
     file: Option<PathBuf>,
 }
 
 impl Key {
-    /// `job` tells this job from the user's others.
-    pub fn find(settings: &Settings, job: &str) -> Result<Key> {
-        if let Some(text) = settings.text(&config::JOB_KEY) {
-            return Ok(Key::new(text, job, None));
+    /// `job` tells this job from the user's others. A Unix socket needs no key file, since the kernel
+    /// tells each end the other's user.
+    pub fn find(settings: &Settings, job: &str, is_unix: bool) -> Result<Key> {
+        let key = |text: &str, file| Ok(Key { secret: [text, job].join("\0").into(), file });
+        match settings.text(&config::JOB_KEY) {
+            Some(text) => key(text, None),
+            None if is_unix && geteuid().as_raw() != UNMAPPED => key("", None),
+            None => {
+                let (path, file) = open(settings)?;
+                let unusable =
+                    |why| format!("the key file {} cannot be used: {why}", path.display());
+                key(&read(file).map_err(|why| Error::Join(unusable(why)))?, Some(path))
+            }
         }
-        let (path, file) = open(settings)?;
-        let text = read(file).map_err(|problem| {
-            Error::Join(format!("the key file {} cannot be used: {problem}", path.display()))
-        })?;
-        Ok(Key::new(&text, job, Some(path)))
-    }
-
-    /// For a Unix socket. The kernel tells each end the other's user, so no file is needed.
-    pub fn among_own_processes(settings: &Settings, job: &str) -> Result<Key> {
-        if settings.text(&config::JOB_KEY).is_none() && geteuid().as_raw() != UNMAPPED {
-            return Ok(Key::new("", job, None));
-        }
-        Key::find(settings, job)
-    }
-
-    pub fn new(text: &str, job: &str, file: Option<PathBuf>) -> Key {
-        Key { secret: [text, job].join("\0").into(), file }
     }
 
     /// What to do when ranks turn out to have different keys.
     pub fn advice(&self) -> String {
-        match &self.file {
-            Some(path) => format!(
-                "copy {} from rank 0's host to the others, or give every rank the same SINEW_JOB_KEY",
-                path.display()
-            ),
-            None => "give every rank the same SINEW_JOB_KEY".into(),
-        }
+        let copy = |path: &PathBuf| {
+            format!("copy {} from rank 0's host to the others, or ", path.display())
+        };
+        self.file.as_ref().map(copy).unwrap_or_default() + "give every rank the same SINEW_JOB_KEY"
     }
 
     /// A name for `thing` that nobody can work out without the key.
     pub fn name(&self, thing: &str) -> String {
         // No sealed message has this purpose, so a name is never the code of one.
-        let code = Seal::new(&self.secret, [0; 16], [0; 16]).code(Purpose::Ring, thing.as_bytes());
-        hex(&code[..16])
+        let code =
+            Seal::new(&self.secret, [0; 16], [0; 16]).code(Purpose::Challenge, thing.as_bytes());
+        hex::encode(&code[..16])
     }
 
     /// Gives the nonce that it drew, and the message.
@@ -136,7 +125,7 @@ fn make(path: &Path) -> io::Result<()> {
         // If it is neither there nor made, the next step says why.
         let _ = DirBuilder::new().mode(0o700).create(folder);
     }
-    let text = format!("{}\n", hex(&[sys::nonce()?, sys::nonce()?].concat()));
+    let text = format!("{}\n", hex::encode([sys::nonce()?, sys::nonce()?].concat()));
     let draft = path.with_extension(format!("{:016x}", sys::random()?));
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
     let made = file
@@ -166,7 +155,7 @@ fn read(file: File) -> Result<String, String> {
     match decode(&bytes).trim() {
         "" => Err("it is empty; delete it to get a new key".into()),
         // Random bytes are not text, and decoding would make many of them alike.
-        text if text.contains(char::REPLACEMENT_CHARACTER) => Ok(hex(&bytes)),
+        text if text.contains(char::REPLACEMENT_CHARACTER) => Ok(hex::encode(&bytes)),
         text => Ok(text.into()),
     }
 }

@@ -1,31 +1,37 @@
 //! Finds this process's place in its job, and every rank's address.
 //!
-//! It speaks PMI, PMIx, Slurm and torchrun, and has a meeting of its own at rank 0. It opens no lane, and
-//! is not part of the released interface.
+//! Under PMI and PMIx the addresses go through the launcher's key-value store. Under any other
+//! launcher the ranks meet at rank 0. The crate opens no lane, and is not part of the released interface.
 
 #![allow(missing_docs, reason = "only Sinew's own crates use it")]
 
+mod environment;
+#[cfg(feature = "fuzzing")]
+mod fuzz;
 mod key;
-mod patient;
 mod pmi;
 mod pmix;
 mod rendezvous;
+mod root;
 mod round;
 mod slurm;
+mod socket;
 mod torch;
 
-use sinew_base::AddressTable;
+pub use environment::{
+    foreign_rank, is_foreign_rank, is_mpi_on_one_node, ranks_on_node, set_mpi_size,
+};
+#[cfg(feature = "fuzzing")]
+pub use fuzz::fuzz;
 
-use key::Key;
-use patient::Patient;
-use round::Round;
+use environment::{MAX_RANKS, is_on_one_node, is_slurm_task, required, variable};
+use rendezvous::Rendezvous;
+use round::{KeyValueStore, Round, launcher_failed, patience};
 use sinew_base::logging::Log;
 use sinew_base::settings::Settings;
-use sinew_base::{Error, Result};
+use sinew_base::{AddressTable, Error, Result};
 use sinew_core::config;
-use std::time::Duration;
-
-const MAX_RANKS: u32 = 1 << 24;
+use std::time::Instant;
 
 /// What started this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,69 +52,8 @@ pub struct Place {
 
 enum Meeting {
     Alone,
-    /// At rank 0.
-    Root {
-        address: String,
-        key: Key,
-    },
-    /// In torchrun's store.
-    Store {
-        address: String,
-        key: Key,
-    },
-    Pmi(pmi::Client),
-    Pmix(pmix::Client),
-}
-
-impl Meeting {
-    /// At `address`, unless `SINEW_ROOT` gives another. `job` tells this job from the user's others.
-    fn at_root(address: String, job: &str, settings: &Settings) -> Result<Meeting> {
-        let address = settings.text(&config::ROOT).map_or(address, String::from);
-        let key = match address.starts_with('@') {
-            true => Key::among_own_processes(settings, job)?,
-            false => Key::find(settings, job)?,
-        };
-        Ok(Meeting::Root { address, key })
-    }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-/// A variable that the launcher must have set.
-fn required<T: std::str::FromStr>(name: &str) -> Result<T> {
-    let value =
-        variable(name).ok_or_else(|| Error::Join(format!("the launcher did not set {name}")))?;
-    value.parse().map_err(|_| Error::setting(name.into(), value, "expected a whole number".into()))
-}
-
-fn first_of<T: std::str::FromStr>(names: &[&str]) -> Option<T> {
-    names.iter().find_map(|name| variable(name)?.parse().ok())
-}
-
-/// This process's rank in a job that another library has joined, if its launcher says.
-pub fn foreign_rank() -> Option<u32> {
-    first_of(&["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"])
-}
-
-/// How many ranks of that job are on this node.
-pub fn ranks_on_node() -> Option<usize> {
-    first_of(&["OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"])
-        .filter(|ranks| (1..=MAX_RANKS as usize).contains(ranks))
-}
-
-/// Whether all ranks of the job are on one node, if an MPI's launcher or Slurm says.
-fn is_on_one_node() -> Option<bool> {
-    // `mpirun` may start its daemons as a step of Slurm's, whose variables then describe those.
-    match ranks_on_node() {
-        Some(local) => Some(local == first_of::<usize>(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])?),
-        None => slurm::is_on_one_node(),
-    }
+    AtRoot(Rendezvous),
+    InStore(Box<dyn KeyValueStore>),
 }
 
 /// Whether the job is known to span nodes. What such a launcher says is not about a job inside its own.
@@ -117,111 +62,68 @@ pub fn is_spread(settings: &Settings) -> bool {
     !is_nested && is_on_one_node() == Some(false)
 }
 
-static MPI_SIZE: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
-
-/// The MPI in this process says how many ranks its job has. It knows that even with no launcher.
-pub fn set_mpi_size(ranks: usize) {
-    MPI_SIZE.get_or_init(|| ranks);
-}
-
-/// Whether this process is a rank of a job that another library has joined.
-pub fn is_foreign_rank() -> bool {
-    MPI_SIZE.get().is_some() || foreign_rank().is_some()
-}
-
-/// Whether this is a rank of an MPI job on one node. A lone task of Slurm's may be any server.
-pub fn is_mpi_on_one_node() -> bool {
-    if MPI_SIZE.get() == Some(&ranks_on_node().unwrap_or(1)) {
-        return true;
-    }
-    let has_pmi = ["PMI_RANK", "PMIX_RANK"].into_iter().any(|name| variable(name).is_some());
-    let has_tasks = first_of::<u32>(&["SLURM_STEP_NUM_TASKS"]).is_some_and(|tasks| tasks > 1);
-    is_on_one_node() == Some(true) && (ranks_on_node().is_some() || has_pmi && has_tasks)
-}
-
-/// The time-out, cut to what a socket takes.
-fn patience(settings: &Settings) -> Duration {
-    Duration::from_nanos(settings.timeout().0)
-        .clamp(Duration::from_millis(1), Duration::from_secs(i32::MAX as u64))
-}
-
-/// The error for ranks that never came.
-fn absent(missing: &[usize], from: &str, settings: &Settings) -> Error {
-    let runs = missing.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    let mut runs: Vec<_> = runs.take(33).collect();
-    if let Some(last) = runs.get_mut(32) {
-        *last = format!("and more, {} in all,", missing.len());
-    }
-    let who = match missing.len() {
-        0 => "some rank (the launcher does not say which)".into(),
-        1 => format!("rank {}", runs[0]),
-        _ => format!("ranks {}", runs.join(", ")),
-    };
-    let timeout = settings.entry(&config::TIMEOUT);
-    Error::Join(format!(
-        "{who} did not reach {from} within {timeout}; check that every rank started, or raise the time-out"
-    ))
-}
-
 impl Launcher {
     /// Launchers nest, and each passes its variables on, so the innermost is looked for first.
     pub fn find(settings: &Settings) -> Option<Launcher> {
         let set = |names: &[&str]| names.iter().all(|name| variable(name).is_some());
         let torch = set(&["RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]);
+        let plain = settings.count(&config::RANK).or(settings.count(&config::SIZE));
         let signs = [
-            (
-                Launcher::Plain,
-                settings.count(&config::RANK).or(settings.count(&config::SIZE)).is_some(),
-            ),
+            (Launcher::Plain, plain.is_some()),
             (Launcher::Torch, torch && set(&["TORCHELASTIC_RUN_ID"])),
             (Launcher::Pmix, set(&["PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK"])),
             (Launcher::Pmi, set(&["PMI_FD"]) || set(&["PMI_PORT", "PMI_ID"])),
             (Launcher::Pmix, set(&["PMIX_NAMESPACE", "PMIX_RANK"])),
             (Launcher::Torch, torch),
-            (Launcher::Slurm, slurm::is_task()),
+            (Launcher::Slurm, is_slurm_task()),
         ];
         signs.into_iter().find(|sign| sign.1).map(|sign| sign.0)
     }
 
     pub fn place(self, settings: &Settings) -> Result<Place> {
-        let place = match self {
-            Launcher::Plain => plain(settings)?,
-            Launcher::Torch => torch::place(settings)?,
-            Launcher::Pmix => pmix::place()?,
-            Launcher::Pmi => pmi::place(settings)?,
-            Launcher::Slurm => slurm::place(settings)?,
+        let (rank, size) = match self {
+            Launcher::Plain => plain_place(settings)?,
+            Launcher::Torch => (required("RANK")?, required("WORLD_SIZE")?),
+            Launcher::Slurm => (required("SLURM_PROCID")?, required("SLURM_STEP_NUM_TASKS")?),
+            Launcher::Pmi => return Place::in_store(pmi::Pmi::connect(patience(settings))?),
+            Launcher::Pmix => return Place::in_store(pmix::Pmix::connect(patience(settings))?),
         };
-        Place::given(place.rank, place.size).map(|_| place)
+        let place = Place::given(rank, size)?;
+        let rendezvous = match self {
+            _ if size == 1 => return Ok(place),
+            Launcher::Torch => {
+                let (root, store) = torch::root(size, patience(settings))?;
+                let job = variable("TORCHELASTIC_RUN_ID").unwrap_or_default();
+                Rendezvous::new(&root, &job, store, settings)?
+            }
+            Launcher::Slurm => slurm::rendezvous(settings)?,
+            _ => {
+                let root = settings.text(&config::ROOT).ok_or_else(|| not_set(&config::ROOT))?;
+                Rendezvous::new(root, "", None, settings)?
+            }
+        };
+        Ok(Place { meeting: Meeting::AtRoot(rendezvous), ..place })
     }
 }
 
-fn plain(settings: &Settings) -> Result<Place> {
-    let incomplete = |missing: &config::Setting| {
-        Error::Join(format!(
-            "{} is not set; set SINEW_RANK, SINEW_SIZE and SINEW_ROOT together, or none of them",
-            missing.name
-        ))
-    };
-    let rank = settings.count(&config::RANK).ok_or_else(|| incomplete(&config::RANK))?;
-    let size = settings.count(&config::SIZE).ok_or_else(|| incomplete(&config::SIZE))?;
+fn not_set(missing: &config::Setting) -> Error {
+    Error::Join(format!(
+        "{} is not set; set SINEW_RANK, SINEW_SIZE and SINEW_ROOT together, or none of them",
+        missing.name
+    ))
+}
+
+fn plain_place(settings: &Settings) -> Result<(u32, u32)> {
+    let rank = settings.count(&config::RANK).ok_or_else(|| not_set(&config::RANK))?;
+    let size = settings.count(&config::SIZE).ok_or_else(|| not_set(&config::SIZE))?;
     if !(1..=MAX_RANKS).contains(&size) {
         return Err(settings.entry(&config::SIZE).refuse(format!("expected 1 to {MAX_RANKS}")));
     }
     if rank >= size {
-        return Err(settings
-            .entry(&config::RANK)
-            .refuse(format!("a job of {size} has ranks 0 to {}", size - 1)));
+        let problem = format!("a job of {size} has ranks 0 to {}", size - 1);
+        return Err(settings.entry(&config::RANK).refuse(problem));
     }
-    match settings.text(&config::ROOT) {
-        _ if size == 1 => Ok(Place::ALONE),
-        Some(root) => {
-            Ok(Place { rank, size, meeting: Meeting::at_root(root.into(), "", settings)? })
-        }
-        None => Err(incomplete(&config::ROOT)),
-    }
+    Ok((rank, size))
 }
 
 impl Place {
@@ -229,12 +131,17 @@ impl Place {
 
     /// For a caller that exchanges the addresses itself.
     pub fn given(rank: u32, size: u32) -> Result<Place> {
-        match rank < size && size <= MAX_RANKS {
-            true => Ok(Place { rank, size, meeting: Meeting::Alone }),
-            false => {
-                Err(Error::Join(format!("the launcher says that this is rank {rank} of {size}")))
-            }
+        if rank >= size || size > MAX_RANKS {
+            return Err(Error::Join(format!(
+                "the launcher says that this is rank {rank} of {size}"
+            )));
         }
+        Ok(Place { rank, size, meeting: Meeting::Alone })
+    }
+
+    fn in_store(store: impl KeyValueStore + 'static) -> Result<Place> {
+        let (rank, size) = store.rank_and_size();
+        Ok(Place { meeting: Meeting::InStore(Box::new(store)), ..Place::given(rank, size)? })
     }
 
     /// Gives everyone our address, and returns everyone's. All ranks may do so again.
@@ -244,40 +151,18 @@ impl Place {
         settings: &Settings,
         log: &Log,
     ) -> Result<AddressTable> {
-        let (rank, size) = (self.rank, self.size);
-        let round = |key| Round { rank, size, address, key, settings, log };
-        let addresses = match &mut self.meeting {
-            Meeting::Pmi(client) => client.exchange(rank, size, address, settings)?,
-            Meeting::Pmix(client) => client.exchange(size, address, settings)?,
-            Meeting::Root { address, key } => return rendezvous::meet(address, &round(key)),
-            Meeting::Store { address, key } => return torch::exchange(address, &round(key)),
-            Meeting::Alone => vec![address.to_vec()],
-        };
-        AddressTable::of(addresses.iter().map(Vec::as_slice))
+        let (rank, size, start) = (self.rank, self.size, Instant::now());
+        let round = Round { rank, size, address, settings, log, start };
+        match &mut self.meeting {
+            Meeting::Alone => AddressTable::of([address]),
+            Meeting::AtRoot(rendezvous) => rendezvous.exchange(&round),
+            Meeting::InStore(store) => round.exchange_in(&mut **store),
+        }
     }
 
     /// Tells the launcher that there are no more exchanges.
     pub fn finish(self) -> Result<()> {
-        if let Meeting::Pmi(client) = self.meeting { client.finalize() } else { Ok(()) }
+        let Meeting::InStore(mut store) = self.meeting else { return Ok(()) };
+        store.finalize().map_err(|error| launcher_failed(store.protocol(), error))
     }
-}
-
-/// Has one of the clients listen to `socket`, which has said `said`.
-#[cfg(feature = "fuzzing")]
-pub fn fuzz(who: u8, socket: socket2::Socket, said: &[u8]) {
-    static SETTINGS: std::sync::LazyLock<Settings> =
-        std::sync::LazyLock::new(|| Settings::load(&[("LOG_LEVEL".into(), "off".into())]).unwrap());
-    let (settings, key) = (&*SETTINGS, &Key::new("secret", "", None));
-    let log = &Log::open(settings).unwrap();
-    let round = Round { rank: 1, size: 3, address: &[0; 40], key, settings, log };
-    let address_table = match who % 6 {
-        0 => pmi::fuzz(socket, settings),
-        1 => return torch::fuzz(socket, &round),
-        2 | 3 => return rendezvous::fuzz(socket, who % 6 == 2, &round, said),
-        4 => AddressTable::parse(said.into()).ok(),
-        _ => return drop(slurm::first_host(&String::from_utf8_lossy(said))),
-    };
-    address_table.inspect(|address_table| {
-        assert_eq!(address_table.oversubscribed().len(), address_table.len())
-    });
 }

@@ -1,11 +1,13 @@
 //! PMIx, as Open MPI's `mpirun` and `srun --mpi=pmix` serve it. The library is loaded at run time.
 
-use crate::{Meeting, Place, absent, patience, variable};
+use crate::environment::variable;
+use crate::round::{KeyValueStore, launcher_failed};
 use libloading::Library;
-use sinew_base::settings::Settings;
 use sinew_base::{Error, Result};
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::io::{self, ErrorKind};
 use std::ptr::{null, null_mut};
+use std::time::Duration;
 
 const WILDCARD: u32 = 0xffff_fffe;
 const GLOBAL: u8 = 3;
@@ -51,39 +53,37 @@ impl Info {
     }
 }
 
-#[derive(Clone, Copy)]
+/// The directives for a call that has this `flag` and a time-out.
+fn directives(flag: &str, seconds: c_int) -> [Info; 2] {
+    [Info::new(flag, BOOL, &[1]), Info::new("pmix.timeout", INT, &seconds.to_ne_bytes())]
+}
+
+type Key = *const c_char;
+
 struct Calls {
     init: unsafe extern "C" fn(*mut Process, *const Info, usize) -> c_int,
-    put: unsafe extern "C" fn(u8, *const c_char, *const Value) -> c_int,
+    put: unsafe extern "C" fn(u8, Key, *const Value) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
     fence: unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> c_int,
-    get: unsafe extern "C" fn(
-        *const Process,
-        *const c_char,
-        *const Info,
-        usize,
-        *mut *mut Value,
-    ) -> c_int,
+    get: unsafe extern "C" fn(*const Process, Key, *const Info, usize, *mut *mut Value) -> c_int,
     finalize: unsafe extern "C" fn(*const Info, usize) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> *const c_char,
 }
 
-pub(super) struct Client {
+pub struct Pmix {
     calls: Calls,
-    me: Box<Process>,
-    /// How many exchanges there have been. The library may keep the first value of a key.
-    round: u32,
+    me: Process,
+    size: u32,
+    patience: Duration,
+    has_timed_out: bool,
 }
 
 /// The launcher's own copy is the one that is sure to match it, and is often not on the path.
 fn load() -> Result<Calls> {
-    let maps =
-        std::fs::read_to_string(format!("/proc/{}/maps", std::os::unix::process::parent_id()))
-            .unwrap_or_default();
-    let parents = maps
-        .lines()
-        .filter_map(|line| Some(&line[line.find('/')?..]))
-        .find(|path| path.contains("/libpmix.so"));
+    let parent = std::os::unix::process::parent_id();
+    let maps = std::fs::read_to_string(format!("/proc/{parent}/maps")).unwrap_or_default();
+    let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let parents = paths.find(|path| path.contains("/libpmix.so"));
     let beside = variable("OMPI_LIBDIR_LOC").map(|folder| format!("{folder}/libpmix.so.2"));
     let mut reasons = Vec::new();
     for path in beside.as_deref().into_iter().chain(parents).chain(["libpmix.so.2"]) {
@@ -114,44 +114,73 @@ fn load() -> Result<Calls> {
 }
 
 impl Calls {
-    fn check(&self, what: &str, status: c_int) -> Result<()> {
+    fn check(&self, call: &str, status: c_int) -> io::Result<()> {
         if status == 0 {
             return Ok(());
         }
         // SAFETY: the library returns a static string for any status.
         let text = unsafe { CStr::from_ptr((self.describe)(status)) };
-        Err(Error::Join(format!("{what} failed: {}", text.to_string_lossy())))
+        Err(io::Error::other(format!("{call}: {}", text.to_string_lossy())))
     }
 }
 
-pub(super) fn place() -> Result<Place> {
-    let (calls, mut me) = (load()?, Box::new(Process { namespace: [0; 256], rank: 0 }));
-    // SAFETY: it fills in one process, and takes no directives.
-    calls.check("PMIx_Init", unsafe { (calls.init)(&raw mut *me, null(), 0) })?;
-    let client = Client { calls, me, round: 0 };
-    let size = client
-        .get(WILDCARD, c"pmix.job.size", &[])?
-        .try_into()
-        .map_err(|_| Error::Join("PMIx gave no job size".into()))?;
-    Ok(Place {
-        rank: client.me.rank,
-        size: u32::from_ne_bytes(size),
-        meeting: Meeting::Pmix(client),
-    })
+impl Pmix {
+    pub fn connect(patience: Duration) -> Result<Pmix> {
+        let (calls, mut me) = (load()?, Process { namespace: [0; 256], rank: 0 });
+        let failed = |error| launcher_failed("PMIx", error);
+        // SAFETY: it fills in one process, and takes no directives.
+        calls.check("PMIx_Init", unsafe { (calls.init)(&mut me, null(), 0) }).map_err(failed)?;
+        let mut client = Pmix { calls, me, size: 0, patience, has_timed_out: false };
+        let size = client.get(WILDCARD, "pmix.job.size").map_err(failed)?.try_into();
+        client.size =
+            u32::from_ne_bytes(size.or(Err(Error::Join("PMIx gave no job size".into())))?);
+        Ok(client)
+    }
 }
 
-impl Client {
+impl KeyValueStore for Pmix {
+    fn protocol(&self) -> &'static str {
+        "PMIx"
+    }
+
+    fn rank_and_size(&self) -> (u32, u32) {
+        (self.me.rank, self.size)
+    }
+
+    fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
+        let (key, data) =
+            (CString::new(key)?, [value.as_ptr().expose_provenance(), value.len(), 0]);
+        let (calls, value) = (&self.calls, Value { kind: BYTE_OBJECT, data });
+        // SAFETY: the library copies the key and the value before it returns.
+        unsafe {
+            calls.check("PMIx_Put", (calls.put)(GLOBAL, key.as_ptr(), &value))?;
+            calls.check("PMIx_Commit", (calls.commit)())
+        }
+    }
+
+    fn fence(&mut self) -> io::Result<()> {
+        let everyone = Process { rank: WILDCARD, ..self.me };
+        let directives = directives("pmix.collect", self.patience.as_secs().max(1) as c_int);
+        // SAFETY: there is one process, and there are two directives.
+        let status = unsafe { (self.calls.fence)(&everyone, 1, directives.as_ptr(), 2) };
+        self.has_timed_out = status == TIMED_OUT;
+        if self.has_timed_out {
+            return Err(ErrorKind::TimedOut.into());
+        }
+        self.calls.check("PMIx_Fence", status)
+    }
+
     /// The bytes of a byte object or of a 32-bit number, and none of anything else.
-    fn get(&self, rank: u32, key: &CStr, directives: &[Info]) -> Result<Vec<u8>> {
-        let (process, mut value) = (Process { rank, ..*self.me }, null_mut());
-        let list = if directives.is_empty() { null() } else { directives.as_ptr() };
+    fn get(&mut self, rank: u32, key: &str) -> io::Result<Vec<u8>> {
+        let (process, key, mut value) =
+            (Process { rank, ..self.me }, CString::new(key)?, null_mut());
+        let at_once = directives("pmix.immediate", 1);
+        let (list, count) = if self.has_timed_out { (at_once.as_ptr(), 2) } else { (null(), 0) };
         // SAFETY: on success the library hands over a value, and the bytes of a byte object, from
         // `malloc`. Both are copied and then freed.
         unsafe {
-            self.calls.check(
-                "PMIx_Get",
-                (self.calls.get)(&process, key.as_ptr(), list, directives.len(), &mut value),
-            )?;
+            let status = (self.calls.get)(&process, key.as_ptr(), list, count, &mut value);
+            self.calls.check("PMIx_Get", status)?;
             let Some(Value { kind, data }) = value.as_ref().copied() else { return Ok(Vec::new()) };
             libc::free(value.cast());
             let object = std::ptr::with_exposed_provenance_mut::<u8>(data[0]);
@@ -166,42 +195,9 @@ impl Client {
             })
         }
     }
-
-    pub fn exchange(&mut self, size: u32, own: &[u8], settings: &Settings) -> Result<Vec<Vec<u8>>> {
-        self.round += 1;
-        let key = CString::new(format!("sinew.address.{}", self.round)).unwrap_or_default();
-        let (calls, everyone) = (self.calls, Process { rank: WILDCARD, ..*self.me });
-        let value =
-            Value { kind: BYTE_OBJECT, data: [own.as_ptr().expose_provenance(), own.len(), 0] };
-        let seconds = patience(settings).as_secs().max(1) as c_int;
-        let directives = [
-            Info::new("pmix.collect", BOOL, &[1]),
-            Info::new("pmix.timeout", INT, &seconds.to_ne_bytes()),
-        ];
-        // SAFETY: the library copies what each call is given before it returns.
-        let fenced = unsafe {
-            calls.check("PMIx_Put", (calls.put)(GLOBAL, key.as_ptr(), &value))?;
-            calls.check("PMIx_Commit", (calls.commit)())?;
-            (calls.fence)(&everyone, 1, directives.as_ptr(), directives.len())
-        };
-        if fenced == TIMED_OUT {
-            let at_once = [
-                Info::new("pmix.immediate", BOOL, &[1]),
-                Info::new("pmix.timeout", INT, &1i32.to_ne_bytes()),
-            ];
-            let missing: Vec<_> = (0..size)
-                .filter(|&rank| self.get(rank, &key, &at_once).is_err())
-                .map(|rank| rank as usize)
-                .collect();
-            return Err(absent(&missing, "this host's PMIx server", settings));
-        }
-        calls.check("PMIx_Fence", fenced)?;
-        (0..size).map(|rank| self.get(rank, &key, &[])).collect()
-    }
 }
 
-impl Drop for Client {
-    /// From here on the launcher does not take our exit for a crash.
+impl Drop for Pmix {
     fn drop(&mut self) {
         // SAFETY: it pairs with the one `PMIx_Init` that made this client.
         unsafe { (self.calls.finalize)(null(), 0) };

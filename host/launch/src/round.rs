@@ -1,67 +1,101 @@
-//! One exchange of addresses where strangers can read and write, and the sealed messages of it.
+//! One exchange of addresses, whichever way the ranks meet.
 
-use crate::{AddressTable, Key};
 use sinew_base::logging::Log;
 use sinew_base::settings::Settings;
-use sinew_base::{Error, Result};
-use sinew_core::Peer;
-use sinew_core::wire::{Address, Join, Nonce, Purpose};
-use std::io;
+use sinew_base::{AddressTable, Error, Result};
+use sinew_core::config;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
 
-/// One address table serves all ranks, so it answers no rank's challenge. Each finds its own random address
-/// in it, and so knows that it is no replay.
-const NO_CHALLENGE: Nonce = [0; 16];
-
-pub(super) struct Round<'a> {
+pub struct Round<'a> {
     pub rank: u32,
     pub size: u32,
     pub address: &'a [u8],
-    pub key: &'a Key,
     pub settings: &'a Settings,
     pub log: &'a Log,
+    pub start: Instant,
+}
+
+/// A launcher's key-value store, which only the job's ranks can reach.
+pub trait KeyValueStore {
+    fn protocol(&self) -> &'static str;
+    fn rank_and_size(&self) -> (u32, u32);
+    fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()>;
+    /// Waits for all ranks. If that ends with [`ErrorKind::TimedOut`], later calls hardly wait.
+    fn fence(&mut self) -> io::Result<()>;
+    /// What `rank` has put. The error is [`ErrorKind::Other`] if the launcher refuses.
+    fn get(&mut self, rank: u32, key: &str) -> io::Result<Vec<u8>>;
+    /// From here on the launcher does not take our exit for a crash.
+    fn finalize(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn launcher_failed(protocol: &str, error: io::Error) -> Error {
+    Error::Join(format!("talking {protocol} to the launcher failed: {error}"))
+}
+
+/// The time-out, cut to what a socket takes.
+pub fn patience(settings: &Settings) -> Duration {
+    Duration::from_nanos(settings.timeout().0)
+        .clamp(Duration::from_millis(1), Duration::from_secs(i32::MAX as u64))
 }
 
 impl Round<'_> {
-    pub fn seal_join(&self, challenge: Nonce) -> io::Result<(Nonce, Vec<u8>)> {
-        let mut body = Vec::new();
-        Join { rank: Peer(self.rank), size: self.size, address: self.address }.write(&mut body);
-        self.key.seal(Purpose::Join, challenge, &body)
+    pub fn time_left(&self) -> Duration {
+        patience(self.settings).saturating_sub(self.start.elapsed())
     }
 
-    pub fn seal_address_table(&self, address_table: &AddressTable) -> Result<Vec<u8>> {
-        let sealed = self.key.seal(Purpose::AddressTable, NO_CHALLENGE, address_table.as_bytes());
-        sealed.map(|(_, sealed)| sealed).map_err(|error| Error::system("draw a nonce", error))
-    }
-
-    /// `None` unless rank 0 made it for this very round.
-    pub fn unseal_address_table(&self, sealed: &mut [u8]) -> Option<AddressTable> {
-        let (_, body) = self.key.unseal(Purpose::AddressTable, NO_CHALLENGE, sealed)?;
-        let address_table = AddressTable::parse(body.into()).ok()?;
-        let is_ours = address_table.len() == self.size as usize
-            && address_table.bytes_of(Peer(self.rank)) == self.address;
-        is_ours.then_some(address_table)
-    }
-
-    /// No sealed address table or refusal is longer.
-    pub fn longest_address_table(&self) -> u64 {
-        (u64::from(self.size) + 8) * 2 * Address::MAX as u64
-    }
-
-    /// The error for ranks that never came, or came with another key.
-    pub fn absent(&self, missing: &[usize], from: &str, may_differ_in_key: bool) -> Error {
-        match super::absent(missing, from, self.settings) {
-            Error::Join(reason) if may_differ_in_key => {
-                Error::Join(format!("{reason}. If a rank has another key, {}", self.key.advice()))
+    pub fn exchange_in(&self, store: &mut dyn KeyValueStore) -> Result<AddressTable> {
+        // A key can be put only once.
+        static EXCHANGES: AtomicU32 = AtomicU32::new(0);
+        let key = format!("sinew-{}", EXCHANGES.fetch_add(1, Ordering::Relaxed));
+        let protocol = store.protocol();
+        let failed = |error| launcher_failed(protocol, error);
+        store.put(&key, self.address).map_err(failed)?;
+        store.fence().map_err(|error| match error.kind() {
+            ErrorKind::TimedOut => {
+                let server = format!("this host's {protocol} server");
+                Error::Join(self.describe_missing(&self.missing_in(store, &key), &server))
             }
-            error => error,
-        }
+            _ => failed(error),
+        })?;
+        let all = (0..self.size).map(|rank| store.get(rank, &key)).collect::<io::Result<Vec<_>>>();
+        AddressTable::of(all.map_err(failed)?.iter().map(Vec::as_slice))
     }
 
-    pub fn other_key(&self, place: &str) -> String {
+    /// The ranks whose addresses the launcher lacks, if it will say before the fence has ended.
+    fn missing_in(&self, store: &mut dyn KeyValueStore, key: &str) -> Vec<usize> {
+        let mut missing = Vec::new();
+        for rank in 0..self.size {
+            match store.get(rank, key).map_err(|error| error.kind()) {
+                Ok(_) => {}
+                Err(ErrorKind::Other) if rank != self.rank => missing.push(rank as usize),
+                Err(_) => return Vec::new(),
+            }
+        }
+        missing
+    }
+
+    /// Says which ranks never came to `place`.
+    pub fn describe_missing(&self, missing: &[usize], place: &str) -> String {
+        let runs = missing.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        let mut runs: Vec<_> = runs.take(33).collect();
+        if let Some(last) = runs.get_mut(32) {
+            *last = format!("and more, {} in all,", missing.len());
+        }
+        let who = match missing.len() {
+            0 => "some rank (the launcher does not say which)".into(),
+            1 => format!("rank {}", runs[0]),
+            _ => format!("ranks {}", runs.join(", ")),
+        };
+        let timeout = self.settings.entry(&config::TIMEOUT);
         format!(
-            "the rank 0 at {place} has another key than rank {}, or is of another job; {}",
-            self.rank,
-            self.key.advice()
+            "{who} did not reach {place} within {timeout}; check that every rank started, or raise the time-out"
         )
     }
 }

@@ -2,36 +2,20 @@
 //!
 //! Any user can look up what such a step's variables say, so its secret is the user's key.
 
-use crate::{Key, Meeting, Place, required, variable};
+use crate::environment::{is_slurm_on_one_node, required, variable};
+use crate::key::Key;
+use crate::rendezvous::Rendezvous;
 use sinew_base::Result;
 use sinew_base::settings::Settings;
 use sinew_base::sys::machine::digest;
 
-/// Slurm numbers its own steps, such as an interactive shell, from here.
-const SPECIAL_STEPS: u32 = 0xffff_fff0;
-
-/// A batch script has a rank and a task count too, but it is not a task.
-pub(super) fn is_task() -> bool {
-    variable("SLURM_STEP_NUM_TASKS").is_some()
-        && required::<u32>("SLURM_STEP_ID").is_ok_and(|step| step < SPECIAL_STEPS)
-}
-
-/// Whether the step has just one node, if this is a task of one.
-pub(super) fn is_on_one_node() -> Option<bool> {
-    required::<u32>("SLURM_STEP_NUM_NODES").ok().filter(|_| is_task()).map(|nodes| nodes == 1)
-}
-
-pub(super) fn place(settings: &Settings) -> Result<Place> {
-    let (rank, size) = (required("SLURM_PROCID")?, required("SLURM_STEP_NUM_TASKS")?);
-    if size == 1 {
-        return Ok(Place { rank, size, meeting: Meeting::Alone });
-    }
+pub fn rendezvous(settings: &Settings) -> Result<Rendezvous> {
     let job =
         format!("{}.{}", required::<String>("SLURM_JOB_ID")?, required::<u32>("SLURM_STEP_ID")?);
-    let address = if is_on_one_node() == Some(true) {
+    let address = if is_slurm_on_one_node() == Some(true) {
         // Another user could take a name that can be foreseen.
         let step = variable("SLURM_SRUN_COMM_PORT").unwrap_or_default();
-        format!("@sinew-slurm-{}", Key::find(settings, &job)?.name(&step))
+        format!("@sinew-slurm-{}", Key::find(settings, &job, false)?.name(&step))
     } else {
         // Without reserved ports, one below those that the kernel hands out.
         let reserved = variable("SLURM_STEP_RESV_PORTS")
@@ -39,10 +23,11 @@ pub(super) fn place(settings: &Settings) -> Result<Place> {
         let port = reserved.unwrap_or(20_000 + digest(&[job.as_bytes()]) % 10_000);
         format!("{}:{port}", first_host(&required::<String>("SLURM_STEP_NODELIST")?))
     };
-    Ok(Place { rank, size, meeting: Meeting::at_root(address, &job, settings)? })
+    Rendezvous::new(&address, &job, None, settings)
 }
 
-pub(super) fn first_host(mut list: &str) -> String {
+/// The first name in a list such as `n[08-11,15],gpu3`, without expanding the rest.
+pub fn first_host(mut list: &str) -> String {
     let mut host = String::new();
     while let Some((before, rest)) = list.split_once('[').filter(|parts| !parts.0.contains(',')) {
         let (ranges, after) = rest.split_once(']').unwrap_or((rest, ""));

@@ -1,11 +1,12 @@
 //! What a stand-in says, whether or not it has a worker, and the settings that it is given by name.
 
-use crate::launch::foreign_rank;
+pub use crate::launch::foreign_rank as rank;
+
 use crate::logging::Log;
 use crate::settings::Settings;
 use crate::transport::WorkerContext;
 use crate::{Builder, Error, Result};
-use sinew_core::config::{self, Setting};
+use sinew_core::config;
 use sinew_core::route::Lane;
 use std::fmt::Display;
 use std::io::Write;
@@ -18,17 +19,13 @@ const FOR_LIBUCS: [&str; 2] = ["UCX_ERROR_SIGNALS", "UCX_DEBUG_SIGNO"];
 fn log() -> &'static Log {
     static LOG: OnceLock<Log> = OnceLock::new();
     LOG.get_or_init(|| {
-        let mut log = Settings::load(&[])
-            .and_then(|settings| Log::open(&settings))
-            .unwrap_or_else(|_| Log::plain());
-        foreign_rank().inspect(|&rank| log.set_rank(rank));
+        let log = Settings::load(&[]).and_then(|settings| Log::open(&settings));
+        let mut log = log.unwrap_or_else(|_| Log::plain());
+        if let Some(rank) = rank() {
+            log.set_rank(rank);
+        }
         log
     })
-}
-
-/// This process's rank in the other library's job, if a launcher has given it one.
-pub fn rank() -> Option<u32> {
-    foreign_rank()
 }
 
 /// Logs a warning.
@@ -43,9 +40,9 @@ pub fn info(message: impl Display) {
 
 /// Adds a line to the file of `sinew exec`, if there is one.
 pub fn record(line: impl Display) {
-    let file = std::env::var_os(config::EXEC_REPORT.name)
-        .and_then(|path| std::fs::File::options().append(true).open(path).ok());
-    file.map(|mut file| file.write_all(format!("{line}\n").as_bytes()));
+    let Some(path) = std::env::var_os(config::EXEC_REPORT.name) else { return };
+    let file = std::fs::File::options().append(true).open(path);
+    let _ = file.and_then(|mut file| file.write_all(format!("{line}\n").as_bytes()));
 }
 
 /// Records, once, that this process has turned to another.
@@ -54,32 +51,24 @@ pub fn record_use() {
     USED.call_once(|| record("used"));
 }
 
-fn known_as(alias: &str) -> Option<&'static Setting> {
-    config::ALL.iter().copied().find(|setting| setting.aliases.contains(&alias))
+fn ignore(name: &str) {
+    info(format_args!("{name} has no meaning in Sinew, and is ignored"));
 }
 
 /// Reads the environment for a library whose variables start with `family`, such as `UCX`. Those of
 /// `scope`, such as `UCX_MPI_TLS`, come before the rest.
 pub fn read(family: &str, scope: Option<&str>) -> Result<Builder> {
-    let (mut builder, prefixes) = (
-        Builder::default(),
-        scope.map(|scope| [format!("{family}_{scope}_"), format!("{scope}_{family}_")]),
-    );
-    for (name, value) in std::env::vars_os()
-        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)))
-    {
-        let scoped = prefixes
-            .iter()
-            .flatten()
-            .find_map(|prefix| known_as(&format!("{family}_{}", name.strip_prefix(prefix)?)));
+    let prefixes = scope.map(|scope| [format!("{family}_{scope}_"), format!("{scope}_{family}_")]);
+    let mut builder = Builder::default();
+    for (name, value) in std::env::vars_os() {
+        let (Some(name), Some(value)) = (name.to_str(), value.to_str()) else { continue };
+        let mut scoped = prefixes.iter().flatten().filter_map(|prefix| name.strip_prefix(prefix));
+        let scoped = scoped.find_map(|rest| config::find_alias(&format!("{family}_{rest}")));
+        let is_known = config::find_alias(name).is_some() || FOR_LIBUCS.contains(&name);
         if let Some(setting) = scoped.filter(|setting| std::env::var_os(setting.name).is_none()) {
             builder = builder.set(setting.name, value);
-        } else if name.starts_with(&format!("{family}_"))
-            && known_as(&name).is_none()
-            && !FOR_LIBUCS.contains(&name.as_str())
-            && foreign_rank().unwrap_or(0) == 0
-        {
-            info(format_args!("{name} has no meaning in Sinew, and is ignored"));
+        } else if name.starts_with(&format!("{family}_")) && !is_known && rank().unwrap_or(0) == 0 {
+            ignore(name);
         }
     }
     builder.is_launched().map(|_| builder)
@@ -87,11 +76,11 @@ pub fn read(family: &str, scope: Option<&str>) -> Result<Builder> {
 
 /// Gives a setting a value by the name that the other library has for it, if there is such a one.
 pub fn modify(builder: &mut Builder, name: &str, value: &str) -> Result<()> {
-    if let Some(setting) = known_as(name) {
+    if let Some(setting) = config::find_alias(name) {
         let changed = builder.clone().set(setting.name, value);
         *builder = changed.is_launched().map(|_| changed)?;
     } else {
-        info(format_args!("{name} has no meaning in Sinew, and is ignored"));
+        ignore(name);
     }
     Ok(())
 }
@@ -102,11 +91,8 @@ fn open_lanes(context: &WorkerContext) -> Vec<&'static str> {
         Lane::Shm | Lane::Tcp | Lane::Udp => allowed.intersects(lane.flags()),
         _ => header.card.lanes.get() & lane.flags().bits() != 0,
     };
-    Lane::by_preference(context.address_table.len())
-        .into_iter()
-        .filter(is_open)
-        .map(Lane::name)
-        .collect()
+    let lanes = Lane::by_preference(context.address_table.len()).into_iter();
+    lanes.filter(is_open).map(Lane::name).collect()
 }
 
 /// Fails if the settings ask for cards and leave no lane at all. An MPI then uses a layer of its own,
@@ -125,11 +111,7 @@ pub(super) fn need_a_lane(context: &WorkerContext) -> Result<()> {
 /// Says once which lanes this process has.
 pub(super) fn introduce(context: &WorkerContext, library: &str) {
     static SAID: Once = Once::new();
-    let lanes = open_lanes(context).join(", ");
-    SAID.call_once(|| {
-        context.log.info(format_args!(
-            "Sinew {} stands in for {library}; lanes {lanes}",
-            env!("CARGO_PKG_VERSION")
-        ))
-    });
+    let (version, lanes) = (env!("CARGO_PKG_VERSION"), open_lanes(context).join(", "));
+    let line = format!("Sinew {version} stands in for {library}; lanes {lanes}");
+    SAID.call_once(|| context.log.info(line));
 }

@@ -6,9 +6,7 @@ use sinew::Builder;
 use sinew::raw::notes;
 use sinew_cabi::ucc::*;
 use sinew_cabi::{answer, export, given, print, text};
-use std::ffi::{CStr, OsStr, c_char, c_uint};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::{c_char, c_uint};
 
 pub struct Library {
     pub builder: Builder,
@@ -26,13 +24,8 @@ const ATTRIBUTES: u64 = UCC_LIB_ATTR_FIELD_THREAD_MODE
     | UCC_LIB_ATTR_FIELD_REDUCTION_TYPES
     | UCC_LIB_ATTR_FIELD_SYNC_TYPE;
 
-/// Refuses a file of settings. One that does not exist is no error.
 unsafe fn no_file(name: *const c_char) -> Result<(), Status> {
-    if !name.is_null() && Path::new(OsStr::from_bytes(CStr::from_ptr(name).to_bytes())).exists() {
-        sinew_cabi::regret("a file of UCC settings");
-        return Err(UCC_ERR_NOT_SUPPORTED);
-    }
-    Ok(())
+    if sinew_cabi::refuses_file("UCC", name) { Err(UCC_ERR_NOT_SUPPORTED) } else { Ok(()) }
 }
 
 export! {

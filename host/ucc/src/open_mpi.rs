@@ -7,9 +7,10 @@
 //! - If a team is refused, it stops making progress on all the others, and on that rank alone makes
 //!   no more. If a collective is refused, it runs its own.
 
+use sinew_cabi::library_of;
 use sinew_cabi::ucc::{Any, ucc_oob_coll_t};
 use std::ffi::{CStr, c_int, c_void};
-use std::mem::{MaybeUninit, transmute};
+use std::mem::transmute;
 use std::ptr::null_mut;
 
 type CommGroup = unsafe extern "C" fn(Any, *mut Any) -> c_int;
@@ -34,12 +35,6 @@ impl Drop for Group<'_> {
         // SAFETY: Open MPI has made it, and this is its only handle.
         unsafe { (self.0.group_free)(&mut self.1) };
     }
-}
-
-/// The library that holds an address.
-unsafe fn library_of(address: *const c_void) -> Option<libc::Dl_info> {
-    let mut found = MaybeUninit::uninit();
-    (libc::dladdr(address, found.as_mut_ptr()) != 0).then(|| found.assume_init())
 }
 
 impl OpenMpi {

@@ -61,8 +61,7 @@ unsafe fn tag_layout(sender_mask: u64, hook: Hook) -> Option<TagLayout> {
     if sender_mask == OPEN_MPI.internal | OPEN_MPI.rank | OPEN_MPI.communicator {
         return Some(OPEN_MPI);
     }
-    let mut origin = std::mem::zeroed::<libc::Dl_info>();
-    libc::dladdr(hook? as *const _, &mut origin);
+    let origin = sinew_cabi::library_of(hook? as *const _)?;
     (sender_mask == 0 && text(origin.dli_fname)?.contains("/libmpi")).then_some(MPICH)
 }
 
@@ -76,8 +75,8 @@ export! {
     };
 
     fn ucp_config_read(scope: *const c_char, file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID => attempt(|| {
-        if text(file).is_some_and(|file| std::path::Path::new(file).exists()) {
-            return Err(unsupported("a file of UCX's settings"));
+        if sinew_cabi::refuses_file("UCX", file) {
+            return Err(UCS_ERR_UNSUPPORTED);
         }
         notes::read("UCX", text(scope)).map(|builder| *config = Box::into_raw(builder.into())).map_err(tell)
     });

@@ -2,6 +2,7 @@
 
 use super::Entry;
 use crate::{Error, Result};
+use sinew_core::config::Kind;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use toml::Spanned;
@@ -11,25 +12,12 @@ use toml::de::{DeTable, DeValue};
 pub(super) const VERSION: u32 = 1;
 const LONGEST: u64 = 1 << 20;
 
-pub(super) struct Item {
-    /// In lower case.
-    pub key: String,
-    pub line: usize,
-    pub value: Content,
-}
+pub(super) type Node<'a> = Spanned<DeValue<'a>>;
 
-pub(super) enum Content {
-    /// A string, a number or a boolean.
-    Text(String),
-    /// An array. Its items have its key.
-    List(Vec<Item>),
-    Table(Vec<Item>),
-}
-
-pub(super) struct Document {
-    pub path: PathBuf,
-    /// In the order of their lines, without the version.
-    pub items: Vec<Item>,
+pub(super) struct Document<'a> {
+    path: &'a Path,
+    text: String,
+    line_ends: Vec<usize>,
 }
 
 /// The user's own file of this name, whether or not it exists.
@@ -42,136 +30,113 @@ pub(super) fn users(name: &str) -> Option<PathBuf> {
 
 /// The file that a setting stands for. With `auto` that is the user's or else the site's, if either exists.
 pub(super) fn find(entry: &Entry, name: &str) -> Option<PathBuf> {
+    let usual = [users(name), Some(Path::new("/etc/sinew").join(name))];
     match entry.text.to_ascii_lowercase().as_str() {
         "none" | "" => None,
-        "auto" => users(name)
-            .into_iter()
-            .chain([Path::new("/etc/sinew").join(name)])
-            .find(|path| path.is_file()),
+        "auto" => usual.into_iter().flatten().find(|path| path.is_file()),
         _ => Some(entry.text.clone().into()),
     }
 }
 
 pub(super) fn read(entry: &Entry, path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read =
-        std::fs::File::open(path).and_then(|file| file.take(LONGEST + 1).read_to_end(&mut bytes));
-    let problem = match read {
+    let (file, mut bytes) = (std::fs::File::open(path), Vec::new());
+    let problem = match file.and_then(|file| file.take(LONGEST + 1).read_to_end(&mut bytes)) {
         Ok(length) if length as u64 <= LONGEST => return Ok(bytes),
         Ok(_) => "it is over 1 MiB long".into(),
         Err(error) => error.to_string(),
     };
-    Err(entry
-        .refuse(format!("cannot read {}: {problem}; name another file, or none", path.display())))
+    let path = path.display();
+    Err(entry.refuse(format!("cannot read {path}: {problem}; name another file, or none")))
 }
 
-/// The text of a file. Windows may save UTF-16, or put a mark in front.
+/// The text of a file: UTF-8, or what its byte-order mark says.
 pub fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(rest.as_chunks().0.iter().copied().map(unit)))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
+    encoding_rs::UTF_8.decode(bytes).0.into_owned()
 }
 
 /// TOML has its three bare words in lower case only.
-fn with_plain_words(line: &str) -> String {
-    let value =
-        line.split('#').next().and_then(|line| line.split_once('=')).map(|pair| pair.1.trim());
-    match value.is_some_and(|value| {
-        ["true", "false", "inf"].iter().any(|word| word.eq_ignore_ascii_case(value))
-    }) {
-        true => line.to_ascii_lowercase(),
-        false => line.into(),
+fn lower_bare_words(line: &str) -> String {
+    let value = line.split('#').next().and_then(|line| line.split_once('='));
+    match value.map(|pair| pair.1.trim().to_ascii_lowercase()).as_deref() {
+        Some("true" | "false" | "inf") => line.to_ascii_lowercase(),
+        _ => line.into(),
     }
 }
 
-/// The offsets at which lines end.
-struct Lines(Vec<usize>);
-
-impl Lines {
-    fn at(&self, offset: usize) -> usize {
-        1 + self.0.partition_point(|&end| end < offset)
-    }
-
-    fn table(&self, table: &DeTable<'_>) -> Vec<Item> {
-        let item = |(key, value): (&Spanned<std::borrow::Cow<'_, str>>, _)| Item {
-            line: self.at(key.span().start),
-            ..self.item(&key.get_ref().to_ascii_lowercase(), value)
-        };
-        let mut items = Vec::from_iter(table.iter().map(item));
-        items.sort_by_key(|item| item.line);
-        items
-    }
-
-    fn item(&self, key: &str, value: &Spanned<DeValue<'_>>) -> Item {
-        let content = match value.get_ref() {
-            DeValue::String(text) => Content::Text(text.trim().into()),
-            DeValue::Integer(number) => Content::Text(number.to_string()),
-            DeValue::Float(number) => Content::Text(number.to_string()),
-            DeValue::Boolean(truth) => Content::Text(truth.to_string()),
-            DeValue::Datetime(time) => Content::Text(time.to_string()),
-            DeValue::Array(values) => {
-                Content::List(values.iter().map(|value| self.item(key, value)).collect())
-            }
-            DeValue::Table(table) => Content::Table(self.table(table)),
-        };
-        Item { key: key.into(), line: self.at(value.span().start), value: content }
-    }
+/// A table's keys, in lower case, and their values, in the order of their lines.
+pub(super) fn fields(table: DeTable<'_>) -> Vec<(String, Node<'_>)> {
+    let fields = table.into_iter().map(|(key, node)| (key.get_ref().to_ascii_lowercase(), node));
+    let mut fields = Vec::from_iter(fields);
+    fields.sort_by_key(|field| field.1.span().start);
+    fields
 }
 
-impl Document {
-    pub fn parse(path: &Path, bytes: &[u8]) -> Result<Document> {
+/// The items of a list, or else just this value.
+pub(super) fn items<'a, 'b>(node: &'a Node<'b>) -> &'a [Node<'b>] {
+    node.get_ref().as_array().map_or(std::slice::from_ref(node), |items| items)
+}
+
+impl<'a> Document<'a> {
+    pub fn new(path: &'a Path, bytes: &[u8]) -> Document<'a> {
         let text = decode(bytes).replace("\r\n", "\n");
-        let text = Vec::from_iter(text.split(['\n', '\r']).map(with_plain_words)).join("\n");
-        let lines = Lines(text.match_indices('\n').map(|found| found.0).collect());
-        let mut document = Document { path: path.into(), items: Vec::new() };
-        let table = DeTable::parse(&text).map_err(|error| {
-            let line = lines.at(error.span().map_or(0, |span| span.start));
-            document.damaged(
-                line,
-                format!("{}. A line is name = \"value\", or a # comment", error.message()),
-            )
+        let text = Vec::from_iter(text.split(['\n', '\r']).map(lower_bare_words)).join("\n");
+        Document { path, line_ends: text.match_indices('\n').map(|end| end.0).collect(), text }
+    }
+
+    /// The [`fields`] of the whole file, without its version.
+    pub fn parse(&self) -> Result<Vec<(String, Node<'_>)>> {
+        let table = DeTable::parse(&self.text).map_err(|error| {
+            let problem =
+                format!("{}. A line is name = \"value\", or a # comment", error.message());
+            self.damaged(&Spanned::new(error.span().unwrap_or_default(), ()), problem)
         })?;
-        document.items = lines.table(table.get_ref());
-        for item in Vec::from_iter(document.items.extract_if(.., |item| item.key == "version")) {
-            let version = document.text(&item)?;
+        let mut fields = fields(table.into_inner());
+        for (key, node) in fields.extract_if(.., |field| field.0 == "version") {
+            let version = self.text(&key, &node)?;
             if version.parse() != Ok(VERSION) {
-                let problem = format!(
-                    "its version is {version}, and this Sinew reads {VERSION}; use a later Sinew, or another file"
-                );
-                return Err(document.damaged(item.line, problem));
+                let problem = format!("its version is {version}, and this Sinew reads {VERSION}");
+                return Err(self.damaged(&node, problem + "; use a later Sinew, or another file"));
             }
         }
-        Ok(document)
+        Ok(fields)
     }
 
-    pub fn damaged(&self, line: usize, problem: impl ToString) -> Error {
-        Error::File { path: self.path.clone(), line, problem: problem.to_string() }
+    pub fn line<T>(&self, node: &Spanned<T>) -> usize {
+        1 + self.line_ends.partition_point(|&end| end < node.span().start)
     }
 
-    pub fn text<'a>(&self, item: &'a Item) -> Result<&'a str> {
-        let Content::Text(text) = &item.value else {
-            return Err(self.damaged(
-                item.line,
-                format!("{} takes a value, not a section or a list", item.key),
-            ));
+    pub fn damaged<T>(&self, node: &Spanned<T>, problem: impl Into<String>) -> Error {
+        Error::File { path: self.path.into(), line: self.line(node), problem: problem.into() }
+    }
+
+    /// A string, a number or a boolean.
+    pub fn text(&self, key: &str, node: &Node<'_>) -> Result<String> {
+        match node.get_ref() {
+            DeValue::Array(_) | DeValue::Table(_) => {
+                Err(self.damaged(node, format!("{key} takes a value, not a section or a list")))
+            }
+            DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
+                Err(self.damaged(node, "this value is not in UTF-8; save the file as UTF-8"))
+            }
+            DeValue::String(text) => Ok(text.trim().into()),
+            _ => Ok(self.text[node.span()].replace('_', "")),
+        }
+    }
+
+    /// A value or a list of them, as an environment variable of this `kind` would have it.
+    pub fn setting(&self, key: &str, node: &Node<'_>, kind: Kind) -> Result<String> {
+        let parts = items(node).iter().map(|item| self.text(key, item));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let has_entries = matches!(kind, Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune | Kind::Picks);
+        let text = parts.join(if has_entries { "#" } else { "," });
+        let Some(invalid) = kind.parse(&text).err().filter(|_| !text.is_empty()) else {
+            return Ok(text);
         };
-        match text.contains(char::REPLACEMENT_CHARACTER) {
-            true => {
-                Err(self.damaged(item.line, "this value is not in UTF-8; save the file as UTF-8"))
-            }
-            false => Ok(text),
-        }
-    }
-}
-
-impl Item {
-    /// The items of a list, or else just this one.
-    pub fn each(&self) -> &[Item] {
-        if let Content::List(items) = &self.value { items } else { std::slice::from_ref(self) }
+        let wrong = parts.iter().position(|part| kind.parse(part).is_err());
+        let node = wrong.map_or(node, |at| &items(node)[at]);
+        // The mistake in an entry is quoted already.
+        let what =
+            if has_entries { String::new() } else { format!("{key} = {text:?} is not valid: ") };
+        Err(self.damaged(node, format!("{what}{invalid}")))
     }
 }

@@ -1,38 +1,27 @@
 //! Gives each of the core's settings its value: from code, the environment, the file or the default.
 
 mod document;
-mod file;
+mod entry;
 pub mod profile;
 
-use crate::AddressTable;
-use crate::sys::machine::digest;
-use crate::{Error, Result};
-use document::Document;
 pub use document::decode;
-use file::File;
-use profile::Profile;
+pub use entry::{Entry, Origin};
+
+use crate::sys::machine::digest;
+use crate::{AddressTable, Error, Result};
+use document::Document;
+use profile::{Profile, normalize};
+use sinew_core::coll::Provider;
 use sinew_core::coll::select::Tuning;
-use sinew_core::config::{self, Level, Setting, Value};
+use sinew_core::config::{self, Level, Selection, Setting, Value};
 use sinew_core::proto::{Picks, Thresholds};
 use sinew_core::{Nanos, Peer};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use zerocopy::IntoBytes;
 
-/// What gave a setting its value.
-#[derive(Clone, PartialEq, Eq)]
-pub enum Origin {
-    Code,
-    Variable(&'static str),
-    /// With its path and line.
-    File(String),
-    Default,
-}
-
-#[derive(Clone)]
-pub struct Entry {
-    pub setting: &'static Setting,
-    pub text: String,
-    pub origin: Origin,
-}
+/// These differ from one process to the next, or lead to the file.
+static NOT_IN_FILE: [&Setting; 5] =
+    [&config::CONFIG_FILE, &config::RANK, &config::SIZE, &config::ROOT, &config::EXEC_REPORT];
 
 /// Every setting's value, each known to parse.
 pub struct Settings {
@@ -45,233 +34,172 @@ pub struct Settings {
 
 /// What to tell someone who wrote `name`.
 fn hint(name: &str) -> String {
-    let name = name.to_ascii_uppercase();
-    let distance = |known: &str| {
-        strsim::damerau_levenshtein(
-            known.trim_start_matches("SINEW_"),
-            name.trim_start_matches("SINEW_"),
-        )
-    };
-    match config::ALL.iter().map(|setting| (distance(setting.name), setting.name)).min() {
-        Some((distance, nearest)) if distance <= 3 => format!("did you mean {nearest}?"),
-        Some((_, nearest)) => {
-            format!("the nearest is {nearest}, and `sinew info config` lists them all")
-        }
-        None => String::new(),
+    let name = name.to_ascii_uppercase().replace("SINEW_", "");
+    let distance = |known: &str| strsim::damerau_levenshtein(&known["SINEW_".len()..], &name);
+    let distances = config::ALL.iter().map(|setting| (distance(setting.name), setting.name));
+    match distances.min().unwrap_or_default() {
+        (..=3, nearest) => format!("did you mean {nearest}?"),
+        (_, nearest) => format!("the nearest is {nearest}, and `sinew info config` lists them all"),
     }
+}
+
+fn unknown(name: &str) -> String {
+    format!("{name} is not a setting and has no effect; {}", hint(name))
 }
 
 impl Settings {
     /// Reads the file of settings, under the process's environment, under the values in `code`.
     pub fn load(code: &[(String, String)]) -> Result<Settings> {
         let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let environment: Vec<_> =
-            std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-        let mut settings = Settings::resolve(code, &environment)?;
-        let entry = settings.entry(&config::CONFIG_FILE);
-        if let Some(path) = document::find(entry, "settings.toml") {
-            settings.underlay(&path, &document::read(entry, &path)?)?;
+        let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        let mut settings = Settings::resolve(code, &Vec::from_iter(environment))?;
+        if let Some((path, bytes)) = settings.read(&config::CONFIG_FILE, "settings.toml")? {
+            settings.underlay(&path, &bytes)?;
         }
         Ok(settings)
     }
 
+    pub fn load_profile(&mut self) -> Result<()> {
+        if let Some((path, bytes)) = self.read(&config::PROFILE, profile::NAME)? {
+            self.profile = Profile::parse(&path, &bytes)?;
+            self.warnings.extend(self.profile.keep_this_hardware(&path));
+        }
+        Ok(())
+    }
+
+    /// Reads the file that `setting` leads to. Reports then show its path in place of `auto`.
+    fn read(&mut self, setting: &Setting, name: &str) -> Result<Option<(PathBuf, Vec<u8>)>> {
+        let entry = &mut self.entries[config::index(setting)];
+        let Some(path) = document::find(entry, name) else { return Ok(None) };
+        let bytes = document::read(entry, &path)?;
+        entry.text = path.display().to_string();
+        Ok(Some((path, bytes)))
+    }
+
     /// Gives the file's values to the settings that have no other.
     pub fn underlay(&mut self, path: &Path, bytes: &[u8]) -> Result<()> {
-        let File { entries, warnings } = File::parse(&Document::parse(path, bytes)?)?;
-        for entry in self.entries.iter_mut().filter(|entry| !entry.is_given()) {
-            if let Some(given) = entries.iter().find(|given| given.setting == entry.setting) {
-                *entry = given.clone();
+        let (document, mut seen) = (Document::new(path, bytes), Vec::new());
+        for (key, node) in document.parse()? {
+            let name = key.replace('-', "_");
+            let place = format!("{}, line {}", path.display(), document.line(&node));
+            let setting = config::find(&name).or_else(|| config::find_alias(&name));
+            let kind = setting.map_or(config::Kind::Text, |setting| setting.kind);
+            let text = document.setting(&name, &node, kind)?;
+            let refuse = |name, why| Err(document.damaged(&node, format!("{name} {why}")));
+            match setting {
+                None => self.warnings.push(format!("{place}: {}", unknown(&name))),
+                Some(setting) if NOT_IN_FILE.contains(&setting) => {
+                    return refuse(setting.name, "belongs in the environment; remove this line");
+                }
+                Some(setting) if seen.contains(&setting) => {
+                    return refuse(setting.name, "has been set above; remove one of the two");
+                }
+                Some(_) if text.is_empty() => {}
+                Some(setting) => {
+                    seen.push(setting);
+                    if !self.entry(setting).is_given() {
+                        let origin = Origin::File(place);
+                        self.entries[config::index(setting)] = Entry { setting, text, origin };
+                    }
+                }
             }
         }
-        self.warnings.extend(warnings);
-        self.note_found(&config::CONFIG_FILE, path);
         Ok(())
     }
 
-    pub fn load_profile(&mut self) -> Result<()> {
-        let entry = self.entry(&config::PROFILE).clone();
-        if let Some(path) = document::find(&entry, profile::NAME) {
-            self.profile = Profile::load(&entry, &path, &mut self.warnings)?;
-            self.note_found(&config::PROFILE, &path);
-        }
-        Ok(())
-    }
-
-    /// Reports then show the file that `auto` has led to.
-    fn note_found(&mut self, setting: &Setting, path: &Path) {
-        let entry = self.entries.iter_mut().find(|entry| entry.setting == setting);
-        entry.into_iter().for_each(|entry| entry.text = path.display().to_string());
-    }
-
-    pub fn resolve(
-        code: &[(String, String)],
-        environment: &[(String, String)],
-    ) -> Result<Settings> {
+    pub fn resolve(code: &[(String, String)], variables: &[(String, String)]) -> Result<Settings> {
         if let Some((name, value)) = code.iter().find(|(name, _)| config::find(name).is_none()) {
             let problem = format!("there is no such setting; {}", hint(name));
-            return Err(Error::Setting { name: name.clone(), value: value.clone(), problem });
+            return Err(Error::setting(name.clone(), value.clone(), problem));
         }
         // An empty variable counts as unset, as `VARIABLE= command` means in a shell.
-        let variable = |wanted: &'static str| {
-            let found =
-                environment.iter().find(|(name, value)| name == wanted && !value.trim().is_empty());
-            found.map(|(_, value)| (value.as_str(), Origin::Variable(wanted)))
+        let variable = |name: &'static str| {
+            let (_, value) =
+                variables.iter().find(|set| set.0 == name && !set.1.trim().is_empty())?;
+            Some((value.as_str(), Origin::Variable(name)))
         };
-        let entries = config::ALL.iter().map(|&setting| {
+        let mut entries = Vec::new();
+        for &setting in config::ALL {
             let coded = code.iter().rfind(|(name, _)| config::find(name) == Some(setting));
             let (text, origin) = (coded.map(|(_, value)| (value.as_str(), Origin::Code)))
                 .or_else(|| variable(setting.name))
                 .or_else(|| setting.aliases.iter().find_map(|alias| variable(alias)))
                 .unwrap_or((setting.default, Origin::Default));
             let entry = Entry { setting, text: text.trim().into(), origin };
-            match setting.kind.parse(text) {
-                Ok(_) => Ok(entry),
-                Err(invalid) => Err(entry.refuse(invalid)),
-            }
-        });
-        let unknown = environment.iter().map(|(name, _)| name).filter(|name| {
+            setting.kind.parse(text).map_err(|invalid| entry.refuse(invalid))?;
+            entries.push(entry);
+        }
+        let strays = variables.iter().map(|(name, _)| name).filter(|name| {
             name.to_ascii_uppercase().starts_with("SINEW_")
                 && config::ALL.iter().all(|setting| setting.name != *name)
         });
-        let warnings = unknown
-            .map(|name| format!("{name} is not a setting and has no effect; {}", hint(name)));
-        Ok(Settings {
-            entries: entries.collect::<Result<_>>()?,
-            warnings: warnings.collect(),
-            profile: Profile::default(),
-        })
+        let warnings = strays.map(|name| unknown(name)).collect();
+        Ok(Settings { entries, warnings, profile: Profile::default() })
     }
 
-    pub fn entry(&self, setting: &'static Setting) -> &Entry {
-        self.entries
-            .iter()
-            .find(|entry| std::ptr::eq(entry.setting, setting))
-            .expect("every setting has an entry")
+    pub fn entry(&self, setting: &Setting) -> &Entry {
+        &self.entries[config::index(setting)]
     }
 
-    fn value(&self, setting: &'static Setting) -> Option<Value<'_>> {
-        setting.kind.parse(&self.entry(setting).text).ok()
+    fn value(&self, setting: &Setting) -> Value<'_> {
+        setting.kind.parse(&self.entry(setting).text).expect("every entry was checked")
     }
 
-    pub fn is_on(&self, setting: &'static Setting) -> bool {
-        self.value(setting) == Some(Value::Switch(true))
+    pub fn is_on(&self, setting: &Setting) -> bool {
+        self.value(setting) == Value::Switch(true)
     }
 
     /// `None` if it is empty.
-    pub fn text(&self, setting: &'static Setting) -> Option<&str> {
+    pub fn text(&self, setting: &Setting) -> Option<&str> {
         Some(self.entry(setting).text.as_str()).filter(|text| !text.is_empty())
     }
 
-    pub fn count(&self, setting: &'static Setting) -> Option<u32> {
-        if let Some(Value::Count(count)) = self.value(setting) { count } else { None }
+    pub fn count(&self, setting: &Setting) -> Option<u32> {
+        if let Value::Count(count) = self.value(setting) { count } else { None }
     }
 
-    pub fn size(&self, setting: &'static Setting) -> Option<u64> {
-        if let Some(Value::Size(size)) = self.value(setting) { size } else { None }
+    pub fn size(&self, setting: &Setting) -> Option<u64> {
+        if let Value::Size(size) = self.value(setting) { size } else { None }
     }
 
-    pub fn address(&self, setting: &'static Setting) -> Option<std::net::SocketAddr> {
-        if let Some(Value::Address(address)) = self.value(setting) { address } else { None }
+    pub fn address(&self, setting: &Setting) -> Option<std::net::SocketAddr> {
+        if let Value::Address(address) = self.value(setting) { address } else { None }
     }
 
     pub fn timeout(&self) -> Nanos {
         self.duration(&config::TIMEOUT)
     }
 
-    pub fn duration(&self, setting: &'static Setting) -> Nanos {
-        if let Some(Value::Duration(time)) = self.value(setting) { time } else { Nanos::NEVER }
+    pub fn duration(&self, setting: &Setting) -> Nanos {
+        if let Value::Duration(time) = self.value(setting) { time } else { Nanos::NEVER }
     }
 
-    fn selection(&self) -> Option<config::Selection<'_>> {
-        if let Some(Value::Lanes(selection)) = self.value(&config::TLS) {
-            Some(selection)
-        } else {
-            None
-        }
+    pub fn level(&self, setting: &Setting) -> Level {
+        if let Value::Level(level) = self.value(setting) { level } else { Level::Warn }
+    }
+
+    fn selection(&self) -> Selection<'_> {
+        Selection::parse(&self.entry(&config::TLS).text).expect("every entry was checked")
     }
 
     pub fn lanes(&self) -> config::Lanes {
-        self.selection().map_or(config::Lanes::all(), |selection| selection.lanes)
+        self.selection().lanes
     }
 
     /// The names in `SINEW_TLS` that UCX has and we do not.
     pub fn skipped_lanes(&self) -> impl Iterator<Item = &str> {
-        self.selection().into_iter().flat_map(config::Selection::skipped)
-    }
-
-    pub fn level(&self, setting: &'static Setting) -> Level {
-        if let Some(Value::Level(level)) = self.value(setting) { level } else { Level::Warn }
+        self.selection().skipped()
     }
 
     pub fn picks(&self) -> Picks<'_> {
-        if let Some(Value::Picks(picks)) = self.value(&config::PROTO_TUNE) {
-            picks
-        } else {
-            Picks::default()
-        }
-    }
-
-    pub fn tuning(&self) -> Tuning<'_> {
-        let mut tuning = Tuning::default();
-        for &setting in config::SHARED {
-            self.value(setting).into_iter().for_each(|value| tuning.set(setting, value));
-        }
-        tuning
-    }
-
-    /// Equal for ranks that choose their collectives alike. Letter case and spaces do not count.
-    pub fn shared_digest(&self) -> u64 {
-        let tuning = self.tuning();
-        let providers = Vec::from_iter(
-            sinew_core::coll::Provider::ALL
-                .iter()
-                .map(|&provider| tuning.providers.allows(provider)),
-        );
-        let all = (
-            (providers, tuning.providers.names_offload()),
-            tuning.mcast,
-            tuning.layers,
-            tuning.radix,
-            tuning.segment,
-            self.is_on(&config::COLL_CHECK),
-        );
-        let texts =
-            [&config::COLL_TUNE, &config::COLL_P2P_TUNE, &config::COLL_MLX5_TUNE].map(|setting| {
-                self.entry(setting).text.to_lowercase().replace(char::is_whitespace, "")
-            });
-        digest(&[format!("{all:?}{texts:?}").as_bytes()])
-    }
-
-    /// Ranks that chose different algorithms would wait for each other for ever.
-    pub fn require_shared(&self, address_table: &AddressTable, me: Peer) -> Result<()> {
-        let Some(other) = address_table.peers().find(|&peer| {
-            address_table.get(peer).header.tuning != address_table.get(me).header.tuning
-        }) else {
-            return Ok(());
-        };
-        let set = config::SHARED
-            .iter()
-            .map(|setting| self.entry(setting))
-            .filter(|entry| entry.is_given());
-        let set = Some(Vec::from_iter(set.map(Entry::to_string)).join(", "))
-            .filter(|set| !set.is_empty());
-        let names = Vec::from_iter(config::SHARED.iter().map(|setting| setting.name)).join(", ");
-        Err(Error::Mismatch(format!(
-            "ranks {me} and {other} have different settings for collectives, and rank {me} has {}. Every rank needs the same {names}, under these names or UCC's",
-            set.as_deref().unwrap_or("none set")
-        )))
+        Picks::parse(&self.entry(&config::PROTO_TUNE).text).unwrap_or_default()
     }
 
     /// The thresholds for lanes within a node, or between nodes.
     pub fn thresholds(&self, within_node: bool) -> Thresholds {
         let read = |setting| match self.value(setting) {
-            Some(Value::Threshold { intra, inter }) => {
-                if within_node {
-                    intra
-                } else {
-                    inter
-                }
-            }
+            Value::Threshold { intra, .. } if within_node => intra,
+            Value::Threshold { inter, .. } => inter,
             _ => None,
         };
         let mut thresholds = Thresholds::default();
@@ -280,40 +208,47 @@ impl Settings {
         thresholds.rendezvous = read(&config::RNDV_THRESH);
         thresholds
     }
-}
 
-impl Entry {
-    /// The variable's name, as the user set it.
-    pub fn name(&self) -> &'static str {
-        if let Origin::Variable(name) = self.origin { name } else { self.setting.name }
-    }
-
-    pub fn is_given(&self) -> bool {
-        self.origin != Origin::Default
-    }
-
-    pub fn origin(&self) -> &str {
-        match &self.origin {
-            Origin::Code => "code",
-            Origin::Variable(name) => name,
-            Origin::File(place) => place,
-            Origin::Default => "default",
+    pub fn tuning(&self) -> Tuning<'_> {
+        let mut tuning = Tuning::default();
+        for &setting in config::SHARED {
+            tuning.set(setting, self.value(setting));
         }
+        tuning
     }
 
-    pub fn refuse(&self, problem: impl ToString) -> Error {
-        Error::Setting {
-            name: self.name().into(),
-            value: self.text.clone(),
-            problem: problem.to_string(),
-        }
+    /// Equal for ranks that choose their collectives alike. Letter case and spaces do not count.
+    pub fn shared_digest(&self) -> u64 {
+        let Tuning { providers, layers, mcast, radix, segment, .. } = self.tuning();
+        let allowed = Vec::from_iter(Provider::ALL.iter().map(|&each| providers.allows(each)));
+        let wish = [mcast.wanted.is_some(), mcast.wanted == Some(true)];
+        let switches = [providers.names_offload(), self.is_on(&config::COLL_CHECK)];
+        let switches = [switches, wish, mcast.allowed, mcast.zero_copy];
+        // None of these can be set to zero.
+        let counts =
+            [radix.unwrap_or(0), mcast.bucket.unwrap_or(0), mcast.concurrency, mcast.depth];
+        let numbers = [segment.unwrap_or(0) as u64, mcast.zero_copy_from, layers as u64];
+        let tunes = [&config::COLL_TUNE, &config::COLL_P2P_TUNE, &config::COLL_MLX5_TUNE];
+        let tunes = tunes.map(|setting| normalize(&self.entry(setting).text)).join(" ");
+        let values =
+            [allowed.as_bytes(), switches.as_bytes(), counts.as_bytes(), numbers.as_bytes()];
+        digest(&[&values.concat(), tunes.as_bytes()])
     }
-}
 
-impl std::fmt::Display for Entry {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}={}", self.name(), self.text)?;
-        if let Origin::File(place) = &self.origin { write!(f, " ({place})") } else { Ok(()) }
+    /// Ranks that chose different algorithms would wait for each other for ever.
+    pub fn require_shared(&self, address_table: &AddressTable, me: Peer) -> Result<()> {
+        let digest_of = |peer| address_table.get(peer).header.tuning;
+        let Some(other) = address_table.peers().find(|&peer| digest_of(peer) != digest_of(me))
+        else {
+            return Ok(());
+        };
+        let shared = config::SHARED.iter().map(|setting| self.entry(setting));
+        let set = Vec::from_iter(shared.filter(|entry| entry.is_given()).map(Entry::to_string));
+        let set = if set.is_empty() { "none set".into() } else { set.join(", ") };
+        let names = Vec::from_iter(config::SHARED.iter().map(|setting| setting.name)).join(", ");
+        Err(Error::Mismatch(format!(
+            "ranks {me} and {other} have different settings for collectives, and rank {me} has {set}. Every rank needs the same {names}, under these names or UCC's"
+        )))
     }
 }
 

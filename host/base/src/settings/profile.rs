@@ -1,12 +1,14 @@
 //! What `sinew tune` has found. One file may hold several kinds of hardware and shapes of job.
 
 use super::Entry;
-use super::document::{self, Content, Document, Item, VERSION};
+use super::document::{self, Document, Node, VERSION};
 use crate::sys::machine;
 use crate::{Error, Result};
 use sinew_core::coll::select::Layout;
 use sinew_core::config::Kind;
 use std::path::{Path, PathBuf};
+use toml::de::DeValue;
+use zerocopy::IntoBytes;
 
 pub(super) const NAME: &str = "profile.toml";
 
@@ -38,92 +40,82 @@ pub fn hardware() -> String {
     format!("{}, {} processors{cards}", machine::processor(), machine::online())
 }
 
+/// Tuning entries in one spelling.
+pub(super) fn normalize(entries: &str) -> String {
+    entries.to_ascii_lowercase().replace(char::is_whitespace, "")
+}
+
 impl Measured {
-    fn parse(document: &Document, section: &Item) -> Result<Measured> {
-        let Content::Table(items) = &section.value else {
-            return Err(document.damaged(section.line, "expected [[measured]]"));
+    fn parse(document: &Document<'_>, name: &str, section: &Node<'_>) -> Result<Measured> {
+        let ("measured", DeValue::Table(table)) = (name, section.get_ref()) else {
+            return Err(
+                document.damaged(section, format!("expected [[measured]], not this {name}"))
+            );
         };
         let mut measured = Measured::default();
-        for item in items {
-            let wrong = |expected: &str| {
-                document.damaged(item.line, format!("{} must be {expected}", item.key))
+        for (key, node) in &document::fields(table.clone()) {
+            let wrong = |expected| document.damaged(node, format!("{key} must be {expected}"));
+            let count = || match document.text(key, node)?.parse() {
+                Ok(count @ 1..) => Ok(count),
+                _ => Err(wrong("a number above 0")),
             };
-            let count = || {
-                document
-                    .text(item)?
-                    .parse()
-                    .ok()
-                    .filter(|&count| count > 0)
-                    .ok_or_else(|| wrong("a number above 0"))
-            };
-            let truth = || document.text(item)?.parse().map_err(|_| wrong("true or false"));
-            let entries = |kind: Kind| -> Result<String> {
-                let checked = item.each().iter().map(|part| {
-                    let text = document.text(part)?;
-                    kind.parse(text).map_err(|invalid| document.damaged(part.line, invalid))?;
-                    Ok(text.to_ascii_lowercase().replace(char::is_whitespace, ""))
-                });
-                Ok(checked.collect::<Result<Vec<_>>>()?.join("#"))
-            };
-            match item.key.as_str() {
-                "hardware" => measured.hardware = document.text(item)?.into(),
+            let truth = || document.text(key, node)?.parse().map_err(|_| wrong("true or false"));
+            let entries = |kind| document.setting(key, node, kind).map(|text| normalize(&text));
+            match key.as_str() {
+                "hardware" => measured.hardware = document.text(key, node)?,
                 "ranks" => measured.ranks = count()?,
                 "nodes" => measured.nodes = count()?,
                 "crowded" => measured.oversubscribed = truth()?,
                 "partial" => measured.partial = truth()?,
                 "protocols" => measured.protocols = entries(Kind::Picks)?,
                 "collectives" => measured.collectives = entries(Kind::Tune)?,
-                _ => {
-                    return Err(wrong(
-                        "hardware, ranks, nodes, crowded, partial, protocols or collectives",
-                    ));
-                }
+                _ => Err(wrong(
+                    "hardware, ranks, nodes, crowded, partial, protocols or collectives",
+                ))?,
             }
         }
-        match measured.hardware.is_empty() || measured.ranks == 0 || measured.nodes == 0 {
-            true => {
-                Err(document
-                    .damaged(section.line, "this section lacks its hardware, ranks or nodes"))
-            }
-            false => Ok(measured),
+        if measured.hardware.is_empty() || measured.ranks == 0 || measured.nodes == 0 {
+            return Err(
+                document.damaged(section, "this section lacks its hardware, ranks or nodes")
+            );
         }
+        Ok(measured)
     }
 
     fn is_of(&self, hardware: &str) -> bool {
         self.hardware.eq_ignore_ascii_case(hardware)
     }
+
+    fn shape(&self) -> [u32; 3] {
+        [self.nodes, self.ranks, self.oversubscribed.into()]
+    }
 }
 
 impl Profile {
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Profile> {
-        let sections = Document::parse(path, bytes).and_then(|document| {
-            let sections = document.items.iter().flat_map(Item::each);
-            let parse = |section: &Item| match section.key == "measured" {
-                true => Measured::parse(&document, section),
-                false => {
-                    Err(document.damaged(section.line, format!("a profile has no {}", section.key)))
-                }
-            };
-            sections.map(parse).collect()
-        });
-        sections.map(Profile).map_err(|mut error| {
+        let (document, mut all) = (Document::new(path, bytes), Vec::new());
+        let with_advice = |mut error| {
             if let Error::File { problem, .. } = &mut error {
                 *problem +=
                     ". Mend it, or delete it and run `sinew tune`; SINEW_PROFILE=none does without";
             }
             error
-        })
+        };
+        for (name, sections) in &document.parse().map_err(with_advice)? {
+            for section in document::items(sections) {
+                all.push(Measured::parse(&document, name, section).map_err(with_advice)?);
+            }
+        }
+        Ok(Profile(all))
     }
 
-    /// What the file has for this hardware. If it has only for other, that is added to `warnings`.
-    pub(super) fn load(entry: &Entry, path: &Path, warnings: &mut Vec<String>) -> Result<Profile> {
-        let (Profile(mut all), here) =
-            (Profile::parse(path, &document::read(entry, path)?)?, hardware());
-        let other = all.extract_if(.., |measured| !measured.is_of(&here)).last();
-        warnings.extend(other.filter(|_| all.is_empty()).map(|other| {
-            format!("{} is ignored, as it was measured on other hardware ({}) than this ({here}); `sinew tune` adds this to it", path.display(), other.hardware)
-        }));
-        Ok(Profile(all))
+    /// Drops the sections of other hardware. If that leaves none, it returns a warning.
+    pub(super) fn keep_this_hardware(&mut self, path: &Path) -> Option<String> {
+        let (here, path) = (hardware(), path.display());
+        let other = self.0.extract_if(.., |measured| !measured.is_of(&here)).last()?.hardware;
+        self.0.is_empty().then(|| format!(
+            "{path} is ignored, as it was measured on other hardware ({other}) than this ({here}); `sinew tune` adds this to it"
+        ))
     }
 
     /// The protocols of the job that was most like this one. A partial one's lie over those of the nearest whole one.
@@ -150,11 +142,15 @@ impl Profile {
 
     /// Equal for profiles that choose collectives alike.
     pub fn digest(&self) -> u64 {
-        let choices = self
-            .0
-            .iter()
-            .map(|all| (all.ranks, all.nodes, all.oversubscribed, all.partial, &all.collectives));
-        machine::digest(&[format!("{:?}", Vec::from_iter(choices)).as_bytes()])
+        self.0.iter().fold(0u64, |digest, section| {
+            let (shape, choices) = (section.shape(), section.collectives.as_bytes());
+            machine::digest(&[
+                digest.as_bytes(),
+                shape.as_bytes(),
+                section.partial.as_bytes(),
+                choices,
+            ])
+        })
     }
 
     /// The file that `sinew tune` writes, and what is in it.
@@ -164,47 +160,37 @@ impl Profile {
         let path = path.ok_or_else(|| {
             entry.refuse("there is nowhere to save a profile; set it to a file's path, or set HOME")
         })?;
-        let profile = if path.exists() {
-            Profile::parse(&path, &document::read(entry, &path)?)?
-        } else {
-            Profile::default()
-        };
-        Ok((path, profile))
+        let bytes = if path.exists() { document::read(entry, &path)? } else { Vec::new() };
+        Profile::parse(&path, &bytes).map(|profile| (path, profile))
     }
 
     /// It takes the place of an earlier one of the same hardware and shape, unless only that one is whole.
     pub fn add(&mut self, new: Measured) {
-        let shape = |measured: &Measured| (measured.nodes, measured.ranks, measured.oversubscribed);
-        let is_like = |old: &Measured| old.is_of(&new.hardware) && shape(old) == shape(&new);
+        let is_like = |old: &Measured| old.is_of(&new.hardware) && old.shape() == new.shape();
         if new.partial && self.0.iter().any(|old| is_like(old) && !old.partial) {
             return;
         }
         self.0.retain(|old| !is_like(old));
         self.0.push(new);
-        self.0.sort_by_key(|measured| (measured.hardware.to_ascii_lowercase(), shape(measured)));
+        self.0.sort_by_key(|measured| (measured.hardware.to_ascii_lowercase(), measured.shape()));
     }
 }
 
 impl std::fmt::Display for Profile {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        writeln!(
-            f,
-            "# Where `sinew tune` found something faster than the default.\nversion = {VERSION}"
-        )?;
-        for Measured { hardware, ranks, nodes, oversubscribed, partial, protocols, collectives } in
-            &self.0
-        {
-            let hardware = hardware
-                .replace(|letter: char| letter.is_control() || "\"\\".contains(letter), "?");
+        writeln!(f, "# Where `sinew tune` found something faster than the default.")?;
+        writeln!(f, "version = {VERSION}")?;
+        for section @ Measured { ranks, nodes, oversubscribed, partial, .. } in &self.0 {
+            let needs_escape = |letter: char| letter.is_control() || "\"\\".contains(letter);
+            let hardware = section.hardware.replace(needs_escape, "?");
+            let [protocols, collectives] = [&section.protocols, &section.collectives]
+                .map(|entries| Vec::from_iter(entries.split_terminator('#')));
             writeln!(
                 f,
-                "\n[[measured]]\nhardware = \"{hardware}\"\nranks = {ranks}\nnodes = {nodes}\ncrowded = {oversubscribed}\npartial = {partial}"
+                "\n[[measured]]\nhardware = \"{hardware}\"\nranks = {ranks}\nnodes = {nodes}"
             )?;
-            for (key, text) in [("protocols", protocols), ("collectives", collectives)] {
-                let lines: String =
-                    text.split_terminator('#').map(|entry| format!("\n    {entry:?},")).collect();
-                writeln!(f, "{key} = [{lines}{}]", if lines.is_empty() { "" } else { "\n" })?;
-            }
+            writeln!(f, "crowded = {oversubscribed}\npartial = {partial}")?;
+            writeln!(f, "protocols = {protocols:#?}\ncollectives = {collectives:#?}")?;
         }
         Ok(())
     }
@@ -216,13 +202,8 @@ fn a_partial_section_adds_to_a_whole_one_and_never_takes_its_place() {
     for (ranks, partial, protocols) in
         [(2, false, "two"), (8, true, "eight"), (16, false, "sixteen"), (16, true, "late")]
     {
-        profile.add(Measured {
-            ranks,
-            nodes: 1,
-            partial,
-            protocols: protocols.into(),
-            ..Default::default()
-        });
+        let protocols = protocols.into();
+        profile.add(Measured { ranks, nodes: 1, partial, protocols, ..Default::default() });
     }
     let found = [2, 7, 10, 16].map(|ranks| profile.protocols(ranks, false));
     assert_eq!(found, ["two", "two#eight", "sixteen#eight", "sixteen"]);

@@ -17,10 +17,8 @@ pub struct Found {
 }
 
 fn ip(address: SockaddrStorage) -> Option<IpAddr> {
-    address
-        .as_sockaddr_in()
-        .map(|v4| v4.ip().into())
-        .or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
+    v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }
 
 /// Empty if the system will not say.
@@ -49,10 +47,9 @@ fn mtu(name: &str) -> Option<u32> {
     // SAFETY: all zeros is a valid request, and the kernel writes only within it.
     unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
-        request.ifr_name[..libc::IFNAMSIZ - 1]
-            .iter_mut()
-            .zip(name.bytes())
-            .for_each(|(to, byte)| *to = byte as _);
+        for (to, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+            *to = byte as _;
+        }
         (libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request) == 0)
             .then_some(request.ifr_ifru.ifru_mtu as u32)
     }

@@ -21,12 +21,9 @@ pub fn processors() -> (u16, u16) {
     (first as u16, set.count() as u16)
 }
 
-/// FNV-1a, which unlike the standard library's hasher is the same in every build.
+/// A hash that is the same in every build, unlike the standard library's. It keeps no secret.
 pub fn digest(parts: &[&[u8]]) -> u64 {
-    let bytes = parts.iter().flat_map(|part| part.iter().chain(&[0xff]));
-    bytes.fold(0xcbf2_9ce4_8422_2325, |hash, &byte| {
-        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
-    })
+    parts.iter().fold(0, |seed, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, seed))
 }
 
 /// Names the running kernel. A host's name does not: containers change it and clones share it.
@@ -82,21 +79,21 @@ pub fn make() -> Make {
     Make::Other
 }
 
-/// The make, the model and the cache of the first processor.
+/// The make, the model and the cache of the first processor. Saved profiles are matched by this text.
 pub fn processor() -> String {
     use std::io::BufRead;
     const FACTS: [&str; 6] =
         ["model name", "cpu family", "model", "cache size", "CPU implementer", "CPU part"];
     let file = std::fs::File::open("/proc/cpuinfo").map(std::io::BufReader::new);
     let lines = file.into_iter().flat_map(|file| file.lines().map_while(Result::ok));
-    let facts = lines.take_while(|line| !line.is_empty()).filter_map(|line| {
-        let (name, value) = line.split_once(':').filter(|fact| FACTS.contains(&fact.0.trim()))?;
-        Some(
-            format!("{} {}", name.trim().trim_start_matches("model name"), value.trim())
-                .trim()
-                .to_owned(),
-        )
-    });
-    let all = Vec::from_iter([std::env::consts::ARCH.into()].into_iter().chain(facts));
-    all.join(", ").replace(['"', '\\'], "")
+    let mut facts = vec![std::env::consts::ARCH.to_owned()];
+    for line in lines.take_while(|line| !line.is_empty()) {
+        if let Some((name, value)) =
+            line.split_once(':').filter(|fact| FACTS.contains(&fact.0.trim()))
+        {
+            let name = name.trim().trim_start_matches("model name");
+            facts.push(format!("{name} {}", value.trim()).trim().into());
+        }
+    }
+    facts.join(", ").replace(['"', '\\'], "")
 }

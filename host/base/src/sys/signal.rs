@@ -2,12 +2,12 @@
 
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create,
-    timerfd_settime,
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime,
 };
 use sinew_core::Nanos;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 /// Readable from when it is given until it is taken.
 pub struct Nudge(pub OwnedFd);
@@ -31,24 +31,16 @@ pub struct Timer(pub OwnedFd);
 
 impl Timer {
     pub fn new() -> io::Result<Timer> {
-        Ok(Timer(timerfd_create(
-            TimerfdClockId::Monotonic,
-            TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK,
-        )?))
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        Ok(Timer(timerfd_create(TimerfdClockId::Monotonic, flags)?))
     }
 
     pub fn set(&self, after: Nanos) {
-        let time = |nanos: u64| Timespec {
-            tv_sec: (nanos / 1_000_000_000) as i64,
-            tv_nsec: (nanos % 1_000_000_000) as i64,
-        };
         // A time of zero stops it.
-        let it_value = time(if after == Nanos::NEVER { 0 } else { after.0.max(1) });
-        let _ = timerfd_settime(
-            &self.0,
-            TimerfdTimerFlags::empty(),
-            &Itimerspec { it_interval: time(0), it_value },
-        );
+        let nanos = if after == Nanos::NEVER { 0 } else { after.0.max(1) };
+        let it_value = Duration::from_nanos(nanos).try_into().unwrap_or_default();
+        let once = Itimerspec { it_interval: Default::default(), it_value };
+        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once);
     }
 }
 

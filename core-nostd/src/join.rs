@@ -1,0 +1,78 @@
+//! Which ranks have joined a job at rank 0, and who may.
+//!
+//! Only requests that were sealed with the job's key come this far.
+
+use crate::Peer;
+use crate::wire::Join;
+use xxhash_rust::xxh3::xxh3_64;
+
+/// The process that holds a rank.
+#[derive(Clone, Copy)]
+pub struct Member {
+    connection: u32,
+    /// A digest of its address, which is random and so tells processes apart.
+    identity: u64,
+}
+
+/// Why a process gets no rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The rank, its size of the job, and rank 0's.
+    #[error("rank {0} says that the job has {1} ranks, and rank 0 says {2}")]
+    Size(Peer, u32, usize),
+    /// The rank is not free.
+    #[error("two processes claim rank {0}; give each its own SINEW_RANK")]
+    Taken(Peer),
+}
+
+/// Rank 0's table of the ranks. The caller numbers its connections.
+pub struct Members<'a> {
+    table: &'a mut [Option<Member>],
+    missing: usize,
+}
+
+impl<'a> Members<'a> {
+    /// `table` has an empty entry for each rank of the job.
+    pub fn new(table: &'a mut [Option<Member>]) -> Members<'a> {
+        Members { missing: table.len() - 1, table }
+    }
+
+    /// The connection over which `rank` has joined.
+    pub fn connection(&self, rank: Peer) -> Option<u32> {
+        Some(self.table.get(rank.index())?.as_ref()?.connection)
+    }
+
+    /// Gives a process its rank. One that has not heard from us in time calls again, and then this
+    /// returns its earlier connection.
+    pub fn admit(&mut self, join: &Join<'_>, connection: u32) -> Result<Option<u32>, Refusal> {
+        if join.size as usize != self.table.len() {
+            return Err(Refusal::Size(join.rank, join.size, self.table.len()));
+        }
+        let identity = xxh3_64(join.address);
+        match self.table.get_mut(join.rank.index()) {
+            Some(entry) if join.rank.0 != 0 && entry.is_none_or(|old| old.identity == identity) => {
+                self.missing -= usize::from(entry.is_none());
+                Ok(entry.replace(Member { connection, identity }).map(|old| old.connection))
+            }
+            _ => Err(Refusal::Taken(join.rank)),
+        }
+    }
+
+    /// A process that hangs up leaves its rank to a successor.
+    pub fn hang_up(&mut self, rank: Peer, connection: u32) {
+        if self.connection(rank) == Some(connection) {
+            self.table[rank.index()] = None;
+            self.missing += 1;
+        }
+    }
+
+    /// Whether every rank has joined.
+    pub fn is_complete(&self) -> bool {
+        self.missing == 0
+    }
+
+    /// The ranks that have not.
+    pub fn missing(&self) -> impl Iterator<Item = usize> {
+        (1..self.table.len()).filter(|&rank| self.table[rank].is_none())
+    }
+}

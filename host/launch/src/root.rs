@@ -1,0 +1,217 @@
+//! Rank 0's side of the rendezvous: it collects every address, and sends back the table.
+//!
+//! It sends each caller a challenge, and the caller answers with its sealed request. Neither side
+//! acts on anything that is not sealed with the job's key.
+
+use crate::key::Key;
+use crate::round::Round;
+use crate::socket::{NO_CHALLENGE, OVERTIME, receive, resolve, send};
+use sinew_base::sys::accept::{self, Acceptor, Step};
+use sinew_base::sys::poller::{Poller, Source, Token};
+use sinew_base::sys::{self, local, now};
+use sinew_base::{AddressTable, Error, Result};
+use sinew_core::accept::GRACE;
+use sinew_core::join::Members;
+use sinew_core::wire::{Greeting, Join, Nonce, Purpose};
+use sinew_core::{Nanos, Peer};
+use socket2::{SockAddr, Socket, Type};
+use std::collections::HashMap;
+use std::io::{self, ErrorKind, Read};
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+
+/// A connection to rank 0.
+struct Connection {
+    socket: Socket,
+    /// Our challenge until it has joined, and then its own.
+    nonce: Nonce,
+    /// What it has sent so far, and its address once it has joined.
+    bytes: Vec<u8>,
+    rank: Option<Peer>,
+}
+
+pub struct Root<'a> {
+    key: &'a Key,
+    poller: Poller,
+    acceptor: Acceptor<u32>,
+    /// By descriptor.
+    connections: HashMap<u32, Connection>,
+    pub members: Members<'a>,
+    has_seen_another_key: bool,
+}
+
+pub fn listen(root: &str) -> io::Result<Socket> {
+    // On its own machine a host's name often stands for a loopback address.
+    let is_named = root.parse::<SocketAddr>().is_err() && !root.starts_with("localhost:");
+    let listen = |address: &SockAddr| {
+        let socket = match address.as_socket() {
+            Some(address) if is_named => accept::bind_any(address.port(), Type::STREAM, true)?,
+            Some(address) => accept::bind(address, Type::STREAM, true)?,
+            None => {
+                let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+                socket.bind(address).map(|()| socket)?
+            }
+        };
+        socket.listen(i32::MAX).map(|()| socket)
+    };
+    let nowhere = Err(ErrorKind::AddrNotAvailable.into());
+    resolve(root)?.iter().fold(nowhere, |found, address| found.or_else(|_| listen(address)))
+}
+
+/// Serves `listener`, which is at `root`, until every rank has joined or the time is up.
+pub fn host(listener: Socket, root: &str, key: &Key, round: &Round<'_>) -> Result<AddressTable> {
+    let mut table = vec![None; round.size as usize];
+    let failed = |error| Error::system("wait for ranks", error);
+    let mut server = Root::new(key, Members::new(&mut table)).map_err(failed)?;
+    server.poller.watch_changes(&listener, Token(Source::Door, 0)).map_err(failed)?;
+    let outcome = server.collect(listener, root, round).and_then(|table| {
+        let sealed = key.seal(Purpose::AddressTable, NO_CHALLENGE, table.as_bytes());
+        Ok((sealed.map_err(failed)?.1, table))
+    });
+    for joined in server.connections.values().filter(|connection| connection.rank.is_some()) {
+        // A rank that has died meanwhile is found out when it is first needed.
+        let _ = joined.socket.set_nonblocking(false);
+        let _ = joined.socket.set_write_timeout(Some(round.time_left() + OVERTIME));
+        let _ = match &outcome {
+            Ok((sealed, _)) => send(&joined.socket, Purpose::AddressTable, sealed),
+            Err(Error::Join(reason)) => joined.answer(key, Purpose::Refusal, reason),
+            Err(error) => joined.answer(key, Purpose::Refusal, &format!("rank 0 failed: {error}")),
+        };
+    }
+    outcome.map(|(_, table)| table)
+}
+
+impl<'a> Root<'a> {
+    pub fn new(key: &'a Key, members: Members<'a>) -> io::Result<Root<'a>> {
+        let (poller, acceptor, connections) = (Poller::new()?, Acceptor::new(GRACE), [].into());
+        Ok(Root { key, poller, acceptor, connections, members, has_seen_another_key: false })
+    }
+
+    /// It closes the listener, so that no rank's next exchange can reach this one's.
+    fn collect(&mut self, listener: Socket, root: &str, round: &Round<'_>) -> Result<AddressTable> {
+        let mut ready = Vec::new();
+        loop {
+            for Token(source, descriptor) in ready.drain(..) {
+                if source == Source::Talk {
+                    self.serve(descriptor);
+                }
+            }
+            self.accept(&listener, root.starts_with('@'))?;
+            if self.members.is_complete() {
+                let joined = (1..round.size).filter_map(|rank| self.members.connection(Peer(rank)));
+                let others = joined.map(|descriptor| &self.connections[&descriptor].bytes[..]);
+                return AddressTable::of([round.address].into_iter().chain(others));
+            }
+            let left = Nanos(round.time_left().as_nanos() as u64);
+            if left.0 == 0 {
+                let mut reason =
+                    round.describe_missing(&Vec::from_iter(self.members.missing()), root);
+                if self.has_seen_another_key {
+                    reason += &format!(". If a rank has another key, {}", self.key.advice());
+                }
+                return Err(Error::Join(reason));
+            }
+            self.poller.wait(left.min(self.acceptor.deadline() - now()), |token| ready.push(token));
+        }
+    }
+
+    fn accept(&mut self, listener: &Socket, is_abstract: bool) -> Result<()> {
+        while let Some(step) = self.acceptor.next(&[listener]) {
+            match step {
+                // Any user of the machine can reach an abstract socket.
+                Step::Accepted(socket) if is_abstract && local::same_user(&socket).is_none() => {}
+                // If that fails, a rank calls again.
+                Step::Accepted(socket) => _ = self.challenge(socket),
+                Step::Evict(descriptor) => {
+                    self.serve(descriptor);
+                    if self.connections.get(&descriptor).is_some_and(|kept| kept.rank.is_none()) {
+                        self.close(descriptor);
+                    }
+                }
+                Step::Failed(error) if error.raw_os_error() == Some(libc::EMFILE) => {
+                    return Err(Error::system("accept another rank", error));
+                }
+                Step::Failed(_) => break,
+            }
+        }
+        Ok(())
+    }
+
+    pub fn challenge(&mut self, socket: Socket) -> io::Result<()> {
+        let (descriptor, nonce) = (socket.as_raw_fd() as u32, sys::nonce()?);
+        // The address table follows the welcome, and must not wait for that to be acknowledged.
+        let _ = socket.set_tcp_nodelay(true);
+        send(&socket, Purpose::Challenge, &nonce)?;
+        self.poller.watch(&socket, Token(Source::Talk, descriptor))?;
+        let connection = Connection { socket, nonce, bytes: Vec::new(), rank: None };
+        self.connections.insert(descriptor, connection);
+        self.acceptor.hold(descriptor);
+        Ok(())
+    }
+
+    pub fn serve(&mut self, descriptor: u32) {
+        if self.read_and_answer(descriptor).is_err() {
+            self.close(descriptor);
+        }
+    }
+
+    fn read_and_answer(&mut self, descriptor: u32) -> io::Result<()> {
+        let Some(caller) = self.connections.get_mut(&descriptor) else { return Ok(()) };
+        let Some(mut request) = caller.read_request()? else { return Ok(()) };
+        let Some((nonce, body)) = self.key.unseal(Purpose::Join, caller.nonce, &mut request) else {
+            self.has_seen_another_key = true;
+            send(&caller.socket, Purpose::Refusal, &[])?;
+            return Err(ErrorKind::PermissionDenied.into());
+        };
+        let join = Join::parse(body).map_err(io::Error::other)?;
+        (caller.nonce, caller.bytes, caller.rank) = (nonce, join.address.into(), Some(join.rank));
+        self.acceptor.release(descriptor);
+        // Whoever holds the rank may have hung up.
+        if let Some(holder) = self.members.connection(join.rank) {
+            self.serve(holder);
+        }
+        match self.members.admit(&join, descriptor) {
+            Ok(Some(earlier)) => self.close(earlier),
+            Ok(None) => {}
+            Err(why) => {
+                self.connections[&descriptor].answer(
+                    self.key,
+                    Purpose::Refusal,
+                    &why.to_string(),
+                )?;
+                return Err(ErrorKind::PermissionDenied.into());
+            }
+        }
+        self.connections[&descriptor].answer(self.key, Purpose::Welcome, "")
+    }
+
+    fn close(&mut self, descriptor: u32) {
+        let Some(connection) = self.connections.remove(&descriptor) else { return };
+        self.poller.forget(&connection.socket);
+        self.acceptor.release(descriptor);
+        if let Some(rank) = connection.rank {
+            self.members.hang_up(rank, descriptor);
+        }
+    }
+}
+
+impl Connection {
+    fn answer(&self, key: &Key, purpose: Purpose, text: &str) -> io::Result<()> {
+        send(&self.socket, purpose, &key.seal(purpose, self.nonce, text.as_bytes())?.1)
+    }
+
+    /// Gives the sealed request once it is whole. It fails if the caller hangs up, or says too much.
+    fn read_request(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let room = self.rank.map_or(Greeting::SIZE + Join::MAX - self.bytes.len(), |_| 0);
+        let read = (&self.socket).take(room as u64 + 1).read_to_end(&mut self.bytes);
+        if !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        match receive(&self.bytes[..], Join::MAX) {
+            _ if self.rank.is_some() => Ok(None),
+            Ok((Purpose::Join, request)) => Ok(Some(request)),
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),
+            _ => Err(ErrorKind::InvalidData.into()),
+        }
+    }
+}

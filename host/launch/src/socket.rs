@@ -1,0 +1,79 @@
+//! Blocking sockets at start-up, and the messages between rank 0 and its callers.
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use sinew_core::Peer;
+use sinew_core::wire::{Greeting, Nonce, Purpose};
+use socket2::{SockAddr, Socket};
+use std::io::{self, ErrorKind, Read};
+use std::net::ToSocketAddrs;
+use std::time::{Duration, Instant};
+
+/// The other ranks wait this much longer than rank 0, so that they hear from it who is missing.
+pub const OVERTIME: Duration = Duration::from_secs(2);
+
+/// The challenge of a sealed message that serves all ranks.
+pub const NO_CHALLENGE: Nonce = [0; 16];
+
+/// A socket whose reads fail with [`ErrorKind::TimedOut`] at a deadline. A socket's own time-out
+/// would start afresh with each signal and each byte.
+pub struct TimedSocket {
+    pub socket: Socket,
+    deadline: Instant,
+}
+
+impl TimedSocket {
+    pub fn new(socket: Socket, time: Duration) -> TimedSocket {
+        TimedSocket { socket, deadline: Instant::now() + time }
+    }
+
+    /// Moves the deadline to this long from now.
+    pub fn allow(&mut self, time: Duration) {
+        self.deadline = Instant::now() + time;
+    }
+}
+
+impl Read for TimedSocket {
+    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+        let left = Timespec::try_from(self.deadline.saturating_duration_since(Instant::now()));
+        match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], left.ok().as_ref())? {
+            0 => Err(ErrorKind::TimedOut.into()),
+            _ => self.socket.read(room),
+        }
+    }
+}
+
+/// Writes all of `bytes`, through any signal and without raising one.
+pub fn write_all(socket: &Socket, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
+            Ok(sent) => bytes = &bytes[sent..],
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}
+
+pub fn send(socket: &Socket, purpose: Purpose, body: &[u8]) -> io::Result<()> {
+    let greeting = Greeting { purpose, from: Peer(0), count: 0, length: body.len() as u64, key: 0 };
+    write_all(socket, &[&greeting.to_bytes(), body].concat())
+}
+
+/// A message that is cut short, or is over `longest`, is [`ErrorKind::UnexpectedEof`].
+pub fn receive(mut from: impl Read, longest: usize) -> io::Result<(Purpose, Vec<u8>)> {
+    let (mut head, mut body) = ([0; Greeting::SIZE], Vec::new());
+    from.read_exact(&mut head)?;
+    let Greeting { purpose, length, .. } = Greeting::parse(&head).map_err(io::Error::other)?;
+    if from.take(length.min(longest as u64)).read_to_end(&mut body)? as u64 != length {
+        return Err(ErrorKind::UnexpectedEof.into());
+    }
+    Ok((purpose, body))
+}
+
+/// The addresses that `host:port` or `@name` stands for.
+pub fn resolve(root: &str) -> io::Result<Vec<SockAddr>> {
+    match root.strip_prefix('@') {
+        Some(name) => Ok(vec![SockAddr::unix(format!("\0{name}"))?]),
+        None => Ok(root.to_socket_addrs()?.map(SockAddr::from).collect()),
+    }
+}
