@@ -43,8 +43,3 @@ pub fn files(bytes: &[u8]) {
         assert_eq!(Profile::parse(path, saved.as_bytes()).unwrap().to_string(), saved);
     }
 }
-
-/// What the other ranks of a team say of their calls.
-pub fn letters(bytes: &[u8]) {
-    crate::coll::agreement::fuzz(bytes);
-}

@@ -310,6 +310,7 @@ int main(int count, char **arguments) {
 
     /* The context goes while a team is being set up, and before that team. */
     ucc_team_h last = whole(UCC_COLLECTIVE_POST_ORDERED, 99);
+    if (me == 0) start(last, (ucc_coll_args_t){0, UCC_COLL_TYPE_BARRIER}), ucc_context_progress(context);
     ucc_context_config_release(more), ucc_lib_config_release(settings);
     OK(ucc_context_destroy(context)), OK(ucc_team_destroy(last)), OK(ucc_finalize(library));
     if (me == 0) puts("ucc passed");

@@ -28,7 +28,9 @@ impl<'a> Agreement<'a> {
     pub fn new(view: &'a mut [u64], number: u64, absent: impl Iterator<Item = usize>) -> Self {
         view.fill(0);
         view[HIGHEST] = number;
-        absent.for_each(|rank| view[BITS + rank / 64] |= 1 << (rank % 64));
+        for rank in absent {
+            view[BITS + rank / 64] |= 1 << (rank % 64);
+        }
         Agreement { view, has_lost: false, has_heard_final: false }
     }
 
@@ -44,11 +46,9 @@ impl<'a> Agreement<'a> {
             return false;
         };
         self.view[HIGHEST] = self.view[HIGHEST].max(theirs[HIGHEST]);
-        self.view[BITS..]
-            .iter_mut()
-            .zip(&theirs[BITS..])
-            .for_each(|(ours, theirs)| *ours |= theirs);
-
+        for (ours, theirs) in self.view[BITS..].iter_mut().zip(&theirs[BITS..]) {
+            *ours |= theirs;
+        }
         self.has_heard_final |= theirs[FINAL] != 0;
         theirs[FINAL] == 0
     }

@@ -10,6 +10,10 @@ use crate::{Context, Peer};
 /// zeros and then the call's signature.
 pub(super) const SEQUENCE: u64 = (1 << 28) - 1;
 
+/// Marks a culprit that is not in the team, and is named by its peer. Only a revocation names one,
+/// and only in a job whose ranks all number their peers alike.
+const OUTSIDER: u32 = 1 << 31;
+
 const COLLECTIVE_BITS: u32 = 5;
 static_assertions::const_assert!(super::Collective::ALL.len() <= 1 << COLLECTIVE_BITS);
 
@@ -32,37 +36,6 @@ pub enum Failure {
     /// This peer gave the call up.
     #[error("peer {0} abandoned the call")]
     Abandoned(Peer),
-}
-
-impl Failure {
-    /// As a word whose low 28 bits are clear.
-    pub fn to_tag(self) -> u64 {
-        let (peer, code) = match self {
-            Failure::Mismatch(peer) => (peer, 1),
-            Failure::NoRoom(peer) => (peer, 2),
-            Failure::Function(peer) => (peer, 3),
-            Failure::Abandoned(peer) => (peer, 4),
-            Failure::Lost(peer, fault) => (peer, 5 + fault as u64),
-        };
-        u64::from(peer.0) << 32 | code << 28
-    }
-
-    /// Back from that.
-    #[inline]
-    pub fn from_tag(tag: u64) -> Option<Failure> {
-        let peer = Peer((tag >> 32) as u32);
-        Some(match tag as u32 >> 28 {
-            0 => return None,
-            1 => Failure::Mismatch(peer),
-            2 => Failure::NoRoom(peer),
-            3 => Failure::Function(peer),
-            4 => Failure::Abandoned(peer),
-            code => Failure::Lost(
-                peer,
-                Fault::ALL.get(code as usize - 5).copied().unwrap_or(Fault::Malformed),
-            ),
-        })
-    }
 }
 
 /// The memory of a call. Each buffer must be contiguous.
@@ -90,6 +63,8 @@ pub struct Call<'a> {
     pub kernel: Option<Kernel>,
     /// The peer of each rank. If it is empty, each rank is the peer of that number.
     pub members: &'a [Peer],
+    /// The members of the whole team, if only a part of it makes this call.
+    pub(super) whole_team: Option<&'a [Peer]>,
     /// Used by this team's collectives and nothing else.
     pub context: Context,
     /// Tells this call from the team's others that are in flight.
@@ -106,7 +81,8 @@ impl<'a> Call<'a> {
         context: Context,
         sequence: u32,
     ) -> Self {
-        Call { algorithm, shape, buffers, kernel: None, members: &[], context, sequence }
+        let (kernel, members, whole_team) = (None, &[], None);
+        Call { algorithm, shape, buffers, kernel, members, whole_team, context, sequence }
     }
 
     /// The same call, reducing with `kernel`.
@@ -136,9 +112,40 @@ impl<'a> Call<'a> {
         u64::from(self.signature()) << 32 | u64::from(self.sequence) & SEQUENCE
     }
 
+    /// This rank's own peer.
     #[inline]
-    pub(super) fn me(&self) -> Peer {
+    pub fn me(&self) -> Peer {
         self.peer(self.shape.rank)
+    }
+
+    /// A failure as other ranks are told it, in a word whose [`SEQUENCE`] bits are clear. Each rank may
+    /// number its peers in its own way, so a member is named by its rank in the team.
+    #[cold]
+    pub(super) fn encode(&self, failure: Failure) -> u64 {
+        let (peer, code) = match failure {
+            Failure::Mismatch(peer) => (peer, 1),
+            Failure::NoRoom(peer) => (peer, 2),
+            Failure::Function(peer) => (peer, 3),
+            Failure::Abandoned(peer) => (peer, 4),
+            Failure::Lost(peer, fault) => (peer, 5 + fault as u64),
+        };
+        let rank = self.whole_team.unwrap_or(self.members).iter().position(|&it| it == peer);
+        u64::from(rank.map_or(OUTSIDER | peer.0, |rank| rank as u32)) << 32 | code << 28
+    }
+
+    /// The failure in a word from [`Call::encode`], if it holds one.
+    #[cold]
+    pub(super) fn decode(&self, word: u64) -> Option<Failure> {
+        let (team, culprit) = (self.whole_team.unwrap_or(self.members), (word >> 32) as u32);
+        let peer = team.get(culprit as usize).copied().unwrap_or(Peer(culprit & !OUTSIDER));
+        Some(match word as u32 >> 28 {
+            0 => return None,
+            1 => Failure::Mismatch(peer),
+            2 => Failure::NoRoom(peer),
+            3 => Failure::Function(peer),
+            4 => Failure::Abandoned(peer),
+            code => Failure::Lost(peer, *Fault::ALL.get(code as usize - 5)?),
+        })
     }
 
     /// The address of `span`, if it lies in one of the buffers.

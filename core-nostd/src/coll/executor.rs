@@ -98,21 +98,6 @@ impl Run {
         self.pending.iter().map(|transfer| transfer.0)
     }
 
-    /// Takes the completion of a [pending](Run::pending) transfer that its owner has had
-    /// [reported](Engine::report). Returns whether the run can now be advanced.
-    pub fn deliver<F: Fabric, S: Storage>(
-        &mut self,
-        engine: &mut Engine<F, S>,
-        call: &Call<'_>,
-        transfer: Handle,
-        completion: Completion,
-    ) -> bool {
-        if let Some(place) = self.pending.iter().position(|pending| pending.0 == transfer) {
-            self.settle(engine, call, place, completion);
-        }
-        self.pending.is_empty() || self.failure.is_some()
-    }
-
     #[inline]
     fn collect<F: Fabric, S: Storage>(&mut self, engine: &mut Engine<F, S>, call: &Call<'_>) {
         if self.failure.is_some() {
@@ -149,7 +134,7 @@ impl Run {
             End::Done if length == Some(completion.length) && completion.tag == call.tag() => {
                 return;
             }
-            _ => Failure::from_tag(completion.tag).unwrap_or(Failure::Mismatch(completion.peer)),
+            _ => call.decode(completion.tag).unwrap_or(Failure::Mismatch(completion.peer)),
         };
         self.fail(failure);
     }
@@ -159,7 +144,9 @@ impl Run {
     fn let_go<F: Fabric, S: Storage>(&mut self, engine: &mut Engine<F, S>) {
         self.pending.retain(|transfer| !engine.abandon(transfer.0));
         if !core::mem::replace(&mut self.revoked, true) {
-            self.pending.iter().for_each(|transfer| engine.cancel(transfer.0));
+            for transfer in self.pending() {
+                engine.cancel(transfer);
+            }
         }
     }
 }
@@ -172,7 +159,7 @@ fn send_failure<F: Fabric, S: Storage>(
     to: Peer,
     failure: Option<Failure>,
 ) {
-    let tag = u64::from(call.sequence) & SEQUENCE | failure.map_or(0, Failure::to_tag);
+    let tag = u64::from(call.sequence) & SEQUENCE | failure.map_or(0, |it| call.encode(it));
     if let Ok(handle) = engine.send(to, call.context, tag, SendBuffer::EMPTY, Mode::Buffered) {
         engine.detach(handle);
     }
@@ -207,7 +194,7 @@ impl<F: Fabric, S: Storage> Local for Step<'_, F, S> {
 impl<F: Fabric, S: Storage> Step<'_, F, S> {
     #[cold]
     fn no_room(&mut self) {
-        self.fail(Failure::NoRoom(self.engine.me()));
+        self.fail(Failure::NoRoom(self.call.me()));
     }
 
     #[inline]

@@ -3,18 +3,26 @@
 //! An [`Algorithm`] is a pure schedule: given a [`Shape`] and a step's number, it names transfers,
 //! copies and reductions on ranges of buffers. It holds no state and touches no data.
 //!
+//! - [`Shape::fit`] checks a call's arguments, and [`Check`] that all ranks have made the same call.
 //! - [`select`] chooses the [`Provider`] and the algorithm for a call.
 //! - [`Run`] carries out any schedule of the `p2p` provider, as messages of an engine.
 //! - [`segment`] carries out those of the `shm` provider, in memory that the whole team shares.
 //! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
+//! - A [`Scheduler`] says which of the calls in flight are worth polling.
+//! - After a loss, a [`Revocation`] ends the survivors' waits, and an [`Agreement`] finds who is left.
 
 mod agreement;
 mod algorithms;
 mod call;
+mod check;
 mod collective;
 mod executor;
+mod fit;
 mod kernel;
+mod nodes;
+mod revocation;
 mod schedule;
+mod scheduler;
 pub mod segment;
 pub mod select;
 mod shape;
@@ -23,11 +31,16 @@ mod vote;
 
 pub use agreement::Agreement;
 pub use call::{Buffers, Call, Failure};
+pub use check::{Check, Difference, Summary};
 pub use collective::Collective;
 pub use executor::Run;
+pub use fit::Misfit;
 pub use half::{bf16, f16};
 pub use kernel::{Combine, Complex32, Complex64, Datatype, Kernel, Located, Op, elementwise};
+pub use nodes::Nodes;
+pub use revocation::Revocation;
 pub use schedule::{Actions, Algorithm, Area, MAX_RADIX, MAX_TRANSFERS, Provider, Span};
-pub use shape::{Blocks, Nodes, Shape};
+pub use scheduler::{Scheduler, TaskId};
+pub use shape::{Blocks, Shape};
 pub use tiles::Tiles;
 pub use vote::{Leaders, Verdict, Vote};

@@ -14,7 +14,7 @@ pub const MAX_RADIX: u32 = 16;
 pub enum Provider {
     /// Tagged messages, on any lane.
     P2p,
-    /// A [`TeamSegment`](super::team segment::Team segment) that all ranks of the team share.
+    /// A [`TeamSegment`](super::segment::TeamSegment) that all ranks of the team share.
     Shm,
     /// [Multicast](crate::mcast) among the leaders of the nodes.
     Mcast,

@@ -1,6 +1,6 @@
 //! What a schedule may depend on, and where that puts each rank's data.
 
-use super::{Area, Collective, Span};
+use super::{Area, Collective, Nodes, Span};
 use core::ops::Range;
 
 /// Where each rank's block is in a buffer.
@@ -22,58 +22,6 @@ impl<'a> Blocks<'a> {
     /// The list, which is empty for even blocks.
     pub fn ranges(&self) -> &'a [Range<usize>] {
         self.ranges
-    }
-}
-
-/// Which ranks of a team share a node: each rank's node, then the ranks sorted by node, then where
-/// each node starts among those.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Nodes<'a>(&'a [u32]);
-
-impl<'a> Nodes<'a> {
-    /// The entries in the table of a team of `ranks`.
-    pub const fn table_length(ranks: u32) -> usize {
-        3 * ranks as usize + 1
-    }
-
-    /// Completes a table that starts with each rank's node. Nodes are numbered from 0, with no gaps.
-    pub fn arrange(table: &mut [u32]) {
-        let (of, rest) = table.split_at_mut(table.len() / 3);
-        let (ranks, starts) = rest.split_at_mut(of.len());
-        ranks.iter_mut().zip(0..).for_each(|(entry, rank)| *entry = rank);
-        ranks.sort_unstable_by_key(|&rank| (of[rank as usize], rank));
-        for (start, node) in starts.iter_mut().zip(0..) {
-            *start = ranks.partition_point(|&rank| of[rank as usize] < node) as u32;
-        }
-    }
-
-    /// A table that has been arranged.
-    #[inline]
-    pub const fn new(table: &'a [u32]) -> Self {
-        Nodes(table)
-    }
-
-    /// The node of a rank.
-    pub fn of(self, rank: u32) -> u32 {
-        self.0[rank as usize]
-    }
-
-    pub(crate) fn ranks(self) -> &'a [u32] {
-        &self.0[self.0.len() / 3..][..self.0.len() / 3]
-    }
-
-    pub(crate) fn start(self, node: u32) -> usize {
-        self.0[self.0.len() / 3 * 2 + node as usize] as usize
-    }
-
-    /// The ranks of a node, from the lowest up.
-    pub fn members(self, node: u32) -> &'a [u32] {
-        &self.ranks()[self.start(node)..self.start(node + 1)]
-    }
-
-    /// How many there are.
-    pub fn count(self) -> u32 {
-        self.ranks().last().map_or(0, |&rank| self.of(rank) + 1)
     }
 }
 
@@ -214,9 +162,9 @@ impl Shape<'_> {
         self.block(&self.receives, Area::Output, rank)
     }
 
-    /// Whether this rank's buffer has everyone's blocks, so that in place its own is among them.
+    /// Whether this rank's buffer has everyone's blocks, and so reads the lists.
     #[inline]
-    const fn has_all(&self) -> bool {
+    pub const fn has_all(&self) -> bool {
         self.is_root() || !self.collective.has_root()
     }
 

@@ -32,25 +32,14 @@ pub enum Verdict {
 }
 
 /// One vote at a time.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Vote {
     run: Run,
-    /// The highest digest of a call, the complement of the lowest, and that of the lowest unfit peer.
+    /// The highest digest of a call, the complement of the lowest, and that of the lowest unfit node.
     words: [u64; WORDS],
-    scratch: [u64; WORDS * MAX_RADIX as usize],
+    scratch: [[u64; WORDS]; MAX_RADIX as usize],
     /// The engine has pointers to both while it is borrowed anew.
     _pinned: core::marker::PhantomPinned,
-}
-
-impl Default for Vote {
-    fn default() -> Vote {
-        Vote {
-            run: Run::default(),
-            words: [0; _],
-            scratch: [0; _],
-            _pinned: core::marker::PhantomPinned,
-        }
-    }
 }
 
 impl Vote {
@@ -63,8 +52,7 @@ impl Vote {
         let Shape { collective, root, .. } = call.shape;
         let facts = [collective as u64, root.into(), call.shape.bytes() as u64];
         let digest = xxhash_rust::xxh3::xxh3_64(zerocopy::IntoBytes::as_bytes(&facts));
-        let unfit = leaders.peers.get(leaders.node as usize).filter(|_| !is_fit);
-        self.words = [digest, !digest, unfit.map_or(0, |me| !u64::from(me.0))];
+        self.words = [digest, !digest, if is_fit { 0 } else { !u64::from(leaders.node) }];
         self.run.reset();
     }
 
@@ -100,17 +88,18 @@ impl Vote {
         let name = if size <= shape.radix { "knomial" } else { "tree" };
         let algorithm = Collective::Allreduce.algorithm(Provider::P2p, name)?;
         // SAFETY: the caller's contract.
-        let [output, scratch] = [&mut self.words[..], &mut self.scratch].map(|words| unsafe {
-            ReceiveBuffer::new(words.as_mut_ptr().cast(), size_of_val(words))
-        });
+        let [output, scratch] =
+            [&mut self.words[..], self.scratch.as_flattened_mut()].map(|words| unsafe {
+                ReceiveBuffer::new(words.as_mut_ptr().cast(), size_of_val(words))
+            });
         let buffers = Buffers { input: SendBuffer::EMPTY, output, scratch };
         let mut vote = Call::new(algorithm, shape, buffers, call.context, call.sequence)
             .reducing(Datatype::Uint64.kernel(Op::Max));
-        vote.members = leaders.peers;
+        (vote.members, vote.whole_team) = (leaders.peers, Some(call.members));
         Some(self.run.advance(engine, &vote)?.and_then(|()| match self.words {
-            [highest, lowest, _] if highest != !lowest => Err(Failure::Mismatch(engine.me())),
+            [highest, lowest, _] if highest != !lowest => Err(Failure::Mismatch(call.me())),
             [.., 0] => Ok(Verdict::Fit),
-            [.., unfit] => Ok(Verdict::Unfit(Peer(!unfit as u32))),
+            [.., unfit] => Ok(Verdict::Unfit(vote.peer(!unfit as u32))),
         }))
     }
 }

@@ -99,7 +99,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn pending_reports(&self) -> impl Iterator<Item = Handle> {
         let all = self.state.requests.entries.iter().zip(0..);
         all.filter(|(request, _)| {
-            !request.stage.is_settled() && request.marks.contains(Marks::REPORTED)
+            !request.stage.is_settled() && request.marks & Marks::WAKES == Marks::REPORTED
         })
         .map(|(_, index)| self.state.requests.handle(index))
     }

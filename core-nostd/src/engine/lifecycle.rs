@@ -45,7 +45,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn abandon(&mut self, handle: Handle) -> bool {
         let posted = self.waits_for(handle).is_some();
         if posted {
-            self.state.requests[handle.index()].buffer = ReceiveBuffer::EMPTY;
+            let request = &mut self.state.requests[handle.index()];
+            request.buffer = ReceiveBuffer::EMPTY;
+            if request.marks.contains(Marks::WAKES) {
+                request.marks -= Marks::WAKES;
+            }
             self.detach(handle);
         }
         posted

@@ -47,6 +47,30 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         Some(ended)
     }
 
+    /// Has [`Engine::next_woken`] name an operation when it ends. Returns `false` if it has ended.
+    pub(crate) fn wake_on_end(&mut self, handle: Handle) -> bool {
+        let is_pending = self.is_pending(handle);
+        if is_pending {
+            self.state.requests[handle.index()].marks |= Marks::WAKES;
+        }
+        is_pending
+    }
+
+    /// Whether an operation of a parked collective has ended.
+    #[inline]
+    pub fn has_woken(&self) -> bool {
+        !self.state.woken.is_empty()
+    }
+
+    /// The index of such an operation, whose completion can be taken from now on.
+    #[inline]
+    pub(crate) fn next_woken(&mut self) -> Option<u32> {
+        let index = self.state.woken.first()?;
+        self.state.woken.remove(&mut self.state.requests.entries, index, link);
+        self.state.requests[index].marks -= Marks::WAKES;
+        Some(index)
+    }
+
     /// Cancels a receive that has not been matched, and forgets it. Returns `false`, and changes
     /// nothing, for any other operation.
     pub fn retract(&mut self, handle: Handle) -> bool {

@@ -172,6 +172,8 @@ bitflags::bitflags! {
         const WINDOW = 512;
         /// It joins the list of reported requests when it ends.
         const REPORTED = 1024;
+        /// The two together: it joins the list of woken requests when it ends, and is then taken as usual.
+        const WAKES = Self::DETACHED.bits() | Self::REPORTED.bits();
         /// A pipeline that ends with `Done`.
         const WATCHED = 2048;
         /// Its offer is of the second half.

@@ -94,6 +94,8 @@ pub(super) struct State<S: Storage> {
     /// How many requests have ever joined that list, and how many have left it.
     pub reports_made: u64,
     pub reports_taken: u64,
+    /// The transfers of parked collectives that have ended.
+    pub woken: List,
     /// Announcements whose senders a loan would let go on, oldest first.
     pub stalled: List,
     pub idle: Idle,
@@ -141,6 +143,7 @@ impl<S: Storage> State<S> {
             active_landed: None,
             active: List::EMPTY,
             reported: List::EMPTY,
+            woken: List::EMPTY,
             reports_made: 0,
             reports_taken: 0,
             stalled: List::EMPTY,
@@ -256,11 +259,13 @@ impl<S: Storage> State<S> {
     /// For a request that has ended, and that nobody will take by its handle.
     #[inline]
     pub fn pass_on(&mut self, index: u32) {
-        if self.requests[index].marks.contains(Marks::REPORTED) {
-            self.reported.push(&mut self.requests.entries, index, link);
-            self.reports_made += 1;
-        } else {
-            self.requests.free(index);
+        match self.requests[index].marks & Marks::WAKES {
+            Marks::REPORTED => {
+                self.reported.push(&mut self.requests.entries, index, link);
+                self.reports_made += 1;
+            }
+            Marks::WAKES => self.woken.push(&mut self.requests.entries, index, link),
+            _ => self.requests.free(index),
         }
     }
 

@@ -16,7 +16,7 @@ pub struct ActiveTag {
 }
 
 impl ActiveTag {
-    /// No header is so long, so this tag is left for a [`RevokeTeam`].
+    /// No header is so long, so this tag is left for a [`Revocation`](crate::coll::Revocation).
     pub const REVOKE: u64 = u64::MAX;
 
     /// The id in the low 16 bits, then one for the rendezvous descriptor, then the length.
@@ -69,16 +69,4 @@ pub struct RendezvousDescriptor {
     pub number: U64,
     /// Its length.
     pub length: U64,
-}
-
-/// Tells a rank to stop waiting in a team, whose survivors are making a new one.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-pub struct RevokeTeam {
-    /// The context of the team's messages.
-    pub context: U64,
-    /// The loss that it has had, as [`Failure::to_tag`](crate::coll::Failure::to_tag) gives it.
-    pub loss: U64,
-    /// The sender failed to make a team, and has none with this context or a higher one.
-    pub unmade: U64,
 }

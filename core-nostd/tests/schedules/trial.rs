@@ -68,9 +68,8 @@ impl Trial {
             _ if rank < nodes => rank,
             _ => self.chance([3, rank, 0], nodes as usize) as u32,
         };
-        let mut table: Vec<_> = (0..self.size).map(node).collect();
-        table.resize(Nodes::table_length(self.size), 0);
-        Nodes::arrange(&mut table);
+        let mut table = vec![0; Nodes::table_length(self.size)];
+        Nodes::arrange(&mut table, node);
         table
     }
 

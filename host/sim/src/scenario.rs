@@ -44,9 +44,8 @@ pub fn run(options: &Options) -> Report {
     let (ranks, (rounds, length), before) = (options.ranks, options.workload(), memory::in_use());
     let mut pool = vec![0; VARIETY + length];
     fastrand::Rng::with_seed(options.seed).fill(&mut pool);
-    let mut nodes = Vec::from_iter(0..ranks);
-    nodes.resize(Nodes::table_length(ranks), 0);
-    Nodes::arrange(&mut nodes);
+    let mut nodes = vec![0; Nodes::table_length(ranks)];
+    Nodes::arrange(&mut nodes, |rank| rank);
     let mut world = World::new(options, &|rank| {
         let Some(collective) = options.scenario.collective() else {
             return Box::new(Traffic::new(options, &pool, rank));

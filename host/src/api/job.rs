@@ -201,7 +201,6 @@ impl Builder {
                 || local_ranks.is_some_and(|ranks| ranks > machine::online()),
             local_ranks,
             guests_are_ranks,
-            oversubscribed_ranks,
             trial: Default::default(),
         };
         let lanes = Lanes::new(context, listeners)?;

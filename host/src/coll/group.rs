@@ -1,36 +1,45 @@
 //! What a team's collectives share, and may go on using after the team is dropped.
 
-use super::{TaskId, explain};
-use crate::Result;
+use super::{Failed, TaskId, explain};
 use crate::offload::Offload;
 use crate::sys::mapping::Mapping;
-use crate::transport::{WorkerContext, route};
+use crate::transport::WorkerContext;
+use crate::{Error, Result};
 use sinew_core::coll::segment::{Geometry, TeamSegment};
 use sinew_core::coll::select::{Choice, Layout, Query, Tune, Tuning};
 use sinew_core::coll::{Nodes, Provider};
 use sinew_core::config::{self, Level};
 use sinew_core::{Context, Peer};
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::HashMap;
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 /// How many recent choices are remembered.
 const REMEMBERED: usize = 64;
 
+/// What a provider needs, or why the team does without it. It is set as the team is set up.
+type Provided<T> = OnceCell<Result<RefCell<T>, String>>;
+
+/// A team segment, and its memory.
+pub(crate) struct MappedSegment(pub TeamSegment, #[allow(dead_code)] pub Mapping);
+
 pub(crate) struct Group {
     pub rank: u32,
-    /// The peer of each rank. It is empty in the world.
+    /// The peer of each rank.
     pub members: Rc<[Peer]>,
     pub context: Context,
     /// The next call's number.
-    sequence: Cell<u32>,
+    pub sequence: Cell<u32>,
+    /// Without the providers that have to be set up.
     layout: Layout,
     nodes: Vec<u32>,
-    /// Set while the team is made: its team segment, or why it has none.
-    pub segment: OnceCell<Result<RefCell<MappedSegment>, String>>,
-    /// The same of `mcast` and of `mlx5`, if any call would go to them.
-    offloads: [OnceCell<Result<RefCell<Offload>, String>>; 2],
+    pub segment: Provided<MappedSegment>,
+    offloads: [Provided<Offload>; 2],
+    /// The last running task of each provider that takes one call at a time.
+    queues: [Cell<Option<TaskId>>; Provider::ALL.len()],
     choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
+    /// The failures of dropped collectives. Each later collective that succeeds gives one.
+    pub unreported: RefCell<VecDeque<Failed>>,
     is_retired: Cell<bool>,
     /// Whether every rank's profile chooses alike. If not, all do without.
     shares_profile: bool,
@@ -44,89 +53,32 @@ pub(crate) struct Group {
     pub traces: bool,
 }
 
-/// A team segment, and the queue of this rank's calls for it.
-pub(crate) struct MappedSegment {
-    pub segment: TeamSegment,
-    pub turns: Turns,
-    _memory: Mapping,
-}
-
-/// Lets a rank's calls use something one at a time, in order.
-#[derive(Default)]
-pub(crate) struct Turns {
-    next_ticket: u64,
-    pub serving: u64,
-}
-
-impl Turns {
-    #[inline]
-    pub fn take_ticket(&mut self) -> u64 {
-        let next = self.next_ticket + 1;
-        std::mem::replace(&mut self.next_ticket, next)
-    }
-}
-
-impl MappedSegment {
-    /// # Safety
-    /// `memory` must be the team's new team segment, of that geometry.
-    pub unsafe fn new(
-        memory: Mapping,
-        geometry: Geometry,
-        rank: u32,
-        oversubscribed: bool,
-    ) -> Self {
-        // SAFETY: the caller's contract, and the mapping is kept with the team segment.
-        let segment = unsafe { TeamSegment::new(memory.base(), geometry, rank, oversubscribed) };
-        MappedSegment { segment, turns: Turns::default(), _memory: memory }
-    }
-}
-
 impl Group {
-    pub fn new(
-        context: &WorkerContext,
-        rank: u32,
-        size: u32,
-        members: Rc<[Peer]>,
-        id: Context,
-    ) -> Group {
-        let peers =
-            || (0..size).map(|rank| members.get(rank as usize).copied().unwrap_or(Peer(rank)));
-        let mut numbers = HashMap::new();
-        let mut number = |peer| {
-            let next = numbers.len() as u32;
-            *numbers.entry(route::neighbourhood(context, peer)).or_insert(next)
-        };
-        let mut nodes: Vec<u32> = peers().map(&mut number).collect();
-        nodes.resize(Nodes::table_length(size), 0);
-        Nodes::arrange(&mut nodes);
-        let mut layout = Layout::new(size, numbers.len() as u32);
-        layout.oversubscribed = peers().any(|peer| context.oversubscribed_ranks[peer.index()]);
-        layout.pulls_faster =
-            peers().all(|peer| context.address_table.get(peer).header.pulls_faster != 0);
-        layout.has_cards =
-            peers().all(|peer| context.address_table.get(peer).header.card.lanes != 0);
-        // On rings and sockets alike, a send takes a good part of a message's whole time.
-        layout.breadth = 4;
-        let trace = context.settings.level(&config::COLL_TRACE);
-        let profile = |peer| context.address_table.get(peer).header.profile;
-        let other = peers().position(|peer| profile(peer) != profile(context.me));
-        if let Some(other) = other.filter(|_| rank == 0) {
+    pub fn new(context: &WorkerContext, rank: u32, members: Rc<[Peer]>, id: Context) -> Group {
+        let headers = Vec::from_iter(members.iter().map(|&peer| context.contact(peer).header));
+        let mut nodes = vec![0; Nodes::table_length(members.len() as u32)];
+        let layout = Layout::of(&headers, &mut nodes);
+        let other = headers.iter().position(|header| header.profile != headers[0].profile);
+        if let (Some(other), 0, size) = (other, rank, layout.ranks) {
             context.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));
         }
+        let trace = context.settings.level(&config::COLL_TRACE);
         Group {
-            shares_profile: other.is_none(),
-            trial: RefCell::default(),
-            nodes,
             rank,
             members,
             context: id,
             // Wrapping around is then ordinary.
             sequence: Cell::new(u32::MAX - 7),
             layout,
+            nodes,
             segment: OnceCell::new(),
             offloads: Default::default(),
+            queues: Default::default(),
             choices: [const { Cell::new(None) }; REMEMBERED],
+            unreported: RefCell::default(),
             is_retired: Cell::new(false),
+            shares_profile: other.is_none(),
+            trial: RefCell::default(),
             setup_step: Cell::new(None),
             mixes_signs: Cell::new(false),
             checks: context.settings.is_on(&config::COLL_CHECK),
@@ -134,62 +86,12 @@ impl Group {
         }
     }
 
-    #[inline]
-    pub fn size(&self) -> u32 {
-        self.layout.ranks
-    }
-
     pub fn layout(&self) -> Layout {
         let mut layout = self.layout;
-        layout.segment = self.shared_segment().and(Geometry::new(layout.ranks));
-        [layout.has_mcast, layout.has_mlx5] =
-            [Provider::Mcast, Provider::Mlx5].map(|provider| self.offload(provider).is_some());
+        layout.segment = self.segment().and(Geometry::new(layout.ranks));
+        layout.has_mcast = self.offload(Provider::Mcast).is_some();
+        layout.has_mlx5 = self.offload(Provider::Mlx5).is_some();
         layout
-    }
-
-    /// The settings, and what the profile has for a team of this layout.
-    pub fn tuning<'a>(&self, context: &'a WorkerContext, layout: &Layout) -> Tuning<'a> {
-        let (mut tuning, alike) =
-            (context.settings.tuning(), context.settings.profile.alike(layout));
-        tuning.measured =
-            alike.filter(|_| self.shares_profile).map_or("", |alike| &alike.collectives);
-        tuning
-    }
-
-    pub fn set_trial(&self, entries: &str) {
-        self.trial.replace(entries.into());
-        self.forget_choices();
-    }
-
-    fn forget_choices(&self) {
-        self.choices.iter().for_each(|entry| entry.set(None));
-    }
-
-    /// The place of a provider that offloads.
-    pub fn offloads(&self, provider: Provider) -> &OnceCell<Result<RefCell<Offload>, String>> {
-        &self.offloads[usize::from(provider == Provider::Mlx5)]
-    }
-
-    #[inline]
-    pub fn offload(&self, provider: Provider) -> Option<&RefCell<Offload>> {
-        provider.offloads().then(|| self.offloads(provider).get()?.as_ref().ok())?
-    }
-
-    /// Why the team does without a provider, if it does.
-    pub fn lack(&self, provider: Provider) -> &str {
-        match provider {
-            Provider::Shm => self.segment.get().and_then(|segment| segment.as_ref().err()).map_or(
-                "it is not set up for calls that may start in any order, nor among many new teams",
-                String::as_str,
-            ),
-            _ => (self.offloads(provider).get().and_then(|offload| offload.as_ref().err()))
-                .map_or("it is not set up, as no call would go to it", String::as_str),
-        }
-    }
-
-    #[inline]
-    pub fn shared_segment(&self) -> Option<&RefCell<MappedSegment>> {
-        self.segment.get()?.as_ref().ok()
     }
 
     #[inline]
@@ -198,18 +100,69 @@ impl Group {
     }
 
     #[inline]
+    pub fn segment(&self) -> Option<&RefCell<MappedSegment>> {
+        self.segment.get()?.as_ref().ok()
+    }
+
+    /// The place of a provider that offloads.
+    pub fn offloads(&self, provider: Provider) -> &Provided<Offload> {
+        &self.offloads[usize::from(provider == Provider::Mlx5)]
+    }
+
+    #[inline]
+    pub fn offload(&self, provider: Provider) -> Option<&RefCell<Offload>> {
+        provider.offloads().then(|| self.offloads(provider).get()?.as_ref().ok())?
+    }
+
+    /// Why the team does without a provider that has to be set up.
+    pub fn lack(&self, provider: Provider) -> &str {
+        let (why, untried) = match provider {
+            Provider::Shm => (
+                self.segment.get().and_then(|segment| segment.as_ref().err()),
+                "it is not set up for calls that may start in any order, nor among many new teams",
+            ),
+            _ => (
+                self.offloads(provider).get().and_then(|offload| offload.as_ref().err()),
+                "it is not set up, as no call would go to it",
+            ),
+        };
+        why.map_or(untried, String::as_str)
+    }
+
+    #[inline]
+    pub fn queue(&self, provider: Provider) -> &Cell<Option<TaskId>> {
+        &self.queues[provider as usize]
+    }
+
+    #[inline]
     pub fn next_sequence(&self) -> u32 {
         self.sequence.replace(self.sequence.get().wrapping_add(1))
     }
 
-    /// The number that the next call will take.
-    pub fn sequence(&self) -> u32 {
-        self.sequence.get()
+    /// The settings, and what the profile has for a team of this layout.
+    pub fn tuning<'a>(&self, context: &'a WorkerContext, layout: &Layout) -> Tuning<'a> {
+        let mut tuning = context.settings.tuning();
+        let alike = context.settings.profile.alike(layout).filter(|_| self.shares_profile);
+        tuning.measured = alike.map_or("", |alike| &alike.collectives);
+        tuning
     }
 
-    /// Gives the next call this number. It may take the one after it too.
-    pub fn set_sequence(&self, sequence: u32) {
-        self.sequence.set(sequence);
+    pub fn set_trial(&self, entries: &str) {
+        self.trial.replace(entries.into());
+        for entry in &self.choices {
+            entry.set(None);
+        }
+    }
+
+    /// Refuses every later call: its ranks have stopped at different ones.
+    pub fn retire(&self) {
+        self.is_retired.set(true);
+        self.set_trial("");
+    }
+
+    pub fn check_in_use(&self) -> Result<()> {
+        let refusal = "this team has lost a rank and been shrunk; use the team that `shrink` gave";
+        if self.is_retired.get() { Err(Error::Argument(refusal.into())) } else { Ok(()) }
     }
 
     #[inline]
@@ -217,47 +170,37 @@ impl Group {
         let mixed =
             (query.bytes ^ (query.collective as u64) << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let entry = &self.choices[(mixed >> (64 - REMEMBERED.ilog2())) as usize];
-        match entry.get() {
-            Some((known, choice)) if known == *query => Ok(choice),
-            _ => self
-                .choose_anew(context, query)
-                .inspect(|&choice| entry.set(Some((*query, choice)))),
+        if let Some((known, choice)) = entry.get()
+            && known == *query
+        {
+            return Ok(choice);
         }
+        let choice = self.choose_in(context, &self.layout(), query)?;
+        entry.set(Some((*query, choice)));
+        Ok(choice)
     }
 
-    /// Refuses every later call: its ranks have stopped at different ones.
-    pub fn retire(&self) {
-        self.is_retired.set(true);
-        self.forget_choices();
-    }
-
-    pub fn check_in_use(&self) -> Result<()> {
-        let refusal = || {
-            crate::Error::Argument(
-                "this team has lost a rank and been shrunk; use the team that `shrink` gave".into(),
-            )
-        };
-        if self.is_retired.get() { Err(refusal()) } else { Ok(()) }
-    }
-
+    /// What would run if the team had this layout.
     #[cold]
-    fn choose_anew(&self, context: &WorkerContext, query: &Query) -> Result<Choice> {
+    pub fn choose_in(
+        &self,
+        context: &WorkerContext,
+        layout: &Layout,
+        query: &Query,
+    ) -> Result<Choice> {
         self.check_in_use()?;
-        let trial = self.trial.borrow();
-        let mut tuning = self.tuning(context, &self.layout);
+        let (trial, mut tuning) = (self.trial.borrow(), self.tuning(context, layout));
         if !trial.is_empty() {
             tuning.all = Tune::parse(&trial, Provider::ALL).unwrap_or_default();
         }
-        tuning
-            .choose(&self.layout(), query)
-            .ok_or_else(|| explain::unsupported(context, self, query))
+        let choice = tuning.choose(layout, query);
+        choice.ok_or_else(|| {
+            explain::refusal(context, self, query, &tuning.candidates(layout, query))
+        })
     }
 
     /// For Sinew's own traffic, which no setting can rule out.
     pub fn choose_for_setup(&self, query: &Query) -> Choice {
-        let choice = Tuning::default().choose(&self.layout, query);
-        choice
-            .filter(|choice| choice.algorithm.provider() == Provider::P2p)
-            .expect("untuned, p2p takes any call")
+        Tuning::default().choose(&self.layout, query).expect("untuned, p2p takes any call")
     }
 }

@@ -1,18 +1,19 @@
-//! What a team's collectives need beyond the core: checked arguments, memory, and a place to run
-//! while the caller does something else.
+//! What a team's collectives need beyond the core: memory, and a place to run while the caller does
+//! something else.
 
-pub(crate) mod agreement;
 pub(crate) mod explain;
 mod group;
 pub(crate) mod plan;
 mod reduction;
-mod stall;
+mod task;
 mod tasks;
-mod validate;
 
-pub(crate) use group::{Group, MappedSegment, Turns};
+pub(crate) use group::{Group, MappedSegment};
 pub use plan::Plan;
 pub(crate) use reduction::Reducer;
 pub use reduction::Reduction;
-pub(crate) use stall::StallWatch;
-pub(crate) use tasks::{Order, TaskId, Tasks};
+pub(crate) use sinew_core::coll::TaskId;
+pub(crate) use task::{Failed, Order, Task};
+pub(crate) use tasks::{Owner, Tasks};
+
+type Engine = sinew_core::engine::Engine<crate::transport::Lanes, crate::tables::Growing>;

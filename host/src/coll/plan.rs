@@ -52,14 +52,8 @@ impl Plan<'_, u8> {
 impl<'a, T> Plan<'a, T> {
     #[inline]
     fn bare(collective: Collective) -> Untyped<'a> {
-        Untyped {
-            collective,
-            unit: size_of::<T>(),
-            root: 0,
-            reducer: None,
-            sends: &[],
-            receives: &[],
-        }
+        let unit = size_of::<T>();
+        Untyped { collective, unit, root: 0, reducer: None, sends: &[], receives: &[] }
     }
 
     constructors! {

@@ -1,6 +1,7 @@
 //! How elements are combined.
 
-use crate::{Element, Error, Plain, Result};
+use crate::memory::{Element, Plain};
+use crate::{Error, Result};
 use sinew_base::contained;
 use sinew_core::coll::{self, Combine, Datatype, Kernel, Op};
 use std::any::Any;
@@ -60,14 +61,8 @@ impl<T: Plain> Reduction<T> {
             };
             contained(all).is_some()
         };
-        Reduction(
-            Reducer::Function {
-                function: Arc::new(Contained(ManuallyDrop::new(function))),
-                combine,
-                commutative,
-            },
-            PhantomData,
-        )
+        let function = Arc::new(Contained(ManuallyDrop::new(function)));
+        Reduction(Reducer::Function { function, combine, commutative }, PhantomData)
     }
 }
 
@@ -108,12 +103,7 @@ impl Reducer {
 
 #[cold]
 fn lacks(datatype: Datatype, op: Op) -> Error {
-    let has: Vec<_> =
-        Op::ALL.iter().filter(|&&op| datatype.kernel(op).is_some()).map(|op| op.name()).collect();
-    Error::Argument(format!(
-        "{} has no operation {}; it has {}",
-        datatype.name(),
-        op.name(),
-        has.join(", ")
-    ))
+    let has = Op::ALL.iter().filter(|&&op| datatype.kernel(op).is_some()).map(|op| op.name());
+    let has = Vec::from_iter(has).join(", ");
+    Error::Argument(format!("{} has no operation {}; it has {has}", datatype.name(), op.name()))
 }

@@ -6,7 +6,6 @@
 pub(crate) mod alltoall;
 pub(crate) mod multicast;
 
-use crate::coll::Turns;
 use crate::runtime::{Counters, Engine};
 use crate::sys;
 use alltoall::Aggregator;
@@ -25,7 +24,6 @@ pub(crate) enum Means {
 }
 
 pub(crate) struct Offload {
-    pub turns: Turns,
     /// Grows whenever a call gets anywhere.
     pub moves: usize,
     leaders: Vec<Peer>,
@@ -39,15 +37,7 @@ pub(crate) struct Offload {
 impl Offload {
     pub fn new(leaders: Leaders<'_>, means: Means) -> Offload {
         let Leaders { peers, node, breadth } = leaders;
-        Offload {
-            turns: Turns::default(),
-            moves: 0,
-            leaders: peers.into(),
-            node,
-            breadth,
-            means,
-            trouble: None,
-        }
+        Offload { moves: 0, leaders: peers.into(), node, breadth, means, trouble: None }
     }
 
     /// As [`Run::advance`], for the call whose turn it is.

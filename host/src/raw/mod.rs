@@ -5,7 +5,7 @@
 
 mod access;
 mod book;
-mod crew;
+mod collectives;
 mod links;
 mod listen;
 pub mod notes;
@@ -18,6 +18,6 @@ pub use crate::memory::{Arena, Memory};
 pub use crate::runtime::TagLayout;
 pub use access::RemoteMemory;
 pub use book::Carriage;
-pub use crew::{Call, Communicator, Crew, KEYS, TeamOptions};
+pub use collectives::{Call, CollectiveContext, Communicator, KEYS};
 pub use links::Link;
 pub use port::{Arrival, Outcome, Port, Progress, RendezvousDescriptor, Token};

@@ -3,6 +3,7 @@
 pub(crate) mod access;
 pub(crate) mod active;
 mod alarm;
+mod collectives;
 mod counters;
 mod doors;
 mod guests;

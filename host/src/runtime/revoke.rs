@@ -1,143 +1,121 @@
-//! Teams that another rank has begun to shrink. Whatever waits in one fails, so that this rank comes too.
-//!
-//! So does whatever waits in any other team that has the lost rank, or that the recaller failed to make.
+//! Teams that another rank has begun to shrink. Whatever waits in a team that its [`Revocation`]
+//! covers fails, so that this rank joins in.
 
 use super::Driver;
 use crate::memory;
-use sinew_core::coll::Failure;
+use sinew_core::coll::{Failure, Revocation};
 use sinew_core::engine::{Fault, Mode};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::tag::Pattern;
-use sinew_core::wire::{ActiveTag, RevokeTeam};
+use sinew_core::wire::ActiveTag;
 use sinew_core::{Context, Peer};
 use std::collections::HashMap;
 use std::rc::Rc;
 use zerocopy::{FromBytes, IntoBytes};
 
-/// A rank that never answers them keeps this many.
+/// A rank that never shrinks keeps this many revocations; the oldest is evicted.
 const KEPT: usize = 1024;
-
-type Loss = (Peer, Fault);
-
-#[derive(Clone, Copy, PartialEq)]
-struct Heard {
-    context: Context,
-    loss: Loss,
-    /// A rank, and the first context of the teams that it lacks.
-    unmade: Option<(Peer, u32)>,
-}
 
 #[derive(Default)]
 pub(crate) struct Revocations {
-    heard: Vec<Heard>,
-    /// The members of each living team. The world's list is empty.
+    received: Vec<Revocation>,
+    /// The members of each living team.
     teams: HashMap<Context, Rc<[Peer]>>,
-    doomed: Vec<(Context, Loss)>,
+    /// The teams that are covered, each with the loss that fails its waits.
+    revoked: Vec<(Context, (Peer, Fault))>,
     /// The first context of the teams that this rank has failed to make since its last shrink.
-    pub unmade: Option<u32>,
+    pub unmade: Option<Context>,
 }
 
 impl Revocations {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.doomed.is_empty()
+        self.revoked.is_empty()
     }
 
-    /// The loss for which a team has been recalled, if it has.
+    /// The loss for which a team has been revoked, if it has.
     #[inline]
-    pub fn of(&self, context: Context) -> Option<Loss> {
-        self.doomed.iter().find(|doomed| doomed.0 == context).map(|doomed| doomed.1)
+    pub fn of(&self, team: Context) -> Option<(Peer, Fault)> {
+        self.revoked.iter().find(|entry| entry.0 == team).map(|entry| entry.1)
     }
 
-    pub fn enrol(&mut self, context: Context, members: Rc<[Peer]>) {
-        self.teams.insert(context, members);
+    pub fn add_team(&mut self, team: Context, members: Rc<[Peer]>) {
+        self.teams.insert(team, members);
         self.review();
     }
 
-    pub fn strike_off(&mut self, context: Context) {
-        self.teams.remove(&context);
-        self.end(context);
+    pub fn remove_team(&mut self, team: Context) {
+        self.teams.remove(&team);
+        self.settle(team);
     }
 
-    pub fn end(&mut self, context: Context) {
-        self.heard.retain(|heard| heard.context != context);
+    /// Forgets the revocations that asked for this team to be shrunk.
+    pub fn settle(&mut self, team: Context) {
+        self.received.retain(|revocation| revocation.team() != team);
         self.review();
     }
 
     fn review(&mut self) {
-        self.doomed.clear();
-        for &Heard { context, loss, unmade } in &self.heard {
-            // One that comes before its team has been made here waits for that.
-            let teams = self.teams.iter().filter(|_| self.teams.contains_key(&context));
-            self.doomed.extend(teams.filter_map(|(&team, members)| {
-                let has = |peer| members.is_empty() || members.contains(&peer);
-                (has(loss.0) || unmade.is_some_and(|(rank, first)| team.0 >= first && has(rank)))
-                    .then_some((team, loss))
-            }));
+        self.revoked.clear();
+        // One that comes before its team has been made here waits for that.
+        for revocation in self.received.iter().filter(|it| self.teams.contains_key(&it.team())) {
+            let covered = self.teams.iter().filter(|team| revocation.covers(*team.0, team.1));
+            self.revoked.extend(covered.map(|(&team, _)| (team, revocation.loss())));
         }
     }
 }
 
 impl Driver {
-    /// Recalls a team here, and at its other members.
+    /// Revokes a team here, and at its `others`.
     pub fn revoke_team(
         &mut self,
-        context: Context,
-        (lost, fault): Loss,
+        team: Context,
+        loss: (Peer, Fault),
         others: impl Iterator<Item = Peer>,
     ) {
-        let (loss, unmade) = (
-            Failure::Lost(lost, fault).to_tag().into(),
-            self.revocations.unmade.map_or(!0, u64::from).into(),
-        );
-        let revoke_team = RevokeTeam { context: u64::from(context.0).into(), loss, unmade };
-        self.take_revocation(self.engine.me(), revoke_team.as_bytes());
+        let me = self.engine.me();
+        let revocation = Revocation::new(team, loss, self.revocations.unmade.map(|it| (me, it)));
+        self.take_revocation(me, revocation.as_bytes());
         for peer in others {
-            let _ = memory::copy_of(revoke_team.as_bytes()).map(|bytes| {
-                self.send_copy(peer, Context::ACTIVE, ActiveTag::REVOKE, bytes, Mode::Standard)
-            });
+            if let Ok(bytes) = memory::copy_of(revocation.as_bytes()) {
+                _ = self.send_copy(peer, Context::ACTIVE, ActiveTag::REVOKE, bytes, Mode::Standard);
+            }
         }
     }
 
-    /// Returns whether it is one.
+    /// Returns whether `bytes` are a revocation that `from` may send.
     #[cold]
     pub(super) fn take_revocation(&mut self, from: Peer, bytes: &[u8]) -> bool {
-        let Ok(RevokeTeam { context, loss, unmade }) = RevokeTeam::read_from_bytes(bytes) else {
-            return false;
-        };
-        let (Ok(context), Some(Failure::Lost(lost, fault))) =
-            (u32::try_from(context.get()).map(Context), Failure::from_tag(loss.get()))
-        else {
-            return false;
-        };
-        let heard = Heard {
-            context,
-            loss: (lost, fault),
-            unmade: u32::try_from(unmade.get()).ok().map(|first| (from, first)),
-        };
-        let (is_sound, revocations) =
-            (self.context().is_rank(from) && self.context().is_rank(lost), &mut self.revocations);
-        if is_sound && !revocations.heard.contains(&heard) {
-            (revocations.heard.len() == KEPT).then(|| revocations.heard.remove(0));
-            revocations.heard.push(heard);
-            revocations.review();
+        let Ok(revocation) = Revocation::read_from_bytes(bytes) else { return false };
+        let is_sound = self.context().is_rank(from) && self.context().is_rank(revocation.loss().0);
+        let received = &mut self.revocations.received;
+        if is_sound && !received.contains(&revocation) {
+            received.push(revocation);
+            received.drain(..received.len().saturating_sub(KEPT));
+            self.revocations.review();
         }
         is_sound
     }
 
-    /// Returns whether any operation has been failed.
+    /// Returns whether any receive has been failed.
     pub(super) fn enforce_revocations(&mut self) -> bool {
-        self.revocations.doomed.iter().fold(false, |any, &(context, (lost, fault))| {
-            self.tasks.fail_all(Context(context.0 + 1), Failure::Lost(lost, fault));
-            any | (self.engine.fail_receives(lost, fault, |pattern| pattern.context() == context)
-                > 0)
-        })
+        let mut failed = 0;
+        for &(team, (lost, fault)) in &self.revocations.revoked {
+            if !self.tasks.is_idle() {
+                for id in self.tasks.select(|task| task.call.context.0 == team.0 + 1) {
+                    self.tasks.fail(id, Failure::Lost(lost, fault));
+                }
+            }
+            failed += self.engine.fail_receives(lost, fault, |pattern| pattern.context() == team);
+        }
+        failed > 0
     }
 
-    /// Throws away the messages of every team that has been recalled, so that their senders go on.
+    /// Throws away the messages of every revoked team, so that their senders go on.
     pub fn discard_revoked(&mut self) {
-        for (context, _) in self.revocations.doomed.clone() {
-            [0, 1].into_iter().for_each(|step| self.discard_all(Context(context.0 + step)));
+        for (team, _) in self.revocations.revoked.clone() {
+            self.discard_all(team);
+            self.discard_all(Context(team.0 + 1));
         }
     }
 

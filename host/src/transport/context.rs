@@ -30,8 +30,6 @@ pub(crate) struct WorkerContext {
     pub nudge: OnceLock<Nudge>,
     /// Whether this rank shares its processors with more ranks than there are of them.
     pub oversubscribed: bool,
-    /// The same of every rank.
-    pub oversubscribed_ranks: Vec<bool>,
     /// How many workers on this node it expects as guests, itself among them, if it knows.
     pub local_ranks: Option<usize>,
     /// Whether its guests are the other ranks of an MPI job.

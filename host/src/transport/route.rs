@@ -94,10 +94,3 @@ pub(crate) fn explain(
             .join("; ")
     )
 }
-
-/// Equal for ranks that the `shm` lane joins.
-pub(crate) fn neighbourhood(context: &WorkerContext, peer: Peer) -> Result<(u64, u64, u32), Peer> {
-    let AddressHeader { lanes, machine, node, user, .. } = context.address_table.get(peer).header;
-    let shares = Lanes::from_bits_truncate(lanes.into()).intersects(Lanes::SHM);
-    shares.then_some((machine.get(), node.get(), user.get())).ok_or(peer)
-}

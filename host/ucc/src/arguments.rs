@@ -118,10 +118,8 @@ fn segment(base: Any, count: usize, size: usize) -> Result<Segment, Status> {
 #[inline(always)]
 unsafe fn plain(side: *const ucc_coll_buffer_info_v_t) -> Result<(Segment, u64), Status> {
     let info = *side.cast::<ucc_coll_buffer_info_t>();
-    Ok((
-        segment(info.buffer, info.count as usize, size(info.datatype, info.mem_type)?)?,
-        info.datatype,
-    ))
+    let size = size(info.datatype, info.mem_type)?;
+    Ok((segment(info.buffer, info.count as usize, size)?, info.datatype))
 }
 
 struct Lists {
@@ -154,35 +152,27 @@ impl Lists {
         side: *const ucc_coll_buffer_info_v_t,
         blocks: &mut Vec<Range<usize>>,
     ) -> Result<Segment, Status> {
-        let (side, mut span) = (*side, None::<Range<i64>>);
+        let (side, mut low, mut high) = (*side, i64::MAX, i64::MIN);
         let size = size(side.datatype, side.mem_type)? as i64;
-        let block = |rank| {
-            let count = self.count(side.counts, rank)? as i64;
-            let start = (!side.displacements.is_null()).then(|| {
-                self.entry(side.displacements, UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT, rank)
-            });
-            start
-                .and_then(|start| {
-                    Some(start.checked_mul(size)?..start.checked_add(count)?.checked_mul(size)?)
-                })
-                .ok_or(INVALID)
-        };
-        for rank in 0..self.ranks {
-            let block = block(rank)?;
-            if !block.is_empty() {
-                span = Some(span.map_or(block.clone(), |span| {
-                    span.start.min(block.start)..span.end.max(block.end)
-                }));
-            }
+        if side.displacements.is_null() {
+            return Err(INVALID);
         }
-        let Range { start: low, end: high } = span.unwrap_or(0..0);
         for rank in 0..self.ranks {
-            let block = block(rank)?;
-            blocks.push(if block.is_empty() {
-                0..0
-            } else {
-                block.start.abs_diff(low) as usize..block.end.abs_diff(low) as usize
-            });
+            let count = self.count(side.counts, rank)? as i64;
+            let first =
+                self.entry(side.displacements, UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT, rank);
+            let start = first.checked_mul(size).ok_or(INVALID)?;
+            let end =
+                first.checked_add(count).and_then(|end| end.checked_mul(size)).ok_or(INVALID)?;
+            if count > 0 {
+                (low, high) = (low.min(start), high.max(end));
+            }
+            blocks.push(start as usize..end as usize);
+        }
+        (low, high) = if low < high { (low, high) } else { (0, 0) };
+        for block in blocks {
+            let [start, end] = [block.start, block.end].map(|at| at.wrapping_sub(low as usize));
+            *block = if start == end { 0..0 } else { start..end };
         }
         segment(side.buffer.wrapping_byte_offset(low as isize), high.abs_diff(low) as usize, 1)
     }
@@ -206,11 +196,8 @@ pub unsafe fn read(
     if root >= ranks {
         return Err(INVALID);
     }
-    let (src, dst, lists) = (
-        &raw const (*args).src,
-        &raw const (*args).dst,
-        Lists { flags, ranks, are_signed: is_from_open_mpi },
-    );
+    let (src, dst) = (&raw const (*args).src, &raw const (*args).dst);
+    let lists = Lists { flags, ranks, are_signed: is_from_open_mpi };
     let (is_root, in_place, mut code) = (root == rank, flags & UCC_COLL_ARGS_FLAG_IN_PLACE != 0, 0);
     let mut whole = |side| plain(side).map(|(segment, datatype)| (segment, code = datatype).0);
     call.sends.clear();
@@ -221,10 +208,9 @@ pub unsafe fn read(
         Reduce | Gather | Gatherv if !is_root => (Some(whole(src)?), NOTHING),
         Scatter | Scatterv if !is_root => (Some(NOTHING), whole(dst)?),
         Scatter | Scatterv => {
-            let all = if collective == Scatter {
-                whole(src)?
-            } else {
-                lists.read(src, &mut call.sends)?
+            let all = match collective {
+                Scatter => whole(src)?,
+                _ => lists.read(src, &mut call.sends)?,
             };
             if in_place { (None, all) } else { (Some(all), whole(dst)?) }
         }
@@ -246,10 +232,8 @@ pub unsafe fn read(
             }
             let all = (!in_place).then(|| whole(src)).transpose()?;
             code = (*dst).datatype;
-            (
-                all,
-                segment((*dst).buffer, if in_place { end } else { call.sends[rank].len() }, size)?,
-            )
+            let count = if in_place { end } else { call.sends[rank].len() };
+            (all, segment((*dst).buffer, count, size)?)
         }
         _ => ((!in_place).then(|| whole(src)).transpose()?, whole(dst)?),
     };
@@ -260,19 +244,10 @@ pub unsafe fn read(
             return Err(INVALID);
         }
         // Open MPI lets an allreduce of one element name its buffer twice.
-        if collective == Allreduce
-            && call.input.is_some_and(|input| {
-                input.base == call.output.base && input.length == call.output.length
-            })
-        {
-            call.input = None;
-        }
-        call.reduction = Some(
-            datatype(code)
-                .zip(op((*args).op))
-                .filter(|&(datatype, op)| datatype.kernel(op).is_some())
-                .ok_or(UCC_ERR_NOT_SUPPORTED)?,
-        );
+        let Segment { base, length } = call.output;
+        call.input.take_if(|it| collective == Allreduce && (it.base, it.length) == (base, length));
+        let reduction = datatype(code).zip(op((*args).op)).filter(|it| it.0.kernel(it.1).is_some());
+        call.reduction = Some(reduction.ok_or(UCC_ERR_NOT_SUPPORTED)?);
     }
     Ok(flags)
 }

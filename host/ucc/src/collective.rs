@@ -9,6 +9,7 @@ use sinew::raw::{Call, Communicator, notes};
 use sinew::{Collective, Error};
 use sinew_cabi::ucc::*;
 use sinew_cabi::{export, given};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Instant;
 
@@ -19,7 +20,7 @@ pub struct Request {
     /// Whether its collective is in flight, which it may be after its time-out.
     is_running: bool,
     context: *const Context,
-    team: *const Communicator,
+    team: *const Rc<Communicator>,
     call: Call,
     /// What matches it with the other ranks' requests, unless the order of posting does.
     key: Option<u32>,
@@ -30,25 +31,11 @@ pub struct Request {
 impl Request {
     #[cold]
     fn new(context: &Context) -> Box<Request> {
-        let call = Call {
-            collective: Collective::Barrier,
-            root: 0,
-            reduction: None,
-            sends: vec![],
-            receives: vec![],
-            input: None,
-            output: NOTHING,
-        };
-        Box::new(Request {
-            status: UCC_OK.into(),
-            is_running: false,
-            context,
-            team: std::ptr::null(),
-            call,
-            key: None,
-            callback: None,
-            timeout: None,
-        })
+        let (root, reduction, sends, receives, input) = Default::default();
+        let (collective, output) = (Collective::Barrier, NOTHING);
+        let call = Call { collective, root, reduction, sends, receives, input, output };
+        let (status, is_running, team, key, callback, timeout) = Default::default();
+        Box::new(Request { status, is_running, context, team, call, key, callback, timeout })
     }
 
     /// Its owner may free it as soon as it sees the status, or in the callback.
@@ -102,12 +89,9 @@ impl Request {
     #[cold]
     pub unsafe fn time_out(request: *mut Request) {
         Request::stop_timer(request, false);
-        let seconds =
-            (*request).timeout.as_ref().map_or(0.0, |timeout| timeout.limit.as_secs_f64());
-        notes::warn(format_args!(
-            "{} has timed out after {seconds} s",
-            (*request).call.collective.name()
-        ));
+        let seconds = (*request).timeout.as_ref().map_or(0.0, |it| it.limit.as_secs_f64());
+        let name = (*request).call.collective.name();
+        notes::warn(format_args!("{name} has timed out after {seconds} s"));
         Request::announce(request, UCC_ERR_TIMED_OUT);
     }
 }
@@ -122,8 +106,8 @@ export! {
         let context = &*(*team).context;
         let _held = context.lock.hold();
         let mut request = context.spare.borrow_mut().pop().unwrap_or_else(|| Request::new(context));
-        let (rank, is_from_open_mpi) = (communicator.rank(), context.open_mpi.is_some());
-        let flags = arguments::read(args, rank, communicator.size(), is_from_open_mpi, &mut request.call)?;
+        let (rank, is_from_open_mpi) = (communicator.team.rank(), context.open_mpi.is_some());
+        let flags = arguments::read(args, rank, communicator.team.size(), is_from_open_mpi, &mut request.call)?;
         if flags & UCC_COLL_ARGS_FLAG_TIMEOUT != 0 {
             request.timeout = Timeout::new((*args).timeout, &request.call, rank)?;
         }
@@ -131,7 +115,7 @@ export! {
         let tag = given!(args.mask & UCC_COLL_ARGS_FIELD_TAG => tag);
         // Open MPI's non-blocking collectives are those with a callback.
         let is_keyed = tag.is_some() || !(*team).is_posted_in_order || (is_from_open_mpi && request.callback.is_some());
-        context.crew.check(communicator, &request.call, is_keyed).map_err(tell)?;
+        context.collectives.check(communicator, &request.call, is_keyed).map_err(tell)?;
         request.key = if is_keyed { Some((*team).key(tag)) } else { None };
         (request.status, request.team) = (UCC_OPERATION_INITIALIZED.into(), communicator);
         *made = Box::into_raw(request);
@@ -143,7 +127,7 @@ export! {
             return INVALID;
         }
         let call = if (*request).timeout.is_none() { &(*request).call } else { Request::start_timer(request) };
-        match context.crew.start(&*(*request).team, call, (*request).key, request.expose_provenance()) {
+        match context.collectives.start(&*(*request).team, call, (*request).key, request.expose_provenance()) {
             // It has not started, so there is no callback.
             Some(Err(refused @ (Error::Argument(_) | Error::Unsupported(_)))) => {
                 let status = tell(refused);

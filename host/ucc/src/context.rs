@@ -5,12 +5,13 @@ use crate::library::Library;
 use crate::open_mpi::OpenMpi;
 use crate::team::Team;
 use crate::{INVALID, attempt, only, tell, unsynchronised};
-use sinew::raw::Crew;
+use sinew::raw::CollectiveContext;
 use sinew::{Builder, Error};
 use sinew_cabi::ucc::*;
 use sinew_cabi::{Lock, answer, export, given};
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+use std::ptr::null_mut;
 use std::time::Instant;
 
 /// An idle context is polled once in this many calls: its caller is waiting for something else.
@@ -30,7 +31,7 @@ const ATTRIBUTES: u64 = UCC_CONTEXT_ATTR_FIELD_TYPE
 
 pub struct Context {
     pub lock: Lock,
-    pub crew: Crew,
+    pub collectives: CollectiveContext,
     pub rank: u32,
     pub size: u32,
     /// Whether it is exclusive or shared. Either may have any number of teams.
@@ -57,19 +58,11 @@ pub struct Gathering {
 
 impl Gathering {
     pub unsafe fn begin(oob: ucc_oob_coll_t, mut own: Vec<u8>) -> Result<Gathering, Status> {
-        let (mut all, mut request) =
-            (vec![0; own.len() * oob.n_oob_eps as usize], std::ptr::null_mut());
-        let allgather = oob
-            .allgather
-            .filter(|_| oob.req_test.is_some() && oob.oob_ep < oob.n_oob_eps)
-            .ok_or(INVALID)?;
-        match allgather(
-            own.as_mut_ptr().cast(),
-            all.as_mut_ptr().cast(),
-            own.len(),
-            oob.coll_info,
-            &mut request,
-        ) {
+        let is_sound = oob.req_test.is_some() && oob.oob_ep < oob.n_oob_eps;
+        let allgather = oob.allgather.filter(|_| is_sound).ok_or(INVALID)?;
+        let (mut all, mut request) = (vec![0; own.len() * oob.n_oob_eps as usize], null_mut());
+        let (from, to) = (own.as_mut_ptr().cast(), all.as_mut_ptr().cast());
+        match allgather(from, to, own.len(), oob.coll_info, &mut request) {
             UCC_OK => Ok(Gathering { oob, request, _own: own, all }),
             failed => Err(failed),
         }
@@ -78,7 +71,9 @@ impl Gathering {
     /// Whether it has ended. It must not be asked again then.
     pub unsafe fn test(&self) -> Result<bool, Status> {
         let status = self.oob.req_test.map_or(INVALID, |test| test(self.request));
-        self.oob.req_free.filter(|_| status != UCC_INPROGRESS).map(|free| free(self.request));
+        if let Some(free) = self.oob.req_free.filter(|_| status != UCC_INPROGRESS) {
+            free(self.request);
+        }
         if status < UCC_OK { Err(status) } else { Ok(status == UCC_OK) }
     }
 }
@@ -90,16 +85,11 @@ unsafe fn exchange(oob: ucc_oob_coll_t, own: &[u8]) -> Result<Vec<Vec<u8>>, Stat
         while !gathering.test()? {}
         Ok::<_, Status>(gathering.all)
     };
-    let lengths = Vec::from_iter(
-        numbers(&gather((own.len() as u32).to_le_bytes().into())?).map(|length| length as usize),
-    );
-    let (mut padded, longest) = (own.to_vec(), lengths.iter().copied().max().unwrap_or(0).max(1));
+    let lengths = gather((own.len() as u32).to_le_bytes().into())?;
+    let (mut padded, longest) = (own.to_vec(), numbers(&lengths).fold(1, u32::max) as usize);
     padded.resize(longest, 0);
-    Ok(gather(padded)?
-        .chunks(longest)
-        .zip(lengths)
-        .map(|(bytes, length)| bytes[..length].to_vec())
-        .collect())
+    let unpad = |(bytes, length): (&[u8], u32)| bytes[..length as usize].to_vec();
+    Ok(gather(padded)?.chunks(longest).zip(numbers(&lengths)).map(unpad).collect())
 }
 
 pub fn numbers(bytes: &[u8]) -> impl Iterator<Item = u32> {
@@ -114,18 +104,18 @@ impl Context {
             return self.advance();
         }
         self.turns.update(|turns| turns.wrapping_add(1));
-        if self.turns.get().is_multiple_of(IDLE_TURNS) || self.crew.is_setting_up() {
-            self.crew.progress();
+        if self.turns.get().is_multiple_of(IDLE_TURNS) {
+            self.collectives.progress();
         }
     }
 
     #[inline(never)]
     unsafe fn advance(&self) {
-        for _ in 0..if self.crew.is_oversubscribed() { 1 } else { BUSY_POLLS } {
-            self.crew.progress();
+        for _ in 0..if self.collectives.is_oversubscribed() { 1 } else { BUSY_POLLS } {
+            self.collectives.progress();
             let mut any = false;
             // A callback may start and end others.
-            while let Some((token, outcome)) = self.crew.next_ended() {
+            while let Some((token, outcome)) = self.collectives.next_ended() {
                 self.running.update(|count| count - 1);
                 Request::complete(std::ptr::with_exposed_provenance_mut(token), outcome);
                 any = true;
@@ -157,11 +147,13 @@ export! {
         };
         oob.allgather.and(oob.req_test).filter(|_| oob.oob_ep < oob.n_oob_eps).ok_or(INVALID)?;
         let exchange = |own: &[u8]| exchange(oob, own).map_err(|status| Error::Join(format!("the caller's allgather failed with status {status}")));
-        let crew = Crew::join((*config).clone(), oob.oob_ep, oob.n_oob_eps, exchange).map_err(tell)?;
+        let mut collectives = CollectiveContext::join((*config).clone(), oob.oob_ep, oob.n_oob_eps, exchange).map_err(tell)?;
         let (lock, open_mpi) = (Lock::new((*library).thread_mode == UCC_THREAD_MULTIPLE), OpenMpi::find(&oob));
+        // MPI forbids it, but Open MPI's own collectives let it pass.
+        collectives.mixes_signs = open_mpi.is_some();
         let (teams, running, deadlines, orphans, spare, turns) = Default::default();
         let (rank, size) = (oob.oob_ep, oob.n_oob_eps);
-        *made = Box::into_raw(Context { lock, crew, rank, size, kind, open_mpi, teams, running, deadlines, orphans, spare, turns }.into());
+        *made = Box::into_raw(Context { lock, collectives, rank, size, kind, open_mpi, teams, running, deadlines, orphans, spare, turns }.into());
         Ok(())
     });
     fn ucc_context_destroy(context: *mut Context) -> Status, needs(context), else INVALID => {

@@ -2,10 +2,12 @@
 
 use crate::context::{Context, Gathering, numbers};
 use crate::{INVALID, attempt, only, tell, unsynchronised};
-use sinew::raw::{Communicator, KEYS, TeamOptions, notes};
+use sinew::raw::{Communicator, KEYS, notes};
 use sinew_cabi::ucc::*;
 use sinew_cabi::{answer, export, given};
 use std::cell::Cell;
+use std::mem::transmute;
+use std::rc::Rc;
 use std::time::Instant;
 
 const PARAMS: u64 = UCC_TEAM_PARAM_FIELD_ORDERING
@@ -27,9 +29,9 @@ const HINTS: u64 = UCC_TEAM_PARAM_FIELD_OUTSTANDING_COLLS
 const TAGS: u32 = 1 << u16::BITS;
 
 pub enum State {
-    /// Its members are telling each other their ranks in the context. With when that is overdue.
-    Gathering(Gathering, TeamOptions, Option<Instant>),
-    Ready(Communicator),
+    /// Its members are telling each other their ranks in the context. With its id, and when that is overdue.
+    Gathering(Gathering, Option<u64>, Option<Instant>),
+    Ready(Rc<Communicator>),
     /// It has processes that the context cannot reach, so each of its collectives is refused.
     SeveralJobs,
     Failed(Status),
@@ -45,6 +47,7 @@ pub struct Team {
 }
 
 unsafe fn members(map: ucc_ep_map_t) -> Option<Vec<u32>> {
+    type Mapper = unsafe extern "C" fn(u64, usize) -> u64;
     let ucc_ep_map_t { kind, ep_num, first, second } = map;
     let array = std::ptr::with_exposed_provenance::<u8>(first);
     let member = |index: u64| match (kind, second) {
@@ -57,10 +60,7 @@ unsafe fn members(map: ucc_ep_map_t) -> Option<Vec<u32>> {
             Some(array.cast::<u32>().add(index as usize).read_unaligned().into())
         }
         (UCC_EP_MAP_ARRAY, 8) => Some(array.cast::<u64>().add(index as usize).read_unaligned()),
-        (UCC_EP_MAP_CB, argument) => Some(std::mem::transmute::<
-            *const u8,
-            unsafe extern "C" fn(u64, usize) -> u64,
-        >(array)(index, argument)),
+        (UCC_EP_MAP_CB, argument) => Some(transmute::<*const u8, Mapper>(array)(index, argument)),
         _ => None,
     };
     (0..u32::try_from(ep_num).ok()?).map(|index| member(index.into())?.try_into().ok()).collect()
@@ -117,28 +117,21 @@ unsafe fn is_posted_in_order(
 unsafe fn from_map(
     context: &Context,
     params: *const ucc_team_params_t,
-    options: TeamOptions,
+    id: Option<u64>,
 ) -> Result<State, Status> {
     let map = (*params).ep_map;
     let members = members(map).ok_or(INVALID)?;
-    if let Some(open_mpi) = &context.open_mpi
-        && map.kind == UCC_EP_MAP_CB
-        && !open_mpi.is_in_job(
-            std::ptr::with_exposed_provenance_mut(map.second),
-            &members,
-            context.size,
-        )
-    {
-        notes::info(
-            "a communicator has processes of several jobs, so Open MPI runs its collectives",
-        );
+    let communicator = std::ptr::with_exposed_provenance_mut(map.second);
+    let open_mpi = context.open_mpi.as_ref().filter(|_| map.kind == UCC_EP_MAP_CB);
+    if open_mpi.is_some_and(|it| !it.is_in_job(communicator, &members, context.size)) {
+        notes::info("a communicator spans several jobs, so Open MPI runs its collectives");
         return Ok(State::SeveralJobs);
     }
     if let Some(rank) = members.iter().position(|&member| member == context.rank) {
         check_numbering(params, rank, members.len())?;
     }
     let _held = context.lock.hold();
-    context.crew.form(&members, options).map(State::Ready).map_err(tell)
+    context.collectives.form(&members, id).map(State::Ready).map_err(tell)
 }
 
 impl Team {
@@ -153,9 +146,8 @@ impl Team {
     /// Lets go of a context that is being destroyed.
     pub fn detach(&mut self) {
         self.context = std::ptr::null();
-        if let State::Gathering(gathering, ..) =
-            std::mem::replace(&mut self.state, State::Failed(INVALID))
-        {
+        let state = std::mem::replace(&mut self.state, State::Failed(INVALID));
+        if let State::Gathering(gathering, ..) = state {
             // The caller's allgather may still write to it.
             std::mem::forget(gathering);
         }
@@ -163,7 +155,7 @@ impl Team {
 
     /// The next state, once the caller's allgather has ended.
     unsafe fn advance(&mut self) -> Result<Option<State>, Status> {
-        let State::Gathering(gathering, options, overdue) = &mut self.state else {
+        let State::Gathering(gathering, id, overdue) = &mut self.state else {
             return Ok(None);
         };
         // It makes progress of its own, which may take the lock on another thread.
@@ -177,7 +169,7 @@ impl Team {
         }
         let (context, members) = (&*self.context, Vec::from_iter(numbers(&gathering.all)));
         let _held = context.lock.hold();
-        Ok(Some(State::Ready(context.crew.form(&members, *options).map_err(tell)?)))
+        Ok(Some(State::Ready(context.collectives.form(&members, *id).map_err(tell)?)))
     }
 }
 
@@ -193,20 +185,15 @@ export! {
         only(given!(params.mask & UCC_TEAM_PARAM_FIELD_FLAGS => flags).unwrap_or(0), UCC_TEAM_FLAG_COLL_WORK_BUFFER, "the flags of ucc_team_params_t")?;
         unsynchronised(given!(params.mask & UCC_TEAM_PARAM_FIELD_SYNC_TYPE => sync_type))?;
         let is_posted_in_order = is_posted_in_order(params, context)?;
-        let options = TeamOptions {
-            id: given!(params.mask & UCC_TEAM_PARAM_FIELD_ID => id),
-            is_ordered: is_posted_in_order,
-            // MPI forbids it, but Open MPI's own collectives let it pass.
-            mixes_signs: context.open_mpi.is_some(),
-        };
+        let id = given!(params.mask & UCC_TEAM_PARAM_FIELD_ID => id);
         let state = if (*params).mask & UCC_TEAM_PARAM_FIELD_EP_MAP != 0 {
-            from_map(context, params, options)?
+            from_map(context, params, id)?
         } else {
             let oob = given!(params.mask & UCC_TEAM_PARAM_FIELD_OOB => oob).ok_or(INVALID)?;
             check_numbering(params, oob.oob_ep as usize, oob.n_oob_eps as usize)?;
             let gathering = Gathering::begin(oob, context.rank.to_le_bytes().into())?;
             let _held = context.lock.hold();
-            State::Gathering(gathering, options, Instant::now().checked_add(context.crew.stall_warning_after()))
+            State::Gathering(gathering, id, Instant::now().checked_add(context.collectives.stall_warning_after()))
         };
         notes::record_use();
         *made = Box::into_raw(Team { context, state, is_posted_in_order, initialised: Cell::new(0) }.into());
@@ -237,7 +224,8 @@ export! {
         UCC_OK
     };
     fn ucc_team_get_attr(team: *const Team, attr: *mut ucc_team_attr_t) -> Status, needs(team, attr), else INVALID => attempt(|| {
-        let State::Ready(team) = &(*team).state else { return Err(INVALID) };
+        let State::Ready(communicator) = &(*team).state else { return Err(INVALID) };
+        let team = &communicator.team;
         only((*attr).mask, UCC_TEAM_ATTR_FIELD_EP | UCC_TEAM_ATTR_FIELD_SIZE, "the mask of ucc_team_attr_t")?;
         answer!(attr.mask: UCC_TEAM_ATTR_FIELD_EP => ep = team.rank() as u64, UCC_TEAM_ATTR_FIELD_SIZE => size = team.size() as u32);
         Ok(())

@@ -4,7 +4,7 @@
 //! that it was offered. So they run on copies of the buffers, and run on after the deadline.
 
 use crate::INVALID;
-use sinew::Collective;
+use sinew::Collective::{Bcast, Scatter, Scatterv};
 use sinew::raw::Call;
 use sinew_cabi::ucc::*;
 use sinew_core::memory::Segment;
@@ -47,12 +47,8 @@ impl Timeout {
             buffer.base = copy.as_mut_ptr();
             copies.push(copy);
         }
-        let is_source = call.root == rank
-            && call.input.is_none()
-            && matches!(
-                call.collective,
-                Collective::Bcast | Collective::Scatter | Collective::Scatterv
-            );
+        let only_sends = matches!(call.collective, Bcast | Scatter | Scatterv);
+        let is_source = only_sends && call.root == rank && call.input.is_none();
         let limit = Duration::from_secs_f64(seconds.max(0.0));
         Ok(Some(Box::new(Timeout { limit, deadline: None, call, is_source, _copies: copies })))
     }

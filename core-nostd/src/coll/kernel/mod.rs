@@ -125,7 +125,9 @@ impl Kernel {
     /// # Safety
     /// `sums` must be valid for `bytes` bytes.
     pub(super) unsafe fn divide(self, sums: *mut u8, bytes: usize, ranks: u32) {
-        // SAFETY: the caller's contract.
-        self.divide.inspect(|divide| unsafe { divide(sums, bytes, ranks) });
+        if let Some(divide) = self.divide {
+            // SAFETY: the caller's contract.
+            unsafe { divide(sums, bytes, ranks) };
+        }
     }
 }

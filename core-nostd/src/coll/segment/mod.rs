@@ -40,7 +40,7 @@ const APART: usize = 128;
 #[repr(C, align(128))]
 struct ControlBlock {
     progress: Progress,
-    /// Why its last failed call did, as a tag, with the low bits of that call's number.
+    /// Why its last failed call did, with the low bits of that call's number.
     failure: AtomicU64,
     bell: Bell,
 }
@@ -129,7 +129,7 @@ pub struct TeamSegment {
 }
 
 impl TeamSegment {
-    /// With `crowded`, waits do not spin.
+    /// If it is `oversubscribed`, waits do not spin.
     ///
     /// # Safety
     /// `base` must be aligned to a page and point to `geometry.size()` bytes that outlive the team segment,

@@ -1,8 +1,8 @@
 //! Carries out any schedule of the `shm` provider.
 //!
 //! A step is a round. It is done straight through, and if it has to wait it is later replayed with
-//! the finished actions skipped. A rank that fails leaves the reason at its control block and moves on to the
-//! next call, which whoever waits for it then sees.
+//! the finished actions skipped. A rank that fails leaves the reason in its control block and moves on
+//! to the next call, which whoever waits for it then sees.
 
 use super::{BANKS, BESIDE_STAMP, CELLS, IN_CELL, Needs, Position, TeamSegment};
 use crate::coll::call::{Local, SEQUENCE};
@@ -12,7 +12,7 @@ use crate::memory::{self, MOST_WATCHED};
 use crate::sync::Ordering::Relaxed;
 use crate::table::Storage;
 
-/// A wait looks into why it lasts once in this many tries, which disturbs the rank that it is for.
+/// A wait checks why it lasts once in this many tries, which disturbs the rank that it is for.
 const TRIES: u32 = 64;
 
 #[derive(Clone, Copy, Debug)]
@@ -149,7 +149,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     /// Whether `wait` is over now or after a short spin. If it is not, the pass stops.
     #[inline(always)]
     fn await_now(&mut self, wait: Wait) -> bool {
-        let over = self.look(wait) || self.spin(wait);
+        let over = self.is_ready(wait) || self.spin(wait);
         if !over {
             (self.run.wait, self.run.tries) = (Some(wait), 0);
         }
@@ -159,7 +159,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     #[inline(never)]
     fn spin(&mut self, wait: Wait) -> bool {
         match wait {
-            Wait::Room => (0..self.segment.spins / 8).any(|_| self.look(wait)),
+            Wait::Room => (0..self.segment.spins / 8).any(|_| self.is_ready(wait)),
             Wait::Stamp(rank) => {
                 let (stamp, at) = (self.segment.stamp(rank), self.segment.at);
                 // Watching a short slot too brings its lines over beside the stamp, not after it.
@@ -170,13 +170,13 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
                     memory::prefetch_lines::<false>(slot, watched);
                     stamp.get(at).is_some()
                 };
-                (0..self.segment.spins).any(is_stamped) && self.look(wait)
+                (0..self.segment.spins).any(is_stamped) && self.is_ready(wait)
             }
         }
     }
 
     #[inline(always)]
-    fn look(&mut self, wait: Wait) -> bool {
+    fn is_ready(&mut self, wait: Wait) -> bool {
         match wait {
             Wait::Room => {
                 self.segment.slowest >= self.segment.free_from(self.needs) || self.survey(false)
@@ -200,7 +200,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     #[inline]
     fn is_over(&mut self, wait: Wait) -> bool {
         self.run.tries += 1;
-        if self.look(wait) {
+        if self.is_ready(wait) {
             return true;
         }
         (self.run.tries.is_multiple_of(TRIES) || self.segment.armed)
@@ -248,13 +248,13 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
             // If a later call has failed too, it was most likely for the same reason.
             let word = control_block.failure.load(Relaxed);
             let recent = word.wrapping_sub(at.call) & SEQUENCE <= SEQUENCE / 2;
-            Failure::from_tag(word).filter(|_| recent).unwrap_or(Failure::Mismatch(peer))
+            self.call.decode(word).filter(|_| recent).unwrap_or(Failure::Mismatch(peer))
         } else if let Some(fault) = self.engine.fault(peer) {
             Failure::Lost(peer, fault)
         } else {
             return self.watch(rank, true);
         };
-        if !self.look(Wait::Stamp(rank)) {
+        if !self.is_ready(Wait::Stamp(rank)) {
             self.fail(failure);
         }
         true
@@ -264,10 +264,8 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     fn give_up(&mut self, failure: Failure) -> Failure {
         let (at, segment) = (self.segment.at, &mut *self.segment);
         let next = Position { call: at.call + 1, round: 0 };
-        segment
-            .control_block(segment.rank)
-            .failure
-            .store(failure.to_tag() | at.call & SEQUENCE, Relaxed);
+        let word = self.call.encode(failure) | at.call & SEQUENCE;
+        segment.control_block(segment.rank).failure.store(word, Relaxed);
         // The others may go on with this call, in any slot.
         (segment.cell_free, segment.bank_free) = ([next; CELLS], [next; BANKS]);
         segment.finish_round(Needs::default(), next);
@@ -284,13 +282,10 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 
     #[cold]
     fn ring_bells(&mut self) {
-        for rank in self
-            .call
-            .shape
-            .others()
-            .filter(|&rank| self.segment.control_block(rank).bell.must_ring(false))
-        {
-            self.engine.fabric_mut().wake(self.call.peer(rank));
+        for rank in self.call.shape.others() {
+            if self.segment.control_block(rank).bell.must_ring(false) {
+                self.engine.fabric_mut().wake(self.call.peer(rank));
+            }
         }
     }
 }

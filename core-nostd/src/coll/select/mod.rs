@@ -3,17 +3,20 @@
 //! Each provider offers its algorithms with scores. The highest that can take the call runs, and
 //! the rest are its fall-backs. Everything that goes into the choice is the same on every rank.
 
+mod candidate;
 mod defaults;
+mod layout;
 mod names;
 mod tune;
 
+pub use candidate::{Candidate, Candidates, Choice, Obstacle, Query};
+pub use layout::Layout;
 pub use names::{Layers, Providers};
 pub use tune::{Mistake, Tune};
 
 use super::segment::Geometry;
-use super::tiles::LONGEST_BLOCK;
-use super::{Algorithm, Collective, Provider, Shape};
-use crate::config::{self, List, Setting, Value};
+use super::{Algorithm, Collective, Provider};
+use crate::config::{self, Setting, Value};
 use crate::mcast;
 
 /// The score of `p2p`, which is that of UCC's `ucp`.
@@ -25,7 +28,7 @@ const WORSE: u32 = 5;
 const NAMED: u32 = 50;
 
 /// What the settings say. Every rank of a team must have the same.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Tuning<'a> {
     /// [`config::COLL_PROVIDERS`].
@@ -47,24 +50,6 @@ pub struct Tuning<'a> {
     /// What [`config::PROFILE`] has for the team: entries that each start with one collective. They
     /// count for a collective that the settings say nothing about.
     pub measured: &'a str,
-}
-
-impl Default for Tuning<'_> {
-    fn default() -> Self {
-        let (providers, layers) = (Providers(List::new("all")), Layers::Auto);
-        let (all, p2p, mlx5, mcast) = Default::default();
-        Tuning {
-            providers,
-            layers,
-            all,
-            p2p,
-            mlx5,
-            mcast,
-            radix: None,
-            segment: None,
-            measured: "",
-        }
-    }
 }
 
 impl<'a> Tuning<'a> {
@@ -95,152 +80,6 @@ impl<'a> Tuning<'a> {
     }
 }
 
-/// What a team is like.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Layout {
-    /// How many ranks it has.
-    pub ranks: u32,
-    /// How many nodes they are on.
-    pub nodes: u32,
-    /// Whether ranks share processors, so that the number of messages matters more than their depth.
-    pub oversubscribed: bool,
-    /// Whether a long block is faster copied once by the kernel than twice through a team segment.
-    pub pulls_faster: bool,
-    /// The highest radix that pays: about how many messages a rank can send in the time that one
-    /// takes to arrive.
-    pub breadth: u32,
-    /// Its team segment, if every rank has mapped one.
-    pub segment: Option<Geometry>,
-    /// Whether cards join its nodes.
-    pub has_cards: bool,
-    /// Whether the `mcast` provider has been set up for it.
-    pub has_mcast: bool,
-    /// Whether the `mlx5` provider has.
-    pub has_mlx5: bool,
-}
-
-impl Layout {
-    /// Ranks with processors of their own and cheap sends, and no team segment.
-    pub const fn new(ranks: u32, nodes: u32) -> Layout {
-        let (oversubscribed, has_cards, has_mcast, has_mlx5) = (false, false, false, false);
-        Layout {
-            ranks,
-            nodes,
-            oversubscribed,
-            pulls_faster: false,
-            breadth: super::MAX_RADIX,
-            segment: None,
-            has_cards,
-            has_mcast,
-            has_mlx5,
-        }
-    }
-
-    /// Whether it has several nodes, and any has several ranks.
-    const fn has_levels(&self) -> bool {
-        1 < self.nodes && self.nodes < self.ranks
-    }
-}
-
-/// What the choice depends on in a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Query {
-    /// What is asked.
-    pub collective: Collective,
-    /// Its [`Shape::message_size`].
-    pub bytes: u64,
-    /// The bytes that cannot be split: an element of a reduction, and otherwise 1.
-    pub unit: usize,
-    /// Whether the order of operands is free.
-    pub commutative: bool,
-}
-
-impl Query {
-    /// A call on bytes, in any order.
-    pub const fn new(collective: Collective, bytes: u64) -> Query {
-        Query { collective, bytes, unit: 1, commutative: true }
-    }
-
-    /// The query of a call.
-    #[inline]
-    pub fn of(shape: &Shape<'_>) -> Query {
-        let unit = if shape.collective.reduces() { shape.unit } else { 1 };
-        Query {
-            collective: shape.collective,
-            bytes: shape.message_size(),
-            unit,
-            commutative: shape.commutative,
-        }
-    }
-}
-
-/// An algorithm and its parameters.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Choice {
-    /// What runs.
-    pub algorithm: &'static Algorithm,
-    /// For [`Shape::radix`].
-    pub radix: u32,
-    /// For [`Shape::segment`].
-    pub segment: usize,
-}
-
-impl Choice {
-    /// Gives `shape` the parameters.
-    #[inline]
-    pub fn apply(&self, shape: &mut Shape<'_>) {
-        (shape.radix, shape.segment) = (self.radix, self.segment);
-    }
-}
-
-/// Why a candidate cannot take a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Obstacle {
-    /// This setting excludes its provider, or gives it a score of 0.
-    Setting(&'static Setting),
-    /// Its provider does not have the collective.
-    Unsupported,
-    /// The team has no team segment.
-    NoSegment,
-    /// An element is longer than its part of a slot.
-    LongElement,
-    /// It would take the operands out of order.
-    Order,
-    /// The team has one node.
-    OneNode,
-    /// It has one rank on each node.
-    OneRankEach,
-    /// A block is longer than [`LONGEST_BLOCK`].
-    LongBlock,
-    /// Its provider has not been set up for the team.
-    NotSetUp,
-}
-
-/// One way that a call might be done.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Candidate {
-    /// Whose it is.
-    pub provider: Provider,
-    /// `None` if the provider has no algorithm for the collective.
-    pub choice: Option<Choice>,
-    /// `u32::MAX` is `inf`.
-    pub score: u32,
-    /// The setting that gave it its score or named it.
-    pub tuned_by: Option<&'static Setting>,
-    /// Why it cannot run, if it cannot.
-    pub obstacle: Option<Obstacle>,
-    /// Whether the settings rule it out, but leave nothing else that can take the call.
-    pub is_last_resort: bool,
-}
-
-/// Every candidate for a call, from the highest score down.
-pub type Candidates = heapless::Vec<Candidate, 10>;
-
 /// A value, and the setting that gave it.
 type Given<T> = Option<(T, &'static Setting)>;
 
@@ -263,12 +102,8 @@ impl Tuning<'_> {
             && all.iter().all(|candidate| candidate.obstacle.is_some())
         {
             all.retain(|candidate| candidate.provider != Provider::P2p);
-            let untuned = Tuning {
-                layers: self.layers,
-                radix: self.radix,
-                segment: self.segment,
-                ..Tuning::default()
-            };
+            let Tuning { layers, radix, segment, .. } = *self;
+            let untuned = Tuning { layers, radix, segment, ..Tuning::default() };
             untuned.offer(Provider::P2p, layout, query, &mut |candidate| {
                 let _ = all.push(Candidate { score: 0, is_last_resort: true, ..candidate });
             });
@@ -283,11 +118,8 @@ impl Tuning<'_> {
         layout: &Layout,
         collectives: &[Collective],
     ) -> bool {
-        let ready = Layout {
-            has_mcast: provider == Provider::Mcast,
-            has_mlx5: provider == Provider::Mlx5,
-            ..*layout
-        };
+        let (has_mcast, has_mlx5) = (provider == Provider::Mcast, provider == Provider::Mlx5);
+        let ready = Layout { has_mcast, has_mlx5, ..*layout };
         let has = |collective: &Collective| {
             collective.algorithms().iter().any(|known| known.provider == provider)
         };
@@ -309,9 +141,9 @@ impl Tuning<'_> {
         for &provider in Provider::ALL {
             let entries = self.entries(collective, provider, layout.ranks);
             for (first, last) in entries.flat_map(|(entry, _)| entry.sizes()) {
-                [first, first.saturating_add(1), last.saturating_add(1)]
-                    .into_iter()
-                    .for_each(&mut each);
+                each(first);
+                each(first.saturating_add(1));
+                each(last.saturating_add(1));
             }
         }
         let (above, most) = defaults::sent_by_pair(collective, layout.pulls_faster);
@@ -414,32 +246,23 @@ impl Tuning<'_> {
         let is_wished = provider == Provider::Mcast && self.mcast.wanted == Some(true);
         let usual_score = if is_wished { BETTER } else { defaults::score(provider, layout, query) };
         let mut offer = |choice: Option<Choice>, usual, named_by: Option<&'static Setting>| {
-            let obstacle =
-                ruled_out.map(Obstacle::Setting).or_else(|| obstacle(choice, layout, query));
+            let obstacle = ruled_out
+                .map(Obstacle::Setting)
+                .or_else(|| candidate::obstacle(choice, layout, query));
             let tuned_by =
                 named_by.or(score.map(|score| score.1)).or(is_wished.then_some(&config::MCAST));
-            each(Candidate {
-                provider,
-                choice,
-                score: score.map_or(usual, |score| score.0),
-                tuned_by,
-                obstacle,
-                is_last_resort: false,
-            });
+            let score = score.map_or(usual, |score| score.0);
+            each(Candidate { provider, choice, score, tuned_by, obstacle, is_last_resort: false });
             // Only an obstacle of the algorithm's own calls for another of the same provider.
-            obstacle.is_some_and(|obstacle| {
-                matches!(obstacle, Obstacle::Order | Obstacle::OneNode | Obstacle::OneRankEach)
-            })
+            matches!(obstacle, Some(Obstacle::Order | Obstacle::OneNode | Obstacle::OneRankEach))
         };
         if usual.iter().all(Option::is_none) {
             offer(None, usual_score, None);
         }
         let named = named.map(|(algorithm, setting)| (algorithm, NAMED, Some(setting)));
+        let usual = usual.into_iter().flatten().map(|algorithm| (algorithm, usual_score, None));
         let mut last = None;
-        for (algorithm, score, by) in named
-            .into_iter()
-            .chain(usual.into_iter().flatten().map(|algorithm| (algorithm, usual_score, None)))
-        {
+        for (algorithm, score, by) in named.into_iter().chain(usual) {
             let repeated =
                 last.replace(algorithm).is_some_and(|last| core::ptr::eq(last, algorithm));
             if !repeated && !offer(Some(self.parameters(algorithm, layout, query)), score, by) {
@@ -464,28 +287,5 @@ impl Tuning<'_> {
             _ => self.segment.unwrap_or(segment),
         };
         Choice { algorithm, radix: self.radix.unwrap_or(radix).clamp(2, super::MAX_RADIX), segment }
-    }
-}
-
-fn obstacle(choice: Option<Choice>, layout: &Layout, query: &Query) -> Option<Obstacle> {
-    let Some(Choice { algorithm, segment, .. }) = choice else {
-        return Some(Obstacle::Unsupported);
-    };
-    let columns = if query.collective.scatters() { layout.ranks as usize - 1 } else { 1 };
-    match algorithm.provider {
-        Provider::Shm if layout.segment.is_none() => Some(Obstacle::NoSegment),
-        Provider::Shm if query.unit.saturating_mul(columns) > segment => {
-            Some(Obstacle::LongElement)
-        }
-        provider if layout.nodes == 1 && (provider.offloads() || algorithm.is_two_level()) => {
-            Some(Obstacle::OneNode)
-        }
-        _ if algorithm.is_two_level() && !layout.has_levels() => Some(Obstacle::OneRankEach),
-        Provider::Mlx5 if query.bytes > LONGEST_BLOCK as u64 * u64::from(layout.ranks) => {
-            Some(Obstacle::LongBlock)
-        }
-        Provider::Mlx5 if !layout.has_mlx5 => Some(Obstacle::NotSetUp),
-        Provider::Mcast if !layout.has_mcast => Some(Obstacle::NotSetUp),
-        _ => (!query.commutative && !algorithm.keeps_order()).then_some(Obstacle::Order),
     }
 }

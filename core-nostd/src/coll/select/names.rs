@@ -83,7 +83,13 @@ impl fmt::Display for Lacking<'_> {
 
 /// The value of `SINEW_COLL_PROVIDERS`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Providers<'a>(pub(super) List<'a>);
+pub struct Providers<'a>(List<'a>);
+
+impl Default for Providers<'_> {
+    fn default() -> Self {
+        Providers(List::new("all"))
+    }
+}
 
 impl<'a> Providers<'a> {
     /// `None` if the list is empty, or has a name that nobody uses.

@@ -63,19 +63,14 @@ fn collective_bit(name: &str) -> Option<u32> {
         .map(|&known| 1 << known as u32)
 }
 
+fn is_memory_type(name: &str) -> bool {
+    one_of(name, &["host"])
+        || one_of(name, &["cuda", "cuda-managed", "cuda_managed", "cudamanaged"])
+        || one_of(name, &["rocm", "rocm-managed", "rocm_managed", "rocmmanaged"])
+}
+
 impl<'a> Entry<'a> {
     fn parse(text: &'a str) -> Result<Entry<'a>, Mistake<'a>> {
-        const MEMORY: &[&str] = &[
-            "host",
-            "cuda",
-            "cuda-managed",
-            "cuda_managed",
-            "cudamanaged",
-            "rocm",
-            "rocm-managed",
-            "rocm_managed",
-            "rocmmanaged",
-        ];
         let mut entry = Entry::default();
         for word in text.split(':').map(str::trim).filter(|word| !word.is_empty()) {
             let teams = word.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
@@ -85,7 +80,7 @@ impl<'a> Entry<'a> {
                 entry.collectives.replace(bits).is_some()
             } else if let Some(provider) = names::provider(word) {
                 entry.provider.replace(provider).is_some()
-            } else if items(word).all(|name| one_of(name, MEMORY)) {
+            } else if items(word).all(is_memory_type) {
                 entry.host.replace(items(word).any(|name| one_of(name, &["host"]))).is_some()
             } else if let Some(score) = unless_inf(word, number) {
                 entry.score.replace(score.try_into().unwrap_or(u32::MAX)).is_some()

@@ -33,20 +33,20 @@ pub(super) fn map(context: &WorkerContext, group: &Group) -> Report {
             {
                 let tuned =
                     best.tuned_by.map(|setting| context.settings.entry(setting).name().to_owned());
-                let rest = Vec::from_iter(usable.map(explain::name)).join(", ");
+                let rest = Vec::from_iter(usable.map(ToString::to_string)).join(", ");
                 let names = [best.provider.name(), choice.algorithm.name()].map(String::from);
                 let [provider, algorithm] = names;
                 cells = [
                     provider,
                     algorithm,
-                    explain::parameters(choice),
+                    choice.to_string(),
                     explain::score(best),
                     tuned.unwrap_or_default(),
                     rest,
                     String::new(),
                 ];
             }
-            cells[6] = explain::obstacles(context, group, &query, &all);
+            cells[6] = explain::obstacles(context, group, &all);
             ranges
                 .extend(ranges.last().is_none_or(|last| last.1 != cells).then_some((first, cells)));
         }

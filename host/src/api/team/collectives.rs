@@ -2,30 +2,11 @@
 
 use super::Team;
 use crate::Result;
-use crate::coll::plan::Untyped;
 use crate::coll::{Order, Plan, Reduction, TaskId};
-use crate::memory::{self, Plain};
+use crate::memory::Plain;
 use sinew_core::coll::select::Query;
 use sinew_core::coll::{Collective, Shape};
 use std::ops::Range;
-
-/// # Safety
-/// The buffers must stay borrowed for as long as the order, and any task made of it, is in use.
-#[inline]
-pub(super) unsafe fn order<'a, T: Plain>(
-    plan: &'a Untyped<'a>,
-    input: Option<&[T]>,
-    output: &mut [T],
-) -> Order<'a> {
-    // SAFETY: the caller's contract.
-    let (input, output) = unsafe {
-        (
-            input.map(|input| (memory::source(input), input.len())),
-            (memory::sink(output), output.len()),
-        )
-    };
-    Order { plan, input, output, setup: false }
-}
 
 /// Every rank of the team must call each of these, and all in the same order. A call whose
 /// arguments do not fit together is refused before anything is sent. `blocks` has a range of
@@ -206,7 +187,7 @@ impl Team {
         output: &mut [T],
     ) -> Result<()> {
         // SAFETY: both are borrowed until it has ended.
-        unsafe { self.run(order(&plan.0, Some(input), output)) }
+        unsafe { self.run(Order::new(&plan.0, Some(input), output)) }
     }
 
     /// Runs any collective on one buffer, as [`Plan`] describes.
@@ -221,19 +202,14 @@ impl Team {
     #[inline]
     pub fn collective_in_place<T: Plain>(&self, plan: &Plan<'_, T>, data: &mut [T]) -> Result<()> {
         // SAFETY: it is borrowed until the collective has ended.
-        unsafe { self.run(order(&plan.0, None, data)) }
+        unsafe { self.run(Order::new(&plan.0, None, data)) }
     }
 
     /// The provider and the algorithm that a collective would use, such as `p2p knomial`, if each
     /// rank's vector or block had `bytes` bytes.
     pub fn algorithm(&self, collective: Collective, bytes: usize) -> Result<String> {
-        let shape = Shape::new(
-            collective,
-            self.0.rank,
-            self.0.size,
-            bytes.min(usize::MAX / self.size()),
-            1,
-        );
+        let bytes = bytes.min(usize::MAX / self.size());
+        let shape = Shape::new(collective, self.0.rank, self.0.size, bytes, 1);
         let algorithm = self.0.group.choose(self.driver().context(), &Query::of(&shape))?.algorithm;
         Ok(format!("{} {}", algorithm.provider().name(), algorithm.name()))
     }
@@ -256,15 +232,5 @@ impl Team {
         driver.touch();
         // SAFETY: the caller's contract.
         unsafe { driver.tasks.start(&mut driver.engine, &self.0.group, &order) }
-    }
-
-    /// Makes progress, and says whether the collective has ended.
-    pub(super) fn test_collective(&self, id: TaskId) -> bool {
-        let mut driver = self.driver();
-        driver.engine.fabric_mut().release();
-        if driver.tasks.is_running(id) {
-            driver.poll();
-        }
-        !driver.tasks.is_running(id)
     }
 }

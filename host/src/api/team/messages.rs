@@ -27,10 +27,9 @@ impl Team {
     #[inline(always)]
     pub fn send<T: Plain>(&self, to: usize, tag: u64, data: &[T]) -> Result<()> {
         if self.try_send(to, tag, data.as_bytes()) {
-            Ok(())
-        } else {
-            self.send_longer(to, tag, data.as_bytes())
+            return Ok(());
         }
+        self.send_longer(to, tag, data.as_bytes())
     }
 
     #[inline(never)]
@@ -102,7 +101,7 @@ impl Team {
         if to == self.rank() { Mode::Buffered } else { Mode::Standard }
     }
 
-    /// Starts a send that its caller will come back to, so the lane may keep it a moment for company.
+    /// Starts a send that its caller will come back to, so the lane may delay it for batching.
     pub(super) fn post_lazily(
         &self,
         to: usize,
@@ -130,10 +129,8 @@ impl Team {
         if let Some((lost, fault)) = driver.revocations.of(self.0.context) {
             return Err(driver.lost(lost, fault));
         }
-        driver
-            .engine
-            .send(self.peer(to)?, self.0.context, tag, data, mode)
-            .map_err(|_| Error::out_of_memory())
+        let started = driver.engine.send(self.peer(to)?, self.0.context, tag, data, mode);
+        started.map_err(|_| Error::out_of_memory())
     }
 
     #[inline(always)]

@@ -9,7 +9,6 @@ mod owned;
 mod persistent;
 mod probe;
 mod scope;
-mod segment;
 mod setup;
 mod shrink;
 mod split;
@@ -21,26 +20,31 @@ pub use persistent::Persistent;
 pub use probe::Message;
 pub use scope::{Pending, Request, Scope};
 
+use super::worker::{Endpoint, Worker};
 use crate::coll::Group;
 use crate::runtime::{Driver, Guard, Hold, Home};
-use crate::{Endpoint, Error, Result, Worker};
+use crate::{Error, Result};
+use sinew_core::coll::Provider;
 use sinew_core::{Context, Peer};
 use std::cell::Cell;
 use std::rc::Rc;
+
+const WORLD: Context = Context(0);
 
 /// A group of ranks, numbered from 0, with its own space of tags. Clones are the same team.
 ///
 /// Messages from one rank to another match in the order that they were sent, as in MPI. Every rank
 /// of a team must make the same collective calls in the same order.
 #[derive(Clone)]
-pub struct Team(Rc<Shared>);
+pub struct Team(Rc<TeamState>);
 
-struct Shared {
+struct TeamState {
     driver: Rc<Hold>,
     rank: u32,
     size: u32,
-    /// The peer of each rank, and the rank of each peer in order of peers. Both are empty in the world.
+    /// The peer of each rank.
     members: Rc<[Peer]>,
+    /// The ranks that differ from their peers' numbers, in the order of those.
     ranks: Vec<(Peer, u32)>,
     /// Of the user's messages. The one after it is that of collectives.
     context: Context,
@@ -52,59 +56,24 @@ struct Shared {
 }
 
 impl Team {
-    /// Every member must call it.
-    fn new(
-        driver: Rc<Hold>,
-        rank: u32,
-        size: u32,
-        members: Rc<[Peer]>,
-        context: Context,
-    ) -> Result<Team> {
-        let team = Team::bare(driver, rank, size, members, context);
-        team.block_on(team.set_up()).map(|()| team)
-    }
-
-    /// One that has only the `p2p` provider, which takes no traffic to make.
-    pub(crate) fn bare(
-        driver: Rc<Hold>,
-        rank: u32,
-        size: u32,
-        members: Rc<[Peer]>,
-        context: Context,
-    ) -> Team {
-        let group = Rc::new(Group::new(
-            driver.enter().context(),
-            rank,
-            size,
-            members.clone(),
-            Context(context.0 + 1),
-        ));
-        driver.enter().revocations.enrol(context, members.clone());
-        let mut ranks: Vec<_> = members.iter().copied().zip(0..).collect();
+    /// A team with only the `p2p` provider, which takes no traffic to make.
+    pub(crate) fn bare(driver: Rc<Hold>, rank: u32, members: Rc<[Peer]>, context: Context) -> Team {
+        let collectives = Context(context.0 + 1);
+        let group = Group::new(driver.enter().context(), rank, members.clone(), collectives).into();
+        driver.enter().revocations.add_team(context, members.clone());
+        let mut ranks =
+            Vec::from_iter(members.iter().copied().zip(0..).filter(|it| it.0.0 != it.1));
         ranks.sort_unstable();
-        let (losses_told, watching) = Default::default();
-        Team(Rc::new(Shared {
-            driver,
-            rank,
-            size,
-            members,
-            ranks,
-            context,
-            group,
-            losses_told,
-            watching,
-        }))
-    }
-
-    /// Adds the other providers, before any collective but Sinew's own. Every member must call it.
-    pub(crate) async fn set_up(&self) -> Result<()> {
-        self.set_up_segment().await?;
-        self.set_up_offloads().await
+        let (size, (losses_told, watching)) = (members.len() as u32, Default::default());
+        let state =
+            TeamState { driver, rank, size, members, ranks, context, group, losses_told, watching };
+        Team(state.into())
     }
 
     pub(crate) fn world(driver: Driver) -> Result<Team> {
-        let (rank, size) = (driver.context().me.0, driver.context().address_table.len() as u32);
-        Team::new(Hold::local(driver), rank, size, Rc::default(), Context(0))
+        let (me, members) = (driver.context().me, driver.context().address_table.peers().collect());
+        let world = Team::bare(Hold::local(driver), me.0, members, WORLD);
+        world.block_on(world.set_up()).map(|()| world)
     }
 
     pub(crate) fn worker(&self) -> Worker {
@@ -144,32 +113,44 @@ impl Team {
 
     #[inline]
     pub(crate) fn peer(&self, rank: usize) -> Result<Peer> {
-        match self.peer_of(rank) {
-            Some(peer) => Ok(peer),
-            None => Err(Error::rank(rank, self.size())),
-        }
+        self.peer_of(rank).ok_or_else(|| Error::rank(rank, self.size()))
     }
 
     #[inline]
     fn peer_of(&self, rank: usize) -> Option<Peer> {
-        (rank < self.size()).then(|| self.0.members.get(rank).copied().unwrap_or(Peer(rank as u32)))
+        self.0.members.get(rank).copied()
     }
 
+    /// The rank of a peer that is a member.
     #[inline]
-    fn rank_of(&self, peer: Peer) -> Option<usize> {
-        if self.0.ranks.is_empty() {
-            return (peer.0 < self.0.size).then_some(peer.index());
-        }
-        self.0
-            .ranks
-            .binary_search_by_key(&peer, |entry| entry.0)
-            .ok()
-            .map(|place| self.0.ranks[place].1 as usize)
+    fn rank_of(&self, peer: Peer) -> usize {
+        let place = self.0.ranks.binary_search_by_key(&peer, |entry| entry.0);
+        place.map_or(peer.0, |place| self.0.ranks[place].1) as usize
+    }
+
+    fn has(&self, peer: Peer) -> bool {
+        self.peer_of(self.rank_of(peer)) == Some(peer)
     }
 
     /// The members other than this rank.
     fn others(&self) -> impl Iterator<Item = Peer> {
-        (0..self.size()).filter(|&rank| rank != self.rank()).filter_map(|rank| self.peer(rank).ok())
+        self.0.members.iter().copied().filter(|&peer| peer != self.0.members[self.rank()])
+    }
+}
+
+impl Drop for TeamState {
+    /// Messages that nobody can receive any more must not keep their senders' credit.
+    fn drop(&mut self) {
+        let Some(mut driver) = self.driver.try_enter().filter(|_| self.context != WORLD) else {
+            return;
+        };
+        if Rc::strong_count(&self.group) == 1 {
+            for offload in Provider::ALL.iter().filter_map(|&it| self.group.offload(it)) {
+                offload.borrow().retire(&mut driver.engine);
+            }
+        }
+        driver.discard_all(self.context);
+        driver.revocations.remove_team(self.context);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Waiting for an operation, giving up on one that can never end, and wording its outcome.
 
 use super::Team;
-use crate::runtime::{Driver, Engine, Subject};
+use crate::runtime::{Driver, Engine, Stall, Subject};
 use crate::sys;
 use crate::transport::Loss;
 use crate::{Error, Result};
@@ -10,6 +10,7 @@ use sinew_core::route::Lane;
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use sinew_core::{Nanos, Peer};
+use std::task::{Poll, Waker};
 
 /// A receive from any source that has waited this long starts to watch every member for its death.
 const WATCH_AFTER: Nanos = Nanos::millis(50);
@@ -36,16 +37,15 @@ impl Status {
 impl Team {
     #[inline]
     pub(super) fn status(&self, peer: Peer, tag: u64, length: u64) -> Status {
-        Status { source: self.rank_of(peer).unwrap_or(peer.index()), tag, bytes: length as usize }
+        Status { source: self.rank_of(peer), tag, bytes: length as usize }
     }
 
     #[inline]
     pub(super) fn outcome(&self, driver: &Driver, completion: Completion) -> Result<Status> {
         let status = self.status(completion.peer, completion.tag, completion.length);
-        if completion.end == End::Done {
-            Ok(status)
-        } else {
-            Err(driver.failure(status, &completion))
+        match completion.end {
+            End::Done => Ok(status),
+            _ => Err(driver.failure(status, &completion)),
         }
     }
 
@@ -74,21 +74,39 @@ impl Team {
         self.outcome(driver, completion)
     }
 
-    /// Makes progress, and says whether the operation has ended.
-    pub(super) fn test(&self, handle: Handle) -> bool {
-        let mut driver = self.driver();
+    /// Makes progress, and says whether a message or a collective has ended. Every kind of request
+    /// is a view of one of those.
+    pub(super) fn test(&self, request: Subject) -> bool {
+        let driver = &mut *self.driver();
         driver.engine.fabric_mut().release();
-        if driver.engine.is_pending(handle) {
+        self.has_ended(driver, request) || {
             driver.poll();
+            self.has_ended(driver, request)
         }
-        self.has_ended(&mut driver, handle)
     }
 
-    pub(super) fn has_ended(&self, driver: &mut Driver, handle: Handle) -> bool {
-        if is_wildcard(&driver.engine, handle) {
-            self.new_death(&mut driver.engine, true);
+    /// As [`Team::test`], for a future.
+    pub(super) fn poll_end(&self, request: Subject, stall: &mut Stall, waker: &Waker) -> Poll<()> {
+        self.driver().poll_until(waker, |driver| {
+            if self.has_ended(driver, request) {
+                return Some(());
+            }
+            stall.review_and_remind(driver, request);
+            None
+        })
+    }
+
+    fn has_ended(&self, driver: &mut Driver, request: Subject) -> bool {
+        match request {
+            Subject::Operation(handle) => {
+                if is_wildcard(&driver.engine, handle) {
+                    self.new_death(&mut driver.engine, true);
+                }
+                !driver.engine.is_pending(handle)
+            }
+            Subject::Collective(id) => !driver.tasks.is_running(id),
+            _ => true,
         }
-        !driver.engine.is_pending(handle)
     }
 
     /// Ends an operation that nothing can complete. Returns whether it waits for this very rank.
@@ -100,13 +118,13 @@ impl Team {
             return true;
         }
         if counterpart.is_none() {
-            self.deserted(engine);
+            self.all_others_gone(engine);
         }
         false
     }
 
     /// Ends the waits for any source if every other member is gone, and returns the last of them.
-    pub(super) fn deserted(&self, engine: &mut Engine) -> Option<(Peer, Fault)> {
+    pub(super) fn all_others_gone(&self, engine: &mut Engine) -> Option<(Peer, Fault)> {
         self.new_death(engine, false).or_else(|| {
             let mut faults =
                 self.others().map(|peer| engine.fault(peer).map(|fault| (peer, fault)));
@@ -131,7 +149,9 @@ impl Team {
     /// those that are posted when it is first noticed, and later ones wait for the survivors.
     pub(super) fn new_death(&self, engine: &mut Engine, watch: bool) -> Option<(Peer, Fault)> {
         if watch && !self.0.watching.replace(true) {
-            self.others().for_each(|peer| engine.fabric_mut().expect(peer));
+            for peer in self.others() {
+                engine.fabric_mut().expect(peer);
+            }
         }
         while let Some(&Loss { peer, fault, .. }) = engine
             .fabric()
@@ -145,7 +165,7 @@ impl Team {
             let is_on_card = engine.fabric().routes[peer.index()].is_some_and(Lane::is_card);
             let may_have_left = matches!(fault, Fault::Left | Fault::Gone)
                 || fault == Fault::Unreachable && is_on_card;
-            if !may_have_left && self.rank_of(peer).is_some() {
+            if !may_have_left && self.has(peer) {
                 self.fail_wildcards(engine, (peer, fault));
                 return Some((peer, fault));
             }

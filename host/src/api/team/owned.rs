@@ -12,6 +12,9 @@ use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+/// What a receive was started with.
+type Receive = (Pattern, ReceiveBuffer);
+
 /// An operation that holds its buffer, and hands it back when it has ended. It is also a future.
 ///
 /// Dropping it loses no message and no error. A send finishes in the background, and if it fails, so
@@ -23,8 +26,7 @@ pub struct OwnedRequest<B: 'static> {
     /// `None` once it has been handed back. If a panic passes through a call, it is leaked.
     held: ManuallyDrop<Option<Held<B>>>,
     started: Result<Handle>,
-    /// What a receive was started with.
-    receive: Option<(Pattern, ReceiveBuffer)>,
+    receive: Option<Receive>,
     stall: Stall,
 }
 
@@ -60,24 +62,26 @@ impl Team {
         let (pattern, (held, room)) = (self.pattern(from, tag), Held::sink(room));
         let receive = pattern.as_ref().ok().copied().zip(room.as_ref().ok().copied());
         let started = pattern.and_then(|pattern| self.driver().post_receive(pattern, room?));
-        let held = ManuallyDrop::new(Some(held));
-        OwnedRequest { team: self.clone(), held, started, receive, stall: Stall::default() }
+        OwnedRequest::new(self, held, started, receive)
     }
 
     fn send_owned<B: SendData>(&self, to: usize, tag: u64, data: B, mode: Mode) -> OwnedRequest<B> {
         let (held, data) = Held::source(data);
         let started = data.and_then(|data| self.post_lazily(to, tag, data, mode));
-        OwnedRequest {
-            team: self.clone(),
-            held: ManuallyDrop::new(Some(held)),
-            started,
-            receive: None,
-            stall: Stall::default(),
-        }
+        OwnedRequest::new(self, held, started, None)
     }
 }
 
 impl<B> OwnedRequest<B> {
+    fn new(team: &Team, held: Held<B>, started: Result<Handle>, receive: Option<Receive>) -> Self {
+        let (team, held) = (team.clone(), ManuallyDrop::new(Some(held)));
+        OwnedRequest { team, held, started, receive, stall: Stall::default() }
+    }
+
+    fn subject(&self) -> Subject {
+        self.started.as_ref().map_or(Subject::Nothing, |&handle| Subject::Operation(handle))
+    }
+
     /// Waits for the operation to end, and returns its outcome and its buffer.
     pub fn wait(mut self) -> (Result<Status>, B) {
         self.finish()
@@ -94,7 +98,7 @@ impl<B> OwnedRequest<B> {
 
     /// Makes progress without waiting, and says whether the operation has ended.
     pub fn test(&self) -> bool {
-        self.started.as_ref().map_or(true, |&handle| self.team.test(handle))
+        self.team.test(self.subject())
     }
 
     /// See [`Request::cancel`](crate::Request::cancel).
@@ -112,17 +116,8 @@ impl<B> Future for OwnedRequest<B> {
     type Output = (Result<Status>, B);
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        if let Ok(handle) = self.started {
-            let OwnedRequest { team, stall, .. } = &mut *self;
-            std::task::ready!(team.driver().poll_until(context.waker(), |driver| {
-                if team.has_ended(driver, handle) {
-                    return Some(());
-                }
-                stall.review_and_remind(driver, Subject::Operation(handle));
-                None
-            }));
-        }
-        Poll::Ready(self.finish())
+        let (request, this) = (self.subject(), &mut *self);
+        this.team.poll_end(request, &mut this.stall, context.waker()).map(|()| this.finish())
     }
 }
 
@@ -150,8 +145,7 @@ impl<B> Drop for OwnedRequest<B> {
 
 impl<B> std::fmt::Debug for OwnedRequest<B> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("OwnedRequest")
-            .field("receiving", &self.receive.is_some())
-            .finish_non_exhaustive()
+        let receiving = self.receive.is_some();
+        f.debug_struct("OwnedRequest").field("receiving", &receiving).finish_non_exhaustive()
     }
 }

@@ -1,15 +1,17 @@
 //! Collectives that own their buffers, and can be started any number of times.
 
 use super::Team;
-use super::collectives::order;
 use crate::coll::plan::Untyped;
-use crate::coll::{Plan, TaskId};
+use crate::coll::{Order, Owner, Plan, TaskId};
+use crate::memory::Owned;
 use crate::runtime::{Stall, Subject};
-use crate::{Error, Owned, Result};
-use std::mem::{ManuallyDrop, MaybeUninit};
+use crate::{Error, Result};
 use std::ops::Range;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::task::{Context, Poll};
+
+const UNSHARED: &str = "only consuming it shares the buffers";
 
 /// A collective with its buffers. [`start`](Persistent::start) it and [`wait`](Persistent::wait)
 /// for it, once or many times; in between it advances during any call that waits or tests.
@@ -35,10 +37,10 @@ pub struct Persistent<B: Owned> {
     team: Team,
     /// Without its lists, which follow.
     plan: Untyped<'static>,
-    sends: Vec<Range<usize>>,
-    receives: Vec<Range<usize>>,
-    /// The input, unless it is in place, and the output. They are there until this is consumed.
-    buffers: Option<Parked<(Option<B>, B)>>,
+    lists: [Vec<Range<usize>>; 2],
+    /// The input, unless it is in place, and the output. Unlike a `Box`, moving an `Rc` claims no sole
+    /// access to memory that the collective is using. It is cloned only as this is consumed.
+    buffers: Rc<(Option<B>, B)>,
     started: Option<TaskId>,
     stall: Stall,
 }
@@ -67,54 +69,42 @@ impl Team {
 
 impl<B: Owned> Persistent<B> {
     fn new(team: &Team, plan: &Untyped<'_>, buffers: (Option<B>, B)) -> Self {
-        let Untyped { collective, unit, root, ref reducer, sends, receives } = *plan;
-        Persistent {
-            team: team.clone(),
-            plan: Untyped {
-                collective,
-                unit,
-                root,
-                reducer: reducer.clone(),
-                sends: &[],
-                receives: &[],
-            },
-            sends: sends.into(),
-            receives: receives.into(),
-            buffers: Some(Parked::new(buffers)),
-            started: None,
-            stall: Stall::default(),
-        }
+        let lists = [plan.sends.into(), plan.receives.into()];
+        let plan = Untyped { sends: &[], receives: &[], reducer: plan.reducer.clone(), ..*plan };
+        let (team, buffers) = (team.clone(), buffers.into());
+        Persistent { team, plan, lists, buffers, started: None, stall: Stall::default() }
+    }
+
+    fn subject(&self) -> Subject {
+        self.started.map_or(Subject::Nothing, Subject::Collective)
     }
 
     fn at_rest(&self) -> Result<()> {
-        self.started.map_or(Ok(()), |_| {
-            Err(Error::Argument(format!(
-                "this {} has been started; wait for it first",
-                self.plan.collective.name()
-            )))
-        })
+        let name = self.plan.collective.name();
+        let refusal =
+            || Error::Argument(format!("this {name} has been started; wait for it first"));
+        self.started.map_or(Ok(()), |_| Err(refusal()))
     }
 
     fn buffers(&mut self) -> Result<&mut (Option<B>, B)> {
-        self.at_rest()?;
-        Ok(self.buffers.as_mut().expect("only consuming it takes them").get_mut())
+        self.at_rest().map(|()| Rc::get_mut(&mut self.buffers).expect(UNSHARED))
     }
 
     /// Starts it. Every rank must start the team's collectives in the same order.
     pub fn start(&mut self) -> Result<()> {
         self.at_rest()?;
-        let plan = Untyped { sends: &self.sends, receives: &self.receives, ..self.plan.clone() };
-        if let Some((input, output)) = self.buffers.as_mut().map(Parked::get_mut) {
-            // SAFETY: the buffers are untouched until it has ended, and `drop` hands them to the task.
-            self.started =
-                Some(unsafe { self.team.start(order(&plan, input.as_deref(), output))? });
-        }
+        let [sends, receives] = &self.lists;
+        let plan = Untyped { sends, receives, ..self.plan.clone() };
+        let (input, output) = Rc::get_mut(&mut self.buffers).expect(UNSHARED);
+        // SAFETY: the buffers are untouched until it has ended, and `drop` hands them to the task.
+        self.started =
+            Some(unsafe { self.team.start(Order::new(&plan, input.as_deref(), output))? });
         Ok(())
     }
 
     /// Makes progress without waiting, and says whether [`wait`](Persistent::wait) would return at once.
     pub fn test(&self) -> bool {
-        self.started.is_none_or(|id| self.team.test_collective(id))
+        self.team.test(self.subject())
     }
 
     /// Waits for it to end, if it has been started.
@@ -132,8 +122,7 @@ impl<B: Owned> Persistent<B> {
 
     /// The output. It is an error between starting and waiting.
     pub fn output(&self) -> Result<&[B::Element]> {
-        self.at_rest()?;
-        Ok(self.buffers.as_ref().map_or(&[], |buffers| &buffers.get().1))
+        self.at_rest().map(|()| &*self.buffers.1)
     }
 
     /// As [`Persistent::output`], to change.
@@ -143,9 +132,9 @@ impl<B: Owned> Persistent<B> {
 
     /// Waits for it to end, and returns its outcome, its input unless it is in place, and its output.
     pub fn finish(mut self) -> (Result<()>, Option<B>, B) {
-        let outcome = self.wait();
-        let (input, output) =
-            self.buffers.take().expect("only consuming it takes them").into_inner();
+        let (outcome, buffers) = (self.wait(), self.buffers.clone());
+        drop(self);
+        let (input, output) = Rc::into_inner(buffers).expect(UNSHARED);
         (outcome, input, output)
     }
 }
@@ -153,10 +142,9 @@ impl<B: Owned> Persistent<B> {
 impl<B: Owned> Drop for Persistent<B> {
     fn drop(&mut self) {
         let Some(id) = self.started else { return };
-        let buffers = Box::new(self.buffers.take());
         match self.team.0.driver.try_enter() {
-            Some(mut driver) => driver.tasks.detach(id, buffers),
-            None => std::mem::forget(buffers),
+            Some(mut driver) => driver.tasks.set_owner(id, Owner::Dropped(self.buffers.clone())),
+            None => std::mem::forget(self.buffers.clone()),
         }
     }
 }
@@ -170,17 +158,8 @@ impl<B: Owned> Future for Persistent<B> {
     type Output = Result<()>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if let Some(id) = self.started {
-            let Persistent { team, stall, .. } = &mut *self;
-            std::task::ready!(team.driver().poll_until(context.waker(), |driver| {
-                if !driver.tasks.is_running(id) {
-                    return Some(());
-                }
-                stall.review_and_remind(driver, Subject::Collective(id));
-                None
-            }));
-        }
-        Poll::Ready(self.wait())
+        let (request, this) = (self.subject(), &mut *self);
+        this.team.poll_end(request, &mut this.stall, context.waker()).map(|()| this.wait())
     }
 }
 
@@ -190,37 +169,5 @@ impl<B: Owned> std::fmt::Debug for Persistent<B> {
             .field("collective", &self.plan.collective)
             .field("started", &self.started.is_some())
             .finish_non_exhaustive()
-    }
-}
-
-/// A buffer that is out of the compiler's sight, so that moving it claims no sole access to memory
-/// that an operation is using.
-struct Parked<B>(MaybeUninit<B>);
-
-impl<B> Parked<B> {
-    fn new(buffer: B) -> Self {
-        Parked(MaybeUninit::new(buffer))
-    }
-
-    fn get(&self) -> &B {
-        // SAFETY: it is always initialised.
-        unsafe { self.0.assume_init_ref() }
-    }
-
-    fn get_mut(&mut self) -> &mut B {
-        // SAFETY: it is always initialised.
-        unsafe { self.0.assume_init_mut() }
-    }
-
-    fn into_inner(self) -> B {
-        // SAFETY: it is initialised, and will not be dropped here.
-        unsafe { ManuallyDrop::new(self).0.assume_init_read() }
-    }
-}
-
-impl<B> Drop for Parked<B> {
-    fn drop(&mut self) {
-        // SAFETY: it is made only from an initialised buffer.
-        unsafe { self.0.assume_init_drop() }
     }
 }

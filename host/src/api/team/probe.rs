@@ -1,7 +1,8 @@
-//! Looking at a message before receiving it.
+//! Probing for a message before receiving it.
 
 use super::{Source, Status, Tag, Team};
 use crate::memory::{self, Plain};
+use crate::runtime::Subject;
 use crate::{Error, Result};
 use sinew_core::engine::Probed;
 use sinew_core::memory::ReceiveBuffer;
@@ -21,8 +22,7 @@ pub struct Message {
 impl Team {
     /// Waits for a message that matches, and describes it without receiving it.
     pub fn probe(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Status> {
-        let found = self.await_message(self.pattern(from, tag)?)?;
-        Ok(self.describe(found))
+        self.await_message(self.pattern(from, tag)?).map(|found| self.describe(found))
     }
 
     /// As [`Team::probe`], but `None` if no such message has arrived.
@@ -47,8 +47,7 @@ impl Team {
     /// # Ok::<(), sinew::Error>(())
     /// ```
     pub fn matched_probe(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Message> {
-        let found = self.await_message(self.pattern(from, tag)?)?;
-        Ok(self.set_aside(found))
+        self.await_message(self.pattern(from, tag)?).map(|found| self.set_aside(found))
     }
 
     /// As [`Team::matched_probe`], but `None` if no such message has arrived.
@@ -71,10 +70,9 @@ impl Team {
 
     fn find_message(&self, pattern: Pattern) -> Result<Option<Probed>> {
         let mut driver = self.driver();
-        if let found @ Some(_) = driver.engine.probe(&pattern) {
-            return Ok(found);
+        if driver.engine.probe(&pattern).is_none() {
+            driver.poll();
         }
-        driver.poll();
         if let found @ Some(_) = driver.engine.probe(&pattern) {
             return Ok(found);
         }
@@ -90,7 +88,7 @@ impl Team {
         let (mut driver, mut since) = (self.driver(), None);
         let me = driver.engine.me();
         let found = driver.wait(
-            crate::runtime::Subject::Probe(pattern),
+            Subject::Probe(pattern),
             |engine| match (engine.probe(&pattern), pattern.source()) {
                 (Some(found), _) => Some(Ok(found)),
                 (None, Some(peer)) => engine.fault(peer).map(|fault| Err(Some((peer, fault)))),
@@ -99,7 +97,9 @@ impl Team {
             |driver| match pattern.source() {
                 source if source == Some(me) || self.size() == 1 => Some(Err(None)),
                 source => (driver.revocations.of(self.0.context))
-                    .or_else(|| source.is_none().then(|| self.deserted(&mut driver.engine))?)
+                    .or_else(|| {
+                        source.is_none().then(|| self.all_others_gone(&mut driver.engine))?
+                    })
                     .map(|loss| Err(Some(loss))),
             },
         );

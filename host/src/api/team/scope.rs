@@ -1,9 +1,9 @@
 //! Non-blocking operations on borrowed buffers.
 
-use super::collectives::order;
 use super::{Source, Status, Tag, Team};
 use crate::coll::{Order, Plan, TaskId};
 use crate::memory::{self, Plain};
+use crate::runtime::Subject;
 use crate::{Error, Result};
 use sinew_core::engine::{End, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -28,6 +28,7 @@ pub struct Scope<'env> {
 #[derive(Debug)]
 pub struct Request<'scope> {
     team: &'scope Team,
+    /// A short send ends as it is started, and has only its status.
     state: Result<Handle, Status>,
 }
 
@@ -85,7 +86,8 @@ impl<'env> Scope<'env> {
     #[inline(always)]
     pub fn send<T: Plain>(&self, to: usize, tag: u64, data: &'env [T]) -> Result<Request<'_>> {
         if self.team.try_send(to, tag, data.as_bytes()) {
-            return Ok(self.sent(to, tag, size_of_val(data)));
+            let status = Status { source: to, tag, bytes: size_of_val(data) };
+            return Ok(Request { team: self.team, state: Err(status) });
         }
         // SAFETY: `data` is borrowed until the scope has waited.
         self.start_send(to, tag, unsafe { memory::source(data) }, Mode::Standard)
@@ -145,9 +147,8 @@ impl<'env> Scope<'env> {
         room: *mut [u8],
     ) -> Result<Request<'_>> {
         // SAFETY: the caller's contract.
-        self.start_receive(self.team.pattern(from, tag)?, unsafe {
-            ReceiveBuffer::new(room.cast(), room.len())
-        })
+        let room = unsafe { ReceiveBuffer::new(room.cast(), room.len()) };
+        self.start_receive(self.team.pattern(from, tag)?, room)
     }
 
     /// Starts any collective on `team`, which may be any of the job's. Any number may be in flight,
@@ -172,7 +173,7 @@ impl<'env> Scope<'env> {
         output: &'env mut [T],
     ) -> Result<Pending<'_>> {
         // SAFETY: both are borrowed until the scope has waited.
-        unsafe { self.start_collective(team, order(&plan.0, Some(input), output)) }
+        unsafe { self.start_collective(team, Order::new(&plan.0, Some(input), output)) }
     }
 
     /// As [`Scope::collective`], on one buffer.
@@ -183,7 +184,7 @@ impl<'env> Scope<'env> {
         data: &'env mut [T],
     ) -> Result<Pending<'_>> {
         // SAFETY: it is borrowed until the scope has waited.
-        unsafe { self.start_collective(team, order(&plan.0, None, data)) }
+        unsafe { self.start_collective(team, Order::new(&plan.0, None, data)) }
     }
 
     /// # Safety
@@ -192,27 +193,14 @@ impl<'env> Scope<'env> {
         if !std::rc::Rc::ptr_eq(&team.0.driver, &self.team.0.driver) {
             return Err(Error::Argument("the team is not of the job that the scope is of".into()));
         }
-        let mut started = self.collectives.borrow_mut();
-        if started.len() == started.capacity() {
-            let mut driver = team.driver();
-            started.retain(|&id| driver.tasks.holds(id));
-            let room = started.len().max(4);
-            started.reserve(room);
-        }
         // SAFETY: the caller's contract, and the scope waits for it or abandons it.
         let id = unsafe { team.start(order)? };
-        started.push(id);
+        push(&self.collectives, id, |&id| team.driver().tasks.scheduler.holds(id));
         Ok(Pending { team: self.team, id })
     }
 
     fn start_send(&self, to: usize, tag: u64, data: SendBuffer, mode: Mode) -> Result<Request<'_>> {
-        let started = self.team.post_lazily(to, tag, data, mode)?;
-        Ok(self.track(started))
-    }
-
-    #[inline(always)]
-    fn sent(&self, to: usize, tag: u64, bytes: usize) -> Request<'_> {
-        Request { team: self.team, state: Err(Status { source: to, tag, bytes }) }
+        Ok(self.track(self.team.post_lazily(to, tag, data, mode)?))
     }
 
     #[inline(always)]
@@ -223,20 +211,8 @@ impl<'env> Scope<'env> {
 
     #[inline]
     fn track(&self, handle: Handle) -> Request<'_> {
-        let mut started = self.started.borrow_mut();
-        if started.len() == started.capacity() {
-            self.make_room(&mut started);
-        }
-        started.push(handle);
+        push(&self.started, handle, |&handle| self.team.driver().engine.holds(handle));
         Request { team: self.team, state: Ok(handle) }
-    }
-
-    /// Forgets what has been waited for, so that a scope may live as long as its program.
-    #[cold]
-    fn make_room(&self, started: &mut Vec<Handle>) {
-        let driver = self.team.driver();
-        started.retain(|&handle| driver.engine.holds(handle));
-        started.reserve(started.len().max(8));
     }
 
     /// Stops at the first error, and leaves the rest to `drop`.
@@ -262,11 +238,28 @@ impl<'env> Scope<'env> {
     }
 }
 
+/// A full list first forgets what has been waited for, so that a scope may live as long as its program.
+#[inline]
+fn push<T>(list: &RefCell<Vec<T>>, new: T, is_held: impl FnMut(&T) -> bool) {
+    #[cold]
+    fn make_room<T>(list: &mut Vec<T>, is_held: impl FnMut(&T) -> bool) {
+        list.retain(is_held);
+        list.reserve(list.len().max(8));
+    }
+    let list = &mut *list.borrow_mut();
+    if list.len() == list.capacity() {
+        make_room(list, is_held);
+    }
+    list.push(new);
+}
+
 impl Drop for Scope<'_> {
     fn drop(&mut self) {
         let mut driver = self.team.driver();
         let mut started = self.started.take();
-        started.iter().for_each(|&handle| driver.engine.cancel(handle));
+        for &handle in &started {
+            driver.engine.cancel(handle);
+        }
         if !self.collectives.get_mut().is_empty() {
             driver.abandon_collectives(self.collectives.get_mut());
         }
@@ -287,7 +280,7 @@ impl Request<'_> {
 
     /// Makes progress without waiting, and says whether the operation has ended.
     pub fn test(&self) -> bool {
-        self.state.map_or(true, |handle| self.team.test(handle))
+        self.team.test(self.state.map_or(Subject::Nothing, Subject::Operation))
     }
 
     /// Asks for the operation to end with [`Error::Cancelled`]. One that has been matched, or whose
@@ -307,6 +300,6 @@ impl Pending<'_> {
 
     /// Makes progress without waiting, and says whether the collective has ended.
     pub fn test(&self) -> bool {
-        self.team.test_collective(self.id)
+        self.team.test(Subject::Collective(self.id))
     }
 }

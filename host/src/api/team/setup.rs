@@ -4,17 +4,18 @@
 //! one that is pending waits for its group's `setup_step`, or else for a little time to pass.
 
 use super::Team;
-use super::collectives::order;
-use crate::coll::{Order, Plan, TaskId};
+use crate::coll::{MappedSegment, Order, Plan, TaskId};
 use crate::memory::Plain;
 use crate::sys::mapping::{self, Mapping};
-use crate::{Error, Op, Result};
-use sinew_core::coll::Provider;
+use crate::{Error, Result};
+use sinew_core::coll::segment::{Geometry, MAX_RANKS, TeamSegment};
+use sinew_core::coll::{Op, Provider};
+use std::cell::RefCell;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
-/// The longest story of a failure that is passed round.
-const STORY: usize = 512;
+/// The longest reason for a failure that is passed round.
+const REASON: usize = 512;
 /// How long a rank that blocks sleeps for a [`pause`].
 const PAUSE: Duration = Duration::from_micros(100);
 
@@ -50,13 +51,52 @@ impl Drop for Step<'_> {
         let Step(team, id) = *self;
         team.group().setup_step.set(None);
         let driver = &mut *team.driver();
-        if driver.tasks.holds(id) {
+        if driver.tasks.scheduler.holds(id) {
             driver.abandon_collectives(&[id]);
         }
     }
 }
 
 impl Team {
+    /// Adds the providers other than `p2p`, before any of the user's collectives. Every member must call it.
+    pub(crate) async fn set_up(&self) -> Result<()> {
+        let layout = self.0.group.layout();
+        let allowed = self.driver().context().settings.tuning().providers.allows(Provider::Shm);
+        let segment = match (Geometry::new(layout.ranks), layout.nodes) {
+            _ if layout.ranks == 1 => Err("a team of one has nothing to share".into()),
+            (_, nodes @ 2..) => {
+                Err(format!("the team's ranks are in {nodes} groups that share no memory"))
+            }
+            (None, _) => Err(format!("the team has more than {MAX_RANKS} ranks")),
+            _ if !allowed => Err("it is not allowed".into()),
+            (Some(geometry), _) => self.map_segment(geometry, layout.oversubscribed).await?,
+        };
+        self.0.group.segment.get_or_init(|| segment.map(RefCell::new));
+        self.set_up_offloads().await
+    }
+
+    async fn map_segment(
+        &self,
+        geometry: Geometry,
+        oversubscribed: bool,
+    ) -> Attempt<MappedSegment> {
+        let oversubscribed = oversubscribed || self.driver().context().oversubscribed;
+        let mapped = self.share("sinew-team", geometry.size()).await?.map(|memory| {
+            // SAFETY: it is the file that rank 0 has just made for this team, and is kept with the segment.
+            let segment =
+                unsafe { TeamSegment::new(memory.base(), geometry, self.0.rank, oversubscribed) };
+            MappedSegment(segment, memory)
+        });
+        let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.is_light())];
+        let mut mapped = self.agree(mapped, &mut is_heavy).await?;
+        match &mut mapped {
+            Ok(mapped) if is_heavy == [0] => mapped.0.go_light(),
+            Ok(_) => {}
+            Err(why) => self.regret(Provider::Shm, why),
+        }
+        Ok(mapped)
+    }
+
     /// A collective of Sinew's own, which works whatever the settings.
     pub(crate) async fn for_setup<T: Plain>(
         &self,
@@ -65,7 +105,8 @@ impl Team {
     ) -> Result<()> {
         // SAFETY: it is borrowed until the collective has ended, or `Step` has abandoned it. No
         // future of set-up is leaked while it borrows from outside itself.
-        let id = unsafe { self.start(Order { setup: true, ..order(&plan.0, None, data) })? };
+        let id =
+            unsafe { self.start(Order { is_setup: true, ..Order::new(&plan.0, None, data) })? };
         let _step = Step(self, id);
         self.group().setup_step.set(Some(id));
         let has_ended = || !self.driver().tasks.is_running(id);
@@ -75,15 +116,12 @@ impl Team {
 
     /// Runs a future of this team's set-up to its end.
     pub(super) fn block_on<T>(&self, setup: impl Future<Output = T>) -> T {
-        let mut setup = std::pin::pin!(setup);
+        let (mut setup, context) = (std::pin::pin!(setup), &mut Context::from_waker(Waker::noop()));
         loop {
-            if let Poll::Ready(value) = setup.as_mut().poll(&mut Context::from_waker(Waker::noop()))
-            {
-                return value;
-            }
-            match self.group().setup_step.get() {
-                Some(id) => self.driver().await_collective(id),
-                None => std::thread::sleep(PAUSE),
+            match (setup.as_mut().poll(context), self.group().setup_step.get()) {
+                (Poll::Ready(value), _) => return value,
+                (Poll::Pending, Some(id)) => self.driver().await_collective(id),
+                (Poll::Pending, None) => std::thread::sleep(PAUSE),
             }
         }
     }
@@ -101,23 +139,19 @@ impl Team {
         if all[0] == 0 {
             return Ok(ours);
         }
-        let (culprit, mut story) = (!all[0] as usize, ours.err().unwrap_or_default().into_bytes());
-        story.resize(STORY, b' ');
-        self.for_setup(&Plan::bcast(culprit), &mut story).await?;
-        Ok(Err(format!("rank {culprit} {}", String::from_utf8_lossy(&story).trim_end())))
+        let (culprit, mut reason) = (!all[0] as usize, ours.err().unwrap_or_default().into_bytes());
+        reason.resize(REASON, b' ');
+        self.for_setup(&Plan::bcast(culprit), &mut reason).await?;
+        Ok(Err(format!("rank {culprit} {}", String::from_utf8_lossy(&reason).trim_end())))
     }
 
     /// Has the first rank of this node make `size` bytes, which all its ranks map.
     pub(super) async fn share(&self, name: &str, size: usize) -> Attempt<Mapping> {
         let nodes = self.0.group.nodes();
-        let members = Vec::from_iter(
-            nodes
-                .members(nodes.of(self.0.rank))
-                .iter()
-                .filter_map(|&rank| self.peer_of(rank as usize)),
-        );
+        let ranks = nodes.members(nodes.of(self.0.rank));
+        let members = Vec::from_iter(ranks.iter().map(|&rank| self.0.members[rank as usize]));
         // Several teams may be made at once, and the same on all their ranks tells their files apart.
-        let label = u64::from(self.0.context.0) << 32 | u64::from(self.0.group.sequence());
+        let label = u64::from(self.0.context.0) << 32 | u64::from(self.0.group.sequence.get());
         let hand_out = || {
             let file = mapping::afford(size).and_then(|()| mapping::create(name, size as u64))?;
             members[1..].iter().try_for_each(|&peer| {
@@ -125,7 +159,7 @@ impl Team {
             })?;
             Ok(file)
         };
-        let made = (self.peer_of(self.rank()) == Some(members[0])).then(hand_out);
+        let made = (self.0.rank == ranks[0]).then(hand_out);
         let handed_out = if nodes.count() == 1 { Plan::fanout(0) } else { Plan::barrier() };
         self.for_setup(&handed_out, &mut []).await?;
         let file = made.unwrap_or_else(|| {
@@ -139,10 +173,8 @@ impl Team {
     pub(super) fn regret(&self, provider: Provider, why: &str) {
         if self.rank() == 0 {
             let (size, name) = (self.size(), provider.name());
-            self.driver()
-                .context()
-                .log
-                .warn(format_args!("a team of {size} does without the {name} provider: {why}"));
+            let warning = format!("a team of {size} does without the {name} provider: {why}");
+            self.driver().context().log.warn(warning);
         }
     }
 }

@@ -1,12 +1,19 @@
 //! Making a team of a team's survivors.
 
 use super::Team;
-use crate::runtime::Subject;
+use crate::runtime::{Driver, Subject};
 use crate::{Error, Result, memory};
 use sinew_core::coll::Agreement;
 use sinew_core::engine::{End, Mode};
 use sinew_core::tag::Pattern;
 use sinew_core::{Context, Peer};
+use std::mem::ManuallyDrop;
+
+const UNREADY: &str = "shrink: another rank could not set the team up; see its own output for why";
+const LEFT_OUT: &str =
+    "shrink: the others have given this rank up for lost; if it was only slow, raise SINEW_TIMEOUT";
+
+type Views = Vec<Option<Vec<u64>>>;
 
 impl Team {
     /// Makes a team of the ranks that are still there, in the same order. Each of them must call it,
@@ -31,27 +38,13 @@ impl Team {
         loop {
             let (survivors, highest, any_unready) =
                 team.count_survivors(matches!(set_up, Some(Err(_))))?;
-            if let Some(outcome) = set_up.filter(|_| survivors.len() == team.size()) {
-                let elsewhere = || {
-                    Error::Abandoned("shrink: another rank could not set the team up; see its own output for why".into())
-                };
-                return outcome
-                    .and_then(|()| if any_unready { Err(elsewhere()) } else { Ok(team) });
+            match set_up.filter(|_| survivors.len() == team.size()) {
+                Some(Ok(())) if any_unready => return Err(Error::Abandoned(UNREADY.into())),
+                Some(outcome) => return outcome.map(|()| team),
+                None => {}
             }
-            let rank = survivors.binary_search(&team.rank()).map_err(|_| {
-                Error::Abandoned("shrink: the others have given this rank up for lost; if it was only slow, raise SINEW_TIMEOUT".into())
-            })?;
-            let (members, context) = (
-                survivors.iter().filter_map(|&rank| team.peer_of(rank)).collect(),
-                team.take_context(highest)?,
-            );
-            team = Team::bare(
-                self.0.driver.clone(),
-                rank as u32,
-                survivors.len() as u32,
-                members,
-                context,
-            );
+            let context = team.take_context(highest)?;
+            team = team.bare_part(&survivors, context).ok_or(Error::Abandoned(LEFT_OUT.into()))?;
             set_up = Some(team.block_on(team.set_up()));
             if let Some(Err(Error::PeerLost { rank, fault, .. })) = set_up {
                 team.driver().revoke_team(context, (Peer(rank as u32), fault), team.others());
@@ -61,22 +54,18 @@ impl Team {
 
     /// The ranks that every other has heard from, the highest of their unused contexts, and whether any is unready.
     fn count_survivors(&self, is_unready: bool) -> Result<(Vec<usize>, u64, bool)> {
-        let mut partners = Vec::from_iter((0..self.size()).filter(|&rank| rank != self.rank()));
+        let (mut partners, context) = (Vec::from_iter(self.others()), self.0.context);
         let mut answers = self.exchange(&partners, &[], true)?.into_iter();
-        let mut absent =
-            Vec::from_iter(partners.extract_if(.., |_| answers.next().flatten().is_none()));
+        let mut lost = Vec::from_iter(partners.extract_if(.., |_| answers.next() == Some(None)));
         // It may have answered before it died. Messages have been thrown away for it, so the team cannot go on.
-        absent.extend(
-            self.driver().revocations.of(self.0.context).and_then(|loss| self.rank_of(loss.0)),
+        lost.extend(
+            self.driver().revocations.of(context).map(|it| it.0).filter(|&it| self.has(it)),
         );
-        let (mut view, unused) =
-            (vec![0; Agreement::words(self.size() + 1)], self.driver().unused_context);
         // The bit beyond the last rank says that one is unready.
-        let mut agreement = Agreement::new(
-            &mut view,
-            unused.into(),
-            absent.into_iter().chain(is_unready.then_some(self.size())),
-        );
+        let absent =
+            lost.iter().map(|&it| self.rank_of(it)).chain(is_unready.then_some(self.size()));
+        let mut view = vec![0; Agreement::words(self.size() + 1)];
+        let mut agreement = Agreement::new(&mut view, self.driver().unused_context.into(), absent);
         loop {
             let mut views = self.exchange(&partners, agreement.view(), false)?.into_iter();
             partners.retain(|_| agreement.hear(views.next().flatten().as_deref()));
@@ -89,69 +78,47 @@ impl Team {
         driver.poll();
         if survivors.len() < self.size() {
             self.0.group.retire();
-            [0, 1]
-                .into_iter()
-                .for_each(|step| driver.discard_all(Context(self.0.context.0 + step)));
-            driver.revocations.end(self.0.context);
+            driver.discard_all(context);
+            driver.discard_all(self.0.group.context);
+            driver.revocations.settle(context);
             driver.revocations.unmade = None;
         }
         Ok((survivors, agreement.highest(), agreement.is_absent(self.size())))
     }
 
-    /// Sends `words` to each of `ranks`, and gives what each has sent, unless it is lost. In the first
-    /// round, the loss of any member fetches the others out of their waits.
-    fn exchange(
-        &self,
-        ranks: &[usize],
-        words: &[u64],
-        is_first: bool,
-    ) -> Result<Vec<Option<Vec<u64>>>> {
-        let (driver, context, mut handles) = (&mut *self.driver(), self.0.context, Vec::new());
+    /// Sends `view` to each of `peers`, and gives what each has sent, unless it is lost. In the first
+    /// round, the loss of any member revokes the team.
+    fn exchange(&self, peers: &[Peer], view: &[u64], is_first: bool) -> Result<Views> {
+        let (driver, team, mut handles) = (&mut *self.driver(), self.0.context, Vec::new());
         // If an operation cannot be started, they are leaked: the others are still using them.
-        let mut buffers =
-            std::mem::ManuallyDrop::new((words.to_vec(), vec![words.to_vec(); ranks.len()]));
-        let (ours, theirs) = &mut *buffers;
-        for (peer, room) in ranks.iter().filter_map(|&rank| self.peer_of(rank)).zip(theirs) {
-            let (tag, pattern) =
-                (context.0.into(), Pattern::new(Context::SHRINK, Some(peer), context.0.into(), !0));
+        let mut buffers = ManuallyDrop::new((view.to_vec(), vec![view.to_vec(); peers.len()]));
+        let ((ours, theirs), tag) = (&mut *buffers, team.0.into());
+        for (&peer, room) in peers.iter().zip(theirs) {
             // SAFETY: both are left alone until the operations have ended.
             let (room, data) = unsafe { (memory::sink(room), memory::source(ours)) };
+            let pattern = Pattern::new(Context::SHRINK, Some(peer), tag, !0);
             let receive = driver.post_receive(pattern, room)?;
             let send = driver.engine.send(peer, Context::SHRINK, tag, data, Mode::Synchronous);
             handles.push([receive, send.map_err(|_| Error::out_of_memory())?]);
         }
-        let mut revocations = true;
-        for &handle in handles.iter().flatten() {
-            driver.wait_until(
-                Subject::Operation(handle),
-                |driver| {
-                    let losses =
-                        driver.engine.fabric().losses.iter().map(|loss| (loss.peer, loss.fault));
-                    let loss = driver
-                        .revocations
-                        .of(context)
-                        .into_iter()
-                        .chain(losses)
-                        .find(|loss| self.rank_of(loss.0).is_some());
-                    if let Some(loss) = loss.filter(|_| is_first) {
-                        std::mem::take(&mut revocations)
-                            .then(|| driver.revoke_team(context, loss, self.others()));
-                        driver.discard_revoked();
+        let mut has_revoked = false;
+        let mut finish = |handle| {
+            let ended = |driver: &mut Driver| {
+                let losses = driver.engine.fabric().losses.iter().map(|it| (it.peer, it.fault));
+                let loss =
+                    driver.revocations.of(team).into_iter().chain(losses).find(|it| self.has(it.0));
+                if let Some(loss) = loss.filter(|_| is_first) {
+                    if !std::mem::replace(&mut has_revoked, true) {
+                        driver.revoke_team(team, loss, self.others());
                     }
-                    (!driver.engine.is_pending(handle)).then_some(())
-                },
-                |_| None,
-            );
-        }
-        let mut is_heard = |[receive, send]: [_; 2]| {
-            driver.engine.take(send);
-            driver.engine.take(receive).is_some_and(|completion| completion.end == End::Done)
+                    driver.discard_revoked();
+                }
+                driver.engine.take(handle)
+            };
+            driver.wait_until(Subject::Operation(handle), ended, |_| None).end == End::Done
         };
-        let theirs = std::mem::ManuallyDrop::into_inner(buffers).1;
-        Ok(handles
-            .into_iter()
-            .zip(theirs)
-            .map(|(pair, words)| is_heard(pair).then_some(words))
-            .collect())
+        let heard = Vec::from_iter(handles.into_iter().map(|pair| pair.map(&mut finish)[0]));
+        let views = heard.into_iter().zip(ManuallyDrop::into_inner(buffers).1);
+        Ok(views.map(|(is_heard, view)| is_heard.then_some(view)).collect())
     }
 }

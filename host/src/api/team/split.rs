@@ -3,11 +3,10 @@
 //! A new team takes a context above any that its members have used, so no message of another team,
 //! living or freed, can ever match in it.
 
-use super::{Shared, Team};
-use crate::{Error, Plan, Result};
+use super::Team;
+use crate::coll::Plan;
+use crate::{Error, Result};
 use sinew_core::Context;
-use sinew_core::coll::Provider;
-use std::rc::Rc;
 
 impl Team {
     /// Makes a team of each group of ranks that give the same `colour`. Ranks are numbered by `key`,
@@ -55,61 +54,41 @@ impl Team {
     /// Everyone's `wish`, and a context that none of them has used.
     fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 2]>, Context)> {
         self.0.group.check_in_use()?;
-        let (mut all, unused) = (vec![[0; 3]; self.size()], self.driver().unused_context);
-        all[self.rank()] = [wish[0], wish[1], unused as usize];
-        self.block_on(self.for_setup(&Plan::allgather(), &mut all))
-            .inspect_err(|_| self.note_unmade(unused))?;
-        let context = all.iter().map(|entry| entry[2]).max().unwrap_or(0);
-        Ok((
-            all.iter().map(|entry| [entry[0], entry[1]]).collect(),
-            self.take_context(context as u64)?,
-        ))
+        let unused = self.driver().unused_context;
+        let mut all = vec![[wish[0], wish[1], unused as usize]; self.size()];
+        self.make(Context(unused), self.for_setup(&Plan::allgather(), &mut all))?;
+        let context =
+            self.take_context(all.iter().map(|entry| entry[2] as u64).max().unwrap_or(0))?;
+        Ok((all.iter().map(|entry| [entry[0], entry[1]]).collect(), context))
     }
 
     /// Takes it for a new team's messages, and the next for its collectives.
     pub(super) fn take_context(&self, context: u64) -> Result<Context> {
-        let next =
-            u32::try_from(context.saturating_add(2)).ok().filter(|&next| next <= Context::SHRINK.0);
-        self.driver().unused_context = next.ok_or_else(|| {
-            Error::Argument(
-                "a rank can take part in making 2^31 - 4 teams; keep some for reuse".into(),
-            )
-        })?;
+        if context.saturating_add(2) > Context::SHRINK.0.into() {
+            let refusal = "a rank can take part in making 2^31 - 4 teams; keep some for reuse";
+            return Err(Error::Argument(refusal.into()));
+        }
+        self.driver().unused_context = context as u32 + 2;
         Ok(Context(context as u32))
     }
 
+    /// A [bare](Team::bare) team of `ranks`, if this is one of them.
+    pub(super) fn bare_part(&self, ranks: &[usize], context: Context) -> Option<Team> {
+        let rank = ranks.iter().position(|&rank| rank == self.rank())?;
+        let members = ranks.iter().map(|&rank| self.0.members[rank]).collect();
+        Some(Team::bare(self.0.driver.clone(), rank as u32, members, context))
+    }
+
     fn team_of(&self, ranks: &[usize], context: Context) -> Result<Option<Team>> {
-        let members = || ranks.iter().filter_map(|&rank| self.peer_of(rank)).collect();
-        let team = |rank| {
-            Team::new(self.0.driver.clone(), rank as u32, ranks.len() as u32, members(), context)
-        };
-        ranks
-            .iter()
-            .position(|&rank| rank == self.rank())
-            .map(team)
-            .transpose()
-            .inspect_err(|_| self.note_unmade(context.0))
+        let Some(team) = self.bare_part(ranks, context) else { return Ok(None) };
+        team.make(context, team.set_up()).map(|()| Some(team))
     }
 
-    /// Other ranks may have the team, and wait in it for this one.
-    fn note_unmade(&self, context: u32) {
-        self.driver().revocations.unmade.get_or_insert(context);
-    }
-}
-
-impl Drop for Shared {
-    /// Messages that nobody can receive any more must not keep their senders' credit.
-    fn drop(&mut self) {
-        let Some(mut driver) = self.driver.try_enter().filter(|_| !self.members.is_empty()) else {
-            return;
-        };
-        if Rc::strong_count(&self.group) == 1 {
-            let offloads =
-                Provider::ALL.iter().filter_map(|&provider| self.group.offload(provider));
-            offloads.for_each(|offload| offload.borrow().retire(&mut driver.engine));
-        }
-        driver.discard_all(self.context);
-        driver.revocations.strike_off(self.context);
+    /// Runs a step in making the team of `context`. If it fails only here, other ranks have the team,
+    /// and the next revocation must end their waits in it.
+    fn make(&self, context: Context, step: impl Future<Output = Result<()>>) -> Result<()> {
+        self.block_on(step)
+            .inspect_err(|_| _ = self.driver().revocations.unmade.get_or_insert(context))
     }
 }
 
