@@ -9,7 +9,7 @@
 
 use crate::card::Model;
 use crate::entry::{self, Entry};
-use crate::fabric::{Credentials, End, Frame, Operation, Reply, Request, Stop};
+use crate::fabric::{Credentials, Operation, Reply, Request, Stop};
 use std::time::{Duration, Instant};
 
 /// Between two operations, so that a processor can see one without the other.
@@ -22,92 +22,65 @@ const FENCE: u8 = 4;
 /// A request whose operations are still on their way.
 pub struct Straggler {
     due: Instant,
-    line: i32,
-    from: End,
-    to: u32,
+    socket: i32,
+    credentials: Credentials,
     /// Each with its place in the request. The last is the next to take effect.
     operations: Vec<(usize, Operation)>,
-    results: Vec<Vec<u8>>,
-    /// The place of the oldest that has been refused.
-    refused: Option<(usize, Stop)>,
-    serial: u32,
+    /// Its results end before the oldest operation that has been refused.
+    reply: Reply,
 }
 
 /// Whether `entry` must wait until those `before` it have been answered.
 pub fn waits_for(entry: &Entry, before: &[Entry]) -> bool {
-    let is_send =
-        |entry: &Entry| matches!(entry.control.opcode, entry::SEND | entry::SEND_IMMEDIATE);
-    let fetches = |entry: &Entry| {
-        matches!(entry.control.opcode, entry::READ | entry::ADD | entry::COMPARE_SWAP)
-    };
-    before.iter().any(|earlier| {
-        let mode = entry.bytes[11] >> 5;
-        is_send(earlier) != is_send(entry)
-            || mode == STRONG_ORDER
-            || mode == FENCE && fetches(earlier)
+    let mode = entry.bytes[11] >> 5;
+    before.iter().any(|Entry { control, .. }| {
+        let fetches = matches!(control.opcode, entry::READ | entry::ADD | entry::COMPARE_SWAP);
+        let is_ordered = mode == STRONG_ORDER || mode == FENCE && fetches;
+        is_ordered || control.is_send() != entry.control.is_send()
     })
 }
 
 impl Model {
-    pub fn delay(&mut self, line: i32, Request { serial, credentials, operations }: Request) {
-        let Credentials { from, to, .. } = credentials;
+    pub fn delay(&mut self, socket: i32, Request { serial, credentials, operations }: Request) {
         let results = vec![Vec::new(); operations.len()];
+        let reply = Reply { serial, qp: credentials.from.qp, results, stop: None };
         let mut operations = Vec::from_iter(operations.into_iter().enumerate());
-        let fetches =
-            |(_, operation): &(usize, Operation)| !matches!(operation, Operation::Write(..));
-        for run in operations.chunk_by_mut(|first, second| fetches(first) && fetches(second)) {
+        let fetches = |operation: &Operation| !matches!(operation, Operation::Write(..));
+        for run in operations.chunk_by_mut(|one, next| fetches(&one.1) && fetches(&next.1)) {
             run.reverse();
         }
         self.count("delayed", operations.len());
-        let (due, to) = (Instant::now() + GAP, to.qp);
-        self.stragglers.push(Straggler {
-            due,
-            line,
-            from,
-            to,
-            operations,
-            results,
-            refused: None,
-            serial,
-        });
+        let due = Instant::now() + GAP;
+        self.stragglers.push(Straggler { due, socket, credentials, operations, reply });
     }
 
     /// Carries out one operation of each request that is due. Returns whether any request is left.
     pub fn place_stragglers(&mut self) -> bool {
         for mut request in std::mem::take(&mut self.stragglers) {
+            let (Credentials { from, to, .. }, reply) = (request.credentials, &mut request.reply);
             if Instant::now() >= request.due
                 && let Some((place, operation)) = request.operations.pop()
-                && request.refused.is_none_or(|refused| place < refused.0)
+                && place < reply.results.len()
             {
-                let outcome =
-                    match self.pairs.get(&request.to).is_some_and(|pair| pair.is_listening()) {
-                        true => self.execute(request.from, request.to, operation),
-                        false => Err(Stop::Silence),
-                    };
+                let outcome = match self.pairs.get(&to.qp) {
+                    Some(pair) if pair.is_listening() => self.execute(from, to.qp, operation),
+                    _ => Err(Stop::Silence),
+                };
                 match outcome {
-                    Ok(result) => request.results[place] = result,
-                    Err(stop) => request.refused = Some((place, stop)),
+                    Ok(result) => reply.results[place] = result,
+                    Err(stop) => {
+                        reply.results.truncate(place);
+                        reply.stop = Some(stop);
+                    }
                 }
                 request.due = Instant::now() + GAP;
             }
             if request.operations.is_empty() {
-                self.answer(request);
+                self.answer(request.socket, to.qp, request.reply);
             } else {
                 self.stragglers.push(request);
             }
         }
         !self.stragglers.is_empty()
-    }
-
-    fn answer(
-        &mut self,
-        Straggler { line, from, to, mut results, refused, serial, .. }: Straggler,
-    ) {
-        let (done, stop) = refused.unzip();
-        results.truncate(done.unwrap_or(usize::MAX));
-        if let Some(Stop::Syndrome(_)) = stop {
-            self.break_down(to);
-        }
-        self.fabric.reply(line, &Frame::Reply(Reply { serial, qp: from.qp, results, stop }));
     }
 }

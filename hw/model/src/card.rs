@@ -1,13 +1,14 @@
 //! All that one process holds of the cards, and one turn of their work.
 
 use crate::adaptive::Straggler;
-use crate::fabric::{Fabric, Frame};
+use crate::fabric::{Credentials, End, Fabric, Frame};
 use crate::groups::Groups;
 use crate::guesser::{GUESSER, Guesser};
 use crate::keys::Keys;
-use crate::options::{self, Options};
-use crate::queues::{Completions, Receives};
+use crate::options::{self, OPTIONS};
+use crate::queues::{Completions, Receives, Segment};
 use crate::requester::Flight;
+use crate::uverbs::Region;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::os::fd::OwnedFd;
@@ -42,25 +43,18 @@ pub struct Context {
     pub pages: BTreeMap<usize, usize>,
 }
 
-pub struct Region {
-    pub domain: u32,
-    pub start: u64,
-    /// What work entries call its first byte.
-    pub alias: u64,
-    pub length: u64,
-    pub rights: u32,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum Kind {
+    #[default]
     Ud,
     Rc,
     Initiator,
     Target(u64),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub enum State {
+    #[default]
     Reset,
     Init,
     Receiving,
@@ -86,7 +80,9 @@ pub struct Attributes {
     pub not_ready_retries: u8,
 }
 
+#[derive(Default)]
 pub struct Pair {
+    pub number: u32,
     pub kind: Kind,
     pub state: State,
     pub context: i32,
@@ -103,7 +99,7 @@ pub struct Pair {
     pub blocks: usize,
     pub record: usize,
     /// The number and address of a register that no other uses.
-    pub register: Option<(u32, usize)>,
+    pub register: Option<(usize, usize)>,
     /// The block at which the oldest entry that has not ended begins.
     pub consumed: u16,
     pub flight: Flight,
@@ -111,13 +107,19 @@ pub struct Pair {
 }
 
 impl Pair {
+    /// What its requests to `to` show.
+    pub fn credentials(&self, to: End, key: Option<u64>) -> Credentials {
+        let Attributes { pkey, send_psn: psn, mtu, .. } = self.attributes;
+        Credentials { from: End { card: self.card, qp: self.number }, to, pkey, psn, mtu, key }
+    }
+
     pub fn is_listening(&self) -> bool {
         matches!(self.state, State::Receiving | State::Sending)
     }
 }
 
+#[derive(Default)]
 pub struct Model {
-    pub options: Options,
     pub fabric: Fabric,
     pub contexts: BTreeMap<i32, Context>,
     /// The writing ends of completion channels, by their reading ends.
@@ -140,7 +142,7 @@ pub struct Model {
     pub stragglers: Vec<Straggler>,
     pub guesser: Guesser,
     pub up: Vec<bool>,
-    checked: Instant,
+    checked: Option<Instant>,
     ledger: BTreeMap<String, u64>,
 }
 
@@ -153,31 +155,12 @@ pub fn append(name: &str, text: &str) {
 
 impl Model {
     pub fn new() -> Model {
-        let options = Options::read().unwrap_or_else(|error| panic!("{error}"));
-        Model {
-            fabric: Fabric::join(options.slot).expect("a place on the fabric"),
-            up: vec![!options.down; options.cards.into()],
-            options,
-            contexts: BTreeMap::new(),
-            channels: BTreeMap::new(),
-            domains: BTreeMap::new(),
-            handles: BTreeMap::new(),
-            regions: BTreeMap::new(),
-            completions: BTreeMap::new(),
-            shared: BTreeMap::new(),
-            pairs: BTreeMap::new(),
-            groups: Groups::default(),
-            keys: Keys::default(),
-            serial: 0,
-            last_pair: 0,
-            commands: 0,
-            datagrams: 0,
-            delayed: None,
-            stragglers: Vec::new(),
-            guesser: Guesser::default(),
-            checked: Instant::now(),
-            ledger: BTreeMap::new(),
-        }
+        let up = vec![!OPTIONS.down; OPTIONS.cards.into()];
+        Model { up, checked: Some(Instant::now()), ..Model::default() }
+    }
+
+    pub fn pair(&mut self, qp: u32) -> &mut Pair {
+        self.pairs.get_mut(&qp).expect("the queue pair exists")
     }
 
     /// Counts something for the ledger, which is written as each context closes.
@@ -191,10 +174,6 @@ impl Model {
         self.count("opened", 1);
     }
 
-    pub fn map_registers(&mut self, file: i32, index: usize, page: usize) {
-        self.contexts.get_mut(&file).map(|context| context.pages.insert(index, page));
-    }
-
     /// As the kernel does, frees whatever the context still has. That counts as a leak.
     pub fn close(&mut self, file: i32) {
         self.channels.remove(&file);
@@ -202,96 +181,71 @@ impl Model {
         if self.contexts.remove(&file).is_none() {
             return;
         }
-        let objects = |model: &Model| {
-            model.domains.len()
-                + model.handles.len()
-                + model.regions.len()
-                + model.completions.len()
-                + model.shared.len()
-                + model.pairs.len()
-                + model.keys.len()
+        let objects = |all: &Model| {
+            let queues = all.completions.len() + all.shared.len() + all.pairs.len();
+            queues + all.domains.len() + all.handles.len() + all.regions.len() + all.keys.len()
         };
         let before = objects(self);
         self.domains.retain(|_, context| *context != file);
         self.handles.retain(|_, domain| self.domains.contains_key(domain));
-        self.regions.retain(|_, region| self.domains.contains_key(&region.domain));
+        self.regions.retain(|_, region| self.domains.contains_key(&{ region.domain }));
         self.shared.retain(|_, queue| self.domains.contains_key(&queue.domain));
         self.completions.retain(|_, queue| queue.context != file);
         self.pairs.retain(|_, pair| pair.context != file);
         self.keys.close(file);
-        self.count(
-            "leaked",
-            before - objects(self) + if self.contexts.is_empty() { self.channels.len() } else { 0 },
-        );
+        let channels = if self.contexts.is_empty() { self.channels.len() } else { 0 };
+        self.count("leaked", before - objects(self) + channels);
         self.count("closed", 1);
         self.write_ledger();
     }
 
     pub fn write_ledger(&mut self) {
         let ledger = std::mem::take(&mut self.ledger);
-        append(
-            "ledger",
-            &String::from_iter(ledger.iter().map(|(what, count)| format!("{what} {count}\n"))),
-        );
+        let lines = ledger.iter().map(|(what, count)| format!("{what} {count}\n"));
+        append("ledger", &String::from_iter(lines));
     }
 
     /// The address of registered bytes, if the key gives these rights to them.
-    pub fn reach(
-        &self,
-        domain: u32,
-        key: u32,
-        rights: u32,
-        address: u64,
-        length: usize,
-    ) -> Option<*mut u8> {
-        let region = self
-            .regions
-            .get(&key)
-            .filter(|region| region.domain == domain && region.rights & rights == rights)?;
-        let offset = address.checked_sub(region.alias)?;
-        (offset.checked_add(length as u64)? <= region.length)
-            .then(|| (region.start + offset) as *mut u8)
-    }
-
-    /// The card that a packet reaches with this LID, or from this GID of ours to that one.
-    pub fn route(&self, lid: u16, source: usize, gid: u128) -> Option<u8> {
-        (0..self.options.cards).find(|&card| match self.options.roce {
-            true => source == 4 && self.options.gids(card)[source].0 == gid,
-            false => lid == u16::from(card) + 1,
-        })
+    pub fn reach(&self, domain: u32, segment: Segment, rights: u32) -> Option<*mut u8> {
+        let region = self.regions.get(&segment.key)?;
+        let offset = segment.address.checked_sub(region.alias)?;
+        let fits = offset.checked_add(segment.length as u64)? <= region.length;
+        let is_allowed = region.domain == domain && region.rights & rights == rights;
+        (fits && is_allowed).then(|| (region.start + offset) as *mut u8)
     }
 
     pub fn raise(&self, context: i32, element: u64, event: u64) {
-        let events = self.contexts.get(&context).and_then(|context| context.events.as_ref());
-        events
-            .map(|file| rustix::io::write(file, zerocopy::IntoBytes::as_bytes(&[element, event])));
+        if let Some(Context { events: Some(file), .. }) = self.contexts.get(&context) {
+            let _ = rustix::io::write(file, zerocopy::IntoBytes::as_bytes(&[element, event]));
+        }
     }
 
     pub fn check_ports(&mut self) {
-        self.checked = Instant::now();
-        for card in 0..self.options.cards {
-            let state = std::fs::read(options::folder().join(options::state_file(card)))
-                .unwrap_or_default();
+        self.checked = Some(Instant::now());
+        for card in 0..OPTIONS.cards {
+            let file = options::folder().join(options::state_file(card));
+            let state = std::fs::read(file).unwrap_or_default();
             let Some(up) = state.first().map(|&digit| digit == b'4') else { continue };
             if std::mem::replace(&mut self.up[usize::from(card)], up) != up {
-                let contexts = self.contexts.iter().filter(|context| context.1.card == card);
-                contexts.for_each(|(&context, _)| self.raise(context, 1, if up { 9 } else { 10 }));
+                for (&context, _) in self.contexts.iter().filter(|open| open.1.card == card) {
+                    self.raise(context, 1, if up { 9 } else { 10 });
+                }
             }
         }
     }
 
     /// Does all that can be done now, and returns whether there was anything.
     pub fn step(&mut self) -> bool {
-        if self.checked.elapsed() > Duration::from_millis(100) {
+        if self.checked.is_some_and(|then| then.elapsed() > Duration::from_millis(100)) {
             self.check_ports();
             self.guess_if_asked();
         }
         let (frames, broken) = self.fabric.receive();
         let mut busy = !frames.is_empty();
-        for (line, frame) in frames {
+        for (socket, frame) in frames {
             match frame {
                 Frame::Datagram(datagram) => self.take_datagram(datagram),
-                Frame::Request(request) => self.take_request(line, request),
+                Frame::Request(request) => self.take_request(socket, request),
                 Frame::Reply(reply) if reply.qp == GUESSER => self.take_guess(reply),
                 Frame::Reply(reply) => self.take_reply(reply),
             }
@@ -302,9 +256,8 @@ impl Model {
         while let Some((&number, _)) = self.pairs.range(next..).next() {
             (busy, next) = (busy | self.work(number), number + 1);
         }
-        if let Some((_, slot, frame)) =
-            self.delayed.take_if(|delayed| delayed.0.elapsed() > Duration::from_millis(1))
-        {
+        let overdue = self.delayed.take_if(|held| held.0.elapsed() > Duration::from_millis(1));
+        if let Some((_, slot, frame)) = overdue {
             self.fabric.send(slot, &frame);
         }
         self.completions.values_mut().for_each(|queue| queue.notify(self.serial));

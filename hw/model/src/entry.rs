@@ -38,6 +38,12 @@ pub struct Control {
     pub signalled: bool,
 }
 
+impl Control {
+    pub fn is_send(self) -> bool {
+        matches!(self.opcode, SEND | SEND_IMMEDIATE)
+    }
+}
+
 pub struct Entry {
     pub control: Control,
     pub bytes: Vec<u8>,
@@ -55,43 +61,27 @@ fn segment(pair: &Pair, mark: u16, index: usize) -> [u8; 16] {
 
 pub fn control(pair: &Pair, mark: u16) -> Control {
     let bytes = segment(pair, mark, 0);
-    Control {
-        mark,
-        blocks: u16::from(bytes[7] & 0x3f).div_ceil(4).max(1),
-        opcode: bytes[3],
-        signalled: bytes[11] & 8 != 0,
-    }
+    let blocks = u16::from(bytes[7] & 0x3f).div_ceil(4).max(1);
+    Control { mark, blocks, opcode: bytes[3], signalled: bytes[11] & 8 != 0 }
 }
 
 /// Whether half of a register has all of the entry that it names, if that fits. One bare segment need not.
 pub fn is_copied(pair: &Pair, half: &[u8; 256]) -> bool {
     let (mark, size) = (number(half, 1, 2) as u16, usize::from(half[7]));
-    !(2..=16).contains(&size)
-        || half
-            .chunks(16)
-            .take(size)
-            .enumerate()
-            .all(|(index, copy)| copy == segment(pair, mark, index))
+    let mut copies = half.chunks(16).take(size).enumerate();
+    !(2..=16).contains(&size) || copies.all(|(index, copy)| copy == segment(pair, mark, index))
 }
 
-/// The entry at block `mark` of queue pair `qp`, or the syndrome that it earns.
-pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
+/// The entry at block `mark`, or the syndrome that it earns.
+pub fn decode(pair: &Pair, mark: u16) -> Result<Entry, u8> {
     let require = |holds: bool| if holds { Ok(()) } else { Err(syndrome::LOCAL_OPERATION) };
     let (first, control) = (segment(pair, mark, 0), control(pair, mark));
     let (size, opcode) = (usize::from(first[7]), control.opcode);
-    require(
-        first[0] == 0
-            && number(&first, 1, 2) == mark.into()
-            && number(&first, 4, 3) == qp.into()
-            && (1..=32).contains(&size),
-    )?;
-    let is_send = matches!(opcode, SEND | SEND_IMMEDIATE);
-    require(
-        is_send
-            || opcode == NOP
-            || pair.kind != Kind::Ud
-                && matches!(opcode, WRITE | READ | COMPARE_SWAP | ADD | UMR | TRANSPOSE),
-    )?;
+    require(first[0] == 0 && (1..=32).contains(&size))?;
+    require(number(&first, 1, 2) == mark.into() && number(&first, 4, 3) == pair.number.into())?;
+    let is_send = control.is_send();
+    let is_reliable = matches!(opcode, WRITE | READ | COMPARE_SWAP | ADD | UMR | TRANSPOSE);
+    require(is_send || opcode == NOP || is_reliable && pair.kind != Kind::Ud)?;
 
     let bytes = Vec::from_iter((0..size).flat_map(|index| segment(pair, mark, index)));
     let is_bare = matches!(opcode, NOP | UMR | TRANSPOSE);
@@ -132,11 +122,8 @@ pub fn decode(pair: &Pair, qp: u32, mark: u16) -> Result<Entry, u8> {
     }
     let immediate = (opcode == SEND_IMMEDIATE).then(|| number(&first, 12, 4) as u32);
     let entry = Entry { control, immediate, vector, place, operands, data, bytes };
-    if is_atomic && entry.length() != 8 || entry.length() > 1 << 30 {
-        Err(syndrome::LOCAL_LENGTH)
-    } else {
-        Ok(entry)
-    }
+    let fits = if is_atomic { entry.length() == 8 } else { entry.length() <= 1 << 30 };
+    if fits { Ok(entry) } else { Err(syndrome::LOCAL_LENGTH) }
 }
 
 impl Entry {
@@ -154,11 +141,7 @@ impl Entry {
     }
 
     pub fn pointers(&self) -> Vec<Segment> {
-        self.data
-            .iter()
-            .filter_map(
-                |data| if let Data::Pointer(segment) = data { Some(*segment) } else { None },
-            )
-            .collect()
+        let pointer = |data: &Data| if let Data::Pointer(to) = data { Some(*to) } else { None };
+        self.data.iter().filter_map(pointer).collect()
     }
 }

@@ -2,13 +2,13 @@
 
 use borsh::{BorshDeserialize, BorshSerialize};
 use rustix::event::{Timespec, epoll};
-use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{ErrorKind, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 pub const SLOT_SHIFT: u32 = 12;
 /// Datagrams are lost when this many bytes wait for a process that stands still.
@@ -84,6 +84,12 @@ pub struct Reply {
     pub stop: Option<Stop>,
 }
 
+impl Reply {
+    pub fn silence(serial: u32, qp: u32) -> Reply {
+        Reply { serial, qp, results: Vec::new(), stop: Some(Stop::Silence) }
+    }
+}
+
 #[derive(BorshSerialize, BorshDeserialize)]
 pub enum Frame {
     Datagram(Datagram),
@@ -91,8 +97,9 @@ pub enum Frame {
     Reply(Reply),
 }
 
-struct Line {
-    socket: OwnedFd,
+/// A connection to another process. It is known by its descriptor.
+struct Stream {
+    socket: UnixStream,
     input: Vec<u8>,
     output: Vec<u8>,
     written: usize,
@@ -101,156 +108,128 @@ struct Line {
 pub struct Fabric {
     pub slot: u32,
     listener: OwnedFd,
-    poller: OwnedFd,
-    lines: BTreeMap<i32, Line>,
-    /// The lines that we called, by slot.
+    /// Readable when something has come.
+    pub poller: OwnedFd,
+    streams: BTreeMap<i32, Stream>,
+    /// The streams that we connected, by slot.
     called: BTreeMap<u32, i32>,
     unflushed: BTreeSet<i32>,
 }
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
-fn socket(slot: u32) -> rustix::io::Result<(OwnedFd, SocketAddrUnix)> {
+/// A socket that is bound or connected to a slot's address.
+fn socket(
+    slot: u32,
+    attach: fn(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
+) -> Option<OwnedFd> {
     let fabric = BuildHasherDefault::<DefaultHasher>::default().hash_one(crate::options::folder());
-    let name =
-        SocketAddrUnix::new_abstract_name(format!("mlx5-model/{fabric:x}/{slot}").as_bytes())?;
-    Ok((net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?, name))
+    let name = format!("mlx5-model/{fabric:x}/{slot}");
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).ok()?;
+    attach(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).ok()?).ok().map(|()| socket)
 }
 
 fn watch(poller: &OwnedFd, socket: &OwnedFd) -> rustix::io::Result<()> {
-    epoll::add(
-        poller,
-        socket,
-        epoll::EventData::new_u64(socket.as_raw_fd() as u64),
-        epoll::EventFlags::IN,
-    )
+    let data = epoll::EventData::new_u64(socket.as_raw_fd() as u64);
+    epoll::add(poller, socket, data, epoll::EventFlags::IN)
+}
+
+impl Default for Fabric {
+    /// Takes the slot that the options name, or else a random one.
+    fn default() -> Fabric {
+        let wanted = Some(crate::options::OPTIONS.slot).filter(|&slot| slot > 0);
+        let random = std::iter::repeat_with(|| fastrand::u32(1..1 << SLOT_SHIFT)).take(1000);
+        let take = |slot| Some((slot, socket(slot, |socket, name| net::bind(socket, name))?));
+        let (slot, listener) =
+            wanted.into_iter().chain(random).find_map(take).expect("a free slot");
+        let poller = epoll::create(epoll::CreateFlags::CLOEXEC).expect("an epoll descriptor");
+        net::listen(&listener, 4096).and(watch(&poller, &listener)).expect("a listening socket");
+        let (streams, called, unflushed) = Default::default();
+        Fabric { slot, listener, poller, streams, called, unflushed }
+    }
 }
 
 impl Fabric {
-    pub fn join(wanted: u32) -> rustix::io::Result<Fabric> {
-        let take = |slot| {
-            socket(slot)
-                .and_then(|(listener, name)| net::bind(&listener, &name).map(|()| (slot, listener)))
-                .ok()
-        };
-        let slots = std::iter::repeat_with(|| fastrand::u32(1..1 << SLOT_SHIFT)).take(1000);
-        let (slot, listener) = (wanted > 0)
-            .then_some(wanted)
-            .into_iter()
-            .chain(slots)
-            .find_map(take)
-            .ok_or(rustix::io::Errno::ADDRINUSE)?;
-        let poller = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        net::listen(&listener, 4096).and(watch(&poller, &listener))?;
-        Ok(Fabric {
-            slot,
-            listener,
-            poller,
-            lines: BTreeMap::new(),
-            called: BTreeMap::new(),
-            unflushed: BTreeSet::new(),
-        })
-    }
-
-    /// A descriptor that is readable when something has come.
-    pub fn news(&self) -> i32 {
-        self.poller.as_raw_fd()
-    }
-
     fn adopt(&mut self, socket: OwnedFd) -> Option<i32> {
-        let line = watch(&self.poller, &socket).ok().map(|()| socket.as_raw_fd())?;
-        self.lines.insert(line, Line { socket, input: Vec::new(), output: Vec::new(), written: 0 });
-        Some(line)
+        let file = watch(&self.poller, &socket).ok().map(|()| socket.as_raw_fd())?;
+        let (input, output, written) = Default::default();
+        self.streams.insert(file, Stream { socket: socket.into(), input, output, written });
+        Some(file)
     }
 
     /// `None` if no process has that slot.
     pub fn send(&mut self, slot: u32, frame: &Frame) -> Option<()> {
         if !self.called.contains_key(&slot) {
-            let socket = socket(slot)
-                .and_then(|(socket, name)| net::connect(&socket, &name).map(|()| socket))
-                .ok()?;
-            let line = self.adopt(socket)?;
-            self.called.insert(slot, line);
+            let file = self.adopt(socket(slot, |socket, name| net::connect(socket, name))?)?;
+            self.called.insert(slot, file);
         }
-        let line = self.called[&slot];
-        if !matches!(frame, Frame::Datagram(_)) || self.lines[&line].output.len() < CONGESTED {
-            self.reply(line, frame);
+        let file = self.called[&slot];
+        if !matches!(frame, Frame::Datagram(_)) || self.streams[&file].output.len() < CONGESTED {
+            self.reply(file, frame);
         }
         Some(())
     }
 
-    pub fn reply(&mut self, line: i32, frame: &Frame) {
-        if let Some(Line { output, .. }) = self.lines.get_mut(&line) {
+    pub fn reply(&mut self, file: i32, frame: &Frame) {
+        if let Some(Stream { output, .. }) = self.streams.get_mut(&file) {
             let length = borsh::object_length(frame).expect("a frame has a length") as u64;
             (length, frame).serialize(output).expect("a vector takes anything");
-            self.unflushed.insert(line);
+            self.unflushed.insert(file);
         }
     }
 
     /// Returns whether the kernel took anything.
     pub fn flush(&mut self) -> bool {
         let mut moved = false;
-        self.unflushed.retain(|line| {
-            let Some(line) = self.lines.get_mut(line) else { return false };
-            while line.written < line.output.len()
-                && let Ok(sent) =
-                    net::send(&line.socket, &line.output[line.written..], SendFlags::NOSIGNAL)
-            {
-                (line.written, moved) = (line.written + sent, true);
+        self.unflushed.retain(|file| {
+            let Some(stream) = self.streams.get_mut(file) else { return false };
+            while let rest @ [_, ..] = &stream.output[stream.written..] {
+                let Ok(sent) = net::send(&stream.socket, rest, SendFlags::NOSIGNAL) else {
+                    return true;
+                };
+                (stream.written, moved) = (stream.written + sent, true);
             }
-            if line.written == line.output.len() {
-                (line.output, line.written) = (Vec::new(), 0);
-            }
-            !line.output.is_empty()
+            (stream.output, stream.written) = (Vec::new(), 0);
+            false
         });
         moved
     }
 
-    /// The frames that have come, each with its line, and the slots whose processes have ended.
+    /// The frames that have come, each with its stream, and the slots whose processes have ended.
     pub fn receive(&mut self) -> (Vec<(i32, Frame)>, Vec<u32>) {
-        let (mut frames, mut broken, mut room) =
-            (Vec::new(), Vec::new(), [MaybeUninit::uninit(); 256]);
-        let Ok((events, _)) = epoll::wait(&self.poller, &mut room, Some(&Timespec::default()))
-        else {
-            return (frames, broken);
-        };
-        let mut ended = Vec::new();
-        for number in events.iter().map(|event| { event.data }.u64() as i32) {
-            let Some(line) = self.lines.get_mut(&number) else {
+        let (mut frames, mut ended, mut broken) = (Vec::new(), Vec::new(), Vec::new());
+        let mut room = [MaybeUninit::uninit(); 256];
+        let ready = epoll::wait(&self.poller, &mut room, Some(&Timespec::default()));
+        for file in
+            ready.iter().flat_map(|ready| &*ready.0).map(|event| { event.data }.u64() as i32)
+        {
+            let Some(Stream { socket, input, .. }) = self.streams.get_mut(&file) else {
                 while let Ok(socket) = net::accept_with(&self.listener, FLAGS) {
                     self.adopt(socket);
                 }
                 continue;
             };
-            loop {
-                match net::recv(
-                    &line.socket,
-                    &mut [MaybeUninit::uninit(); 64 << 10],
-                    RecvFlags::empty(),
-                ) {
-                    Ok(((bytes, _), length)) if length > 0 => line.input.extend_from_slice(bytes),
-                    Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => break,
-                    _ => break ended.push(number),
-                }
-            }
-            let mut rest = &line.input[..];
-            while let Some((length, after)) = rest.split_first_chunk()
-                && let Some((frame, after)) =
-                    after.split_at_checked(u64::from_le_bytes(*length) as usize)
+            if !socket.read_to_end(input).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
             {
-                frames.extend(Frame::try_from_slice(frame).map(|frame| (number, frame)));
-                rest = after;
+                ended.push(file);
             }
-            if rest.len() != line.input.len() {
-                line.input = rest.into();
+            let mut rest = &input[..];
+            while let Some((&length, after)) = rest.split_first_chunk()
+                && let Some(frame) = after.get(..u64::from_le_bytes(length) as usize)
+            {
+                frames.extend(Frame::try_from_slice(frame).map(|frame| (file, frame)));
+                rest = &after[frame.len()..];
+            }
+            if rest.len() != input.len() {
+                *input = rest.into();
             }
         }
-        for line in ended {
-            self.lines.remove(&line).map(|line| epoll::delete(&self.poller, &line.socket));
-            broken.extend(
-                self.called.iter().find(|called| *called.1 == line).map(|called| *called.0),
-            );
-            self.called.retain(|_, called| *called != line);
+        for file in ended {
+            if let Some(stream) = self.streams.remove(&file) {
+                let _ = epoll::delete(&self.poller, &stream.socket);
+            }
+            broken.extend(self.called.iter().find(|call| *call.1 == file).map(|call| *call.0));
+            self.called.retain(|_, called| *called != file);
         }
         (frames, broken)
     }

@@ -5,8 +5,8 @@
 use crate::card::{Kind, Model};
 use crate::commands::{Outcome, parse, require};
 use crate::fabric::End;
-use crate::options;
-use crate::uverbs::Attach;
+use crate::options::{self, OPTIONS};
+use crate::uverbs::{Attach, Header};
 use libc::{EADDRNOTAVAIL, EAGAIN, EINVAL};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::PathBuf;
@@ -79,14 +79,8 @@ impl Model {
 
     pub fn attach(&mut self, wanted: Attach) -> Outcome<()> {
         let is_joined = self.groups.joins.values().any(|join| join.0 == wanted.gid);
-        let file = self
-            .entry(wanted)
-            .filter(|_| is_joined && (self.options.roce || wanted.lid == LID))
-            .ok_or(EINVAL)?;
-        file.parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .and_then(|()| std::fs::write(file, ""))
-            .map_err(|_| libc::EIO)?;
+        require(is_joined && (OPTIONS.roce || wanted.lid == LID), EINVAL)?;
+        options::create(&self.entry(wanted).ok_or(EINVAL)?, "").or(Err(libc::EIO))?;
         self.groups.attached.insert((wanted.qp, wanted.gid));
         self.count("attached", 1);
         Ok(())
@@ -105,8 +99,7 @@ impl Model {
     }
 
     pub fn manage(&mut self, file: i32, bytes: &[u8]) -> Outcome<()> {
-        let (command, room, body) =
-            (parse::<u32>(bytes)?, parse::<[u16; 4]>(bytes)?[3], &bytes[8..]);
+        let (Header { command, out_words: room, .. }, body) = (parse(bytes)?, &bytes[8..]);
         let word = |offset: usize| parse::<u32>(body.get(offset..).ok_or(EINVAL)?);
         let mut answer = Vec::new();
         match command {
@@ -118,10 +111,8 @@ impl Model {
             DESTROY_ID => require(self.groups.ids.remove(&word(8)?).is_some(), EINVAL)?,
             BIND_IP => {
                 self.admit()?;
-                let card = match (word(12)?.to_ne_bytes(), self.options.roce) {
-                    ([10, 0, 0, host], true) if (1..=self.options.cards).contains(&host) => {
-                        host - 1
-                    }
+                let card = match (word(12)?.to_ne_bytes(), OPTIONS.roce) {
+                    ([10, 0, 0, host], true) if (1..=OPTIONS.cards).contains(&host) => host - 1,
                     ([127, 0, 0, 1], false) => 0,
                     _ => return Err(EADDRNOTAVAIL),
                 };
@@ -135,35 +126,25 @@ impl Model {
             JOIN => {
                 self.admit()?;
                 let ip = word(20)?.to_ne_bytes();
-                require(
-                    self.groups.ids.get(&word(44)?).is_some_and(Option::is_some)
-                        && ip[0] >> 4 == 14,
-                    EINVAL,
-                )?;
-                let prefix: u128 =
-                    if self.options.roce { 0xffff << 32 } else { 0xff12_401b_ffff << 80 };
-                let (gid, join) = (
-                    (prefix | u128::from(u32::from_be_bytes(ip))).to_be_bytes(),
-                    self.next_serial(),
-                );
+                let is_bound = self.groups.ids.get(&word(44)?).is_some_and(Option::is_some);
+                require(is_bound && ip[0] >> 4 == 14, EINVAL)?;
+                let prefix: u128 = if OPTIONS.roce { 0xffff << 32 } else { 0xff12_401b_ffff << 80 };
+                let gid = (prefix | u128::from(u32::from_be_bytes(ip))).to_be_bytes();
+                let join = self.next_serial();
                 self.groups.joins.insert(join, (gid, false));
                 self.count("joined", 1);
                 let mut event = body[8..16].to_vec();
                 put(&mut event, 8, [join, 12, 0, EVERYONE, QKEY].as_bytes());
                 put(&mut event, 28, &gid);
-                put(&mut event, 48, &[if self.options.roce { 4 } else { 0 }, 1]);
-                put(&mut event, 52, if self.options.roce { 0 } else { LID }.as_bytes());
+                put(&mut event, 48, &[if OPTIONS.roce { 4 } else { 0 }, 1]);
+                put(&mut event, 52, if OPTIONS.roce { 0 } else { LID }.as_bytes());
                 put(&mut event, 57, &[1, 1]);
                 self.groups.events.entry(file).or_default().push_back(event);
                 put(&mut answer, 0, join.as_bytes());
             }
             GET_EVENT => {
                 answer = self.groups.events.entry(file).or_default().pop_front().ok_or(EAGAIN)?;
-                self.groups
-                    .joins
-                    .get_mut(&parse(&answer[8..])?)
-                    .into_iter()
-                    .for_each(|join| join.1 = true);
+                self.groups.joins.entry(parse(&answer[8..])?).and_modify(|join| join.1 = true);
             }
             LEAVE => {
                 let (_, was_told) = self.groups.joins.remove(&word(8)?).ok_or(EINVAL)?;

@@ -8,7 +8,7 @@
 
 use crate::card::{Model, append};
 use crate::fabric::{Credentials, End, Frame, Operation, Place, Reply, Request, SLOT_SHIFT};
-use crate::options;
+use crate::options::{self, OPTIONS};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -29,7 +29,7 @@ fn trigger() -> PathBuf {
 
 impl Model {
     pub fn guess_if_asked(&mut self) {
-        if !self.options.guess || self.guesser.unanswered > 0 || !trigger().exists() {
+        if !OPTIONS.guess || self.guesser.unanswered > 0 || !trigger().exists() {
             return;
         }
         let mut tries = self.guesser.known.clone();
@@ -65,14 +65,9 @@ impl Model {
         let found = regions.map(|(&key, region)| (key, region.alias, region.start));
         let mut reached = String::new();
         for (key, address, start) in Vec::from_iter(found) {
-            let tries = [
-                ("read", Operation::Read(Place { address, key }, 16)),
-                (
-                    "write",
-                    Operation::Write(Place { address: address + 8, key }, b"guessed!".into()),
-                ),
-            ];
-            for (verb, operation) in tries {
+            let read = Operation::Read(Place { address, key }, 16);
+            let write = Operation::Write(Place { address: address + 8, key }, b"guessed!".into());
+            for (verb, operation) in [("read", read), ("write", write)] {
                 if self.execute(from, qp, operation).is_ok() {
                     let name = crate::queues::fetch::<8>(start as usize);
                     reached += &format!("{verb} {}\n", name.escape_ascii());

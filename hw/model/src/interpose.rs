@@ -3,9 +3,9 @@
 use crate::card::Model;
 use libc::{c_char, c_int, c_long, c_void, mode_t, off_t, size_t, ssize_t, syscall};
 use std::ffi::CStr;
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
 
 static MODEL: OnceLock<Mutex<Model>> = OnceLock::new();
 /// The descriptors that the model has handed out. Others must get by without its lock.
@@ -23,36 +23,23 @@ pub fn claim(file: c_int) -> c_int {
 fn model() -> MutexGuard<'static, Model> {
     let start = || {
         let model = Model::new();
-        let news = model.fabric.news();
-        std::thread::Builder::new()
-            .name("mlx5-model".into())
-            .spawn(move || run(news))
-            .expect("a thread");
+        let poller = model.fabric.poller.as_raw_fd();
+        let thread = std::thread::Builder::new().name("mlx5-model".into());
+        thread.spawn(move || run(poller)).expect("a thread");
         Mutex::new(model)
     };
     MODEL.get_or_init(start).lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Nothing tells of a doorbell, so the card looks, ever more seldom while there is nothing to do.
-fn run(news: c_int) {
-    let mut nap = Duration::ZERO;
+/// No doorbell wakes the card, so it polls, less and less often while there is nothing to do.
+fn run(poller: c_int) {
+    let mut nanos = 0;
     loop {
-        let busy = model().step();
-        nap = if busy {
-            Duration::from_micros(20)
-        } else {
-            (nap * 3 / 2).clamp(Duration::from_micros(20), Duration::from_millis(10))
-        };
-        let mut file = libc::pollfd { fd: news, events: libc::POLLIN, revents: 0 };
+        nanos = if model().step() { 0 } else { nanos * 3 / 2 }.clamp(20_000, 10_000_000);
+        let mut file = libc::pollfd { fd: poller, events: libc::POLLIN, revents: 0 };
+        let timeout = libc::timespec { tv_sec: 0, tv_nsec: nanos };
         // SAFETY: both outlive the call.
-        unsafe {
-            libc::ppoll(
-                &mut file,
-                1,
-                &libc::timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() },
-                std::ptr::null(),
-            )
-        };
+        unsafe { libc::ppoll(&mut file, 1, &timeout, std::ptr::null()) };
     }
 }
 
@@ -62,45 +49,44 @@ fn refuse(code: c_int) -> c_int {
     -1
 }
 
+/// The name of a file in `/dev/infiniband`.
+///
 /// # Safety
-/// `path` must be null or a C string.
-unsafe fn card_at(path: *const c_char) -> Option<u8> {
+/// `path` must be null or a C string that outlives the result.
+unsafe fn device_file<'a>(path: *const c_char) -> Option<&'a str> {
     // SAFETY: the caller's contract.
     let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
-    path.to_str().ok()?.strip_prefix("/dev/infiniband/uverbs")?.parse().ok()
+    path.to_str().ok()?.strip_prefix("/dev/infiniband/")
+}
+
+fn card_of(file: Option<&str>) -> Option<u8> {
+    file?.strip_prefix("uverbs")?.parse().ok()
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn stat(path: *const c_char, found: *mut libc::stat) -> c_int {
     // SAFETY: the contract of the C function, here and below.
     unsafe {
-        libc::fstatat(
-            libc::AT_FDCWD,
-            if card_at(path).is_some() { c"/dev/null".as_ptr() } else { path },
-            found,
-            0,
-        )
+        let path = if card_of(device_file(path)).is_some() { c"/dev/null".as_ptr() } else { path };
+        libc::fstatat(libc::AT_FDCWD, path, found, 0)
     }
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_int {
     // SAFETY: as in `stat`.
-    let card = unsafe { card_at(path) };
-    // SAFETY: as in `stat`.
-    let is_manager =
-        !path.is_null() && unsafe { CStr::from_ptr(path) } == c"/dev/infiniband/rdma_cm";
-    if card.is_none() && !is_manager {
+    let name = unsafe { device_file(path) };
+    if card_of(name).is_none() && name != Some("rdma_cm") {
         // SAFETY: as in `stat`.
         return unsafe { libc::openat(libc::AT_FDCWD, path, flags, mode) };
     }
     let mut model = model();
-    if model.options.denied {
+    if crate::options::OPTIONS.denied {
         return refuse(libc::EACCES);
     }
     // SAFETY: as in `stat`.
     let file = unsafe { libc::openat(libc::AT_FDCWD, c"/dev/null".as_ptr(), flags) };
-    match card {
+    match card_of(name) {
         _ if file < 0 => {}
         Some(card) => model.open(claim(file), card),
         None => model.groups.open(claim(file)),
@@ -138,11 +124,8 @@ unsafe extern "C" fn write(file: c_int, bytes: *const c_void, length: size_t) ->
     }
     // SAFETY: as in `stat`.
     let (bytes, mut model) = (unsafe { std::slice::from_raw_parts(bytes.cast(), length) }, model());
-    let outcome = if model.groups.is_manager(file) {
-        model.manage(file, bytes)
-    } else {
-        model.command(file, bytes)
-    };
+    let answer = if model.groups.is_manager(file) { Model::manage } else { Model::command };
+    let outcome = answer(&mut model, file, bytes);
     drop(model);
     outcome.map_or_else(|code| refuse(code) as ssize_t, |()| length as ssize_t)
 }
@@ -156,17 +139,10 @@ unsafe extern "C" fn mmap(
     file: c_int,
     offset: off_t,
 ) -> *mut c_void {
-    // SAFETY: as in `stat`.
-    let map = |rights: c_int, flags: c_int, file: c_int, offset: off_t| unsafe {
-        syscall(
-            libc::SYS_mmap,
-            at,
-            length,
-            c_long::from(rights),
-            c_long::from(flags),
-            c_long::from(file),
-            offset,
-        ) as *mut c_void
+    let map = |rights: c_int, flags: c_int, file: c_int, offset: off_t| {
+        let [rights, flags, file] = [rights, flags, file].map(c_long::from);
+        // SAFETY: as in `stat`.
+        unsafe { syscall(libc::SYS_mmap, at, length, rights, flags, file, offset) as *mut c_void }
     };
     if !is_ours(file) {
         return map(rights, flags, file, offset);
@@ -175,8 +151,10 @@ unsafe extern "C" fn mmap(
         map(libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
     // The second byte of the page's number says what is mapped, and 8 is device memory.
     let number = offset as usize / rustix::param::page_size();
-    if number >> 8 & 0xff != 8 {
-        model().map_registers(file, number & 0xff, page as usize);
+    if number >> 8 & 0xff != 8
+        && let Some(context) = model().contexts.get_mut(&file)
+    {
+        context.pages.insert(number & 0xff, page as usize);
     }
     page
 }
@@ -187,17 +165,17 @@ extern "C" fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int {
     if (family, protocol) == (libc::AF_NETLINK, libc::NETLINK_RDMA) {
         return refuse(libc::EPROTONOSUPPORT);
     }
+    let [family, kind, protocol] = [family, kind, protocol].map(c_long::from);
     // SAFETY: it takes no pointers.
-    unsafe {
-        syscall(libc::SYS_socket, c_long::from(family), c_long::from(kind), c_long::from(protocol))
-            as c_int
-    }
+    unsafe { syscall(libc::SYS_socket, family, kind, protocol) as c_int }
 }
 
 /// A thread that has time to spare lends it to the card, which has no processor of its own.
 #[unsafe(no_mangle)]
 extern "C" fn sched_yield() -> c_int {
-    MODEL.get().and_then(|model| model.try_lock().ok()).map(|mut model| model.step());
+    if let Some(Ok(mut model)) = MODEL.get().map(Mutex::try_lock) {
+        model.step();
+    }
     // SAFETY: it takes no pointers.
     unsafe { syscall(libc::SYS_sched_yield) as c_int }
 }

@@ -1,9 +1,10 @@
 //! Device memory and indirect keys, which are made by `ioctl`, and the work entries that use them.
 
-use crate::card::{Model, Region, syndrome};
+use crate::card::{Model, syndrome};
 use crate::commands::{Outcome, require};
-use crate::options;
+use crate::options::{self, OPTIONS};
 use crate::queues::{Segment, number};
+use crate::uverbs::Region;
 use libc::{EBUSY, EINVAL, ENOMEM, ENOTTY};
 use std::collections::BTreeMap;
 use zerocopy::IntoBytes;
@@ -73,17 +74,14 @@ impl Attributes<'_> {
     }
 
     fn bytes(&mut self, id: u16) -> Outcome<&mut [u8]> {
+        let found = self.find(id)?;
         // SAFETY: the attribute says that there are this many bytes there.
-        self.find(id).map(|found| unsafe {
-            std::slice::from_raw_parts_mut(found.data as *mut u8, found.length.into())
-        })
+        Ok(unsafe { std::slice::from_raw_parts_mut(found.data as *mut u8, found.length.into()) })
     }
 
     fn answer(&mut self, id: u16, value: &[u8]) -> Outcome<()> {
-        self.bytes(id)?
-            .iter_mut()
-            .zip(value.iter().chain(std::iter::repeat(&0)))
-            .for_each(|(to, from)| *to = *from);
+        let mut value = value.iter().copied();
+        self.bytes(id)?.fill_with(|| value.next().unwrap_or(0));
         Ok(())
     }
 }
@@ -117,14 +115,11 @@ impl Model {
             }
             REGISTER => {
                 self.admit()?;
-                let (length, domain, rights) =
-                    (given.get(2)?, given.get(3)? as u32, given.get(4)? as u32);
-                let memory =
-                    &mut self.keys.memories.get_mut(&(given.get(5)? as u32)).ok_or(EINVAL)?.bytes;
-                require(
-                    given.get(1)? == 0 && length <= memory.len() as u64 && rights & ZERO_BASED != 0,
-                    EINVAL,
-                )?;
+                let (length, handle) = (given.get(2)?, given.get(5)? as u32);
+                let (domain, rights) = (given.get(3)? as u32, given.get(4)? as u32);
+                let memory = &mut self.keys.memories.get_mut(&handle).ok_or(EINVAL)?.bytes;
+                require(given.get(1)? == 0 && length <= memory.len() as u64, EINVAL)?;
+                require(rights & ZERO_BASED != 0, EINVAL)?;
                 let start = memory.as_mut_ptr() as u64;
                 let key = self.add_region(Region { domain, start, alias: 0, length, rights })?;
                 given.find(0)?.data = key.into();
@@ -134,20 +129,14 @@ impl Model {
                 self.admit()?;
                 let wanted = given.bytes(0x1001)?;
                 // The command that creates a key, for one that is free, made of other keys, and open to UMR.
-                require(
-                    wanted.len() >= 80
-                        && number(wanted, 0, 2) == 0x200
-                        && number(wanted, 16, 4) & 0x5c00_8300 == 0x4000_8200,
-                    EINVAL,
-                )?;
+                require(wanted.len() >= 80 && number(wanted, 0, 2) == 0x200, EINVAL)?;
+                require(number(wanted, 16, 4) & 0x5c00_8300 == 0x4000_8200, EINVAL)?;
                 let (domain, capacity) =
                     (number(wanted, 29, 3) as u32, number(wanted, 68, 4) as usize);
                 require(self.domains.get(&domain) == Some(&context), EINVAL)?;
                 let index = self.next_serial() | 1 << 20;
-                self.keys.indirect.insert(
-                    index << 8,
-                    Indirect { context, domain, capacity, rows: Vec::new(), pieces: 0 },
-                );
+                let key = Indirect { context, domain, capacity, rows: Vec::new(), pieces: 0 };
+                self.keys.indirect.insert(index << 8, key);
                 given.find(0x1000)?.data = (index << 8).into();
                 given.answer(0x1002, [0, 0, index.to_be()].as_bytes())
             }
@@ -169,7 +158,7 @@ impl Model {
             claim.as_file().set_len(length as u64)?;
             let sizes = std::fs::read_dir(&folder)?
                 .filter_map(|file| Some(file.ok()?.metadata().ok()?.len()));
-            let taken = self.options.memory_taken + sizes.sum::<u64>() as usize;
+            let taken = OPTIONS.memory_taken + sizes.sum::<u64>() as usize;
             std::io::Result::Ok(Some(claim).filter(|_| taken <= DEVICE_MEMORY))
         };
         let _claim = claim().ok().flatten().ok_or(ENOMEM)?;
@@ -187,12 +176,8 @@ impl Model {
         let (count, pieces, entries) =
             (number(head, 142, 2) as usize, number(head, 136, 4), number(head, 20, 2) as usize);
         let row = |bytes: &[u8]| {
-            let piece = Segment {
-                length: number(bytes, 2, 2) as usize,
-                key: number(bytes, 4, 4) as u32,
-                address: number(bytes, 8, 8),
-            };
-            (piece, number(bytes, 0, 2))
+            let length = number(bytes, 2, 2) as usize;
+            (Segment { length, ..Segment::parse(bytes) }, number(bytes, 0, 2))
         };
         let rows = Vec::from_iter(list.chunks(16).take(count).map(row));
         let round = rows.iter().map(|row| row.0.length as u64).sum::<u64>();
@@ -212,30 +197,23 @@ impl Model {
     }
 
     /// The bytes that a segment stands for, through a key of either kind.
-    pub fn load(
-        &self,
-        domain: u32,
-        Segment { length, key, address }: Segment,
-    ) -> Result<Vec<u8>, u8> {
-        let Some(indirect) = self.keys.indirect.get(&key).filter(|found| found.domain == domain)
-        else {
-            let base =
-                self.reach(domain, key, 0, address, length).ok_or(syndrome::LOCAL_PROTECTION)?;
+    pub fn load(&self, domain: u32, segment: Segment) -> Result<Vec<u8>, u8> {
+        let Segment { length, key, address } = segment;
+        let Some(indirect) = self.keys.indirect.get(&key).filter(|key| key.domain == domain) else {
+            let base = self.reach(domain, segment, 0).ok_or(syndrome::LOCAL_PROTECTION)?;
             // SAFETY: it is registered.
             return Ok(unsafe { std::slice::from_raw_parts(base, length) }.into());
         };
         let round = indirect.rows.iter().map(|row| row.0.length as u64).sum::<u64>().max(1);
-        let (rounds, mut bytes) =
-            (address / round..(address + length as u64).div_ceil(round), Vec::new());
-        if rounds.end > indirect.pieces {
+        let (end, mut bytes) = ((address + length as u64).div_ceil(round), Vec::new());
+        if end > indirect.pieces {
             return Err(syndrome::LOCAL_PROTECTION);
         }
-        for (&(first, stride), round) in
-            rounds.flat_map(|round| indirect.rows.iter().zip(std::iter::repeat(round)))
-        {
-            bytes.extend(
-                self.load(domain, Segment { address: first.address + round * stride, ..first })?,
-            );
+        for piece in address / round..end {
+            for &(first, stride) in &indirect.rows {
+                let address = first.address + piece * stride;
+                bytes.extend(self.load(domain, Segment { address, ..first })?);
+            }
         }
         Ok(bytes[(address % round) as usize..][..length].into())
     }
@@ -243,7 +221,7 @@ impl Model {
     /// Executes a transpose entry, within the limits that UCC keeps to.
     pub fn transpose(&mut self, domain: u32, entry: &[u8]) -> Result<(), u8> {
         self.datagrams += 1;
-        if self.options.no_transpose || entry.len() != 64 || self.datagrams == self.options.spoil {
+        if OPTIONS.no_transpose || entry.len() != 64 || self.datagrams == OPTIONS.spoil {
             return Err(syndrome::LOCAL_OPERATION);
         }
         let [element, columns, rows] =
@@ -251,20 +229,13 @@ impl Model {
         let [from, to] = [32, 48].map(|at| Segment::parse(&entry[at..]));
         let held =
             rows * (columns.next_power_of_two() * element.max(8).next_power_of_two()).max(128);
-        if element > 128
-            || rows.max(columns) > 64
-            || held > 8192
-            || [from.length, to.length] != [element * rows * columns; 2]
-        {
+        let fits = element <= 128 && rows.max(columns) <= 64 && held <= 8192;
+        if !fits || [from.length, to.length] != [element * rows * columns; 2] {
             return Err(syndrome::LOCAL_OPERATION);
         }
         let matrix = self.load(domain, from)?;
-        let cells = (0..columns)
-            .flat_map(|column| (0..rows).map(move |row| (row * columns + column) * element));
-        self.scatter(
-            domain,
-            &[to],
-            &Vec::from_iter(cells.flat_map(|at| &matrix[at..at + element]).copied()),
-        )
+        let cells = (0..rows * columns).map(|at| (at % rows * columns + at / rows) * element);
+        let transposed = Vec::from_iter(cells.flat_map(|at| &matrix[at..at + element]).copied());
+        self.scatter(domain, &[to], &transposed)
     }
 }

@@ -1,8 +1,8 @@
 //! A software mlx5 card, preloaded beneath the real `libibverbs`, `libmlx5` and `librdmacm`.
 //!
 //! It stands in for the kernel by answering the commands that they write to the device's file
-//! (`interpose`, `commands`), and for the card by executing the work entries that it finds in their
-//! queues (`entry`, `requester`, `responder`). Processes reach each other over local sockets (`fabric`).
+//! (`interpose`, `commands`, `identity`), and for the card by executing the work entries that it finds in their
+//! queues (`entry`, `requester`, `datagrams`, `responder`). Processes reach each other over local sockets (`fabric`).
 //! `groups` has multicast and `librdmacm`'s commands, and `keys` device memory, UMR and the transpose.
 //! `adaptive` places data out of order, and `guesser` plays a peer that guesses keys.
 //!
@@ -11,10 +11,12 @@
 mod adaptive;
 mod card;
 mod commands;
+mod datagrams;
 mod entry;
 mod fabric;
 mod groups;
 mod guesser;
+mod identity;
 mod interpose;
 mod keys;
 mod options;

@@ -4,38 +4,30 @@ mod options;
 
 use options::Options;
 use rustix::process::{Signal, set_parent_process_death_signal};
+use std::net::Ipv6Addr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
+const PCI_ID: &str = "pci:v000015B3d0000101Bsv000015B3sd00000007bc02sc07i00";
+
 /// Writes what `libibverbs` reads of `/sys`.
 fn describe(root: &Path, options: &Options) -> std::io::Result<()> {
-    let file = |path: String, text: &str| {
-        let path = root.join(path);
-        path.parent()
-            .map_or(Ok(()), std::fs::create_dir_all)
-            .and_then(|()| std::fs::write(path, format!("{text}\n")))
-    };
+    let file = |path: String, text: &str| options::create(&root.join(path), &format!("{text}\n"));
     file("class/infiniband_verbs/abi_version".into(), "6")?;
     // On InfiniBand the loopback interface stands in for the first card's IPoIB.
     file("class/infiniband/mlx5_0/device/net/lo/dev_port".into(), "0")?;
     for card in 0..options.cards {
-        let (node, device) = (
-            format!("class/infiniband_verbs/uverbs{card}"),
-            format!("class/infiniband/mlx5_{card}"),
-        );
+        let node = format!("class/infiniband_verbs/uverbs{card}");
+        let device = format!("class/infiniband/mlx5_{card}");
         file(format!("{node}/ibdev"), &format!("mlx5_{card}"))?;
         // The numbers of `/dev/null`, which stands in for the device's file.
         file(format!("{node}/dev"), "1:3")?;
         file(format!("{node}/abi_version"), "1")?;
-        for folder in [&node, &device] {
-            file(
-                format!("{folder}/device/modalias"),
-                "pci:v000015B3d0000101Bsv000015B3sd00000007bc02sc07i00",
-            )?;
-        }
+        file(format!("{node}/device/modalias"), PCI_ID)?;
+        file(format!("{device}/device/modalias"), PCI_ID)?;
         file(format!("{device}/node_type"), "1: CA")?;
         file(format!("{device}/node_guid"), &format!("0000:0000:0000:{:04x}", card + 1))?;
         file(options::state_file(card), if options.down { "1: DOWN" } else { "4: ACTIVE" })?;
@@ -43,13 +35,10 @@ fn describe(root: &Path, options: &Options) -> std::io::Result<()> {
             file(format!("{device}/ports/1/pkeys/{index}"), &format!("{pkey:#06x}"))?;
         }
         for (index, (gid, is_v2)) in options.gids(card).into_iter().enumerate() {
-            let groups =
-                std::net::Ipv6Addr::from(gid).segments().map(|group| format!("{group:04x}"));
+            let groups = Ipv6Addr::from(gid).segments().map(|group| format!("{group:04x}"));
             file(format!("{device}/ports/1/gids/{index}"), &groups.join(":"))?;
-            file(
-                format!("{device}/ports/1/gid_attrs/types/{index}"),
-                if is_v2 { "RoCE v2" } else { "IB/RoCE v1" },
-            )?;
+            let kind = if is_v2 { "RoCE v2" } else { "IB/RoCE v1" };
+            file(format!("{device}/ports/1/gid_attrs/types/{index}"), kind)?;
         }
     }
     Ok(())
@@ -66,16 +55,11 @@ fn run() -> Outcome<ExitCode> {
     }
     let library = std::env::current_exe()?.with_file_name("libsinew_model.so");
     if !library.exists() {
-        return Err(
-            format!("{} is missing; run `cargo build -p sinew-model`", library.display()).into()
-        );
+        Err(format!("{} is missing; run `cargo build -p sinew-model`", library.display()))?;
     }
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .env("LD_PRELOAD", library)
-        .env("SYSFS_PATH", &folder)
-        .env(options::FOLDER, &folder);
+    command.args(arguments).env("LD_PRELOAD", library);
+    command.envs([("SYSFS_PATH", &folder), (options::FOLDER, &folder)]);
     // SAFETY: it makes one system call. A test that gives up kills only this process.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
     Ok(ExitCode::from(command.status()?.code().unwrap_or(1) as u8))

@@ -3,10 +3,14 @@
 #![allow(dead_code, reason = "the library and the command each read a part")]
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 /// The folder that holds the made-up `sysfs`, the ledger and the trace. Processes that have the same one
 /// are on one fabric.
 pub const FOLDER: &str = "MLX5_MODEL_DIR";
+
+pub static OPTIONS: LazyLock<Options> =
+    LazyLock::new(|| Options::read().unwrap_or_else(|error| panic!("{error}")));
 
 #[derive(Default)]
 pub struct Options {
@@ -46,7 +50,7 @@ pub struct Options {
     pub reorder: f64,
     /// The chance that a multicast packet misses a member, beyond `drop`.
     pub multicast_drop: f64,
-    /// That does not befall this many of the first packets of each process.
+    /// How many of the first multicast packets of each process are exempt from that.
     pub spare: u32,
     /// Bytes of each card's device memory that something else has taken.
     pub memory_taken: usize,
@@ -63,11 +67,8 @@ pub struct Options {
 impl Options {
     pub fn read() -> Result<Options, String> {
         let mut options = Options { cards: 1, mtu: 4096, ..Options::default() };
-        for word in std::env::var("MLX5_MODEL")
-            .unwrap_or_default()
-            .split(',')
-            .filter(|word| !word.is_empty())
-        {
+        let list = std::env::var("MLX5_MODEL").unwrap_or_default();
+        for word in list.split(',').filter(|word| !word.is_empty()) {
             let (name, value) = word.split_once('=').unwrap_or((word, "true"));
             macro_rules! set {
                 ($($field:ident)*) => {
@@ -88,23 +89,30 @@ impl Options {
 
     /// A card's GIDs, and whether each is for RoCE v2. On Ethernet the second is no use to anyone.
     pub fn gids(&self, card: u8) -> Vec<(u128, bool)> {
-        let (local, ipv4) =
-            (0xfe80 << 112 | u128::from(card + 1), 0xffff_0a00_0000 | u128::from(card + 1));
-        match self.roce {
-            true => vec![
-                (local, false),
-                (0xff02 << 112 | 1, true),
-                (local, true),
-                (ipv4, false),
-                (ipv4, true),
-            ],
-            false => vec![(local, false)],
-        }
+        let host = u128::from(card + 1);
+        let (local, ipv4, useless) =
+            (0xfe80 << 112 | host, 0xffff_0a00_0000 | host, 0xff02 << 112 | 1);
+        let all = [(local, false), (useless, true), (local, true), (ipv4, false), (ipv4, true)];
+        all[..if self.roce { 5 } else { 1 }].into()
+    }
+
+    /// The card that a packet reaches with this LID, or from this GID of ours to that one.
+    pub fn route(&self, lid: u16, source: usize, gid: u128) -> Option<u8> {
+        (0..self.cards).find(|&card| match self.roce {
+            true => source == 4 && self.gids(card)[source].0 == gid,
+            false => lid == u16::from(card) + 1,
+        })
     }
 }
 
 pub fn folder() -> PathBuf {
     std::env::var_os(FOLDER).unwrap_or_default().into()
+}
+
+/// Writes a file, and makes the folders above it.
+pub fn create(path: &std::path::Path, text: &str) -> std::io::Result<()> {
+    path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+    std::fs::write(path, text)
 }
 
 /// A port is up while this file begins with `4`.

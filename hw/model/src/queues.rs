@@ -1,5 +1,6 @@
 //! Completion and receive queues, as the card sees them in the program's memory.
 
+use crate::uverbs::CreateCq;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::*};
 
@@ -37,12 +38,9 @@ pub struct Segment {
 
 impl Segment {
     pub fn parse(bytes: &[u8]) -> Segment {
-        let length = number(bytes, 0, 4) as usize;
-        Segment {
-            length: if length == 0 { 1 << 31 } else { length },
-            key: number(bytes, 4, 4) as u32,
-            address: number(bytes, 8, 8),
-        }
+        let (length, key) = (number(bytes, 0, 4) as usize, number(bytes, 4, 4) as u32);
+        let length = if length == 0 { 1 << 31 } else { length };
+        Segment { length, key, address: number(bytes, 8, 8) }
     }
 }
 
@@ -58,40 +56,31 @@ pub struct Receives {
 }
 
 impl Receives {
-    /// The address of the entry that completes with this number.
-    pub fn entry(&self, mark: u16) -> usize {
-        self.base + (usize::from(mark) & (self.count - 1)) * self.stride
+    /// The segments of the entry that completes with this number.
+    pub fn entry(&self, mark: u16) -> impl Iterator<Item = [u8; 16]> + use<> {
+        let start = self.base + (usize::from(mark) & (self.count - 1)) * self.stride;
+        (start..start + self.stride).step_by(16).map(fetch)
     }
 
     /// The next receive: the number for its completion, and its buffers.
     pub fn take(&mut self) -> Option<(u16, Vec<Segment>)> {
-        let (posted, mark) = (
-            (counter(self.record) as u16).wrapping_sub(self.consumed),
-            self.next.unwrap_or(self.consumed),
-        );
+        let posted = (counter(self.record) as u16).wrapping_sub(self.consumed);
+        let mark = self.next.unwrap_or(self.consumed);
         if posted == 0 {
             return None;
         }
+        self.consumed = self.consumed.wrapping_add(1);
         // A queue that has been overrun, or wrongly linked, gives a buffer that no key reaches.
-        if usize::from(posted) > self.count
-            || self.next.is_some_and(|next| usize::from(next) >= self.count)
-        {
-            self.consumed = self.consumed.wrapping_add(1);
+        let is_mislinked = self.next.is_some_and(|next| usize::from(next) >= self.count);
+        if usize::from(posted) > self.count || is_mislinked {
             return Some((mark, vec![Segment { length: 1 << 31, key: 0, address: 0 }]));
         }
-        let entry = self.entry(mark);
-        let mut segments = (entry..entry + self.stride).step_by(16).map(fetch::<16>);
+        let mut segments = self.entry(mark);
         if self.next.is_some() {
             self.next = segments.next().map(|link| number(&link, 2, 2) as u16);
         }
-        self.consumed = self.consumed.wrapping_add(1);
-        Some((
-            mark,
-            segments
-                .map(|bytes| Segment::parse(&bytes))
-                .take_while(|segment| segment.key != 0x100)
-                .collect(),
-        ))
+        let segments = segments.map(|bytes| Segment::parse(&bytes));
+        Some((mark, segments.take_while(|segment| segment.key != 0x100).collect()))
     }
 }
 
@@ -112,18 +101,21 @@ pub struct Completion<'a> {
     pub scattered: Option<&'a [u8]>,
 }
 
+impl Completion<'_> {
+    pub fn of_receive(mark: u16, syndrome: Option<u8>) -> Self {
+        Completion { is_receive: true, mark, syndrome, ..Completion::default() }
+    }
+}
+
+#[derive(Default)]
 pub struct Completions {
     pub context: i32,
-    /// The library's name for it in events.
-    pub name: u64,
+    /// Where it lies, and the library's name for it in events.
+    pub created: CreateCq,
     pub number: u32,
     /// The register that requests for events are written to. Its context's queues share it.
     pub doorbell: usize,
     pub channel: Option<OwnedFd>,
-    pub base: usize,
-    pub count: u32,
-    pub stride: usize,
-    pub record: usize,
     pub produced: u32,
     pub events: u32,
     pub overrun: bool,
@@ -131,21 +123,19 @@ pub struct Completions {
 
 impl Completions {
     pub fn disarm(&self) {
-        record(self.record + 4).store(UNARMED, Release);
+        record(self.created.record + 4).store(UNARMED, Release);
     }
 
     /// Returns `false` if this is the entry that overruns it.
     pub fn push(&mut self, completion: &Completion<'_>) -> bool {
-        if self.overrun
-            || self.produced.wrapping_sub(counter(self.record)) & 0xff_ffff >= self.count
-        {
+        let CreateCq { base, record, entries, stride, .. } = self.created;
+        let (count, stride) = (entries + 1, stride as usize);
+        if self.overrun || self.produced.wrapping_sub(counter(record)) & 0xff_ffff >= count {
             return std::mem::replace(&mut self.overrun, true);
         }
         let &Completion { qp, index, mark, opcode, length, immediate, source, .. } = completion;
         let mut whole = [0; 128];
-        let mut set = |offset: usize, bytes: &[u8]| {
-            whole[offset..offset + bytes.len()].copy_from_slice(bytes)
-        };
+        let mut set = |at: usize, bytes: &[u8]| whole[at..][..bytes.len()].copy_from_slice(bytes);
         set(64 + 22, &source.0.to_be_bytes());
         set(64 + 24, &(u32::from(source.2) << 28 | source.1).to_be_bytes());
         set(64 + 32, &index.to_be_bytes());
@@ -154,17 +144,13 @@ impl Completions {
         set(64 + 55, &[completion.syndrome.unwrap_or(0)]);
         set(64 + 56, &(u32::from(opcode) << 24 | qp).to_be_bytes());
         set(64 + 60, &mark.to_be_bytes());
-        let format = match completion.scattered {
-            Some(bytes) if bytes.len() <= 32 => {
-                set(64, bytes);
-                4
-            }
-            Some(bytes) => {
-                set(0, bytes);
-                8
-            }
-            None => 0,
+        let scattered = completion.scattered.unwrap_or_default();
+        let (at, format) = match scattered.len() {
+            0 => (0, 0),
+            1..=32 => (64, 4),
+            _ => (0, 8),
         };
+        set(at, scattered);
         let kind = match (completion.is_receive, completion.syndrome, immediate) {
             (false, None, _) => 0,
             (true, None, None) => 2,
@@ -172,13 +158,12 @@ impl Completions {
             (false, Some(_), _) => 13,
             (true, Some(_), _) => 14,
         };
-        let entry =
-            (self.base + (self.produced & (self.count - 1)) as usize * self.stride) as *mut u8;
+        let entry = (base + (self.produced & entries) as usize * stride) as *mut u8;
+        let op_own = kind << 4 | format | u8::from(self.produced & count != 0);
         // SAFETY: the entry is within the queue, and is the card's until its last byte is written.
         unsafe {
-            entry.copy_from_nonoverlapping(whole[128 - self.stride..].as_ptr(), self.stride - 1);
-            AtomicU8::from_ptr(entry.add(self.stride - 1))
-                .store(kind << 4 | format | u8::from(self.produced & self.count != 0), SeqCst);
+            entry.copy_from_nonoverlapping(whole[128 - stride..].as_ptr(), stride - 1);
+            AtomicU8::from_ptr(entry.add(stride - 1)).store(op_own, SeqCst);
         }
         self.produced = self.produced.wrapping_add(1);
         true
@@ -186,7 +171,8 @@ impl Completions {
 
     /// Gives an event if one is asked for and due. A request that has missed an event is stale.
     pub fn notify(&mut self, last_number: u32) {
-        let raw = record(self.record + 4).load(SeqCst);
+        let record = record(self.created.record + 4);
+        let raw = record.load(SeqCst);
         let request = u32::from_be(raw);
         let due = raw != UNARMED
             && request >> 28 == self.events & 3
@@ -196,14 +182,11 @@ impl Completions {
         let (rung, queue) = (number(&ring, 0, 4) as u32, number(&ring, 4, 4) as u32);
         let is_rung =
             if queue == self.number { rung == request } else { (1..=last_number).contains(&queue) };
-        if due
-            && is_rung
-            && record(self.record + 4).compare_exchange(raw, UNARMED, SeqCst, SeqCst).is_ok()
-        {
+        if due && is_rung && record.compare_exchange(raw, UNARMED, SeqCst, SeqCst).is_ok() {
             self.events += 1;
-            self.channel
-                .as_ref()
-                .map(|channel| rustix::io::write(channel, &self.name.to_ne_bytes()));
+            if let Some(channel) = &self.channel {
+                let _ = rustix::io::write(channel, &self.created.name.to_ne_bytes());
+            }
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Executes the entries of a send queue.
 
 use crate::adaptive;
-use crate::card::{Kind, Model, Pair, State, append, syndrome};
-use crate::entry::{self, Control, Data, Entry, Vector};
-use crate::fabric::{
-    Credentials, Datagram, End, Frame, Operation, Reply, Request, SLOT_SHIFT, Stop,
-};
-use crate::groups::{self, EVERYONE};
+use crate::card::{Attributes, Kind, Model, Pair, State, append, syndrome};
+use crate::entry::{self, Control, Data, Entry};
+use crate::fabric::{End, Frame, Operation, Reply, Request, SLOT_SHIFT, Stop};
+use crate::groups::EVERYONE;
+use crate::options::OPTIONS;
 use crate::queues::{Completion, counter, fetch, number};
 use std::time::{Duration, Instant};
 
@@ -25,23 +24,23 @@ pub struct Flight {
     resume: Option<Instant>,
 }
 
+/// How many blocks past the oldest entry the doorbell record is.
+fn recorded(pair: &Pair) -> u16 {
+    (counter(pair.record + 4) as u16).wrapping_sub(pair.consumed)
+}
+
 /// How many blocks from the oldest on begin an entry that the card has been told of.
-fn announced(pair: &Pair, qp: u32, blueflame: bool) -> u16 {
-    let recorded = (counter(pair.record + 4) as u16).wrapping_sub(pair.consumed);
-    let Some((_, register)) =
-        pair.register.filter(|_| recorded > 0 && usize::from(recorded) <= pair.blocks)
-    else {
-        return recorded;
-    };
+pub fn announced(pair: &Pair) -> u16 {
+    let recorded = recorded(pair);
+    let is_sane = (1..=pair.blocks).contains(&recorded.into());
+    let (Some((_, register)), true) = (pair.register, is_sane) else { return recorded };
     // The record alone starts nothing: either half of the register must name the entry, or a later one.
     let rings = [0, 256].map(|half| fetch::<256>(register + half)).into_iter().filter(|ring| {
-        number(ring, 4, 3) == qp.into() && (!blueflame || entry::is_copied(pair, ring))
+        number(ring, 4, 3) == pair.number.into()
+            && (!OPTIONS.blueflame || entry::is_copied(pair, ring))
     });
-    let rung = rings
-        .map(|ring| (number(&ring, 1, 2) as u16).wrapping_sub(pair.consumed))
-        .filter(|&at| at < recorded)
-        .max();
-    rung.map_or(0, |at| at + 1)
+    let rung = rings.map(|ring| (number(&ring, 1, 2) as u16).wrapping_sub(pair.consumed));
+    rung.filter(|&at| at < recorded).max().map_or(0, |at| at + 1)
 }
 
 impl Model {
@@ -53,19 +52,12 @@ impl Model {
         }
         let waits = !pair.flight.entries.is_empty()
             || pair.flight.resume.is_some_and(|resume| Instant::now() < resume);
-        if pair.blocks == 0
-            || pair.state == State::Reset
-            || waits
-            || announced(pair, qp, self.options.blueflame) == 0
-        {
+        if pair.blocks == 0 || pair.state == State::Reset || waits || announced(pair) == 0 {
             return false;
         }
+        let is_misused = pair.state != State::Sending || usize::from(announced(pair)) > pair.blocks;
         let outcome = match pair.kind {
-            _ if pair.state != State::Sending
-                || usize::from(announced(pair, qp, self.options.blueflame)) > pair.blocks =>
-            {
-                Err(syndrome::LOCAL_OPERATION)
-            }
+            _ if is_misused => Err(syndrome::LOCAL_OPERATION),
             Kind::Ud => self.send_datagrams(qp),
             _ => self.work_alone(qp).and_then(|()| self.send_request(qp)),
         };
@@ -73,63 +65,44 @@ impl Model {
         true
     }
 
-    fn end(
-        &mut self,
-        qp: u32,
-        Control { mark, blocks, opcode, signalled }: Control,
-        length: usize,
-        syndrome: Option<u8>,
-    ) {
-        let pair = self.pairs.get_mut(&qp).expect("it is at work");
-        pair.consumed = mark.wrapping_add(blocks);
+    fn end(&mut self, qp: u32, control: Control, length: usize, syndrome: Option<u8>) {
+        let Control { mark, blocks, opcode, signalled } = control;
+        self.pair(qp).consumed = mark.wrapping_add(blocks);
         if signalled || syndrome.is_some() {
-            self.complete(
-                qp,
-                Completion { mark, opcode, length, syndrome, ..Completion::default() },
-            );
+            self.complete(qp, Completion { mark, opcode, length, syndrome, ..Default::default() });
         }
     }
 
     /// Ends the oldest entry with an error, and the queue pair with it.
     fn fail(&mut self, qp: u32, syndrome: u8) {
         self.count(format_args!("syndrome-{syndrome:#04x}"), 1);
-        let pair = self.pairs.get_mut(&qp).expect("it is at work");
+        let pair = self.pair(qp);
         (pair.state, pair.flight) = (State::Error, Flight::default());
         let control = entry::control(pair, pair.consumed);
         self.end(qp, control, 0, Some(syndrome));
     }
 
-    pub fn flush(&mut self, qp: u32) -> bool {
+    fn flush(&mut self, qp: u32) -> bool {
         let mut flushed = false;
         while let pair = &self.pairs[&qp]
             && pair.blocks > 0
-            && (1..=pair.blocks)
-                .contains(&(counter(pair.record + 4) as u16).wrapping_sub(pair.consumed).into())
+            && (1..=pair.blocks).contains(&recorded(pair).into())
         {
             flushed = true;
             self.end(qp, entry::control(pair, pair.consumed), 0, Some(syndrome::FLUSHED));
         }
         // Like a card it takes its time, so flushes go on after the change of state has returned.
-        let mut batch = 0..8;
-        while batch.next().is_some()
-            && let Some((mark, _)) =
-                self.pairs.get_mut(&qp).and_then(|pair| pair.own.as_mut()?.take())
-        {
+        for _ in 0..8 {
+            let Some((mark, _)) = self.pair(qp).own.as_mut().and_then(|own| own.take()) else {
+                break;
+            };
             flushed = true;
-            self.complete(
-                qp,
-                Completion {
-                    is_receive: true,
-                    mark,
-                    syndrome: Some(syndrome::FLUSHED),
-                    ..Completion::default()
-                },
-            );
+            self.complete(qp, Completion::of_receive(mark, Some(syndrome::FLUSHED)));
         }
         flushed
     }
 
-    fn gather(&self, pair: &Pair, entry: &Entry) -> Result<Vec<u8>, u8> {
+    pub fn gather(&self, pair: &Pair, entry: &Entry) -> Result<Vec<u8>, u8> {
         let mut bytes = Vec::new();
         for data in &entry.data {
             match data {
@@ -141,16 +114,17 @@ impl Model {
     }
 
     /// Where an entry goes, unless that is nowhere.
-    fn aim(&self, pair: &Pair, entry: &Entry) -> Option<End> {
+    pub fn aim(&self, pair: &Pair, entry: &Entry) -> Option<End> {
         let (card, qp) = match entry.vector {
-            Some(vector) => (self.route(vector.lid, vector.source, vector.gid), vector.qp),
+            Some(vector) => (OPTIONS.route(vector.lid, vector.source, vector.gid), vector.qp),
             None => (pair.attributes.peer_card, pair.attributes.peer),
         };
         card.filter(|_| self.up[usize::from(pair.card)]).map(|card| End { card, qp })
     }
 
-    fn note(&mut self, qp: u32, entry: &Entry) {
-        let (Pair { kind, card, .. }, length) = (&self.pairs[&qp], entry.length());
+    /// Counts and ends an entry that has been carried out, and has brought back `length` bytes.
+    pub fn succeed(&mut self, qp: u32, entry: &Entry, length: usize) {
+        let Pair { kind, card, .. } = self.pairs[&qp];
         let transport = match kind {
             Kind::Ud => "ud",
             Kind::Rc => "rc",
@@ -166,111 +140,32 @@ impl Model {
             entry::ADD | entry::COMPARE_SWAP => "atomic",
             _ => "send",
         };
-        let card = *card;
         self.count(format_args!("{transport}-{operation}"), 1);
-        self.count(format_args!("{operation}-bytes-{card}"), length);
+        self.count(format_args!("{operation}-bytes-{card}"), entry.length());
         self.count("fenced", (entry.bytes[11] >> 7).into());
         self.count("signalled", entry.control.signalled.into());
         self.count("inline", matches!(entry.data[..], [Data::Inline(_)]).into());
-        if self.options.trace {
-            append(
-                "trace",
-                &format!(
-                    "{transport} {}\n",
-                    String::from_iter(entry.bytes.iter().map(|byte| format!("{byte:02x}")))
-                ),
-            );
+        if OPTIONS.trace {
+            let digits = String::from_iter(entry.bytes.iter().map(|byte| format!("{byte:02x}")));
+            append("trace", &format!("{transport} {digits}\n"));
         }
-    }
-
-    fn send_datagrams(&mut self, qp: u32) -> Result<(), u8> {
-        while let pair = &self.pairs[&qp]
-            && announced(pair, qp, self.options.blueflame) > 0
-        {
-            let entry = entry::decode(pair, qp, pair.consumed)?;
-            let (from, pkey, to) =
-                (End { card: pair.card, qp }, pair.attributes.pkey, self.aim(pair, &entry));
-            let bytes = if entry.length() > self.options.mtu {
-                Err(syndrome::LOCAL_LENGTH)
-            } else {
-                self.gather(pair, &entry)
-            }?;
-            self.datagrams += 1;
-            if self.datagrams == self.options.spoil {
-                return Err(syndrome::LOCAL_OPERATION);
-            }
-            let (vector, immediate) =
-                (entry.vector.filter(|_| self.up[usize::from(from.card)]), entry.immediate);
-            let targets = match vector {
-                Some(Vector { qp: EVERYONE, gid, .. }) => self.hearers(gid),
-                _ => Vec::from_iter(to),
-            };
-            for (to, vector) in targets.into_iter().filter_map(|to| Some((to, vector?))) {
-                let datagram = Datagram {
-                    from,
-                    to,
-                    pkey,
-                    qkey: (vector.key >> 32) as u32,
-                    immediate,
-                    bytes: bytes.clone(),
-                };
-                self.scatter_on_wire(to.qp >> SLOT_SHIFT, Frame::Datagram(datagram));
-            }
-            self.note(qp, &entry);
-            self.end(qp, entry.control, 0, None);
-        }
-        Ok(())
-    }
-
-    /// The members that the next packet to a group reaches.
-    fn hearers(&mut self, gid: u128) -> Vec<End> {
-        let mut members = groups::members(gid);
-        let all = members.len();
-        self.groups.sent += 1;
-        members.retain(|_| {
-            self.groups.sent <= self.options.spare || fastrand::f64() >= self.options.multicast_drop
-        });
-        self.count("multicast-dropped", all - members.len());
-        self.count("multicast-delivered", members.len());
-        members
+        self.end(qp, entry.control, length, None);
     }
 
     /// Executes the entries at the front of a queue that need no peer.
     fn work_alone(&mut self, qp: u32) -> Result<(), u8> {
         while let pair = &self.pairs[&qp]
-            && announced(pair, qp, self.options.blueflame) > 0
-            && let Some(entry) =
-                Some(entry::decode(pair, qp, pair.consumed)?).filter(Entry::is_local)
+            && announced(pair) > 0
         {
+            let entry = entry::decode(pair, pair.consumed)?;
             match entry.control.opcode {
                 entry::UMR => self.interleave(pair.domain, &entry.bytes)?,
-                _ => self.transpose(pair.domain, &entry.bytes)?,
+                entry::TRANSPOSE => self.transpose(pair.domain, &entry.bytes)?,
+                _ => break,
             }
-            self.note(qp, &entry);
-            self.end(qp, entry.control, 0, None);
+            self.succeed(qp, &entry, 0);
         }
         Ok(())
-    }
-
-    fn scatter_on_wire(&mut self, slot: u32, frame: Frame) {
-        let [lost, doubled, late] =
-            [self.options.drop, self.options.duplicate, self.options.reorder]
-                .map(|chance| fastrand::f64() < chance);
-        if lost {
-            return self.count("dropped", 1);
-        }
-        if doubled {
-            self.count("doubled", 1);
-            self.fabric.send(slot, &frame);
-        }
-        if late && self.delayed.is_none() {
-            self.delayed = Some((Instant::now(), slot, frame));
-            return self.count("reordered", 1);
-        }
-        self.fabric.send(slot, &frame);
-        self.delayed
-            .take_if(|delayed| delayed.1 == slot)
-            .map(|(_, slot, frame)| self.fabric.send(slot, &frame));
     }
 
     fn operation(&self, pair: &Pair, entry: &Entry) -> Result<Operation, u8> {
@@ -289,99 +184,79 @@ impl Model {
     }
 
     fn send_request(&mut self, qp: u32) -> Result<(), u8> {
-        let (pair, mut entries, mut operations) =
-            (&self.pairs[&qp], Vec::<Entry>::new(), Vec::new());
-        let (end, mut at, mut bytes) = (announced(pair, qp, self.options.blueflame), 0, 0);
+        let pair = &self.pairs[&qp];
+        let (mut entries, mut operations) = (Vec::<Entry>::new(), Vec::new());
+        let (end, mut at, mut bytes) = (announced(pair), 0, 0);
         while at < end && bytes < BATCH {
-            let decoded = entry::decode(pair, qp, pair.consumed.wrapping_add(at));
-            if decoded.as_ref().is_ok_and(Entry::is_local) {
+            let next = match entry::decode(pair, pair.consumed.wrapping_add(at)) {
+                Ok(entry) if entry.is_local() => break,
+                decoded => decoded.and_then(|entry| Ok((self.operation(pair, &entry)?, entry))),
+            };
+            // A faulty entry fails only once those before it have ended.
+            if next.is_err() && !entries.is_empty() {
                 break;
             }
-            let (operation, entry) = match decoded
-                .and_then(|entry| Ok((self.operation(pair, &entry)?, entry)))
-            {
-                Ok((_, entry))
-                    if self.options.adaptive && adaptive::waits_for(&entry, &entries) =>
-                {
-                    break;
-                }
-                Ok(next) if entries.first().is_none_or(|first| first.vector == next.1.vector) => {
-                    next
-                }
-                Err(syndrome) if entries.is_empty() => return Err(syndrome),
-                _ => break,
-            };
+            let (operation, entry) = next?;
+            let is_for_another = entries.first().is_some_and(|first| first.vector != entry.vector);
+            if is_for_another || OPTIONS.adaptive && adaptive::waits_for(&entry, &entries) {
+                break;
+            }
             (at, bytes) = (at + entry.control.blocks, bytes + entry.length());
             entries.push(entry);
             operations.push(operation);
         }
         let Some(first) = entries.first() else { return Ok(()) };
-        let (serial, from, to) =
-            (fastrand::u32(..), End { card: pair.card, qp }, self.aim(pair, first));
-        let (pkey, psn, key) =
-            (pair.attributes.pkey, pair.attributes.send_psn, first.vector.map(|vector| vector.key));
-        let mtu = pair.attributes.mtu;
+        let (serial, key) = (fastrand::u32(..), first.vector.map(|vector| vector.key));
+        let to = self.aim(pair, first);
         let slot = to.map_or(0, |to| to.qp >> SLOT_SHIFT);
-        let sent = to.and_then(|to| {
-            let credentials = Credentials { from, to, pkey, psn, mtu, key };
-            if self.options.guess {
+        let sent = to.map(|to| pair.credentials(to, key)).and_then(|credentials| {
+            if OPTIONS.guess {
                 self.guesser.known.insert(credentials);
             }
             self.fabric.send(slot, &Frame::Request(Request { serial, credentials, operations }))
         });
-        let flight = &mut self.pairs.get_mut(&qp).expect("it is at work").flight;
+        let flight = &mut self.pair(qp).flight;
         (flight.entries, flight.serial, flight.slot) = (entries, serial, slot);
         if sent.is_none() {
-            self.take_reply(Reply { serial, qp, results: Vec::new(), stop: Some(Stop::Silence) });
+            self.take_reply(Reply::silence(serial, qp));
         }
         Ok(())
     }
 
     /// A process has ended, so nothing that was sent to it will be answered.
     pub fn lose_slot(&mut self, slot: u32) {
-        let waiting = self.pairs.iter().filter(|(_, pair)| pair.flight.slot == slot);
-        let replies = waiting.map(|(&qp, pair)| Reply {
-            serial: pair.flight.serial,
-            qp,
-            results: Vec::new(),
-            stop: Some(Stop::Silence),
-        });
-        Vec::from_iter(replies).into_iter().for_each(|reply| self.take_reply(reply));
+        let waiting = self.pairs.values().filter(|pair| pair.flight.slot == slot);
+        for (serial, qp) in Vec::from_iter(waiting.map(|pair| (pair.flight.serial, pair.number))) {
+            self.take_reply(Reply::silence(serial, qp));
+        }
     }
 
     pub fn take_reply(&mut self, Reply { serial, qp, results, stop }: Reply) {
-        let awaited = |pair: &&mut Pair| {
-            pair.state == State::Sending
-                && pair.flight.serial == serial
-                && !pair.flight.entries.is_empty()
+        let Some(pair @ Pair { state: State::Sending, .. }) = self.pairs.get_mut(&qp) else {
+            return;
         };
-        let Some(pair) = self.pairs.get_mut(&qp).filter(awaited) else { return };
-        let (flight, domain, retries) = (
-            std::mem::take(&mut pair.flight),
-            pair.domain,
-            [pair.attributes.retries, pair.attributes.not_ready_retries],
-        );
+        if pair.flight.serial != serial || pair.flight.entries.is_empty() {
+            return;
+        }
+        let (flight, domain) = (std::mem::take(&mut pair.flight), pair.domain);
+        let Attributes { retries, not_ready_retries, .. } = pair.attributes;
         let tries = if results.is_empty() { flight.tries } else { 0 };
         for (entry, result) in flight.entries.iter().zip(results) {
             if let Err(syndrome) = self.scatter(domain, &entry.pointers(), &result) {
                 return self.fail(qp, syndrome);
             }
-            self.note(qp, entry);
-            self.end(qp, entry.control, result.len(), None);
+            self.succeed(qp, entry, result.len());
         }
+        let is_impatient = OPTIONS.no_rnr || tries >= not_ready_retries && not_ready_retries != 7;
         match stop {
             None => {}
             Some(Stop::Syndrome(syndrome)) => self.fail(qp, syndrome),
-            Some(Stop::Silence) if tries >= retries[0] => self.fail(qp, syndrome::RETRY_EXCEEDED),
-            Some(Stop::NotReady)
-                if self.options.no_rnr || tries >= retries[1] && retries[1] != 7 =>
-            {
-                self.fail(qp, syndrome::NOT_READY)
-            }
+            Some(Stop::Silence) if tries >= retries => self.fail(qp, syndrome::RETRY_EXCEEDED),
+            Some(Stop::NotReady) if is_impatient => self.fail(qp, syndrome::NOT_READY),
             Some(_) => {
-                let flight = &mut self.pairs.get_mut(&qp).expect("it is at work").flight;
-                (flight.tries, flight.resume) =
-                    (tries.saturating_add(1), Some(Instant::now() + RETRY));
+                let flight = &mut self.pair(qp).flight;
+                flight.tries = tries.saturating_add(1);
+                flight.resume = Some(Instant::now() + RETRY);
             }
         }
     }

@@ -2,7 +2,8 @@
 
 use crate::card::{Attributes, Kind, Model, State};
 use crate::commands::{Outcome, require};
-use crate::fabric::{Credentials, End};
+use crate::fabric::End;
+use crate::options::OPTIONS;
 use crate::uverbs::Modify;
 use libc::EINVAL;
 
@@ -55,25 +56,17 @@ impl Model {
             6 => State::Error,
             _ => return Err(EINVAL),
         };
-        let peer_card = self.route(path.lid, path.source.into(), u128::from_be_bytes(path.gid));
-        let pkey = self.options.pkeys().get(usize::from(wanted.pkey_index)).copied();
+        let peer_card = OPTIONS.route(path.lid, path.source.into(), u128::from_be_bytes(path.gid));
+        let pkey = OPTIONS.pkeys().get(usize::from(wanted.pkey_index)).copied();
         let pair = self.pairs.get_mut(&qp).ok_or(EINVAL)?;
         let (required, optional) = masks(pair.kind, pair.state, state).ok_or(EINVAL)?;
         require(mask & !optional == required | STATE, EINVAL)?;
         require(!has(PORT) || wanted.port == 1, EINVAL)?;
-        require(
-            !has(PATH) || path.port == 1 && (path.is_global != 0 || !self.options.roce),
-            EINVAL,
-        )?;
-        require(
-            (!has(PKEY) || pkey.is_some())
-                && (!has(MTU) || (256..=self.options.mtu).contains(&(128 << wanted.mtu.min(6)))),
-            EINVAL,
-        )?;
-        require(
-            (!has(READS) || wanted.reads <= 16) && (!has(PEER_READS) || wanted.peer_reads <= 16),
-            EINVAL,
-        )?;
+        require(!has(PATH) || path.port == 1 && (path.is_global != 0 || !OPTIONS.roce), EINVAL)?;
+        require(!has(PKEY) || pkey.is_some(), EINVAL)?;
+        require(!has(MTU) || (256..=OPTIONS.mtu).contains(&(128 << wanted.mtu.min(6))), EINVAL)?;
+        require(!has(READS) || wanted.reads <= 16, EINVAL)?;
+        require(!has(PEER_READS) || wanted.peer_reads <= 16, EINVAL)?;
         macro_rules! set {
             ($($bit:ident: $field:ident = $value:expr;)*) => { $(if has($bit) { pair.attributes.$field = $value; })* };
         }
@@ -92,20 +85,20 @@ impl Model {
             RETRIES: not_ready_retries = wanted.not_ready_retries;
         }
         pair.state = state;
-        if let Attributes { peer, peer_card: Some(card), pkey, send_psn: psn, mtu, .. } =
-            pair.attributes
-            && (pair.kind, state, self.options.guess) == (Kind::Rc, State::Sending, true)
+        if let Attributes { peer, peer_card: Some(card), .. } = pair.attributes
+            && (pair.kind, state, OPTIONS.guess) == (Kind::Rc, State::Sending, true)
         {
-            let (from, to) = (End { card: pair.card, qp }, End { card, qp: peer });
-            self.guesser.known.insert(Credentials { from, to, pkey, psn, mtu, key: None });
+            self.guesser.known.insert(pair.credentials(End { card, qp: peer }, None));
         }
         if state == State::Reset {
-            (pair.consumed, pair.flight, pair.attributes) =
-                (0, Default::default(), Attributes::default());
-            pair.own.iter_mut().for_each(|own| own.consumed = 0);
-            // SAFETY: the register is mapped for as long as its context is open.
-            pair.register
-                .inspect(|&(_, register)| unsafe { (register as *mut u8).write_bytes(0, 512) });
+            (pair.consumed, pair.flight, pair.attributes) = Default::default();
+            if let Some(own) = &mut pair.own {
+                own.consumed = 0;
+            }
+            if let Some((_, register)) = pair.register {
+                // SAFETY: the register is mapped for as long as its context is open.
+                unsafe { (register as *mut u8).write_bytes(0, 512) };
+            }
         }
         Ok(())
     }

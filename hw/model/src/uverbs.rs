@@ -52,13 +52,14 @@ layouts! {
         flags: u32, longest: u32, violations: [u32; 2], gids: u32, pkeys: u16, lid: u16, manager: u16, state: u8,
         mtus: [u8; 2], unused: [u8; 5], width: u8, speed: u8, physical: u8, link_layer: u8,
     }
-    Register { start: u64, length: u64, virtual_address: u64, domain: u32, rights: u32 }
+    // `alias` is what work entries call its first byte.
+    Region { start: u64, length: u64, alias: u64, domain: u32, rights: u32 }
     Attach { gid: [u8; 16], qp: u32, lid: u16 }
-    CreateCq { name: u64, entries: u32, vector: u32, channel: i32, reserved: u32, base: u64, record: u64, stride: u32 }
-    CreateSrq { name: u64, domain: u32, entries: u32, segments: u32, limit: u32, base: u64, record: u64 }
+    CreateCq { name: u64, entries: u32, vector: u32, channel: i32, reserved: u32, base: usize, record: usize, stride: u32 }
+    CreateSrq { name: u64, domain: u32, entries: u32, segments: u32, limit: u32, base: usize, record: usize }
     CreateQp {
         name: u64, domain: u32, send_cq: u32, receive_cq: u32, srq: u32, capacities: [u32; 5], signal_all: u8, kind: u8,
-        has_srq: u8, reserved: u8, base: u64, record: u64, blocks: u32, receives: u32, receive_shift: u32, flags: u32,
+        has_srq: u8, reserved: u8, base: usize, record: usize, blocks: u32, receives: u32, receive_shift: u32, flags: u32,
         index: u32, register: u32, key: u64,
     }
     Path {
