@@ -46,17 +46,16 @@ impl Default for Deframer {
 impl Deframer {
     /// Delivers the packets in the next `bytes` of the stream.
     pub fn feed(&mut self, from: Peer, bytes: &[u8], inbox: &mut impl Inbox) -> Result<(), Stop> {
-        let mut rest = bytes;
-        loop {
-            let mut deliver = |header: &[u8], payload: &[u8], left: usize| match inbox.packet(
-                from,
-                header,
-                Foreign::from(payload),
-            ) {
+        let mut deliver = |header: &[u8], payload: &[u8], left: usize| {
+            let payload = Foreign::from(payload);
+            match inbox.packet(from, header, payload) {
                 Intake::Taken | Intake::Enough => Ok(()),
                 Intake::Later => Err(Stop::Later(bytes.len() - left)),
                 Intake::Broken => Err(Stop::Broken),
-            };
+            }
+        };
+        let mut rest = bytes;
+        loop {
             if self.owed > 0 {
                 if rest.is_empty() {
                     return Ok(());

@@ -113,17 +113,17 @@ fn flows_that_never_pause_get_equal_shares_and_never_two_initiators() {
     let (mut flying, mut posted) = ([const { Vec::new() }; INITIATORS], [0; FLOWS]);
     for _ in 0..20_000 {
         for (flow, posted) in posted.iter_mut().enumerate() {
-            if let Some(control_block) = pool.claim(flow as u32) {
+            if let Some(initiator) = pool.claim(flow as u32) {
                 assert!(flying.iter().enumerate().all(|(other, flows)| {
-                    flows.iter().all(|&owner| (owner == flow) == (other == control_block))
+                    flows.iter().all(|&owner| (owner == flow) == (other == initiator))
                 }));
-                (0..2).for_each(|_| (pool.post(control_block), flying[control_block].push(flow)).0);
+                (0..2).for_each(|_| (pool.post(initiator), flying[initiator].push(flow)).0);
                 *posted += 2;
             }
         }
         (0..INITIATORS)
-            .filter(|&control_block| rng.bool() && flying[control_block].pop().is_some())
-            .for_each(|control_block| pool.complete(control_block));
+            .filter(|&initiator| rng.bool() && flying[initiator].pop().is_some())
+            .for_each(|initiator| pool.complete(initiator));
         pool.rotate();
     }
     let (least, most) = (posted.iter().min().unwrap(), posted.iter().max().unwrap());
@@ -133,9 +133,8 @@ fn flows_that_never_pause_get_equal_shares_and_never_two_initiators() {
 #[test]
 fn a_flow_that_has_lost_interest_holds_nobody_up() {
     let mut pool = Pool::<Tables>::default();
-    (0..INITIATORS as u32).for_each(|flow| {
-        pool.claim(flow).into_iter().for_each(|control_block| pool.post(control_block))
-    });
+    (0..INITIATORS as u32)
+        .for_each(|flow| pool.claim(flow).into_iter().for_each(|initiator| pool.post(initiator)));
     assert_eq!([pool.claim(20), pool.claim(21)], [None; 2]);
     pool.complete(3);
     assert!(pool.rotate() && pool.claim(21).is_none() && pool.is_due());

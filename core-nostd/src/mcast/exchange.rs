@@ -9,12 +9,11 @@ use crate::Nanos;
 use crate::access::{Grant, Key, Rights};
 use crate::coll::{Call, Collective, Failure, Leaders, Verdict, Vote};
 use crate::engine::{Engine, Fabric};
-use crate::memory::ReceiveBuffer;
 use crate::table::Storage;
 use crate::wire::Label;
 
-/// After this many waits in a row with nothing from other nodes, it waits no more until something comes.
-const DEAF: u32 = 2;
+/// After this many timeouts in a row, it stops waiting for packets until one comes from another node.
+const MOST_TIMEOUTS: u32 = 2;
 
 /// What a leader keeps for all of a team's multicast collectives.
 pub struct Channel<'a, M: ?Sized> {
@@ -40,10 +39,10 @@ enum Stage {
     Repairing,
     Voting,
     /// It has failed. A leader that passed the vote in which it did is told in one more.
-    Parting,
+    Aborting,
 }
 
-/// The progress of what the `mcast` provider's algorithms hand over.
+/// The state of one allgather or bcast, which the `mcast` provider's algorithms hand over to it.
 #[derive(Debug)]
 pub struct Exchange {
     schedule: Schedule,
@@ -55,7 +54,7 @@ pub struct Exchange {
     counts: Counts,
     /// When the step began, or a packet last came.
     heard: Nanos,
-    silences: u32,
+    timeouts: u32,
     cursor: u64,
     repairs: Repairs,
     vote: Vote,
@@ -80,7 +79,7 @@ impl Exchange {
             receiver: None,
             counts: Counts::default(),
             heard: Nanos(0),
-            silences: 0,
+            timeouts: 0,
             cursor: 0,
             repairs: Repairs::default(),
             vote: Vote::default(),
@@ -99,7 +98,7 @@ impl Exchange {
         self.counts
     }
 
-    /// Grows whenever it gets anywhere.
+    /// A count that grows whenever it makes progress.
     pub fn moves(&self) -> usize {
         self.moves + self.vote.steps()
     }
@@ -127,228 +126,9 @@ impl Exchange {
         channel: &mut Channel<'_, M>,
     ) -> Option<Result<Verdict, Failure>> {
         let node = channel.leaders.node;
-        let is_own = |sender| home(call, sender) == node;
-        loop {
-            if self.failure.is_some() {
-                self.stop_receiving(channel);
-                self.repairs.collect(engine, &mut self.failure);
-                self.repairs.is_idle().then_some(())?;
-                self.let_go(engine, channel);
-            }
-            match self.stage {
-                Stage::Starting | Stage::Stepping | Stage::Repairing if self.failure.is_some() => {
-                    self.call_vote(call, channel)
-                }
-                // SAFETY: the caller's contract.
-                Stage::Starting => unsafe { self.start(engine, call, channel) },
-                Stage::Stepping => self.take_step(call, channel, &is_own)?,
-                Stage::Repairing => self.repair(engine, call, channel, &is_own)?,
-                Stage::Voting | Stage::Parting => {
-                    self.listen(channel, &is_own);
-                    self.failure.inspect(|&failure| self.vote.fail(failure));
-                    // SAFETY: the caller's contract.
-                    match unsafe { self.vote.advance(engine, call, &channel.leaders) }? {
-                        Err(failure) if self.stage == Stage::Voting => {
-                            self.fail(failure);
-                            self.call_vote(call, channel);
-                            self.stage = Stage::Parting;
-                        }
-                        Ok(Verdict::Fit) if self.step < self.schedule.turns() => {
-                            self.step += 1;
-                            self.enter_step(channel);
-                        }
-                        outcome => {
-                            self.stop_receiving(channel);
-                            self.let_go(engine, channel);
-                            return Some(self.failure.map_or(outcome, Err));
-                        }
-                    }
-                }
-            }
-            self.moves += 1;
-        }
-    }
-
-    /// # Safety
-    /// As [`Exchange::advance`].
-    unsafe fn start<F: Fabric, S: Storage, M: Medium + ?Sized>(
-        &mut self,
-        engine: &mut Engine<F, S>,
-        call: &Call<'_>,
-        channel: &mut Channel<'_, M>,
-    ) {
-        let (output, total) = (call.buffers.output, self.schedule.total());
-        let fits = output.len() >= total
-            && channel.room.len() >= Receiver::room(&self.schedule)
-            && channel.regions.len() == channel.leaders.peers.len();
-        let Some(medium) = &mut channel.medium else { return self.call_vote(call, channel) };
-        let Some(base) = output.contiguous().filter(|_| fits) else {
-            return self.fail(Failure::NoRoom(engine.me()));
-        };
-        let (label, region) = (
-            Label::new(channel.key, call.sequence),
-            channel.regions[channel.leaders.node as usize].varied(call.sequence),
-        );
-        // SAFETY: the output is the call's until it ends, and both are undone before that.
-        unsafe {
-            engine.rebind(region, base, Grant { length: total as u64, rights: Rights::READ });
-            self.receiver =
-                Some(Receiver::begin(self.schedule, label, base, *medium, channel.room));
-        }
-        self.enter_step(channel);
-    }
-
-    fn enter_step<M: Medium + ?Sized>(&mut self, channel: &Channel<'_, M>) {
-        (self.stage, self.queued) = (Stage::Stepping, 0);
-        self.heard = channel.medium.as_ref().map_or(Nanos(0), |medium| medium.now());
-    }
-
-    fn listen<M: Medium + ?Sized>(
-        &mut self,
-        channel: &mut Channel<'_, M>,
-        is_own: &impl Fn(u32) -> bool,
-    ) {
-        let (Some(receiver), Some(medium)) = (&mut self.receiver, &mut channel.medium) else {
-            return;
-        };
-        let before = receiver.counts.received;
-        if receiver.poll(*medium, channel.room, is_own) {
-            (self.heard, self.moves) = (medium.now(), self.moves + 1);
-        }
-        if receiver.counts.received != before {
-            self.silences = 0;
-        }
-    }
-
-    /// Sends this step's packets, and posts the next step's receives once the queue has room for them.
-    fn take_step<M: Medium + ?Sized>(
-        &mut self,
-        call: &Call<'_>,
-        channel: &mut Channel<'_, M>,
-        is_own: &impl Fn(u32) -> bool,
-    ) -> Option<()> {
-        let has_sent = self.send(Label::new(channel.key, call.sequence), channel, is_own);
-        self.listen(channel, is_own);
-        let (Some(receiver), Some(medium)) = (&mut self.receiver, &mut channel.medium) else {
-            self.call_vote(call, channel);
-            return Some(());
-        };
-        let is_last = self.step == self.schedule.turns();
-        let due = if is_last { self.step } else { self.step.saturating_sub(1) };
-        if !has_sent {
-            self.heard = medium.now();
-        }
-        if !receiver.is_past(due, channel.room) {
-            (self.silences >= DEAF
-                || medium.is_broken()
-                || medium.now() >= self.heard + channel.patience)
-                .then_some(())?;
-            self.silences += 1;
-            receiver.skip(due, channel.room);
-        }
-        receiver.open(self.step + 1);
-        self.listen(channel, is_own);
-        has_sent.then_some(())?;
-        match (&mut self.receiver, &mut channel.medium) {
-            (Some(receiver), Some(medium)) if is_last => {
-                receiver.end(*medium, channel.room);
-                self.stage = Stage::Repairing;
-            }
-            _ => self.call_vote(call, channel),
-        }
-        Some(())
-    }
-
-    /// Returns whether all of this node's packets of the step have left.
-    fn send<M: Medium + ?Sized>(
-        &mut self,
-        label: Label,
-        channel: &mut Channel<'_, M>,
-        is_own: &impl Fn(u32) -> bool,
-    ) -> bool {
-        let (Some(receiver), Some(medium)) = (&self.receiver, &mut channel.medium) else {
-            return true;
-        };
-        let bursts = self.schedule.sends(self.step).filter(|burst| is_own(burst.sender));
-        let packets = bursts
-            .flat_map(|burst| burst.packets.map(move |index| (burst.group, burst.sender, index)));
-        for (group, sender, index) in packets.skip(self.queued) {
-            let payload = receiver.place(sender, index);
-            // SAFETY: nothing writes to this node's own blocks, and the medium is ended before the call is.
-            if !unsafe { medium.send(group, &label.of(sender, index), payload) } {
-                medium.flush();
-                return medium.is_broken();
-            }
-            (self.queued, self.moves) = (self.queued + 1, self.moves + 1);
-            (self.counts.sent, self.counts.bytes_sent) =
-                (self.counts.sent + 1, self.counts.bytes_sent + payload.length as u64);
-        }
-        medium.flush()
-    }
-
-    fn repair<F: Fabric, S: Storage, M: Medium + ?Sized>(
-        &mut self,
-        engine: &mut Engine<F, S>,
-        call: &Call<'_>,
-        channel: &mut Channel<'_, M>,
-        is_own: &impl Fn(u32) -> bool,
-    ) -> Option<()> {
-        self.repairs.collect(engine, &mut self.failure);
-        while self.failure.is_none()
-            && self.repairs.has_room()
-            && let Some(receiver) = &self.receiver
-            && let Some((sender, range)) = receiver.next_gap(&mut self.cursor, channel.room, is_own)
-        {
-            let (node, offset) = (home(call, sender) as usize, range.start as u64);
-            let room: ReceiveBuffer = call.buffers.output.after(range.start).first(range.len());
-            let gap = Gap {
-                owner: channel.leaders.peers[node],
-                key: channel.regions[node].varied(call.sequence),
-                offset,
-                room,
-            };
-            self.failure = self.repairs.start(engine, gap).err();
-            (self.counts.repairs, self.moves) = (self.counts.repairs + 1, self.moves + 1);
-            self.counts.bytes_repaired += range.len() as u64;
-            // One from a peer that is lost has ended already, and no progress would say so.
-            self.repairs.collect(engine, &mut self.failure);
-        }
-        self.repairs.is_idle().then(|| self.call_vote(call, channel))
-    }
-
-    fn call_vote<M: Medium + ?Sized>(&mut self, call: &Call<'_>, channel: &Channel<'_, M>) {
-        self.moves += self.vote.steps();
-        self.vote.begin(
-            call,
-            &channel.leaders,
-            channel.medium.as_ref().is_some_and(|medium| !medium.is_broken()),
-        );
-        self.stage = Stage::Voting;
-    }
-
-    fn stop_receiving<M: Medium + ?Sized>(&mut self, channel: &mut Channel<'_, M>) {
-        if let Some(mut receiver) = self.receiver.take() {
-            channel.medium.iter_mut().for_each(|medium| receiver.end(*medium, channel.room));
-            self.counts += receiver.counts;
-        }
-    }
-
-    /// No peer reads the buffer after this.
-    fn let_go<F: Fabric, S: Storage, M: ?Sized>(
-        &self,
-        engine: &mut Engine<F, S>,
-        channel: &Channel<'_, M>,
-    ) {
-        if let Some(&region) = channel.regions.get(channel.leaders.node as usize) {
-            // SAFETY: it has no bytes.
-            unsafe {
-                engine.rebind(
-                    region,
-                    core::ptr::dangling_mut(),
-                    Grant { length: 0, rights: Rights::READ },
-                )
-            };
-        }
+        let is_own = &|sender| home(call, sender) == node;
+        // SAFETY: the caller's contract.
+        unsafe { Advance { state: self, engine, call, channel, is_own }.run() }
     }
 
     /// Whether peers may still read the call's buffer.
@@ -359,5 +139,205 @@ impl Exchange {
     /// Whether the engine or the medium may still touch the call's buffer.
     pub fn is_busy(&self) -> bool {
         self.receiver.is_some() || !self.repairs.is_idle()
+    }
+}
+
+/// An exchange with the arguments of one [`Exchange::advance`]. A method returns `None` to wait.
+struct Advance<'a, 'b, F: Fabric, S: Storage, M: ?Sized, O> {
+    state: &'a mut Exchange,
+    engine: &'a mut Engine<F, S>,
+    call: &'a Call<'a>,
+    channel: &'a mut Channel<'b, M>,
+    /// Whether a sender's block is this node's.
+    is_own: &'a O,
+}
+
+impl<F: Fabric, S: Storage, M: Medium + ?Sized, O: Fn(u32) -> bool> Advance<'_, '_, F, S, M, O> {
+    /// # Safety
+    /// As [`Exchange::advance`].
+    unsafe fn run(&mut self) -> Option<Result<Verdict, Failure>> {
+        loop {
+            if self.state.failure.is_some() {
+                self.stop_receiving();
+                self.state.repairs.collect(self.engine, &mut self.state.failure);
+                self.state.repairs.is_idle().then_some(())?;
+                self.unbind();
+            }
+            match self.state.stage {
+                Stage::Voting | Stage::Aborting => {
+                    self.listen();
+                    let Advance { state, engine, call, channel, .. } = self;
+                    if let Some(failure) = state.failure {
+                        state.vote.fail(failure);
+                    }
+                    // SAFETY: the caller's contract.
+                    match unsafe { state.vote.advance(engine, call, &channel.leaders) }? {
+                        Err(failure) if state.stage == Stage::Voting => {
+                            state.fail(failure);
+                            self.call_vote();
+                            self.state.stage = Stage::Aborting;
+                        }
+                        Ok(Verdict::Fit) if state.step < state.schedule.turns() => {
+                            state.step += 1;
+                            self.enter_step();
+                        }
+                        outcome => {
+                            self.stop_receiving();
+                            self.unbind();
+                            return Some(self.state.failure.map_or(outcome, Err));
+                        }
+                    }
+                }
+                _ if self.state.failure.is_some() => self.call_vote(),
+                // SAFETY: the caller's contract.
+                Stage::Starting => unsafe { self.start() },
+                Stage::Stepping => self.take_step()?,
+                Stage::Repairing => self.repair()?,
+            }
+            self.state.moves += 1;
+        }
+    }
+
+    /// # Safety
+    /// As [`Exchange::advance`].
+    unsafe fn start(&mut self) {
+        let Advance { state, engine, call, channel, .. } = self;
+        let (output, schedule) = (call.buffers.output, state.schedule);
+        let fits = output.len() >= schedule.total()
+            && channel.room.len() >= Receiver::room(&schedule)
+            && channel.regions.len() == channel.leaders.peers.len();
+        let Some(medium) = &mut channel.medium else { return self.call_vote() };
+        let Some(base) = output.contiguous().filter(|_| fits) else {
+            return state.fail(Failure::NoRoom(engine.me()));
+        };
+        let label = Label::new(channel.key, call.sequence);
+        let region = channel.regions[channel.leaders.node as usize].varied(call.sequence);
+        let grant = Grant { length: schedule.total() as u64, rights: Rights::READ };
+        // SAFETY: the output is the call's until it ends, and both are undone before that.
+        unsafe {
+            engine.rebind(region, base, grant);
+            state.receiver = Some(Receiver::begin(schedule, label, base, *medium, channel.room));
+        }
+        self.enter_step();
+    }
+
+    fn enter_step(&mut self) {
+        (self.state.stage, self.state.queued) = (Stage::Stepping, 0);
+        self.state.heard = self.channel.medium.as_ref().map_or(Nanos(0), |medium| medium.now());
+    }
+
+    fn listen(&mut self) {
+        let Advance { state, channel: Channel { medium, room, .. }, is_own, .. } = self;
+        let (Some(receiver), Some(medium)) = (&mut state.receiver, medium) else { return };
+        let before = receiver.counts.received;
+        if receiver.poll(*medium, room, is_own) {
+            (state.heard, state.moves) = (medium.now(), state.moves + 1);
+        }
+        if receiver.counts.received != before {
+            state.timeouts = 0;
+        }
+    }
+
+    /// Sends this step's packets, and posts the next step's receives once the queue has room for them.
+    fn take_step(&mut self) -> Option<()> {
+        let has_sent = self.send();
+        self.listen();
+        let Advance { state, channel, .. } = self;
+        let (Some(receiver), Some(medium)) = (&mut state.receiver, &mut channel.medium) else {
+            self.call_vote();
+            return Some(());
+        };
+        let is_last = state.step == state.schedule.turns();
+        let due = if is_last { state.step } else { state.step.saturating_sub(1) };
+        if !has_sent {
+            state.heard = medium.now();
+        }
+        if !receiver.is_past(due, channel.room) {
+            let may_come = state.timeouts < MOST_TIMEOUTS && !medium.is_broken();
+            if may_come && medium.now() < state.heard + channel.patience {
+                return None;
+            }
+            state.timeouts += 1;
+            receiver.skip(due, channel.room);
+        }
+        receiver.open(state.step + 1);
+        self.listen();
+        match (&mut self.state.receiver, &mut self.channel.medium) {
+            _ if !has_sent => return None,
+            (Some(receiver), Some(medium)) if is_last => {
+                receiver.end(*medium, self.channel.room);
+                self.state.stage = Stage::Repairing;
+            }
+            _ => self.call_vote(),
+        }
+        Some(())
+    }
+
+    /// Returns whether all of this node's packets of the step have left.
+    fn send(&mut self) -> bool {
+        let Advance { state, call, channel: Channel { medium, key, .. }, is_own, .. } = self;
+        let (Some(receiver), Some(medium)) = (&state.receiver, medium) else { return true };
+        let label = Label::new(*key, call.sequence);
+        let bursts = state.schedule.sends(state.step).filter(|burst| is_own(burst.sender));
+        let packets = bursts
+            .flat_map(|burst| burst.packets.map(move |index| (burst.group, burst.sender, index)));
+        for (group, sender, index) in packets.skip(state.queued) {
+            let payload = receiver.place(sender, index);
+            // SAFETY: nothing writes to this node's own blocks, and the medium is ended before the call is.
+            if !unsafe { medium.send(group, &label.of(sender, index), payload) } {
+                medium.flush();
+                return medium.is_broken();
+            }
+            (state.queued, state.moves) = (state.queued + 1, state.moves + 1);
+            state.counts.sent += 1;
+            state.counts.bytes_sent += payload.length as u64;
+        }
+        medium.flush()
+    }
+
+    fn repair(&mut self) -> Option<()> {
+        let Advance { state, engine, call, channel, is_own } = self;
+        state.repairs.collect(engine, &mut state.failure);
+        while state.failure.is_none()
+            && state.repairs.has_room()
+            && let Some(receiver) = &state.receiver
+            && let Some((sender, range)) =
+                receiver.next_gap(&mut state.cursor, channel.room, is_own)
+        {
+            let (node, offset) = (home(call, sender) as usize, range.start as u64);
+            let room = call.buffers.output.after(range.start).first(range.len());
+            let key = channel.regions[node].varied(call.sequence);
+            let gap = Gap { owner: channel.leaders.peers[node], key, offset, room };
+            state.failure = state.repairs.start(engine, gap).err();
+            (state.counts.repairs, state.moves) = (state.counts.repairs + 1, state.moves + 1);
+            state.counts.bytes_repaired += range.len() as u64;
+            // One from a peer that is lost has ended already, and no progress would say so.
+            state.repairs.collect(engine, &mut state.failure);
+        }
+        state.repairs.is_idle().then(|| self.call_vote())
+    }
+
+    fn call_vote(&mut self) {
+        let is_fit = self.channel.medium.as_ref().is_some_and(|medium| !medium.is_broken());
+        self.state.moves += self.state.vote.steps();
+        self.state.vote.begin(self.call, &self.channel.leaders, is_fit);
+        self.state.stage = Stage::Voting;
+    }
+
+    fn stop_receiving(&mut self) {
+        let Some(mut receiver) = self.state.receiver.take() else { return };
+        if let Some(medium) = &mut self.channel.medium {
+            receiver.end(*medium, self.channel.room);
+        }
+        self.state.counts += receiver.counts;
+    }
+
+    /// No peer reads the buffer after this.
+    fn unbind(&mut self) {
+        if let Some(&region) = self.channel.regions.get(self.channel.leaders.node as usize) {
+            let grant = Grant { length: 0, rights: Rights::READ };
+            // SAFETY: it has no bytes.
+            unsafe { self.engine.rebind(region, core::ptr::dangling_mut(), grant) };
+        }
     }
 }

@@ -17,7 +17,7 @@ mod schedule;
 pub use exchange::{Channel, Exchange};
 pub use options::Options;
 pub use probe::Probe;
-pub use receiver::{Counts, Receiver};
+pub use receiver::Receiver;
 pub use schedule::{Burst, Limits, Nonsense, Schedule};
 
 use crate::Nanos;
@@ -70,6 +70,39 @@ pub trait Medium {
     /// Whether it has failed for good. It must then still take every call, and [`Medium::flush`]
     /// must return `true`.
     fn is_broken(&self) -> bool;
+}
+
+/// What has become of the packets of one call, or of several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Packets that were multicast.
+    pub sent: u64,
+    /// Their payload.
+    pub bytes_sent: u64,
+    /// Packets of other nodes that came, and were new.
+    pub received: u64,
+    /// Their payload that landed in its place.
+    pub bytes_in_place: u64,
+    /// Their payload that the processor copied there.
+    pub bytes_copied: u64,
+    /// One-sided reads of what did not come.
+    pub repairs: u64,
+    /// Their bytes.
+    pub bytes_repaired: u64,
+    /// Packets that came again.
+    pub duplicates: u64,
+    /// Packets of another team or call, or that were malformed.
+    pub foreign: u64,
+}
+
+impl core::ops::AddAssign for Counts {
+    fn add_assign(&mut self, more: Counts) {
+        macro_rules! add {
+            ($($field:ident)*) => { $(self.$field += more.$field;)* };
+        }
+        add!(sent bytes_sent received bytes_in_place bytes_copied repairs bytes_repaired duplicates foreign);
+    }
 }
 
 /// A place of no bytes.

@@ -40,12 +40,8 @@ impl Default for Options {
 impl Options {
     /// For a medium with packets of this payload, and this many slots.
     pub fn limits(&self, packet: usize, depth: u32) -> Limits {
-        Limits {
-            packet,
-            concurrency: self.concurrency,
-            bucket: self.bucket,
-            depth: depth.min(self.depth),
-        }
+        let Options { concurrency, bucket, .. } = *self;
+        Limits { packet, concurrency, bucket, depth: depth.min(self.depth) }
     }
 
     /// The schedule of an allgather or a bcast.

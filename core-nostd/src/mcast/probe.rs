@@ -1,7 +1,7 @@
 //! Finds out whether a network delivers multicast.
 //!
-//! In each round every leader listens, and once all do, the first two call on every group. A leader is
-//! content when it has heard another on each.
+//! In each round every leader listens, and once all do, the first two send on every group. The probe has
+//! succeeded for a leader when it has heard another on each.
 
 use super::{Limits, Medium, NOWHERE};
 use crate::Nanos;
@@ -39,12 +39,13 @@ impl Probe {
         // SAFETY: no memory is lent.
         unsafe {
             medium.begin(None);
-            (0..self.groups * self.share)
-                .for_each(|slot| medium.post(slot / self.share, slot, NOWHERE));
+            for slot in 0..self.groups * self.share {
+                medium.post(slot / self.share, slot, NOWHERE);
+            }
         }
     }
 
-    /// Calls, if this leader is one that does. `filler` should be as long as a packet's payload, so
+    /// Sends, if this leader is one of the first two. `filler` should be as long as a packet's payload, so
     /// that a link which is too narrow for those is found out.
     ///
     /// # Safety
@@ -60,7 +61,7 @@ impl Probe {
         medium.flush();
     }
 
-    /// Takes what has come, and returns whether this leader is content.
+    /// Takes what has come, and returns whether another leader has been heard on every group.
     pub fn hear(&mut self, medium: &mut (impl Medium + ?Sized)) -> bool {
         for (polled, group) in self.polled.iter_mut().zip(0..self.groups) {
             while *polled < self.share

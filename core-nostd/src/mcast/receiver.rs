@@ -1,47 +1,14 @@
 //! Aims receives at a buffer, and moves each packet that lands in another's place.
 //!
 //! A packet fills the oldest receive of its group, so after a loss or a duplicate the next ones land
-//! askew. Each is copied to its own place as it is polled, or parked if a posted receive is still aimed
+//! in the wrong places. Each is copied to its own place as it is polled, or parked if a posted receive is still aimed
 //! there. New receives are aimed by what has really come, so the skew ends within two steps.
 
-use super::{Medium, NOWHERE, Schedule};
+use super::{Counts, Medium, NOWHERE, Schedule};
 use crate::memory::Segment;
 use crate::wire::Label;
 use core::ops::Range;
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
-
-/// What has become of the packets of one call, or of several.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counts {
-    /// Packets that were multicast.
-    pub sent: u64,
-    /// Their payload.
-    pub bytes_sent: u64,
-    /// Packets of other nodes that came, and were new.
-    pub received: u64,
-    /// Their payload that landed in its place.
-    pub bytes_in_place: u64,
-    /// Their payload that the processor copied there.
-    pub bytes_copied: u64,
-    /// One-sided reads of what did not come.
-    pub repairs: u64,
-    /// Their bytes.
-    pub bytes_repaired: u64,
-    /// Packets that came again.
-    pub duplicates: u64,
-    /// Packets of another team or call, or that were malformed.
-    pub foreign: u64,
-}
-
-impl core::ops::AddAssign for Counts {
-    fn add_assign(&mut self, more: Counts) {
-        macro_rules! add {
-            ($($field:ident)*) => { $(self.$field += more.$field;)* };
-        }
-        add!(sent bytes_sent received bytes_in_place bytes_copied repairs bytes_repaired duplicates foreign);
-    }
-}
 
 /// One group's receives.
 #[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout)]
@@ -60,7 +27,7 @@ struct Queue {
 const PARKED: u64 = 1 << 63;
 
 /// The caller's room, in its parts.
-struct Tables<'a> {
+struct RoomParts<'a> {
     queues: &'a mut [Queue],
     aims: &'a mut [u64],
     /// A bit for each packet that has come.
@@ -96,21 +63,17 @@ impl Receiver {
         let (depth, packet) = (schedule.limits().depth as usize, schedule.limits().packet);
         let packets = u64::from(schedule.senders()) * schedule.packets();
         let parking = if schedule.is_staged() { 0 } else { (depth * packet).div_ceil(8) };
-        [
-            schedule.groups() as usize * size_of::<Queue>() / 8,
-            depth,
-            packets.div_ceil(64) as usize,
-            parking,
-        ]
+        let queues = schedule.groups() as usize * size_of::<Queue>() / 8;
+        [queues, depth, packets.div_ceil(64) as usize, parking]
     }
 
-    fn tables<'a>(&self, room: &'a mut [u64]) -> Tables<'a> {
+    fn tables<'a>(&self, room: &'a mut [u64]) -> RoomParts<'a> {
         let [queues, aims, marks, _] = Self::parts(&self.schedule);
         let (queues, room) = room.split_at_mut(queues);
         let (aims, room) = room.split_at_mut(aims);
         let (marks, parking) = room.split_at_mut(marks);
         let queues = <[Queue]>::mut_from_bytes(queues.as_mut_bytes()).unwrap_or_default();
-        Tables { queues, aims, marks, parking: parking.as_mut_bytes() }
+        RoomParts { queues, aims, marks, parking: parking.as_mut_bytes() }
     }
 
     /// Begins a call on `medium`. `room` must have [`Receiver::room`] words.
@@ -198,10 +161,9 @@ impl Receiver {
                 let queue = &mut tables.queues[group as usize];
                 let slot = self.slot(group, queue.polled);
                 (queue.polled, queue.posted) = (queue.polled + 1, queue.posted - 1);
-                let (packet, aim) =
-                    (medium.slot(slot as u32), core::mem::take(&mut tables.aims[slot]));
-                heard |=
-                    self.take(group, packet.get(..length).unwrap_or_default(), aim, tables, is_own);
+                let packet = medium.slot(slot as u32).get(..length).unwrap_or_default();
+                let aim = core::mem::take(&mut tables.aims[slot]);
+                heard |= self.take(group, packet, aim, tables, is_own);
                 self.unpark(slot, aim, tables);
             }
             self.post(group, medium, tables, is_own);
@@ -213,14 +175,14 @@ impl Receiver {
         &self,
         group: u32,
         medium: &mut (impl Medium + ?Sized),
-        tables: &mut Tables<'_>,
+        tables: &mut RoomParts<'_>,
         is_own: &impl Fn(u32) -> bool,
     ) {
-        let (queue, end) =
-            (&mut tables.queues[group as usize], self.schedule.carried(group, self.open));
+        let queue = &mut tables.queues[group as usize];
+        let end = self.schedule.carried(group, self.open);
         while queue.expected + queue.posted < end && queue.posted < self.share() {
-            let (position, slot) =
-                (queue.expected + queue.posted, self.slot(group, queue.polled + queue.posted));
+            let position = queue.expected + queue.posted;
+            let slot = self.slot(group, queue.polled + queue.posted);
             if !self.schedule.is_staged() && position >= queue.fresh {
                 let (sender, index) = self.schedule.at(group, position);
                 tables.aims[slot] = if is_own(sender) { 0 } else { self.number(sender, index) + 1 };
@@ -239,7 +201,7 @@ impl Receiver {
         group: u32,
         packet: &[u8],
         aim: u64,
-        tables: &mut Tables<'_>,
+        tables: &mut RoomParts<'_>,
         is_own: &impl Fn(u32) -> bool,
     ) -> bool {
         let schedule = self.schedule;
@@ -292,7 +254,7 @@ impl Receiver {
     }
 
     /// The slot must no longer be posted.
-    fn unpark(&self, slot: usize, aim: u64, tables: &Tables<'_>) {
+    fn unpark(&self, slot: usize, aim: u64, tables: &RoomParts<'_>) {
         if aim & PARKED != 0 {
             let place = self.aimed_at(aim);
             let parked = &tables.parking[slot * self.schedule.limits().packet..][..place.length];
@@ -308,8 +270,9 @@ impl Receiver {
         }
         medium.end();
         let tables = self.tables(room);
-        tables.aims.iter().enumerate().for_each(|(slot, &aim)| self.unpark(slot, aim, &tables));
-        tables.aims.fill(0);
+        for slot in 0..tables.aims.len() {
+            self.unpark(slot, core::mem::take(&mut tables.aims[slot]), &tables);
+        }
         tables.queues.iter_mut().for_each(|queue| queue.posted = 0);
         (self.open, self.has_ended) = (0, true);
     }
@@ -329,9 +292,8 @@ impl Receiver {
         *cursor = total;
         let (first, sender) = first.map(|first| (first, first / packets))?;
         let block = sender * packets;
-        *cursor = (first..block + packets)
-            .find(|&number| is_set(marks, number))
-            .unwrap_or(block + packets);
+        let end = block + packets;
+        *cursor = (first..end).find(|&number| is_set(marks, number)).unwrap_or(end);
         let place = |number| self.schedule.place(sender as u32, number - block);
         Some((sender as u32, place(first).start..place(*cursor - 1).end))
     }

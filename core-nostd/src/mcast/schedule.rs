@@ -135,11 +135,9 @@ impl Schedule {
     pub fn posts(&self, step: u64) -> impl Iterator<Item = Burst> + use<> {
         let (senders, packets) = self.turn(step);
         let groups = self.groups();
-        senders.map(move |sender| Burst {
-            sender,
-            group: sender % groups,
-            packets: packets.clone(),
-        })
+        let burst =
+            move |sender| Burst { sender, group: sender % groups, packets: packets.clone() };
+        senders.map(burst)
     }
 
     /// What is multicast in a step.
@@ -183,10 +181,8 @@ impl Schedule {
         }
         let first = (turn / self.buckets()) as u32 * self.concurrency;
         let packet = turn % self.buckets() * u64::from(self.bucket);
-        (
-            first..first.saturating_add(self.concurrency).min(self.senders),
-            packet..self.packets.min(packet + u64::from(self.bucket)),
-        )
+        let senders = first..first.saturating_add(self.concurrency).min(self.senders);
+        (senders, packet..self.packets.min(packet + u64::from(self.bucket)))
     }
 
     /// How many packets a group carries in the first `turns`.

@@ -1,8 +1,8 @@
 //! Shares out one queue of receive buffers, so that no packet finds it empty however many peers there are.
 //!
 //! Each credit that a peer holds is backed by a posted buffer. A peer that sends is topped up, on packets
-//! that go its way or else by a wire-up message. One that has run out asks, and is served in turn. If those that
-//! ask must wait while others sit on credits, those are recalled.
+//! that go its way or else by a credit update. One that has run out asks, and is served in turn. If it must
+//! wait while others hold unused credits, those are reclaimed.
 
 use super::queue::{Place, Queue};
 use crate::table::{Full, PeerMap, Storage};
@@ -32,14 +32,15 @@ struct Account {
     asked: bool,
     pressed: bool,
     asking: Place,
-    hungry: Place,
+    refill: Place,
 }
 
-/// The credits of one worker, given and held. Each `post` sends a wire-up message, reliably and in order.
+/// The credits of one worker, given and held. Each `post` sends a credit update, reliably and in order.
 pub struct Credits<S: Storage> {
     accounts: PeerMap<Account, S>,
     asking: Queue<Account>,
-    hungry: Queue<Account>,
+    /// Peers that have used credits, and are served after those that ask.
+    refill: Queue<Account>,
     buffers: u32,
     open: u32,
     /// Posted buffers that nobody has a claim on.
@@ -53,7 +54,7 @@ impl<S: Storage> Credits<S> {
         Credits {
             accounts: PeerMap::default(),
             asking: Queue::new(|account| &mut account.asking),
-            hungry: Queue::new(|account| &mut account.hungry),
+            refill: Queue::new(|account| &mut account.refill),
             buffers,
             open: 0,
             spare: buffers.into(),
@@ -66,17 +67,17 @@ impl<S: Storage> Credits<S> {
         let account = self.accounts.entry(peer, Account::default)?;
         self.open += u32::from(!core::mem::replace(&mut account.is_open, true));
         account.peer = peer.0;
-        self.hungry.push(&mut self.accounts, peer);
+        self.refill.push(&mut self.accounts, peer);
         Ok(())
     }
 
     /// The peer has gone. The buffers that it had filled come back as they are posted.
     pub fn close(&mut self, peer: Peer) {
         if let Some(account) = self.accounts.get_mut(peer).filter(|account| account.is_open) {
-            (self.spare, self.open) =
-                (self.spare + i64::from(account.granted - account.filled), self.open - 1);
+            self.spare += i64::from(account.granted - account.filled);
+            self.open -= 1;
             *account =
-                Account { asking: account.asking, hungry: account.hungry, ..Account::default() };
+                Account { asking: account.asking, refill: account.refill, ..Account::default() };
         }
     }
 
@@ -129,8 +130,8 @@ impl<S: Storage> Credits<S> {
             return;
         };
         (account.filled, account.granted) = (account.filled - 1, account.granted - 1);
-        if account.asks { &mut self.asking } else { &mut self.hungry }
-            .push(&mut self.accounts, peer);
+        let queue = if account.asks { &mut self.asking } else { &mut self.refill };
+        queue.push(&mut self.accounts, peer);
     }
 
     /// Whether free buffers should be posted now, and not wait for more to share a doorbell.
@@ -145,7 +146,7 @@ impl<S: Storage> Credits<S> {
         self.spare += i64::from(count);
     }
 
-    /// Takes a wire-up message.
+    /// Takes a credit update.
     pub fn hear(
         &mut self,
         peer: Peer,
@@ -162,22 +163,17 @@ impl<S: Storage> Credits<S> {
             CreditUpdate::Reclaim => {
                 // One is kept for a packet that has waited its turn, but only once.
                 let kept = u32::from(core::mem::take(&mut account.pressed)).min(account.held);
-                post(
-                    peer,
-                    CreditUpdate::Release(core::mem::replace(&mut account.held, kept) - kept),
-                );
+                post(peer, CreditUpdate::Release(account.held - kept));
+                account.held = kept;
             }
-            CreditUpdate::Release(count)
-                if count > account.granted - account.filled - account.untold =>
-            {
-                return Err(Malformed);
-            }
+            CreditUpdate::Release(count) if count > account.known() => return Err(Malformed),
             CreditUpdate::Release(count) => {
                 (account.granted, account.reclaimed) = (account.granted - count, false);
                 self.spare += i64::from(count);
                 // It may have asked while it had all that it may have.
-                let asks = self.account(peer)?.asks;
-                asks.then(|| self.asking.push(&mut self.accounts, peer));
+                if self.account(peer)?.asks {
+                    self.asking.push(&mut self.accounts, peer);
+                }
             }
         }
         Ok(())
@@ -191,7 +187,7 @@ impl<S: Storage> Credits<S> {
     /// Gives out what is spare. Call it after any of the others but `allow` and `spend`.
     #[inline]
     pub fn tend(&mut self, now: impl FnOnce() -> Nanos, mut post: impl FnMut(Peer, CreditUpdate)) {
-        if self.asking.length + self.hungry.length > 0 {
+        if self.asking.length + self.refill.length > 0 {
             self.serve(&mut post);
         }
         if self.asking.length == 0 {
@@ -206,19 +202,15 @@ impl<S: Storage> Credits<S> {
         let even = (self.buffers / 2 / self.open.max(1)).clamp(1, MOST);
         while self.spare > 0 {
             let share = (self.spare / i64::from(self.asking.length.max(1))).max(1) as u32;
-            let Some(peer) =
-                self.asking.pop(&mut self.accounts).or_else(|| self.hungry.pop(&mut self.accounts))
-            else {
-                return;
-            };
+            let asker = self.asking.pop(&mut self.accounts);
+            let Some(peer) = asker.or_else(|| self.refill.pop(&mut self.accounts)) else { return };
             let is_short = self.is_short();
             let Ok(account) = self.account(peer) else { continue };
             let quota = if is_short { even } else { (even << account.doublings).min(MOST) };
             let least = u32::from(account.asks && account.granted < MOST);
             let more = quota.saturating_sub(account.granted).min(share).max(least);
             (account.granted, account.untold) = (account.granted + more, account.untold + more);
-            let known = account.granted - account.untold - account.filled;
-            if account.untold > 0 && (account.asks || known * 2 < quota) {
+            if account.untold > 0 && (account.asks || account.known() * 2 < quota) {
                 account.asks = false;
                 post(peer, CreditUpdate::Grant(core::mem::take(&mut account.untold)));
             }
@@ -232,9 +224,8 @@ impl<S: Storage> Credits<S> {
             return self.reclaim_at = self.reclaim_at.min(now + PATIENCE);
         }
         let mut idle = false;
-        for account in
-            self.accounts.values_mut().iter_mut().filter(|account| account.granted > account.filled)
-        {
+        let accounts = self.accounts.values_mut().iter_mut();
+        for account in accounts.filter(|account| account.granted > account.filled) {
             let untold = core::mem::take(&mut account.untold);
             (account.granted, account.doublings, idle) = (account.granted - untold, 0, true);
             self.spare += i64::from(untold);
@@ -250,6 +241,11 @@ impl<S: Storage> Credits<S> {
 }
 
 impl Account {
+    /// The unused credits that the peer has been told of.
+    fn known(&self) -> u32 {
+        self.granted - self.untold - self.filled
+    }
+
     #[inline]
     fn gain(&mut self, credits: u32) {
         (self.held, self.asked) = (self.held.saturating_add(credits), self.asked && credits == 0);

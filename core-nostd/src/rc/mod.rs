@@ -26,21 +26,15 @@ const STRIPED: usize = 64 << 10;
 /// cannot be used. At least one must have some.
 pub fn stripes(length: usize, mut bandwidths: [u32; RAILS]) -> [Range<usize>; RAILS] {
     if length < STRIPED {
-        bandwidths
-            .iter_mut()
-            .filter(|bandwidth| **bandwidth > 0)
-            .skip(1)
-            .for_each(|bandwidth| *bandwidth = 0);
+        let first = bandwidths.iter().position(|&bandwidth| bandwidth > 0).unwrap_or(0);
+        bandwidths[first + 1..].fill(0);
     }
     let total: u128 = bandwidths.into_iter().map(u128::from).sum();
     let (mut start, mut covered) = (0, 0);
     bandwidths.map(|bandwidth| {
         covered += u128::from(bandwidth);
-        let end = if covered == total {
-            length
-        } else {
-            (length as u128 * covered / total) as usize & !4095
-        };
+        let pages = || (length as u128 * covered / total) as usize & !4095;
+        let end = if covered == total { length } else { pages() };
         core::mem::replace(&mut start, end)..end
     })
 }

@@ -23,6 +23,14 @@ struct Initiator {
     again: bool,
 }
 
+impl Queue<Place> {
+    /// Queues a flow, unless the table has no room for it.
+    fn enlist<S: Storage>(&mut self, places: &mut PeerMap<Place, S>, flow: u32) {
+        let _ = places.entry(Peer(flow), || None);
+        self.push(places, Peer(flow));
+    }
+}
+
 /// Who has which initiator, and who waits for one. A flow is any small number.
 pub struct Pool<S: Storage> {
     initiators: [Initiator; INITIATORS],
@@ -32,11 +40,8 @@ pub struct Pool<S: Storage> {
 
 impl<S: Storage> Default for Pool<S> {
     fn default() -> Self {
-        Pool {
-            initiators: Default::default(),
-            places: PeerMap::default(),
-            waiting: Queue::new(|place| place),
-        }
+        let (initiators, places) = Default::default();
+        Pool { initiators, places, waiting: Queue::new(|place| place) }
     }
 }
 
@@ -56,29 +61,21 @@ impl<S: Storage> Pool<S> {
             initiator.again = contended && initiator.posted >= TURN;
             return (!initiator.again).then_some(index);
         }
-        let free = self
-            .initiators
-            .iter()
-            .position(|initiator| initiator.flying == 0 && !initiator.promised)
-            .filter(|_| !contended);
-        match free {
-            Some(index) => {
-                self.initiators[index] = Initiator { flow: Some(flow), ..Initiator::default() }
-            }
-            None if self.places.entry(Peer(flow), || None).is_ok() => {
-                self.waiting.push(&mut self.places, Peer(flow))
-            }
-            None => {}
+        let is_free = |initiator: &Initiator| initiator.flying == 0 && !initiator.promised;
+        if !contended && let Some(index) = self.initiators.iter().position(is_free) {
+            self.initiators[index] = Initiator { flow: Some(flow), ..Initiator::default() };
+            return Some(index);
         }
-        free
+        self.waiting.enlist(&mut self.places, flow);
+        None
     }
 
     /// An entry has been posted.
     #[inline]
     pub fn post(&mut self, index: usize) {
         let initiator = &mut self.initiators[index];
-        (initiator.flying, initiator.posted) =
-            (initiator.flying + 1, initiator.posted.saturating_add(1));
+        initiator.flying += 1;
+        initiator.posted = initiator.posted.saturating_add(1);
     }
 
     /// An entry has completed.
@@ -105,14 +102,11 @@ impl<S: Storage> Pool<S> {
         for initiator in self.initiators.iter_mut().filter(|initiator| initiator.flying == 0) {
             initiator.promised = false;
             let Some(next) = self.waiting.pop(&mut self.places) else { continue };
-            if let Some(flow) = initiator
-                .flow
-                .filter(|&flow| initiator.again && self.places.entry(Peer(flow), || None).is_ok())
-            {
-                self.waiting.push(&mut self.places, Peer(flow));
+            if let Some(flow) = initiator.flow.filter(|_| initiator.again) {
+                self.waiting.enlist(&mut self.places, flow);
             }
-            (*initiator, handed) =
-                (Initiator { flow: Some(next.0), promised: true, ..Initiator::default() }, true);
+            *initiator = Initiator { flow: Some(next.0), promised: true, ..Initiator::default() };
+            handed = true;
         }
         handed
     }

@@ -139,11 +139,8 @@ impl Geometry {
     /// `None` unless both are powers of two, with 2 to 65,536 cells and 256 bytes to 16 MiB of data.
     pub const fn new(cells: u32, data: u32) -> Option<Geometry> {
         let powers = cells.is_power_of_two() && data.is_power_of_two();
-        if powers && cells >= 2 && cells <= 1 << 16 && data >= 256 && data <= 1 << 24 {
-            Some(Geometry { cells, data })
-        } else {
-            None
-        }
+        let fits = cells >= 2 && cells <= 1 << 16 && data >= 256 && data <= 1 << 24;
+        if powers && fits { Some(Geometry { cells, data }) } else { None }
     }
 
     /// Rings shrink as `neighbours` multiply, so that a rank that talks to all holds 4 MiB or so. A ring

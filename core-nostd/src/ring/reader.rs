@@ -63,9 +63,8 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn read_ahead(&self) {
         for ahead in 1..=CELLS_AHEAD {
-            prefetch::<false>(
-                core::ptr::from_ref(self.ring.cell(self.cells.wrapping_add(ahead))).cast(),
-            );
+            let cell = self.ring.cell(self.cells.wrapping_add(ahead));
+            prefetch::<false>(core::ptr::from_ref(cell).cast());
         }
     }
 
@@ -110,12 +109,9 @@ impl<'a> Reader<'a> {
             return false;
         }
         (self.cells_reported, self.data_reported) = (self.cells, self.data);
+        let consumed = u64::from(self.data) << 32 | u64::from(self.cells);
         // Release: our reads of the room happen before the writer fills it again.
-        self.ring
-            .control
-            .consumed
-            .0
-            .store(u64::from(self.data) << 32 | u64::from(self.cells), Release);
+        self.ring.control.consumed.0.store(consumed, Release);
         true
     }
 }

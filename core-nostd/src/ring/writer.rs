@@ -5,7 +5,7 @@ use crate::memory::{ReceiveBuffer, SendBuffer, prefetch};
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::Header;
 
-/// How far ahead of itself the writer takes cache lines, and for how long a payload at most.
+/// How far ahead the writer prefetches cache lines for writing, and for how long a payload at most.
 const CELLS_AHEAD: u32 = 8;
 const DATA_AHEAD: u32 = 4096;
 const MOST_OWNED: u32 = 8192;
@@ -15,7 +15,7 @@ pub struct Writer<'a> {
     ring: Ring<'a>,
     cells: u32,
     data: u32,
-    /// The reader's progress when we last looked, which we do only when out of room.
+    /// The reader's progress when we last read it, which we do only when out of room.
     cells_freed: u32,
     data_freed: u32,
 }
@@ -47,7 +47,7 @@ impl<'a> Writer<'a> {
     #[inline(always)]
     #[must_use]
     pub fn push<H: Header>(&mut self, header: &H, payload: &[u8], inline: bool) -> bool {
-        if !(self.has_cell() || self.look() && self.has_cell()) {
+        if !(self.has_cell() || self.refresh() && self.has_cell()) {
             return false;
         }
         if inline && payload.len() <= INLINE - size_of::<H>() {
@@ -78,7 +78,7 @@ impl<'a> Writer<'a> {
             return self.push(header, bytes, inline) || self.refuse(bytes.len());
         }
         let length = payload.len();
-        let has_cell = self.has_cell() || self.look() && self.has_cell();
+        let has_cell = self.has_cell() || self.refresh() && self.has_cell();
         let Some(room) = has_cell.then(|| self.reserve(length)).flatten() else {
             return self.refuse(length);
         };
@@ -118,11 +118,10 @@ impl<'a> Writer<'a> {
             Mark { sequence: self.cells, front: (size_of::<H>() + payload.len()) as u32, back };
         // Release: a reader that sees the mark sees the words and the data before it.
         cell.mark.store(mark.pack(), Release);
-        // The reader's cache still holds the cells of the last lap. Taking them away early lets a
+        // The reader's cache still holds the cells of the last lap. Prefetching them for writing lets a
         // burst be written without waiting for each.
-        prefetch::<true>(
-            core::ptr::from_ref(self.ring.cell(self.cells.wrapping_add(CELLS_AHEAD))).cast(),
-        );
+        let ahead = self.ring.cell(self.cells.wrapping_add(CELLS_AHEAD));
+        prefetch::<true>(core::ptr::from_ref(ahead).cast());
     }
 
     /// Takes `length` bytes of the data area that the reader is done with.
@@ -134,14 +133,14 @@ impl<'a> Writer<'a> {
         }
         let (start, end) = geometry.place(self.data, length as u32);
         let fits = |writer: &Self| end.wrapping_sub(writer.data_freed) <= geometry.data;
-        if !(fits(self) || self.look() && fits(self)) {
+        if !(fits(self) || self.refresh() && fits(self)) {
             return None;
         }
         self.data = end;
         Some(self.ring.data(start))
     }
 
-    /// As for the cells: having used `length` bytes of the data area, take as many further on.
+    /// As for the cells: having used `length` bytes of the data area, prefetches as many further on.
     #[inline]
     fn own_data_ahead(&self, length: u32) {
         let end = self.data.wrapping_add((2 * length.next_multiple_of(LINE)).max(DATA_AHEAD));
@@ -160,7 +159,7 @@ impl<'a> Writer<'a> {
 
     /// Reads the reader's progress, and says whether it has made any.
     #[cold]
-    fn look(&mut self) -> bool {
+    fn refresh(&mut self) -> bool {
         // Acquire: the reader has finished with whatever it reports as consumed.
         let consumed = self.ring.control.consumed.0.load(Acquire);
         let before = self.cells_freed;

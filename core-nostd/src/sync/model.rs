@@ -47,24 +47,14 @@ fn weakened(ordering: Ordering, is_fence: bool) -> Ordering {
 pub fn weaken_each(this_test: &str) -> BTreeMap<String, Option<String>> {
     let run = |weaken: &str, arguments: &[&str]| {
         let mut tests = std::process::Command::new(std::env::current_exe().unwrap());
-        tests
-            .args(arguments)
-            .env("WEAKEN", weaken)
-            .env("RUST_BACKTRACE", "0")
-            .env("LOOM_MAX_PREEMPTIONS", "3")
-            .output()
-            .unwrap()
+        tests.args(arguments).env("WEAKEN", weaken);
+        tests.envs([("RUST_BACKTRACE", "0"), ("LOOM_MAX_PREEMPTIONS", "3")]).output().unwrap()
     };
-    let (listed, mut users) = (
-        run("list", &["--nocapture", "--skip", this_test, "--skip", "the_model_catches"]),
-        BTreeMap::<_, Vec<_>>::new(),
-    );
+    let listed = run("list", &["--nocapture", "--skip", this_test, "--skip", "the_model_catches"]);
     assert!(listed.status.success());
-    for (name, test) in std::str::from_utf8(&listed.stdout)
-        .unwrap()
-        .lines()
-        .filter_map(|line| line.strip_prefix("weaken: ")?.split_once(" in "))
-    {
+    let mut users = BTreeMap::<_, Vec<_>>::new();
+    let lines = std::str::from_utf8(&listed.stdout).unwrap().lines();
+    for (name, test) in lines.filter_map(|line| line.strip_prefix("weaken: ")?.split_once(" in ")) {
         users.entry(name).or_default().push(test);
     }
     let judge = |(name, tests): (&str, Vec<&str>)| {
@@ -77,9 +67,10 @@ pub fn weaken_each(this_test: &str) -> BTreeMap<String, Option<String>> {
 
 #[track_caller]
 pub fn fence(ordering: Ordering) {
-    Some(weakened(ordering, true))
-        .filter(|&ordering| ordering != Relaxed)
-        .map(loom::sync::atomic::fence);
+    let ordering = weakened(ordering, true);
+    if ordering != Relaxed {
+        loom::sync::atomic::fence(ordering);
+    }
 }
 
 #[track_caller]
