@@ -33,7 +33,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
     // SAFETY: the arrays outlive the rings, and no card follows the buffers' addresses.
     unsafe {
-        let (mut ring, mut shared) = (CompletionRing::new(&cq), ReceiveRing::shared(&srq));
+        let (mut ring, mut shared) = (
+            CompletionRing::new(&cq),
+            ReceiveRing::shared(&srq, |length| vec![Default::default(); length]),
+        );
         let (mut free, mut polled) = (Vec::from_iter(0..SLOTS), 0);
         for (number, entry) in bytes.chunks_exact(stride).enumerate() {
             // Receives are posted again in batches.

@@ -31,6 +31,7 @@ macro_rules! failures {
 
         impl Failure {
             #[cold]
+            #[cfg(feature = "verbs")]
             pub(crate) fn from_status(status: u32) -> Failure {
                 match status {
                     $($status => Failure::$name,)*

@@ -1,8 +1,6 @@
 //! What is posted to a send queue.
 
-use crate::abi::{ibv_ah, mlx5_wqe_av};
-use crate::verbs::AddressHandle;
-use alloc::sync::Arc;
+use crate::abi::{MLX5_EXTENDED_UD_AV, Ud, mlx5_wqe_av};
 
 /// Registered memory of our own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,19 +48,35 @@ pub enum Data<'a> {
     Gathered(&'a [Slice; 2]),
 }
 
-/// Where a UD queue pair or a DC initiator sends to. [`AddressHandle::to_datagram`] and [`AddressHandle::to_target`] make one.
+/// Where a UD queue pair or a DC initiator sends to. An address handle of `verbs` makes one.
 #[derive(Clone)]
 pub struct Destination {
-    pub(crate) way: Arc<AddressHandle>,
-    pub(crate) qp: u32,
-    pub(crate) qkey: u32,
-    /// All of the above as an mlx5 card reads it.
+    /// As an mlx5 card reads it.
     pub(crate) vector: mlx5_wqe_av,
+    /// As `libibverbs` does.
+    #[cfg_attr(not(feature = "verbs"), allow(dead_code))]
+    pub(crate) datagram: Ud,
+    #[cfg(feature = "verbs")]
+    pub(crate) _handle: Option<alloc::sync::Arc<dyn Send + Sync>>,
 }
 
+// SAFETY: its pointer is to an address handle, which any thread may use.
+unsafe impl Send for Destination {}
+// SAFETY: as above.
+unsafe impl Sync for Destination {}
+
 impl Destination {
-    pub(crate) fn handle(&self) -> *mut ibv_ah {
-        self.way.raw
+    /// For a [`SendRing`](crate::mlx5::SendRing) only: the queue pair `qp` at the end of `path`, with its
+    /// DC key, or with its UD key in the upper half of `key`.
+    pub fn new(path: mlx5_wqe_av, qp: u32, key: u64) -> Destination {
+        let (remote_qpn, remote_qkey) = (qp & 0xff_ffff, (key >> 32) as u32);
+        let dqp_dct = (remote_qpn | MLX5_EXTENDED_UD_AV).into();
+        Destination {
+            vector: mlx5_wqe_av { key: key.into(), dqp_dct, ..path },
+            datagram: Ud { ah: core::ptr::null_mut(), remote_qpn, remote_qkey },
+            #[cfg(feature = "verbs")]
+            _handle: None,
+        }
     }
 }
 
@@ -73,7 +87,7 @@ pub enum Order {
     Relaxed,
     /// The reads and atomics.
     Fence,
-    /// The writes. Only [`Mode::Direct`](crate::verbs::Mode::Direct) can ask for it.
+    /// The writes. Only a [`SendRing`](crate::mlx5::SendRing) can ask for it.
     Strong,
 }
 

@@ -35,14 +35,9 @@ impl Loop {
         let device = Device::open(library, &library.devices()[0]).unwrap();
         // SAFETY: nothing else is mapped there, and the pages are never unmapped.
         let memory = unsafe {
-            libc::mmap(
-                BASE as *mut _,
-                LENGTH,
-                libc::PROT_READ | libc::PROT_WRITE,
-                libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE,
-                -1,
-                0,
-            );
+            let rights = libc::PROT_READ | libc::PROT_WRITE;
+            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+            libc::mmap(BASE as *mut _, LENGTH, rights, flags, -1, 0);
             Registration::new(&device, BASE as *const u8, LENGTH, Access::all()).unwrap()
         };
         let (completions, port) =
@@ -50,13 +45,10 @@ impl Loop {
         // The last of the IPv4 addresses is that of RoCE v2.
         let gids =
             (0..8).rev().filter_map(|index| Some((index, device.gid(1, index.into())?.bytes)));
-        let path = Path {
-            port: 1,
-            lid: port.lid,
-            global: gids.filter(|_| port.needs_gid).find(|gid| gid.1[10..12] == [255; 2]),
-            ..Path::default()
-        };
-        let (way, link) = (AddressHandle::new(&device, &path).unwrap(), |peer| QpAttributes {
+        let global = gids.filter(|_| port.needs_gid).find(|gid| gid.1[10..12] == [255; 2]);
+        let path = Path { port: 1, lid: port.lid, global, ..Path::default() };
+        let way = AddressHandle::new(&device, &path).unwrap();
+        let link = |peer| QpAttributes {
             path,
             mtu: port.mtu,
             peer,
@@ -65,7 +57,7 @@ impl Loop {
             patience: 16,
             receive_retries: 6,
             ..QpAttributes::default()
-        });
+        };
         let [receiver, sender] = match transport {
             "ud" => [Transport::Datagram { receives: 1024, qkey: KEY }; 2],
             "rc" => [Transport::Reliable; 2],
@@ -81,16 +73,8 @@ impl Loop {
             "rc" => None,
             _ => Some(way.to_target(other.number(), KEY.into())),
         };
-        let mut this = Loop {
-            qp,
-            completions,
-            receives: shared.or(own).unwrap(),
-            to,
-            way,
-            other,
-            memory,
-            device,
-        };
+        let queue = shared.or(own).unwrap();
+        let mut this = Loop { qp, completions, receives: queue, to, way, other, memory, device };
         let buffers = Vec::from_iter(
             (0..receives).map(|slot| (slot, this.slice(8192 + 512 * u64::from(slot), 512))),
         );
@@ -111,21 +95,11 @@ impl Loop {
 
     /// Posts an entry that there is room for. A compare-and-swap is fenced.
     pub fn post(&mut self, operation: Operation, data: Data<'_>, signal: bool) -> u16 {
+        let is_fenced = matches!(operation, Operation::CompareSwap(..));
+        let order = if is_fenced { Order::Fence } else { Order::Relaxed };
+        let work = Work { operation, data, to: self.to.as_ref(), signal, order };
         // SAFETY: the memory is never freed, and callers keep inline data short.
-        unsafe {
-            self.qp.post(&Work {
-                operation,
-                data,
-                to: self.to.as_ref(),
-                signal,
-                order: if matches!(operation, Operation::CompareSwap(..)) {
-                    Order::Fence
-                } else {
-                    Order::Relaxed
-                },
-            })
-        }
-        .unwrap()
+        unsafe { self.qp.post(&work) }.unwrap()
     }
 
     /// Waits for the next completion of either kind, and passes over those of the other.
@@ -135,8 +109,10 @@ impl Loop {
             assert!(start.elapsed() < Duration::from_secs(20), "no completion");
             match self.completions.poll().map(|(completion, _)| completion) {
                 Some(completion) if completion.is_receive == of_receive => {
-                    // SAFETY: it is the latest.
-                    (!of_receive).then(|| unsafe { self.qp.retire(completion.mark) });
+                    if !of_receive {
+                        // SAFETY: it is the latest.
+                        unsafe { self.qp.retire(completion.mark) };
+                    }
                     return completion;
                 }
                 _ => std::hint::spin_loop(),

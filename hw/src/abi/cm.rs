@@ -2,7 +2,6 @@
 
 use super::{ibv_ah_attr, ibv_context};
 use core::ffi::{c_int, c_void};
-use libc::sockaddr;
 
 layouts! {
     rdma_event_channel { fd: c_int }
@@ -22,9 +21,9 @@ functions! { Manager:
     rdma_destroy_event_channel(*mut rdma_event_channel) = "void(struct rdma_event_channel *)";
     rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, u32) -> c_int = "int(struct rdma_event_channel *, struct rdma_cm_id **, void *, enum rdma_port_space)";
     rdma_destroy_id(*mut rdma_cm_id) -> c_int = "int(struct rdma_cm_id *)";
-    rdma_bind_addr(*mut rdma_cm_id, *mut sockaddr) -> c_int = "int(struct rdma_cm_id *, struct sockaddr *)";
-    rdma_join_multicast(*mut rdma_cm_id, *mut sockaddr, *mut c_void) -> c_int = "int(struct rdma_cm_id *, struct sockaddr *, void *)";
-    rdma_leave_multicast(*mut rdma_cm_id, *mut sockaddr) -> c_int = "int(struct rdma_cm_id *, struct sockaddr *)";
+    rdma_bind_addr(*mut rdma_cm_id, *mut c_void) -> c_int = "int(struct rdma_cm_id *, struct sockaddr *)";
+    rdma_join_multicast(*mut rdma_cm_id, *mut c_void, *mut c_void) -> c_int = "int(struct rdma_cm_id *, struct sockaddr *, void *)";
+    rdma_leave_multicast(*mut rdma_cm_id, *mut c_void) -> c_int = "int(struct rdma_cm_id *, struct sockaddr *)";
     rdma_get_cm_event(*mut rdma_event_channel, *mut *mut rdma_cm_event) -> c_int = "int(struct rdma_event_channel *, struct rdma_cm_event **)";
     rdma_ack_cm_event(*mut rdma_cm_event) -> c_int = "int(struct rdma_cm_event *)";
 }

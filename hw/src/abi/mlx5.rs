@@ -1,9 +1,6 @@
 //! From `infiniband/mlx5dv.h`: how a queue's memory is found.
 
-use super::{
-    ibv_ah, ibv_alloc_dm_attr, ibv_context, ibv_cq, ibv_device, ibv_dm, ibv_pd, ibv_qp,
-    ibv_qp_init_attr_ex, ibv_srq, mlx5_wqe_av,
-};
+use super::*;
 use core::ffi::{c_int, c_void};
 
 layouts! {

@@ -93,7 +93,7 @@ macro_rules! functions {
             ///
             /// # Safety
             /// `find` must return null, or the function of that name, which ends in a zero byte.
-            pub(crate) unsafe fn find(find: impl Fn(&str) -> *mut c_void) -> Result<Self, &'static str> {
+            pub unsafe fn find(find: &dyn Fn(&str) -> *mut c_void) -> Result<Self, &'static str> {
                 Ok($table { $($name: {
                     type Found = Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>;
                     // SAFETY: the caller's contract.

@@ -26,7 +26,7 @@ struct Matrix {
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub enum Job<'a> {
-    /// Has an [`IndirectKey`](crate::verbs::IndirectKey) read as the first piece of each row, then the
+    /// Has an indirect key read as the first piece of each row, then the
     /// second of each, and so on. Nothing may use the key until this has completed.
     Interleave {
         /// Its local key.
@@ -66,33 +66,25 @@ impl SendRing {
     pub unsafe fn post_job(&mut self, job: &Job<'_>, signal: bool) -> Option<u16> {
         let flags = u8::from(signal) * MLX5_WQE_CTRL_CQ_UPDATE;
         let segments = match *job {
+            Job::Interleave { rows, .. } if rows.len() > MOST_ROWS => return None,
             Job::Interleave { key, rows, pieces } => self.interleave(key, rows, pieces, flags)?,
             Job::Transpose { from, to, rows, columns } => {
                 let element = from.length.checked_div(u32::from(rows) * u32::from(columns))?.into();
                 let at = &mut self.begin(TRANSPOSE, 4, flags, 0)?;
-                self.put(
-                    at,
-                    &Matrix {
-                        element,
-                        columns: columns.into(),
-                        rows: rows.into(),
-                        padding: [0; 8],
-                    },
-                );
-                [from, to]
-                    .into_iter()
-                    .for_each(|slice| self.put(at, &mlx5_wqe_data_seg::from(slice)));
+                let (columns, rows) = (columns.into(), rows.into());
+                self.put(at, &Matrix { element, columns, rows, padding: [0; 8] });
+                self.put(at, &mlx5_wqe_data_seg::from(from));
+                self.put(at, &mlx5_wqe_data_seg::from(to));
                 4
             }
+            Job::Forward { data, .. } if data.length == 0 => return None,
             Job::Forward { data, remote, to } => {
-                let (segments, flags) = (
-                    3 + 3 * usize::from(to.is_some()),
-                    flags | MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE,
-                );
-                let at = &mut self
-                    .begin(MLX5_OPCODE_RDMA_WRITE, segments, flags, 0)
-                    .filter(|_| data.length > 0)?;
-                to.inspect(|to| self.put(at, &to.vector));
+                let segments = 3 + 3 * usize::from(to.is_some());
+                let flags = flags | MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE;
+                let at = &mut self.begin(MLX5_OPCODE_RDMA_WRITE, segments, flags, 0)?;
+                if let Some(to) = to {
+                    self.put(at, &to.vector);
+                }
                 self.put(at, &mlx5_wqe_raddr_seg::from(remote));
                 self.put(at, &mlx5_wqe_data_seg::from(data));
                 segments
@@ -103,11 +95,8 @@ impl SendRing {
 
     /// Returns how many segments it has written.
     fn interleave(&mut self, key: u32, rows: &[Slice], pieces: u32, flags: u8) -> Option<usize> {
-        let (entries, round) = (
-            (rows.len() + 1).next_multiple_of(4),
-            rows.iter().map(|row| row.length & 0xffff).sum::<u32>(),
-        );
-        (rows.len() <= MOST_ROWS).then_some(())?;
+        let entries = (rows.len() + 1).next_multiple_of(4);
+        let round = rows.iter().map(|row| row.length & 0xffff).sum::<u32>();
         let at = &mut self.begin(MLX5_OPCODE_UMR, 8 + entries, flags, key)?;
         // The rights are among what is set, and are all left clear: only our own card reads through it.
         let changed = MLX5_WQE_UMR_CTRL_MKEY_MASK_LEN
@@ -117,41 +106,24 @@ impl SendRing {
             | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_READ
             | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_REMOTE_WRITE
             | MLX5_WQE_UMR_CTRL_MKEY_MASK_ACCESS_ATOMIC;
-        let (flags, klm_octowords) = (MLX5_WQE_UMR_CTRL_FLAG_INLINE, (entries as u16).into());
-        self.put(
-            at,
-            &mlx5_wqe_umr_ctrl_seg {
-                flags,
-                klm_octowords,
-                mkey_mask: changed.into(),
-                ..Default::default()
-            },
-        );
+        let mut control = mlx5_wqe_umr_ctrl_seg { mkey_mask: changed.into(), ..Default::default() };
+        (control.flags, control.klm_octowords) =
+            (MLX5_WQE_UMR_CTRL_FLAG_INLINE, U16::new(entries as u16));
+        self.put(at, &control);
         let (qpn_mkey, len) = ((key | !0xff).into(), (u64::from(round) * u64::from(pieces)).into());
         self.put(at, &mlx5_wqe_mkey_context_seg { qpn_mkey, len, ..Default::default() });
-        let (byte_count, repeat_count, num_ent) =
-            (round.into(), pieces.into(), (rows.len() as u16).into());
-        self.put(
-            at,
-            &mlx5_wqe_umr_repeat_block_seg {
-                byte_count,
-                op: REPEAT.into(),
-                repeat_count,
-                reserved: 0.into(),
-                num_ent,
-            },
-        );
+        let repeat = mlx5_wqe_umr_repeat_block_seg {
+            byte_count: round.into(),
+            op: REPEAT.into(),
+            repeat_count: pieces.into(),
+            reserved: 0.into(),
+            num_ent: (rows.len() as u16).into(),
+        };
+        self.put(at, &repeat);
         for row in rows.iter().copied().chain([Slice::default(); 3]).take(entries - 1) {
-            let piece = U16::new(row.length as u16);
-            self.put(
-                at,
-                &mlx5_wqe_umr_repeat_ent_seg {
-                    stride: piece,
-                    byte_count: piece,
-                    memkey: row.key.into(),
-                    va: row.address.into(),
-                },
-            );
+            let (stride, memkey, va) =
+                (U16::new(row.length as u16), row.key.into(), row.address.into());
+            self.put(at, &mlx5_wqe_umr_repeat_ent_seg { stride, byte_count: stride, memkey, va });
         }
         Some(8 + entries)
     }

@@ -4,22 +4,22 @@
 use super::bus::{Record, stores_to_card};
 use crate::Slice;
 use crate::abi::*;
-use alloc::boxed::Box;
-use alloc::vec;
+use core::ops::DerefMut;
 
-#[derive(Clone, Copy)]
-struct Entry {
+/// What a [`ReceiveRing`] keeps privately for one entry of its queue.
+#[derive(Clone, Copy, Default)]
+pub struct ReceiveEntry {
     /// Whose buffer it holds, while the card has it.
     slot: Option<u16>,
     next: u16,
 }
 
-/// A receive queue, of one buffer for each entry.
-pub struct ReceiveRing {
+/// A receive queue, of one buffer for each entry. `Table` is lent by the caller: a slice, or a box.
+pub struct ReceiveRing<Table> {
     base: *mut u8,
     stride: usize,
     record: *const Record,
-    entries: Box<[Entry]>,
+    entries: Table,
     /// The next entry to post, and how many have been.
     head: u16,
     posted: u16,
@@ -27,38 +27,32 @@ pub struct ReceiveRing {
     tail: Option<u16>,
 }
 
-impl ReceiveRing {
+impl<Table: DerefMut<Target = [ReceiveEntry]>> ReceiveRing<Table> {
+    /// A queue pair's own queue. `lend` is told how many entries the table must have.
+    ///
     /// # Safety
-    /// The queue must be new, and stay valid.
-    pub unsafe fn own(qp: &mlx5dv_qp) -> ReceiveRing {
+    /// The queue must be new, and stay valid. The table must have that length, and keep its entries.
+    pub unsafe fn own(qp: &mlx5dv_qp, lend: impl FnOnce(usize) -> Table) -> Self {
         let record = qp.dbrec.wrapping_add(MLX5_RCV_DBR);
-        Self::new(qp.rq_buf, qp.rq_stride, record, qp.rq_count as usize, None)
+        Self::new(qp.rq_buf, qp.rq_stride as usize, record.cast(), lend(qp.rq_count as usize))
     }
 
+    /// A shared queue.
+    ///
     /// # Safety
-    /// The queue must be new, and stay valid. `libmlx5` has linked its entries in order.
-    pub unsafe fn shared(srq: &mlx5dv_srq) -> ReceiveRing {
-        Self::new(srq.buf, srq.stride, srq.dbrec, srq.tail as usize + 1, Some(srq.tail as u16))
+    /// As [`ReceiveRing::own`]. The queue's entries must be linked in order, as `libmlx5` leaves them.
+    pub unsafe fn shared(srq: &mlx5dv_srq, lend: impl FnOnce(usize) -> Table) -> Self {
+        let entries = lend(srq.tail as usize + 1);
+        let ring = Self::new(srq.buf, srq.stride as usize, srq.dbrec.cast(), entries);
+        ReceiveRing { tail: Some(srq.tail as u16), ..ring }
     }
 
-    fn new(
-        base: *mut u8,
-        stride: u32,
-        record: *mut u32,
-        count: usize,
-        tail: Option<u16>,
-    ) -> ReceiveRing {
-        let mut entries = vec![Entry { slot: None, next: 0 }; count].into_boxed_slice();
-        (1..).zip(&mut entries).for_each(|(next, entry)| entry.next = (next % count) as u16);
-        ReceiveRing {
-            base,
-            stride: stride as usize,
-            record: record.cast(),
-            entries,
-            head: 0,
-            posted: 0,
-            tail,
+    fn new(base: *mut u8, stride: usize, record: *const Record, mut entries: Table) -> Self {
+        for index in 0..entries.len() {
+            entries[index] =
+                ReceiveEntry { slot: None, next: ((index + 1) % entries.len()) as u16 };
         }
+        ReceiveRing { base, stride, record, entries, head: 0, posted: 0, tail: None }
     }
 
     #[inline(always)]
@@ -77,7 +71,7 @@ impl ReceiveRing {
         for (slot, buffer) in buffers {
             let (index, segment) =
                 (self.head, self.entry(self.head).wrapping_add(skip).cast::<mlx5_wqe_data_seg>());
-            let free = |entry: &&mut Entry| entry.slot.is_none() && Some(index) != self.tail;
+            let free = |entry: &&mut ReceiveEntry| entry.slot.is_none() && Some(index) != self.tail;
             let Some(entry) = self.entries.get_mut(usize::from(index)).filter(free) else { break };
             (entry.slot, self.head, self.posted) =
                 (Some(slot), entry.next, self.posted.wrapping_add(1));
@@ -85,9 +79,8 @@ impl ReceiveRing {
             unsafe {
                 segment.write(buffer.into());
                 if self.stride > skip + size_of::<mlx5_wqe_data_seg>() {
-                    segment
-                        .add(1)
-                        .write(Slice { key: MLX5_INVALID_LKEY, ..Slice::default() }.into());
+                    let end = Slice { key: MLX5_INVALID_LKEY, ..Slice::default() };
+                    segment.add(1).write(end.into());
                 }
             }
         }

@@ -38,7 +38,8 @@ impl SendRing {
     /// Posts an entry, and returns the mark that its completion will have. `None` if there is no room.
     ///
     /// # Safety
-    /// As [`QueuePair::post`](crate::verbs::QueuePair::post).
+    /// Registered data must be left to the card until the entry has completed, and inline data must fit
+    /// the card's longest entry. A destination is given exactly if the queue pair is UD or DC.
     #[inline(always)]
     pub unsafe fn post(&mut self, work: &Work<'_>) -> Option<u16> {
         let (opcode, remote, operands) = match work.operation {
@@ -83,10 +84,8 @@ impl SendRing {
             self.put(&mut at, &mlx5_wqe_raddr_seg::from(remote));
         }
         if let Some((swap_add, compare)) = operands {
-            self.put(
-                &mut at,
-                &mlx5_wqe_atomic_seg { swap_add: swap_add.into(), compare: compare.into() },
-            );
+            let atomic = mlx5_wqe_atomic_seg { swap_add: swap_add.into(), compare: compare.into() };
+            self.put(&mut at, &atomic);
         }
         match work.data {
             _ if length == 0 => {}

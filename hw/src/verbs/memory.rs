@@ -1,6 +1,7 @@
-//! Memory that a card may use.
+//! Memory that a card may use, and the protection domains that confine it.
 
-use super::{Device, Domain, Error, made};
+use super::device::allocate_domain;
+use super::{Device, Error, Object, require};
 use crate::abi::*;
 use alloc::sync::Arc;
 
@@ -19,21 +20,39 @@ bitflags::bitflags! {
     }
 }
 
+/// A peer that reaches a queue pair of this domain can use the keys of this domain, and no others.
+pub struct Domain {
+    domain: Object<ibv_pd>,
+    device: Arc<Device>,
+}
+
+impl Domain {
+    /// One with nothing in it.
+    pub fn new(device: &Arc<Device>) -> Result<Arc<Domain>, Error> {
+        // SAFETY: the context is kept.
+        let domain = unsafe { allocate_domain(device.verbs, &device.context) }?;
+        Ok(Arc::new(Domain { domain, device: device.clone() }))
+    }
+}
+
+impl Device {
+    /// `domain`, or else the device's own.
+    pub(super) fn domain_or_own(&self, domain: Option<&Arc<Domain>>) -> Result<*mut ibv_pd, Error> {
+        let is_ours = domain.is_none_or(|domain| core::ptr::eq(&*domain.device, self));
+        require(is_ours, "use another device's protection domain", libc::EINVAL)?;
+        Ok(domain.map_or(self.domain.raw, |domain| domain.domain.raw))
+    }
+}
+
 /// Pinned memory. Once this is dropped the card touches it no more.
 pub struct Registration {
-    device: Arc<Device>,
-    _domain: Option<Arc<Domain>>,
-    raw: *mut ibv_mr,
+    _region: Object<ibv_mr>,
+    _parents: (Option<Arc<Domain>>, Arc<Device>),
     /// For our own work entries.
     pub local_key: u32,
     /// For those of peers.
     pub remote_key: u32,
 }
-
-// SAFETY: the calls of libibverbs may be made from any thread.
-unsafe impl Send for Registration {}
-// SAFETY: as above.
-unsafe impl Sync for Registration {}
 
 impl Registration {
     /// # Safety
@@ -61,30 +80,13 @@ impl Registration {
         length: usize,
         access: Access,
     ) -> Result<Registration, Error> {
-        // SAFETY: the domain is valid, and the kernel checks the range.
+        let (pd, base) = (device.domain_or_own(domain)?, base.cast_mut().cast());
+        let _parents = (domain.cloned(), device.clone());
+        // SAFETY: the domain is valid, and is kept. The kernel checks the range.
         unsafe {
-            let raw = (device.library.verbs.ibv_reg_mr_iova)(
-                device.domain_or_own(domain)?,
-                base.cast_mut().cast(),
-                length,
-                alias,
-                access.bits() as i32,
-            );
-            let raw = made("register memory", raw)?;
-            Ok(Registration {
-                device: device.clone(),
-                _domain: domain.cloned(),
-                raw,
-                local_key: (*raw).lkey,
-                remote_key: (*raw).rkey,
-            })
+            let raw = (device.verbs.ibv_reg_mr_iova)(pd, base, length, alias, access.bits() as i32);
+            let _region = Object::new("register memory", raw, device.verbs.ibv_dereg_mr)?;
+            Ok(Registration { _region, _parents, local_key: (*raw).lkey, remote_key: (*raw).rkey })
         }
-    }
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        // SAFETY: it is ours.
-        unsafe { (self.device.library.verbs.ibv_dereg_mr)(self.raw) };
     }
 }

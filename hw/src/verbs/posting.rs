@@ -7,6 +7,18 @@ use core::ptr::null_mut;
 /// The most pieces of an entry's data.
 pub(super) const PIECES: usize = 3;
 
+/// The pieces that are not empty as the library takes them, and their number.
+#[inline(always)]
+pub(super) fn piece_list(pieces: impl IntoIterator<Item = Slice>) -> ([ibv_sge; PIECES], i32) {
+    let (mut list, mut count) = ([ibv_sge::default(); PIECES], 0);
+    for Slice { address: addr, length, key: lkey } in pieces {
+        if length > 0 && count < PIECES {
+            (list[count], count) = (ibv_sge { addr, length, lkey }, count + 1);
+        }
+    }
+    (list, count as i32)
+}
+
 /// A send queue. Its marks count entries.
 pub(super) struct Posting {
     raw: *mut ibv_qp,
@@ -27,32 +39,24 @@ impl Posting {
         if self.head == self.limit {
             return None;
         }
-        let mut request = ibv_send_wr { wr_id: self.head.into(), ..Default::default() };
-        let mut list = [ibv_sge::default(); PIECES];
-        let mut add = |addr, length, lkey| {
-            if let Some(entry) = list.get_mut(request.num_sge as usize).filter(|_| length > 0) {
-                (*entry, request.num_sge) = (ibv_sge { addr, length, lkey }, request.num_sge + 1);
-            }
+        let (mut list, num_sge) = match work.data {
+            Data::Inline(pieces) => piece_list(pieces.iter().map(|piece| Slice {
+                address: piece.as_ptr().expose_provenance() as u64,
+                length: piece.len() as u32,
+                key: 0,
+            })),
+            Data::Registered(slice) => piece_list([slice]),
+            Data::Gathered(slices) => piece_list(*slices),
         };
-        match work.data {
-            Data::Inline(pieces) => {
-                pieces.iter().for_each(|piece| {
-                    add(piece.as_ptr().expose_provenance() as u64, piece.len() as u32, 0)
-                });
-                request.send_flags = IBV_SEND_INLINE;
-            }
-            Data::Registered(Slice { address, length, key }) => add(address, length, key),
-            Data::Gathered(slices) => {
-                slices.iter().for_each(|slice| add(slice.address, slice.length, slice.key))
-            }
-        }
-        request.sg_list = list.as_mut_ptr();
+        let (wr_id, sg_list) = (self.head.into(), list.as_mut_ptr());
+        let mut request = ibv_send_wr { wr_id, sg_list, num_sge, ..Default::default() };
         let fence = match work.order {
             Order::Relaxed => 0,
             Order::Fence => IBV_SEND_FENCE,
             Order::Strong => return None,
         };
-        request.send_flags |= (u32::from(work.signal) * IBV_SEND_SIGNALED) | fence;
+        let inline = if let Data::Inline(_) = work.data { IBV_SEND_INLINE } else { 0 };
+        request.send_flags = (u32::from(work.signal) * IBV_SEND_SIGNALED) | fence | inline;
         let rdma =
             |Remote { address, key }| Operands { rdma: Rdma { remote_addr: address, rkey: key } };
         let atomic = |Remote { address, key }, compare_add, swap| Operands {
@@ -60,10 +64,7 @@ impl Posting {
         };
         (request.opcode, request.wr) = match (work.operation, work.to) {
             (Operation::Send, None) => (IBV_WR_SEND, request.wr),
-            (Operation::Send, Some(to)) => (
-                IBV_WR_SEND,
-                Operands { ud: Ud { ah: to.handle(), remote_qpn: to.qp, remote_qkey: to.qkey } },
-            ),
+            (Operation::Send, Some(to)) => (IBV_WR_SEND, Operands { ud: to.datagram }),
             (Operation::Write(remote), _) => (IBV_WR_RDMA_WRITE, rdma(remote)),
             (Operation::Read(remote), _) => (IBV_WR_RDMA_READ, rdma(remote)),
             (Operation::FetchAdd(remote, addend), _) => {
@@ -73,11 +74,9 @@ impl Posting {
                 (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(remote, expected, new))
             }
         };
+        let qp = self.raw;
         // SAFETY: the queue pair is valid. The rest is the caller's contract.
-        if unsafe {
-            (*(*self.raw).context).post_send?(self.raw.cast(), &mut request, &mut null_mut())
-        } != 0
-        {
+        if unsafe { (*(*qp).context).post_send?(qp.cast(), &mut request, &mut null_mut()) } != 0 {
             return None;
         }
         self.head = self.head.wrapping_add(1);

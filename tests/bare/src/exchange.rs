@@ -1,8 +1,10 @@
-//! Two engines exchange messages and run an allreduce, in a program with no `std`, no `main` of
-//! Rust's and no allocator: it would not link if the core used `alloc`. The C library only starts
-//! it, copies memory and prints the verdict.
+//! Two engines exchange messages and run an allreduce, and the mlx5 rings post and complete work, in a
+//! program with no `std`, no `main` of Rust's and no allocator: it would not link if the core or the
+//! rings used `alloc`. The C library only starts it, copies memory and prints the verdict.
 #![no_std]
 #![no_main]
+
+mod card;
 
 use sinew_core::coll::select::{Layout, Query, Tuning};
 use sinew_core::coll::{Buffers, Call, Collective, Datatype, Op, Run, Shape};
@@ -127,6 +129,7 @@ extern "C" fn main() -> i32 {
         exchange(&mut nodes, 1, length);
     }
     allreduce(&mut nodes);
+    card::send_to_self();
     say("test bare::exchange ... ok\n");
     0
 }
