@@ -99,8 +99,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn pending_reports(&self) -> impl Iterator<Item = (Handle, usize)> {
         let all = self.state.requests.entries.iter().zip(0..);
         all.filter(|(request, _)| {
-            !request.stage.is_settled()
-                && request.marks & (Marks::REPORTED | Marks::TRACKED) == Marks::REPORTED
+            !request.stage.is_settled() && request.marks & Marks::WAKES == Marks::REPORTED
         })
         .map(|(request, index)| (self.state.requests.handle(index), request.word))
     }

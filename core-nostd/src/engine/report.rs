@@ -51,30 +51,28 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         Some(ended)
     }
 
-    /// As [`Engine::report`], for an operation that has yet to end. Its completion comes from
-    /// [`Engine::next_tracked`], so that collectives have a queue apart from their owner's.
-    pub fn track(&mut self, handle: Handle) {
-        if self.is_pending(handle) {
-            let marks = &mut self.state.requests[handle.index()].marks;
-            *marks = (*marks - Marks::DETACHED) | Marks::REPORTED | Marks::TRACKED;
+    /// Has [`Engine::next_woken`] name an operation when it ends. Returns `false` if it has ended.
+    pub(crate) fn wake_on_end(&mut self, handle: Handle) -> bool {
+        let is_pending = self.is_pending(handle);
+        if is_pending {
+            self.state.requests[handle.index()].marks |= Marks::WAKES;
         }
+        is_pending
     }
 
-    /// The tracked operation that ended first. Its handle is stale from now on.
+    /// Whether an operation of a parked collective has ended.
     #[inline]
-    pub fn next_tracked(&mut self) -> Option<(Handle, Completion)> {
-        let state = &mut self.state;
-        let index = state.tracked.first()?;
-        state.tracked.remove(&mut state.requests.entries, index, link);
-        let ended = (state.requests.handle(index), state.requests[index].completion());
-        state.requests.free(index);
-        Some(ended)
+    pub fn has_woken(&self) -> bool {
+        !self.state.woken.is_empty()
     }
 
-    /// Whether [`Engine::next_tracked`] has one.
+    /// The index of such an operation, whose completion can be taken from now on.
     #[inline]
-    pub fn has_tracked(&self) -> bool {
-        !self.state.tracked.is_empty()
+    pub(crate) fn next_woken(&mut self) -> Option<u32> {
+        let index = self.state.woken.first()?;
+        self.state.woken.remove(&mut self.state.requests.entries, index, link);
+        self.state.requests[index].marks -= Marks::WAKES;
+        Some(index)
     }
 
     /// Cancels a receive that has not been matched, and forgets it. Returns `false`, and changes

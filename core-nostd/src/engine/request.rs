@@ -194,6 +194,8 @@ bitflags::bitflags! {
         const WINDOW = 512;
         /// It joins the list of reported requests when it ends.
         const REPORTED = 1024;
+        /// The two together: it joins the list of woken requests when it ends, and is then taken as usual.
+        const WAKES = Self::DETACHED.bits() | Self::REPORTED.bits();
         /// A pipeline that ends with `Done`.
         const WATCHED = 2048;
         /// Its offer is of the second half.
@@ -207,8 +209,6 @@ bitflags::bitflags! {
         /// A request of [`Engine::flush`](super::Engine::flush) or [`Engine::fence`](super::Engine::fence).
         const FLUSH = 1 << 16;
         const FENCE = 1 << 17;
-        /// With `REPORTED`: it joins the list of tracked requests instead.
-        const TRACKED = 1 << 18;
     }
 }
 

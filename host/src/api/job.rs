@@ -50,9 +50,7 @@ pub(crate) enum Origin<'a> {
     /// A worker of no job.
     Nowhere,
     /// The same, whose peers connect by its address. It may be of another library's job.
-    Address(JobSize),
-    /// That library has given it a rank and a size.
-    Given(u32, u32, Exchange<'a>),
+    Address(JobSize, Option<u32>, Reach),
     /// The ranks of a job of ours make another.
     Again(u32, u32, Reach, Exchange<'a>),
 }
@@ -129,7 +127,13 @@ impl Builder {
         self.driver(Origin::Nowhere).map(Worker::share)
     }
 
-    fn load(&self) -> Result<Settings> {
+    /// Whether no setting has been given in code.
+    #[doc(hidden)]
+    pub fn is_default(&self) -> bool {
+        self.settings.is_empty()
+    }
+
+    pub(crate) fn load(&self) -> Result<Settings> {
         let mut settings = Settings::load(&self.settings)?;
         settings.load_profile().map(|()| settings)
     }
@@ -143,25 +147,21 @@ impl Builder {
                 let launcher = Launcher::find(&settings).filter(|_| !self.alone);
                 launcher.map_or(Ok(Place::ALONE), |launcher| launcher.place(&settings))?
             }
-            Origin::Given(rank, size, _) | Origin::Again(rank, size, ..) => {
-                Place::given(rank, size)?
-            }
-            Origin::Nowhere | Origin::Address(_) => Place::ALONE,
+            Origin::Again(rank, size, ..) => Place::given(rank, size)?,
+            Origin::Nowhere | Origin::Address(..) => Place::ALONE,
         };
         let mut reach = match origin {
             Origin::Nowhere => Reach::OnDemand,
-            Origin::Address(_) if launch::is_mpi_on_one_node() => Reach::LoopbackFirst,
-            Origin::Address(_) => Reach::Anywhere,
-            Origin::Again(_, _, reach, _) => reach,
+            Origin::Address(_, _, reach) | Origin::Again(_, _, reach, _) => reach,
             Origin::Launcher if place.size == 1 => Reach::Nobody,
             // That spares a large job the second exchange.
             _ if launch::is_spread(&settings) => Reach::Anywhere,
             _ => Reach::Loopback,
         };
-        let is_stand_in = matches!(origin, Origin::Address(_) | Origin::Given(..));
+        let is_stand_in = matches!(origin, Origin::Address(..));
         let (me, devices) = (Peer(place.rank), devices::survey(&settings, is_stand_in));
         let (size, rank) = match origin {
-            Origin::Address(size) => (size, launch::foreign_rank()),
+            Origin::Address(size, rank, _) => (size, rank),
             _ => (JobSize { ranks: place.size as usize, local_ranks: None }, Some(place.rank)),
         };
         log.set_rank(rank.unwrap_or(0));
@@ -174,7 +174,7 @@ impl Builder {
         let (opened, address_table) = loop {
             let opened = Opened::new(&context, reach, rank)?;
             let address_table = match &mut origin {
-                Origin::Given(.., exchange) | Origin::Again(.., exchange) => {
+                Origin::Again(.., exchange) => {
                     AddressTable::of(exchange(&opened.address)?.iter().map(Vec::as_slice))?
                 }
                 _ => place.exchange(&opened.address, &context.settings, &context.log)?,

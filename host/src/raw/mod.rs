@@ -4,7 +4,7 @@
 //! It is not part of the released interface, and changes with them.
 
 mod access;
-mod crew;
+mod collectives;
 mod messages;
 pub mod notes;
 pub mod trial;
@@ -15,7 +15,7 @@ pub use crate::memory::{Arena, Memory};
 pub use crate::runtime::TagLayout;
 pub use crate::runtime::active::{Delivery, Payload};
 pub use access::RemoteMemory;
-pub use crew::{Call, Communicator, Crew, KEYS, TeamOptions};
+pub use collectives::{Call, CollectiveContext, Communicator, KEYS};
 pub use messages::Protocol;
 pub use sinew_base::transport::JobSize;
 pub use worker::{Progress, RawWorker, Token};

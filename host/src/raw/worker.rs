@@ -4,8 +4,8 @@ use super::access::RemoteMemory;
 use super::notes;
 use crate::api::job::{Builder, Origin};
 use crate::runtime::{Driver, Hold, Stall, Subject, TagLayout};
-use crate::transport::{Loss, WorkerContext, tcp};
-use crate::{Error, Result};
+use crate::transport::{Loss, Reach, WorkerContext, tcp};
+use crate::{Error, Result, launch};
 use sinew_base::transport::JobSize;
 use sinew_core::engine::{Completion, End, Fault, Flush};
 use sinew_core::table::{Full, Handle};
@@ -60,7 +60,32 @@ impl RawWorker {
         size: JobSize,
         tag_layout: Option<TagLayout>,
     ) -> Result<RawWorker> {
-        let mut driver = builder.driver(Origin::Address(size))?;
+        let reach =
+            if launch::is_mpi_on_one_node() { Reach::LoopbackFirst } else { Reach::Anywhere };
+        RawWorker::new(builder, Origin::Address(size, launch::foreign_rank(), reach), tag_layout)
+    }
+
+    /// The same, for one of `ranks` that will each [learn](RawWorker::learn) every other's address.
+    pub fn open_rank(builder: Builder, rank: u32, ranks: usize) -> Result<RawWorker> {
+        let reach = if launch::is_spread(&builder.load()?) {
+            Reach::Anywhere
+        } else {
+            Reach::LoopbackFirst
+        };
+        let size = JobSize { ranks, local_ranks: launch::ranks_on_node() };
+        RawWorker::new(
+            builder,
+            Origin::Address(size, launch::foreign_rank().or(Some(rank)), reach),
+            None,
+        )
+    }
+
+    fn new(
+        builder: Builder,
+        origin: Origin<'_>,
+        tag_layout: Option<TagLayout>,
+    ) -> Result<RawWorker> {
+        let mut driver = builder.driver(origin)?;
         let context = driver.engine.fabric().context.clone();
         notes::need_a_lane(&context)?;
         // A caller may come at any time, and must not find that nobody answers.
@@ -307,6 +332,10 @@ impl RawWorker {
         if !driver.is_forked() {
             for (_, peer, _) in Vec::from_iter(callers_operations(driver)) {
                 driver.abort(peer);
+            }
+            // Collectives may keep the worker going.
+            for (receive, _) in Vec::from_iter(driver.engine.pending_reports()) {
+                driver.engine.retract(receive);
             }
         }
     }

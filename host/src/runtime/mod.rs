@@ -3,6 +3,7 @@
 pub(crate) mod access;
 pub(crate) mod active;
 mod alarm;
+mod collectives;
 mod counters;
 mod home;
 pub(crate) mod listeners;
@@ -112,6 +113,12 @@ impl Driver {
             workers: 0,
             tag_layout: None,
         }
+    }
+
+    /// Its ranks turn out to outnumber its processors.
+    pub fn set_oversubscribed(&mut self) {
+        self.context().set_oversubscribed();
+        self.polls = 1;
     }
 
     pub fn context(&self) -> &WorkerContext {

@@ -43,7 +43,7 @@ pub fn name(text: &str) -> Name {
 }
 
 /// Open MPI's, which names these bits as its `tag_sender_mask`.
-const OPEN_MPI: TagLayout = TagLayout {
+pub const OPEN_MPI: TagLayout = TagLayout {
     internal: 1 << 63,
     tag: 0x7f_ffff << 40,
     rank: 0xf_ffff << 20,
@@ -62,8 +62,7 @@ unsafe fn tag_layout(sender_mask: u64, hook: Hook) -> Option<TagLayout> {
     if sender_mask == OPEN_MPI.internal | OPEN_MPI.rank | OPEN_MPI.communicator {
         return Some(OPEN_MPI);
     }
-    let mut origin = std::mem::zeroed::<libc::Dl_info>();
-    libc::dladdr(hook? as *const _, &mut origin);
+    let origin = sinew_cabi::library_of(hook? as *const _)?;
     (sender_mask == 0 && text(origin.dli_fname)?.contains("/libmpi")).then_some(MPICH)
 }
 
@@ -77,8 +76,8 @@ export! {
     };
 
     fn ucp_config_read(scope: *const c_char, file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID => attempt(|| {
-        if text(file).is_some_and(|file| std::path::Path::new(file).exists()) {
-            return Err(unsupported("a file of UCX's settings"));
+        if sinew_cabi::refuses_file("UCX", file) {
+            return Err(UCS_ERR_UNSUPPORTED);
         }
         notes::read("UCX", text(scope)).map(|builder| *config = Box::into_raw(builder.into())).map_err(tell)
     });
@@ -132,7 +131,3 @@ export! {
     };
     fn ucp_context_print_info(_context: Any, stream: *mut FILE), else () => print(stream, "`sinew info` lists the lanes");
 }
-
-/// Tells the stand-in for `libucc`, and anyone else, which library this is.
-#[unsafe(export_name = "sinew_stands_in_for_ucp")]
-static MARK: u8 = 1;

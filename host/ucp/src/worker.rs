@@ -1,6 +1,6 @@
 //! Workers: progress, addresses, flushing and sleep.
 
-use crate::context::{Context, name};
+use crate::context::{Context, OPEN_MPI, name};
 use crate::data::BYTES;
 use crate::endpoint::Endpoints;
 use crate::request::{self, Kind, Params, Pool, older};
@@ -97,8 +97,21 @@ impl Worker {
     }
 }
 
+/// The worker of Open MPI's messages, until libucc takes it.
+static OF_OPEN_MPI: parking_lot::Mutex<Weak<Worker>> = parking_lot::Mutex::new(Weak::new());
+
+/// Has `join` run collectives on the worker of Open MPI's messages, with its lock. That is offered once, and only if
+/// it has a lock where one `is_needed`.
+pub fn share_worker<T>(is_needed: bool, join: impl FnOnce(&RawWorker, Lock) -> T) -> Option<T> {
+    let worker = std::mem::take(&mut *OF_OPEN_MPI.lock()).upgrade();
+    worker
+        .filter(|worker| worker.lock.is_shared() || !is_needed)
+        .map(|worker| join(&worker.raw, worker.lock.clone()))
+}
+
 impl Drop for Worker {
     fn drop(&mut self) {
+        let _held = self.lock.hold();
         self.raw.abandon_operations();
     }
 }
@@ -141,6 +154,9 @@ export! {
             is_known: false.into(),
         });
         *made = Arc::as_ptr(&worker);
+        if (*context).tag_layout == Some(OPEN_MPI) {
+            *OF_OPEN_MPI.lock() = Arc::downgrade(&worker);
+        }
         (*context).workers.lock().push(worker);
         Ok(())
     });

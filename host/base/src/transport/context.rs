@@ -17,6 +17,7 @@ use sinew_core::memory::Kind;
 use sinew_core::proto::{Picks, Profile, Reason, Table, Thresholds};
 use sinew_core::route::Lane;
 use sinew_core::wire::{Address, AddressHeader, Greeting, HandshakeMessage, Interface, Offer};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 pub type PeerTable = Connections<Arc<[u8]>, Growing>;
@@ -48,7 +49,7 @@ pub struct WorkerContext {
 /// What is known once the transports are open, and the ranks have exchanged their addresses.
 struct Peers {
     address_table: AddressTable,
-    is_oversubscribed: bool,
+    is_oversubscribed: AtomicBool,
     connections: Mutex<PeerTable>,
 }
 
@@ -93,7 +94,7 @@ impl WorkerContext {
             Connections::new(self.me, address_table.len() as u32, address_table.get(self.me));
         self.peers.get_or_init(|| Peers {
             address_table,
-            is_oversubscribed,
+            is_oversubscribed: is_oversubscribed.into(),
             connections: connections.into(),
         });
     }
@@ -112,7 +113,11 @@ impl WorkerContext {
     /// Whether this rank shares its processors with more ranks than there are of them.
     #[inline]
     pub fn is_oversubscribed(&self) -> bool {
-        self.peers().is_oversubscribed
+        self.peers().is_oversubscribed.load(Relaxed)
+    }
+
+    pub fn set_oversubscribed(&self) {
+        self.peers().is_oversubscribed.store(true, Relaxed);
     }
 
     pub fn own(&self) -> Address<'_> {

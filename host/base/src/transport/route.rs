@@ -5,7 +5,6 @@ use crate::sys::cards;
 use sinew_core::Peer;
 use sinew_core::config::{self, Lanes};
 use sinew_core::route::{Lane, Obstacle, Pair};
-use sinew_core::wire::AddressHeader;
 
 /// The two addresses, as each side has the other's.
 fn pair(context: &WorkerContext, peer: Peer) -> Pair {
@@ -86,11 +85,4 @@ pub fn explain(context: &WorkerContext, peer: Peer, failed: Option<(Lane, String
         Vec::from_iter(lanes.iter().map(|&lane| format!("{}: {}", lane.name(), reason(lane))))
             .join("; ")
     )
-}
-
-/// Equal for ranks that the `shm` lane joins.
-pub fn neighbourhood(context: &WorkerContext, peer: Peer) -> Result<(u64, u64, u32), Peer> {
-    let AddressHeader { lanes, machine, node, user, .. } = context.contact(peer).header;
-    let shares = Lanes::from_bits_truncate(lanes.into()).intersects(Lanes::SHM);
-    shares.then_some((machine.get(), node.get(), user.get())).ok_or(peer)
 }
