@@ -320,10 +320,7 @@ impl<T> Handshakes<T> {
         if is_turned_down(&error) && conversation.input.is_empty() {
             self.remove(poller, id);
         } else {
-            // One that was slow may have been computing, and calls again.
-            if error.kind() != ErrorKind::TimedOut {
-                conversation.refuse(&error.to_string());
-            }
+            conversation.refuse(&error.to_string());
             self.turn_away(poller, id, &error);
         }
         None
