@@ -1,4 +1,4 @@
-/* Memory that ucp_mem_map allocates. Its owner is worker 1. */
+/* Memory that worker 1 has from ucp_mem_map, and active messages with gaps. */
 #include "workers.h"
 #include <sys/mman.h>
 
@@ -48,12 +48,40 @@ static void stale_key(void) {
     long word = first.words[0] = 42;
     OK(ucp_mem_unmap(context, first.memory));
     region second = allocate(NULL);
-    ucs_status_t put = end(ucp_put_nbx(to[1], &word, sizeof word, (uintptr_t)first.words, first.key, &plain));
-    CHECK((put != UCS_OK || end(ucp_ep_flush_nbx(to[1], &plain)) != UCS_OK) && second.words[0] == 0);
+    refusal = ucp_put_nbx(to[1], &word, sizeof word, (uintptr_t)first.words, first.key, &plain);
+    CHECK(UCS_PTR_IS_ERR(refusal) && second.words[0] == 0);
     ucp_rkey_destroy(first.key), release(second);
 }
 
+/* A generic datatype that makes its bytes up, seven at a time. */
+static size_t most_asked;
+static void *begin(void *context, const void *buffer, size_t count) { return (void *)count; }
+static size_t size_of(void *state) { return (size_t)state; }
+static size_t make(void *state, size_t at, void *into, size_t room) {
+    CHECK(at % 7 == 0);
+    if (room > most_asked) most_asked = room;
+    for (size_t i = 0; i < room / 7 * 7; i++) ((unsigned char *)into)[i] = (at + i) % 251;
+    return room / 7 * 7;
+}
+static ucs_status_t on_made(void *seen, const void *header, size_t header_length, void *data, size_t length, const ucp_am_recv_param_t *about) {
+    CHECK(header_length == 5 && !memcmp(header, "front", 5) && !(about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV));
+    for (size_t i = 0; i < length; i++) CHECK(((unsigned char *)data)[i] == i % 251);
+    return *(size_t *)seen = length, UCS_OK;
+}
+static void eager_gaps(void) {
+    size_t seen = 0;
+    ucp_request_param_t eager = {UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_FLAGS, UCP_AM_SEND_FLAG_EAGER};
+    OK(ucp_dt_create_generic(&(ucp_generic_dt_ops_t){.start_pack = begin, .packed_size = size_of, .pack = make}, NULL, &eager.datatype));
+    OK(ucp_worker_set_am_recv_handler(workers[1], &(ucp_am_handler_param_t){13, 1, 0, on_made, &seen}));
+    for (size_t length = 7; length < 4 * LENGTH; length *= 9) {
+        OK(end(ucp_am_send_nbx(to[1], 1, "front", 5, "", length, &eager)));
+        while (seen != length) turn();
+    }
+    CHECK(most_asked <= 64 << 10);
+    ucp_dt_destroy(eager.datatype);
+}
+
 int main(int count, char **words) {
-    const part parts[] = {{"busy-owner", busy_owner}, {"stale-key", stale_key}};
+    const part parts[] = {{"busy-owner", busy_owner}, {"stale-key", stale_key}, {"eager-gaps", eager_gaps}};
     run_parts(parts, sizeof parts / sizeof *parts, count > 1 ? words[1] : NULL);
 }

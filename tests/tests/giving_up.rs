@@ -4,7 +4,9 @@ use sinew::{
     Atomic, Denial, Endpoint, Error, Fault, Pack, Packed, Refusal, Result, Rights, Source, Status,
     Strided, Tag, Unpack, Vectored, Worker,
 };
-use sinew_tests::{Pair, block_on, bytes, connected, die, eventually, lanes, on, ranks};
+use sinew_tests::{
+    Pair, announce, await_event, block_on, bytes, connected, die, eventually, lanes, on, ranks,
+};
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::Pin;
@@ -352,5 +354,55 @@ fn a_client_that_stands_still_inside_a_put_is_cut_off_and_the_others_go_on() {
         meeting.wait();
         std::thread::sleep(Duration::from_millis(1));
         Ok(())
+    });
+}
+
+#[test]
+fn a_rank_attaches_while_the_owner_is_away_and_keeps_its_writes_when_the_region_moves() {
+    /// It stands still in the middle of a put until the region has moved.
+    struct Stuck;
+    impl Pack for Stuck {
+        fn packed_len(&self) -> usize {
+            1
+        }
+        fn pack(&mut self, _: usize, room: &mut [u8]) {
+            announce("stuck");
+            await_event("moved");
+            room.fill(9);
+        }
+    }
+    ranks(2).under(&["SINEW_TLS=sm,self"]).run(|job, world| {
+        let worker = job.worker();
+        let (region, mut seen) = (worker.allocate(3, Rights::all())?, [0u8; 3]);
+        let mut key = region.key().to_bytes();
+        world.bcast(0, &mut key)?;
+        let (key, owner) = (sinew::Key::from_bytes(&key).unwrap(), world.endpoint(0)?);
+        if world.rank() == 1 {
+            await_event("away");
+            let remote = owner.attach(key).wait()?;
+            remote.put(0, &[1u8]).and(owner.fence())?;
+            announce("written");
+            await_event("moved");
+            remote.put(1, &[2u8]).and(owner.fence())?;
+            // A key that names the wrong descriptor has the owner pass the file.
+            assert!(owner.attach(key.with_descriptor(Some(0))).wait()?.is_direct());
+            return world.barrier();
+        }
+        announce("away");
+        await_event("written");
+        let listener = worker.listen("127.0.0.1:0", sinew::Admission::Loopback)?;
+        let address = listener.local_addr();
+        let client = std::thread::spawn(move || {
+            let server = on("all").worker()?.connect(address, None).wait()?;
+            let remote = server.attach(key).wait()?;
+            server.send::<u8>(1, &[]).map(|()| drop(remote.start_put(2, Packed(Stuck))))
+        });
+        let endpoint = listener.next_caller().wait().accept()?;
+        endpoint.recv::<u8>(1, &mut [])?;
+        await_event("stuck");
+        endpoint.abort();
+        announce("moved");
+        client.join().unwrap().and(world.barrier())?;
+        region.read(0, &mut seen).map(|()| assert_eq!(seen, [1, 2, 0]))
     });
 }

@@ -158,3 +158,26 @@ fn petsc_gives_the_answer_of_the_plain_mpi_on_one_node_and_on_two() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn types_with_gaps_move_a_piece_at_a_time_and_windows_take_no_descriptors() {
+    for (settings, stack) in [STACKS[0], STACKS[3], ("SINEW_TLS=udp", "openmpi")] {
+        let done =
+            run(&format!("{settings} sinew exec run {stack} 2 memory.c gaps records windows"));
+        assert_eq!(done.expect(0).out.matches("passed").count(), 3, "{settings} {stack}");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn an_openshmem_target_need_not_make_progress() {
+    run("sinew exec run openmpi 2 shmem_target.c").expect(0).says("passed");
+}
+
+#[test]
+#[ignore = "needs UCX's headers and a C compiler"]
+fn libucp_reaches_a_busy_owners_memory_refuses_stale_keys_and_packs_in_pieces() {
+    let done = run("sinew exec run openmpi 0 ucp_memory.c").expect(0);
+    assert_eq!(done.out.matches("passed").count(), 3, "{}", done.out);
+}

@@ -11,6 +11,7 @@ pub use arena::Arena;
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
 pub(crate) use held::Held;
+pub(crate) use layout::private::{Form, Layout};
 pub use layout::{Owned, Pack, Packed, RecvData, SendData, Strided, Unpack, Vectored};
 pub use region::Memory;
 pub(crate) use region::{Allocation, MappedRegion};

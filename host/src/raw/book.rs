@@ -4,7 +4,7 @@ use super::links::{Link, Links, State, UNREACHABLE};
 use super::{Outcome, Progress, RemoteMemory, Token};
 use crate::runtime::Driver;
 use crate::runtime::active::INLINE;
-use crate::{Error, Result, memory};
+use crate::{Error, Result};
 use sinew_core::Context;
 use sinew_core::Peer;
 use sinew_core::access::Window;
@@ -287,15 +287,5 @@ fn send_active(
     if !is_whole {
         return driver.post_long(to, id, header, payload).map(Some);
     }
-    if let Some(bytes) = payload.as_slice() {
-        return driver.post_short(to, id, header, bytes);
-    }
-    let mut bytes = Vec::<u8>::new();
-    bytes.try_reserve_exact(payload.len()).map_err(|_| Error::out_of_memory())?;
-    // SAFETY: that many bytes are written before they are counted.
-    unsafe {
-        payload.deliver(memory::spare(&mut bytes));
-        bytes.set_len(payload.len());
-    }
-    driver.post_short(to, id, header, &bytes)
+    driver.post_eager(to, id, header, payload)
 }

@@ -6,6 +6,7 @@ mod alarm;
 mod collectives;
 mod counters;
 mod doors;
+mod eager;
 mod guests;
 mod home;
 mod orphans;

@@ -98,11 +98,8 @@ impl<M: 'static> Endpoint<M> {
         payload: B,
     ) -> Transfer<B, M> {
         let (held, data) = Held::source(payload);
-        if let Some(bytes) = data
-            .as_ref()
-            .ok()
-            .and_then(SendBuffer::as_slice)
-            .filter(|bytes| is_short(header, bytes.len()))
+        if let Some(bytes) = data.as_ref().ok().and_then(SendBuffer::as_slice)
+            && is_short(header, bytes.len())
         {
             let status = Status { source: self.id(), tag: id.into(), bytes: bytes.len() };
             let sent = self.home.enter().post_short(self.peer, id, header, bytes);
@@ -171,10 +168,8 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
         let (from, (held, room)) = (self.endpoint(), Held::sink(room));
         if let Payload::Waiting(descriptor) = self.delivery.payload {
             let pattern = payload_pattern(from.peer, descriptor);
-            return from
-                .start()
-                .transfer(held, |driver| driver.post_receive(pattern, room?))
-                .firm();
+            let receive = from.start().transfer(held, |driver| driver.post_receive(pattern, room?));
+            return receive.firm();
         }
         match room.and_then(|room| self.copy_to(room)) {
             Ok(status) => Promise::ready(self.home, held.release(Ok(status))),

@@ -151,14 +151,10 @@ impl<M: 'static> Start<'_, M> {
         start: impl FnOnce(&mut Driver) -> Result<Handle>,
         conclude: impl FnOnce(&mut Driver, Result<Completion>, K) -> T + 'static,
     ) -> Promise<T, M> {
-        let endpoint = self.endpoint.cloned();
+        let (endpoint, kept) = (self.endpoint.cloned(), Some((kept, conclude)));
         let mut driver = self.home.enter();
         driver.touch();
-        let started = start(&mut driver);
-        Promise::new(
-            self.home,
-            Operation { started, receive, kept: Some((kept, conclude)), endpoint },
-        )
+        Promise::new(self.home, Operation { started: start(&mut driver), receive, kept, endpoint })
     }
 
     pub fn transfer<B: 'static>(
@@ -255,7 +251,10 @@ impl<T, M> Promise<T, M> {
         }
         self.try_for(|home, work| {
             let mut driver = home.enter();
-            work.poll(&mut driver).or_else(|| (driver.poll(), work.poll(&mut driver)).1)
+            work.poll(&mut driver).or_else(|| {
+                driver.poll();
+                work.poll(&mut driver)
+            })
         })
     }
 
@@ -298,15 +297,16 @@ impl<T, M> Future for Promise<T, M> {
         let mut stall = std::mem::take(&mut self.stall);
         let ended = self.try_for(|home, work| {
             let ready = |driver: &mut Driver| {
-                work.poll(driver).or_else(|| {
+                let value = work.poll(driver);
+                if value.is_none() {
                     stall.review_and_remind(driver, work.subject());
-                    None
-                })
+                }
+                value
             };
-            match home.enter().poll_until(context.waker(), ready) {
-                Poll::Ready(value) => Some(value),
-                Poll::Pending => None,
-            }
+            let Poll::Ready(value) = home.enter().poll_until(context.waker(), ready) else {
+                return None;
+            };
+            Some(value)
         });
         self.stall = stall;
         if ended { Poll::Ready(self.take()) } else { Poll::Pending }
@@ -315,11 +315,13 @@ impl<T, M> Future for Promise<T, M> {
 
 impl<T, M> Drop for Promise<T, M> {
     fn drop(&mut self) {
-        let abandoned = self
-            .work
-            .as_mut()
-            .and_then(|work| self.home.try_enter().map(|mut driver| work.abandon(&mut driver)));
-        self.work.take_if(|_| abandoned.is_some());
+        if let Some(work) = self.work.as_mut()
+            && let Some(mut driver) = self.home.try_enter()
+        {
+            work.abandon(&mut driver);
+            drop(driver);
+            *self.work = None;
+        }
     }
 }
 

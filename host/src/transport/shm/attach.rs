@@ -1,6 +1,7 @@
 //! Cross-memory attach: the kernel copies between two processes' private memory.
 
-use sinew_core::memory::{Cursor, ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::memory::{Cursor, ReceiveBuffer, Segment};
+use sinew_core::ring::CLAIMS;
 use std::io;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -19,55 +20,83 @@ pub struct Remote {
     pub length: usize,
 }
 
-type Call =
-    unsafe extern "C" fn(i32, *const libc::iovec, u64, *const libc::iovec, u64, u64) -> isize;
-
-/// Fills `room` from the ranges `from` of process `pid`. The ranges are consumed.
-pub fn read(pid: i32, from: &mut [Remote], room: ReceiveBuffer) -> io::Result<()> {
-    transfer(libc::process_vm_readv, pid, from, room)
+/// Contiguous parts of several messages, for one system call.
+#[derive(Default)]
+pub struct Batch {
+    ours: heapless::Vec<Segment, CLAIMS>,
+    theirs: heapless::Vec<Remote, CLAIMS>,
 }
 
-/// Copies `data` to the ranges `to` of process `pid`, which must not be this one.
-pub fn write(pid: i32, to: &mut [Remote], data: SendBuffer) -> io::Result<()> {
-    transfer(libc::process_vm_writev, pid, to, data)
+impl Batch {
+    /// Adds a copy between `buffer` and `address`. Returns `false` if the buffer is in pieces, or the batch is full.
+    pub fn add<const WRITABLE: bool>(&mut self, buffer: &Cursor<WRITABLE>, address: usize) -> bool {
+        let (Some(base), length) = (buffer.contiguous(), buffer.len()) else { return false };
+        self.ours.push(Segment { base, length }).is_ok()
+            && self.theirs.push(Remote { address, length }).is_ok()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ours.is_empty()
+    }
+
+    /// # Safety
+    /// The buffers that were added must still be valid, and writable if `WRITABLE`.
+    pub unsafe fn copy<const WRITABLE: bool>(mut self, pid: i32) -> io::Result<()> {
+        // SAFETY: the caller's contract.
+        let ours = unsafe { Cursor::<WRITABLE>::vectored(&self.ours) };
+        copy(pid, &mut self.theirs, ours.ok_or(io::ErrorKind::InvalidInput)?)
+    }
+}
+
+/// Fills `room` from the `count` ranges that process `pid` lists at `address`.
+pub fn gather(
+    pid: i32,
+    mut address: usize,
+    mut count: usize,
+    mut room: ReceiveBuffer,
+) -> io::Result<()> {
+    while !room.is_empty() {
+        if count == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut list = read_list(pid, address, count)?;
+        (address, count) = (address.wrapping_add(size_of_val(&list[..])), count - list.len());
+        let length = list.iter().fold(0usize, |sum, range| sum.saturating_add(range.length));
+        copy(pid, &mut list, room.first(length))?;
+        room = room.after(length);
+    }
+    Ok(())
 }
 
 /// Reads `count` ranges that process `pid` lists at `address`, at most a batch.
-pub fn read_list(pid: i32, address: usize, count: usize) -> io::Result<Vec<Remote>> {
+fn read_list(pid: i32, address: usize, count: usize) -> io::Result<Vec<Remote>> {
     let mut list = vec![Remote::default(); count.min(BATCH)];
     let bytes = list.as_mut_bytes();
     // SAFETY: `bytes` is borrowed until the read has returned.
     let room = unsafe { ReceiveBuffer::new(bytes.as_mut_ptr(), bytes.len()) };
-    read(pid, &mut [Remote { address, length: bytes.len() }], room)?;
+    copy(pid, &mut [Remote { address, length: bytes.len() }], room)?;
     Ok(list)
 }
 
-fn transfer<const WRITABLE: bool>(
-    call: Call,
+/// Fills `local` from ranges of process `pid` if it is `WRITABLE`, and else copies it to them. The ranges
+/// are consumed.
+pub fn copy<const WRITABLE: bool>(
     pid: i32,
     mut remote: &mut [Remote],
     mut local: Cursor<WRITABLE>,
 ) -> io::Result<()> {
+    let call = if WRITABLE { libc::process_vm_readv } else { libc::process_vm_writev };
     while !local.is_empty() {
         let (mut batch, mut ours) = (local.first(MOST), heapless::Vec::<Segment, OUR_BATCH>::new());
         while !batch.is_empty() && ours.push(batch.piece(MOST)).is_ok() {}
-        let theirs = remote.len().min(BATCH);
+        let (ours, our_count) = (ours.as_ptr().cast(), ours.len() as u64);
+        let (theirs, their_count) = (remote.as_ptr().cast(), remote.len().min(BATCH) as u64);
         // SAFETY: both lists are laid out as `iovec`s. Ours describes the cursor, which the kernel
-        // writes to only for `read`; the kernel checks theirs.
-        let moved = unsafe {
-            call(
-                pid,
-                ours.as_ptr().cast(),
-                ours.len() as u64,
-                remote.as_ptr().cast(),
-                theirs as u64,
-                0,
-            )
-        };
-        let mut moved = match usize::try_from(moved) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(moved) => moved,
-            Err(_) => return Err(io::Error::last_os_error()),
+        // writes to only if it is writable; the kernel checks theirs.
+        let mut moved = match unsafe { call(pid, ours, our_count, theirs, their_count, 0) } {
+            ..0 => return Err(io::Error::last_os_error()),
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            moved => moved as usize,
         };
         local = local.after(moved);
         while let Some(range) = remote.first_mut().filter(|_| moved > 0) {

@@ -2,12 +2,12 @@
 //! and by cross-memory attach where it is not.
 
 use super::Shm;
-use super::attach::{self, Remote};
+use super::attach::{self, Batch, Remote};
 use super::channel::PassedDescriptor;
 use crate::sys::mapping::{self, Mapping};
 use sinew_core::Peer;
 use sinew_core::engine::Part;
-use sinew_core::memory::{Cursor, Foreign, ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use sinew_core::ring::{CLAIMS, ClaimState, Control};
 use sinew_core::wire::Region;
 use std::io;
@@ -114,27 +114,25 @@ impl Shm {
                 data.map(|data| data.after(offset as usize).copy_to(&mut room)).is_some()
             } else if segments > 0 {
                 offset == 0
-                    && self.attached(peer, |process| gather(process, address, segments, room))
+                    && self
+                        .attached(peer, |process| attach::gather(process, address, segments, room))
             } else if let Some(base) = self.mapped(peer, &region, offset, room.len()) {
                 // SAFETY: that many bytes are mapped there, and stay so during the copy.
                 room.fill(unsafe { Foreign::new(base, room.len()) });
                 true
             } else {
-                let range =
-                    Remote { address: address.wrapping_add(offset as usize), length: room.len() };
-                batch.add(&room, range)
-                    || self.attached(peer, |process| attach::read(process, &mut [range], room))
+                let (address, length) = (address.wrapping_add(offset as usize), room.len());
+                let alone =
+                    |process| attach::copy(process, &mut [Remote { address, length }], room);
+                batch.add(&room, address) || self.attached(peer, alone)
             };
             if !copied {
                 return false;
             }
         }
         // SAFETY: the batch lists parts that we were given to fill.
-        let copied = unsafe {
-            batch.run(|ranges, room| {
-                self.attached(peer, |process| attach::read(process, ranges, room))
-            })
-        };
+        let copied =
+            batch.is_empty() || self.attached(peer, |pid| unsafe { batch.copy::<true>(pid) });
         // A peer that has cut us off has had its buffers back, perhaps while we read them.
         copied && !has_left(self)
     }
@@ -174,54 +172,19 @@ impl Shm {
                 // SAFETY: that many bytes are mapped there, and the claim makes them ours to write.
                 data.copy_to(&mut unsafe { ReceiveBuffer::new(base, data.len()) });
             } else {
-                copied &= batch.add(
-                    &data,
-                    Remote {
-                        address: region.address.get().wrapping_add(offset) as usize,
-                        length: data.len(),
-                    },
-                );
+                copied &= batch.add(&data, region.address.get().wrapping_add(offset) as usize);
             }
         }
         // SAFETY: the batch lists parts that we were given to send.
-        copied &= unsafe {
-            batch.run(|ranges, data| {
-                self.attached(receiver, |process| attach::write(process, ranges, data))
-            })
-        };
+        copied &=
+            batch.is_empty() || self.attached(receiver, |pid| unsafe { batch.copy::<false>(pid) });
         if let Some(outbound) = &self.links[receiver.index()].outbound {
             let control = outbound.writer.control();
-            taken.into_iter().for_each(|ticket| control.claim(ticket).settle(ticket, copied));
+            for ticket in taken {
+                control.claim(ticket).settle(ticket, copied);
+            }
             outbound.notify(self.light);
         }
-    }
-}
-
-/// Contiguous parts, for one system call.
-#[derive(Default)]
-struct Batch {
-    ours: heapless::Vec<Segment, CLAIMS>,
-    theirs: heapless::Vec<Remote, CLAIMS>,
-}
-
-impl Batch {
-    /// Returns `false` if the buffer is in pieces, or the batch is full.
-    fn add<const WRITABLE: bool>(&mut self, buffer: &Cursor<WRITABLE>, range: Remote) -> bool {
-        let Some(base) = buffer.contiguous() else { return false };
-        self.ours.push(Segment { base, length: buffer.len() }).is_ok()
-            && self.theirs.push(range).is_ok()
-    }
-
-    /// # Safety
-    /// The buffers that were added must still be valid, and writable if `WRITABLE`.
-    unsafe fn run<const WRITABLE: bool>(
-        &mut self,
-        copy: impl FnOnce(&mut [Remote], Cursor<WRITABLE>) -> bool,
-    ) -> bool {
-        // SAFETY: the caller's contract.
-        self.ours.is_empty()
-            || unsafe { Cursor::vectored(&self.ours) }
-                .is_some_and(|ours| copy(&mut self.theirs, ours))
     }
 }
 
@@ -237,24 +200,4 @@ unsafe fn own_region(address: usize, segments: usize, length: usize) -> Option<S
             _ => SendBuffer::vectored(std::slice::from_raw_parts(pointer.cast(), segments)),
         }
     }
-}
-
-/// Fills `room` from the `count` segments that the peer lists at `address`.
-fn gather(
-    process: i32,
-    mut address: usize,
-    mut count: usize,
-    mut room: ReceiveBuffer,
-) -> io::Result<()> {
-    while !room.is_empty() {
-        if count == 0 {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let mut list = attach::read_list(process, address, count)?;
-        (address, count) = (address.wrapping_add(size_of_val(&list[..])), count - list.len());
-        let length = list.iter().fold(0usize, |sum, range| sum.saturating_add(range.length));
-        attach::read(process, &mut list, room.first(length))?;
-        room = room.after(length);
-    }
-    Ok(())
 }
