@@ -11,6 +11,7 @@ pub use arena::Arena;
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
 pub(crate) use held::Held;
+pub(crate) use layout::private::{Form, Layout};
 pub use layout::{Owned, Pack, Packed, RecvData, SendData, Strided, Unpack, Vectored};
 pub use region::Memory;
 pub(crate) use region::{Allocation, MappedRegion};
@@ -125,18 +126,4 @@ unsafe fn vectored<const WRITABLE: bool>(
             "the lengths of the {count} parts add up to more than 64 bits hold"
         ))
     })
-}
-
-/// The bytes of `data`, in one piece.
-pub(crate) fn staged(data: SendBuffer) -> Result<Vec<u8>> {
-    let mut bytes = Vec::<u8>::new();
-    bytes.try_reserve_exact(data.len()).map_err(|_| Error::out_of_memory())?;
-    // SAFETY: that many bytes are written before they are counted.
-    unsafe {
-        if !data.deliver(spare(&mut bytes)) {
-            return Err(Error::Abandoned("a pack callback has failed".into()));
-        }
-        bytes.set_len(data.len());
-    }
-    Ok(bytes)
 }

@@ -1,7 +1,6 @@
 //! A raw worker's tagged and active messages. Buffers must be valid until their operations have ended.
 
 use super::worker::{Progress, RawWorker, Token, follow, listen_everywhere};
-use crate::memory;
 use crate::runtime::active::{Delivery, Handler, payload_pattern};
 use sinew_core::engine::{Completion, End, Mode, Probed};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -63,12 +62,9 @@ impl RawWorker {
             }
             forced => forced == Protocol::Eager,
         };
-        let started = match payload.as_slice() {
-            _ if !is_eager => driver.post_long(to, id, header, payload).map(Some),
-            Some(bytes) => driver.post_short(to, id, header, bytes),
-            None => {
-                memory::staged(payload).and_then(|bytes| driver.post_short(to, id, header, &bytes))
-            }
+        let started = match is_eager {
+            true => driver.post_eager(to, id, header, payload),
+            false => driver.post_long(to, id, header, payload).map(Some),
         };
         match started {
             Ok(Some(handle)) if driver.engine.holds(handle) => {

@@ -5,6 +5,7 @@ pub(crate) mod active;
 mod alarm;
 mod collectives;
 mod counters;
+mod eager;
 mod home;
 pub(crate) mod listeners;
 mod orphans;
