@@ -181,3 +181,28 @@ fn libucp_reaches_a_busy_owners_memory_refuses_stale_keys_and_packs_in_pieces() 
     let done = run("sinew exec run openmpi 0 ucp_memory.c").expect(0);
     assert_eq!(done.out.matches("passed").count(), 3, "{}", done.out);
 }
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_first_message_on_one_node_needs_nothing_of_a_busy_peer() {
+    let folder = tempfile::tempdir().unwrap();
+    let line = format!("sinew exec run openmpi 4 first_message.c {}", folder.path().display());
+    assert_eq!(run(&line).expect(0).out.matches("passed").count(), 2);
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn a_rank_has_one_worker_for_its_messages_and_its_collectives() {
+    let done = run("SINEW_STATS=y sinew exec run openmpi 2 yardstick.c barrier latency").expect(0);
+    assert!(sent(&done, "shm") > 0 && sinew_tests::mpi::collectives(&done) > 0, "{done:?}");
+    assert_eq!(done.err.matches("] counters").count(), 2, "{}", done.err);
+}
+
+#[test]
+#[ignore = "needs UCX's headers and a C compiler"]
+fn libucp_keeps_nothing_for_a_peer_that_has_left_and_notices_an_idle_peers_death() {
+    for lane in ["shm", "tcp", "udp"] {
+        let done = run(&format!("SINEW_TLS={lane} UCX_NET_DEVICES=lo sinew exec run openmpi 0 ucp_peers.c"));
+        assert_eq!(done.expect(0).out.matches("passed").count(), 3, "{lane}");
+    }
+}
