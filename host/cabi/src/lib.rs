@@ -3,6 +3,7 @@
 //! Each declaration also yields facts, which a test has a C compiler check against the real headers.
 //! The crate is not part of the released interface.
 
+pub mod config;
 #[allow(missing_docs, non_camel_case_types, reason = "the headers describe them")]
 pub mod ucc;
 #[allow(missing_docs, non_camel_case_types, reason = "the headers describe them")]
@@ -42,24 +43,11 @@ pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a str> {
 }
 
 /// The loaded library that holds an address.
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "nothing is read at the address")]
 pub fn library_of(address: *const c_void) -> Option<libc::Dl_info> {
     let mut found = std::mem::MaybeUninit::uninit();
     // SAFETY: the address is only compared, and `found` is filled in if the call succeeds.
     unsafe { (libc::dladdr(address, found.as_mut_ptr()) != 0).then(|| found.assume_init()) }
-}
-
-/// Whether the caller names a file of the other library's settings, which is then logged as not
-/// supported. One that does not exist is no error.
-///
-/// # Safety
-/// `path` must be null, or end in a zero byte.
-pub unsafe fn refuses_file(family: &str, path: *const c_char) -> bool {
-    // SAFETY: the caller's contract.
-    let exists = !path.is_null() && unsafe { libc::access(path, libc::F_OK) } == 0;
-    if exists {
-        regret(&format!("a file of {family}'s settings"));
-    }
-    exists
 }
 
 /// Writes a line about Sinew to a C stream.

@@ -1,19 +1,16 @@
-//! What a stand-in says, whether or not it has a worker, and the settings that it is given by name.
+//! What a stand-in says, whether or not it has a worker.
 
 pub use crate::launch::foreign_rank as rank;
 
 use crate::logging::Log;
 use crate::settings::Settings;
 use crate::transport::WorkerContext;
-use crate::{Builder, Error, Result};
+use crate::{Error, Result};
 use sinew_core::config;
 use sinew_core::route::Lane;
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::{Once, OnceLock};
-
-/// The variables that `sinew exec` sets for the real `libucs`, which programs still load.
-const FOR_LIBUCS: [&str; 2] = ["UCX_ERROR_SIGNALS", "UCX_DEBUG_SIGNO"];
 
 /// With settings that do not parse it still writes, so as to say so.
 fn log() -> &'static Log {
@@ -49,40 +46,6 @@ pub fn record(line: impl Display) {
 pub fn record_use() {
     static USED: Once = Once::new();
     USED.call_once(|| record("used"));
-}
-
-fn ignore(name: &str) {
-    info(format_args!("{name} has no meaning in Sinew, and is ignored"));
-}
-
-/// Reads the environment for a library whose variables start with `family`, such as `UCX`. Those of
-/// `scope`, such as `UCX_MPI_TLS`, come before the rest.
-pub fn read(family: &str, scope: Option<&str>) -> Result<Builder> {
-    let prefixes = scope.map(|scope| [format!("{family}_{scope}_"), format!("{scope}_{family}_")]);
-    let mut builder = Builder::default();
-    for (name, value) in std::env::vars_os() {
-        let (Some(name), Some(value)) = (name.to_str(), value.to_str()) else { continue };
-        let mut scoped = prefixes.iter().flatten().filter_map(|prefix| name.strip_prefix(prefix));
-        let scoped = scoped.find_map(|rest| config::find_alias(&format!("{family}_{rest}")));
-        let is_known = config::find_alias(name).is_some() || FOR_LIBUCS.contains(&name);
-        if let Some(setting) = scoped.filter(|setting| std::env::var_os(setting.name).is_none()) {
-            builder = builder.set(setting.name, value);
-        } else if name.starts_with(&format!("{family}_")) && !is_known && rank().unwrap_or(0) == 0 {
-            ignore(name);
-        }
-    }
-    builder.is_launched().map(|_| builder)
-}
-
-/// Gives a setting a value by the name that the other library has for it, if there is such a one.
-pub fn modify(builder: &mut Builder, name: &str, value: &str) -> Result<()> {
-    if let Some(setting) = config::find_alias(name) {
-        let changed = builder.clone().set(setting.name, value);
-        *builder = changed.is_launched().map(|_| changed)?;
-    } else {
-        ignore(name);
-    }
-    Ok(())
 }
 
 fn open_lanes(context: &WorkerContext) -> Vec<&'static str> {

@@ -1,7 +1,7 @@
 //! What has been sent, received and dropped, for each peer and each lane.
 
 use super::Driver;
-use crate::Report;
+use sinew_base::Report;
 use sinew_core::Peer;
 use sinew_core::proto::Protocol;
 use std::collections::BTreeMap;
@@ -161,6 +161,6 @@ impl Driver {
             "protocols",
             "dropped",
         ];
-        Report { columns: columns.into(), rows: lanes.chain(peers).collect() }
+        Report::new(&columns, lanes.chain(peers).collect())
     }
 }

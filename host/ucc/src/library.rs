@@ -5,7 +5,7 @@ use libc::FILE;
 use sinew::Builder;
 use sinew::raw::notes;
 use sinew_cabi::ucc::*;
-use sinew_cabi::{answer, export, given, print, text};
+use sinew_cabi::{answer, config, export, given, print, text};
 use std::ffi::{c_char, c_uint};
 
 pub struct Library {
@@ -25,7 +25,7 @@ const ATTRIBUTES: u64 = UCC_LIB_ATTR_FIELD_THREAD_MODE
     | UCC_LIB_ATTR_FIELD_SYNC_TYPE;
 
 unsafe fn no_file(name: *const c_char) -> Result<(), Status> {
-    if sinew_cabi::refuses_file("UCC", name) { Err(UCC_ERR_NOT_SUPPORTED) } else { Ok(()) }
+    if config::refuses_file("UCC", name) { Err(UCC_ERR_NOT_SUPPORTED) } else { Ok(()) }
 }
 
 export! {
@@ -46,7 +46,7 @@ export! {
 
     fn ucc_lib_config_read(scope: *const c_char, file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID => attempt(|| {
         no_file(file)?;
-        *config = Box::into_raw(notes::read("UCC", text(scope)).map_err(tell)?.into());
+        *config = Box::into_raw(config::read("UCC", text(scope)).map_err(tell)?.into());
         Ok(())
     });
     fn ucc_lib_config_modify(config: *mut Builder, name: *const c_char, value: *const c_char) -> Status, else INVALID =>
@@ -64,7 +64,7 @@ export! {
     fn ucc_context_config_modify(config: *mut Builder, component: *const c_char, name: *const c_char, value: *const c_char) -> Status, needs(config), else INVALID => attempt(|| {
         let (name, value) = text(name).zip(text(value)).ok_or(INVALID)?;
         let component = text(component).map_or(String::new(), |component| component.replace('/', "_").to_uppercase() + "_");
-        notes::modify(&mut *config, &format!("UCC_{component}{name}"), value).map_err(tell)
+        config::modify(&mut *config, &format!("UCC_{component}{name}"), value).map_err(tell)
     });
     fn ucc_context_config_release(config: *mut Builder), else () => ucc_lib_config_release(config);
     fn ucc_context_config_print(config: Any, stream: *mut FILE, title: *const c_char), else () => ucc_lib_config_print(config, stream, title);

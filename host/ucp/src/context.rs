@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use sinew::Builder;
 use sinew::raw::{Arena, JobSize, TagLayout, notes};
 use sinew_cabi::ucp::*;
-use sinew_cabi::{answer, export, given, print, text};
+use sinew_cabi::{answer, config, export, given, print, text};
 use std::ffi::{c_char, c_uint};
 use std::sync::Arc;
 
@@ -76,22 +76,22 @@ export! {
     };
 
     fn ucp_config_read(scope: *const c_char, file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID => attempt(|| {
-        if sinew_cabi::refuses_file("UCX", file) {
+        if config::refuses_file("UCX", file) {
             return Err(UCS_ERR_UNSUPPORTED);
         }
-        notes::read("UCX", text(scope)).map(|builder| *config = Box::into_raw(builder.into())).map_err(tell)
+        config::read("UCX", text(scope)).map(|builder| *config = Box::into_raw(builder.into())).map_err(tell)
     });
     fn ucp_config_release(config: *mut Builder), needs(config), else () => drop(Box::from_raw(config));
     fn ucp_config_modify(config: *mut Builder, name: *const c_char, value: *const c_char) -> Status, needs(config), else INVALID => attempt(|| {
         let (name, value) = text(name).zip(text(value)).ok_or(INVALID)?;
-        notes::modify(&mut *config, &format!("UCX_{name}"), value).map_err(tell)
+        config::modify(&mut *config, &format!("UCX_{name}"), value).map_err(tell)
     });
     fn ucp_config_print(_config: Any, stream: *mut FILE), else () => print(stream, "`sinew info config` lists the settings");
 
     fn ucp_init_version(major: c_uint, _minor: c_uint, params: *const ucp_params_t, config: *const Builder, context: *mut *mut Context) -> Status,
         needs(params, context), else INVALID => attempt(|| {
         let features = given!(params.field_mask & UCP_PARAM_FIELD_FEATURES => features).filter(|&features| features != 0 && major == UCP_API_MAJOR).ok_or(INVALID)?;
-        let builder = config.as_ref().cloned().map_or_else(|| notes::read("UCX", None), Ok).map_err(tell)?;
+        let builder = config.as_ref().cloned().map_or_else(|| config::read("UCX", None), Ok).map_err(tell)?;
         let annex = Annex {
             size: given!(params.field_mask & UCP_PARAM_FIELD_REQUEST_SIZE => request_size).unwrap_or(0),
             init: given!(params.field_mask & UCP_PARAM_FIELD_REQUEST_INIT => request_init).flatten(),

@@ -8,7 +8,7 @@ pub use document::decode;
 pub use entry::{Entry, Origin};
 
 use crate::sys::machine::digest;
-use crate::{AddressTable, Error, Result};
+use crate::{AddressTable, Error, Report, Result};
 use document::Document;
 use profile::{Profile, normalize};
 use sinew_core::coll::Provider;
@@ -135,6 +135,18 @@ impl Settings {
         });
         let warnings = strays.map(|name| unknown(name)).collect();
         Ok(Settings { entries, warnings, profile: Profile::default() })
+    }
+
+    pub fn report(&self) -> Report {
+        let columns = ["name", "value", "from", "default", "alias", "help"];
+        let mut report = Report::new(&columns, Vec::new());
+        for entry in &self.entries {
+            let Setting { name, default, aliases, help, .. } = entry.setting;
+            let is_secret = entry.setting == &config::JOB_KEY && !entry.text.is_empty();
+            let value = if is_secret { "(hidden)" } else { &entry.text };
+            report.add(&[name, &value, &entry.origin(), default, &aliases.join(", "), help]);
+        }
+        report
     }
 
     pub fn entry(&self, setting: &Setting) -> &Entry {

@@ -3,7 +3,7 @@
 use super::Entry;
 use super::document::{self, Document, Node, VERSION};
 use crate::sys::machine;
-use crate::{Error, Result};
+use crate::{Error, Report, Result};
 use sinew_core::coll::select::Layout;
 use sinew_core::config::Kind;
 use std::path::{Path, PathBuf};
@@ -138,6 +138,18 @@ impl Profile {
                 && (measured.ranks / 2 + 1..=measured.ranks).contains(&layout.ranks)
         };
         self.0.iter().filter(fits).min_by_key(|measured| (measured.partial, measured.ranks))
+    }
+
+    pub fn report(&self) -> Report {
+        let mut report = Report::new(&["ranks", "nodes", "crowded", "fastest"], Vec::new());
+        for Measured { ranks, nodes, oversubscribed, protocols, collectives, .. } in &self.0 {
+            let entries = protocols.split_terminator('#').chain(collectives.split_terminator('#'));
+            let none = (protocols.is_empty() && collectives.is_empty()).then_some("the defaults");
+            for entry in entries.chain(none) {
+                report.add(&[ranks, nodes, oversubscribed, &entry]);
+            }
+        }
+        report
     }
 
     /// Equal for profiles that choose collectives alike.

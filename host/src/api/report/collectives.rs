@@ -6,7 +6,7 @@ use crate::transport::WorkerContext;
 use sinew_core::Bytes;
 use sinew_core::coll::Collective;
 use sinew_core::coll::segment::Geometry;
-use sinew_core::coll::select::{Layout, Query};
+use sinew_core::coll::select::{Candidate, Layout, Query};
 use std::collections::BTreeSet;
 
 /// A job of one rank chooses nothing, so it shows what two on this node would get.
@@ -17,81 +17,65 @@ pub(super) fn map(context: &WorkerContext, group: &Group) -> Report {
         (layout.segment, layout.pulls_faster) = (Geometry::new(2), group.layout().pulls_faster);
     }
     let tuning = group.tuning(context, &layout);
-    let mut rows: Vec<Vec<String>> = Vec::new();
+    let range = ["collective", "from", "to"];
+    let choice = ["provider", "algorithm", "parameters", "score", "set by", "fall-backs"];
+    let mut report = Report::new(&[&range[..], &choice, &["not usable"]].concat(), Vec::new());
     for &collective in Collective::ALL {
         let mut starts = BTreeSet::from([0]);
         if collective.has_data() && !collective.is_asymmetric() {
             tuning.boundaries(&layout, collective, |first| _ = starts.insert(first));
         }
-        let mut ranges: Vec<(u64, [String; 7])> = Vec::new();
+        let mut ranges = Vec::new();
         for first in starts.into_iter().filter(|&first| first != u64::MAX) {
             let query = Query::new(collective, first);
             let all = tuning.candidates(&layout, &query);
-            let mut usable = all.iter().filter(|candidate| candidate.obstacle.is_none());
-            let mut cells = ["none", "", "", "", "", "", ""].map(String::from);
-            if let Some((best, choice)) = usable.next().and_then(|best| Some((best, best.choice?)))
-            {
-                let tuned =
-                    best.tuned_by.map(|setting| context.settings.entry(setting).name().to_owned());
-                let rest = Vec::from_iter(usable.map(ToString::to_string)).join(", ");
-                let names = [best.provider.name(), choice.algorithm.name()].map(String::from);
-                let [provider, algorithm] = names;
-                cells = [
-                    provider,
-                    algorithm,
-                    choice.to_string(),
-                    explain::score(best),
-                    tuned.unwrap_or_default(),
-                    rest,
-                    String::new(),
-                ];
-            }
-            cells[6] = explain::obstacles(context, group, &all);
-            ranges
-                .extend(ranges.last().is_none_or(|last| last.1 != cells).then_some((first, cells)));
+            let none = ["none", "", "", "", "", ""].map(String::from);
+            let mut cells = Vec::from(describe(context, &all).unwrap_or(none));
+            cells.push(explain::obstacles(context, group, &all));
+            ranges.push((first, cells));
         }
-        let lasts: Vec<_> =
-            ranges.iter().skip(1).map(|next| next.0 - 1).chain([u64::MAX]).collect();
-        for ((first, cells), last) in ranges.into_iter().zip(lasts) {
+        ranges.dedup_by(|next, last| next.1 == last.1);
+        for (index, (first, cells)) in ranges.iter().enumerate() {
+            let last = ranges.get(index + 1).map_or(u64::MAX, |next| next.0 - 1);
             let range =
-                [collective.name().into(), Bytes(first).to_string(), Bytes(last).to_string()];
-            rows.push(range.into_iter().chain(cells).collect());
+                [collective.name().into(), Bytes(*first).to_string(), Bytes(last).to_string()];
+            report.rows.push([&range[..], cells].concat());
         }
     }
-    let columns = [
-        "collective",
-        "from",
-        "to",
-        "provider",
-        "algorithm",
-        "parameters",
-        "score",
-        "set by",
-        "fall-backs",
-        "not usable",
-    ];
-    Report { columns: columns.into(), rows }
+    report
+}
+
+/// The cells about the best candidate that can run, and its fall-backs.
+fn describe(context: &WorkerContext, candidates: &[Candidate]) -> Option<[String; 6]> {
+    let mut usable = candidates.iter().filter(|candidate| candidate.obstacle.is_none());
+    let best = usable.next()?;
+    Some([
+        best.provider.name().into(),
+        best.choice?.algorithm.name().into(),
+        best.choice?.to_string(),
+        explain::score(best),
+        best.tuned_by.map_or("", |setting| context.settings.entry(setting).name()).into(),
+        Vec::from_iter(usable.map(ToString::to_string)).join(", "),
+    ])
 }
 
 pub(super) fn algorithms() -> Report {
-    let rows = Collective::ALL.iter().flat_map(|collective| {
-        collective.algorithms().iter().map(|algorithm| {
-            let listed = |facts: [(bool, &str); 2]| {
-                Vec::from_iter(facts.iter().filter(|fact| fact.0).map(|fact| fact.1)).join(", ")
-            };
+    let listed = |facts: [(bool, &str); 2]| {
+        Vec::from_iter(facts.iter().filter(|fact| fact.0).map(|fact| fact.1)).join(", ")
+    };
+    let columns = ["collective", "provider", "algorithm", "parameters", "needs"];
+    let mut report = Report::new(&columns, Vec::new());
+    for collective in Collective::ALL {
+        for each in collective.algorithms() {
             let parameters =
-                listed([(algorithm.has_radix(), "radix"), (algorithm.has_segments(), "segment")]);
+                listed([(each.has_radix(), "radix"), (each.has_segments(), "segment")]);
             let needs = listed([
-                (!algorithm.keeps_order(), "a commutative operation"),
-                (algorithm.is_two_level() || algorithm.provider().offloads(), "several nodes"),
+                (!each.keeps_order(), "a commutative operation"),
+                (each.is_two_level() || each.provider().offloads(), "several nodes"),
             ]);
-            [collective.name(), algorithm.provider().name(), algorithm.name(), &parameters, &needs]
-                .map(String::from)
-                .to_vec()
-        })
-    });
-    Report {
-        columns: vec!["collective", "provider", "algorithm", "parameters", "needs"],
-        rows: rows.collect(),
+            let provider = each.provider().name();
+            report.add(&[&collective.name(), &provider, &each.name(), &parameters, &needs]);
+        }
     }
+    report
 }

@@ -23,114 +23,96 @@ pub(super) fn survey(Lanes { context, network, .. }: &Lanes) -> Survey {
 
 /// The names in `SINEW_NET_DEVICES` that are of no interface with an address, and of no RDMA port.
 pub(super) fn unknown<'a>(settings: &'a Settings, devices: &[Device]) -> Vec<&'a str> {
-    let (list, cards) =
-        (config::List::new(&settings.entry(&config::NET_DEVICES).text), card::survey::cards());
-    let ports = cards
-        .iter()
-        .flat_map(|card| card::survey::ports(card).map(move |port| format!("{card}:{port}")));
-    let known = Vec::from_iter(
-        devices
-            .iter()
-            .map(|device| device.found.name.clone())
-            .chain(cards.clone())
-            .chain(ports)
-            .chain(["all".into()]),
-    );
-    list.names()
-        .filter(|name| {
-            !list.excludes && !known.iter().any(|known| known.eq_ignore_ascii_case(name))
-        })
-        .collect()
+    let list = config::List::new(&settings.entry(&config::NET_DEVICES).text);
+    let mut known = Vec::from_iter(devices.iter().map(|device| device.found.name.clone()));
+    for card in card::survey::cards() {
+        known.extend(card::survey::ports(&card).map(|port| format!("{card}:{port}")));
+        known.push(card);
+    }
+    known.push("all".into());
+    let is_known = |name| known.iter().any(|known| known.eq_ignore_ascii_case(name));
+    list.names().filter(|&name| !list.excludes && !is_known(name)).collect()
 }
 
 pub(super) fn report(lanes: &Lanes) -> Report {
     let (context, tables) = (&lanes.context, &lanes.shm.tables);
-    let (tls, mut rows) = (context.settings.entry(&config::TLS), Vec::new());
-    let mut row = |lane: &str, device: &str, verdict: Result<String, String>| {
-        let (usable, detail) = verdict.map_or_else(|why| ("no", why), |detail| ("yes", detail));
-        rows.push(vec![lane.into(), device.into(), usable.into(), detail]);
+    let (settings, peers) = (&context.settings, context.address_table());
+    let mut report = Report::new(&["lane", "device", "usable", "detail"], Vec::new());
+    let mut row = |lane: &str, device: &str, verdict: Result<String, String>| match verdict {
+        Ok(detail) => report.add(&[&lane, &device, &"yes", &detail]),
+        Err(why) => report.add(&[&lane, &device, &"no", &why]),
     };
-    let allowed = |lane: Lane| {
-        if context.settings.lanes().intersects(lane.flags()) {
-            Ok(())
-        } else {
-            Err(format!("excluded by {tls}"))
-        }
+    let [tls, net_devices] = [&config::TLS, &config::NET_DEVICES].map(|name| settings.entry(name));
+    let if_allowed = |lane: Lane, verdict| match settings.lanes().intersects(lane.flags()) {
+        true => verdict,
+        false => Err(format!("excluded by {tls}")),
     };
+
     row("self", "memory", Ok("a rank's messages to itself".into()));
-    let ring = format!(
-        "rings of {} packets and {} in anonymous memory",
-        tables.geometry.cells(),
-        Bytes(tables.geometry.data().into())
-    );
-    row("shm", "memory", allowed(Lane::Shm).map(|()| ring));
-    let attach =
-        tables.attach.clone().map_err(|why| format!("{why}; large messages use rndv-pipeline"));
-    row(
-        "shm",
-        "cma",
-        allowed(Lane::Shm).and(attach).map(|()| "cross-memory attach, for large messages".into()),
-    );
+    let (cells, bytes) = (tables.geometry.cells(), Bytes(tables.geometry.data().into()));
+    let ring = format!("rings of {cells} packets and {bytes} in anonymous memory");
+    row("shm", "memory", if_allowed(Lane::Shm, Ok(ring)));
+    let attach = match &tables.attach {
+        Ok(()) => Ok("cross-memory attach, for large messages".into()),
+        Err(why) => Err(format!("{why}; large messages use rndv-pipeline")),
+    };
+    row("shm", "cma", if_allowed(Lane::Shm, attach));
+
     let cards = survey(lanes);
     let names = Vec::from_iter(cards.rails.iter().map(|rail| rail.name.as_str())).join(", ");
+    let preferred =
+        |size| Ok(format!("preferred between nodes in jobs of {size} {MOST_ON_RC} ranks"));
     for lane in Lane::by_preference(context.size.ranks).into_iter().filter(|lane| lane.is_card()) {
         let is_open = cards.lanes.contains(&(lane, Ok(())));
-        let role = match lane {
-            Lane::DcMlx5 => format!("preferred between nodes in jobs of over {MOST_ON_RC} ranks"),
-            _ if lane.is_connected() => {
-                format!("preferred between nodes in jobs of up to {MOST_ON_RC} ranks")
-            }
-            _ => "used where neither RC nor DC is".into(),
+        let verdict = match lane {
+            _ if !is_open => Err(cards.why_not(lane)),
+            Lane::DcMlx5 => preferred("over"),
+            _ if lane.is_connected() => preferred("up to"),
+            _ => Ok("used where neither RC nor DC is".into()),
         };
-        let verdict = allowed(lane).and(if is_open { Ok(role) } else { Err(cards.why_not(lane)) });
-        row(lane.name(), if is_open { &names } else { "-" }, verdict);
+        row(lane.name(), if is_open { &names } else { "-" }, if_allowed(lane, verdict));
     }
-    cards.rails.iter().for_each(|rail| row("rdma", &rail.name, Ok(rail.describe())));
-    cards.passed_over.iter().for_each(|(name, why)| row("rdma", name, Err(why.clone())));
+    for rail in &cards.rails {
+        row("rdma", &rail.name, Ok(rail.describe()));
+    }
+    for (name, why) in &cards.passed_over {
+        row("rdma", name, Err(why.clone()));
+    }
     if card::survey::cards().is_empty() {
         let fix = "no device is in /sys/class/infiniband; if there is a card, load its driver and ib_uverbs";
         row("rdma", "-", Err(fix.into()));
-        card::survey::library()
-            .err()
-            .into_iter()
-            .for_each(|why| row("rdma", "libibverbs", Err(why)));
+        if let Err(why) = card::survey::library() {
+            row("rdma", "libibverbs", Err(why));
+        }
     }
-    for name in unknown(&context.settings, &context.devices) {
-        let entry = context.settings.entry(&config::NET_DEVICES);
-        row(
-            "-",
-            name,
-            Err(format!(
-                "named in {entry}, but nothing here has that name; choose from this table"
-            )),
-        );
+
+    for name in unknown(settings, &context.devices) {
+        let why = format!("named in {net_devices}, but nothing here has that name");
+        row("-", name, Err(why + "; choose from this table"));
     }
-    for (lane, when) in [(Lane::Tcp, "up to"), (Lane::Udp, "over")] {
-        for device in &context.devices {
-            let role = match device.last_resort {
-                _ if device.found.is_loopback => "only for peers on this host".into(),
-                true => "a bridge or tunnel, tried only if nothing else answers".into(),
-                false => format!(
-                    "without RDMA, preferred between nodes in jobs of {when} {MOST_ON_TCP} ranks"
-                ),
+    for (lane, size) in [(Lane::Tcp, "up to"), (Lane::Udp, "over")] {
+        let usual = format!("preferred between nodes in jobs of {size} {MOST_ON_TCP} ranks");
+        for Device { found, last_resort, ruled_out, .. } in &context.devices {
+            let verdict = match ruled_out {
+                Some(why) => Err(why.clone()),
+                None if found.is_loopback => Ok("only for peers on this host".into()),
+                None if *last_resort => {
+                    Ok("a bridge or tunnel, tried only if nothing else answers".into())
+                }
+                None => Ok(format!("without RDMA, {usual}")),
             };
-            let (found, verdict) =
-                (&device.found, allowed(lane).and(device.ruled_out.clone().map_or(Ok(role), Err)));
-            let described =
-                |text| format!("{}/{}, MTU {}: {text}", found.ip, found.prefix, found.mtu);
-            row(lane.name(), &found.name, verdict.map(described).map_err(described));
+            let at = |text| format!("{}/{}, MTU {}: {text}", found.ip, found.prefix, found.mtu);
+            row(lane.name(), &found.name, if_allowed(lane, verdict).map(at).map_err(at));
         }
     }
     for (lane, counts) in lanes.summary() {
         row(lane.name(), "in use", Ok(counts));
     }
-    for name in context.settings.skipped_lanes() {
+    for name in settings.skipped_lanes() {
         row(name, "-", Err(format!("named in {tls}, but Sinew has no such lane")));
     }
-    for peer in
-        context.address_table().peers().filter(|peer| lanes.routes[peer.index()].is_none()).take(16)
-    {
+    for peer in peers.peers().filter(|peer| lanes.routes[peer.index()].is_none()).take(16) {
         row("none", &format!("rank {peer}"), Err(route::explain(context, peer, None)));
     }
-    Report { columns: vec!["lane", "device", "usable", "detail"], rows }
+    report
 }

@@ -1,22 +1,22 @@
-//! The protocol tables, in words.
+//! The protocol tables, in words and as a graph.
 
 use super::Report;
 use crate::transport::Lanes;
 use crate::transport::card;
 use sinew_base::transport::Transport;
 use sinew_core::memory::Kind;
-use sinew_core::proto::{Cost, Range, Reason, Table};
+use sinew_core::proto::{Cost, Protocol, Range, Reason, Table, Unavailable};
 use sinew_core::route::Lane;
 use sinew_core::{Bytes, config};
 
 /// One table, and what it is for.
-pub(super) struct Case {
-    pub lane: &'static str,
-    pub memory: &'static str,
-    pub table: Table,
+struct Case {
+    lane: &'static str,
+    memory: &'static str,
+    table: Table,
 }
 
-pub(super) fn cases(lanes: &Lanes) -> Vec<Case> {
+fn cases(lanes: &Lanes) -> Vec<Case> {
     let mut cases = vec![Case { lane: "self", memory: "any", table: lanes.shm.tables.own.clone() }];
     let cards = super::devices::survey(lanes);
     for lane in Lane::ALL
@@ -41,11 +41,11 @@ pub(super) fn cases(lanes: &Lanes) -> Vec<Case> {
     cases
 }
 
-pub(super) fn formula(cost: Cost) -> String {
+fn formula(cost: Cost) -> String {
     format!("{} ns + n / {:.1} GB/s", cost.overhead, cost.bandwidth as f64 / 1000.0)
 }
 
-pub(super) fn reason(lanes: &Lanes, range: &Range) -> String {
+fn reason(lanes: &Lanes, range: &Range) -> String {
     let setting = match range.reason {
         Reason::CopyThreshold => &config::BCOPY_THRESH,
         Reason::ZeroCopyThreshold => &config::ZCOPY_THRESH,
@@ -58,21 +58,53 @@ pub(super) fn reason(lanes: &Lanes, range: &Range) -> String {
 }
 
 pub(super) fn report(lanes: &Lanes) -> Report {
-    let mut rows = Vec::new();
+    let columns = ["lane", "memory", "from", "to", "protocol", "cost", "why"];
+    let mut report = Report::new(&columns, Vec::new());
     for Case { lane, memory, table } in cases(lanes) {
         for range in table.ranges() {
             let cost = table.profile().cost(range.protocol).map(formula).unwrap_or_default();
-            let (from, to) = (Bytes(range.first).to_string(), Bytes(range.last).to_string());
-            rows.push(vec![
-                lane.into(),
-                memory.into(),
-                from,
-                to,
-                range.protocol.name().into(),
-                cost,
-                reason(lanes, range),
-            ]);
+            let (from, to, why) = (Bytes(range.first), Bytes(range.last), reason(lanes, range));
+            report.add(&[&lane, &memory, &from, &to, &range.protocol.name(), &cost, &why]);
         }
     }
-    Report { columns: vec!["lane", "memory", "from", "to", "protocol", "cost", "why"], rows }
+    report
+}
+
+/// The whole decision in Graphviz's language: each lane, every candidate with its cost or the reason
+/// that it is out, and the ranges that it won.
+pub(super) fn graph(lanes: &Lanes) -> String {
+    let node = |name: &str, label: String, style: &str| {
+        let label = label.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
+        format!("  {name} [label=\"{label}\", style={style}];\n")
+    };
+    let mut graph = String::from("digraph protocols {\n  rankdir=LR;\n  node [shape=box];\n");
+    for (number, Case { lane, memory, table }) in cases(lanes).into_iter().enumerate() {
+        graph += &node(&format!("lane{number}"), format!("lane {lane}\n{memory} memory"), "bold");
+        for &protocol in Protocol::ALL {
+            let name = format!("lane{number}_{}", protocol as u8);
+            let won = Vec::from_iter(table.ranges().iter().filter(|won| won.protocol == protocol));
+            let (style, verdict) = match won[..] {
+                [] => ("dashed", "\nnever chosen: dearer, or ruled out by a threshold"),
+                _ => ("solid", ""),
+            };
+            let cost = match (table.profile().cost(protocol), &lanes.shm.tables.attach) {
+                (Ok(cost), _) => {
+                    format!("{}, up to {}{verdict}", formula(cost), Bytes(cost.longest))
+                }
+                (Err(Unavailable::NoZeroCopy), Err(why)) if lane == "shm" => {
+                    format!("unavailable: {why}")
+                }
+                (Err(why), _) => format!("unavailable: {why}"),
+            };
+            graph += &node(&name, format!("{}\n{cost}", protocol.name()), style);
+            graph += &format!("  lane{number} -> {name};\n");
+            for range in won {
+                let (from, to, why) = (Bytes(range.first), Bytes(range.last), reason(lanes, range));
+                let leaf = format!("{name}_{}", range.first);
+                graph += &node(&leaf, format!("{from} to {to} bytes\n{why}"), "filled");
+                graph += &format!("  {name} -> {leaf};\n");
+            }
+        }
+    }
+    graph + "}\n"
 }
