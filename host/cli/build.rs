@@ -12,11 +12,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     if var("PROFILE")? == "release" {
         println!("cargo::rustc-cfg=embedded");
     }
-    // The linker needs a file of this soname to depend on.
-    link("empty.so", &["-Wl,-soname,libucp.so.0", "-lc"])?;
+    // The linker needs a file of this soname to depend on, and an empty one will do.
+    link("libucp.so.0", &["-Wl,-soname,libucp.so.0,--no-as-needed", "-lc"])?;
     // By the symbol, `sinew install` tells the stub from a real UCC.
     let flags = "-Wl,-soname,libucc.so.1,-rpath,$ORIGIN,--no-as-needed,--defsym,SINEW_STUB=0";
-    link("libucc.so.1", &[flags, "empty.so"])
+    link("libucc.so.1", &[flags, "libucp.so.0"])
 }
 
 fn link(file: &str, arguments: &[&str]) -> Result<(), Box<dyn Error>> {

@@ -86,7 +86,7 @@ fn server(worker: &Worker, peer: &Endpoint) -> Outcome {
 fn client(worker: &Worker, peer: &Endpoint) -> Outcome {
     assert_eq!(guide2::EXCHANGE(peer)?, [1, 2, 3]);
 
-    let reply = Rc::new(RefCell::new(Vec::new()));
+    let reply = Rc::new(RefCell::new(Vec::<u8>::new()));
     let kept = reply.clone();
     worker.set_handler(2, move |message| kept.borrow_mut().extend(message.payload().unwrap()));
     peer.send_active(1, b"header", b"short")?;
