@@ -14,7 +14,7 @@ pub enum Transport {
         /// The key. Its top bit must be clear.
         qkey: u32,
     },
-    /// UD, attached to a group. Its receives have several pieces, so it needs [`Mode::Verbs`].
+    /// UD, attached to a group. Its receives have several pieces, so it needs [`Mode::Verbs`](super::Mode::Verbs).
     Multicast {
         /// How many receives it takes.
         receives: u16,
