@@ -16,6 +16,7 @@
 //! - [`coll`]: collectives, as pure schedules and one executor.
 //! - [`mcast`]: allgather and bcast by multicast, and their repair.
 //! - [`config`]: the settings.
+//! - [`select`]: which algorithm a collective gets.
 //!
 //! The crate may not allocate, make a system call, or panic on anything that a peer sends. To
 //! embed it on something that loses datagrams, implement [`Link`](ud::Link). On something reliable,
@@ -43,6 +44,7 @@ pub mod rc;
 pub mod ring;
 #[doc(hidden)]
 pub mod route;
+pub mod select;
 pub mod stream;
 #[cfg(loom)]
 pub mod sync;

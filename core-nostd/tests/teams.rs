@@ -1,11 +1,16 @@
 //! What the ranks of a team work out from each other's addresses and calls.
 
-use sinew_core::coll::select::Layout;
 use sinew_core::coll::{Blocks, Collective, Misfit, Nodes, Revocation, Shape};
 use sinew_core::config::Lanes;
 use sinew_core::engine::Fault;
+mod common;
+
+use common::{Cluster, Heap};
+use sinew_core::coll::{Buffers, Call, Failure, Run, Scheduler};
+use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::select::Layout;
 use sinew_core::wire::AddressHeader;
-use sinew_core::{Context, Peer};
+use sinew_core::{Context, Nanos, Peer};
 
 fn member(machine: u64, cpus: u16, lanes: Lanes) -> AddressHeader {
     let mut header = AddressHeader::default();
@@ -49,4 +54,68 @@ fn a_revocation_covers_teams_with_the_lost_rank_and_those_that_a_member_lacks() 
     let covers = |team, members: [u32; 2]| revocation.covers(Context(team), &members.map(Peer));
     assert!(covers(2, [0, 3]) && covers(6, [0, 1]));
     assert!(!covers(4, [0, 1]) && !covers(6, [0, 2]));
+}
+
+/// A rank's part in a fanout from rank 0, which talks to each other rank itself.
+fn fanout(rank: u32, members: &[Peer], sequence: u32) -> Call<'_> {
+    let mut shape = Shape::new(Collective::Fanout, rank, members.len() as u32, 0, 1);
+    shape.radix = 4;
+    let nothing = ReceiveBuffer::EMPTY;
+    let buffers = Buffers { input: SendBuffer::EMPTY, output: nothing, scratch: nothing };
+    let mut call =
+        Call::new(&Collective::Fanout.algorithms()[0], shape, buffers, Context(1), sequence);
+    call.members = members;
+    call
+}
+
+#[test]
+fn each_rank_names_a_culprit_in_its_own_numbering() {
+    let (roots, readers) = ([2, 1, 0].map(Peer), [2, 77, 0].map(Peer));
+    // A member, and then a peer outside the team.
+    for (told, heard) in [(1, 77), (9, 9)] {
+        let (mut cluster, mut root, mut reader) =
+            (Cluster::<Heap>::new(3, 8, 4096), Run::default(), Run::default());
+        root.fail(Failure::Lost(Peer(told), Fault::Died));
+        assert!(root.advance(&mut cluster.0[2], &fanout(0, &roots, 0)).is_some());
+        cluster.settle();
+        let outcome = reader.advance(&mut cluster.0[0], &fanout(2, &readers, 0));
+        assert_eq!(outcome, Some(Err(Failure::Lost(Peer(heard), Fault::Died))));
+    }
+}
+
+#[test]
+fn a_message_wakes_only_its_own_task_and_is_not_reported_to_the_engines_owner() {
+    let (mut cluster, members) = (Cluster::<Heap>::new(2, 8, 4096), [0, 1].map(Peer));
+    let mut scheduler = Scheduler::<Heap>::default();
+    let mut tasks = Vec::from_iter((0..20).map(|_| (scheduler.add().unwrap(), Run::default())));
+    for (id, _) in &tasks {
+        scheduler.start(*id, None);
+    }
+    for ((id, run), sequence) in tasks.iter_mut().zip(0..) {
+        assert!(run.advance(&mut cluster.0[1], &fanout(1, &members, sequence)).is_none());
+        scheduler.wait(*id, run, &mut cluster.0[1]);
+    }
+    assert_eq!(scheduler.first(), None);
+
+    assert!(Run::default().advance(&mut cluster.0[0], &fanout(0, &members, 7)).is_some());
+    cluster.settle();
+    assert!(!cluster.0[1].has_reported());
+    scheduler.wake(&mut cluster.0[1]);
+    let (id, run) = &mut tasks[7];
+    assert_eq!(scheduler.first(), Some(*id));
+    assert_eq!(run.advance(&mut cluster.0[1], &fanout(1, &members, 7)), Some(Ok(())));
+    assert_eq!(scheduler.end(*id), None);
+}
+
+#[test]
+fn queued_tasks_take_turns_and_one_stall_is_reported_for_them_all() {
+    let mut scheduler = Scheduler::<Heap>::default();
+    let [second, first] = [(); 2].map(|()| scheduler.add().unwrap());
+    scheduler.start(first, None);
+    scheduler.start(second, Some(first));
+    assert_eq!((scheduler.first(), scheduler.after(first)), (Some(first), None));
+    let reviews = [5, 14, 15, 99].map(|now| scheduler.review(Nanos(now), Nanos(10)));
+    assert_eq!(reviews, [None, None, Some(first), None]);
+    assert_eq!((scheduler.end(first), scheduler.end(second)), (Some(second), None));
+    assert!(scheduler.is_idle());
 }

@@ -2,8 +2,9 @@
 #![cfg(not(loom))]
 
 use sinew_core::coll::segment::Geometry;
-use sinew_core::coll::select::{Layout, Mistake, Query, Tune, Tuning};
 use sinew_core::coll::{Collective, Provider};
+use sinew_core::config::{Mistake, Tune};
+use sinew_core::select::{Layout, Query, Tuning};
 
 fn chosen(text: &str, collective: Collective, ranks: u32, bytes: u64) -> String {
     let (mut tuning, mut layout) = (Tuning::default(), Layout::new(ranks, 1));

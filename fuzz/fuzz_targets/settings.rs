@@ -2,7 +2,7 @@
 #![no_main]
 
 use sinew_core::coll::Collective;
-use sinew_core::coll::select::{Layout, Query, Tuning};
+use sinew_core::select::{Layout, Query, Tuning};
 use sinew_core::config::{self, Value};
 use sinew_core::proto::{Profile, Reason, Table, Thresholds};
 

@@ -225,7 +225,8 @@ fn a_floating_point_allreduce_has_the_same_bits_on_every_rank_and_run() {
 
 #[test]
 fn an_element_longer_than_a_slot_is_reduced() {
-    ranks(2).run(|_, world| {
+    // Unoptimised code keeps many copies of an element on the stack.
+    ranks(2).under(&["RUST_MIN_STACK=67108864"]).run(|_, world| {
         let join = Reduction::new(|left: [u8; 270_000], right| {
             std::array::from_fn(|at| left[at] * 3 + right[at])
         });

@@ -4,7 +4,7 @@
 //! copies and reductions on ranges of buffers. It holds no state and touches no data.
 //!
 //! - [`Shape::fit`] checks a call's arguments, and [`Check`] that all ranks have made the same call.
-//! - [`select`] chooses the [`Provider`] and the algorithm for a call.
+//! - [`select`](crate::select) chooses the [`Provider`] and the algorithm for a call.
 //! - [`Run`] carries out any schedule of the `p2p` provider, as messages of an engine.
 //! - [`segment`] carries out those of the `shm` provider, in memory that the whole team shares.
 //! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
@@ -24,7 +24,6 @@ mod revocation;
 mod schedule;
 mod scheduler;
 pub mod segment;
-pub mod select;
 mod shape;
 pub mod tiles;
 mod vote;
@@ -38,6 +37,7 @@ pub use fit::Misfit;
 pub use half::{bf16, f16};
 pub use kernel::{Combine, Complex32, Complex64, Datatype, Kernel, Located, Op, elementwise};
 pub use nodes::Nodes;
+pub(crate) use nodes::sort_ranks;
 pub use revocation::Revocation;
 pub use schedule::{Actions, Algorithm, Area, MAX_RADIX, MAX_TRANSFERS, Provider, Span};
 pub use scheduler::{Scheduler, TaskId};

@@ -18,7 +18,7 @@ pub struct Leaders<'a> {
     pub peers: &'a [Peer],
     /// This one's place among them.
     pub node: u32,
-    /// As [`Layout::breadth`](super::select::Layout::breadth).
+    /// As [`Layout::breadth`](crate::select::Layout::breadth).
     pub breadth: u32,
 }
 

@@ -2,9 +2,14 @@
 //! page all read that table.
 
 mod lanes;
+mod providers;
+mod tune;
 mod value;
 
 pub use lanes::{Lanes, List, Selection};
+pub use providers::{Layers, Providers};
+pub(crate) use tune::Entry;
+pub use tune::{Mistake, Tune};
 pub use value::{Invalid, Kind, Level, Value, parse_size};
 pub(crate) use value::{one_of, range, size_range, unless_inf};
 

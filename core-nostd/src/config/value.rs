@@ -1,9 +1,8 @@
 //! Reads values as people type them.
 
-use super::Selection;
+use super::{Layers, Mistake, Providers, Selection, Tune};
 use crate::Nanos;
 use crate::coll::Provider;
-use crate::coll::select::{Layers, Mistake, Providers, Tune};
 use crate::proto::{self, Picks};
 use core::net::SocketAddr;
 

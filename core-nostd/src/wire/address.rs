@@ -37,7 +37,7 @@ pub struct AddressHeader {
     pub tuning: U64,
     /// A digest of what its profile says about collectives.
     pub profile: U64,
-    /// Not zero if it may attach, and its processor [pulls faster](crate::coll::select::Layout::pulls_faster).
+    /// Not zero if it may attach, and its processor [pulls faster](crate::select::Layout::pulls_faster).
     pub pulls_faster: u8,
     /// Not zero if it listens only where peers in its own network namespace call, for now.
     pub is_local: u8,

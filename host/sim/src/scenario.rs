@@ -6,9 +6,9 @@ use crate::options::Options;
 use crate::traffic::{Traffic, VARIETY};
 use crate::world::World;
 use sinew_core::Nanos;
-use sinew_core::coll::select::{Layout, Query, Tuning};
 use sinew_core::coll::{Collective, Nodes, Shape};
 use sinew_core::mcast::Counts;
+use sinew_core::select::{Layout, Query, Tuning};
 use sinew_core::ud::Counters;
 
 /// What happened.

@@ -4,10 +4,10 @@
 use crate::collective::Rounds;
 use crate::options::{Network, Options};
 use crate::world::World;
-use sinew_core::coll::select::{Choice, Layout, Query, Tuning};
 use sinew_core::coll::{Actions, Algorithm, Buffers, Call, Collective, Kernel, Shape, Span};
 use sinew_core::coll::{MAX_RADIX, Provider};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::select::{Choice, Layout, Query, Tuning};
 use sinew_core::{Context, Nanos};
 
 /// The bytes that one rank sends, and those that it receives.

@@ -192,3 +192,12 @@ impl Builder {
         Ok(Driver::new(lanes))
     }
 }
+
+#[test]
+fn the_team_beyond_the_last_is_refused() {
+    let job = Job::builder().alone().join().unwrap();
+    let (world, made) = (job.world(), (1 << 31) - 5);
+    world.driver().unused_context += 2 * made;
+    world.duplicate().unwrap().barrier().unwrap();
+    assert!(world.duplicate().is_err_and(|error| error.to_string().contains("2^31 - 4 teams")));
+}

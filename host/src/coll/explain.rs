@@ -4,7 +4,7 @@ use super::Group;
 use crate::Error;
 use crate::transport::WorkerContext;
 use sinew_core::coll::Shape;
-use sinew_core::coll::select::{Candidate, Obstacle, Query};
+use sinew_core::select::{Candidate, Obstacle, Query};
 
 pub(crate) fn score(candidate: &Candidate) -> String {
     if candidate.score == u32::MAX { "inf".into() } else { candidate.score.to_string() }

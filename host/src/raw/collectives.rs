@@ -4,20 +4,15 @@
 //! order. A team's first ordered call sets its providers up, and calls queue until that is done.
 
 use super::RawWorker;
+use super::communicator::{Call, Communicator, Ended, not_set_up};
 use crate::api::team::Team;
-use crate::coll::plan::Untyped;
-use crate::coll::{Order, Owner, Plan, Reducer, Task};
 use crate::runtime::{Hold, Subject};
 use crate::sys::machine::digest;
 use crate::{Error, Result, sys};
 use sinew_base::AddressTable;
-use sinew_core::coll::segment::Geometry;
-use sinew_core::coll::{Collective, Datatype, Op};
-use sinew_core::memory::{ReceiveBuffer, Segment, SendBuffer};
 use sinew_core::{Context, Nanos, Peer, config};
-use std::cell::{Cell, OnceCell, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{self, Poll, Waker};
@@ -35,12 +30,6 @@ const MOST_SETUPS: usize = 32;
 const POLLS_PER_REVIEW: u32 = 64;
 const REVIEW_EVERY: Nanos = Nanos::millis(50);
 
-/// The keys of [`CollectiveContext::start`] are below this.
-pub const KEYS: u32 = 1 << 27;
-
-/// A call's token, and its outcome.
-type Ended = (usize, Result<()>);
-/// It gives those of its team's queued calls that ended as soon as they were started.
 type Setup = Pin<Box<dyn Future<Output = Vec<Ended>>>>;
 
 /// A rank of such a job. It is for one thread at a time.
@@ -60,112 +49,6 @@ pub struct CollectiveContext {
     idle: Cell<u32>,
     polls: Cell<u32>,
     next_review: Cell<Nanos>,
-}
-
-/// A team of a [`CollectiveContext`]. Dropping it lets its calls run on.
-pub struct Communicator {
-    /// For the calls that match in the order that they start.
-    pub team: Team,
-    /// For calls that ranks may start in any order, which rules out all providers but `p2p`.
-    keyed: OnceCell<Team>,
-    /// Where the sequence numbers start. It differs from that of an earlier team with the same id,
-    /// whose messages may still be on their way.
-    first: u32,
-    /// How setting `team` up has gone, and until then the calls that wait for it, with their tokens.
-    setup: OnceCell<Result<()>>,
-    queued: RefCell<Vec<(Call, usize)>>,
-}
-
-/// A collective, as [`Plan`] describes it. Lists are in elements of the reduction, or else in bytes.
-#[derive(Clone)]
-pub struct Call {
-    /// What is asked.
-    pub collective: Collective,
-    /// Its root, or 0.
-    pub root: usize,
-    /// What it combines.
-    pub reduction: Option<(Datatype, Op)>,
-    /// The blocks of the input, where they are listed.
-    pub sends: Vec<Range<usize>>,
-    /// Those of the output.
-    pub receives: Vec<Range<usize>>,
-    /// `None` in place.
-    pub input: Option<Segment>,
-    /// The output, or in place the one buffer.
-    pub output: Segment,
-}
-
-impl Call {
-    /// # Safety
-    /// Its buffers must be valid for as long as `act` has them used.
-    #[inline(always)]
-    unsafe fn with_order<T>(&self, act: impl FnOnce(Order<'_>) -> T) -> T {
-        let &Call { collective, root, ref sends, ref receives, input, output, .. } = self;
-        let unit = self.reduction.map_or(1, |(datatype, _)| datatype.size());
-        let reducer = self.reduction.map(|(datatype, op)| Reducer::Builtin(datatype, op));
-        let plan = &Untyped { collective, unit, root, reducer, sends, receives };
-        // Every element's size is a power of two.
-        let count = |buffer: Segment| buffer.length >> unit.trailing_zeros();
-        // SAFETY: the caller's contract.
-        act(unsafe {
-            let input = input.map(|it| (SendBuffer::new(it.base, it.length), count(it)));
-            let output = (ReceiveBuffer::new(output.base, output.length), count(output));
-            Order { plan, input, output, is_setup: false }
-        })
-    }
-
-    /// # Safety
-    /// As [`CollectiveContext::start`].
-    #[inline(always)]
-    unsafe fn start(&self, team: &Team, token: usize) -> Option<Result<()>> {
-        // SAFETY: the caller's contract.
-        let started = unsafe { self.with_order(|order| team.start(order)) };
-        let driver = &mut *team.driver();
-        match started {
-            Ok(id) if driver.tasks.is_running(id) => {
-                driver.tasks.set_owner(id, Owner::Token(token));
-                None
-            }
-            started => Some(started.and_then(|id| driver.finish_collective(id))),
-        }
-    }
-}
-
-impl Communicator {
-    fn keyed(&self) -> &Team {
-        self.keyed.get_or_init(|| {
-            let (hold, group) = (self.team.hold().clone(), self.team.group());
-            let context = Context(group.context.0 + 1);
-            let keyed = Team::bare(hold, group.rank, group.members.clone(), context);
-            keyed.group().mixes_signs.set(group.mixes_signs.get());
-            keyed
-        })
-    }
-
-    async fn set_up(self: Rc<Self>, is_busy: bool) -> Vec<Ended> {
-        let work = async {
-            // It also shows that every member has made the team, before any is sent a descriptor.
-            let mut is_any_busy = [0];
-            if self.team.group().layout().nodes == 1 {
-                is_any_busy = [u64::from(is_busy)];
-                self.team.for_setup(&Plan::allreduce(Op::Max), &mut is_any_busy).await?;
-            }
-            if is_any_busy == [0] { self.team.set_up().await } else { Ok(()) }
-        };
-        let outcome = work.await;
-        let outcome = self.setup.get_or_init(|| outcome);
-        let start = |(call, token): (Call, usize)| match outcome {
-            // SAFETY: the contract of `start`, which queued it.
-            Ok(()) => Some((token, unsafe { call.start(&self.team, token) }?)),
-            Err(why) => Some((token, Err(not_set_up(&call, why)))),
-        };
-        self.queued.take().into_iter().filter_map(start).collect()
-    }
-}
-
-#[cold]
-fn not_set_up(call: &Call, why: &Error) -> Error {
-    Error::Abandoned(format!("{}: its team could not be set up: {why}", call.collective.name()))
 }
 
 impl CollectiveContext {
@@ -218,30 +101,15 @@ impl CollectiveContext {
         // Context 0 is that of a job's world.
         let (context, first) = (Context(CONTEXTS * (number + 1)), (unique >> 32) as u32);
         let team = Team::bare(self.hold.clone(), rank as u32, members, context);
-        team.group().sequence.set(first);
         team.group().mixes_signs.set(self.mixes_signs);
-        let (keyed, setup, queued) = Default::default();
-        Ok(Rc::new(Communicator { team, keyed, first, setup, queued }))
+        Ok(Communicator::new(team, first))
     }
 
     /// Refuses a call that the settings leave no provider for. One whose provider then cannot be set
     /// up fails in the same way once it is started.
     #[inline]
     pub fn check(&self, on: &Communicator, call: &Call, is_keyed: bool) -> Result<()> {
-        if self.is_tuned { self.check_tuned(on, call, is_keyed) } else { Ok(()) }
-    }
-
-    fn check_tuned(&self, on: &Communicator, call: &Call, is_keyed: bool) -> Result<()> {
-        let group = if is_keyed { on.keyed() } else { &on.team }.group();
-        // SAFETY: only the lengths of the buffers are read.
-        let query = unsafe { call.with_order(|order| Task::new().measure(group, &order))? };
-        if is_keyed || on.setup.get().is_some() {
-            return group.choose(self.hold.enter().context(), &query).map(drop);
-        }
-        let mut hoped = group.layout();
-        hoped.segment = Geometry::new(hoped.ranks).filter(|_| hoped.nodes == 1);
-        (hoped.has_mcast, hoped.has_mlx5) = (true, true);
-        group.choose_in(self.hold.enter().context(), &hoped, &query).map(drop)
+        if self.is_tuned { on.check(call, is_keyed) } else { Ok(()) }
     }
 
     /// Starts a collective, and gives its outcome if it ends at once. Otherwise
@@ -261,10 +129,7 @@ impl CollectiveContext {
         token: usize,
     ) -> Option<Result<()>> {
         let team = match (key, on.setup.get()) {
-            (Some(key), _) => {
-                on.keyed().group().sequence.set(on.first.wrapping_add(2 * (key % KEYS)));
-                on.keyed()
-            }
+            (Some(key), _) => on.for_key(key),
             (None, Some(Ok(()))) => &on.team,
             (None, Some(Err(why))) => return Some(Err(not_set_up(call, why))),
             (None, None) => {

@@ -5,6 +5,7 @@
 
 mod access;
 mod collectives;
+mod communicator;
 mod messages;
 pub mod notes;
 pub mod trial;
@@ -15,7 +16,8 @@ pub use crate::memory::{Arena, Memory};
 pub use crate::runtime::TagLayout;
 pub use crate::runtime::active::{Delivery, Payload};
 pub use access::RemoteMemory;
-pub use collectives::{Call, CollectiveContext, Communicator, KEYS};
+pub use collectives::CollectiveContext;
+pub use communicator::{Call, Communicator, KEYS};
 pub use messages::Protocol;
 pub use sinew_base::transport::JobSize;
 pub use worker::{Progress, RawWorker, Token};

@@ -3,8 +3,8 @@
 use crate::api::job::Origin;
 use crate::transport::{Reach, card, shm};
 use crate::{Builder, Op, Result, Team};
-use sinew_core::coll::select::Layout;
 use sinew_core::config::Lanes;
+use sinew_core::select::Layout;
 use sinew_core::wire::Address;
 
 /// Has these entries of `SINEW_PROTO_TUNE` override all others.

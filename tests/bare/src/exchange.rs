@@ -6,7 +6,7 @@
 
 mod card;
 
-use sinew_core::coll::select::{Layout, Query, Tuning};
+use sinew_core::select::{Layout, Query, Tuning};
 use sinew_core::coll::{Buffers, Call, Collective, Datatype, Op, Run, Shape};
 use sinew_core::engine::{Carry, End, Engine, Fabric, Inbox, Intake, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};

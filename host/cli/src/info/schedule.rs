@@ -4,10 +4,10 @@ use crate::arguments::{named, size};
 use crate::failure::{Failure, Result, refuse};
 use crate::output::{Format, render};
 use sinew::{Job, Report, Topic};
-use sinew_core::coll::select::Tuning;
 use sinew_core::coll::{Collective, Shape};
 use sinew_core::config;
 use sinew_core::mcast::Burst;
+use sinew_core::select::Tuning;
 
 const MAX_STEPS: u64 = 100_000;
 

@@ -6,8 +6,8 @@ use crate::failure::{Failure, Result};
 use crate::output::{Format, Printer};
 use serde_json::{Value, json};
 use sinew_core::Bytes;
-use sinew_core::coll::select::Choice;
 use sinew_core::coll::{Collective, Provider};
+use sinew_core::select::Choice;
 use sinew_sim::Options;
 use std::process::ExitCode;
 

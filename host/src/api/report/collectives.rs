@@ -6,7 +6,7 @@ use crate::transport::WorkerContext;
 use sinew_core::Bytes;
 use sinew_core::coll::Collective;
 use sinew_core::coll::segment::Geometry;
-use sinew_core::coll::select::{Candidate, Layout, Query};
+use sinew_core::select::{Candidate, Layout, Query};
 use std::collections::BTreeSet;
 
 /// A job of one rank chooses nothing, so it shows what two on this node would get.

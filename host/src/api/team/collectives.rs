@@ -4,8 +4,8 @@ use super::Team;
 use crate::Result;
 use crate::coll::{Order, Plan, Reduction, TaskId};
 use crate::memory::Plain;
-use sinew_core::coll::select::Query;
 use sinew_core::coll::{Collective, Shape};
+use sinew_core::select::Query;
 use std::ops::Range;
 
 /// Every rank of the team must call each of these, and all in the same order. A call whose

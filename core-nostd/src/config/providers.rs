@@ -1,7 +1,7 @@
 //! What the names in settings stand for, UCC's among them.
 
+use super::{List, one_of};
 use crate::coll::{Algorithm, Collective, Provider};
-use crate::config::{List, one_of};
 use core::fmt;
 
 /// UCC's transports and layers that Sinew does not have.

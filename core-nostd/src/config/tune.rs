@@ -1,8 +1,8 @@
 //! UCC's grammar for scores: entries between `#`, each of qualifiers between `:`, in any order.
 
-use super::names;
+use super::providers;
+use super::{one_of, range, size_range, unless_inf};
 use crate::coll::{Algorithm, Collective, Provider};
-use crate::config::{one_of, range, size_range, unless_inf};
 
 /// What is wrong with a tuning text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,7 +23,7 @@ pub enum Mistake<'a> {
     #[error("{0:?} is about another provider; put it in SINEW_COLL_TUNE")]
     OtherProvider(&'a str),
     /// The entry's collectives lack the algorithm.
-    #[error("{}", names::Lacking(*.0, .1))]
+    #[error("{}", providers::Lacking(*.0, .1))]
     NoAlgorithm(Option<Collective>, &'a str),
 }
 
@@ -33,7 +33,7 @@ pub struct Tune<'a>(&'a str);
 
 /// One entry. A qualifier that is left out stands for everything.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Entry<'a> {
+pub(crate) struct Entry<'a> {
     /// One bit for each.
     collectives: Option<u32>,
     provider: Option<Provider>,
@@ -78,7 +78,7 @@ impl<'a> Entry<'a> {
                 items(word).try_fold(0, |bits, name| Some(bits | collective_bit(name)?))
             {
                 entry.collectives.replace(bits).is_some()
-            } else if let Some(provider) = names::provider(word) {
+            } else if let Some(provider) = providers::provider(word) {
                 entry.provider.replace(provider).is_some()
             } else if items(word).all(is_memory_type) {
                 entry.host.replace(items(word).any(|name| one_of(name, &["host"]))).is_some()
@@ -111,7 +111,7 @@ impl<'a> Entry<'a> {
         collective: Collective,
         provider: Provider,
     ) -> Option<&'static Algorithm> {
-        names::algorithm(collective, provider, self.algorithm?)
+        providers::algorithm(collective, provider, self.algorithm?)
     }
 
     /// Whether it speaks of this provider's part in this collective. One that names an algorithm
@@ -164,7 +164,7 @@ impl<'a> Tune<'a> {
     }
 
     /// The entries of a profile for one collective. Each starts with its name, so the rest are not read.
-    pub(super) fn measured(
+    pub(crate) fn measured(
         text: &'a str,
         collective: Collective,
         provider: Provider,
@@ -179,7 +179,7 @@ impl<'a> Tune<'a> {
     }
 
     /// The entries for a provider's part in a collective on a team of `ranks`.
-    pub(super) fn entries(
+    pub(crate) fn entries(
         self,
         collective: Collective,
         provider: Provider,

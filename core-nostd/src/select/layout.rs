@@ -1,8 +1,7 @@
 //! What a choice depends on in a team. Every rank works out the same from its members' addresses.
 
-use crate::coll::nodes::sort_ranks;
 use crate::coll::segment::Geometry;
-use crate::coll::{MAX_RADIX, Nodes};
+use crate::coll::{MAX_RADIX, Nodes, sort_ranks};
 use crate::config::Lanes;
 use crate::wire::AddressHeader;
 

@@ -1,8 +1,9 @@
 //! What is expected to be fastest.
 
-use super::{BETTER, Layers, Layout, PLAIN, Query, WORSE};
+use super::{BETTER, Layout, PLAIN, Query, WORSE};
 use crate::coll::Collective::{self, *};
 use crate::coll::{Algorithm, MAX_RADIX, Provider};
+use crate::config::Layers;
 
 const K: u64 = 1 << 10;
 const M: u64 = 1 << 20;

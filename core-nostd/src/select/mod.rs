@@ -6,17 +6,13 @@
 mod candidate;
 mod defaults;
 mod layout;
-mod names;
-mod tune;
 
 pub use candidate::{Candidate, Candidates, Choice, Obstacle, Query};
 pub use layout::Layout;
-pub use names::{Layers, Providers};
-pub use tune::{Mistake, Tune};
 
-use super::segment::Geometry;
-use super::{Algorithm, Collective, Provider};
-use crate::config::{self, Setting, Value};
+use crate::coll::segment::Geometry;
+use crate::coll::{Algorithm, Collective, MAX_RADIX, Provider};
+use crate::config::{self, Entry, Layers, Providers, Setting, Tune, Value};
 use crate::mcast;
 
 /// The score of `p2p`, which is that of UCC's `ucp`.
@@ -158,7 +154,7 @@ impl Tuning<'_> {
         collective: Collective,
         provider: Provider,
         ranks: u32,
-    ) -> impl Iterator<Item = (tune::Entry<'_>, &'static Setting)> {
+    ) -> impl Iterator<Item = (Entry<'_>, &'static Setting)> {
         let is_given =
             |&provider: &Provider| self.given(collective, provider, ranks).next().is_some();
         let is_open = !self.measured.is_empty()
@@ -177,7 +173,7 @@ impl Tuning<'_> {
         collective: Collective,
         provider: Provider,
         ranks: u32,
-    ) -> impl Iterator<Item = (tune::Entry<'_>, &'static Setting)> {
+    ) -> impl Iterator<Item = (Entry<'_>, &'static Setting)> {
         let own = match provider {
             Provider::P2p => (self.p2p, &config::COLL_P2P_TUNE),
             Provider::Mlx5 => (self.mlx5, &config::COLL_MLX5_TUNE),
@@ -286,6 +282,6 @@ impl Tuning<'_> {
                 .min(layout.segment.map_or(usize::MAX, Geometry::slot)),
             _ => self.segment.unwrap_or(segment),
         };
-        Choice { algorithm, radix: self.radix.unwrap_or(radix).clamp(2, super::MAX_RADIX), segment }
+        Choice { algorithm, radix: self.radix.unwrap_or(radix).clamp(2, MAX_RADIX), segment }
     }
 }
