@@ -109,7 +109,7 @@ impl Driver {
     /// With no peer there is no later call to return it, so it is logged.
     pub fn keep_error(&mut self, peer: Option<Peer>, error: Error) {
         match peer
-            .filter(|peer| self.context().is_rank(*peer) || self.endpoint_states.contains_key(peer))
+            .filter(|peer| self.context().state(*peer).is_some())
         {
             Some(peer) => _ = self.endpoint_state(peer).unreported.get_or_insert(error),
             None => self.context().log.warn(format_args!("a dropped operation failed: {error}")),
