@@ -80,6 +80,7 @@ impl Driver {
         if !self.engine.hold(peer, bytes) {
             // The peer may have kept up, while this side has only been sending.
             self.touch();
+            self.engine.fabric_mut().poll_events(sinew_core::Nanos(0));
             self.engine.progress();
             self.settle_ended();
             if !self.engine.hold(peer, bytes) {

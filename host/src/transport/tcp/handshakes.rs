@@ -188,6 +188,8 @@ impl<T> Handshakes<T> {
         if let Some(acceptor) = &mut self.acceptor {
             acceptor.hold(id);
         }
+        // One that has spoken out of turn must not take an honest one's place meanwhile.
+        self.ready.push_back(id);
         // If this fails, so does the next read.
         self.all[&id].0.say(&challenge)
     }
