@@ -3,7 +3,7 @@
 use crate::api::report::{self, Report, Topic};
 use crate::launch::{self, Launcher, Place};
 use crate::logging::Log;
-use crate::runtime::{Driver, Hold};
+use crate::runtime::{Driver, DriverCell};
 use crate::settings::Settings;
 use crate::sys::mapping;
 use crate::transport::{Lanes, Opened, Reach, WorkerContext, devices};
@@ -119,7 +119,7 @@ impl Builder {
 
     /// See [`Worker::new`]. It is of no job, whatever launched the process.
     pub fn worker(self) -> Result<Worker> {
-        Ok(Worker::of(Hold::local(self.driver(Origin::Nowhere)?)))
+        Ok(Worker::of(DriverCell::local(self.driver(Origin::Nowhere)?)))
     }
 
     /// See [`Worker::shared`].

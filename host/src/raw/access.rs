@@ -138,7 +138,7 @@ impl RawWorker {
             if let Some(done) = done {
                 return Some(done.map_or_else(refusal, |tag| Completion::new(End::Done, tag, 0)));
             }
-            driver.touch();
+            driver.disarm();
             let started =
                 driver.engine.ask_through(owner, region.ask(offset, access), region.window);
             follow(driver, started, token.expose_provenance())

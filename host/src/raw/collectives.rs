@@ -6,7 +6,7 @@
 use super::RawWorker;
 use super::communicator::{Call, Communicator, Ended, not_set_up};
 use crate::api::team::Team;
-use crate::runtime::{Hold, Subject};
+use crate::runtime::{DriverCell, Subject};
 use crate::sys::machine::digest;
 use crate::{Error, Result, sys};
 use sinew_base::AddressTable;
@@ -34,7 +34,7 @@ type Setup = Pin<Box<dyn Future<Output = Vec<Ended>>>>;
 
 /// A rank of such a job. It is for one thread at a time.
 pub struct CollectiveContext {
-    hold: Rc<Hold>,
+    hold: Rc<DriverCell>,
     rank: u32,
     /// The peer of each rank.
     peers: Rc<[Peer]>,

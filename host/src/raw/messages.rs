@@ -26,7 +26,7 @@ impl RawWorker {
     #[inline(always)]
     pub fn try_send(&self, to: Peer, tag: u64, data: &[u8]) -> bool {
         let driver = &mut *self.hold.enter();
-        driver.touch();
+        driver.disarm();
         driver.engine.try_send(to, Context::ENDPOINT, tag, data)
     }
 
@@ -35,7 +35,7 @@ impl RawWorker {
     pub fn send(&self, to: Peer, tag: u64, data: SendBuffer, mode: Mode, token: Token) -> Progress {
         self.note_use(to);
         let driver = &mut *self.hold.enter();
-        driver.touch();
+        driver.disarm();
         let started = driver.engine.send(to, Context::ENDPOINT, tag, data, mode);
         follow(driver, started, token.expose_provenance())
     }
@@ -89,7 +89,7 @@ impl RawWorker {
         token: Token,
     ) -> Result<Completion, Handle> {
         let driver = &mut *self.hold.enter();
-        driver.touch();
+        driver.disarm();
         let Ok(handle) = driver.engine.receive(pattern, room) else {
             return Ok(Completion::bare(End::Aborted));
         };
@@ -140,7 +140,7 @@ impl RawWorker {
         token: Token,
     ) -> Option<Progress> {
         let driver = &mut *self.hold.enter();
-        driver.touch();
+        driver.disarm();
         driver
             .engine
             .receive_claimed(message, room)

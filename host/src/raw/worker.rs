@@ -3,7 +3,7 @@
 use super::access::RemoteMemory;
 use super::notes;
 use crate::api::job::{Builder, Origin};
-use crate::runtime::{Driver, Hold, Stall, Subject, TagLayout};
+use crate::runtime::{Driver, DriverCell, Stall, Subject, TagLayout};
 use crate::transport::{Loss, Reach, WorkerContext, tcp};
 use crate::{Error, Result, launch};
 use sinew_base::transport::JobSize;
@@ -31,7 +31,7 @@ pub type Progress = Option<Completion>;
 
 /// It is for one thread at a time.
 pub struct RawWorker {
-    pub(super) hold: Rc<Hold>,
+    pub(super) hold: Rc<DriverCell>,
     pub(super) context: Arc<WorkerContext>,
     /// The regions that wait for their owners' answers, by the odd words of those requests.
     pub(super) described: RefCell<HashMap<usize, Rc<RemoteMemory>>>,
@@ -94,7 +94,7 @@ impl RawWorker {
         let threshold = |within_node| context.settings.thresholds(within_node).rendezvous;
         let (described, probing, is_used, lost_peer, idle, stall) = Default::default();
         Ok(RawWorker {
-            hold: Hold::local(driver),
+            hold: DriverCell::local(driver),
             eager_below: [true, false]
                 .map(|near| threshold(near).unwrap_or(crate::runtime::active::INLINE as u64)),
             stall_limit: context.settings.duration(&config::STALL_WARN),
@@ -245,7 +245,7 @@ impl RawWorker {
     #[inline]
     pub fn report_later(&self, token: Token, ended: Completion) {
         let driver = &mut *self.hold.enter();
-        driver.touch();
+        driver.disarm();
         driver
             .engine
             .report_ended(ended, token.expose_provenance())
@@ -260,7 +260,7 @@ impl RawWorker {
         if driver.engine.is_flushed(peer, flush) {
             return Some(Completion::DONE);
         }
-        driver.touch();
+        driver.disarm();
         let started = driver.engine.flush(peer, flush);
         follow(driver, started, token.expose_provenance())
     }
@@ -282,7 +282,7 @@ impl RawWorker {
     pub fn fence(&self) -> Result<()> {
         self.unflushed().into_iter().try_for_each(|peer| {
             let driver = &mut *self.hold.enter();
-            driver.touch();
+            driver.disarm();
             driver.engine.fence(peer).map_err(|_| Error::out_of_memory())
         })
     }

@@ -66,7 +66,7 @@ impl Driver {
     /// Makes a key stale, also for neighbours that have mapped its region.
     pub fn withdraw(&mut self, key: Key) {
         let key = key.with_descriptor(None);
-        self.touch();
+        self.disarm();
         self.engine.deregister(key);
         self.engine.fabric().network.each(|transport| transport.withdraw(key));
         if let Some(pages) = self.engine.fabric_mut().shm.regions.remove(&key)
@@ -79,7 +79,7 @@ impl Driver {
     /// Maps a neighbour's region without its help, if the kernel allows that. Otherwise the owner must be
     /// sent an [`Ask::Describe`]. `offset` is the [`Memory::file_offset`] there.
     pub fn map_region(&mut self, owner: Peer, key: Key, offset: u64) -> Option<RemoteRegion> {
-        self.touch();
+        self.disarm();
         let lanes = self.engine.fabric_mut();
         if lanes.route(owner).ok()? != Some(Lane::Shm) {
             return None;

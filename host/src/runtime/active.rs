@@ -110,7 +110,7 @@ impl Driver {
             &mut actives.handlers[usize::from(id)],
             handler.map_or(Slot::Empty, Slot::Ready),
         );
-        self.lend(|| drop(old));
+        self.call_user(|| drop(old));
     }
 
     /// Drops the user's callbacks, which may hold shares in this very driver.
@@ -119,7 +119,7 @@ impl Driver {
             std::mem::take(&mut self.actives.handlers),
             std::mem::take(&mut self.actives.followers),
         );
-        self.lend(|| drop(old));
+        self.call_user(|| drop(old));
     }
 
     /// Sends a header and what goes behind it. If that cannot leave at once it is copied, and the
@@ -132,7 +132,7 @@ impl Driver {
         header: &[u8],
         behind: &[u8],
     ) -> Result<Option<Handle>> {
-        self.touch();
+        self.disarm();
         self.check_open(to)?;
         let whole = match (header, behind) {
             ([], only) | (only, []) => only,
@@ -196,7 +196,7 @@ impl Driver {
         header: &[u8],
         payload: SendBuffer,
     ) -> Result<Handle> {
-        self.touch();
+        self.disarm();
         self.check_open(to)?;
         self.actives.descriptors += 1;
         let descriptor = RendezvousDescriptor {
@@ -217,7 +217,7 @@ impl Driver {
 
     /// Tells the sender of a long payload that it will not be received, unless that has begun.
     pub fn refuse_payload(&mut self, from: Peer, descriptor: RendezvousDescriptor, why: Refusal) {
-        self.touch();
+        self.disarm();
         self.engine.refuse(&payload_pattern(from, descriptor), why);
     }
 
@@ -357,7 +357,7 @@ impl Driver {
 
     #[inline(always)]
     fn run_callback(&mut self, what: &str, callback: impl FnOnce()) {
-        if self.lend(callback).is_none() {
+        if self.call_user(callback).is_none() {
             self.panics += 1;
             self.context().log.warn(format_args!("{what} panicked; the worker goes on"));
         }
@@ -403,7 +403,7 @@ impl Driver {
         self.actives.delivering = None;
         match self.actives.handlers.get_mut(usize::from(id)) {
             Some(slot @ Slot::Running) => *slot = Slot::Ready(handler),
-            _ => _ = self.lend(|| drop(handler)),
+            _ => _ = self.call_user(|| drop(handler)),
         }
     }
 }

@@ -6,7 +6,7 @@
 
 use super::stall::{Stall, Subject};
 use super::wakers::WakerSet;
-use super::{Driver, Home, SPIN};
+use super::{Driver, DriverRef, SPIN};
 use crate::sys::poller::{Source, Token};
 use crate::sys::signal::{self, Nudge, Timer};
 use crate::{Error, Result, sys};
@@ -43,14 +43,14 @@ impl Drop for Watcher {
 impl Driver {
     /// Call it before anything that a sleeper should know of.
     #[inline(always)]
-    pub fn touch(&mut self) {
+    pub fn disarm(&mut self) {
         if self.alarm.armed {
-            self.disarm();
+            self.disarm_now();
         }
     }
 
     #[cold]
-    fn disarm(&mut self) {
+    fn disarm_now(&mut self) {
         self.alarm.armed = false;
         self.alarm
             .watcher
@@ -68,7 +68,7 @@ impl Driver {
     /// There will be news at `time`, if there is none before.
     pub(super) fn remind_at(&mut self, time: Nanos) {
         if time < self.engine.fabric().reminder {
-            self.touch();
+            self.disarm();
             self.engine.fabric_mut().remind_at(time);
         }
     }
@@ -86,7 +86,7 @@ impl Driver {
 
     /// Returns `false`, and is not armed, if it found work to do.
     pub fn arm(&mut self) -> Result<bool> {
-        self.touch();
+        self.disarm();
         self.open_alarm()
             .map_err(|error| Error::system("make the worker's descriptor ready", error))?;
         self.reap();
@@ -176,7 +176,7 @@ impl Wake for Unpark {
     }
 }
 
-impl<M> Home<M> {
+impl<M> DriverRef<M> {
     /// Makes progress until `ready` has an answer.
     #[inline(always)]
     pub fn wait<T>(&self, subject: Subject, ready: impl FnMut(&mut Driver) -> Option<T>) -> T {

@@ -51,7 +51,7 @@ impl Driver {
                 return self.post_short(to, id, header, &piece);
             }
         }
-        self.touch();
+        self.disarm();
         self.check_open(to)?;
         let tag = ActiveTag { id, header: header.len() as u64, is_rendezvous: false }.to_word();
         let (held, message) =

@@ -59,7 +59,7 @@ impl Listeners {
 
 impl Driver {
     fn next_id(&mut self) -> u32 {
-        self.touch();
+        self.disarm();
         self.listeners.last_id = self.listeners.last_id.wrapping_add(1);
         self.listeners.last_id
     }

@@ -3,10 +3,10 @@
 pub(crate) mod access;
 pub(crate) mod active;
 mod alarm;
+mod cell;
 mod collectives;
 mod counters;
 mod eager;
-mod home;
 pub(crate) mod listeners;
 mod orphans;
 mod peers;
@@ -15,10 +15,10 @@ mod stall;
 pub(crate) mod stream;
 mod wakers;
 
+pub(crate) use cell::{DriverCell, DriverGuard, DriverRef};
+pub use cell::{Fits, Local, Shared};
 pub use counters::Counters;
 pub(crate) use counters::tally;
-pub use home::{Fits, Local, Shared};
-pub(crate) use home::{Guard, Hold, Home};
 pub use stall::TagLayout;
 pub(crate) use stall::{Stall, Subject};
 
@@ -60,7 +60,7 @@ pub(crate) struct Driver {
     /// The first peer whose loss has failed an operation.
     culprit: Cell<Option<Peer>>,
     polls: u32,
-    hold: Option<NonNull<Hold>>,
+    hold: Option<NonNull<DriverCell>>,
     alarm: alarm::Alarm,
     pub actives: active::Actives,
     pub listeners: listeners::Listeners,
@@ -165,7 +165,7 @@ impl Driver {
 
     /// Makes what progress it can without waiting, and returns whether there was any.
     pub fn poll(&mut self) -> bool {
-        self.touch();
+        self.disarm();
         self.engine.fabric_mut().release();
         let progressed = self.progress() || {
             self.engine.fabric_mut().poll_events_while_idle(false);
@@ -193,7 +193,7 @@ impl Driver {
     /// As [`Driver::poll`], for a caller that asks again at once. `idle` counts the calls that found nothing.
     #[inline(always)]
     pub fn spin(&mut self, idle: &mut u32) -> bool {
-        self.touch();
+        self.disarm();
         if self.progress() {
             *idle = 0;
             return true;
@@ -231,7 +231,7 @@ impl Driver {
         mut ready: impl FnMut(&mut Driver) -> Option<T>,
         mut stalled: impl FnMut(&mut Driver) -> Option<T>,
     ) -> T {
-        self.touch();
+        self.disarm();
         self.engine.fabric_mut().release();
         let mut stall = Stall::default();
         loop {
@@ -297,7 +297,7 @@ impl Driver {
     #[cold]
     fn sleep(&mut self) -> bool {
         self.reap();
-        self.touch();
+        self.disarm();
         self.tasks.set_asleep(true);
         let longest = self.offer_credit(true).min(self.engine.fabric_mut().arm(true));
         let event_count = self.engine.fabric().event_count;
@@ -314,12 +314,12 @@ impl Driver {
 
     #[inline(always)]
     pub fn post_receive(&mut self, pattern: Pattern, room: ReceiveBuffer) -> Result<Handle> {
-        self.touch();
+        self.disarm();
         self.engine.receive(pattern, room).map_err(|_| Error::out_of_memory())
     }
 
     pub fn cancel(&mut self, handle: Handle) {
-        self.touch();
+        self.disarm();
         self.engine.cancel(handle);
     }
 

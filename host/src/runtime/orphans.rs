@@ -34,7 +34,7 @@ impl Driver {
             return self.adopt(handle, buffer);
         }
         self.settle(handle);
-        self.lend(|| drop(buffer));
+        self.call_user(|| drop(buffer));
     }
 
     /// Gives up a receive, which was started with `context` and `room`. A message that it has matched
@@ -45,7 +45,7 @@ impl Driver {
         (context, room): (Context, ReceiveBuffer),
         buffer: Box<dyn Any>,
     ) -> Option<Completion> {
-        self.touch();
+        self.disarm();
         let unmatched = match self.engine.give_up(receive, context, room) {
             Ok(GivenUp::Kept(handle)) => {
                 self.keep(Orphan { handle, charge: None, _buffer: buffer });
@@ -60,7 +60,7 @@ impl Driver {
                 return None;
             }
         };
-        self.lend(|| drop(buffer));
+        self.call_user(|| drop(buffer));
         unmatched
     }
 
@@ -79,7 +79,7 @@ impl Driver {
         let bytes = self.engine.length(handle)?.saturating_add(RECORD).min(limit / FEWEST);
         if !self.engine.hold(peer, bytes) {
             // The peer may have kept up, while this side has only been sending.
-            self.touch();
+            self.disarm();
             self.engine.progress();
             self.settle_ended();
             if !self.engine.hold(peer, bytes) {
@@ -148,7 +148,7 @@ impl Driver {
         self.settle_ended();
         let ended = self.orphans.extract_if(.., |orphan| !self.engine.is_pending(orphan.handle));
         let ended = Vec::from_iter(ended);
-        self.lend(|| drop(ended));
+        self.call_user(|| drop(ended));
     }
 
     /// The oldest is the likeliest to have ended.

@@ -44,7 +44,7 @@ impl Driver {
 
     /// A number for a peer outside the job, with one endpoint. `local` is our end of its handshake.
     pub fn invite(&mut self, local: Option<IpAddr>) -> Result<Peer> {
-        self.touch();
+        self.disarm();
         let peer = self.engine.fabric_mut().invite(local)?;
         self.retain(peer);
         let limited = self.engine.limit(peer, self.queue_limit());
@@ -53,7 +53,7 @@ impl Driver {
 
     /// Takes the offer of a peer that has been invited, and starts to connect on the best lane.
     pub fn take_offer(&mut self, peer: Peer, offer: &[u8]) -> Result<()> {
-        self.touch();
+        self.disarm();
         let refuse = |why: String| Error::Connect(why);
         let offer = Offer::parse(offer).map_err(|_| {
             refuse(
@@ -129,7 +129,7 @@ impl Driver {
 
     /// Returns whether that has ended the connection.
     fn handle(&mut self, peer: Peer, event: Event) -> bool {
-        self.touch();
+        self.disarm();
         if self.update(peer, |state| state.handle(event)) != Some(true) {
             return false;
         }
@@ -182,7 +182,7 @@ impl Driver {
     /// Makes sure that the peer's end is noticed, even with nothing in flight.
     pub fn watch(&mut self, peer: Peer) {
         if self.check_open(peer).is_ok() {
-            self.touch();
+            self.disarm();
             self.engine.fabric_mut().expect(peer);
         }
     }

@@ -60,7 +60,7 @@ impl Driver {
                 if started.is_err() {
                     return Some(Err(Error::out_of_memory()));
                 }
-                self.touch();
+                self.disarm();
                 continue;
             };
             let completion = self.engine.take(receive)?;
@@ -107,7 +107,7 @@ impl Driver {
     }
 
     fn send_piece(&mut self, peer: Peer, piece: &[u8]) -> Result<()> {
-        self.touch();
+        self.disarm();
         if !self.engine.try_send(peer, Context::STREAM, 0, piece) {
             let send =
                 self.send_copy(peer, Context::STREAM, 0, memory::copy_of(piece)?, Mode::Standard)?;

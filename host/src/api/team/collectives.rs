@@ -229,7 +229,7 @@ impl Team {
     #[inline]
     pub(crate) unsafe fn start(&self, order: Order<'_>) -> Result<TaskId> {
         let driver = &mut *self.driver();
-        driver.touch();
+        driver.disarm();
         // SAFETY: the caller's contract.
         unsafe { driver.tasks.start(&mut driver.engine, &self.0.group, &order) }
     }

@@ -110,7 +110,7 @@ impl Team {
         mode: Mode,
     ) -> Result<Handle> {
         let mut driver = self.driver();
-        driver.touch();
+        driver.disarm();
         driver.engine.fabric_mut().may_hold = true;
         let started = self.post_send(&mut driver, to, tag, data, mode);
         driver.engine.fabric_mut().may_hold = false;

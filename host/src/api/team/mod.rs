@@ -22,7 +22,7 @@ pub use scope::{Pending, Request, Scope};
 
 use super::worker::{Endpoint, Worker};
 use crate::coll::Group;
-use crate::runtime::{Driver, Guard, Hold, Home};
+use crate::runtime::{Driver, DriverCell, DriverGuard, DriverRef};
 use crate::{Error, Result};
 use sinew_core::coll::Provider;
 use sinew_core::{Context, Peer};
@@ -39,7 +39,7 @@ const WORLD: Context = Context(0);
 pub struct Team(Rc<TeamState>);
 
 struct TeamState {
-    driver: Rc<Hold>,
+    driver: Rc<DriverCell>,
     rank: u32,
     size: u32,
     /// The peer of each rank.
@@ -57,7 +57,12 @@ struct TeamState {
 
 impl Team {
     /// A team with only the `p2p` provider, which takes no traffic to make.
-    pub(crate) fn bare(driver: Rc<Hold>, rank: u32, members: Rc<[Peer]>, context: Context) -> Team {
+    pub(crate) fn bare(
+        driver: Rc<DriverCell>,
+        rank: u32,
+        members: Rc<[Peer]>,
+        context: Context,
+    ) -> Team {
         let collectives = Context(context.0 + 1);
         let group = Group::new(driver.enter().context(), rank, members.clone(), collectives).into();
         driver.enter().revocations.add_team(context, members.clone());
@@ -73,7 +78,7 @@ impl Team {
     pub(crate) fn world(driver: Driver) -> Result<Team> {
         let (me, members) =
             (driver.context().me, driver.context().address_table().peers().collect());
-        let world = Team::bare(Hold::local(driver), me.0, members, WORLD);
+        let world = Team::bare(DriverCell::local(driver), me.0, members, WORLD);
         world.block_on(world.set_up()).map(|()| world)
     }
 
@@ -84,10 +89,10 @@ impl Team {
     /// The endpoint that leads to a rank, for active messages, streams and one-sided access. It is
     /// the same from every team, and its tagged messages are apart from any team's.
     pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
-        Ok(Endpoint::to(&Home::local(self.0.driver.clone()), self.peer(rank)?))
+        Ok(Endpoint::to(&DriverRef::local(self.0.driver.clone()), self.peer(rank)?))
     }
 
-    pub(crate) fn hold(&self) -> &Rc<Hold> {
+    pub(crate) fn hold(&self) -> &Rc<DriverCell> {
         &self.0.driver
     }
 
@@ -108,7 +113,7 @@ impl Team {
     }
 
     #[inline]
-    pub(crate) fn driver(&self) -> Guard<'_> {
+    pub(crate) fn driver(&self) -> DriverGuard<'_> {
         self.0.driver.enter()
     }
 

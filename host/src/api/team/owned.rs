@@ -137,7 +137,7 @@ impl<B> Drop for OwnedRequest<B> {
             (Ok(handle), None) => driver.let_go(handle, Box::new(held)),
             (Err(error), _) => {
                 driver.keep_error(None, error);
-                driver.lend(|| drop(held));
+                driver.call_user(|| drop(held));
             }
         }
     }

@@ -127,7 +127,7 @@ impl Message {
 impl Drop for Message {
     fn drop(&mut self) {
         let Some(mut driver) = self.team.0.driver.try_enter() else { return };
-        driver.touch();
+        driver.disarm();
         if driver.engine.receive_claimed(self.handle, ReceiveBuffer::EMPTY) {
             driver.engine.detach(self.handle);
             driver.engine.progress();

@@ -3,7 +3,7 @@
 use super::{Endpoint, Promise, Transfer, Worker};
 use crate::memory::{self, Held, Plain, RecvData, SendData};
 use crate::runtime::active::{Delivery, INLINE, Payload, payload_pattern};
-use crate::runtime::{Fits, Home, Local, Subject};
+use crate::runtime::{DriverRef, Fits, Local, Subject};
 use crate::{Error, Result, Status};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
@@ -12,7 +12,7 @@ use zerocopy::IntoBytes;
 /// What a handler is given. If it returns without starting to [`receive`](ActiveMessage::receive) a long
 /// payload, the sender gets [`Error::Refused`].
 pub struct ActiveMessage<'a, M = Local> {
-    home: &'a Home<M>,
+    home: &'a DriverRef<M>,
     delivery: Delivery<'a>,
 }
 

@@ -3,7 +3,7 @@
 use super::promise::{Awaiting, Work};
 use super::{Endpoint, Promise, Worker};
 use crate::runtime::listeners::ConnectRequest;
-use crate::runtime::{Driver, Home, Subject};
+use crate::runtime::{Driver, DriverRef, Subject};
 use crate::transport::tcp::handshakes::to_bytes;
 use crate::{Error, Local, Result};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -22,14 +22,14 @@ pub enum Admission<'a> {
 
 /// Takes calls on a socket address, until it is dropped.
 pub struct Listener<M = Local> {
-    home: Home<M>,
+    home: DriverRef<M>,
     id: u32,
     address: SocketAddr,
 }
 
 /// A client that has been admitted, and waits to be accepted. Dropping it rejects it.
 pub struct Caller<M = Local> {
-    home: Home<M>,
+    home: DriverRef<M>,
     /// It is here until it has been answered.
     request: Option<ConnectRequest>,
     address: SocketAddr,
@@ -41,7 +41,7 @@ pub struct Invitation<M = Local> {
     bytes: Vec<u8>,
 }
 
-struct Calling<M>(Home<M>, u32);
+struct Calling<M>(DriverRef<M>, u32);
 
 impl<M> Work<Result<Endpoint<M>>> for Calling<M> {
     fn poll(&mut self, driver: &mut Driver) -> Option<Result<Endpoint<M>>> {
@@ -186,7 +186,7 @@ impl<M: 'static> Listener<M> {
 }
 
 impl<M> Caller<M> {
-    fn new(home: &Home<M>, request: ConnectRequest) -> Self {
+    fn new(home: &DriverRef<M>, request: ConnectRequest) -> Self {
         Caller { home: home.clone(), address: request.0.address, request: Some(request) }
     }
 

@@ -2,7 +2,7 @@
 
 use super::promise::{Awaiting, Start, full};
 use super::{Promise, Transfer};
-use crate::runtime::{Driver, Home, Subject};
+use crate::runtime::{Driver, DriverRef, Subject};
 use crate::{Counters, Fits, Local, Plain, RecvData, Result, SendData, Status, Tag, memory};
 use sinew_core::engine::Mode;
 use sinew_core::memory::SendBuffer;
@@ -16,17 +16,17 @@ use zerocopy::IntoBytes;
 /// one-sided access. Each kind keeps its own order. Dropping the last clone, and all that was made
 /// from it, closes it gracefully in the background.
 pub struct Endpoint<M = Local> {
-    pub(super) home: Home<M>,
+    pub(super) home: DriverRef<M>,
     pub(super) peer: Peer,
 }
 
 impl<M> Endpoint<M> {
     /// Takes over a handle that the driver has counted.
-    pub(crate) fn adopt(home: &Home<M>, peer: Peer) -> Self {
+    pub(crate) fn adopt(home: &DriverRef<M>, peer: Peer) -> Self {
         Endpoint { home: home.clone(), peer }
     }
 
-    pub(crate) fn to(home: &Home<M>, peer: Peer) -> Self {
+    pub(crate) fn to(home: &DriverRef<M>, peer: Peer) -> Self {
         home.enter().retain(peer);
         Endpoint::adopt(home, peer)
     }
@@ -65,7 +65,7 @@ impl<M> Endpoint<M> {
     #[inline]
     pub fn send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<()> {
         let mut driver = self.home.enter();
-        driver.touch();
+        driver.disarm();
         driver.check_open(self.peer)?;
         if driver.engine.try_send(self.peer, Context::ENDPOINT, tag, data.as_bytes()) {
             return Ok(());

@@ -19,7 +19,7 @@ pub use stream::Stream;
 use crate::api::job::Builder;
 use crate::api::report::{self, Report, Topic};
 use crate::memory::{self, Plain, RecvData};
-use crate::runtime::{Counters, Driver, Fits, Hold, Home, Local, Shared, Subject};
+use crate::runtime::{Counters, Driver, DriverCell, DriverRef, Fits, Local, Shared, Subject};
 use crate::{Result, Status, Tag};
 use promise::Start;
 use sinew_core::Context;
@@ -42,7 +42,7 @@ use std::rc::Rc;
 /// # Ok::<(), sinew::Error>(())
 /// ```
 pub struct Worker<M = Local> {
-    home: Home<M>,
+    home: DriverRef<M>,
     poller: RawFd,
 }
 
@@ -52,8 +52,8 @@ impl Worker {
         Builder::default().worker()
     }
 
-    pub(crate) fn of(hold: Rc<Hold>) -> Worker {
-        Worker::at(Home::local(hold))
+    pub(crate) fn of(hold: Rc<DriverCell>) -> Worker {
+        Worker::at(DriverRef::local(hold))
     }
 }
 
@@ -71,12 +71,12 @@ impl Worker<Shared> {
     }
 
     pub(crate) fn share(driver: Driver) -> Worker<Shared> {
-        Worker::at(Home::shared(driver))
+        Worker::at(DriverRef::shared(driver))
     }
 }
 
 impl<M: 'static> Worker<M> {
-    fn at(home: Home<M>) -> Worker<M> {
+    fn at(home: DriverRef<M>) -> Worker<M> {
         let mut driver = home.enter();
         driver.workers += 1;
         let poller = driver.context().poller.as_fd().as_raw_fd();
@@ -161,7 +161,7 @@ impl<M: 'static> Worker<M> {
 /// `Some(false)` if it panicked.
 #[inline(always)]
 fn ask(driver: &mut Driver, condition: impl FnOnce() -> bool) -> Option<bool> {
-    driver.lend(condition).map_or(Some(false), |holds| holds.then_some(true))
+    driver.call_user(condition).map_or(Some(false), |holds| holds.then_some(true))
 }
 
 impl<M> AsFd for Worker<M> {

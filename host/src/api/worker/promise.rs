@@ -2,7 +2,7 @@
 
 use super::Endpoint;
 use crate::memory::{Held, RecvData, SendData};
-use crate::runtime::{Driver, Fits, Home, Local, Shared, Stall, Subject};
+use crate::runtime::{Driver, DriverRef, Fits, Local, Shared, Stall, Subject};
 use crate::{Error, Result, Status};
 use sinew_core::engine::Completion;
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -19,7 +19,7 @@ use std::task::{Context, Poll};
 /// the next [`Endpoint::flush`] or [`Endpoint::close`]. A buffer is freed once nothing uses it.
 #[must_use = "the outcome comes from `wait` or `await`"]
 pub struct Promise<T, M = Local> {
-    home: Home<M>,
+    home: DriverRef<M>,
     /// If a panic passes through a call, it is leaked.
     work: ManuallyDrop<Option<Box<dyn Work<T>>>>,
     value: Option<T>,
@@ -129,7 +129,7 @@ impl<T, K: 'static, F: FnOnce(&mut Driver, Result<Completion>, K) -> T, M: 'stat
 
 /// Where an operation is started.
 pub(super) struct Start<'a, M> {
-    pub home: &'a Home<M>,
+    pub home: &'a DriverRef<M>,
     pub endpoint: Option<&'a Endpoint<M>>,
 }
 
@@ -153,7 +153,7 @@ impl<M: 'static> Start<'_, M> {
     ) -> Promise<T, M> {
         let (endpoint, kept) = (self.endpoint.cloned(), Some((kept, conclude)));
         let mut driver = self.home.enter();
-        driver.touch();
+        driver.disarm();
         Promise::new(self.home, Operation { started: start(&mut driver), receive, kept, endpoint })
     }
 
@@ -189,7 +189,7 @@ fn hand_back<B: 'static>(
     held.release(ended.and_then(|completion| driver.status(&completion)))
 }
 
-impl<M> Home<M> {
+impl<M> DriverRef<M> {
     /// Waits for an operation on borrowed data.
     #[inline]
     pub(super) fn finish(&self, handle: Handle) -> Result<Status> {
@@ -200,15 +200,15 @@ impl<M> Home<M> {
 }
 
 impl<T, M> Promise<T, M> {
-    pub(super) fn new(home: &Home<M>, work: impl Work<T> + 'static) -> Self {
+    pub(super) fn new(home: &DriverRef<M>, work: impl Work<T> + 'static) -> Self {
         Promise::of(home, Some(Box::new(work)), None)
     }
 
-    pub(super) fn ready(home: &Home<M>, value: T) -> Self {
+    pub(super) fn ready(home: &DriverRef<M>, value: T) -> Self {
         Promise::of(home, None, Some(value))
     }
 
-    fn of(home: &Home<M>, work: Option<Box<dyn Work<T>>>, value: Option<T>) -> Self {
+    fn of(home: &DriverRef<M>, work: Option<Box<dyn Work<T>>>, value: Option<T>) -> Self {
         let (home, work) = (home.clone(), ManuallyDrop::new(work));
         Promise { home, work, value, firm: false, stall: Stall::default() }
     }
@@ -219,7 +219,10 @@ impl<T, M> Promise<T, M> {
     }
 
     /// Has `advance` try for the value, unless it is here. Returns whether it is.
-    fn try_for(&mut self, advance: impl FnOnce(&Home<M>, &mut dyn Work<T>) -> Option<T>) -> bool {
+    fn try_for(
+        &mut self,
+        advance: impl FnOnce(&DriverRef<M>, &mut dyn Work<T>) -> Option<T>,
+    ) -> bool {
         if let Some(work) = self.work.as_mut() {
             self.value = advance(&self.home, &mut **work);
             self.work.take_if(|_| self.value.is_some());
@@ -282,7 +285,7 @@ impl<T: Fits<M> + 'static, M: 'static> Promise<T, M> {
             }))
         };
         let mut driver = home.enter();
-        driver.touch();
+        driver.disarm();
         driver.actives.followers.push_back(Box::new(follower));
     }
 }

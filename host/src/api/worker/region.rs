@@ -2,7 +2,7 @@
 
 use super::Worker;
 use crate::memory::{self, Held, Memory, Owned, Plain, sealed::Sealed};
-use crate::runtime::{Fits, Home, Local, Shared};
+use crate::runtime::{DriverRef, Fits, Local, Shared};
 use crate::{Error, Result};
 use sinew_core::access::{Access, Atomic, Grant, Key, Rights, Update};
 use std::mem::ManuallyDrop;
@@ -52,7 +52,7 @@ words!(u32 u64);
 /// # Ok::<(), sinew::Error>(())
 /// ```
 pub struct Region<B = (), M = Local> {
-    home: Home<M>,
+    home: DriverRef<M>,
     key: Key,
     /// With the buffer that it is in, if it was given one. Freed only once the engine has let go of it.
     memory: ManuallyDrop<(Memory, Option<Held<B>>)>,

@@ -83,7 +83,7 @@ impl<M: 'static> Endpoint<M> {
     }
 
     fn ask(&self, driver: &mut Driver, ask: Ask, window: Option<access::Window>) -> Result<Handle> {
-        driver.touch();
+        driver.disarm();
         driver.check_open(self.peer)?;
         driver.engine.ask_through(self.peer, ask, window).map_err(full)
     }
@@ -105,7 +105,7 @@ impl<M: 'static> Endpoint<M> {
                 Err(error) => Err(error),
             }
         } else {
-            driver.touch();
+            driver.disarm();
             let started =
                 driver.check_open(peer).map(|()| driver.engine.flush(peer, Flush::Accesses));
             started.and_then(|started| started.map_err(|_| Error::out_of_memory()))
@@ -268,7 +268,7 @@ impl<M: 'static> Remote<M> {
 /// The owner has closed its gate, so the sockets have news of the connection's end.
 #[cold]
 fn notice_end(driver: &mut Driver) {
-    driver.touch();
+    driver.disarm();
     driver.engine.fabric_mut().poll_events(Nanos(0));
     driver.engine.progress();
 }

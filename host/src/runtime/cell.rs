@@ -30,19 +30,19 @@ mod sealed {
 impl<M, T: ?Sized + sealed::Fits<M>> Fits<M> for T {}
 
 /// Owns a driver. Like a `RefCell`, but whoever has the driver can lend it back for a while.
-pub(crate) struct Hold {
+pub(crate) struct DriverCell {
     /// `None` while a call has it.
     free: Cell<Option<NonNull<Driver>>>,
 }
 
-pub(crate) struct Guard<'a> {
-    hold: &'a Hold,
+pub(crate) struct DriverGuard<'a> {
+    hold: &'a DriverCell,
     driver: NonNull<Driver>,
 }
 
-impl Hold {
-    fn new(driver: Driver) -> Hold {
-        Hold { free: Cell::new(Some(Box::leak(Box::new(driver)).into())) }
+impl DriverCell {
+    fn new(driver: Driver) -> DriverCell {
+        DriverCell { free: Cell::new(Some(Box::leak(Box::new(driver)).into())) }
     }
 
     /// It must not move from here on.
@@ -50,19 +50,19 @@ impl Hold {
         self.enter().deref_mut().hold = Some(self.into());
     }
 
-    pub fn local(driver: Driver) -> Rc<Hold> {
-        let hold = Rc::new(Hold::new(driver));
+    pub fn local(driver: Driver) -> Rc<DriverCell> {
+        let hold = Rc::new(DriverCell::new(driver));
         hold.settle();
         hold
     }
 
     #[inline(always)]
-    pub fn try_enter(&self) -> Option<Guard<'_>> {
-        self.free.take().map(|driver| Guard { hold: self, driver })
+    pub fn try_enter(&self) -> Option<DriverGuard<'_>> {
+        self.free.take().map(|driver| DriverGuard { hold: self, driver })
     }
 
     #[inline(always)]
-    pub fn enter(&self) -> Guard<'_> {
+    pub fn enter(&self) -> DriverGuard<'_> {
         self.try_enter().unwrap_or_else(|| busy())
     }
 }
@@ -73,7 +73,7 @@ fn busy() -> ! {
     panic!("a reduction function, or a pack or unpack callback, cannot call Sinew")
 }
 
-impl Drop for Hold {
+impl Drop for DriverCell {
     fn drop(&mut self) {
         if let Some(driver) = self.free.take() {
             // SAFETY: no guard is left, so it is the pointer that came from the box.
@@ -86,7 +86,7 @@ impl Drop for Hold {
     }
 }
 
-impl Deref for Guard<'_> {
+impl Deref for DriverGuard<'_> {
     type Target = Driver;
     #[inline(always)]
     fn deref(&self) -> &Driver {
@@ -95,7 +95,7 @@ impl Deref for Guard<'_> {
     }
 }
 
-impl DerefMut for Guard<'_> {
+impl DerefMut for DriverGuard<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Driver {
         // SAFETY: as above.
@@ -103,7 +103,7 @@ impl DerefMut for Guard<'_> {
     }
 }
 
-impl Drop for Guard<'_> {
+impl Drop for DriverGuard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.hold.free.set(Some(self.driver));
@@ -113,7 +113,7 @@ impl Drop for Guard<'_> {
 impl Driver {
     /// Runs the user's code, which may call Sinew, and so change anything in this driver.
     #[inline(always)]
-    pub fn lend<T>(&mut self, code: impl FnOnce() -> T) -> Option<T> {
+    pub fn call_user<T>(&mut self, code: impl FnOnce() -> T) -> Option<T> {
         // SAFETY: the hold owns this driver, and clears the pointer before it goes.
         let free = self.hold.map(|hold| &unsafe { hold.as_ref() }.free);
         // No guard outlives a call of ours, so the pointer is back by the time that `code` ends.
@@ -126,47 +126,47 @@ impl Driver {
 
 #[derive(Clone)]
 enum Strong {
-    Local(Rc<Hold>),
-    Shared(Arc<ReentrantMutex<Hold>>),
+    Local(Rc<DriverCell>),
+    Shared(Arc<ReentrantMutex<DriverCell>>),
 }
 
 /// A share in a driver, for a worker of kind `M`.
-pub(crate) struct Home<M>(Strong, PhantomData<M>);
+pub(crate) struct DriverRef<M>(Strong, PhantomData<M>);
 
 // SAFETY: it is behind the lock. Such a driver has no team and no `Buffer`, so none of its `Rc`s
 // has a clone outside, and all that users hand it is `Send`.
-unsafe impl Send for Home<Shared> {}
+unsafe impl Send for DriverRef<Shared> {}
 // SAFETY: as above.
-unsafe impl Sync for Home<Shared> {}
+unsafe impl Sync for DriverRef<Shared> {}
 
-impl<M> Clone for Home<M> {
+impl<M> Clone for DriverRef<M> {
     fn clone(&self) -> Self {
-        Home(self.0.clone(), PhantomData)
+        DriverRef(self.0.clone(), PhantomData)
     }
 }
 
 /// The driver is let go of before the lock.
 pub(crate) struct Visit<'a> {
-    guard: Guard<'a>,
-    _lock: Option<ReentrantMutexGuard<'a, Hold>>,
+    guard: DriverGuard<'a>,
+    _lock: Option<ReentrantMutexGuard<'a, DriverCell>>,
 }
 
-impl Home<Local> {
-    pub fn local(hold: Rc<Hold>) -> Self {
-        Home(Strong::Local(hold), PhantomData)
+impl DriverRef<Local> {
+    pub fn local(hold: Rc<DriverCell>) -> Self {
+        DriverRef(Strong::Local(hold), PhantomData)
     }
 }
 
-impl Home<Shared> {
+impl DriverRef<Shared> {
     pub fn shared(driver: Driver) -> Self {
-        #[allow(clippy::arc_with_non_send_sync, reason = "see the `Send` of `Home`")]
-        let lock = Arc::new(ReentrantMutex::new(Hold::new(driver)));
+        #[allow(clippy::arc_with_non_send_sync, reason = "see the `Send` of `DriverRef`")]
+        let lock = Arc::new(ReentrantMutex::new(DriverCell::new(driver)));
         lock.lock().settle();
-        Home(Strong::Shared(lock), PhantomData)
+        DriverRef(Strong::Shared(lock), PhantomData)
     }
 }
 
-impl<M> Home<M> {
+impl<M> DriverRef<M> {
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
         matches!(self.0, Strong::Shared(_))
@@ -191,7 +191,7 @@ impl<M> Home<M> {
     }
 
     /// For what the driver itself keeps.
-    pub fn downgrade(&self) -> impl Fn() -> Option<Home<M>> + use<M> {
+    pub fn downgrade(&self) -> impl Fn() -> Option<DriverRef<M>> + use<M> {
         let (local, shared) = match &self.0 {
             Strong::Local(hold) => (Rc::downgrade(hold), sync::Weak::new()),
             Strong::Shared(mutex) => (rc::Weak::new(), Arc::downgrade(mutex)),
@@ -201,7 +201,7 @@ impl<M> Home<M> {
                 .upgrade()
                 .map(Strong::Local)
                 .or_else(|| shared.upgrade().map(Strong::Shared))
-                .map(|strong| Home(strong, PhantomData))
+                .map(|strong| DriverRef(strong, PhantomData))
         }
     }
 }
