@@ -33,10 +33,12 @@ pub mod connection;
 #[doc(hidden)]
 pub mod direct;
 pub mod engine;
+mod format;
 #[doc(hidden)]
 pub mod handoff;
 #[doc(hidden)]
 pub mod join;
+mod lanes;
 pub mod mcast;
 pub mod memory;
 pub mod proto;
@@ -52,6 +54,7 @@ pub mod sync;
 mod sync;
 pub mod table;
 pub mod tag;
+mod text;
 pub mod ud;
 mod units;
 pub mod wire;

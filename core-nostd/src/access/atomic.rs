@@ -1,7 +1,7 @@
 //! Atomic operations on a word.
 
 use super::Denial;
-use crate::wire::Malformed;
+use crate::format::Malformed;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 /// An atomic operation on a word. Its result is the word's earlier value.

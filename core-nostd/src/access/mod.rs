@@ -7,8 +7,8 @@ pub use atomic::{Atomic, Update};
 pub use header::RegionHeader;
 
 use crate::direct;
+use crate::format::Malformed;
 use crate::memory::{Foreign, ReceiveBuffer, SendBuffer};
-use crate::wire::Malformed;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -100,7 +100,7 @@ struct Packed {
     secret: U64,
 }
 
-const MAGIC: [u8; 2] = [b'K', crate::wire::VERSION];
+const MAGIC: [u8; 2] = [b'K', crate::format::VERSION];
 
 impl Key {
     /// The bytes of a packed key.

@@ -1,17 +1,17 @@
 //! Settings. Each is declared once, in [`ALL`]; the parser, `sinew info config` and the reference
 //! page all read that table.
 
-mod lanes;
 mod providers;
 mod tune;
 mod value;
 
-pub use lanes::{Lanes, List, Selection};
+pub use crate::lanes::{Lanes, List, Selection};
+pub use crate::text::parse_size;
+use crate::text::{one_of, range, size_range, unless_inf};
 pub use providers::{Layers, Providers};
 pub(crate) use tune::Entry;
 pub use tune::{Mistake, Tune};
-pub use value::{Invalid, Kind, Level, Value, parse_size};
-pub(crate) use value::{one_of, range, size_range, unless_inf};
+pub use value::{Invalid, Kind, Level, Value};
 
 /// One setting.
 #[derive(Debug, PartialEq, Eq)]

@@ -2,8 +2,9 @@
 //! `:`, in any order, as for collectives.
 
 use super::Protocol;
-use crate::config::{Lanes, Selection, one_of, size_range};
+use crate::lanes::{Lanes, Selection};
 use crate::memory::Kind;
+use crate::text::{one_of, size_range};
 
 /// What is wrong with a text of [`Picks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

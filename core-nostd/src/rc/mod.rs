@@ -7,13 +7,11 @@ mod credits;
 mod pool;
 mod queue;
 
+pub use crate::wire::RAILS;
 pub use credits::Credits;
 pub use pool::{INITIATORS, Pool};
 
 use core::ops::Range;
-
-/// The most ports that one message is striped over.
-pub const RAILS: usize = 4;
 
 /// The most ranks for which RC is the default. Each peer costs queue pairs there, in memory and in the
 /// card's cache, and on DC and UD none does.

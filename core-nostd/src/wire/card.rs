@@ -7,6 +7,9 @@ use static_assertions::const_assert_eq;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+/// The most ports that one message is striped over.
+pub const RAILS: usize = 4;
+
 /// One port of a card.
 #[derive(
     Clone,
@@ -198,10 +201,8 @@ impl WireUp {
         let Sealed { kind, argument, key, qp, port, .. } =
             Sealed::read_from_bytes(bytes).map_err(|_| Malformed)?;
         let (argument, gate) = (argument.get(), Gate { qp: qp.get(), key: key.get(), port });
-        let rail = u8::try_from(argument)
-            .ok()
-            .filter(|&rail| usize::from(rail) < crate::rc::RAILS)
-            .ok_or(Malformed);
+        let rail =
+            u8::try_from(argument).ok().filter(|&rail| usize::from(rail) < RAILS).ok_or(Malformed);
         Ok(match kind.get() {
             1 => WireUp::Hello(gate, argument),
             2 => WireUp::Open(rail?, gate),

@@ -14,6 +14,7 @@ mod message;
 mod multicast;
 mod seal;
 
+pub use crate::format::{Malformed, VERSION};
 pub use active::*;
 pub use address::*;
 pub use card::*;
@@ -28,16 +29,8 @@ pub use seal::*;
 
 use zerocopy::{Immutable, IntoBytes};
 
-/// Changes whenever a layout or its meaning does. Lanes compare it when they connect.
-pub const VERSION: u8 = 3;
-
 /// The fixed part of a packet: a multiple of 8 bytes, and at most [`MAX_HEADER`].
 pub trait Header: IntoBytes + Immutable {}
 
 /// The size of the longest [`Header`].
 pub const MAX_HEADER: usize = 56;
-
-/// Bytes that are not a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("the bytes are not a packet of this wire version")]
-pub struct Malformed;

@@ -1,6 +1,6 @@
 //! Lists of names in UCX's style, and what the names of lanes mean.
 
-use super::value::one_of;
+use crate::text::one_of;
 
 /// Names between commas. A `^` in front makes it a list of what is ruled out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
