@@ -3,7 +3,7 @@
 use core::fmt;
 
 /// One engine among those that can talk to each other. In a job it is the world rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Peer(pub u32);
 
 impl Peer {

@@ -4,7 +4,7 @@
 mod common;
 
 use common::{Cluster, Heap, bytes, exactly};
-use sinew_core::engine::{End, Fault, Intake, Mode};
+use sinew_core::engine::{End, Engine, Fault, Intake, Mode};
 use sinew_core::proto::{Profile, ZeroCopy};
 use sinew_core::table::Fixed;
 use sinew_core::tag::Pattern;
@@ -25,6 +25,20 @@ fn a_sender_out_of_credit_keeps_its_data_and_any_message_can_still_be_received()
     let again = cluster.send(0, 1, 0, bytes(0, 100), Mode::Standard);
     cluster.settle();
     assert!(!cluster.0[0].is_pending(again), "the credit has come back");
+}
+
+#[test]
+fn a_sender_with_a_smaller_window_than_its_receiver_gets_its_credit_back() {
+    let mut cluster = Cluster::<Heap>::new(2, 4, 1 << 20);
+    let fabric = cluster.0[0].fabric().clone();
+    cluster.0[0] = Engine::new(Peer(0), fabric, 10 * (256 + 100));
+    for tag in 0..100 {
+        let send = cluster.send(0, 1, tag, bytes(tag, 100), Mode::Standard);
+        cluster.settle();
+        assert!(!cluster.0[0].is_pending(send), "message {tag} waits for its receive");
+        cluster.receive(1, exactly(0, tag), 100);
+        cluster.settle();
+    }
 }
 
 #[test]

@@ -1,11 +1,12 @@
-//! Two engines send, receive, cancel, lend and give up in any order, beside a model that is two lists.
+//! Two engines send, receive, cancel, lend, flush, fence and give up in any order, beside a model that is two lists.
 #![no_main]
 
 #[path = "../../core-nostd/tests/common/mod.rs"]
 mod common;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
-use sinew_core::engine::{End, Mode};
+use sinew_core::access::{Atomic, Denial, Grant, Rights};
+use sinew_core::engine::{Ask, End, Engine, Flush, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
@@ -32,6 +33,13 @@ enum Step {
     Lend,
     /// The youngest matched receive is given up and started again, if no other waits.
     Restart,
+    /// Adds 1 to the receiver's word, or to one beyond its region.
+    Add {
+        is_refused: bool,
+    },
+    Flush(u8),
+    /// It only delays, which changes nothing in the model.
+    Fence,
 }
 
 /// An operation, its tag and mask, and its buffer.
@@ -43,15 +51,41 @@ struct Model {
     sends: Vec<Operation>,
     receives: Vec<Operation>,
     pairs: Vec<(Operation, Operation)>,
+    /// The additions that the receiver is to do, and whether it is to refuse any.
+    added: u64,
+    has_refusal: bool,
+    /// Each with the additions that came before it.
+    flushes: Vec<(Handle, u64)>,
+    was_told: bool,
+}
+
+impl Model {
+    /// A flush ends only after the additions before it, and fails only if one was refused.
+    fn take_flushes(&mut self, engine: &mut Engine<common::Queues, common::Heap>, word: u64) {
+        self.flushes.retain(|&(flush, added)| {
+            let Some(ended) = engine.take(flush) else { return true };
+            let is_told = self.has_refusal && ended.end == End::Denied(Denial::Bounds);
+            assert!(word >= added && (ended.end == End::Done || is_told));
+            self.was_told |= is_told;
+            false
+        });
+    }
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
     let mut models = [Model::default(), Model::default()];
     let mut given_up = Vec::new();
     let mut cluster = <common::Cluster>::new(2, 1 + usize::from(input.0 % 8), 1024);
+    let mut words = [0u64; 2];
+    let words = words.as_mut_ptr();
+    let grant = Grant { length: 8, rights: Rights::all() };
+    // SAFETY: here and below, the words are used only through this pointer, and outlive the engines' last turn.
+    let keys = [0, 1].map(|at| unsafe { cluster.0[at].register(words.add(at).cast(), grant, 7) });
+    // SAFETY: as above.
+    let word = |at: usize| unsafe { *words.add(at) };
     for (number, (side, step)) in input.1.into_iter().enumerate() {
         let (from, to) = (usize::from(side), usize::from(!side));
-        let (Model { sends, receives, pairs }, fits) =
+        let (Model { sends, receives, pairs, added, has_refusal, flushes, .. }, fits) =
             (&mut models[from], |send: &Operation, receive: &Operation| {
                 (send.1 ^ receive.1) & receive.2 == 0
             });
@@ -100,6 +134,18 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
                 }
             }
             Step::Turn(which) => _ = cluster.0[usize::from(which)].progress(),
+            Step::Add { is_refused } => {
+                let (offset, add) = (8 * u64::from(is_refused), Atomic::Add(1u64).into());
+                let ask = Ask::Update(keys[to].unwrap(), offset, add);
+                cluster.0[from].ask(Peer(to as u32), ask).unwrap();
+                (*added, *has_refusal) =
+                    (*added + u64::from(!is_refused), *has_refusal || is_refused);
+            }
+            Step::Flush(kind) => {
+                let kind = [Flush::Accesses, Flush::Sends, Flush::Departure][usize::from(kind % 3)];
+                flushes.push((cluster.0[from].flush(Peer(to as u32), kind).unwrap(), *added));
+            }
+            Step::Fence => cluster.0[from].fence(Peer(to as u32)).unwrap(),
             Step::Lend => {
                 for now in [Nanos(0), Nanos::millis(1000)] {
                     cluster.0[to].lend(now, true);
@@ -138,6 +184,9 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
                 }
             }
         }
+        for (from, model) in models.iter_mut().enumerate() {
+            model.take_flushes(&mut cluster.0[from], word(1 - from));
+        }
     }
     cluster.settle();
     for (from, model) in models.iter().enumerate() {
@@ -158,5 +207,18 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
             assert_eq!(cluster.0[from].take(*send).map(|ended| ended.end), Some(End::Done));
         }
         assert!(model.receives.iter().all(|receive| cluster.0[1 - from].is_pending(receive.0)));
+    }
+    // Once every message has been received, nothing is left for a flush to wait for.
+    for (from, model) in models.iter_mut().enumerate() {
+        for send in &model.sends {
+            let pattern = Pattern::new(Context(0), None, send.1, u64::MAX);
+            cluster.0[1 - from].receive(pattern, ReceiveBuffer::EMPTY).unwrap();
+        }
+        let to = Peer(1 - from as u32);
+        model.flushes.push((cluster.0[from].flush(to, Flush::Departure).unwrap(), model.added));
+        cluster.settle();
+        model.take_flushes(&mut cluster.0[from], word(1 - from));
+        assert!(model.flushes.is_empty() && cluster.0[from].is_flushed(to, Flush::Departure));
+        assert_eq!((word(1 - from), model.was_told), (model.added, model.has_refusal));
     }
 });

@@ -28,7 +28,12 @@ fn own_listener() -> String {
 fn is_turned_away(name: &str, purpose: Purpose, key: u64, mut meanwhile: impl FnMut()) -> bool {
     let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
     net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes()).unwrap()).unwrap();
-    let greeting = Greeting { from: Peer(1), count: 256, key: 1 << 16, ..Greeting::new(purpose) };
+    let greeting = Greeting {
+        number: Peer(1),
+        ring_cells: 256,
+        ring_bytes: 1 << 16,
+        ..Greeting::new(purpose)
+    };
     let address = Address { header: Default::default(), interfaces: &[], host: "" };
     let offer = Offer { number: Peer(0), serial: 1, answers: 1, address };
     let message = offer.sealed(greeting, &key.to_le_bytes(), [0; 16], [0; 16]);

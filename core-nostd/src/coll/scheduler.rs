@@ -6,7 +6,7 @@
 use super::Run;
 use crate::Nanos;
 use crate::engine::{Engine, Fabric};
-use crate::table::{Full, Handle, Link, List, NONE, Slab, Slot, Storage, Table};
+use crate::table::{Full, Handle, List, NONE, Slab, Storage, Table};
 
 /// Up to this many tasks are all polled, which is quicker than parking them.
 const MOST_POLLED: usize = 8;
@@ -23,51 +23,28 @@ impl TaskId {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum State {
     /// Not started, or ended.
+    #[default]
     Idle,
     Queued,
     Polled,
     Parked,
 }
 
+#[derive(Default)]
 struct Entry {
-    generation: u32,
     state: State,
-    /// Its place among the polled entries, or the free ones.
-    link: Link,
     /// The task that is queued behind it.
     successor: u32,
     /// When a review first saw it running. It is `NEVER` once a stall has been reported.
     since: Option<Nanos>,
 }
 
-impl Slot for Entry {
-    const VACANT: Self = Entry {
-        generation: 0,
-        state: State::Idle,
-        link: Link::LOOSE,
-        successor: NONE,
-        since: None,
-    };
-
-    fn generation(&self) -> u32 {
-        self.generation
-    }
-
-    fn generation_mut(&mut self) -> &mut u32 {
-        &mut self.generation
-    }
-
-    fn next_free(&mut self) -> &mut u32 {
-        &mut self.link.next
-    }
-}
-
 /// The states of one engine's collectives. Its owner keeps the calls, and advances them.
 pub struct Scheduler<S: Storage> {
-    tasks: Slab<Entry, S::Requests<Entry>>,
+    tasks: Slab<Entry, S>,
     polled: List,
     running: usize,
     /// The task that each transfer wakes, by the index of its handle.
@@ -113,7 +90,7 @@ impl<S: Storage> Scheduler<S> {
 
     /// The running tasks.
     pub fn running(&self) -> impl Iterator<Item = TaskId> {
-        let all = (0..self.tasks.entries.len() as u32).filter_map(|index| self.id(index));
+        let all = self.tasks.indices().filter_map(|index| self.id(index));
         all.filter(|&id| self.is_running(id))
     }
 
@@ -138,7 +115,7 @@ impl<S: Storage> Scheduler<S> {
     /// The task to poll after a polled one.
     #[inline]
     pub fn after(&self, id: TaskId) -> Option<TaskId> {
-        self.id(self.tasks[id.0.index()].link.next)
+        self.id(self.tasks.link(id.0.index()).next)
     }
 
     /// Ends a polled task, and returns the next to poll.
@@ -195,14 +172,16 @@ impl<S: Storage> Scheduler<S> {
     /// A task that reviews have seen running for `limit`. The others that are running then are
     /// never reported. It takes linear time.
     pub fn review(&mut self, now: Nanos, limit: Nanos) -> Option<TaskId> {
-        for task in self.tasks.entries.iter_mut() {
+        for index in self.tasks.indices() {
+            let task = &mut self.tasks[index];
             task.since.get_or_insert(now);
         }
         let task = |id: &TaskId| &self.tasks[id.0.index()];
         let is_due = |id: &TaskId| task(id).since.is_some_and(|at| at <= now && now - at >= limit);
         let stalled = self.running().filter(is_due);
         let oldest = stalled.min_by_key(|id| (task(id).since, task(id).state == State::Queued))?;
-        for task in self.tasks.entries.iter_mut() {
+        for index in self.tasks.indices() {
+            let task = &mut self.tasks[index];
             task.since = Some(Nanos::NEVER);
         }
         Some(oldest)
@@ -210,19 +189,19 @@ impl<S: Storage> Scheduler<S> {
 
     #[inline]
     fn id(&self, index: u32) -> Option<TaskId> {
-        ((index as usize) < self.tasks.entries.len()).then(|| TaskId(self.tasks.handle(index)))
+        self.tasks.at(index).map(|_| TaskId(self.tasks.handle(index)))
     }
 
     #[inline]
     fn poll(&mut self, index: u32) {
         self.tasks[index].state = State::Polled;
-        self.polled.push(&mut self.tasks.entries, index, |task| &mut task.link);
+        self.tasks.push(&mut self.polled, index);
     }
 
     #[inline]
     fn stop_polling(&mut self, id: TaskId, state: State) -> Option<TaskId> {
         self.tasks[id.0.index()].state = state;
-        self.polled.remove(&mut self.tasks.entries, id.0.index(), |task| &mut task.link);
+        self.tasks.remove(&mut self.polled, id.0.index());
         self.after(id)
     }
 }

@@ -65,7 +65,7 @@ impl Handshake {
         message: &'a mut [u8],
         secret: impl FnOnce(Peer) -> K,
     ) -> Result<Heard<'a>, Violation> {
-        let (Greeting { purpose, from, .. }, body) = Greeting::split(message)?;
+        let (Greeting { purpose, number, .. }, body) = Greeting::split(message)?;
         match (*self, purpose) {
             (Handshake::Calling, Purpose::Challenge) => {
                 *self = Handshake::Challenged((&*body).try_into().map_err(|_| Malformed)?);
@@ -73,13 +73,11 @@ impl Handshake {
             }
             (Handshake::Challenging(ours), Purpose::Request)
             | (Handshake::Requested(ours), Purpose::Accept) => {
-                let unsealed = unseal(secret(from).as_ref(), purpose, ours, body);
+                let unsealed = unseal(secret(number).as_ref(), purpose, ours, body);
                 let (theirs, offer) = unsealed.ok_or(Violation::WrongSecret)?;
-                let heard = Heard::Offer(from, Offer::parse(offer)?);
-                *self = match purpose {
-                    Purpose::Request => Handshake::Admitted(theirs),
-                    _ => Handshake::Done,
-                };
+                let heard = Heard::Offer(number, Offer::parse(offer)?);
+                *self =
+                    if purpose == Purpose::Request { Self::Admitted(theirs) } else { Self::Done };
                 Ok(heard)
             }
             // It is not sealed, since a wrong secret is one of the reasons.
@@ -100,19 +98,12 @@ impl Handshake {
         nonce: Nonce,
     ) -> Option<HandshakeMessage> {
         let (purpose, challenge, next) = match *self {
-            Handshake::Challenged(theirs) => {
-                (Purpose::Request, theirs, Handshake::Requested(nonce))
-            }
-            Handshake::Admitted(theirs) => (Purpose::Accept, theirs, Handshake::Done),
+            Self::Challenged(theirs) => (Purpose::Request, theirs, Self::Requested(nonce)),
+            Self::Admitted(theirs) => (Purpose::Accept, theirs, Self::Done),
             _ => return None,
         };
         *self = next;
-        Some(offer.sealed(
-            Greeting { from: number, ..Greeting::new(purpose) },
-            secret,
-            challenge,
-            nonce,
-        ))
+        Some(offer.sealed(Greeting { number, ..Greeting::new(purpose) }, secret, challenge, nonce))
     }
 
     /// The callee's refusal. A long reason is cut short.

@@ -2,7 +2,7 @@
 
 use super::{Connection, Origin, Phase};
 use crate::Peer;
-use crate::table::{Full, NONE, PeerMap, Storage, Table, walk};
+use crate::table::{Full, NONE, PeerMap, Storage, Table};
 use crate::wire::{Address, Greeting, HandshakeMessage, Nonce, Offer, unseal};
 
 /// A message that answers no challenge is sealed for this one.
@@ -15,8 +15,6 @@ pub struct Entry<A> {
     pub state: Connection,
     ours: A,
     theirs: Option<A>,
-    /// The next entry in its bucket.
-    next: u32,
 }
 
 fn parse(bytes: &impl AsRef<[u8]>) -> Address<'_> {
@@ -70,8 +68,8 @@ impl<A: AsRef<[u8]>> Entry<A> {
         nonce: Nonce,
         room: usize,
     ) -> Option<HandshakeMessage> {
-        let ((key, from), mut offer) = (self.credentials()?, self.offer(peer));
-        let greeting = Greeting { from, ..greeting };
+        let ((key, number), mut offer) = (self.credentials()?, self.offer(peer));
+        let greeting = Greeting { number, ..greeting };
         let message = offer.sealed(greeting, &key, NO_CHALLENGE, nonce);
         if message.len() <= room {
             return Some(message);
@@ -101,8 +99,9 @@ pub struct Connections<A, S: Storage> {
     ranks: u32,
     own: A,
     entries: PeerMap<Option<Entry<A>>, S>,
-    /// The open connections of [`Origin::Address`], chained by their workers' ids.
-    buckets: S::Peers<u32>,
+    /// The latest connection of [`Origin::Address`] to each worker, sorted by id. The first `listed` are in use.
+    by_id: S::Peers<(u64, Peer)>,
+    listed: usize,
     /// No number from `ranks` up to this is free.
     first_free: u32,
     /// No peer has had this number, or any above it.
@@ -113,8 +112,9 @@ pub struct Connections<A, S: Storage> {
 impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
     /// The table of rank `me` of `ranks`. A worker of no job is rank 0 of 1.
     pub fn new(me: Peer, ranks: u32, own: Address<'_>) -> Self {
-        let (own, entries, buckets) = (keep(own), PeerMap::default(), Default::default());
-        Connections { me, ranks, own, entries, buckets, first_free: ranks, end: ranks, serial: 1 }
+        let (own, (entries, by_id, listed)) = (keep(own), Default::default());
+        let (first_free, end) = (ranks, ranks);
+        Connections { me, ranks, own, entries, by_id, listed, first_free, end, serial: 1 }
     }
 
     /// A peer, if it is known.
@@ -162,9 +162,9 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
 
     /// Checks a message of [`Entry::greet`], and [admits](Connections::admit) its sender.
     pub fn hear(&mut self, greeting: Greeting, body: &mut [u8]) -> Result<Peer, Denied> {
-        let unsealed = unseal(&self.key_for(greeting.from), greeting.purpose, NO_CHALLENGE, body);
+        let unsealed = unseal(&self.key_for(greeting.number), greeting.purpose, NO_CHALLENGE, body);
         let offer = unsealed.and_then(|(_, offer)| Offer::parse(offer).ok());
-        self.admit(greeting.from, offer.ok_or(Denied::Unauthenticated)?)
+        self.admit(greeting.number, offer.ok_or(Denied::Unauthenticated)?)
     }
 
     /// Takes the offer of a peer that has proved the [key for](Connections::key_for) `number`.
@@ -193,9 +193,7 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
         let heard = open.and_then(|peer| self.get(peer)?.state.remote);
         match (open, heard) {
             // It has ended that connection, and called again. The old one's transport will find that out.
-            (Some(old), Some((_, serial))) if offer.serial > serial && offer.answers == 0 => {
-                self.unlist(old)
-            }
+            (Some(_), Some((_, serial))) if offer.serial > serial && offer.answers == 0 => {}
             // Both have called at once, or it repeats itself, or `admit` finds it stale.
             (Some(peer), _) => return Ok(peer),
             // It answers a connection that we have ended.
@@ -210,7 +208,13 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
 
     /// Frees a peer's number.
     pub fn remove(&mut self, peer: Peer) {
-        self.unlist(peer);
+        if let Some(theirs) = self.get(peer).and_then(Entry::theirs)
+            && let Ok(place) = self.position(theirs)
+            && self.by_id[place].1 == peer
+        {
+            self.by_id.copy_within(place + 1..self.listed, place);
+            self.listed -= 1;
+        }
         if let Some(entry) = self.entries.get_mut(peer).filter(|_| peer.0 >= self.ranks) {
             (*entry, self.first_free) = (None, self.first_free.min(peer.0));
         }
@@ -220,7 +224,7 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
         let serial = if origin == Origin::Job { 1 } else { self.serial };
         let (phase, remote, lane) = (Phase::Open, None, None);
         let state = Connection { origin, phase, serial, remote, lane, endpoints: 0 };
-        Entry { state, ours, theirs: theirs.map(keep), next: NONE }
+        Entry { state, ours, theirs: theirs.map(keep) }
     }
 
     fn add(&mut self, origin: Origin, ours: A, theirs: Option<Address<'_>>) -> Result<Peer, Full> {
@@ -232,68 +236,26 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
         Ok(peer)
     }
 
+    /// A new connection takes the place of any older one to the same worker.
     fn add_listed(&mut self, address: Address<'_>) -> Result<Peer, Full> {
-        // The chains stay short: ids are random, and there is a bucket for each peer.
-        if (self.end - self.ranks) as usize >= self.buckets.len() {
-            self.grow_buckets()?;
-        }
+        self.by_id.reach(self.listed + 1, Default::default)?;
         let peer = self.add(Origin::Address, self.own.clone(), Some(address))?;
-        self.list(peer);
+        let place = self.position(address).unwrap_or_else(|place| {
+            self.by_id.copy_within(place..self.listed, place + 1);
+            self.listed += 1;
+            place
+        });
+        self.by_id[place] = (address.header.id.get(), peer);
         Ok(peer)
     }
 
-    fn grow_buckets(&mut self) -> Result<(), Full> {
-        // Every chain is moved to one, from which its entries are listed again.
-        let mut all = NONE;
-        for bucket in 0..self.buckets.len() {
-            let mut next = core::mem::replace(&mut self.buckets[bucket], NONE);
-            while let Some(entry) = self.get_mut(Peer(next)) {
-                (all, next) = (next, core::mem::replace(&mut entry.next, all));
-            }
-        }
-        let wanted = (2 * self.buckets.len()).clamp(1, <S::Peers<u32>>::LIMIT);
-        let grown = self.buckets.reach(wanted, || NONE);
-        while let Some(next) = self.get(Peer(all)).map(|entry| entry.next) {
-            self.list(Peer(core::mem::replace(&mut all, next)));
-        }
-        grown
-    }
-
-    fn bucket(&self, address: Address<'_>) -> Option<usize> {
-        address.header.id.get().checked_rem(self.buckets.len() as u64).map(|bucket| bucket as usize)
-    }
-
-    fn chain(&self, bucket: usize) -> impl Iterator<Item = Peer> {
-        let next = |number| self.get(Peer(number)).map_or(NONE, |entry| entry.next);
-        walk(self.buckets[bucket], next).map(Peer)
+    fn position(&self, address: Address<'_>) -> Result<usize, usize> {
+        self.by_id[..self.listed].binary_search_by_key(&address.header.id.get(), |listed| listed.0)
     }
 
     fn find(&self, address: Address<'_>) -> Option<Peer> {
-        self.chain(self.bucket(address)?).find(|&peer| {
-            let open = self.get(peer).filter(|entry| entry.state.phase == Phase::Open);
-            open.and_then(Entry::theirs).is_some_and(|theirs| theirs.header.id == address.header.id)
-        })
-    }
-
-    fn list(&mut self, peer: Peer) -> Option<()> {
-        let bucket = self.bucket(self.get(peer)?.theirs()?)?;
-        self.get_mut(peer)?.next = core::mem::replace(&mut self.buckets[bucket], peer.0);
-        Some(())
-    }
-
-    fn unlist(&mut self, peer: Peer) {
-        let Some((entry, theirs)) = self.get(peer).and_then(|entry| Some((entry, entry.theirs()?)))
-        else {
-            return;
-        };
-        let (Some(bucket), next) = (self.bucket(theirs), entry.next) else { return };
-        let is_before = |other: &Peer| self.get(*other).is_some_and(|entry| entry.next == peer.0);
-        let before = self.chain(bucket).find(is_before);
-        match before.and_then(|before| self.entries.get_mut(before)?.as_mut()) {
-            Some(before) => before.next = next,
-            None if self.buckets[bucket] == peer.0 => self.buckets[bucket] = next,
-            None => {}
-        }
+        let (_, peer) = self.by_id[self.position(address).ok()?];
+        (self.get(peer)?.state.phase == Phase::Open).then_some(peer)
     }
 }
 

@@ -2,11 +2,11 @@
 //! once it is whole, so a sender that stalls part-way holds up nobody else's.
 
 use super::request::{Marks, Request, Stage};
-use super::state::{State, link};
+use super::state::State;
 use super::{Engine, Fabric, Probed};
 use crate::Peer;
 use crate::memory::{Foreign, ReceiveBuffer};
-use crate::table::Storage;
+use crate::table::{List, Storage};
 use crate::tag::Pattern;
 use crate::wire::{Flags, Refusal};
 
@@ -28,17 +28,26 @@ pub enum Active {
     Claimed(Probed),
 }
 
+/// The active messages that wait: one that has landed in `room`, and then those that are claimed.
+#[derive(Default)]
+pub(super) struct Actives {
+    count: u32,
+    room: ReceiveBuffer,
+    landed: Option<(Peer, u64, usize)>,
+    claimed: List,
+}
+
 impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Lends a buffer for the next short active message, which spares it a copy.
     #[inline]
     pub fn await_active(&mut self, room: ReceiveBuffer) {
-        self.state.active_room = room;
+        self.state.actives.room = room;
     }
 
     /// Whether any active message waits.
     #[inline]
     pub fn has_active(&self) -> bool {
-        self.state.actives != 0
+        self.state.actives.count != 0
     }
 
     /// The oldest active message. Those of one peer come in the order that they were sent. It is
@@ -46,8 +55,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     #[inline(always)]
     pub fn next_active(&mut self) -> Option<Active> {
         let state = &self.state;
-        let is_early = |index| state.requests[index].part > state.reports_taken;
-        if state.active_landed.is_none() && state.active.first().is_some_and(is_early) {
+        let is_early = |index| state.requests[index].part > state.reports.taken;
+        if state.actives.landed.is_none() && state.actives.claimed.first().is_some_and(is_early) {
             return None;
         }
         self.oldest_active()
@@ -70,12 +79,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     #[inline(always)]
     pub(super) fn oldest_active(&mut self) -> Option<Active> {
         let state = &mut self.state;
-        state.actives = state.actives.checked_sub(1)?;
-        if let Some((source, tag, length)) = state.active_landed.take() {
+        state.actives.count = state.actives.count.checked_sub(1)?;
+        if let Some((source, tag, length)) = state.actives.landed.take() {
             return Some(Active::Landed { source, tag, length });
         }
-        let index = state.active.first()?;
-        state.active.remove(&mut state.requests.entries, index, link);
+        let index = state.requests.pop(&mut state.actives.claimed)?;
         let Request { peer: source, tag, length, .. } = state.requests[index];
         Some(Active::Claimed(Probed { source, tag, length, handle: state.requests.handle(index) }))
     }
@@ -85,15 +93,20 @@ impl<S: Storage> State<S> {
     /// Puts a whole message in the lent buffer, if it fits and nothing is ahead of it.
     #[inline(always)]
     pub(super) fn land_active(&mut self, from: Peer, tag: u64, payload: Foreign<'_>) -> bool {
+        let (actives, length) = (&mut self.actives, payload.len());
         let fits =
-            self.actives == 0 && self.reported.is_empty() && payload.len() < self.active_room.len();
-        if fits {
-            core::mem::replace(&mut self.active_room, ReceiveBuffer::EMPTY).fill(payload);
-            (self.active_landed, self.actives, self.progressed) =
-                (Some((from, tag, payload.len())), 1, true);
-            self.consume(from, payload.len() as u64);
+            actives.count == 0 && self.reports.ended.is_empty() && length < actives.room.len();
+        let Some(peer) = self.peers.get_mut(from).filter(|peer| fits && peer.fault.is_none())
+        else {
+            return false;
+        };
+        core::mem::take(&mut actives.room).fill(payload);
+        (actives.landed, actives.count, self.progressed) = (Some((from, tag, length)), 1, true);
+        peer.counters.count_received(length as u64);
+        if peer.refund(length as u64) {
+            self.mark_busy(from);
         }
-        fits
+        true
     }
 
     /// A message has all arrived, or been announced.
@@ -102,9 +115,9 @@ impl<S: Storage> State<S> {
         if request.marks.contains(Marks::ACTIVE)
             && matches!(request.stage, Stage::Stashed | Stage::Noted)
         {
-            (request.marks, request.part) = (request.marks - Marks::ACTIVE, self.reports_made);
-            self.active.push(&mut self.requests.entries, index, link);
-            self.actives += 1;
+            (request.marks, request.part) = (request.marks - Marks::ACTIVE, self.reports.made);
+            self.requests.push(&mut self.actives.claimed, index);
+            self.actives.count += 1;
         }
     }
 }

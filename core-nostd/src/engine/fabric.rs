@@ -43,17 +43,10 @@ pub enum Fault {
 
 impl Fault {
     /// In the order of their codes.
-    pub(crate) const ALL: &'static [Fault] = &[
-        Fault::Left,
-        Fault::Died,
-        Fault::Unreachable,
-        Fault::Malformed,
-        Fault::Silent,
-        Fault::Restarted,
-        Fault::Gone,
-        Fault::Closed,
-        Fault::Overrun,
-    ];
+    pub(crate) const ALL: &'static [Fault] = {
+        use Fault::*;
+        &[Left, Died, Unreachable, Malformed, Silent, Restarted, Gone, Closed, Overrun]
+    };
 }
 
 /// How a packet's payload should travel. A lane with only one way ignores this.
@@ -120,15 +113,14 @@ impl Transfer {
     /// Our side's buffer, if it has one.
     pub fn memory(&self) -> Option<Segment> {
         match *self {
-            Transfer::Pull(_, memory) | Transfer::Put(_, memory) | Transfer::Get(_, memory) => {
-                Some(memory)
-            }
+            Self::Pull(_, memory) | Self::Put(_, memory) | Self::Get(_, memory) => Some(memory),
             _ => None,
         }
     }
 }
 
 /// The engine, as a [`Fabric`] sees it while polling.
+#[allow(unused_variables, reason = "the defaults ignore their arguments")]
 pub trait Inbox {
     /// Takes the next packet of `from`. Its header is in `front`, and its payload is either the
     /// rest of `front` or all of `back`.
@@ -138,7 +130,7 @@ pub trait Inbox {
     fn lost(&mut self, peer: Peer, fault: Fault);
 
     /// There is a new connection to a peer that was lost. Nothing of the old one carries over.
-    fn returned(&mut self, peer: Peer);
+    fn returned(&mut self, peer: Peer) {}
 
     /// The user's buffer that a payload under `header` would go into, if it continues a message
     /// that has one. A lane may fill its start, and must then say so before any other call.
@@ -149,13 +141,10 @@ pub trait Inbox {
 
     /// A [`Transfer`] has ended, with a word's earlier value or 0. `None` has it done again in packets,
     /// ahead of all that waits; so report a peer's failed accesses together, the youngest first.
-    fn transferred(&mut self, request: Handle, value: Option<u64>) {
-        let _ = (request, value);
-    }
+    fn transferred(&mut self, request: Handle, value: Option<u64>) {}
 
     /// Whether the peer may still read what was [exposed](Fabric::expose) for this request.
     fn is_exposed(&self, request: Handle) -> bool {
-        let _ = request;
         false
     }
 }
@@ -167,6 +156,7 @@ pub trait Inbox {
 /// # Safety
 /// The buffers that a fabric is shown have no lifetimes. It must not use one for longer than the
 /// method that shows it says, and that is until the call returns unless it says more.
+#[allow(unused_variables, reason = "the defaults ignore their arguments")]
 pub unsafe trait Fabric {
     /// Sends one packet, connecting first if need be. Returns `false` if it cannot yet; the engine
     /// tries again after a poll. The payload is not used once this returns.
@@ -182,37 +172,25 @@ pub unsafe trait Fabric {
     /// A quicker [`Fabric::send`] of a payload in one piece. It may refuse for any reason: `send` is tried next.
     #[inline]
     #[must_use]
-    fn send_bytes<H: Header>(
-        &mut self,
-        to: Peer,
-        header: &H,
-        payload: &[u8],
-        carry: Carry,
-    ) -> bool {
+    fn send_bytes<H: Header>(&mut self, to: Peer, header: &H, bytes: &[u8], carry: Carry) -> bool {
         // SAFETY: `send` does not use the payload once it has returned.
-        self.send(to, header, unsafe { SendBuffer::new(payload.as_ptr(), payload.len()) }, carry)
+        self.send(to, header, unsafe { SendBuffer::new(bytes.as_ptr(), bytes.len()) }, carry)
     }
 
     /// A receive now waits for `from`, so its loss must be noticed.
     #[inline]
-    fn expect(&mut self, from: Peer) {
-        let _ = from;
-    }
+    fn expect(&mut self, from: Peer) {}
 
     /// Ends the sleep of `peer`, which waits for something in memory that it shares with us.
-    fn wake(&mut self, peer: Peer) {
-        let _ = peer;
-    }
+    fn wake(&mut self, peer: Peer) {}
 
     /// `peer` has shown the key of a region, so it may be given that memory to map, or a window on it.
     fn share(&mut self, peer: Peer, key: Key, memory: Segment, rights: Rights) -> Option<Window> {
-        let _ = (peer, key, memory, rights);
         None
     }
 
     /// Describes a request's `buffer` so that `peer` can copy to or from it. It may be asked again.
     fn expose(&mut self, peer: Peer, request: Handle, buffer: &SendBuffer) -> Option<Region> {
-        let _ = (peer, request, buffer);
         None
     }
 
@@ -221,7 +199,6 @@ pub unsafe trait Fabric {
     /// ends have been reported. The card must be done with the buffer before `peer` is reported lost.
     #[must_use]
     fn transfer(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
-        let _ = (peer, request, transfer);
         false
     }
 
@@ -229,14 +206,12 @@ pub unsafe trait Fabric {
     /// engine has those messages sent in packets.
     #[must_use]
     fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
-        let _ = (peer, parts);
         false
     }
 
     /// Where the two have different numbers for each other: `true` on one side and `false` on the other.
     /// It settles which copies which half of their long messages.
     fn leads(&self, peer: Peer) -> Option<bool> {
-        let _ = peer;
         None
     }
 
@@ -244,20 +219,16 @@ pub unsafe trait Fabric {
     /// the ticket. The engine has at most [`CLAIMS`](crate::ring::CLAIMS) open, and gives each a
     /// `slot` below that number which no other open one has.
     fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
-        let _ = (sender, slot);
         None
     }
 
     /// How an offer stands, after taking it back if `withdraw` and it is still open. It must stay
     /// `Taken` for as long as the sender may be writing.
     fn offer_state(&mut self, sender: Peer, ticket: u32, withdraw: bool) -> ClaimState {
-        let _ = (sender, ticket, withdraw);
         ClaimState::Void
     }
 
     /// For each part whose offer is still open: takes the offer, copies the part to the memory of
     /// `receiver`, and settles the offer.
-    fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
-        let _ = (receiver, parts);
-    }
+    fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {}
 }

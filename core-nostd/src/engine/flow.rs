@@ -11,7 +11,7 @@
 //! a stalled sender's messages lends too, but only as much as the square root of that time.
 
 use super::request::{Marks, Request, Stage};
-use super::state::{State, charge, link};
+use super::state::{State, charge};
 use super::{Engine, Fabric, Fault};
 use crate::table::{CHUNK, Storage};
 use crate::wire::{Credit, Done, Flags, Pull};
@@ -110,7 +110,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Returns `false` if the lane has no room.
     fn double_window(&mut self, peer: Peer, window: u64) -> bool {
-        let is_sent = window < 1 << 60 && self.control(peer, &Credit::new(window));
+        let credit = Credit::new(self.state.window, window);
+        let is_sent = window < 1 << 60 && self.control(peer, &credit);
         if is_sent && let Some(state) = self.state.peers.get_mut(peer) {
             state.doublings += 1;
         }
@@ -123,8 +124,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let Request { peer, length, remote, .. } = self.state.requests[index];
         let receive = self.state.requests.handle(index);
         let is_sent = match length {
-            0 => self.control(peer, &Done::new(remote, Flags::EARLY, 0)),
-            _ => self.control(peer, &Pull::new(remote, receive, length, Flags::EARLY)),
+            0 => self.control(peer, &Done::new(0, remote).with(Flags::EARLY)),
+            _ => self.control(peer, &Pull::new(0, remote, receive, length).with(Flags::EARLY)),
         };
         if is_sent {
             self.state.unstall(index);
@@ -208,7 +209,7 @@ impl<S: Storage> State<S> {
     pub(super) fn unstall(&mut self, index: u32) {
         if self.requests[index].flags.contains(Flags::EARLY) {
             self.requests[index].flags -= Flags::EARLY;
-            self.stalled.remove(&mut self.requests.entries, index, link);
+            self.requests.remove(&mut self.stalled, index);
         }
     }
 

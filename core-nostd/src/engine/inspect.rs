@@ -1,7 +1,6 @@
 //! What an engine has done, and what it waits for.
 
 use super::request::{Marks, Request, Stage};
-use super::state::State;
 use super::{Engine, Fabric};
 use crate::Peer;
 use crate::proto::Protocol;
@@ -55,14 +54,6 @@ pub enum Waiting {
     Answer(Peer),
 }
 
-impl<S: Storage> State<S> {
-    /// Returns the message's place among those of its sender.
-    #[inline(always)]
-    pub(super) fn count_received(&mut self, from: Peer, bytes: u64) -> u64 {
-        self.peers.get_mut(from).map_or(0, |peer| peer.counters.count_received(bytes))
-    }
-}
-
 impl<F: Fabric, S: Storage> Engine<F, S> {
     /// The counts for `peer`, unless nothing has passed.
     pub fn traffic(&self, peer: Peer) -> Option<&Traffic> {
@@ -89,24 +80,22 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Whether an unexpected message is all here, so that its receive would end at once.
     pub fn has_arrived(&self, message: Handle) -> bool {
-        let message = self.state.requests.get(message);
-        message.is_some_and(|message| {
-            message.stage == Stage::Stashed && message.offset == message.length
-        })
+        let is_whole = |held: &Request| held.stage == Stage::Stashed && held.offset == held.length;
+        self.state.requests.get(message).is_some_and(is_whole)
     }
 
     /// Every operation that has yet to end, and will then be [reported](Engine::report), with its word.
     pub fn pending_reports(&self) -> impl Iterator<Item = (Handle, usize)> {
-        let all = self.state.requests.entries.iter().zip(0..);
-        all.filter(|(request, _)| {
-            !request.stage.is_settled() && request.marks & Marks::WAKES == Marks::REPORTED
+        self.state.requests.indices().filter_map(|index| {
+            let Request { stage, marks, word, .. } = self.state.requests[index];
+            let is_reported = !stage.is_settled() && marks & Marks::WAKES == Marks::REPORTED;
+            is_reported.then_some((self.state.requests.handle(index), word))
         })
-        .map(|(request, index)| (self.state.requests.handle(index), request.word))
     }
 
     /// Whether any message of `peer` waits for its receive.
     pub fn has_messages_from(&self, peer: Peer) -> bool {
-        let mut all = self.state.requests.entries.iter();
+        let mut all = self.state.requests.indices().map(|index| &self.state.requests[index]);
         all.any(|request| request.peer == peer && request.stage.is_unexpected())
     }
 

@@ -2,7 +2,7 @@
 
 use super::origin::Verb;
 use super::request::{End, Marks, Request, Stage};
-use super::state::State;
+use super::state::{PeerState, State};
 use super::{Active, Engine, Fabric, Fault};
 use crate::Peer;
 use crate::memory::ReceiveBuffer;
@@ -14,14 +14,12 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Asks for an operation to end as [`End::Cancelled`]. One that has been matched, or whose
     /// data has started to leave, takes its course. An announced send ends when its peer answers.
     pub fn cancel(&mut self, handle: Handle) {
-        match self.state.requests.get(handle).map(|request| request.stage) {
-            Some(
-                Stage::Posted | Stage::Queued | Stage::Held | Stage::Flushing | Stage::Draining,
-            ) => {
-                self.state.requests[handle.index()].arrival = 0;
-                self.state.finish_as(handle.index(), End::Cancelled)
+        let Some(request) = self.state.requests.get(handle) else { return };
+        match request.stage {
+            Stage::Posted | Stage::Queued | Stage::Held | Stage::Flushing | Stage::Draining => {
+                self.state.end_unmatched(handle.index(), End::Cancelled)
             }
-            Some(Stage::Announced) => self.state.shift(handle.index(), Stage::Revoking),
+            Stage::Announced => self.state.shift(handle.index(), Stage::Revoking),
             _ => {}
         }
     }
@@ -29,16 +27,12 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Lets an operation run on, and forgets it when it ends. Its buffer is in use for as long as
     /// [`Engine::is_pending`] says so.
     pub fn detach(&mut self, handle: Handle) {
-        let unreported = self
-            .state
-            .requests
-            .get(handle)
-            .filter(|request| !request.marks.contains(Marks::REPORTED));
-        match unreported.map(|request| request.stage) {
-            Some(Stage::Ended) => self.state.requests.free(handle.index()),
-            None => {}
-            Some(stage) if stage.is_settled() => {}
-            Some(_) => self.state.requests[handle.index()].marks |= Marks::DETACHED,
+        let Some(request) = self.state.requests.get(handle) else { return };
+        match request.stage {
+            _ if request.marks.contains(Marks::REPORTED) => {}
+            Stage::Ended => _ = self.state.requests.free(handle.index()),
+            stage if stage.is_settled() => {}
+            _ => self.state.requests[handle.index()].marks |= Marks::DETACHED,
         }
     }
 
@@ -80,7 +74,15 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         fault: Fault,
         doomed: impl Fn(&Pattern) -> bool,
     ) -> usize {
-        self.state.fail_receives(peer, fault, doomed)
+        let (state, mut count) = (&mut self.state, 0);
+        for index in state.requests.indices() {
+            if state.requests[index].stage == Stage::Posted && doomed(state.posted.pattern(index)) {
+                state.requests[index].peer = peer;
+                state.end_unmatched(index, End::Lost(fault));
+                count += 1;
+            }
+        }
+        count
     }
 
     /// Stops receiving. Unmatched receives are cancelled, and the senders of announced messages
@@ -104,20 +106,17 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     fn stop_receiving(&mut self, only: Option<Peer>) {
-        for index in 0..self.state.requests.entries.len() as u32 {
+        for index in self.state.requests.indices() {
             let Request { stage, marks, peer, .. } = self.state.requests[index];
+            let is_kept = only.is_some_and(|only| only != peer || marks.contains(Marks::CLAIMED));
             match stage {
                 Stage::Posted
-                    if only.is_none_or(|_| self.state.posted.pattern(index).source() == only) =>
+                    if only.is_none() || self.state.posted.pattern(index).source() == only =>
                 {
-                    self.cancel(self.state.requests.handle(index))
+                    self.state.end_unmatched(index, End::Cancelled)
                 }
-                Stage::Noted if marks.contains(Marks::STRANDED) => {}
-                Stage::Noted
-                    if only.is_none_or(|only| only == peer && !marks.contains(Marks::CLAIMED)) =>
-                {
-                    self.state.refuse(index, Flags::DISCARDED, 0)
-                }
+                Stage::Noted if is_kept || marks.contains(Marks::STRANDED) => {}
+                Stage::Noted => self.state.refuse(index, Flags::DISCARDED, 0),
                 _ => {}
             }
         }
@@ -130,7 +129,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             Stage::Asked => request.verb != Verb::Describe,
             stage => !stage.is_settled(),
         };
-        self.state.requests.entries.iter().any(|request| request.peer == peer && is_busy(request))
+        let mut all = self.state.requests.indices().map(|index| &self.state.requests[index]);
+        all.any(|request| request.peer == peer && is_busy(request))
     }
 
     /// Fails everything that involves `peer`, as when the fabric reports its loss.
@@ -144,7 +144,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         if self.has_active() || self.is_busy_with(peer) {
             return false;
         }
-        for index in 0..self.state.requests.entries.len() as u32 {
+        for index in self.state.requests.indices() {
             let request = &mut self.state.requests[index];
             match request.stage {
                 _ if request.peer != peer => {}
@@ -164,39 +164,27 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         self.state.release(peer, u64::MAX);
         self.state.stash.trim();
-        let window = self.state.window;
-        self.state.peers.get_mut(peer).into_iter().for_each(|state| state.reset(window));
+        if let Some(state) = self.state.peers.get_mut(peer) {
+            let PeerState { is_busy, next_busy, .. } = *state;
+            *state = PeerState { is_busy, next_busy, ..PeerState::new(self.state.window) };
+        }
         true
     }
 
     /// An operation that has yet to end, if there is one. Give it the last that it returned, and
     /// going through them all takes linear time.
     pub fn any_pending(&self, last: Option<Handle>) -> Option<Handle> {
-        let (all, from) =
-            (&self.state.requests.entries, last.map_or(0, |last| last.index() as usize));
-        let index = (from..all.len())
-            .chain(0..from.min(all.len()))
-            .find(|&index| !all[index].stage.is_settled())?;
-        Some(self.state.requests.handle(index as u32))
+        let (requests, from) = (&self.state.requests, last.map_or(0, Handle::index));
+        let end = requests.indices().end;
+        let mut all = (from..end).chain(0..from.min(end));
+        all.find(|&index| !requests[index].stage.is_settled()).map(|index| requests.handle(index))
     }
 }
 
 impl<S: Storage> State<S> {
-    fn fail_receives(
-        &mut self,
-        peer: Peer,
-        fault: Fault,
-        doomed: impl Fn(&Pattern) -> bool,
-    ) -> usize {
-        let mut count = 0;
-        for index in 0..self.requests.entries.len() as u32 {
-            if self.requests[index].stage == Stage::Posted && doomed(self.posted.pattern(index)) {
-                (self.requests[index].peer, self.requests[index].arrival) = (peer, 0);
-                self.finish_as(index, End::Lost(fault));
-                count += 1;
-            }
-        }
-        count
+    fn end_unmatched(&mut self, index: u32, end: End) {
+        self.requests[index].arrival = 0;
+        self.finish_as(index, end);
     }
 
     #[cold]
@@ -209,8 +197,7 @@ impl<S: Storage> State<S> {
             Err(_) => {}
         }
         self.progressed = true;
-        self.fail_receives(peer, fault, |pattern| pattern.source() == Some(peer));
-        for index in 0..self.requests.entries.len() as u32 {
+        for index in self.requests.indices() {
             match self.requests[index].stage {
                 _ if self.requests[index].peer != peer => {}
                 // What did arrive can still be received, and what did not fails in its turn.
@@ -221,6 +208,9 @@ impl<S: Storage> State<S> {
                     }
                     self.requests[index].marks |= Marks::STRANDED;
                     self.requests[index].end = End::Lost(fault);
+                }
+                Stage::Posted if self.posted.pattern(index).source().is_some() => {
+                    self.end_unmatched(index, End::Lost(fault))
                 }
                 Stage::Ended | Stage::Posted => {}
                 // These share the fate of the receive that was given up.

@@ -6,6 +6,7 @@
 //! calls.
 
 mod active;
+mod announce;
 mod fabric;
 mod flow;
 mod inbox;
@@ -63,9 +64,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     ///
     /// `window` is how many bytes one peer may send another before they are received, counting
     /// 256 for each message besides its payload. Past that a sender only announces its messages
-    /// and keeps their data, unless its receiver [lends](Engine::lend) it more. All peers must use the same window. With [`Fixed`](crate::table::Fixed)
-    /// storage, have chunks for twice the window of every peer, or a message that nobody receives
-    /// can hold back those behind it.
+    /// and keeps their data, unless its receiver [lends](Engine::lend) it more. Each sender goes by its own window.
+    /// With [`Fixed`](crate::table::Fixed) storage, have chunks for twice the window of every peer, or a
+    /// message that nobody receives can hold back those behind it.
     ///
     /// # Panics
     /// Where [`Engine::try_new`] gives an error.
@@ -116,14 +117,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn progress(&mut self) -> bool {
         self.state.progressed = false;
         self.fabric.poll(&mut self.state);
-        if self.state.copying != 0 || self.state.busy != NONE {
+        if self.state.queues.copying != 0 || self.state.busy != NONE {
             self.work();
         }
         self.state.progressed
     }
 
     fn work(&mut self) {
-        if self.state.copying != 0 {
+        if self.state.queues.copying != 0 {
             self.copy();
         }
         self.flush_busy();
@@ -144,12 +145,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// How the operation ended, if it has. The handle is then stale.
     #[inline]
     pub fn take(&mut self, handle: Handle) -> Option<Completion> {
-        let request = self.state.requests.get(handle).filter(|request| {
-            request.stage == Stage::Ended && !request.marks.contains(Marks::REPORTED)
-        })?;
-        let completion = request.completion();
-        self.state.requests.free(handle.index());
-        Some(completion)
+        let request = self.state.requests.get(handle)?;
+        let has_ended = request.stage == Stage::Ended && !request.marks.contains(Marks::REPORTED);
+        has_ended.then(|| self.state.requests.free(handle.index()).completion())
     }
 
     /// Why `peer` was lost, if it has been.

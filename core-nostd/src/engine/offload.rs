@@ -5,9 +5,10 @@
 
 use super::origin::Verb;
 use super::request::{Marks, Request, Stage};
-use super::state::{State, link};
+use super::state::State;
 use super::{Engine, Fabric, Transfer};
 use crate::access::{Atomic, Window};
+use crate::memory::{ReceiveBuffer, Segment};
 use crate::table::{Handle, NONE, Storage};
 
 /// The accesses that have gone to a peer in packets. Its engine does those when it comes to them, so the
@@ -29,8 +30,8 @@ impl Packeted {
             Verb::Put | Verb::Update => (self.asked, self.wrote) = (true, true),
             Verb::Fetch => self.unanswered = self.unanswered.saturating_add(1),
             Verb::Flush => {
-                *self =
-                    Packeted { unanswered: self.unanswered.saturating_add(1), ..Self::default() }
+                self.note(Verb::Fetch);
+                (self.asked, self.wrote) = (false, false);
             }
         }
     }
@@ -47,6 +48,11 @@ impl Packeted {
     }
 }
 
+/// A buffer that is in one piece.
+fn whole(mut buffer: ReceiveBuffer) -> Option<Segment> {
+    buffer.contiguous().map(|_| buffer.piece(usize::MAX))
+}
+
 impl<F: Fabric, S: Storage> Engine<F, S> {
     fn hand_to_card(&mut self, index: u32, transfer: Option<Transfer>) -> bool {
         let (peer, handle) = (self.state.requests[index].peer, self.state.requests.handle(index));
@@ -59,16 +65,13 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Returns whether the card has taken a receive of an announced message.
     pub(super) fn offload_receive(&mut self, index: u32) -> bool {
-        let Request { region, mut buffer, .. } = self.state.requests[index];
-        self.hand_to_card(
-            index,
-            buffer.contiguous().map(|_| Transfer::Pull(region, buffer.piece(usize::MAX))),
-        )
+        let Request { region, buffer, .. } = self.state.requests[index];
+        self.hand_to_card(index, whole(buffer).map(|memory| Transfer::Pull(region, memory)))
     }
 
     /// Returns whether the card has taken an access. It is asked only once.
     pub(super) fn offload_access(&mut self, index: u32) -> bool {
-        let request @ Request { verb, peer, marks, region, offset, mut buffer, .. } =
+        let request @ Request { verb, peer, marks, region, offset, buffer, .. } =
             self.state.requests[index];
         if !marks.contains(Marks::WINDOW)
             || self.state.peers.get(peer).is_none_or(|peer| !peer.packeted.allows(verb))
@@ -77,18 +80,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         let window =
             Window { address: region.address.get().wrapping_add(offset), key: region.key.get() };
-        let memory = buffer
-            .contiguous()
-            .map(|_| buffer.piece(usize::MAX))
-            .filter(|memory| memory.length > 0);
+        let memory = whole(buffer).filter(|memory| memory.length > 0);
         let transfer = match (verb, request.update().wide()) {
             (Verb::Put, _) => memory.map(|memory| Transfer::Put(window, memory)),
             (Verb::Get, _) => memory.map(|memory| Transfer::Get(window, memory)),
             (Verb::Flush, _) => Some(Transfer::Flush),
-            (Verb::Update | Verb::Fetch, Some(Atomic::Add(addend))) => {
-                Some(Transfer::Add(window, addend))
-            }
-            (Verb::Update | Verb::Fetch, Some(Atomic::CompareSwap { expected, new })) => {
+            (Verb::Describe, _) => None,
+            (_, Some(Atomic::Add(addend))) => Some(Transfer::Add(window, addend)),
+            (_, Some(Atomic::CompareSwap { expected, new })) => {
                 Some(Transfer::CompareSwap(window, expected, new))
             }
             _ => None,
@@ -118,7 +117,7 @@ impl<S: Storage> State<S> {
                 let Some(state) = self.peers.get_mut(peer) else { return };
                 (self.requests[index].stage, self.requests[index].marks) =
                     (Stage::Asking, marks - Marks::WINDOW);
-                state.outbox.insert(&mut self.requests.entries, NONE, index, link);
+                self.requests.insert(&mut state.outbox, NONE, index);
                 self.mark_busy(peer);
             }
         }

@@ -1,8 +1,8 @@
 //! Flushes and fences: waiting for what has been started with one peer, and holding back what follows.
 
 use super::origin::Verb;
-use super::request::{End, Marks, Stage};
-use super::state::{State, link};
+use super::request::{End, Marks, Request, Stage};
+use super::state::State;
 use super::{Engine, Fabric};
 use crate::Peer;
 use crate::table::{Full, Handle, List, NONE, Storage};
@@ -20,35 +20,23 @@ pub enum Flush {
 }
 
 /// One peer's flushes and fences.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 pub(super) struct Ordering {
     /// Whether an access has been started since the last flush, and how many flushes have yet to end.
     pub has_accessed: bool,
     flushes: u32,
-    /// Whether new operations wait in `held` for a fence.
-    pub is_fenced: bool,
+    /// The fence that new operations wait for, in `held`.
+    pub fence: Option<u32>,
     pub held: List,
     /// The refusal that a fence has met, which is for the next flush.
-    refusal: Option<crate::access::Denial>,
+    pub refusal: Option<crate::access::Denial>,
     /// Our announced sends that are marked `EARLY`, and those of them that are `STARVED`.
     pub early: u32,
     pub starved: u32,
 }
 
-impl Ordering {
-    pub const NEW: Ordering = Ordering {
-        has_accessed: false,
-        flushes: 0,
-        is_fenced: false,
-        held: List::EMPTY,
-        refusal: None,
-        early: 0,
-        starved: 0,
-    };
-}
-
 impl<F: Fabric, S: Storage> Engine<F, S> {
-    /// Whether a flush would end at once, and well.
+    /// Whether a flush would have nothing to wait for, and no refusal to report.
     #[inline]
     pub fn is_flushed(&self, peer: Peer, flush: Flush) -> bool {
         self.state.peers.get(peer).is_none_or(|state| {
@@ -66,14 +54,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     #[inline]
     pub fn is_clear(&self, peer: Peer) -> bool {
         self.state.peers.get(peer).is_none_or(|state| {
-            state.outbox.is_empty() && state.order.starved == 0 && !state.order.is_fenced
+            state.outbox.is_empty() && state.order.starved == 0 && state.order.fence.is_none()
         })
     }
 
     /// Whether operations with `peer` wait for a fence.
     #[inline]
     pub fn is_fenced(&self, peer: Peer) -> bool {
-        self.state.peers.get(peer).is_some_and(|state| state.order.is_fenced)
+        self.state.peers.get(peer).is_some_and(|state| state.order.fence.is_some())
     }
 
     /// Starts a flush. It fails if an access since the last one was refused. It needs an answer from the
@@ -97,25 +85,17 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     fn start_flush(&mut self, to: Peer, awaited: Marks, marks: Marks) -> Result<Handle, Full> {
-        let fault = self.state.peer(to)?.fault;
-        let (handle, request) = self.state.request(to)?;
-        // The card may do it, and a flush has no use for the fields of a message.
-        (request.verb, request.marks, request.slot) =
-            (Verb::Flush, marks | Marks::WINDOW, awaited.bits());
-        (request.tag, request.length, request.part, request.end) = (0, 0, 0, End::Done);
+        self.state.peer(to)?;
+        let handle = self.state.request(to)?.0;
         let order = &mut self.state.peer(to)?.order;
         // An earlier flush may yet be cancelled, or be waiting for sends that this one does not wait for.
-        let needs_answer = core::mem::take(&mut order.has_accessed) || order.flushes > 0;
+        let ticket = (core::mem::take(&mut order.has_accessed) || order.flushes > 0).into();
         order.flushes += 1;
-        self.state.requests[handle.index()].ticket = needs_answer.into();
-        match fault {
-            Some(fault) => self.state.finish_as(handle.index(), End::Lost(fault)),
-            None => {
-                self.state.enqueue(handle.index(), Stage::Flushing);
-                self.flush_peer(to);
-            }
-        }
-        Ok(handle)
+        // The card may do it.
+        let (verb, marks, slot) = (Verb::Flush, marks | Marks::WINDOW, awaited.bits());
+        self.state.requests[handle.index()] =
+            Request { peer: to, verb, marks, slot, ticket, ..Request::default() };
+        Ok(self.start(handle, to, Stage::Flushing))
     }
 }
 
@@ -125,13 +105,16 @@ impl<S: Storage> State<S> {
     pub(super) fn enqueue(&mut self, index: u32, stage: Stage) {
         let request = &mut self.requests[index];
         let Some(peer) = self.peers.get_mut(request.peer) else { return };
-        if peer.order.is_fenced {
+        if let Some(fault) = peer.fault {
+            return self.finish_as(index, End::Lost(fault));
+        }
+        if peer.order.fence.is_some() {
             request.resumes = stage;
             return self.shift(index, Stage::Held);
         }
         if request.marks.contains(Marks::FENCE) {
             // Without its table the engine sends nothing by `try_send`, which knows of no fence.
-            (peer.order.is_fenced, peer.whole_below) = (true, 0);
+            (peer.order.fence, peer.whole_below) = (Some(index), 0);
         }
         self.shift(index, stage);
     }
@@ -165,41 +148,45 @@ impl<S: Storage> State<S> {
     #[inline(never)]
     pub(super) fn end_ordered(&mut self, index: u32, marks: Marks) {
         let request = &mut self.requests[index];
-        let (to, place) = (request.peer, request.arrival);
+        let (to, place) = (request.peer, core::mem::take(&mut request.arrival));
         let Some(peer) = self.peers.get_mut(to) else { return };
         let (order, is_lost) = (&mut peer.order, peer.fault.is_some());
-        if marks.contains(Marks::FLUSH) {
-            request.arrival = 0;
-            order.flushes -= 1;
-            order.has_accessed |= request.end == End::Cancelled;
-            match (marks.contains(Marks::FENCE), request.end) {
-                (true, End::Denied(denial)) => _ = order.refusal.get_or_insert(denial),
-                (false, End::Done | End::Denied(_)) => {
-                    request.end = order.refusal.take().map_or(request.end, End::Denied)
-                }
-                _ => {}
-            }
-            if marks.contains(Marks::FENCE) {
-                order.is_fenced = false;
-                while let Some(peer) =
-                    self.peers.get(to).filter(|peer| !is_lost && !peer.order.is_fenced)
-                    && let Some(held) = peer.order.held.first()
-                {
-                    self.enqueue(held, self.requests[held].resumes);
-                }
+        if marks.contains(Marks::EARLY) {
+            order.early -= 1;
+            order.starved -= u32::from(marks.contains(Marks::STARVED));
+            if !is_lost {
+                self.count_down(to, place, marks);
             }
             return;
         }
-        request.arrival = 0;
-        order.early -= 1;
-        order.starved -= u32::from(marks.contains(Marks::STARVED));
-        let mut next = if is_lost { NONE } else { self.draining.head };
-        while let Some(flush) = self.requests.entries.get_mut(next as usize) {
-            let this = core::mem::replace(&mut next, link(flush).next);
+        order.flushes -= 1;
+        order.has_accessed |= request.end == End::Cancelled;
+        match (marks.contains(Marks::FENCE), request.end) {
+            (true, End::Denied(denial)) => _ = order.refusal.get_or_insert(denial),
+            (false, End::Done | End::Denied(_)) => {
+                request.end = order.refusal.take().map_or(request.end, End::Denied)
+            }
+            _ => {}
+        }
+        order.fence.take_if(|fence| *fence == index);
+        while let Some(peer) = self.peers.get(to).filter(|_| !is_lost)
+            && let (None, Some(held)) = (peer.order.fence, peer.order.held.first())
+        {
+            self.enqueue(held, self.requests[held].resumes);
+        }
+    }
+
+    /// The flushes that wait for this send of ours have one fewer to wait for.
+    fn count_down(&mut self, to: Peer, place: u64, marks: Marks) {
+        let mut next = self.queues.draining.head;
+        while next != NONE {
+            let index = next;
+            next = self.requests.link(index).next;
+            let flush = &mut self.requests[index];
             if flush.peer == to && place <= flush.arrival && marks.bits() & flush.slot != 0 {
                 flush.offset -= 1;
                 if flush.offset == 0 {
-                    self.drained(this);
+                    self.drained(index);
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! One-sided access, at the side that asks for it. It shares each peer's queue with messages, so
 //! the target acts on everything in the order that it was started.
 
+use super::inbox::require;
 use super::request::{End, Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric};
@@ -8,7 +9,7 @@ use crate::Peer;
 use crate::access::{Denial, Key, Update, Window};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::table::{Full, Handle, NONE, Storage};
-use crate::wire::{Answer, Describe, Described, Flush, Get, Malformed, Modify, Put, Region};
+use crate::wire::{Answer, Describe, Described, Flags, Flush, Get, Malformed, Modify, Put, Region};
 
 /// What to do to a peer's memory. A value that comes back is in [`Completion::tag`](super::Completion::tag).
 #[derive(Clone, Copy, Debug)]
@@ -24,18 +25,19 @@ pub enum Ask {
     Fetch(Key, u64, Update),
     /// Ends with the region's [`Grant`](crate::access::Grant), after [`Fabric::share`] at the target.
     Describe(Key),
-    /// Ends when all that was asked before it has been done.
+    /// The same as [`Engine::flush`] of [`Flush::Accesses`](super::Flush::Accesses).
     Flush,
 }
 
 /// What a request in [`Stage::Asking`] is to send.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Verb {
     Put,
     Get,
     Update,
     Fetch,
     Describe,
+    #[default]
     Flush,
 }
 
@@ -53,7 +55,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         ask: Ask,
         window: Option<Window>,
     ) -> Result<Handle, Full> {
-        let (none, nothing) = (Key::new(0, 0), ReceiveBuffer::EMPTY);
+        let nothing = ReceiveBuffer::EMPTY;
         let (verb, key, offset, buffer, update) = match ask {
             Ask::Put(key, offset, data) => {
                 // SAFETY: no stage of a put writes through its buffer.
@@ -63,11 +65,10 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             Ask::Update(key, offset, update) => (Verb::Update, key, offset, nothing, Some(update)),
             Ask::Fetch(key, offset, update) => (Verb::Fetch, key, offset, nothing, Some(update)),
             Ask::Describe(key) => (Verb::Describe, key, 0, nothing, None),
-            Ask::Flush => (Verb::Flush, none, 0, nothing, None),
+            Ask::Flush => return self.flush(to, super::Flush::Accesses),
         };
         let peer = self.state.peer(to)?;
-        let fault = peer.fault;
-        let is_access = !matches!(verb, Verb::Describe | Verb::Flush);
+        let is_access = verb != Verb::Describe;
         peer.counters.accesses += u64::from(is_access);
         peer.order.has_accessed |= is_access;
         let bytes = match verb {
@@ -78,8 +79,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let (handle, request) = self.state.request(to)?;
         (request.verb, request.ticket, request.tag) = (verb, key.index, key.secret);
         (request.offset, request.length, request.buffer) = (offset, buffer.len() as u64, buffer);
-        request.marks.set(Marks::WINDOW, window.is_some() || verb == Verb::Flush);
-        request.part = 0;
+        request.marks.set(Marks::WINDOW, window.is_some());
+        (request.part, request.end) = (0, End::Done);
         if let Some(Window { address, key }) = window {
             request.region = Region { address: address.into(), key: key.into(), ..Region::NONE };
         }
@@ -87,12 +88,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             (request.slot, request.part, request.remote) =
                 (update.code.into(), update.operand, Handle(update.expected));
         }
-        request.end = fault.map_or(End::Done, End::Lost);
-        if fault.is_none() {
-            self.state.enqueue(handle.index(), Stage::Asking);
-            self.flush_peer(to);
-        }
-        Ok(handle)
+        Ok(self.start(handle, to, Stage::Asking))
     }
 
     /// Sends the first packet of an access. Returns `false` if the lane has no room.
@@ -102,33 +98,31 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         let Request { verb, peer, .. } = self.state.requests[index];
         let sent = self.send_packet_of(index);
-        self.state
-            .peers
-            .get_mut(peer)
-            .filter(|_| sent)
-            .into_iter()
-            .for_each(|peer| peer.packeted.note(verb));
+        if sent && let Some(peer) = self.state.peers.get_mut(peer) {
+            peer.packeted.note(verb);
+        }
         sent
     }
 
     fn send_packet_of(&mut self, index: u32) -> bool {
         let handle = self.state.requests.handle(index);
-        let request @ Request { verb, peer, ticket, tag, offset, length, .. } =
-            self.state.requests[index];
-        let (key, update) = (Key::new(ticket, tag), request.update());
+        let request = self.state.requests[index];
+        let Request { verb, peer, ticket: key, tag: secret, offset, length, .. } = request;
+        let Update { code, operand, expected } = request.update();
+        let modify = |answered| {
+            Modify::new(key, secret, offset, operand, expected, answered)
+                .with(Flags::from_bits_retain(code))
+        };
+        let get = Get::new(key, secret, offset, length, handle);
         let (sent, next) = match verb {
-            Verb::Put => return self.fragment(index, &Put::new(key, offset, length)),
-            Verb::Get => {
-                (self.control(peer, &Get::new(key, offset, length, handle)), Stage::Pulled)
+            Verb::Put => return self.fragment(index, &Put::new(key, secret, offset, length)),
+            Verb::Get => (self.control(peer, &get), Stage::Pulled),
+            Verb::Update => (self.control(peer, &modify(Handle::NONE)), Stage::Ended),
+            Verb::Fetch => (self.control(peer, &modify(handle)), Stage::Asked),
+            Verb::Describe => {
+                (self.control(peer, &Describe::new(key, secret, handle)), Stage::Asked)
             }
-            Verb::Update => {
-                (self.control(peer, &Modify::new(key, offset, update, Handle::NONE)), Stage::Ended)
-            }
-            Verb::Fetch => {
-                (self.control(peer, &Modify::new(key, offset, update, handle)), Stage::Asked)
-            }
-            Verb::Describe => (self.control(peer, &Describe::new(key, handle)), Stage::Asked),
-            Verb::Flush => (self.control(peer, &Flush::new(handle)), Stage::Asked),
+            Verb::Flush => (self.control(peer, &Flush::new(0, handle)), Stage::Asked),
         };
         if sent && next != Stage::Ended {
             self.fabric.expect(peer);
@@ -151,9 +145,7 @@ impl<S: Storage> State<S> {
     ) -> Result<(), Malformed> {
         let index = self.owned(from, header.request.get()).ok_or(Malformed)?;
         let request = &mut self.requests[index];
-        if (request.stage, request.verb) != (Stage::Asked, Verb::Describe) {
-            return Err(Malformed);
-        }
+        require((request.stage, request.verb) == (Stage::Asked, Verb::Describe))?;
         (request.tag, request.length, request.part) =
             (header.value.get(), header.address.get(), header.key.get());
         self.finish_as(index, End::Done);
@@ -168,12 +160,8 @@ impl<S: Storage> State<S> {
         };
         if header.request.get() == Handle::NONE.0 {
             let peer = self.peers.get_mut(from).ok_or(Malformed)?;
-            let put = self
-                .requests
-                .entries
-                .get(peer.assembling as usize)
-                .filter(|put| put.marks.contains(Marks::TARGET));
-            put.ok_or(Malformed)?;
+            let put = self.requests.at(peer.assembling).ok_or(Malformed)?;
+            require(put.marks.contains(Marks::TARGET))?;
             let index = core::mem::replace(&mut peer.assembling, NONE);
             self.finish(index);
             return Ok(());
@@ -190,10 +178,7 @@ impl<S: Storage> State<S> {
             Stage::Assembling if is_cut_short => {}
             Stage::Asked => {
                 request.tag = header.value.get();
-                self.peers
-                    .get_mut(from)
-                    .into_iter()
-                    .for_each(|peer| peer.packeted.note_answer(request.verb));
+                self.peers.get_mut(from).ok_or(Malformed)?.packeted.note_answer(request.verb);
             }
             Stage::Pulled if end != End::Done || request.buffer.is_empty() => {}
             _ => return Err(Malformed),

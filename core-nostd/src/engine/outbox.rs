@@ -8,9 +8,7 @@ use crate::Peer;
 use crate::memory::{PACKED_PIECE, SendBuffer};
 use crate::proto::Protocol;
 use crate::table::{Handle, NONE, Storage};
-use crate::wire::{
-    Announce, Credit, Data, Done, First, Flags, Header, Next, Pull, Region, Revoke, Whole,
-};
+use crate::wire::{Announce, Credit, Data, Done, First, Flags, Header, Next, Pull, Revoke, Whole};
 
 /// How many packets go to one peer before the lanes are polled again.
 const BURST: usize = 64;
@@ -23,7 +21,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         while next != NONE {
             let peer = Peer(next);
             let done = self.flush_peer(peer);
-            next = self.state.unmark_busy(peer);
+            let Some(state) = self.state.peers.get_mut(peer) else { return };
+            (state.is_busy, next) = (false, state.next_busy);
             if !done {
                 self.state.mark_busy(peer);
             }
@@ -32,20 +31,21 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Returns whether nothing is left to send to `to`.
     pub(super) fn flush_peer(&mut self, to: Peer) -> bool {
-        let due = self.state.credit_due();
         for _ in 0..BURST {
             let Some(peer) = self.state.peers.get_mut(to).filter(|peer| peer.fault.is_none())
             else {
                 return true;
             };
-            if peer.owed >= due
-                && self.fabric.send(to, &Credit::new(peer.owed), SendBuffer::EMPTY, Carry::Inline)
-            {
-                peer.owed = 0;
+            // A receiver with a larger window would otherwise wait to owe more than we may send.
+            if peer.owed >= peer.due.into() || peer.credit <= 0 && !peer.knows_window {
+                let credit = Credit::new(self.state.window, peer.owed);
+                if self.fabric.send(to, &credit, SendBuffer::EMPTY, Carry::Inline) {
+                    (peer.owed, peer.knows_window) = (0, true);
+                }
             }
             let head = peer.outbox.head;
             if head == NONE {
-                return peer.owed < due;
+                return peer.owed < peer.due.into();
             }
             if !self.transmit(head) {
                 return false;
@@ -65,25 +65,28 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let Request { stage, peer, remote, flags, slot, buffer, .. } = self.state.requests[index];
         let (sent, next) = match stage {
             Stage::Queued => return self.begin(index),
-            Stage::Fragmenting => return self.fragment(index, &Next::new()),
-            Stage::Streaming | Stage::Serving => return self.fragment(index, &Data::new(remote)),
+            Stage::Fragmenting => return self.fragment(index, &Next::new(0)),
+            Stage::Streaming | Stage::Serving => {
+                return self.fragment(index, &Data::new(0, remote));
+            }
             Stage::Asking => return self.send_ask(index),
             Stage::Flushing => {
                 self.state.begin_flush(index);
                 return true;
             }
             Stage::Answering => return self.send_answer(index),
-            Stage::Revoking => (self.control(peer, &Revoke::new(handle)), Stage::Announced),
+            Stage::Revoking => (self.control(peer, &Revoke::new(0, handle)), Stage::Announced),
             Stage::Pulling => {
-                let pull = Pull::new(remote, handle, buffer.len() as u64, Flags::empty());
+                let pull = Pull::new(0, remote, handle, buffer.len() as u64);
                 (self.control(peer, &pull), Stage::Pulled)
             }
-            _ => (self.control(peer, &Done::new(remote, flags, slot)), Stage::Ended),
+            _ => (self.control(peer, &Done::new(slot, remote).with(flags)), Stage::Ended),
         };
         self.move_on(index, sent, next)
     }
 
     /// Takes a request to its `next` stage if its packet was `sent`, and returns that.
+    #[inline(always)]
     pub(super) fn move_on(&mut self, index: u32, sent: bool, next: Stage) -> bool {
         match (sent, next) {
             (false, _) => {}
@@ -105,9 +108,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let table = self.fabric.table(to, &data);
         let usual = table.protocol(data.len());
         let protocol = match usual {
-            protocol if marks.contains(Marks::BUFFERED) && protocol.is_rendezvous() => {
-                Protocol::EagerMulti
-            }
+            _ if marks.contains(Marks::BUFFERED) && usual.is_rendezvous() => Protocol::EagerMulti,
             protocol if marks.contains(Marks::BUFFERED) => protocol,
             _ if marks.contains(Marks::SYNCHRONOUS) || !has_credit => table.rendezvous(data.len()),
             protocol => protocol,
@@ -127,13 +128,10 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 let carry =
                     if protocol == Protocol::EagerShort { Carry::Inline } else { Carry::Copied };
                 let Some(data) = data.staged(data.len()) else { return self.abort(index) };
-                let sent = self.fabric.send(to, &Whole::new(context, tag), data, carry);
-                if sent {
-                    self.state.finish(index);
-                }
-                sent
+                let sent = self.fabric.send(to, &Whole::new(context.0, tag), data, carry);
+                self.move_on(index, sent, Stage::Ended)
             }
-            Protocol::EagerMulti => self.fragment(index, &First::new(context, tag, length)),
+            Protocol::EagerMulti => self.fragment(index, &First::new(context.0, tag, length)),
             _ => {
                 let is_standard = !marks.contains(Marks::SYNCHRONOUS);
                 let is_starved = is_standard && !has_credit && !usual.is_rendezvous();
@@ -173,13 +171,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         flags.set(Flags::READABLE, region.is_some());
         self.state.requests[index].marks.set(Marks::WATCHED, watched);
         flags.set(Flags::SHARE, protocol == Protocol::RndvSplit && buffer.contiguous().is_some());
-        let header =
-            Announce::new(context, tag, length, handle, flags, region.unwrap_or(Region::NONE));
-        let sent = self.control(peer, &header);
-        if sent {
-            self.state.shift(index, Stage::Announced);
-        }
-        sent
+        let header = Announce::new(context.0, tag, length, handle, region.unwrap_or_default());
+        let sent = self.control(peer, &header.with(flags));
+        self.move_on(index, sent, Stage::Announced)
     }
 
     /// A send's packer has failed. Whoever has had some of its data is told.
@@ -213,12 +207,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             return false;
         }
         request.buffer = request.buffer.after(piece.len());
+        let awaits_done = request.buffer.is_empty() && request.marks.contains(Marks::WATCHED);
         match request.stage {
-            Stage::Streaming
-                if request.buffer.is_empty() && request.marks.contains(Marks::WATCHED) =>
-            {
-                self.state.shift(index, Stage::Streamed)
-            }
+            Stage::Streaming if awaits_done => self.state.shift(index, Stage::Streamed),
             _ if request.buffer.is_empty() => self.state.finish(index),
             // To the back of the queue, so that a long message does not hold up the others.
             Stage::Streaming => self.state.shift(index, Stage::Streaming),

@@ -22,26 +22,28 @@ type Batch<T> = heapless::Vec<T, CLAIMS>;
 impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Makes one call to copy at most, so that offers made meanwhile are seen before the next.
     pub(super) fn copy(&mut self) {
-        while !self.state.matched.is_empty() && (self.state.offers.count_ones() as usize) < CLAIMS {
-            self.make_offer(self.state.matched.head);
+        while let Some(index) = self.state.queues.matched.first()
+            && (self.state.queues.offers.count_ones() as usize) < CLAIMS
+        {
+            self.make_offer(index);
         }
-        if !self.state.writing.is_empty() {
+        if !self.state.queues.writing.is_empty() {
             self.write_parts();
-        } else if !self.state.reading.is_empty() {
+        } else if !self.state.queues.reading.is_empty() {
             self.read_own_parts();
         }
         // The sender works from the oldest offer, so the youngest is the one to take back.
-        let mut idle = self.state.reading.is_empty() && self.state.writing.is_empty();
-        let mut index = self.state.awaiting.tail;
+        let mut idle = self.state.queues.reading.is_empty() && self.state.queues.writing.is_empty();
+        let mut index = self.state.queues.awaiting.tail;
         while index != NONE {
-            let previous = self.state.requests[index].link.previous;
+            let previous = self.state.requests.link(index).previous;
             idle &= !self.settle(index, idle);
             index = previous;
         }
-        if !self.state.watching.is_empty() {
+        if !self.state.queues.watching.is_empty() {
             self.watch();
         }
-        if !self.state.following.is_empty() {
+        if !self.state.queues.following.is_empty() {
             self.state.hand_over_all();
         }
     }
@@ -59,23 +61,21 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             if parts.push(part).is_err() {
                 break;
             }
-            (index, bytes) = (self.state.requests[index].link.next, bytes + part.buffer.len());
+            (index, bytes) = (self.state.requests.link(index).next, bytes + part.buffer.len());
         }
         (peer, parts)
     }
 
     fn write_parts(&mut self) {
-        let (peer, parts) = self.batch(self.state.writing.head, |index| {
+        let (peer, parts) = self.batch(self.state.queues.writing.head, |index| {
             let Request { ticket, region, offset, part, buffer, .. } = self.state.requests[index];
-            Part {
-                buffer: buffer.as_source().after(offset as usize).first(part as usize),
-                region,
-                offset,
-                ticket,
-            }
+            let buffer = buffer.as_source().after(offset as usize).first(part as usize);
+            Part { buffer, region, offset, ticket }
         });
         self.fabric.write(peer, &parts);
-        parts.iter().for_each(|_| self.state.shift(self.state.writing.head, Stage::Announced));
+        for _ in &parts {
+            self.state.shift(self.state.queues.writing.head, Stage::Announced);
+        }
         self.state.progressed = true;
     }
 
@@ -100,7 +100,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         if !flags.contains(Flags::SHARE) || occupied || buffer.contiguous().is_none() {
             return;
         }
-        let slot = self.state.offers.trailing_ones();
+        let slot = self.state.queues.offers.trailing_ones();
         let handle = self.state.requests.handle(index);
         let Some(region) = self.fabric.expose(peer, handle, &buffer.as_source()) else { return };
         let Some(ticket) = self.fabric.offer(peer, slot) else { return };
@@ -108,8 +108,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         self.state.requests[index].marks.set(Marks::LEADS, leads);
         let [_, (offset, length)] = self.halves(index);
         // If the packet finds no room, the offer is simply one that the sender never comes for.
-        self.control(peer, &Share::new(remote, ticket, offset as u64, length as u64, region));
-        self.state.offers |= 1 << slot;
+        self.control(peer, &Share::new(ticket, remote, offset as u64, length as u64, region));
+        self.state.queues.offers |= 1 << slot;
         let request = &mut self.state.requests[index];
         (request.ticket, request.slot) = (ticket, slot);
         request.marks |= Marks::OFFERED;
@@ -117,12 +117,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     fn part(&self, index: u32, (offset, length): (usize, usize)) -> Part<ReceiveBuffer> {
         let Request { region, buffer, .. } = self.state.requests[index];
-        Part {
-            buffer: buffer.after(offset).first(length),
-            region,
-            offset: offset as u64,
-            ticket: 0,
-        }
+        let buffer = buffer.after(offset).first(length);
+        Part { buffer, region, offset: offset as u64, ticket: 0 }
     }
 
     pub(super) fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
@@ -131,20 +127,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     }
 
     fn read_own_parts(&mut self) {
-        let (peer, parts) = self.batch(self.state.reading.head, |index| {
+        let (peer, parts) = self.batch(self.state.queues.reading.head, |index| {
             let Request { marks, buffer, .. } = self.state.requests[index];
-            self.part(
-                index,
-                if marks.contains(Marks::OFFERED) {
-                    self.halves(index)[0]
-                } else {
-                    (0, buffer.len())
-                },
-            )
+            let is_shared = marks.contains(Marks::OFFERED);
+            self.part(index, if is_shared { self.halves(index)[0] } else { (0, buffer.len()) })
         });
         let copied = self.read(peer, &parts);
         for _ in &parts {
-            let index = self.state.reading.head;
+            let index = self.state.queues.reading.head;
             let marks = &mut self.state.requests[index].marks;
             marks.set(Marks::REFUSED, !copied);
             if marks.contains(Marks::OFFERED) {
@@ -168,7 +158,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 self.state.requests[index].marks.set(Marks::REFUSED, !copied);
             }
         }
-        self.state.offers &= !(1 << slot);
+        self.state.queues.offers &= !(1 << slot);
         self.conclude(index);
         state == ClaimState::Void
     }
@@ -178,20 +168,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         self.state.progressed = true;
         let Request { peer, marks, remote, .. } = self.state.requests[index];
         let (flags, reason) = self.state.requests[index].verdict();
-        match self.fault(peer) {
-            Some(fault) if marks.contains(Marks::REFUSED) => {
-                return self.state.finish_as(index, End::Lost(fault));
-            }
-            Some(_) => return self.state.finish(index),
-            None if marks.contains(Marks::REFUSED) => {
-                return self.state.shift(index, Stage::Pulling);
-            }
-            None if self.control(peer, &Done::new(remote, flags, reason)) => {
-                return self.state.finish(index);
-            }
-            None => {}
+        let done = Done::new(reason, remote).with(flags);
+        match (self.fault(peer), marks.contains(Marks::REFUSED)) {
+            (Some(fault), true) => self.state.finish_as(index, End::Lost(fault)),
+            (Some(_), false) => self.state.finish(index),
+            (None, true) => self.state.shift(index, Stage::Pulling),
+            (None, false) if self.control(peer, &done) => self.state.finish(index),
+            (None, false) => self.state.finish_with_reply(index),
         }
-        self.state.finish_with_reply(index);
     }
 }
 

@@ -4,16 +4,16 @@ use super::Fault;
 use super::origin::Verb;
 use crate::access::{Denial, Window};
 use crate::memory::ReceiveBuffer;
-use crate::table::Stashed;
-use crate::table::{Handle, Link, Slot};
+use crate::table::{Handle, Stashed};
 use crate::wire::{Flags, Refusal, Region};
 use crate::{Context, Peer};
 
 /// How an operation ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum End {
     /// The message was sent, or received whole.
+    #[default]
     Done,
     /// The buffer holds the start of a message that was too long for it: see [`Completion::kept`].
     Truncated,
@@ -71,7 +71,7 @@ impl Completion {
 }
 
 /// Where a request stands. The stage also says which queue it is in: see `State::shift`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Stage {
     /// A send that nothing has gone out for.
     Queued,
@@ -135,6 +135,7 @@ pub(super) enum Stage {
     /// A receive or an access that the lane's card is carrying out.
     Lent,
 
+    #[default]
     Ended,
 }
 
@@ -143,6 +144,12 @@ impl Stage {
     #[inline]
     pub fn is_unexpected(self) -> bool {
         matches!(self, Stage::Stashed | Stage::Noted | Stage::Restored)
+    }
+
+    /// Whether it is a send whose receiver may be copying from it.
+    #[inline]
+    pub fn is_announced(self) -> bool {
+        matches!(self, Stage::Announced | Stage::Revoking | Stage::Writing)
     }
 
     /// Whether nothing more is going to happen to a request at this stage, unless the owner asks.
@@ -154,24 +161,13 @@ impl Stage {
     #[inline]
     pub fn is_outgoing(self) -> bool {
         use Stage::*;
-        matches!(
-            self,
-            Queued
-                | Fragmenting
-                | Revoking
-                | Streaming
-                | Pulling
-                | Replying
-                | Asking
-                | Flushing
-                | Serving
-                | Answering
-        )
+        matches!(self, Queued | Fragmenting | Revoking | Streaming | Pulling | Replying)
+            || matches!(self, Asking | Flushing | Serving | Answering)
     }
 }
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(super) struct Marks: u32 {
         /// Nobody will take the completion.
         const DETACHED = 1;
@@ -212,9 +208,8 @@ bitflags::bitflags! {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Request {
-    generation: u32,
     pub stage: Stage,
     /// `Held`: the stage that it goes on in.
     pub resumes: Stage,
@@ -232,7 +227,6 @@ pub(super) struct Request {
     pub arrival: u64,
     /// A send's data is kept here too, and only ever read.
     pub buffer: ReceiveBuffer,
-    pub link: Link,
     /// Eager or `Watching`: the bytes that have arrived. `Writing`: where the offered part starts.
     pub offset: u64,
     /// `Writing`: the length of the offered part. A matched receive: the room in its buffer. An active
@@ -251,13 +245,8 @@ pub(super) struct Request {
 impl Request {
     #[inline]
     pub fn completion(&self) -> Completion {
-        Completion {
-            end: self.end,
-            peer: self.peer,
-            tag: self.tag,
-            length: self.length,
-            kept: self.part,
-        }
+        let Request { end, peer, tag, length, part: kept, .. } = *self;
+        Completion { end, peer, tag, length, kept }
     }
 
     /// The flags and the argument of the `Done` for a message that this receive has had.
@@ -277,47 +266,5 @@ impl Request {
         if fits {
             self.buffer = self.buffer.first(self.length as usize);
         }
-    }
-}
-
-impl Slot for Request {
-    const VACANT: Request = Request {
-        generation: 0,
-        stage: Stage::Ended,
-        resumes: Stage::Ended,
-        marks: Marks::empty(),
-        end: End::Done,
-        verb: Verb::Flush,
-        flags: Flags::empty(),
-        peer: Peer(0),
-        context: Context(0),
-        tag: 0,
-        length: 0,
-        arrival: 0,
-        buffer: ReceiveBuffer::EMPTY,
-        link: Link::LOOSE,
-        offset: 0,
-        part: 0,
-        remote: Handle(0),
-        region: Region::NONE,
-        ticket: 0,
-        slot: 0,
-        stashed: Stashed::EMPTY,
-        word: 0,
-    };
-
-    #[inline]
-    fn generation(&self) -> u32 {
-        self.generation
-    }
-
-    #[inline]
-    fn generation_mut(&mut self) -> &mut u32 {
-        &mut self.generation
-    }
-
-    #[inline]
-    fn next_free(&mut self) -> &mut u32 {
-        &mut self.link.next
     }
 }

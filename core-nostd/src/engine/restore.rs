@@ -80,7 +80,7 @@ impl<S: Storage> State<S> {
         };
         let next = self.unexpected.iter().find(is_later);
         let index = self.request(envelope.source)?.0.index();
-        self.unexpected.insert(index, envelope).inspect_err(|_| self.requests.free(index))?;
+        self.list_unexpected(index, envelope)?;
         if let Some(next) = next {
             self.unexpected.move_before(index, next);
         }
@@ -99,9 +99,9 @@ impl<S: Storage> State<S> {
     /// Ends those receives whose messages have all arrived in their old buffers.
     #[cold]
     pub(super) fn hand_over_all(&mut self) {
-        let mut index = self.following.head;
+        let mut index = self.queues.following.head;
         while index != NONE {
-            let next = self.requests[index].link.next;
+            let next = self.requests.link(index).next;
             self.hand_over(index);
             index = next;
         }

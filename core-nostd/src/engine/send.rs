@@ -34,7 +34,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let sent = data.len() < peer.whole_below.into()
             && peer.credit > 0
             && peer.outbox.is_empty()
-            && self.fabric.send_bytes(to, &Whole::new(context, tag), data, carry);
+            && self.fabric.send_bytes(to, &Whole::new(context.0, tag), data, carry);
         if sent {
             peer.credit -= charge(data.len() as u64);
             let protocol =
@@ -46,7 +46,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// The fabric's table for `to` has changed.
     pub fn forget_table(&mut self, to: Peer) {
-        self.state.peers.get_mut(to).into_iter().for_each(|peer| peer.whole_below = 0);
+        if let Some(peer) = self.state.peers.get_mut(to) {
+            peer.whole_below = 0;
+        }
     }
 
     /// Starts sending `data`.
@@ -63,8 +65,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             self.progress();
         }
         let peer = self.state.peer(to)?;
-        let fault = peer.fault;
-        if peer.whole_below == 0 && fault.is_none() && !peer.order.is_fenced {
+        if peer.whole_below == 0 && peer.fault.is_none() && peer.order.fence.is_none() {
             let table = self.fabric.table(to, &SendBuffer::EMPTY);
             let below = |last| table.all_below(last).try_into().unwrap_or(u16::MAX);
             (peer.short_below, peer.whole_below) =
@@ -74,16 +75,20 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         (request.context, request.tag, request.length) = (context, tag, data.len() as u64);
         // SAFETY: no stage of a send writes through its buffer.
         request.buffer = unsafe { ReceiveBuffer::holding(data) };
-        request.end = fault.map_or(End::Done, End::Lost);
+        request.end = End::Done;
         request.marks = match mode {
             Mode::Standard => Marks::empty(),
             Mode::Synchronous => Marks::SYNCHRONOUS,
             Mode::Buffered => Marks::BUFFERED,
         };
-        if fault.is_none() {
-            self.state.enqueue(handle.index(), Stage::Queued);
-            self.flush_peer(to);
-        }
-        Ok(handle)
+        Ok(self.start(handle, to, Stage::Queued))
+    }
+
+    /// Queues a new operation, and sends what it can.
+    #[inline(always)]
+    pub(super) fn start(&mut self, handle: Handle, to: Peer, stage: Stage) -> Handle {
+        self.state.enqueue(handle.index(), stage);
+        self.flush_peer(to);
+        handle
     }
 }

@@ -1,27 +1,32 @@
 //! The engine's tables, and the one place where a request moves between queues.
 
+use super::active::Actives;
 use super::flow::{Idle, RECORD};
 use super::offload::Packeted;
 use super::order::Ordering;
+use super::report::Reports;
 use super::request::{End, Marks, Request, Stage};
 use super::target::Exposed;
 use super::{Fault, Traffic};
-use crate::Peer;
 use crate::access::Denial;
-use crate::memory::ReceiveBuffer;
-use crate::table::{CHUNK, Stash};
-use crate::table::{Full, Handle, Link, List, NONE, PeerMap, Slab, Storage};
+use crate::table::{CHUNK, Full, Handle, List, NONE, PeerMap, Slab, Stash, Storage};
 use crate::tag::{Posted, Unexpected};
+use crate::{Nanos, Peer};
 
+#[derive(Default)]
 pub(super) struct PeerState {
     /// Bytes that we may still send unannounced. One long message may overdraw it.
     pub credit: i64,
     /// Bytes of theirs that we have consumed and not yet credited.
     pub owed: u64,
+    /// Credit is returned in amounts of at least this: a quarter of the smaller of our two windows.
+    pub due: u32,
+    /// Whether we have told them our window.
+    pub knows_window: bool,
     /// Bytes that we hold for them: see `flow`.
     pub held: u64,
     /// When they were first found stalled, since we last let go of anything that we held for them.
-    pub neglected_since: crate::Nanos,
+    pub neglected_since: Nanos,
     /// How often we have doubled their window.
     pub doublings: u8,
     /// Whether they are not trusted.
@@ -33,12 +38,12 @@ pub(super) struct PeerState {
     pub assembling: u32,
     /// Our sends that they may be copying from.
     pub announced: u32,
-    next_busy: u32,
+    pub next_busy: u32,
     /// Messages shorter than this are `eager-short`.
     pub short_below: u16,
     /// Messages shorter than this are one packet, and may go straight into the lane.
     pub whole_below: u16,
-    is_busy: bool,
+    pub is_busy: bool,
     /// We have read the rest of a pipeline of theirs, so its packets may come late.
     pub is_overtaken: bool,
     pub fault: Option<Fault>,
@@ -49,13 +54,35 @@ pub(super) struct PeerState {
 }
 
 impl PeerState {
-    /// As if nothing had ever been said. Its outbox must be empty.
-    pub fn reset(&mut self, window: u32) {
-        (self.credit, self.owed, self.assembling, self.whole_below) = (window.into(), 0, NONE, 0);
-        (self.fault, self.denied, self.counters) = (None, None, Traffic::default());
-        (self.packeted, self.is_overtaken) = (Packeted::default(), false);
-        (self.doublings, self.is_limited, self.order) = (0, false, Ordering::NEW);
+    pub fn new(window: u32) -> PeerState {
+        let (credit, due, neglected_since) = (window.into(), (window / 4).max(1), Nanos::NEVER);
+        PeerState { credit, due, neglected_since, assembling: NONE, ..Default::default() }
     }
+
+    /// Notes that an eager message of theirs no longer takes up our memory. Returns whether credit is due.
+    #[inline(always)]
+    pub fn refund(&mut self, length: u64) -> bool {
+        self.owed = self.owed.saturating_add(charge(length) as u64);
+        self.owed >= self.due.into()
+    }
+}
+
+/// The requests at each of these stages, oldest first.
+#[derive(Default)]
+pub(super) struct Queues {
+    pub draining: List,
+    /// How many are in the six lists of direct copies that follow.
+    pub copying: u32,
+    pub writing: List,
+    pub matched: List,
+    pub reading: List,
+    pub awaiting: List,
+    pub watching: List,
+    pub following: List,
+    /// Since the sender of the oldest of `watching` was heard.
+    pub silent_polls: usize,
+    /// One bit for each offer slot in use.
+    pub offers: u32,
 }
 
 pub(super) struct State<S: Storage> {
@@ -66,37 +93,16 @@ pub(super) struct State<S: Storage> {
     pub closing: bool,
     /// The first of the peers that we have something to send to.
     pub busy: u32,
-    /// How many requests are in the six lists of direct copies.
-    pub copying: u32,
-    pub requests: Slab<Request, S::Requests<Request>>,
+    pub requests: Slab<Request, S>,
     pub peers: PeerMap<PeerState, S>,
     pub posted: Posted<S>,
     pub unexpected: Unexpected<S>,
     pub stash: Stash<S>,
-    pub writing: List,
-    pub matched: List,
-    pub reading: List,
-    pub awaiting: List,
-    pub watching: List,
-    pub following: List,
-    pub draining: List,
-    /// Since the sender of the oldest of `watching` was heard.
-    pub silent_polls: usize,
-    /// One bit for each offer slot in use.
-    pub offers: u32,
+    pub queues: Queues,
     pub dropped: u64,
-    pub regions: Slab<Exposed, S::Requests<Exposed>>,
-    /// How many active messages wait: one that has landed in `active_room`, and then those of the list.
-    pub actives: u32,
-    pub active_room: ReceiveBuffer,
-    pub active_landed: Option<(Peer, u64, usize)>,
-    pub active: List,
-    pub reported: List,
-    /// How many requests have ever joined that list, and how many have left it.
-    pub reports_made: u64,
-    pub reports_taken: u64,
-    /// The transfers of parked collectives that have ended.
-    pub woken: List,
+    pub regions: Slab<Option<Exposed>, S>,
+    pub actives: Actives,
+    pub reports: Reports,
     /// Announcements whose senders a loan would let go on, oldest first.
     pub stalled: List,
     pub idle: Idle,
@@ -111,10 +117,6 @@ pub(super) fn charge(length: u64) -> i64 {
     length.min(1 << 60) as i64 + CHUNK as i64
 }
 
-pub(super) fn link(request: &mut Request) -> &mut Link {
-    &mut request.link
-}
-
 impl<S: Storage> State<S> {
     pub fn new(me: Peer, window: u32) -> Self {
         State {
@@ -123,31 +125,16 @@ impl<S: Storage> State<S> {
             progressed: false,
             closing: false,
             busy: NONE,
-            copying: 0,
             requests: Slab::new(),
             peers: PeerMap::default(),
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             stash: Stash::new(),
-            writing: List::EMPTY,
-            matched: List::EMPTY,
-            reading: List::EMPTY,
-            awaiting: List::EMPTY,
-            watching: List::EMPTY,
-            following: List::EMPTY,
-            draining: List::EMPTY,
-            silent_polls: 0,
-            offers: 0,
+            queues: Queues::default(),
             dropped: 0,
             regions: Slab::new(),
-            actives: 0,
-            active_room: ReceiveBuffer::EMPTY,
-            active_landed: None,
-            active: List::EMPTY,
-            reported: List::EMPTY,
-            woken: List::EMPTY,
-            reports_made: 0,
-            reports_taken: 0,
+            actives: Actives::default(),
+            reports: Reports::default(),
             stalled: List::EMPTY,
             idle: Idle::default(),
             held: 0,
@@ -157,28 +144,7 @@ impl<S: Storage> State<S> {
 
     #[inline]
     pub fn peer(&mut self, peer: Peer) -> Result<&mut PeerState, Full> {
-        let credit = self.window.into();
-        self.peers.entry(peer, || PeerState {
-            credit,
-            owed: 0,
-            held: 0,
-            neglected_since: crate::Nanos::NEVER,
-            doublings: 0,
-            is_limited: false,
-            order: Ordering::NEW,
-            outbox: List::EMPTY,
-            assembling: NONE,
-            announced: 0,
-            next_busy: NONE,
-            short_below: 0,
-            whole_below: 0,
-            is_busy: false,
-            is_overtaken: false,
-            fault: None,
-            denied: None,
-            packeted: Packeted::default(),
-            counters: Traffic::default(),
-        })
+        self.peers.entry(peer, || PeerState::new(self.window))
     }
 
     /// A fresh request for `peer`, in no queue.
@@ -207,9 +173,9 @@ impl<S: Storage> State<S> {
         }
         self.requests[index].stage = stage;
         self.enlist(index, stage, true);
-        let exposed = |stage| matches!(stage, Stage::Announced | Stage::Revoking | Stage::Writing);
         if let Some(state) = self.peers.get_mut(peer) {
-            state.announced = state.announced + u32::from(exposed(stage)) - u32::from(exposed(old));
+            state.announced += u32::from(stage.is_announced());
+            state.announced -= u32::from(old.is_announced());
             if !state.outbox.is_empty() {
                 self.mark_busy(peer);
             }
@@ -218,30 +184,28 @@ impl<S: Storage> State<S> {
 
     fn enlist(&mut self, index: u32, stage: Stage, joining: bool) {
         use Stage::*;
-        let (list, is_copy) = match stage {
-            _ if stage.is_outgoing() => {
+        let list = match stage {
+            _ if stage.is_outgoing() || stage == Held => {
                 let Some(peer) = self.peers.get_mut(self.requests[index].peer) else { return };
-                (&mut peer.outbox, 0)
+                if stage == Held { &mut peer.order.held } else { &mut peer.outbox }
             }
-            Writing => (&mut self.writing, 1),
-            Matched => (&mut self.matched, 1),
-            Reading => (&mut self.reading, 1),
-            Awaiting => (&mut self.awaiting, 1),
-            Watching => (&mut self.watching, 1),
-            Following => (&mut self.following, 1),
-            Draining => (&mut self.draining, 0),
-            Held => {
-                let Some(peer) = self.peers.get_mut(self.requests[index].peer) else { return };
-                (&mut peer.order.held, 0)
-            }
+            Writing => &mut self.queues.writing,
+            Matched => &mut self.queues.matched,
+            Reading => &mut self.queues.reading,
+            Awaiting => &mut self.queues.awaiting,
+            Watching => &mut self.queues.watching,
+            Following => &mut self.queues.following,
+            Draining => &mut self.queues.draining,
             _ => return,
         };
+        let is_copy =
+            matches!(stage, Writing | Matched | Reading | Awaiting | Watching | Following);
         if joining {
-            list.push(&mut self.requests.entries, index, link);
-            self.copying += is_copy;
+            self.requests.push(list, index);
+            self.queues.copying += u32::from(is_copy);
         } else {
-            list.remove(&mut self.requests.entries, index, link);
-            self.copying -= is_copy;
+            self.requests.remove(list, index);
+            self.queues.copying -= u32::from(is_copy);
         }
     }
 
@@ -269,11 +233,11 @@ impl<S: Storage> State<S> {
     pub fn pass_on(&mut self, index: u32) {
         match self.requests[index].marks & Marks::WAKES {
             Marks::REPORTED => {
-                self.reported.push(&mut self.requests.entries, index, link);
-                self.reports_made += 1;
+                self.requests.push(&mut self.reports.ended, index);
+                self.reports.made += 1;
             }
-            Marks::WAKES => self.woken.push(&mut self.requests.entries, index, link),
-            _ => self.requests.free(index),
+            Marks::WAKES => self.requests.push(&mut self.reports.woken, index),
+            _ => _ = self.requests.free(index),
         }
     }
 
@@ -282,35 +246,11 @@ impl<S: Storage> State<S> {
         self.finish(index);
     }
 
-    /// Notes that an eager message of `peer` no longer takes up our memory.
     #[inline]
     pub fn refund(&mut self, peer: Peer, length: u64) {
-        let due = self.credit_due();
-        if let Some(state) = self.peers.get_mut(peer) {
-            state.owed = state.owed.saturating_add(charge(length) as u64);
-            if state.owed >= due {
-                self.mark_busy(peer);
-            }
-        }
-    }
-
-    /// Counts a message that was taken as it came, and refunds it. Returns its place among its sender's.
-    #[inline(always)]
-    pub fn consume(&mut self, peer: Peer, length: u64) -> u64 {
-        let due = self.credit_due();
-        let Some(state) = self.peers.get_mut(peer) else { return 0 };
-        let arrival = state.counters.count_received(length);
-        state.owed = state.owed.saturating_add(charge(length) as u64);
-        if state.owed >= due {
+        if self.peers.get_mut(peer).is_some_and(|state| state.refund(length)) {
             self.mark_busy(peer);
         }
-        arrival
-    }
-
-    /// Credit is returned in amounts of at least this.
-    #[inline]
-    pub fn credit_due(&self) -> u64 {
-        u64::from(self.window / 4).max(1)
     }
 
     pub fn mark_busy(&mut self, peer: Peer) {
@@ -318,13 +258,5 @@ impl<S: Storage> State<S> {
             (state.is_busy, state.next_busy) = (true, self.busy);
             self.busy = peer.0;
         }
-    }
-
-    /// Takes `peer` off the chain of busy peers, and returns the one after it.
-    pub fn unmark_busy(&mut self, peer: Peer) -> u32 {
-        self.peers.get_mut(peer).map_or(NONE, |state| {
-            state.is_busy = false;
-            state.next_busy
-        })
     }
 }

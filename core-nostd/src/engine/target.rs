@@ -1,44 +1,20 @@
 //! One-sided access, at the side that owns the memory. Each access is checked whole before any of
 //! it is done.
 
+use super::inbox::Untaken;
 use super::request::{End, Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric};
 use crate::Peer;
-use crate::access::{Denial, Grant, Key, Rights, Update};
+use crate::access::{Denial, Grant, Key, Rights};
 use crate::memory::{ReceiveBuffer, Segment};
-use crate::table::{Full, Handle, Slot, Storage};
+use crate::table::{Full, Handle, Storage};
 use crate::wire::{Answer, Describe, Described, Get, Modify, Put};
 
-#[derive(Clone, Copy)]
 pub(super) struct Exposed {
-    generation: u32,
-    next_free: u32,
     base: *mut u8,
     grant: Grant,
     secret: u64,
-}
-
-impl Slot for Exposed {
-    const VACANT: Exposed = Exposed {
-        generation: 0,
-        next_free: 0,
-        base: core::ptr::null_mut(),
-        grant: Grant { length: 0, rights: Rights::empty() },
-        secret: 0,
-    };
-
-    fn generation(&self) -> u32 {
-        self.generation
-    }
-
-    fn generation_mut(&mut self) -> &mut u32 {
-        &mut self.generation
-    }
-
-    fn next_free(&mut self) -> &mut u32 {
-        &mut self.next_free
-    }
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
@@ -54,13 +30,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         secret: u64,
     ) -> Result<Key, Full> {
         let (handle, region) = self.state.regions.take()?;
-        (region.base, region.grant, region.secret) = (base, grant, secret);
+        *region = Some(Exposed { base, grant, secret });
         Ok(Key::new(handle.index(), secret))
     }
 
     /// The engine touches the memory no more. Accesses that were part-way through are refused the rest.
     pub fn deregister(&mut self, key: Key) {
         if self.state.region(key).is_ok() {
+            self.state.regions[key.index] = None;
             self.state.regions.free(key.index);
             self.cut_off(key);
         }
@@ -73,16 +50,16 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// # Safety
     /// As [`Engine::register`], and the region must not have been deregistered.
     pub unsafe fn rebind(&mut self, key: Key, base: *mut u8, grant: Grant) {
-        if let Some(region) = self.state.regions.entries.get_mut(key.index as usize) {
-            let was_empty = region.grant.length == 0;
-            (region.base, region.grant, region.secret) = (base, grant, key.secret);
-            (!was_empty).then(|| self.cut_off(key));
+        let Some(Some(old)) = self.state.regions.at(key.index) else { return };
+        if old.grant.length > 0 {
+            self.cut_off(key);
         }
+        self.state.regions[key.index] = Some(Exposed { base, grant, secret: key.secret });
     }
 
     fn cut_off(&mut self, key: Key) {
         let state = &mut self.state;
-        for index in 0..state.requests.entries.len() as u32 {
+        for index in state.requests.indices() {
             let request = &mut state.requests[index];
             match request.stage {
                 _ if !request.marks.contains(Marks::TARGET) || request.ticket != key.index => {}
@@ -106,14 +83,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let key = Key::new(ticket, tag);
         if marks.contains(Marks::OFFERED)
             && let Ok(&Exposed { base, grant, .. }) = self.state.region(key)
-            && let Some(window) = self.fabric.share(
-                peer,
-                key,
-                Segment { base, length: grant.length as usize },
-                grant.rights,
-            )
+            && let memory = (Segment { base, length: grant.length as usize })
+            && let Some(window) = self.fabric.share(peer, key, memory, grant.rights)
         {
-            let sent = self.control(peer, &Described::new(remote, part, window));
+            let described = Described::new(0, remote, part, window.address, window.key);
+            let sent = self.control(peer, &described);
             return self.move_on(index, sent, Stage::Ended);
         }
         let request = &mut self.state.requests[index];
@@ -123,15 +97,15 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             End::Denied(denial) => denial as u32,
             _ => u32::MAX,
         };
-        let sent = self.control(peer, &Answer::new(remote, code, part));
+        let sent = self.control(peer, &Answer::new(code, remote, part));
         self.move_on(index, sent, Stage::Ended)
     }
 }
 
 impl<S: Storage> State<S> {
     fn region(&self, key: Key) -> Result<&Exposed, Denial> {
-        let live = |region: &&Exposed| region.generation & 1 == 1 && region.secret == key.secret;
-        self.regions.entries.get(key.index as usize).filter(live).ok_or(Denial::Key)
+        let region = self.regions.at(key.index).and_then(Option::as_ref);
+        region.filter(|region| region.secret == key.secret).ok_or(Denial::Key)
     }
 
     fn reach(
@@ -172,13 +146,19 @@ impl<S: Storage> State<S> {
         self.shift(index, Stage::Answering);
     }
 
+    fn answer_access(&mut self, index: u32, outcome: Result<u64, Denial>) {
+        if let Err(denial) = outcome {
+            self.deny(self.requests[index].peer, denial, false);
+        }
+        self.answer(index, outcome);
+    }
+
     /// Returns the request that the put's bytes go to. Those of a refused one go nowhere.
     pub(super) fn begin_put(&mut self, from: Peer, header: &Put) -> Result<u32, Full> {
         let (key, length) = (header.lead.key(header.secret), header.length.get());
         let index = self.serving(from, key, 0)?;
-        let room = self
-            .reach(key, Rights::WRITE, header.offset.get(), length)
-            .inspect_err(|&denial| self.deny(from, denial, true));
+        let room = self.reach(key, Rights::WRITE, header.offset.get(), length);
+        let room = room.inspect_err(|&denial| self.deny(from, denial, true));
         let request = &mut self.requests[index];
         (request.stage, request.length, request.offset) = (Stage::Assembling, length, 0);
         request.buffer = room.unwrap_or(ReceiveBuffer::EMPTY);
@@ -188,25 +168,18 @@ impl<S: Storage> State<S> {
     pub(super) fn serve_get(&mut self, from: Peer, header: &Get) -> Result<(), Full> {
         let (key, length) = (header.lead.key(header.secret), header.length.get());
         let index = self.serving(from, key, header.request.get())?;
-        match self
-            .reach(key, Rights::READ, header.offset.get(), length)
-            .inspect_err(|&denial| self.deny(from, denial, false))
-        {
+        match self.reach(key, Rights::READ, header.offset.get(), length) {
             Ok(data) if length > 0 => {
                 (self.requests[index].buffer, self.requests[index].length) = (data, length);
                 self.shift(index, Stage::Serving);
             }
-            outcome => self.answer(index, outcome.map(|_| 0)),
+            outcome => self.answer_access(index, outcome.map(|_| 0)),
         }
         Ok(())
     }
 
-    pub(super) fn serve_update(
-        &mut self,
-        from: Peer,
-        header: &Modify,
-        update: Update,
-    ) -> Result<(), Full> {
+    pub(super) fn serve_update(&mut self, from: Peer, header: &Modify) -> Result<(), Untaken> {
+        let update = header.update()?;
         let (key, fetches) =
             (header.lead.key(header.secret), header.request.get() != Handle::NONE.0);
         // A packet that finds no room comes again, so nothing may have been done by then.
@@ -215,20 +188,20 @@ impl<S: Storage> State<S> {
         // SAFETY: `reach` vouches for that many bytes.
         let outcome =
             word.and_then(|mut word| unsafe { update.apply(word.piece(usize::MAX).base) });
-        let outcome = outcome.inspect_err(|&denial| self.deny(from, denial, !fetches));
-        index.inspect(|&index| self.answer(index, outcome));
+        match (index, outcome) {
+            (Some(index), _) => self.answer_access(index, outcome),
+            (None, Err(denial)) => self.deny(from, denial, true),
+            (None, Ok(_)) => {}
+        }
         Ok(())
     }
 
     pub(super) fn serve_describe(&mut self, from: Peer, header: &Describe) -> Result<(), Full> {
         let key = header.lead.key(header.secret);
         let index = self.serving(from, key, header.request.get())?;
-        let grant = self
-            .region(key)
-            .map(|region| region.grant.to_word())
-            .inspect_err(|&denial| self.deny(from, denial, false));
+        let grant = self.region(key).map(|region| region.grant.to_word());
         self.requests[index].marks.set(Marks::OFFERED, grant.is_ok());
-        self.answer(index, grant);
+        self.answer_access(index, grant);
         Ok(())
     }
 

@@ -2,6 +2,7 @@
 //!
 //! So it too never waits long for a sender that is away. The sender keeps its buffer until it hears `Done`.
 
+use super::inbox::require;
 use super::request::{Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric, Part};
@@ -25,13 +26,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             return true;
         }
         let handle = self.state.requests.handle(index);
+        let pull = Pull::new(0, remote, handle, buffer.len() as u64).with(Flags::WATCHED);
         let asked = flags.contains(Flags::WATCHED)
             && self.fabric.table(peer, &SendBuffer::EMPTY).watches()
-            && self.control(peer, &Pull::new(remote, handle, buffer.len() as u64, Flags::WATCHED));
+            && self.control(peer, &pull);
         if asked {
             self.fabric.expect(peer);
-            if self.state.watching.is_empty() {
-                self.state.silent_polls = 0;
+            if self.state.queues.watching.is_empty() {
+                self.state.queues.silent_polls = 0;
             }
             let request = &mut self.state.requests[index];
             (request.marks, request.offset) = (request.marks | Marks::WATCHED, 0);
@@ -42,17 +44,19 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Counts a poll against the oldest watched receive. The caller must not sleep, or none would be counted.
     pub(super) fn watch(&mut self) {
-        let index = self.state.watching.head;
+        let index = self.state.queues.watching.head;
         let Request { peer, buffer, region, offset, .. } = self.state.requests[index];
         self.state.progressed = true;
-        self.state.silent_polls = self.state.silent_polls.saturating_add(1);
-        if self.state.silent_polls < patience(buffer.len()) {
+        self.state.queues.silent_polls = self.state.queues.silent_polls.saturating_add(1);
+        if self.state.queues.silent_polls < patience(buffer.len()) {
             return;
         }
         if !self.read(peer, &[Part { buffer, region, offset, ticket: 0 }]) {
             return self.state.shift(index, Stage::Pulled);
         }
-        self.state.peers.get_mut(peer).into_iter().for_each(|peer| peer.is_overtaken = true);
+        if let Some(peer) = self.state.peers.get_mut(peer) {
+            peer.is_overtaken = true;
+        }
         self.conclude(index);
     }
 }
@@ -68,19 +72,14 @@ impl<S: Storage> State<S> {
         let wanted =
             |&index: &u32| matches!(self.requests[index].stage, Stage::Pulled | Stage::Watching);
         let Some(index) = self.owned(from, receive).filter(wanted) else {
-            let is_late = self.peers.get(from).is_some_and(|peer| peer.is_overtaken);
-            return is_late.then_some(()).ok_or(Malformed);
+            return require(self.peers.get(from).is_some_and(|peer| peer.is_overtaken));
         };
-        if !payload.is_empty()
-            && !self.watching.is_empty()
-            && self.requests[self.watching.head].peer == from
-        {
-            self.silent_polls = 0;
+        let oldest = self.requests.at(self.queues.watching.head);
+        if !payload.is_empty() && oldest.is_some_and(|oldest| oldest.peer == from) {
+            self.queues.silent_polls = 0;
         }
         let request = &mut self.requests[index];
-        if payload.len() > request.buffer.len() {
-            return Err(Malformed);
-        }
+        require(payload.len() <= request.buffer.len())?;
         request.buffer.fill(payload);
         if request.stage == Stage::Watching {
             request.offset += payload.len() as u64;

@@ -44,6 +44,12 @@ pub type SendBuffer = Cursor<false>;
 /// Room to receive into.
 pub type ReceiveBuffer = Cursor<true>;
 
+impl<const WRITABLE: bool> Default for Cursor<WRITABLE> {
+    fn default() -> Self {
+        Self::EMPTY
+    }
+}
+
 impl<const WRITABLE: bool> Cursor<WRITABLE> {
     /// No bytes.
     pub const EMPTY: Self =

@@ -266,7 +266,7 @@ fn positions_wrap_around() {
     writer.skip_to(start);
     reader.skip_to(start);
     reader.control().consumed.0.store(u64::from(start) << 32 | u64::from(start), Relaxed);
-    let (header, mut sent, mut read) = (crate::wire::Whole::new(crate::Context(0), 0), 0u8, 0u8);
+    let (header, mut sent, mut read) = (crate::wire::Whole::new(0, 0), 0u8, 0u8);
     while read < 200 {
         while writer.push(&header, &[sent; 100], false) {
             sent += 1;

@@ -21,6 +21,12 @@ pub(crate) struct List {
     pub tail: u32,
 }
 
+impl Default for List {
+    fn default() -> List {
+        List::EMPTY
+    }
+}
+
 impl List {
     pub const EMPTY: List = List { head: NONE, tail: NONE };
 
@@ -29,6 +35,7 @@ impl List {
         self.head == NONE
     }
 
+    #[inline]
     pub fn first(&self) -> Option<u32> {
         (self.head != NONE).then_some(self.head)
     }
@@ -51,11 +58,10 @@ impl List {
         index: u32,
         link: impl Fn(&mut T) -> &mut Link,
     ) {
-        let before =
-            table.get_mut(previous as usize).map_or(&mut self.head, |entry| &mut link(entry).next);
-        let next = core::mem::replace(before, index);
-        *table.get_mut(next as usize).map_or(&mut self.tail, |entry| &mut link(entry).previous) =
-            index;
+        let before = table.get_mut(previous as usize).map(|entry| &mut link(entry).next);
+        let next = core::mem::replace(before.unwrap_or(&mut self.head), index);
+        let after = table.get_mut(next as usize).map(|entry| &mut link(entry).previous);
+        *after.unwrap_or(&mut self.tail) = index;
         *link(&mut table[index as usize]) = Link { previous, next };
     }
 

@@ -9,14 +9,12 @@ mod list;
 mod peer_map;
 mod slab;
 mod stash;
-mod too_small;
 
 pub(crate) use list::{Link, List, NONE, walk};
 pub use peer_map::PeerMap;
 pub use slab::Handle;
-pub(crate) use slab::{Slab, Slot};
+pub(crate) use slab::Slab;
 pub(crate) use stash::{CHUNK, Stash, Stashed};
-pub use too_small::TooSmall;
 
 use core::ops::DerefMut;
 
@@ -24,6 +22,34 @@ use core::ops::DerefMut;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("a table is full; finish some operations first, or lend the engine larger tables")]
 pub struct Full;
+
+/// A table is too small for a size that was chosen with it, so some operation would wait for ever.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[error(
+    "the table of {table} has {has} entries, which is too few for {size} {unit}; lend it at least {needs}, or choose a smaller size"
+)]
+pub struct TooSmall {
+    /// Which: `peers`, `requests` or `chunks`, in the order of [`Fixed`]'s parameters.
+    pub table: &'static str,
+    /// How many entries it can hold.
+    pub has: usize,
+    /// How many it must.
+    pub needs: usize,
+    size: usize,
+    unit: &'static str,
+}
+
+impl TooSmall {
+    /// Passes if the `table` has what `size` of that `unit` need.
+    pub(crate) fn check(
+        table: &'static str,
+        (has, needs): (usize, usize),
+        (size, unit): (usize, &'static str),
+    ) -> Result<(), TooSmall> {
+        if has >= needs { Ok(()) } else { Err(TooSmall { table, has, needs, size, unit }) }
+    }
+}
 
 /// A slice that may be able to grow. Entries may move when it does.
 ///

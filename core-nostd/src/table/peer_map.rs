@@ -46,11 +46,6 @@ impl<T, S: Storage> PeerMap<T, S> {
     }
 
     /// Every entry, in the order they were made.
-    pub fn values(&self) -> &[T] {
-        &self.values
-    }
-
-    /// Every entry, in the order they were made.
     pub fn values_mut(&mut self) -> &mut [T] {
         &mut self.values
     }

@@ -1,11 +1,10 @@
 //! Reusable slots, named by handles that go stale when the slot is freed.
 
-use super::{Full, NONE, Table};
-use core::marker::PhantomData;
+use super::{Full, Link, List, NONE, Storage, Table, walk};
 
 /// Names an operation: a slot's index and its generation. Once the operation's outcome has been
 /// taken the handle is stale, and never reaches the slot's next owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Handle(pub(crate) u64);
 
 impl Handle {
@@ -29,23 +28,25 @@ impl Handle {
     }
 }
 
-/// What a slab needs inside each entry. An odd generation marks a slot in use.
-pub(crate) trait Slot {
-    const VACANT: Self;
-    fn generation(&self) -> u32;
-    fn generation_mut(&mut self) -> &mut u32;
-    fn next_free(&mut self) -> &mut u32;
+struct Slot<T> {
+    /// Odd while the slot is in use.
+    generation: u32,
+    /// Its place in a list, or among the free slots.
+    link: Link,
+    value: T,
 }
 
-pub(crate) struct Slab<T, Entries> {
-    pub entries: Entries,
+/// Each slot can be in one [`List`] at a time.
+pub(crate) struct Slab<T, S: Storage> {
+    slots: S::Requests<Slot<T>>,
     free: u32,
-    entry: PhantomData<T>,
 }
 
-impl<T: Slot, Entries: Table<T>> Slab<T, Entries> {
+impl<T: Default, S: Storage> Slab<T, S> {
+    pub const LIMIT: usize = <S::Requests<Slot<T>>>::LIMIT;
+
     pub fn new() -> Self {
-        Slab { entries: Entries::default(), free: NONE, entry: PhantomData }
+        Slab { slots: Default::default(), free: NONE }
     }
 
     /// Takes a slot. It keeps the contents that its last owner left.
@@ -55,18 +56,17 @@ impl<T: Slot, Entries: Table<T>> Slab<T, Entries> {
             self.grow()?;
         }
         let index = self.free;
-        let entry = &mut self.entries[index as usize];
-        self.free = *entry.next_free();
-        *entry.generation_mut() = entry.generation().wrapping_add(1);
-        Ok((Handle(u64::from(entry.generation()) << 32 | u64::from(index)), entry))
+        let slot = &mut self.slots[index as usize];
+        (self.free, slot.generation) = (slot.link.next, slot.generation.wrapping_add(1));
+        Ok((Handle(u64::from(slot.generation) << 32 | u64::from(index)), &mut slot.value))
     }
 
     /// Makes sure that the next `count` slots can be taken.
     pub fn reserve(&mut self, count: usize) -> Result<(), Full> {
         let mut next = self.free;
         for _ in 0..count {
-            match self.entries.get_mut(next as usize) {
-                Some(entry) => next = *entry.next_free(),
+            match self.slots.get(next as usize) {
+                Some(slot) => next = slot.link.next,
                 None => self.grow()?,
             }
         }
@@ -75,66 +75,103 @@ impl<T: Slot, Entries: Table<T>> Slab<T, Entries> {
 
     #[cold]
     fn grow(&mut self) -> Result<(), Full> {
-        let mut entry = T::VACANT;
-        *entry.next_free() = self.free;
-        self.entries.append(entry)?;
-        self.free = self.entries.len() as u32 - 1;
+        let link = Link { previous: NONE, next: self.free };
+        self.slots.append(Slot { generation: 0, link, value: T::default() })?;
+        self.free = self.slots.len() as u32 - 1;
         Ok(())
     }
 
+    /// Returns what the slot was left with.
     #[inline]
-    pub fn free(&mut self, index: u32) {
-        let entry = &mut self.entries[index as usize];
-        *entry.generation_mut() = entry.generation().wrapping_add(1);
-        *entry.next_free() = self.free;
+    pub fn free(&mut self, index: u32) -> &T {
+        let slot = &mut self.slots[index as usize];
+        (slot.generation, slot.link.next) = (slot.generation.wrapping_add(1), self.free);
         self.free = index;
+        &slot.value
     }
 
     #[inline]
     pub fn get(&self, handle: Handle) -> Option<&T> {
         let generation = (handle.0 >> 32) as u32;
-        let entry = self.entries.get(handle.index() as usize)?;
-        (entry.generation() == generation && generation & 1 == 1).then_some(entry)
+        let slot = self.slots.get(handle.index() as usize)?;
+        (slot.generation == generation && generation & 1 == 1).then_some(&slot.value)
+    }
+
+    /// The slot at `index`, in use or not. There is none at `NONE`.
+    #[inline]
+    pub fn at(&self, index: u32) -> Option<&T> {
+        self.slots.get(index as usize).map(|slot| &slot.value)
     }
 
     /// The handle of the slot at `index`, which [`Slab::get`] refuses if the slot is free.
     #[inline]
     pub fn handle(&self, index: u32) -> Handle {
-        Handle(u64::from(self[index].generation()) << 32 | u64::from(index))
+        Handle(u64::from(self.slots[index as usize].generation) << 32 | u64::from(index))
+    }
+
+    /// Those of every slot, in use or not.
+    #[inline]
+    pub fn indices(&self) -> core::ops::Range<u32> {
+        0..self.slots.len() as u32
+    }
+
+    #[inline]
+    pub fn link(&self, index: u32) -> Link {
+        self.slots[index as usize].link
+    }
+
+    /// The indices of a list from `first` on.
+    pub fn walk(&self, first: u32) -> impl Iterator<Item = u32> {
+        walk(first, |index| self.link(index).next)
+    }
+
+    #[inline]
+    pub fn push(&mut self, list: &mut List, index: u32) {
+        list.push(&mut self.slots, index, |slot| &mut slot.link);
+    }
+
+    pub fn insert(&mut self, list: &mut List, previous: u32, index: u32) {
+        list.insert(&mut self.slots, previous, index, |slot| &mut slot.link);
+    }
+
+    #[inline]
+    pub fn remove(&mut self, list: &mut List, index: u32) {
+        list.remove(&mut self.slots, index, |slot| &mut slot.link);
+    }
+
+    /// Takes the first slot off a list.
+    #[inline]
+    pub fn pop(&mut self, list: &mut List) -> Option<u32> {
+        let first = list.first()?;
+        list.head = self.link(first).next;
+        match self.slots.get_mut(list.head as usize) {
+            Some(second) => second.link.previous = NONE,
+            None => list.tail = NONE,
+        }
+        Some(first)
     }
 }
 
-impl<T, Entries: Table<T>> core::ops::Index<u32> for Slab<T, Entries> {
+impl<T, S: Storage> core::ops::Index<u32> for Slab<T, S> {
     type Output = T;
     #[inline]
     fn index(&self, index: u32) -> &T {
-        &self.entries[index as usize]
+        &self.slots[index as usize].value
     }
 }
 
-impl<T, Entries: Table<T>> core::ops::IndexMut<u32> for Slab<T, Entries> {
+impl<T, S: Storage> core::ops::IndexMut<u32> for Slab<T, S> {
     #[inline]
     fn index_mut(&mut self, index: u32) -> &mut T {
-        &mut self.entries[index as usize]
+        &mut self.slots[index as usize].value
     }
 }
 
 #[test]
-#[allow(non_local_definitions, reason = "only this test has such slots")]
 fn generations_wrap_around() {
-    impl Slot for [u32; 2] {
-        const VACANT: Self = [u32::MAX - 7, 0];
-        fn generation(&self) -> u32 {
-            self[0]
-        }
-        fn generation_mut(&mut self) -> &mut u32 {
-            &mut self[0]
-        }
-        fn next_free(&mut self) -> &mut u32 {
-            &mut self[1]
-        }
-    }
-    let (mut slab, mut stale) = (Slab::<_, heapless::Vec<[u32; 2], 1>>::new(), [Handle::NONE; 9]);
+    let (mut slab, mut stale) = (Slab::<(), super::Fixed<0, 1, 0>>::new(), [Handle::NONE; 9]);
+    slab.reserve(1).unwrap();
+    slab.slots[0].generation = u32::MAX - 7;
     for turn in 1..9 {
         let handle = slab.take().unwrap().0;
         assert!(slab.get(handle).is_some() && stale.iter().all(|&old| slab.get(old).is_none()));
@@ -142,5 +179,5 @@ fn generations_wrap_around() {
         stale[turn] = handle;
         assert!(stale.iter().all(|&old| slab.get(old).is_none()));
     }
-    assert_eq!(slab[0][0], 8);
+    assert_eq!(slab.slots[0].generation, 8);
 }

@@ -1,7 +1,7 @@
 //! Holds runs of bytes in chains of chunks: early messages, and datagrams that may be needed again.
 
 use crate::memory::Foreign;
-use crate::table::{Full, NONE, Storage, Table};
+use crate::table::{Full, List, NONE, Storage, Table};
 
 pub(crate) const CHUNK: usize = 256;
 
@@ -11,16 +11,13 @@ struct Chunk {
 }
 
 /// One chain of chunks.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Stashed {
-    head: u32,
-    tail: u32,
+    chunks: List,
     length: usize,
 }
 
 impl Stashed {
-    pub const EMPTY: Stashed = Stashed { head: NONE, tail: NONE, length: 0 };
-
     pub fn len(&self) -> usize {
         self.length
     }
@@ -59,13 +56,13 @@ impl<S: Storage> Stash<S> {
                 let fresh = self.free;
                 self.free = self.chunks[fresh as usize].next;
                 self.spare -= 1;
-                match self.chunks.get_mut(message.tail as usize) {
+                match self.chunks.get_mut(message.chunks.tail as usize) {
                     Some(last) => last.next = fresh,
-                    None => message.head = fresh,
+                    None => message.chunks.head = fresh,
                 }
-                message.tail = fresh;
+                message.chunks.tail = fresh;
             }
-            let copied = bytes.read(&mut self.chunks[message.tail as usize].bytes[used..]);
+            let copied = bytes.read(&mut self.chunks[message.chunks.tail as usize].bytes[used..]);
             message.length += copied;
             bytes = bytes.after(copied);
         }
@@ -73,7 +70,7 @@ impl<S: Storage> Stash<S> {
 
     /// The message's bytes, a chunk at a time.
     pub fn pieces(&self, message: &Stashed) -> impl Iterator<Item = &[u8]> {
-        let (mut next, mut left) = (message.head, message.length);
+        let (mut next, mut left) = (message.chunks.head, message.length);
         core::iter::from_fn(move || {
             let chunk = self.chunks.get(next as usize).filter(|_| left > 0)?;
             let bytes = &chunk.bytes[..left.min(CHUNK)];
@@ -91,7 +88,7 @@ impl<S: Storage> Stash<S> {
 
     /// Frees the message's chunks.
     pub fn release(&mut self, message: &mut Stashed) {
-        let Stashed { head, tail, length } = core::mem::replace(message, Stashed::EMPTY);
+        let Stashed { chunks: List { head, tail }, length } = core::mem::take(message);
         if let Some(last) = self.chunks.get_mut(tail as usize) {
             last.next = core::mem::replace(&mut self.free, head);
             self.spare += length.div_ceil(CHUNK);

@@ -3,24 +3,25 @@
 use super::connections::Connections;
 use super::endpoint::{Fate, LATE, Notes, later, stamp};
 use super::handshake::Phase;
+use super::receive::Arrival;
 use crate::Nanos;
 use crate::engine::Fault;
 use crate::table::{NONE, Storage};
-use crate::wire::{Datagram, Kind, Selective};
+use crate::wire::{Kind, Selective};
 
 /// A datagram is lost once this many later ones have arrived.
 const OVERTAKEN: u32 = 3;
 
 impl<S: Storage> Connections<S> {
     /// `fresh` says that no later datagram of the peer's has been seen.
-    pub fn acknowledged(
-        &mut self,
-        now: Nanos,
-        datagram: &Datagram,
-        selective: Selective,
-        fresh: bool,
-    ) {
-        let Some(endpoint) = self.endpoints.get_mut(datagram.from) else { return };
+    pub fn acknowledged(&mut self, arrival: &Arrival<'_>, fresh: bool) {
+        let Arrival { now, ref datagram, payload } = *arrival;
+        let selective = match datagram.kind {
+            Kind::Data => Selective::default(),
+            _ => Selective::parse(payload),
+        };
+        let live = self.endpoints.get_mut(datagram.from).filter(|endpoint| endpoint.is_live());
+        let Some(endpoint) = live else { return };
         let (progress, flying) =
             (datagram.ack.after(endpoint.oldest), endpoint.next.after(endpoint.oldest));
         if !(0..=flying).contains(&progress) {
@@ -32,8 +33,7 @@ impl<S: Storage> Connections<S> {
             endpoint.limit = datagram.ack.plus(datagram.window.into());
         }
         for _ in 0..progress {
-            let head = endpoint.outgoing.head;
-            self.store.discard(&mut endpoint.outgoing, head);
+            self.store.discard(&mut endpoint.outgoing);
             // A window that is not being used has shown nothing about the network.
             if 2 * flying >= endpoint.window.size.into() {
                 endpoint.window.grow();
@@ -67,8 +67,8 @@ impl<S: Storage> Connections<S> {
         // No more are repaired at once than could have been sent, or an incast would feed itself.
         let mut budget = endpoint.window.size;
         for place in 0..flying - progress {
-            let segment = &mut self.store.segments[index];
-            index = segment.link.next;
+            let next = self.store.segments.link(index).next;
+            let segment = &mut self.store.segments[core::mem::replace(&mut index, next)];
             if selective.has(place) {
                 (segment.fate, beyond) = (Fate::Received, beyond - 1);
                 continue;

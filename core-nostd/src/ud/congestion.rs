@@ -51,8 +51,13 @@ pub(super) struct Window {
     acknowledged: u16,
 }
 
+impl Default for Window {
+    fn default() -> Window {
+        Window { size: 8, threshold: Window::MOST, acknowledged: 0 }
+    }
+}
+
 impl Window {
-    pub const NEW: Window = Window { size: 8, threshold: Window::MOST, acknowledged: 0 };
     const MOST: u16 = crate::wire::Selective::SPAN;
 
     pub fn grow(&mut self) {

@@ -1,17 +1,16 @@
 //! The table of connections: starting and ending them, and their timers.
 
 use super::congestion::RoundTrip;
-use super::endpoint::{Endpoint, Fate, Notes, Segment, link};
+use super::endpoint::{Endpoint, Fate, Notes, Segment};
 use super::handshake::Phase;
 use super::introduce::Extra;
 use super::room::Room;
 use super::timers::Timers;
 use super::{Counters, Options};
 use crate::engine::Fault;
-use crate::table::{Full, List, NONE, PeerMap, Slab, Stash, Storage, walk};
+use crate::table::{Full, List, NONE, PeerMap, Slab, Stash, Storage};
 use crate::wire::{Datagram, Selective};
 use crate::{Nanos, Peer};
-use core::hash::{Hash, Hasher};
 
 /// A peer is never given up before this many tries, in case it was we who stood still.
 const LEAST_TRIES: u8 = 3;
@@ -23,20 +22,17 @@ const DATA_TRIES: u8 = 8;
 
 /// The payloads that are kept, for all peers.
 pub(super) struct Store<S: Storage> {
-    pub segments: Slab<Segment, S::Requests<Segment>>,
+    pub segments: Slab<Segment, S>,
     pub stash: Stash<S>,
 }
 
 impl<S: Storage> Store<S> {
-    pub fn discard(&mut self, list: &mut List, index: u32) {
-        list.remove(&mut self.segments.entries, index, link);
+    /// Frees the first segment of a list, and returns whether there was one.
+    pub fn discard(&mut self, list: &mut List) -> bool {
+        let Some(index) = self.segments.pop(list) else { return false };
         self.stash.release(&mut self.segments[index].bytes);
         self.segments.free(index);
-    }
-
-    /// The indices of a list from `first` on.
-    pub fn walk(&self, first: u32) -> impl Iterator<Item = u32> {
-        walk(first, |index| self.segments[index].link.next)
+        true
     }
 }
 
@@ -47,7 +43,7 @@ pub(super) struct Connections<S: Storage> {
     pub store: Store<S>,
     /// What a datagram that must wait has to leave free in the store.
     pub headroom: Room,
-    timers: Timers<S>,
+    pub timers: Timers<S>,
     /// The chains of endpoints that have something to send, and something for the inbox.
     pub sending: (u32, u32),
     pub ready: u32,
@@ -93,48 +89,20 @@ impl<S: Storage> Connections<S> {
         self.endpoint(now, peer)
     }
 
-    pub fn expect(&mut self, now: Nanos, peer: Peer) {
-        if let Ok(endpoint) = self.connect(now, peer) {
-            endpoint.notes |= Notes::WANTED;
-            self.set_alarm(peer);
-        }
-    }
-
-    pub fn reconnect(&mut self, now: Nanos, peer: Peer) -> bool {
-        let over = |endpoint: &&mut Endpoint| {
-            endpoint.phase == Phase::Closed && endpoint.unreported.is_none()
-        };
-        let Some(endpoint) = self.endpoints.get_mut(peer).filter(over) else { return false };
-        endpoint.renew(endpoint.ours.saturating_add(1), now);
-        self.mark_ready(peer);
-        self.connect(now, peer).is_ok()
-    }
-
     /// Ends a connection. What has come in order is still delivered, and then the loss reported.
     pub fn end(&mut self, peer: Peer, fault: Fault) {
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
         // Once we are leaving, it is no surprise that the peer does not stay for the last word.
-        let fault = if endpoint.phase == Phase::Closing
-            && endpoint.next.after(endpoint.oldest) <= 1
-            && endpoint.unsent == NONE
-        {
-            Fault::Left
-        } else {
-            fault
-        };
-        // A close packet has the last segment to itself.
-        let only_close_packet = endpoint.notes.contains(Notes::LEAVING)
-            && endpoint.outgoing.head == endpoint.outgoing.tail;
-        if !endpoint.outgoing.is_empty() && !only_close_packet {
+        let is_last = endpoint.next.after(endpoint.oldest) <= 1 && endpoint.unsent == NONE;
+        let fault = if endpoint.phase == Phase::Closing && is_last { Fault::Left } else { fault };
+        if !endpoint.outgoing.is_empty() && !endpoint.is_at_close_packet() {
             endpoint.notes |= Notes::UNDELIVERED;
         }
         // The peer may have opened on our request. That pair must never open here, short of its start.
         endpoint.ours = endpoint.ours.saturating_add((endpoint.phase == Phase::Connecting).into());
         (endpoint.phase, endpoint.unreported) = (Phase::Closed, Some(fault));
         (endpoint.unsent, endpoint.unsent_bytes, endpoint.oldest) = (NONE, 0, endpoint.next);
-        while let Some(head) = endpoint.outgoing.first() {
-            self.store.discard(&mut endpoint.outgoing, head);
-        }
+        while self.store.discard(&mut endpoint.outgoing) {}
         self.mark_ready(peer);
     }
 
@@ -155,20 +123,11 @@ impl<S: Storage> Connections<S> {
     }
 
     pub fn mark_ready(&mut self, peer: Peer) {
-        if let Some(endpoint) =
-            self.endpoints.get_mut(peer).filter(|endpoint| !endpoint.notes.contains(Notes::READY))
-        {
+        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
+        if !endpoint.notes.contains(Notes::READY) {
             endpoint.notes |= Notes::READY;
             endpoint.next_ready = core::mem::replace(&mut self.ready, peer.0);
         }
-    }
-
-    pub fn has_news(&self) -> bool {
-        self.ready != NONE
-    }
-
-    pub fn deadline(&self) -> Nanos {
-        if self.sending.0 == NONE { self.timers.first().0 } else { Nanos(0) }
     }
 
     /// When the next ping is due. A quiet peer is asked after a quarter of the time-out, sooner if
@@ -182,11 +141,8 @@ impl<S: Storage> Connections<S> {
     }
 
     fn alarm(&self, endpoint: &Endpoint) -> Nanos {
-        let give_up = if endpoint.unanswered >= LEAST_TRIES {
-            endpoint.heard + self.options.timeout
-        } else {
-            Nanos::NEVER
-        };
+        let has_tried = endpoint.unanswered >= LEAST_TRIES;
+        let give_up = if has_tried { endpoint.heard + self.options.timeout } else { Nanos::NEVER };
         match endpoint.phase {
             Phase::Idle | Phase::Closed => Nanos::NEVER,
             Phase::Connecting => endpoint.retry_at.min(give_up),
@@ -215,33 +171,20 @@ impl<S: Storage> Connections<S> {
     }
 
     fn ring(&mut self, now: Nanos, peer: Peer) {
-        let Some(endpoint) =
-            self.endpoints.get(peer).filter(|endpoint| self.alarm(endpoint) <= now)
-        else {
+        let Some(endpoint) = self.endpoints.get(peer) else { return };
+        if self.alarm(endpoint) > now {
             return;
-        };
+        }
         let ping = endpoint.is_live() && self.ping_at(endpoint) <= now;
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
-        let last_word = endpoint.notes.contains(Notes::LEAVING)
-            && endpoint.outgoing.head == endpoint.outgoing.tail;
-        let silent =
-            endpoint.unanswered >= LEAST_TRIES && now - endpoint.heard >= self.options.timeout;
+        let (silence, timeout) = (now - endpoint.heard, self.options.timeout);
+        let silent = endpoint.unanswered >= LEAST_TRIES && silence >= timeout;
         // A path that carries pings but no data, as when its MTU is less than both ends believe.
-        let blocked = endpoint.is_live()
-            && endpoint.retries >= DATA_TRIES
-            && now - endpoint.advanced >= self.options.timeout;
-        if silent
-            || blocked
-            || last_word
-                && endpoint.unanswered >= CLOSE_PACKET_TRIES
-                && now - endpoint.heard >= Nanos::millis(2_000)
-        {
-            let fault = if endpoint.phase == Phase::Connecting {
-                Fault::Unreachable
-            } else {
-                Fault::Silent
-            };
-            return self.end(peer, fault);
+        let blocked = endpoint.retries >= DATA_TRIES && now - endpoint.advanced >= timeout;
+        let has_left = endpoint.unanswered >= CLOSE_PACKET_TRIES && silence >= Nanos::millis(2_000);
+        if silent || blocked && endpoint.is_live() || has_left && endpoint.is_at_close_packet() {
+            let was_open = endpoint.phase != Phase::Connecting;
+            return self.end(peer, if was_open { Fault::Silent } else { Fault::Unreachable });
         }
         let mut notes = Notes::empty();
         if endpoint.ack_at <= now {
@@ -269,16 +212,5 @@ impl<S: Storage> Connections<S> {
             endpoint.unanswered = endpoint.unanswered.saturating_add(1);
         }
         self.schedule(peer, notes);
-    }
-
-    pub fn fingerprint(&self, peer: Peer, hasher: &mut impl Hasher) {
-        let Some(endpoint) = self.endpoints.get(peer) else { return };
-        endpoint.hash(hasher);
-        for index in
-            self.store.walk(endpoint.outgoing.head).chain(self.store.walk(endpoint.held.head))
-        {
-            let Segment { bytes, number, stamp, fate, .. } = self.store.segments[index];
-            (bytes.len(), number, stamp, fate).hash(hasher);
-        }
     }
 }

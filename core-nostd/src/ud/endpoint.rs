@@ -5,11 +5,11 @@ use super::handshake::Phase;
 use crate::Nanos;
 use crate::engine::Fault;
 use crate::stream::Deframer;
-use crate::table::{Link, List, NONE, Slot, Stashed};
+use crate::table::{List, NONE, Stashed};
 use crate::wire::{ClosePacket, Psn};
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub(super) struct Notes: u16 {
         /// It is in the chain of endpoints with something to send.
         const SENDING = 1;
@@ -38,7 +38,7 @@ bitflags::bitflags! {
     }
 }
 
-#[derive(Hash)]
+#[derive(Default, Hash)]
 pub(super) struct Endpoint {
     pub phase: Phase,
     pub notes: Notes,
@@ -98,39 +98,11 @@ pub(super) fn first_number(incarnation: u64) -> Psn {
 impl Endpoint {
     pub fn new(ours: u64, now: Nanos) -> Endpoint {
         let first = first_number(ours);
-        Endpoint {
-            phase: Phase::Idle,
-            notes: Notes::empty(),
-            ours,
-            theirs: 0,
-            unreported: None,
-            close_packet: None,
-            next_sending: NONE,
-            next_ready: NONE,
-            outgoing: List::EMPTY,
-            unsent: NONE,
-            unsent_bytes: 0,
-            oldest: first,
-            next: first,
-            limit: first,
-            recovered: first,
-            window: Window::NEW,
-            round_trip: RoundTrip::default(),
-            retry_at: Nanos::NEVER,
-            advanced: now,
-            retries: 0,
-            held: List::EMPTY,
-            waiting: 0,
-            delivered: 0,
-            expected: Psn(0),
-            unacknowledged: 0,
-            ack_at: Nanos::NEVER,
-            deframer: Deframer::default(),
-            stamp: 0,
-            heard: now,
-            pinged: now,
-            unanswered: 0,
-        }
+        let mut endpoint = Endpoint { ours, unsent: NONE, ..Endpoint::default() };
+        [endpoint.oldest, endpoint.next, endpoint.limit, endpoint.recovered] = [first; 4];
+        [endpoint.advanced, endpoint.heard, endpoint.pinged] = [now; 3];
+        [endpoint.retry_at, endpoint.ack_at] = [Nanos::NEVER; 2];
+        endpoint
     }
 
     /// Makes the slot of a connection that is over ready for the next.
@@ -143,13 +115,16 @@ impl Endpoint {
     pub fn is_live(&self) -> bool {
         matches!(self.phase, Phase::Open | Phase::Closing)
     }
+
+    /// Whether at most our close packet, which has the last segment to itself, is unacknowledged.
+    pub fn is_at_close_packet(&self) -> bool {
+        self.notes.contains(Notes::LEAVING) && self.outgoing.head == self.outgoing.tail
+    }
 }
 
 /// The payload of one `Data` datagram.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Segment {
-    generation: u32,
-    pub link: Link,
     pub bytes: Stashed,
     /// Of one that is held: its number.
     pub number: Psn,
@@ -158,8 +133,9 @@ pub(super) struct Segment {
     pub fate: Fate,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) enum Fate {
+    #[default]
     Unknown,
     /// It has gone more than once.
     Repeated,
@@ -167,33 +143,6 @@ pub(super) enum Fate {
     Lost,
     /// The peer has it, though not all before it.
     Received,
-}
-
-pub(super) fn link(segment: &mut Segment) -> &mut Link {
-    &mut segment.link
-}
-
-impl Slot for Segment {
-    const VACANT: Segment = Segment {
-        generation: 0,
-        link: Link::LOOSE,
-        bytes: Stashed::EMPTY,
-        number: Psn(0),
-        stamp: 0,
-        fate: Fate::Unknown,
-    };
-
-    fn generation(&self) -> u32 {
-        self.generation
-    }
-
-    fn generation_mut(&mut self) -> &mut u32 {
-        &mut self.generation
-    }
-
-    fn next_free(&mut self) -> &mut u32 {
-        &mut self.link.next
-    }
 }
 
 /// The lowest bit of an echo: it was not sent promptly, so it does not time the round trip.

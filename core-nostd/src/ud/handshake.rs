@@ -8,9 +8,10 @@ use crate::wire::{Datagram, Kind};
 use core::cmp::Ordering::{Equal, Greater, Less};
 
 /// How a connection stands.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Phase {
     /// Nothing has been said.
+    #[default]
     Idle,
     /// We have asked, and do not know the peer's incarnation yet.
     Connecting,

@@ -6,7 +6,7 @@ use super::handshake::Phase;
 use super::{Link, Reliable};
 use crate::engine::Fault;
 use crate::table::{Full, Storage};
-use crate::wire::{Datagram, Kind};
+use crate::wire::Kind;
 use crate::{Nanos, Peer};
 
 /// What few peers have, and so is kept apart from their endpoints.
@@ -31,19 +31,9 @@ impl<S: Storage> Connections<S> {
     pub fn count_repeats(&mut self, peer: Peer, repeats: u64) {
         if repeats > 0 {
             self.counters.retransmitted += repeats;
-            let _ =
-                self.extras.entry(peer, Extra::default).map(|extra| extra.retransmitted += repeats);
+            let Ok(extra) = self.extras.entry(peer, Extra::default) else { return };
+            extra.retransmitted += repeats;
         }
-    }
-
-    fn wipe(&mut self, now: Nanos, peer: Peer) {
-        self.end(peer, Fault::Closed);
-        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
-        while let Some(head) = endpoint.held.first() {
-            self.store.discard(&mut endpoint.held, head);
-        }
-        endpoint.renew(self.options.incarnation, now);
-        (endpoint.notes, endpoint.theirs) = (endpoint.notes - Notes::RETURNED, 0);
     }
 }
 
@@ -71,21 +61,23 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     pub fn dismiss(&mut self, peer: Peer) {
         self.flush();
         let connections = &mut self.connections;
-        let open = connections
-            .endpoints
-            .get(peer)
-            .filter(|endpoint| !matches!(endpoint.phase, Phase::Idle | Phase::Closed));
-        if let Some((endpoint, (me, _))) = open.zip(connections.identity(peer)) {
-            let reset = Datagram {
-                kind: Kind::Reset,
-                ..super::transmit::header(me, &connections.options, endpoint, Kind::Ack, Nanos(0))
-            };
+        if let Some(endpoint) = connections.endpoints.get(peer)
+            && !matches!(endpoint.phase, Phase::Idle | Phase::Closed)
+        {
+            let reset = endpoint.header(&connections.options, Kind::Reset, Nanos(0));
             connections.emit(&mut self.link, peer, &reset, &[]);
             self.link.flush();
         }
-        connections.wipe(self.link.now(), peer);
+        connections.end(peer, Fault::Closed);
+        if let Some(endpoint) = connections.endpoints.get_mut(peer) {
+            while connections.store.discard(&mut endpoint.held) {}
+            endpoint.renew(connections.options.incarnation, self.link.now());
+            (endpoint.notes, endpoint.theirs) = (endpoint.notes - Notes::RETURNED, 0);
+        }
         connections.store.stash.trim();
-        connections.extras.get_mut(peer).into_iter().for_each(|extra| extra.identity = None);
+        if let Some(extra) = connections.extras.get_mut(peer) {
+            extra.identity = None;
+        }
     }
 
     /// How many datagrams have gone to `peer` again.

@@ -18,10 +18,12 @@ mod transmit;
 use crate::engine::{Carry, Fabric, Fault, Inbox};
 use crate::memory::SendBuffer;
 use crate::proto::Table;
-use crate::table::{self, Storage, TooSmall};
+use crate::table::{self, NONE, Storage, TooSmall};
 use crate::wire::{ClosePacket, Frame, Header};
 use crate::{Nanos, Peer};
 use connections::{Connections, Store};
+use core::hash::{Hash, Hasher};
+use endpoint::{Notes, Segment};
 pub use handshake::Phase;
 use zerocopy::IntoBytes;
 
@@ -42,9 +44,7 @@ pub trait Link {
 
     /// Stands in for each request to a peer that has not been [introduced](Reliable::introduce). A link that
     /// can have that done asks the peer for it now.
-    fn greet(&mut self, to: Peer) {
-        let _ = to;
-    }
+    fn greet(&mut self, _to: Peer) {}
 
     /// Sends what [`Link::send`] has put off.
     fn flush(&mut self) {}
@@ -158,7 +158,8 @@ impl<L: Link, S: Storage> Reliable<L, S> {
 
     /// When a poll is next needed if no datagram comes.
     pub fn deadline(&self) -> Nanos {
-        self.connections.deadline()
+        let connections = &self.connections;
+        if connections.sending.0 == NONE { connections.timers.first().0 } else { Nanos(0) }
     }
 
     /// As [`Fabric::send`], but the packet waits for the next poll or [`Reliable::flush`], and so
@@ -166,13 +167,8 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     #[must_use]
     pub fn queue<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
         let frame = Frame::new::<H>(payload.len());
-        self.connections.queue(
-            &mut self.link,
-            to,
-            [frame.as_bytes(), header.as_bytes()],
-            payload,
-            false,
-        )
+        let front = [frame.as_bytes(), header.as_bytes()];
+        self.connections.queue(&mut self.link, to, front, payload)
     }
 
     /// Sends what the windows allow.
@@ -195,7 +191,7 @@ impl<L: Link, S: Storage> Reliable<L, S> {
 
     /// Whether a poll has something to deliver or report already.
     pub fn has_news(&self) -> bool {
-        self.connections.has_news()
+        self.connections.ready != NONE
     }
 
     /// How the connection to `peer` stands.
@@ -210,8 +206,11 @@ impl<L: Link, S: Storage> Reliable<L, S> {
 
     /// Whether the connection to `peer` has ended with packets that it had not acknowledged.
     pub fn has_undelivered(&self, peer: Peer) -> bool {
-        let endpoint = self.connections.endpoints.get(peer);
-        endpoint.is_some_and(|endpoint| endpoint.notes.contains(endpoint::Notes::UNDELIVERED))
+        self.notes(peer).contains(Notes::UNDELIVERED)
+    }
+
+    fn notes(&self, peer: Peer) -> Notes {
+        self.connections.endpoints.get(peer).map_or(Notes::empty(), |endpoint| endpoint.notes)
     }
 
     /// What a peer that left said.
@@ -226,34 +225,42 @@ impl<L: Link, S: Storage> Reliable<L, S> {
         }
     }
 
-    /// Says close packet to `peer`, after everything that has been sent to it. Poll until the phase is
+    /// Sends a close packet to `peer`, after everything that has been sent to it. Poll until the phase is
     /// `Closed`, and then see [`Reliable::has_undelivered`]. Returns `false` if there is no room yet.
     pub fn close(&mut self, peer: Peer, close_packet: ClosePacket) -> bool {
-        let leaving = self
-            .connections
-            .endpoints
-            .get(peer)
-            .is_some_and(|endpoint| endpoint.notes.contains(endpoint::Notes::LEAVING));
-        leaving
+        let frame = Frame::end(close_packet);
+        self.notes(peer).contains(Notes::LEAVING)
             || matches!(self.phase(peer), Phase::Idle | Phase::Closed)
             || self.connections.queue(
                 &mut self.link,
                 peer,
-                [Frame::end(close_packet).as_bytes(), &[]],
+                [frame.as_bytes(), &[]],
                 SendBuffer::EMPTY,
-                true,
             )
     }
 
     /// Starts a new connection to a peer whose loss has been reported, under a new incarnation.
     /// The next poll tells the engine. Returns `false` if the peer is in any other state.
     pub fn reconnect(&mut self, peer: Peer) -> bool {
-        self.connections.reconnect(self.link.now(), peer)
+        let Some(endpoint) = self.connections.endpoints.get_mut(peer) else { return false };
+        if endpoint.phase != Phase::Closed || endpoint.unreported.is_some() {
+            return false;
+        }
+        endpoint.renew(endpoint.ours.saturating_add(1), self.link.now());
+        self.connections.mark_ready(peer);
+        self.connections.connect(self.link.now(), peer).is_ok()
     }
 
     /// Feeds `hasher` all that is held about `peer`, for tools that explore states.
-    pub fn fingerprint(&self, peer: Peer, hasher: &mut impl core::hash::Hasher) {
-        self.connections.fingerprint(peer, hasher);
+    pub fn fingerprint(&self, peer: Peer, hasher: &mut impl Hasher) {
+        let Some(endpoint) = self.connections.endpoints.get(peer) else { return };
+        let segments = &self.connections.store.segments;
+        endpoint.hash(hasher);
+        for index in segments.walk(endpoint.outgoing.head).chain(segments.walk(endpoint.held.head))
+        {
+            let Segment { bytes, number, stamp, fate } = segments[index];
+            (bytes.len(), number, stamp, fate).hash(hasher);
+        }
     }
 }
 
@@ -278,6 +285,9 @@ unsafe impl<L: Link, S: Storage> Fabric for Reliable<L, S> {
     }
 
     fn expect(&mut self, from: Peer) {
-        self.connections.expect(self.link.now(), from);
+        if let Ok(endpoint) = self.connections.connect(self.link.now(), from) {
+            endpoint.notes |= Notes::WANTED;
+            self.connections.set_alarm(from);
+        }
     }
 }

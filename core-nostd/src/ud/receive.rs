@@ -2,14 +2,14 @@
 
 use super::congestion::ACK_DELAY;
 use super::connections::{Connections, Store};
-use super::endpoint::{Fate, Notes, first_number, later, link};
+use super::endpoint::{Notes, Segment, first_number, later};
 use super::handshake::{Phase, Verdict, decide};
 use super::room::Room;
 use crate::engine::{Fault, Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
 use crate::stream::Stop;
-use crate::table::{Full, NONE, Stashed, Storage};
-use crate::wire::{Alien, Datagram, Kind, Psn, Selective};
+use crate::table::{Full, NONE, Storage};
+use crate::wire::{Alien, Datagram, Kind, Psn};
 use crate::{Nanos, Peer};
 
 /// The type of the inbox when there is none.
@@ -20,11 +20,17 @@ impl Inbox for Nobody {
         match *self {}
     }
     fn lost(&mut self, _: Peer, _: Fault) {}
-    fn returned(&mut self, _: Peer) {}
     fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
         None
     }
     fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
+}
+
+/// A datagram that has been checked.
+pub(super) struct Arrival<'a> {
+    pub now: Nanos,
+    pub datagram: Datagram,
+    pub payload: &'a [u8],
 }
 
 impl<S: Storage> Connections<S> {
@@ -39,7 +45,7 @@ impl<S: Storage> Connections<S> {
         let (me, key) = identity.unwrap_or((self.options.me, self.options.key));
         let counter = match Datagram::parse(bytes, key, me) {
             Ok((datagram, payload)) if identity.is_some() => {
-                return self.dispatch(now, &datagram, payload, inbox);
+                return self.dispatch(&Arrival { now, datagram, payload }, inbox);
             }
             Ok(_) | Err(Alien::Malformed) => &mut self.counters.malformed,
             Err(Alien::Version) => &mut self.counters.other_version,
@@ -49,14 +55,8 @@ impl<S: Storage> Connections<S> {
         None
     }
 
-    fn dispatch<I: Inbox>(
-        &mut self,
-        now: Nanos,
-        datagram: &Datagram,
-        payload: &[u8],
-        inbox: &mut Option<&mut I>,
-    ) -> Option<Peer> {
-        let peer = datagram.from;
+    fn dispatch(&mut self, arrival: &Arrival, inbox: &mut Option<&mut impl Inbox>) -> Option<Peer> {
+        let (datagram, peer) = (&arrival.datagram, arrival.datagram.from);
         let verdict = match self.endpoints.get(peer) {
             Some(endpoint) => decide(endpoint.phase, endpoint.ours, endpoint.theirs, datagram),
             None => decide(Phase::Idle, self.options.incarnation, 0, datagram),
@@ -69,23 +69,18 @@ impl<S: Storage> Connections<S> {
                     Some(endpoint) if datagram.kind == Kind::Request => endpoint.ours,
                     _ => datagram.target,
                 };
-                let reset = Datagram {
-                    kind: Kind::Reset,
-                    from: self.options.me,
-                    source,
-                    target: datagram.source,
-                    ..*datagram
-                };
+                let reset =
+                    Datagram { kind: Kind::Reset, source, target: datagram.source, ..*datagram };
                 let _ = self.resets.push_back((peer, reset));
             }
             Verdict::End => self.end(peer, Fault::Restarted),
-            Verdict::Accept => self.accept(now, datagram, payload, inbox),
+            Verdict::Accept => self.accept(arrival, inbox),
             Verdict::Open | Verdict::Replace => {
                 if verdict == Verdict::Replace {
                     self.end(peer, Fault::Restarted);
                 }
-                if self.open(now, datagram, inbox).is_ok() {
-                    self.accept(now, datagram, payload, inbox);
+                if self.open(arrival, inbox).is_ok() {
+                    self.accept(arrival, inbox);
                     return Some(peer);
                 }
                 self.counters.no_room += 1;
@@ -94,13 +89,8 @@ impl<S: Storage> Connections<S> {
         None
     }
 
-    fn open<I: Inbox>(
-        &mut self,
-        now: Nanos,
-        datagram: &Datagram,
-        inbox: &mut Option<&mut I>,
-    ) -> Result<(), Full> {
-        let peer = datagram.from;
+    fn open(&mut self, arrival: &Arrival, inbox: &mut Option<&mut impl Inbox>) -> Result<(), Full> {
+        let (now, datagram, peer) = (arrival.now, &arrival.datagram, arrival.datagram.from);
         if let Some(inbox) = inbox {
             self.deliver(peer, *inbox);
         }
@@ -126,14 +116,8 @@ impl<S: Storage> Connections<S> {
         Ok(())
     }
 
-    fn accept<I: Inbox>(
-        &mut self,
-        now: Nanos,
-        datagram: &Datagram,
-        payload: &[u8],
-        inbox: &mut Option<&mut I>,
-    ) {
-        let peer = datagram.from;
+    fn accept(&mut self, arrival: &Arrival, inbox: &mut Option<&mut impl Inbox>) {
+        let (now, datagram, peer) = (arrival.now, &arrival.datagram, arrival.datagram.from);
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
         // A replay is no sign of life. Stamps wrap, so after a long silence any is believed.
         let age = later(datagram.stamp, endpoint.stamp);
@@ -143,27 +127,15 @@ impl<S: Storage> Connections<S> {
         match datagram.kind {
             Kind::Request => return self.schedule(peer, Notes::ACK),
             Kind::Ping => self.schedule(peer, Notes::ACK),
-            Kind::Data => self.take_data(now, peer, datagram.sequence, payload, inbox),
+            Kind::Data => self.take_data(arrival, inbox),
             Kind::Ack | Kind::Reset => {}
         }
-        if self.endpoints.get(peer).is_some_and(|endpoint| endpoint.is_live()) {
-            let selective = if datagram.kind == Kind::Data {
-                Selective::default()
-            } else {
-                Selective::parse(payload)
-            };
-            self.acknowledged(now, datagram, selective, age >= 0);
-        }
+        self.acknowledged(arrival, age >= 0);
     }
 
-    fn take_data<I: Inbox>(
-        &mut self,
-        now: Nanos,
-        peer: Peer,
-        number: Psn,
-        payload: &[u8],
-        inbox: &mut Option<&mut I>,
-    ) {
+    fn take_data(&mut self, arrival: &Arrival, inbox: &mut Option<&mut impl Inbox>) {
+        let Arrival { now, datagram: Datagram { from: peer, sequence: number, .. }, payload } =
+            *arrival;
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
         let (place, gap) =
             (number.after(endpoint.expected), endpoint.waiting == 0 && !endpoint.held.is_empty());
@@ -183,17 +155,15 @@ impl<S: Storage> Connections<S> {
         let clear = place == 0
             && endpoint.waiting == 0
             && !endpoint.notes.intersects(Notes::RETURNED | Notes::STALLED);
-        let fed = inbox
-            .as_mut()
-            .filter(|_| clear)
-            .map(|inbox| endpoint.deframer.feed(peer, payload, *inbox));
+        let taker = inbox.as_mut().filter(|_| clear);
+        let fed = taker.map(|inbox| endpoint.deframer.feed(peer, payload, *inbox));
         match fed {
             None => self.hold(peer, number, payload),
             Some(Err(Stop::Later(position))) => self.hold(peer, number, &payload[position..]),
             Some(_) => endpoint.expected = number.plus(1),
         }
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
-        for index in self.store.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
+        for index in self.store.segments.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
             if self.store.segments[index].number != endpoint.expected {
                 break;
             }
@@ -202,11 +172,8 @@ impl<S: Storage> Connections<S> {
         }
         endpoint.unacknowledged = endpoint.unacknowledged.saturating_add(1);
         endpoint.ack_at = endpoint.ack_at.min(now + ACK_DELAY);
-        let (urgent, waiting) = (
-            place > 0 || gap || endpoint.unacknowledged >= 2 || inbox.is_none(),
-            endpoint.waiting > 0,
-        );
-        if urgent {
+        let waiting = endpoint.waiting > 0;
+        if place > 0 || gap || endpoint.unacknowledged >= 2 || inbox.is_none() {
             self.schedule(peer, Notes::ACK)
         } else {
             self.set_alarm(peer)
@@ -224,22 +191,18 @@ impl<S: Storage> Connections<S> {
     fn hold(&mut self, peer: Peer, number: Psn, payload: &[u8]) {
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
         let (store, mut before) = (&mut self.store, endpoint.held.tail);
-        while let Some(segment) = store
-            .segments
-            .entries
-            .get(before as usize)
-            .filter(|held| held.number.after(number) >= 0)
+        while let Some(segment) = store.segments.at(before)
+            && segment.number.after(number) >= 0
         {
             if segment.number == number {
                 return self.counters.duplicate += 1;
             }
-            before = segment.link.previous;
+            before = store.segments.link(before).previous;
         }
         let Ok((handle, segment)) = store.segments.take() else { return };
-        (segment.number, segment.bytes, segment.stamp, segment.fate) =
-            (number, Stashed::EMPTY, 0, Fate::Unknown);
+        *segment = Segment { number, ..Segment::default() };
         store.stash.append(&mut segment.bytes, payload.into());
-        endpoint.held.insert(&mut store.segments.entries, before, handle.index(), link);
+        store.segments.insert(&mut endpoint.held, before, handle.index());
     }
 
     /// The stream has ended, well or badly, so nothing after this point counts.
@@ -273,21 +236,19 @@ impl<S: Storage> Connections<S> {
         while endpoint.waiting > 0 && fed.is_ok() {
             let (head, mut skip) = (endpoint.held.head, endpoint.delivered as usize);
             // The empty piece first retries a packet that needed no more bytes.
-            fed = [&[][..]]
-                .into_iter()
-                .chain(self.store.stash.pieces(&self.store.segments[head].bytes))
-                .try_for_each(|piece| {
-                    let rest = &piece[skip.min(piece.len())..];
-                    skip -= piece.len() - rest.len();
-                    let fed =
-                        if skip == 0 { endpoint.deframer.feed(peer, rest, inbox) } else { Ok(()) };
-                    endpoint.delivered +=
-                        if let Err(Stop::Later(position)) = fed { position } else { rest.len() }
-                            as u32;
-                    fed
-                });
+            let pieces = self.store.stash.pieces(&self.store.segments[head].bytes);
+            fed = core::iter::once(&[][..]).chain(pieces).try_for_each(|piece| {
+                let rest = &piece[skip.min(piece.len())..];
+                skip -= piece.len() - rest.len();
+                let fed =
+                    if skip == 0 { endpoint.deframer.feed(peer, rest, inbox) } else { Ok(()) };
+                let taken =
+                    if let Err(Stop::Later(position)) = fed { position } else { rest.len() };
+                endpoint.delivered += taken as u32;
+                fed
+            });
             if fed.is_ok() {
-                self.store.discard(&mut endpoint.held, head);
+                self.store.discard(&mut endpoint.held);
                 (endpoint.waiting, endpoint.delivered) = (endpoint.waiting - 1, 0);
             }
         }
@@ -302,9 +263,7 @@ impl<S: Storage> Connections<S> {
         }
         let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
         if let Some(fault) = endpoint.unreported.take() {
-            while let Some(head) = endpoint.held.first() {
-                self.store.discard(&mut endpoint.held, head);
-            }
+            while self.store.discard(&mut endpoint.held) {}
             inbox.lost(peer, fault);
         }
     }

@@ -6,7 +6,7 @@
 use super::connections::{Connections, Store};
 use super::endpoint::Segment;
 use crate::proto::Profile;
-use crate::table::{CHUNK, Full, NONE, Stash, Storage, Table, TooSmall};
+use crate::table::{CHUNK, Full, NONE, Slab, Stash, Storage, TooSmall};
 use crate::wire::{Datagram, Frame, MAX_HEADER};
 
 /// An amount of the store.
@@ -44,7 +44,7 @@ impl Room {
 }
 
 impl<S: Storage> Store<S> {
-    const SEGMENTS: usize = <S::Requests<Segment>>::LIMIT;
+    const SEGMENTS: usize = Slab::<Segment, S>::LIMIT;
 
     /// Whether its tables stop short of what memory allows.
     pub const IS_BOUNDED: bool = Self::SEGMENTS < NONE as usize || Stash::<S>::IS_BOUNDED;

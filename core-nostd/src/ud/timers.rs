@@ -48,10 +48,8 @@ impl<S: Storage> Timers<S> {
         let (peer, mut place) = (self.first().1, 0);
         loop {
             let children = 2 * place + 1..(2 * place + 3).min(self.heap.len());
-            let Some(child) = children
-                .min_by_key(|&child| self.heap[child].0)
-                .filter(|&child| self.heap[child].0 < time)
-            else {
+            let first = children.min_by_key(|&child| self.heap[child].0);
+            let Some(child) = first.filter(|&child| self.heap[child].0 < time) else {
                 return self.put(place, (time, peer));
             };
             self.put(place, self.heap[child]);

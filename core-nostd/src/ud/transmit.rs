@@ -2,7 +2,7 @@
 
 use super::congestion::ACK_DELAY;
 use super::connections::{Connections, Store};
-use super::endpoint::{Endpoint, Fate, LATE, Notes, link, stamp};
+use super::endpoint::{Endpoint, Fate, LATE, Notes, stamp};
 use super::handshake::Phase;
 use super::room::{Room, payload_of};
 use super::{Link, Options};
@@ -17,40 +17,34 @@ const BACKLOG: usize = 4;
 /// Backing off stops here.
 const LONGEST_RETRY: Nanos = Nanos::millis(1_000);
 
-pub(super) fn header(
-    me: Peer,
-    options: &Options,
-    endpoint: &Endpoint,
-    kind: Kind,
-    now: Nanos,
-) -> Datagram {
-    Datagram {
-        kind,
-        from: me,
-        source: endpoint.ours,
-        target: if kind == Kind::Request { 0 } else { endpoint.theirs },
-        sequence: endpoint.next,
-        ack: endpoint.expected,
-        window: if endpoint.notes.contains(Notes::FULL) {
-            0
-        } else {
-            options.window.saturating_sub(endpoint.waiting)
-        },
-        stamp: stamp(now),
-        echo: endpoint.stamp | if now - endpoint.heard > ACK_DELAY + ACK_DELAY { LATE } else { 0 },
+impl Endpoint {
+    pub fn header(&self, options: &Options, kind: Kind, now: Nanos) -> Datagram {
+        let is_full = self.notes.contains(Notes::FULL);
+        Datagram {
+            kind,
+            from: options.me,
+            source: self.ours,
+            target: if kind == Kind::Request { 0 } else { self.theirs },
+            sequence: self.next,
+            ack: self.expected,
+            window: if is_full { 0 } else { options.window.saturating_sub(self.waiting) },
+            stamp: stamp(now),
+            echo: self.stamp | if now - self.heard > ACK_DELAY + ACK_DELAY { LATE } else { 0 },
+        }
     }
 }
 
 impl<S: Storage> Connections<S> {
-    /// Appends a whole frame to the stream, or nothing. The `last` frame gets a segment of its own.
+    /// Appends a whole frame to the stream, or nothing. A frame with no header is the last, and gets
+    /// a segment of its own.
     pub fn queue(
         &mut self,
         wire: &mut impl Link,
         to: Peer,
         front: [&[u8]; 2],
         mut payload: SendBuffer,
-        last: bool,
     ) -> bool {
+        let last = front[1].is_empty();
         if to == self.options.me || self.connect(wire.now(), to).is_err() {
             return false;
         }
@@ -79,8 +73,8 @@ impl<S: Storage> Connections<S> {
                     && store.segments[endpoint.outgoing.tail].bytes.len() < size;
                 if core::mem::take(&mut fresh) || !open {
                     let Ok((handle, segment)) = store.segments.take() else { return };
-                    (segment.bytes, segment.fate) = (Stashed::EMPTY, Fate::Unknown);
-                    endpoint.outgoing.push(&mut store.segments.entries, handle.index(), link);
+                    (segment.bytes, segment.fate) = (Stashed::default(), Fate::Unknown);
+                    store.segments.push(&mut endpoint.outgoing, handle.index());
                     if endpoint.unsent == NONE {
                         endpoint.unsent = handle.index();
                     }
@@ -91,7 +85,8 @@ impl<S: Storage> Connections<S> {
                 bytes = bytes.after(room);
             }
         };
-        front.into_iter().for_each(|bytes| append(bytes.into()));
+        append(front[0].into());
+        append(front[1].into());
         while !payload.is_empty() {
             let piece = payload.piece(usize::MAX);
             // SAFETY: the piece is readable by the cursor's contract.
@@ -156,7 +151,7 @@ impl<S: Storage> Connections<S> {
                 now + Nanos(wait + wait * scatter * u64::from(endpoint.retries > 0) / 512);
         }
         let mut selective = Selective::default();
-        for index in self.store.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
+        for index in self.store.segments.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
             selective.set(self.store.segments[index].number.after(endpoint.expected));
         }
         let kind = match (endpoint.phase, notes.contains(Notes::PROBE)) {
@@ -171,37 +166,31 @@ impl<S: Storage> Connections<S> {
         };
         let repeats = u64::from(kind == Kind::Request && endpoint.retries > 0);
         (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
-        let header = header(self.options.me, &self.options, endpoint, kind, now);
+        let header = endpoint.header(&self.options, kind, now);
         self.count_repeats(to, repeats);
         self.emit(wire, to, &header, selective.as_bytes());
     }
 
     /// Returns whether any went. Repairs wait for no window: it may be closed for want of them.
     fn send_data(&mut self, wire: &mut impl Link, now: Nanos, to: Peer, repair: bool) -> bool {
-        let Some((me, key)) = self.identity(to) else { return false };
-        let Some(endpoint) = self.endpoints.get_mut(to).filter(|endpoint| endpoint.is_live())
-        else {
-            return false;
-        };
-        let (mut index, mut number) = if repair {
-            (endpoint.outgoing.head, endpoint.oldest)
-        } else {
-            (endpoint.unsent, endpoint.next)
-        };
+        let Some((from, key)) = self.identity(to) else { return false };
+        let live = self.endpoints.get_mut(to).filter(|endpoint| endpoint.is_live());
+        let Some(endpoint) = live else { return false };
+        let mut index = if repair { endpoint.outgoing.head } else { endpoint.unsent };
+        let mut number = if repair { endpoint.oldest } else { endpoint.next };
         let (before, mut repeats) = (self.counters.sent, 0);
-        while let Some(segment) = self.store.segments.entries.get_mut(index as usize) {
+        while index != NONE {
             let (this, sequence) = (index, number);
-            (index, number) = (segment.link.next, number.plus(1));
+            (index, number) = (self.store.segments.link(this).next, number.plus(1));
+            let segment = &mut self.store.segments[this];
             if this == endpoint.unsent {
                 // With nothing in flight one always goes, and so probes a closed window.
                 let flying = sequence.after(endpoint.oldest);
                 // A close packet waits until all before it is acknowledged. Once the peer has it, it may
                 // go, and then nothing could tell us that the rest had arrived.
                 let is_close_packet = endpoint.notes.contains(Notes::LEAVING) && index == NONE;
-                if flying > 0
-                    && (is_close_packet
-                        || flying >= endpoint.window.size.into()
-                        || sequence.after(endpoint.limit) >= 0)
+                let is_full = flying >= endpoint.window.size.into();
+                if flying > 0 && (is_close_packet || is_full || sequence.after(endpoint.limit) >= 0)
                 {
                     break;
                 }
@@ -216,12 +205,12 @@ impl<S: Storage> Connections<S> {
             }
             segment.stamp = stamp(now);
             let header =
-                Datagram { sequence, ..header(me, &self.options, endpoint, Kind::Data, now) };
+                Datagram { from, sequence, ..endpoint.header(&self.options, Kind::Data, now) };
             wire.send(to, Datagram::HEADER + segment.bytes.len(), |bytes| {
                 let rooms = bytes[Datagram::HEADER..].chunks_mut(CHUNK);
-                rooms
-                    .zip(self.store.stash.pieces(&segment.bytes))
-                    .for_each(|(room, piece)| room.copy_from_slice(piece));
+                for (room, piece) in rooms.zip(self.store.stash.pieces(&segment.bytes)) {
+                    room.copy_from_slice(piece);
+                }
                 header.seal(bytes, key, to);
             });
             self.counters.sent += 1;

@@ -5,7 +5,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 /// The fixed part of an address. The interfaces and the host's name follow it.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct AddressHeader {
     version: u8,
@@ -108,9 +108,8 @@ impl<'a> Address<'a> {
     /// Reads an address, which must be all of `bytes`.
     pub fn parse(bytes: &'a [u8]) -> Result<Address<'a>, Malformed> {
         let (header, rest) = AddressHeader::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        let (interfaces, host) =
-            <[Interface]>::ref_from_prefix_with_elems(rest, header.interfaces.into())
-                .map_err(|_| Malformed)?;
+        let split = <[Interface]>::ref_from_prefix_with_elems(rest, header.interfaces.into());
+        let (interfaces, host) = split.map_err(|_| Malformed)?;
         if header.version != VERSION
             || bytes.len() > Self::MAX
             || interfaces.len() > Self::MAX_INTERFACES
@@ -125,19 +124,9 @@ impl<'a> Address<'a> {
     pub fn write(&self, out: &mut impl Extend<u8>) {
         let length = (0..=255).rev().find(|&at| self.host.is_char_boundary(at)).unwrap_or(0);
         let interfaces = &self.interfaces[..self.interfaces.len().min(Self::MAX_INTERFACES)];
-        let header = AddressHeader {
-            version: VERSION,
-            interfaces: interfaces.len() as u8,
-            host_length: length as u8,
-            ..self.header
-        };
-        out.extend(
-            header
-                .as_bytes()
-                .iter()
-                .chain(interfaces.as_bytes())
-                .chain(&self.host.as_bytes()[..length])
-                .copied(),
-        );
+        let mut header = AddressHeader { version: VERSION, ..self.header };
+        (header.interfaces, header.host_length) = (interfaces.len() as u8, length as u8);
+        let parts = [header.as_bytes(), interfaces.as_bytes(), &self.host.as_bytes()[..length]];
+        out.extend(parts.into_iter().flatten().copied());
     }
 }

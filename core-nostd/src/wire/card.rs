@@ -5,25 +5,13 @@ use super::{Header, Malformed};
 use crate::Peer;
 use static_assertions::const_assert_eq;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most ports that one message is striped over.
 pub const RAILS: usize = 4;
 
 /// One port of a card.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    FromBytes,
-    IntoBytes,
-    Immutable,
-    KnownLayout,
-    Unaligned,
-)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct PortAddress {
     /// Its GID.
@@ -80,7 +68,7 @@ impl PortAddress {
 }
 
 /// A worker's first port, and what it offers there.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct CardAddress {
     /// The port.
@@ -186,14 +174,8 @@ impl WireUp {
             WireUp::CreditUpdate(CreditUpdate::Release(count)) => (8, count, None),
         };
         let Gate { qp, key, port } = gate.unwrap_or_default();
-        Sealed {
-            kind: kind.into(),
-            argument: argument.into(),
-            key: key.into(),
-            qp: qp.into(),
-            port,
-            zeros: [0; 3],
-        }
+        let [kind, argument, qp] = [kind, argument, qp].map(U32::new);
+        Sealed { kind, argument, key: key.into(), qp, port, zeros: [0; 3] }
     }
 
     /// Reads one, which must be all of `bytes`.

@@ -1,7 +1,6 @@
 //! How packets are delimited on a stream of bytes.
 
 use super::{ClosePacket, First, Header, MAX_HEADER, Malformed, Next, Packet};
-use crate::Context;
 use crate::memory::Foreign;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -54,15 +53,16 @@ impl Frame {
 /// if one is needed, and the header that each piece then goes under.
 pub(crate) fn piecewise(header: &[u8], payload: usize) -> Result<(Option<Held>, Held), Malformed> {
     let (packet, rest) = Packet::parse(header, Foreign::EMPTY)?;
+    let length = payload as u64;
     let held = |bytes: &[u8]| Held::from_slice(bytes).map_err(|_| Malformed);
     let first = match packet {
         _ if !rest.is_empty() => return Err(Malformed),
-        Packet::Whole(whole) => held(
-            First::new(Context(whole.lead.argument()), whole.tag.get(), payload as u64).as_bytes(),
-        )?,
+        Packet::Whole(whole) => {
+            held(First::new(whole.lead.argument(), whole.tag, length).as_bytes())?
+        }
         Packet::First(_) | Packet::Put(_) => held(header)?,
         Packet::Next(_) | Packet::Data(_) => return Ok((None, held(header)?)),
         _ => return Err(Malformed),
     };
-    Ok((Some(first), held(Next::new().as_bytes())?))
+    Ok((Some(first), held(Next::new(0).as_bytes())?))
 }

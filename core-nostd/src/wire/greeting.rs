@@ -3,12 +3,13 @@
 use super::{Malformed, VERSION};
 use crate::Peer;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 const MAGIC: [u8; 4] = *b"SINW";
 
 /// What a connection is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
 #[non_exhaustive]
 pub enum Purpose {
     /// To hand over a shared-memory ring.
@@ -31,71 +32,63 @@ pub enum Purpose {
     Welcome = 9,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Layout {
     magic: [u8; 4],
     version: u8,
-    purpose: u8,
-    reserved: U16,
-    from: U32,
-    count: U32,
+    purpose: Purpose,
+    zeros: U16,
     length: U64,
-    key: U64,
+    words: [U32; 4],
 }
 
-/// The first bytes on a connection.
+/// The first bytes of each handshake message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Greeting {
     /// What it is for.
     pub purpose: Purpose,
-    /// The speaker's number at the listener, if it knows that.
-    pub from: Peer,
-    /// The ring's cells, or the [`ClosePacket`].
-    pub count: u32,
-    /// The ring's data bytes, or the bytes that follow.
+    /// How many bytes follow it.
     pub length: u64,
-    /// The listener's key, or a proof of it.
-    pub key: u64,
+    /// The speaker's number at the listener, or [`Peer::UNKNOWN`].
+    pub number: Peer,
+    /// Of [`Purpose::Ring`]: the ring's cells.
+    pub ring_cells: u32,
+    /// Of [`Purpose::Ring`]: the bytes of its data area.
+    pub ring_bytes: u32,
+    /// Of [`Purpose::ClosePacket`]: what the speaker says.
+    pub close_packet: ClosePacket,
 }
 
 impl Greeting {
     /// Its size on the wire.
     pub const SIZE: usize = size_of::<Layout>();
 
+    /// One that has nothing but its purpose.
+    pub fn new(purpose: Purpose) -> Greeting {
+        let (number, close_packet) = (Peer::UNKNOWN, ClosePacket::default());
+        Greeting { purpose, length: 0, number, ring_cells: 0, ring_bytes: 0, close_packet }
+    }
+
     /// Reads a greeting from the start of `bytes`.
     pub fn parse(bytes: &[u8]) -> Result<Greeting, Malformed> {
-        use Purpose::*;
-        let (layout, _) = Layout::read_from_prefix(bytes).map_err(|_| Malformed)?;
-        let purpose =
-            [Ring, ClosePacket, Join, AddressTable, Refusal, Challenge, Request, Accept, Welcome]
-                .into_iter()
-                .find(|&known| known as u8 == layout.purpose);
-        let purpose = purpose
-            .filter(|_| layout.magic == MAGIC && layout.version == VERSION)
-            .ok_or(Malformed)?;
-        let Layout { from, count, length, key, .. } = layout;
-        Ok(Greeting {
-            purpose,
-            from: Peer(from.get()),
-            count: count.get(),
-            length: length.get(),
-            key: key.get(),
-        })
+        let Ok((Layout { magic: MAGIC, version: VERSION, purpose, length, words, .. }, _)) =
+            Layout::try_read_from_prefix(bytes)
+        else {
+            return Err(Malformed);
+        };
+        let [number, ring_cells, ring_bytes, close_packet] = words.map(U32::get);
+        let (length, number) = (length.get(), Peer(number));
+        let close_packet = ClosePacket::from_word(close_packet).unwrap_or_default();
+        Ok(Greeting { purpose, length, number, ring_cells, ring_bytes, close_packet })
     }
 
     /// Its bytes.
     pub fn to_bytes(self) -> [u8; Self::SIZE] {
-        zerocopy::transmute!(Layout {
-            magic: MAGIC,
-            version: VERSION,
-            purpose: self.purpose as u8,
-            reserved: U16::ZERO,
-            from: self.from.0.into(),
-            count: self.count.into(),
-            length: self.length.into(),
-            key: self.key.into(),
-        })
+        let Greeting { purpose, length, number, ring_cells, ring_bytes, close_packet } = self;
+        let words = [number.0, ring_cells, ring_bytes, close_packet.to_word()].map(U32::new);
+        let (magic, version, length) = (MAGIC, VERSION, length.into());
+        zerocopy::transmute!(Layout { magic, version, purpose, zeros: U16::ZERO, length, words })
     }
 }
 

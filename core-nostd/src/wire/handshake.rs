@@ -1,7 +1,7 @@
 //! What two workers say to each other before their first packet. Each handshake message is a
 //! [`Greeting`] and the `length` bytes after it.
 
-use super::{Address, Greeting, Malformed, Nonce, Purpose, SEALED, seal};
+use super::{Address, Greeting, Malformed, Nonce, SEALED, seal};
 use crate::Peer;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
@@ -58,11 +58,6 @@ impl<'a> Offer<'a> {
 }
 
 impl Greeting {
-    /// One that has nothing but its purpose.
-    pub const fn new(purpose: Purpose) -> Greeting {
-        Greeting { purpose, from: Peer::UNKNOWN, count: 0, length: 0, key: 0 }
-    }
-
     /// The handshake message of this greeting and `body`, which is cut to fit.
     pub fn with_body(self, body: &[u8]) -> HandshakeMessage {
         let body = &body[..body.len().min(MAX_HANDSHAKE - Greeting::SIZE)];

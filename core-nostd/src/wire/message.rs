@@ -1,26 +1,19 @@
 //! The packets of messages and of one-sided access. They travel on lanes that are reliable and ordered.
 
 use super::{Header, MAX_HEADER, Malformed};
-use crate::Context;
-use crate::access::{Key, Update, Window};
+use crate::access::{Key, Update};
 use crate::memory::Foreign;
 use crate::table::Handle;
 use static_assertions::const_assert_eq;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-/// The word that every packet starts with.
+/// The word that every packet starts with: the kind in byte 0, flags in byte 1, and an argument in bytes 4 to 7.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(transparent)]
 pub(crate) struct Lead(U64);
 
 impl Lead {
-    /// The kind in byte 0, flags in byte 1, and a 32-bit argument in bytes 4 to 7.
-    #[inline]
-    fn new(kind: u8, flags: u8, argument: u32) -> Lead {
-        Lead((u64::from(kind) | u64::from(flags) << 8 | u64::from(argument) << 32).into())
-    }
-
     #[inline]
     fn kind(self) -> u8 {
         self.0.get() as u8
@@ -32,7 +25,7 @@ impl Lead {
     }
 
     pub fn flags(self) -> Flags {
-        Flags::from_bits_truncate((self.0.get() >> 8) as u8)
+        Flags::from_bits_retain((self.0.get() >> 8) as u8)
     }
 
     #[inline]
@@ -42,7 +35,7 @@ impl Lead {
 }
 
 bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Flags: u8 {
         /// `Announce`: the receiver may read the region.
         const READABLE = 1;
@@ -62,7 +55,7 @@ bitflags::bitflags! {
 }
 
 /// Memory that a peer may copy to or from. Only the lane that made it gives the fields a meaning.
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Region {
     /// Where it is.
@@ -85,7 +78,18 @@ macro_rules! packets {
             #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
             #[repr(C)]
             pub(crate) struct $name { pub lead: Lead, $(pub $field: $type),* }
-            impl $name { const KIND: u8 = $kind; }
+            impl $name {
+                #[inline]
+                pub fn new(argument: u32, $($field: impl Into<$type>),*) -> Self {
+                    let lead = Lead(($kind | u64::from(argument) << 32).into());
+                    $name { lead, $($field: $field.into()),* }
+                }
+
+                #[allow(dead_code, reason = "not every kind has flags")]
+                pub fn with(self, flags: Flags) -> Self {
+                    $name { lead: Lead(self.lead.0 | u64::from(flags.bits()) << 8), ..self }
+                }
+            }
             impl Header for $name {}
             const_assert_eq!(size_of::<$name>(), $size);
             static_assertions::const_assert!($size <= MAX_HEADER);
@@ -137,7 +141,7 @@ packets! {
     Done = 8, 16 { send: U64 }
     /// Asks for an announced message back, unless it has been matched.
     Revoke = 9, 16 { send: U64 }
-    /// Lets the peer send this many more bytes unannounced.
+    /// Lets the peer send this many more bytes unannounced. The argument is the window of its own sender.
     Credit = 10, 16 { bytes: U64 }
     /// The start of a write, which goes on in `Next` packets. The argument is the key's index, as
     /// in the three below.
@@ -163,150 +167,14 @@ const_assert_eq!(memoffset::offset_of!(Share, region), 32);
 /// The header bytes that go with a message that fits in one packet.
 pub const WHOLE_HEADER: usize = size_of::<Whole>();
 
-impl Whole {
-    #[inline]
-    pub fn new(context: Context, tag: u64) -> Self {
-        Whole { lead: Lead::new(Self::KIND, 0, context.0), tag: tag.into() }
-    }
-}
-
-impl First {
-    pub fn new(context: Context, tag: u64, length: u64) -> Self {
-        First { lead: Lead::new(Self::KIND, 0, context.0), tag: tag.into(), length: length.into() }
-    }
-}
-
-impl Next {
-    pub fn new() -> Self {
-        Next { lead: Lead::new(Self::KIND, 0, 0) }
-    }
-}
-
-impl Announce {
-    pub fn new(
-        context: Context,
-        tag: u64,
-        length: u64,
-        send: Handle,
-        flags: Flags,
-        region: Region,
-    ) -> Self {
-        let lead = Lead::new(Self::KIND, flags.bits(), context.0);
-        Announce { lead, tag: tag.into(), length: length.into(), send: send.0.into(), region }
-    }
-}
-
-impl Pull {
-    pub fn new(send: Handle, receive: Handle, length: u64, flags: Flags) -> Self {
-        let lead = Lead::new(Self::KIND, flags.bits(), 0);
-        Pull { lead, send: send.0.into(), receive: receive.0.into(), length: length.into() }
-    }
-}
-
-impl Data {
-    pub fn new(receive: Handle) -> Self {
-        Data { lead: Lead::new(Self::KIND, 0, 0), receive: receive.0.into() }
-    }
-}
-
-impl Share {
-    pub fn new(send: Handle, ticket: u32, offset: u64, length: u64, region: Region) -> Self {
-        let lead = Lead::new(Self::KIND, 0, ticket);
-        Share { lead, send: send.0.into(), offset: offset.into(), length: length.into(), region }
-    }
-}
-
-impl Done {
-    pub fn new(send: Handle, flags: Flags, reason: u32) -> Self {
-        Done { lead: Lead::new(Self::KIND, flags.bits(), reason), send: send.0.into() }
-    }
-}
-
-impl Revoke {
-    pub fn new(send: Handle) -> Self {
-        Revoke { lead: Lead::new(Self::KIND, 0, 0), send: send.0.into() }
-    }
-}
-
-impl Credit {
-    pub fn new(bytes: u64) -> Self {
-        Credit { lead: Lead::new(Self::KIND, 0, 0), bytes: bytes.into() }
-    }
-}
-
-impl Put {
-    pub fn new(key: Key, offset: u64, length: u64) -> Self {
-        Put {
-            lead: Lead::new(Self::KIND, 0, key.index),
-            secret: key.secret.into(),
-            offset: offset.into(),
-            length: length.into(),
-        }
-    }
-}
-
-impl Get {
-    pub fn new(key: Key, offset: u64, length: u64, request: Handle) -> Self {
-        let Put { secret, offset, length, .. } = Put::new(key, offset, length);
-        Get {
-            lead: Lead::new(Self::KIND, 0, key.index),
-            secret,
-            offset,
-            length,
-            request: request.0.into(),
-        }
-    }
-}
-
 impl Modify {
-    pub fn new(key: Key, offset: u64, update: Update, request: Handle) -> Self {
-        let [secret, offset, operand, expected, request] =
-            [key.secret, offset, update.operand, update.expected, request.0].map(U64::new);
-        Modify {
-            lead: Lead::new(Self::KIND, update.code, key.index),
-            secret,
-            offset,
-            operand,
-            expected,
-            request,
-        }
-    }
-
     pub fn update(&self) -> Result<Update, Malformed> {
-        Update::parse((self.lead.0.get() >> 8) as u8, self.operand.get(), self.expected.get())
+        Update::parse(self.lead.flags().bits(), self.operand.get(), self.expected.get())
     }
 }
 
-impl Describe {
-    pub fn new(key: Key, request: Handle) -> Self {
-        Describe {
-            lead: Lead::new(Self::KIND, 0, key.index),
-            secret: key.secret.into(),
-            request: request.0.into(),
-        }
-    }
-}
-
-impl Flush {
-    pub fn new(request: Handle) -> Self {
-        Flush { lead: Lead::new(Self::KIND, 0, 0), request: request.0.into() }
-    }
-}
-
-impl Answer {
-    pub fn new(request: Handle, code: u32, value: u64) -> Self {
-        Answer {
-            lead: Lead::new(Self::KIND, 0, code),
-            request: request.0.into(),
-            value: value.into(),
-        }
-    }
-}
-
-impl Described {
-    pub fn new(request: Handle, value: u64, window: Window) -> Self {
-        let [request, value, address, key] =
-            [request.0, value, window.address, window.key].map(U64::new);
-        Described { lead: Lead::new(Self::KIND, 0, 0), request, value, address, key }
+impl From<Handle> for U64 {
+    fn from(handle: Handle) -> U64 {
+        handle.0.into()
     }
 }

@@ -40,12 +40,6 @@ impl Seal {
     pub fn code(&self, purpose: Purpose, body: &[u8]) -> [u8; CODE] {
         self.over(purpose, body).finalize().into_bytes().into()
     }
-
-    /// Whether that is the code. It takes the same time either way.
-    #[must_use]
-    pub fn verifies(&self, purpose: Purpose, body: &[u8], code: &[u8; CODE]) -> bool {
-        self.over(purpose, body).verify_slice(code).is_ok()
-    }
 }
 
 /// The bytes of a sealed message in front of what it says.
@@ -69,11 +63,10 @@ pub fn unseal<'a>(
     message: &'a mut [u8],
 ) -> Option<(Nonce, &'a [u8])> {
     let (nonce, rest) = message.split_first_chunk_mut()?;
-    let (code, body) = rest.split_first_chunk_mut()?;
+    let (code, body) = rest.split_at_mut_checked(CODE)?;
     let seal = Seal::new(secret, challenge, *nonce);
-    if !seal.verifies(purpose, body, code) {
-        return None;
-    }
+    // This takes the same time however much of the code is right.
+    seal.over(purpose, body).verify_slice(code).ok()?;
     seal.mask(body);
     Some((*nonce, body))
 }

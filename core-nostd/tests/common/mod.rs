@@ -20,6 +20,7 @@ pub use tables::Growing as Heap;
 /// The packets in flight, by receiver and sender.
 pub type Wires = Rc<RefCell<BTreeMap<(u32, u32), VecDeque<Vec<u8>>>>>;
 
+#[derive(Clone)]
 pub struct Queues {
     me: u32,
     pub wires: Wires,

@@ -55,7 +55,7 @@ pub fn write_all(socket: &Socket, mut bytes: &[u8]) -> io::Result<()> {
 }
 
 pub fn send(socket: &Socket, purpose: Purpose, body: &[u8]) -> io::Result<()> {
-    let greeting = Greeting { purpose, from: Peer(0), count: 0, length: body.len() as u64, key: 0 };
+    let greeting = Greeting { length: body.len() as u64, ..Greeting::new(purpose) };
     write_all(socket, &[&greeting.to_bytes(), body].concat())
 }
 

@@ -213,7 +213,7 @@ impl WorkerContext {
     /// Who has sent such a message by one of `lanes`, if it is authentic. It may be a new peer.
     pub fn hear(&self, lanes: Lanes, message: &mut [u8]) -> Result<(Peer, Greeting), Denied> {
         let (greeting, body) = Greeting::split(message).map_err(|_| Denied::Unauthenticated)?;
-        let peer = self.connections(greeting.from).hear(greeting, body)?;
+        let peer = self.connections(greeting.number).hear(greeting, body)?;
         self.keep_to(lanes, peer).map(|peer| (peer, greeting))
     }
 

@@ -82,8 +82,7 @@ impl Shm {
         if peer == self.context.me {
             self.admit(Inbound::new(&file, geometry, peer, LocalSocket::OWN)?);
         } else {
-            let (socket, process) =
-                self.call(peer, Purpose::Ring, geometry.cells(), Some(file.as_fd()))?;
+            let (socket, process) = self.call(peer, None, Some(file.as_fd()))?;
             self.context.poller.watch(&socket, token(peer.0))?;
             outbound.line = LocalSocket { socket: Some(socket), process };
             self.context
@@ -97,12 +96,14 @@ impl Shm {
     fn call(
         &self,
         peer: Peer,
-        purpose: Purpose,
-        count: u32,
+        close_packet: Option<ClosePacket>,
         file: Option<BorrowedFd<'_>>,
     ) -> io::Result<(OwnedFd, i32)> {
-        let greeting =
-            Greeting { count, key: self.geometry.data().into(), ..Greeting::new(purpose) };
+        let (ring_cells, ring_bytes) = (self.geometry.cells(), self.geometry.data());
+        let greeting = match close_packet {
+            Some(close_packet) => Greeting { close_packet, ..Greeting::new(Purpose::ClosePacket) },
+            None => Greeting { ring_cells, ring_bytes, ..Greeting::new(Purpose::Ring) },
+        };
         let message = self.context.greet(peer, greeting, MAX_HANDSHAKE).ok_or(Errno::NOMEM)?;
         let address = self.context.contact(peer).header;
         for _ in 0..CALLS {
@@ -214,10 +215,7 @@ impl Shm {
             return;
         }
         match greeting.purpose {
-            Purpose::ClosePacket => {
-                link.standing =
-                    Standing::Leaving(ClosePacket::from_word(greeting.count).unwrap_or_default())
-            }
+            Purpose::ClosePacket => link.standing = Standing::Leaving(greeting.close_packet),
             Purpose::Ring if link.inbound == NOWHERE => {
                 match self.map_ring(peer, greeting, file, socket, process) {
                     Ok(inbound) => self.admit(inbound),
@@ -240,8 +238,7 @@ impl Shm {
         socket: OwnedFd,
         process: i32,
     ) -> io::Result<Inbound> {
-        let geometry =
-            greeting.key.try_into().ok().and_then(|data| Geometry::new(greeting.count, data));
+        let geometry = Geometry::new(greeting.ring_cells, greeting.ring_bytes);
         let geometry = geometry.ok_or(io::ErrorKind::InvalidData)?;
         // The kernel drops a file for which we have no descriptor left.
         let mut inbound =
@@ -404,7 +401,7 @@ impl Shm {
             && self.links[peer.index()].standing == Standing::Present
             && !self.take_leave(peer, packet)
         {
-            let _ = self.call(peer, Purpose::ClosePacket, packet.to_word(), None);
+            let _ = self.call(peer, Some(packet), None);
         }
     }
 
