@@ -27,6 +27,8 @@
 #![no_std]
 
 pub mod access;
+#[doc(hidden)]
+pub mod active;
 pub mod coll;
 pub mod config;
 pub mod connection;
@@ -47,6 +49,8 @@ pub mod ring;
 #[doc(hidden)]
 pub mod route;
 pub mod select;
+#[doc(hidden)]
+pub mod stall;
 pub mod stream;
 #[cfg(loom)]
 pub mod sync;
@@ -57,6 +61,8 @@ pub mod tag;
 mod text;
 pub mod ud;
 mod units;
+#[doc(hidden)]
+pub mod wait;
 pub mod wire;
 
 pub use units::{Bytes, Context, Nanos, Peer};

@@ -44,10 +44,11 @@ mod transport;
 use sinew_base::{logging, settings, sys, tables};
 use sinew_launch as launch;
 
-pub use api::job::{Builder, Job};
+pub use api::builder::Builder;
+pub use api::job::Job;
 pub use api::report::{Report, Topic};
 pub use api::team::{
-    Message, OwnedRequest, Pending, Persistent, Request, Scope, Source, Status, Tag, Team,
+    Message, OwnedRequest, Pending, Persistent, Request, Scope, Source, Tag, Team,
 };
 pub use api::worker::{
     ActiveMessage, Admission, Caller, Endpoint, Invitation, Listener, Promise, Region, Remote,
@@ -57,7 +58,7 @@ pub use coll::{Plan, Reduction};
 pub use memory::{
     Buffer, Element, Owned, Pack, Packed, Plain, RecvData, SendData, Strided, Unpack, Vectored,
 };
-pub use runtime::{Counters, Fits, Local, Shared};
+pub use runtime::{Counters, Fits, Local, Shared, Status};
 pub use sinew_base::{Error, Result};
 pub use sinew_core::access::{Atomic, Denial, Key, Rights};
 pub use sinew_core::coll::{Collective, Complex32, Complex64, Datatype, Located, Op, bf16, f16};

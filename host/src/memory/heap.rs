@@ -4,7 +4,7 @@ use super::arena::{Arena, Extent};
 use crate::sys::mapping::Mapping;
 use sinew_base::transport::Block;
 use sinew_core::memory::{Kind, Segment, SendBuffer};
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
@@ -12,10 +12,8 @@ use std::sync::Arc;
 #[derive(Default)]
 pub(crate) struct Heap {
     pub arena: Arc<Arena>,
-    /// The blocks in use, by address.
-    blocks: RefCell<BTreeMap<usize, Extent>>,
-    /// The blocks that a card has used, by address.
-    pins: RefCell<BTreeMap<usize, Arc<Block>>>,
+    /// The blocks in use, by address, each with its registration once a card has used it.
+    blocks: RefCell<BTreeMap<usize, (OnceCell<Arc<Block>>, Extent)>>,
 }
 
 impl Heap {
@@ -23,12 +21,11 @@ impl Heap {
     pub fn allocate(&self, length: usize) -> io::Result<Mapping> {
         let extent = self.arena.take(length)?;
         let block = Mapping::new(&extent.file, extent.offset, extent.length)?;
-        self.blocks.borrow_mut().insert(block.base().addr(), extent);
+        self.blocks.borrow_mut().insert(block.base().addr(), (OnceCell::new(), extent));
         Ok(block)
     }
 
     pub fn release(&self, block: &Mapping) {
-        self.pins.borrow_mut().remove(&block.base().addr());
         self.blocks.borrow_mut().remove(&block.base().addr());
     }
 
@@ -37,7 +34,7 @@ impl Heap {
     fn block(&self, address: usize, bytes: usize) -> Option<(usize, u64, usize)> {
         self.arena.file()?;
         let blocks = self.blocks.borrow();
-        let (&start, &Extent { offset, length, .. }) = blocks.range(..=address).next_back()?;
+        let (&start, &(_, Extent { offset, length, .. })) = blocks.range(..=address).next_back()?;
         (address - start + bytes <= length).then_some((start, offset, length))
     }
 
@@ -59,6 +56,6 @@ impl Heap {
         let (start, _, length) = self.block(memory.base.addr(), memory.length)?;
         let memory = Segment { base: memory.base.with_addr(start), length };
         let new = || Arc::new(Block { memory, registration: Default::default() });
-        Some(self.pins.borrow_mut().entry(start).or_insert_with(new).clone())
+        Some(self.blocks.borrow()[&start].0.get_or_init(new).clone())
     }
 }

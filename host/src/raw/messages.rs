@@ -1,7 +1,8 @@
 //! A raw worker's tagged and active messages. Buffers must be valid until their operations have ended.
 
 use super::worker::{Progress, RawWorker, Token, follow, listen_everywhere};
-use crate::runtime::active::{Delivery, Handler, payload_pattern};
+use crate::runtime::Handler;
+use sinew_core::active::{Delivery, payload_pattern};
 use sinew_core::engine::{Completion, End, Mode, Probed};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::route::Lane;

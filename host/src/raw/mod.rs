@@ -13,11 +13,11 @@ mod worker;
 
 pub use crate::launch::{foreign_size, is_mpi_on_one_node, ranks_on_node, set_mpi_size};
 pub use crate::memory::{Arena, Memory};
-pub use crate::runtime::TagLayout;
-pub use crate::runtime::active::{Delivery, Payload};
 pub use access::RemoteMemory;
 pub use collectives::CollectiveContext;
 pub use communicator::{Call, Communicator, KEYS};
 pub use messages::Protocol;
 pub use sinew_base::transport::JobSize;
+pub use sinew_core::active::{Delivery, Payload};
+pub use sinew_core::stall::TagLayout;
 pub use worker::{Progress, RawWorker, Token};

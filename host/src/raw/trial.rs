@@ -1,6 +1,6 @@
 //! What `sinew tune` and the audit need of a running job: forcing a choice, and a team on each lane.
 
-use crate::api::job::Origin;
+use crate::api::builder::Origin;
 use crate::transport::{Reach, card, shm};
 use crate::{Builder, Op, Result, Team};
 use sinew_core::config::Lanes;

@@ -2,12 +2,13 @@
 
 use super::access::RemoteMemory;
 use super::notes;
-use crate::api::job::{Builder, Origin};
-use crate::runtime::{Driver, DriverCell, Stall, Subject, TagLayout};
+use crate::api::builder::{Builder, Origin};
+use crate::runtime::{Driver, DriverCell, Stall, Subject};
 use crate::transport::{Loss, Reach, WorkerContext, tcp};
 use crate::{Error, Result, launch};
 use sinew_base::transport::JobSize;
 use sinew_core::engine::{Completion, End, Fault, Flush};
+use sinew_core::stall::TagLayout;
 use sinew_core::table::{Full, Handle};
 use sinew_core::tag::Pattern;
 use sinew_core::wire::Address;
@@ -96,7 +97,7 @@ impl RawWorker {
         Ok(RawWorker {
             hold: DriverCell::local(driver),
             eager_below: [true, false]
-                .map(|near| threshold(near).unwrap_or(crate::runtime::active::INLINE as u64)),
+                .map(|near| threshold(near).unwrap_or(sinew_core::active::INLINE as u64)),
             stall_limit: context.settings.duration(&config::STALL_WARN),
             context,
             described,

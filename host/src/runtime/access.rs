@@ -1,9 +1,9 @@
 //! One-sided access, for the Rust API and for `libucp`: exposing memory, and reaching a peer's.
 
-use super::Driver;
+use super::{Driver, full};
+use crate::Result;
 use crate::memory::{MappedRegion, Memory};
 use crate::transport::shm::barrier;
-use crate::{Error, Result};
 use sinew_core::Peer;
 use sinew_core::access::{Access, Denial, Grant, Key, Window};
 use sinew_core::engine::{Ask, Completion};
@@ -55,11 +55,11 @@ impl Driver {
     pub unsafe fn expose(&mut self, memory: &Memory) -> Result<Key> {
         // SAFETY: the caller's contract.
         let key = unsafe { self.engine.register(memory.base, memory.grant, memory.secret) };
-        let key = key.map_err(|_| Error::out_of_memory())?;
+        let key = key.map_err(full)?;
         let Some(pages) = &memory.allocation else { return Ok(key) };
         let Some(file) = &pages.file else { return Ok(key) };
         pages.header().open(memory.secret, memory.grant, barrier::is_available());
-        self.engine.fabric_mut().shm.regions.insert(key, pages.clone());
+        self.lanes().shm.regions.insert(key, pages.clone());
         Ok(key.with_descriptor(Some(file.as_raw_fd())))
     }
 
@@ -69,7 +69,7 @@ impl Driver {
         self.disarm();
         self.engine.deregister(key);
         self.engine.fabric().network.each(|transport| transport.withdraw(key));
-        if let Some(pages) = self.engine.fabric_mut().shm.regions.remove(&key)
+        if let Some(pages) = self.lanes().shm.regions.remove(&key)
             && !self.is_forked()
         {
             pages.header().close(key.secret(), false);
@@ -80,7 +80,7 @@ impl Driver {
     /// sent an [`Ask::Describe`]. `offset` is the [`Memory::file_offset`] there.
     pub fn map_region(&mut self, owner: Peer, key: Key, offset: u64) -> Option<RemoteRegion> {
         self.disarm();
-        let lanes = self.engine.fabric_mut();
+        let lanes = self.lanes();
         if lanes.route(owner).ok()? != Some(Lane::Shm) {
             return None;
         }
@@ -91,7 +91,7 @@ impl Driver {
     /// The region that its owner has described in `answer`.
     pub fn described_region(&mut self, key: Key, offset: u64, answer: &Completion) -> RemoteRegion {
         let grant = Grant::from_word(answer.tag);
-        let file = self.engine.fabric_mut().shm.take_region(answer.peer, key);
+        let file = self.lanes().shm.take_region(answer.peer, key);
         let mapped = file.and_then(|file| MappedRegion::new(file, offset, key.secret()));
         let mapped = mapped.filter(|mapped| mapped.grant == grant);
         RemoteRegion { key, grant, mapped, window: answer.window() }

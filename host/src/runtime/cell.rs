@@ -2,7 +2,6 @@
 
 use super::Driver;
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
-use sinew_base::contained;
 use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -29,36 +28,39 @@ mod sealed {
 
 impl<M, T: ?Sized + sealed::Fits<M>> Fits<M> for T {}
 
-/// Owns a driver. Like a `RefCell`, but whoever has the driver can lend it back for a while.
-pub(crate) struct DriverCell {
-    /// `None` while a call has it.
-    free: Cell<Option<NonNull<Driver>>>,
-}
+/// Owns a driver, as a `RefCell` would, but is given it back while the user's callbacks run. It is
+/// `None` while a call has the driver.
+pub(crate) struct DriverCell(Cell<Option<NonNull<Driver>>>);
 
-pub(crate) struct DriverGuard<'a> {
-    hold: &'a DriverCell,
+/// The use of a driver. It goes back to its cell before the lock, if there is one, is released.
+pub(crate) struct DriverGuard<'a, Lock = ()> {
+    cell: &'a DriverCell,
     driver: NonNull<Driver>,
+    _lock: Lock,
 }
 
 impl DriverCell {
-    fn new(driver: Driver) -> DriverCell {
-        DriverCell { free: Cell::new(Some(Box::leak(Box::new(driver)).into())) }
-    }
-
-    /// It must not move from here on.
-    fn settle(&self) {
-        self.enter().deref_mut().hold = Some(self.into());
-    }
-
     pub fn local(driver: Driver) -> Rc<DriverCell> {
-        let hold = Rc::new(DriverCell::new(driver));
-        hold.settle();
-        hold
+        let cell = Rc::new(DriverCell(Cell::new(None)));
+        cell.fill(driver);
+        cell
+    }
+
+    /// The cell must not move from here on.
+    fn fill(&self, mut driver: Driver) {
+        driver.cell = Some(self.into());
+        self.0.set(Some(Box::leak(Box::new(driver)).into()));
     }
 
     #[inline(always)]
+    fn guard<Lock>(&self, _lock: Lock) -> Option<DriverGuard<'_, Lock>> {
+        Some(DriverGuard { cell: self, driver: self.0.take()?, _lock })
+    }
+
+    /// `None` inside a callback that may not call Sinew.
+    #[inline(always)]
     pub fn try_enter(&self) -> Option<DriverGuard<'_>> {
-        self.free.take().map(|driver| DriverGuard { hold: self, driver })
+        self.guard(())
     }
 
     #[inline(always)]
@@ -75,18 +77,17 @@ fn busy() -> ! {
 
 impl Drop for DriverCell {
     fn drop(&mut self) {
-        if let Some(driver) = self.free.take() {
-            // SAFETY: no guard is left, so it is the pointer that came from the box.
-            let mut driver = unsafe { Box::from_raw(driver.as_ptr()) };
-            driver.hold = None;
-            if driver.is_forked() {
-                std::mem::forget(driver);
-            }
+        let Some(driver) = self.0.take() else { return };
+        // SAFETY: no guard is left, so it is the pointer that came from the box.
+        let mut driver = unsafe { Box::from_raw(driver.as_ptr()) };
+        driver.cell = None;
+        if driver.is_forked() {
+            std::mem::forget(driver);
         }
     }
 }
 
-impl Deref for DriverGuard<'_> {
+impl<Lock> Deref for DriverGuard<'_, Lock> {
     type Target = Driver;
     #[inline(always)]
     fn deref(&self) -> &Driver {
@@ -95,7 +96,7 @@ impl Deref for DriverGuard<'_> {
     }
 }
 
-impl DerefMut for DriverGuard<'_> {
+impl<Lock> DerefMut for DriverGuard<'_, Lock> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut Driver {
         // SAFETY: as above.
@@ -103,38 +104,42 @@ impl DerefMut for DriverGuard<'_> {
     }
 }
 
-impl Drop for DriverGuard<'_> {
+impl<Lock> Drop for DriverGuard<'_, Lock> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.hold.free.set(Some(self.driver));
+        self.cell.0.set(Some(self.driver));
     }
 }
 
 impl Driver {
-    /// Runs the user's code, which may call Sinew, and so change anything in this driver.
+    /// Runs the user's code, which may call Sinew, and so change anything in this driver. `None` if it panicked.
     #[inline(always)]
     pub fn call_user<T>(&mut self, code: impl FnOnce() -> T) -> Option<T> {
-        // SAFETY: the hold owns this driver, and clears the pointer before it goes.
-        let free = self.hold.map(|hold| &unsafe { hold.as_ref() }.free);
+        // SAFETY: the cell owns this driver, and clears the pointer before it goes.
+        let slot = self.cell.map(|cell| &unsafe { cell.as_ref() }.0);
+        if let Some(slot) = slot {
+            slot.set(Some(self.into()));
+        }
         // No guard outlives a call of ours, so the pointer is back by the time that `code` ends.
-        free.inspect(|free| free.set(Some(self.into())));
-        let outcome = contained(code);
-        free.inspect(|free| free.set(None));
+        let outcome = sinew_base::contained(code);
+        if let Some(slot) = slot {
+            slot.set(None);
+        }
         outcome
     }
 }
 
 #[derive(Clone)]
-enum Strong {
+enum Counted {
     Local(Rc<DriverCell>),
-    Shared(Arc<ReentrantMutex<DriverCell>>),
+    Shared(Arc<(ReentrantMutex<()>, DriverCell)>),
 }
 
-/// A share in a driver, for a worker of kind `M`.
-pub(crate) struct DriverRef<M>(Strong, PhantomData<M>);
+/// A counted reference to a driver, for a worker of kind `M`.
+pub(crate) struct DriverRef<M>(Counted, PhantomData<M>);
 
-// SAFETY: it is behind the lock. Such a driver has no team and no `Buffer`, so none of its `Rc`s
-// has a clone outside, and all that users hand it is `Send`.
+// SAFETY: its cell is used only under the lock. Such a driver has no team and no `Buffer`, so none
+// of its `Rc`s has a clone outside, and all that users hand it is `Send`.
 unsafe impl Send for DriverRef<Shared> {}
 // SAFETY: as above.
 unsafe impl Sync for DriverRef<Shared> {}
@@ -145,78 +150,50 @@ impl<M> Clone for DriverRef<M> {
     }
 }
 
-/// The driver is let go of before the lock.
-pub(crate) struct Visit<'a> {
-    guard: DriverGuard<'a>,
-    _lock: Option<ReentrantMutexGuard<'a, DriverCell>>,
-}
-
 impl DriverRef<Local> {
-    pub fn local(hold: Rc<DriverCell>) -> Self {
-        DriverRef(Strong::Local(hold), PhantomData)
+    pub fn local(cell: Rc<DriverCell>) -> Self {
+        DriverRef(Counted::Local(cell), PhantomData)
     }
 }
 
 impl DriverRef<Shared> {
     pub fn shared(driver: Driver) -> Self {
         #[allow(clippy::arc_with_non_send_sync, reason = "see the `Send` of `DriverRef`")]
-        let lock = Arc::new(ReentrantMutex::new(DriverCell::new(driver)));
-        lock.lock().settle();
-        DriverRef(Strong::Shared(lock), PhantomData)
+        let shared = Arc::new((ReentrantMutex::new(()), DriverCell(Cell::new(None))));
+        shared.1.fill(driver);
+        DriverRef(Counted::Shared(shared), PhantomData)
     }
 }
 
 impl<M> DriverRef<M> {
     #[inline(always)]
     pub fn is_shared(&self) -> bool {
-        matches!(self.0, Strong::Shared(_))
+        matches!(self.0, Counted::Shared(_))
     }
 
     /// `None` inside a callback that may not call Sinew.
     #[inline(always)]
-    pub fn try_enter(&self) -> Option<Visit<'_>> {
+    pub fn try_enter(&self) -> Option<DriverGuard<'_, Option<ReentrantMutexGuard<'_, ()>>>> {
         match &self.0 {
-            Strong::Local(hold) => Some(Visit { guard: hold.try_enter()?, _lock: None }),
-            Strong::Shared(mutex) => {
-                let lock = mutex.lock();
-                // SAFETY: the visit keeps the lock for longer than this reference.
-                Some(Visit { guard: unsafe { &*mutex.data_ptr() }.try_enter()?, _lock: Some(lock) })
-            }
+            Counted::Local(cell) => cell.guard(None),
+            Counted::Shared(shared) => shared.1.guard(Some(shared.0.lock())),
         }
     }
 
     #[inline(always)]
-    pub fn enter(&self) -> Visit<'_> {
+    pub fn enter(&self) -> DriverGuard<'_, Option<ReentrantMutexGuard<'_, ()>>> {
         self.try_enter().unwrap_or_else(|| busy())
     }
 
-    /// For what the driver itself keeps.
+    /// A weak reference, for what the driver itself keeps. Calling it upgrades it.
     pub fn downgrade(&self) -> impl Fn() -> Option<DriverRef<M>> + use<M> {
         let (local, shared) = match &self.0 {
-            Strong::Local(hold) => (Rc::downgrade(hold), sync::Weak::new()),
-            Strong::Shared(mutex) => (rc::Weak::new(), Arc::downgrade(mutex)),
+            Counted::Local(cell) => (Rc::downgrade(cell), sync::Weak::new()),
+            Counted::Shared(shared) => (rc::Weak::new(), Arc::downgrade(shared)),
         };
         move || {
-            local
-                .upgrade()
-                .map(Strong::Local)
-                .or_else(|| shared.upgrade().map(Strong::Shared))
-                .map(|strong| DriverRef(strong, PhantomData))
+            let local = local.upgrade().map(Counted::Local);
+            Some(DriverRef(local.or_else(|| shared.upgrade().map(Counted::Shared))?, PhantomData))
         }
-    }
-}
-
-impl Deref for Visit<'_> {
-    type Target = Driver;
-    #[inline(always)]
-    fn deref(&self) -> &Driver {
-        &self.guard
-    }
-}
-
-impl DerefMut for Visit<'_> {
-    #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Driver {
-        &mut self.guard
     }
 }

@@ -3,6 +3,7 @@
 use super::Driver;
 use sinew_base::Report;
 use sinew_core::Peer;
+use sinew_core::engine::Fault;
 use sinew_core::proto::Protocol;
 use std::collections::BTreeMap;
 
@@ -32,21 +33,22 @@ pub struct Counters {
     pub drops: BTreeMap<&'static str, u64>,
 }
 
-pub(crate) fn tally(
-    into: &mut BTreeMap<&'static str, u64>,
-    counts: impl IntoIterator<Item = (&'static str, u64)>,
-) {
-    counts
-        .into_iter()
-        .filter(|count| count.1 > 0)
-        .for_each(|(name, count)| *into.entry(name).or_default() += count);
+/// Counts by name.
+type Tally = BTreeMap<&'static str, u64>;
+
+pub(crate) fn tally(into: &mut Tally, counts: impl IntoIterator<Item = (&'static str, u64)>) {
+    for (name, count) in counts.into_iter().filter(|count| count.1 > 0) {
+        *into.entry(name).or_default() += count;
+    }
 }
 
 impl Counters {
-    fn add_to(self, lanes: &mut BTreeMap<&'static str, Counters>) {
-        let sum = lanes
-            .entry(self.lane)
-            .or_insert_with(|| Counters { lane: self.lane, ..Counters::default() });
+    fn of(lane: &'static str) -> Counters {
+        Counters { lane, ..Counters::default() }
+    }
+
+    pub(super) fn add_to(self, lanes: &mut BTreeMap<&'static str, Counters>) {
+        let sum = lanes.entry(self.lane).or_insert(Counters::of(self.lane));
         sum.messages_sent += self.messages_sent;
         sum.messages_received += self.messages_received;
         sum.bytes_sent = sum.bytes_sent.wrapping_add(self.bytes_sent);
@@ -59,32 +61,23 @@ impl Counters {
     }
 
     fn row(&self, peer: String) -> Vec<String> {
-        let list = |counts: &[&BTreeMap<_, u64>]| {
-            Vec::from_iter(
-                counts.iter().copied().flatten().map(|(name, count)| format!("{name} {count}")),
-            )
-            .join(", ")
+        let list = |tallies: &[&Tally]| {
+            let all = tallies.iter().copied().flatten();
+            Vec::from_iter(all.map(|(name, count)| format!("{name} {count}"))).join(", ")
         };
-        let numbers = [
-            self.messages_sent,
-            self.bytes_sent,
-            self.messages_received,
-            self.bytes_received,
-            self.accesses,
-            self.retransmissions,
-        ];
-        [self.lane.into(), peer]
-            .into_iter()
-            .chain(numbers.map(|number| number.to_string()))
-            .chain([list(&[&self.protocols, &self.offloaded]), list(&[&self.drops])])
-            .collect()
+        let mut row = vec![self.lane.into(), peer];
+        row.extend([self.messages_sent, self.bytes_sent].map(|count| count.to_string()));
+        row.extend([self.messages_received, self.bytes_received].map(|count| count.to_string()));
+        row.extend([self.accesses, self.retransmissions].map(|count| count.to_string()));
+        row.extend([list(&[&self.protocols, &self.offloaded]), list(&[&self.drops])]);
+        row
     }
 }
 
 impl Driver {
     pub fn counters(&self, peer: Peer) -> Counters {
-        let (lanes, traffic) =
-            (self.engine.fabric(), self.engine.traffic(peer).copied().unwrap_or_default());
+        let lanes = self.engine.fabric();
+        let traffic = self.engine.traffic(peer).copied().unwrap_or_default();
         let mut counters = Counters {
             lane: lanes.name(peer),
             messages_sent: traffic.sent.iter().sum(),
@@ -95,40 +88,24 @@ impl Driver {
             retransmissions: lanes.retransmitted(peer),
             ..Counters::default()
         };
-        tally(
-            &mut counters.protocols,
-            Protocol::ALL.iter().map(|protocol| protocol.name()).zip(traffic.sent),
-        );
-        let unhandled = self.endpoint_states.get(&peer).map_or(0, |state| state.unhandled);
-        let malformed = self.engine.fault(peer) == Some(crate::Fault::Malformed);
-        tally(
-            &mut counters.drops,
-            [
-                ("no handler", unhandled),
-                ("access denied", traffic.denied.into()),
-                ("malformed", malformed.into()),
-            ],
-        );
+        tally(&mut counters.protocols, Protocol::ALL.iter().map(|it| it.name()).zip(traffic.sent));
+        let unhandled = self.peers.states.get(&peer).map_or(0, |state| state.unhandled);
+        let is_malformed = self.engine.fault(peer) == Some(Fault::Malformed);
+        tally(&mut counters.drops, [("no handler", unhandled), ("malformed", is_malformed.into())]);
+        tally(&mut counters.drops, [("access denied", traffic.denied.into())]);
         counters
     }
 
-    /// A lane's sums go on including a peer that has gone.
-    pub(super) fn retire_counters(&mut self, counters: Counters) {
-        if counters.lane != "none" {
-            counters.add_to(&mut self.retired);
-        }
-    }
-
     fn active_peers(&self) -> impl Iterator<Item = Peer> {
-        let others = self.context().connections(Peer::UNKNOWN).others();
+        let others = self.context.connections(Peer::UNKNOWN).others();
         let is_active = |&peer: &Peer| {
             self.engine.traffic(peer).is_some() && self.engine.fabric().lane(peer).is_some()
         };
-        self.context().address_table().peers().chain(others).filter(is_active)
+        self.context.address_table().peers().chain(others).filter(is_active)
     }
 
     pub fn lane_counters(&self) -> Vec<Counters> {
-        let mut lanes = self.retired.clone();
+        let mut lanes = self.peers.retired.clone();
         lanes.extend(self.engine.fabric().offloaded.clone());
         self.active_peers().for_each(|peer| self.counters(peer).add_to(&mut lanes));
         let drops = self.engine.fabric().network.each(|transport| transport.drops());
@@ -136,11 +113,10 @@ impl Driver {
             drops.into_iter().flatten().map(|(lane, reason, count)| (lane.name(), reason, count));
         let own = [
             ("listener", "caller turned away", self.listeners.turned_away()),
-            ("self", "callback panicked", self.panics),
+            ("self", "callback panicked", self.actives.panics),
         ];
         for (lane, reason, count) in drops.chain(own).filter(|drop| drop.2 > 0) {
-            Counters { lane, drops: [(reason, count)].into(), ..Counters::default() }
-                .add_to(&mut lanes);
+            Counters { drops: [(reason, count)].into(), ..Counters::of(lane) }.add_to(&mut lanes);
         }
         lanes.into_values().collect()
     }
@@ -148,19 +124,9 @@ impl Driver {
     pub fn report_counters(&self) -> Report {
         let lanes = self.lane_counters().into_iter().map(|lane| lane.row("all".into()));
         let peers =
-            self.active_peers().map(|peer| self.counters(peer).row(self.context().name(peer)));
-        let columns = [
-            "lane",
-            "peer",
-            "sent",
-            "bytes sent",
-            "received",
-            "bytes received",
-            "accesses",
-            "resent",
-            "protocols",
-            "dropped",
-        ];
+            self.active_peers().map(|peer| self.counters(peer).row(self.context.name(peer)));
+        let traffic = ["sent", "bytes sent", "received", "bytes received", "accesses", "resent"];
+        let columns = [&["lane", "peer"][..], &traffic, &["protocols", "dropped"]].concat();
         Report::new(&columns, lanes.chain(peers).collect())
     }
 }

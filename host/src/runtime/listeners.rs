@@ -200,7 +200,7 @@ impl Driver {
 
     /// Acts on the events that the lanes have kept for it.
     #[cold]
-    pub(super) fn tend_listeners(&mut self, events: &[Token]) {
+    pub(super) fn advance_handshakes(&mut self, events: &[Token]) {
         let (context, now) = (self.engine.fabric().context.clone(), sys::now());
         let mut due = Nanos::NEVER;
         for Listener { handshakes, secret, admitted } in self.listeners.all.values_mut() {

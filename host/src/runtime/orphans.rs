@@ -1,18 +1,33 @@
 //! Operations that nobody waits for. Their buffers are kept until they have ended, and an error of
 //! theirs until a flush or a close of their endpoint reports it.
 
-use super::Driver;
+use super::{Driver, Subject, full};
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fault, GivenUp};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::table::Handle;
-use sinew_core::{Context, Peer};
+use sinew_core::{Context, Nanos, Peer};
 use std::any::Any;
 
 /// What an operation counts as besides its data.
 const RECORD: u64 = 256;
 /// However long they are, this many operations fit within a peer's limit.
 const FEWEST: u64 = 8;
+
+/// An operation that owns its buffer, and so may be [abandoned](Driver::abandon).
+pub(crate) struct Request {
+    pub started: Result<Handle>,
+    /// What a tagged receive was started with.
+    pub receive: Option<(Context, ReceiveBuffer)>,
+    /// Whose flush reports it, if it could not be started.
+    pub peer: Option<Peer>,
+}
+
+impl Request {
+    pub fn subject(&self) -> Subject {
+        self.started.as_ref().map_or(Subject::Nothing, |&handle| Subject::Operation(handle))
+    }
+}
 
 pub(super) struct Orphan {
     handle: Handle,
@@ -28,38 +43,34 @@ impl Driver {
         self.keep(Orphan { handle, charge, _buffer: buffer });
     }
 
-    /// As [`Driver::adopt`], for an operation that may have ended, and whose buffer is the user's.
-    pub fn let_go(&mut self, handle: Handle, buffer: Box<dyn Any>) {
-        if self.engine.is_pending(handle) {
-            return self.adopt(handle, buffer);
+    /// Lets an operation run on, or gives up a receive, so that a message that it has matched goes
+    /// to a later one. Returns the completion of a receive that had ended without any.
+    pub fn abandon(&mut self, request: Request, buffer: Box<dyn Any>) -> Option<Completion> {
+        let mut unmatched = None;
+        match (request.started, request.receive) {
+            (Err(error), _) => self.keep_error(request.peer, error),
+            (Ok(handle), None) if self.engine.is_pending(handle) => {
+                self.adopt(handle, buffer);
+                return None;
+            }
+            (Ok(handle), None) => self.settle(handle),
+            (Ok(handle), Some((context, room))) => {
+                self.disarm();
+                match self.engine.give_up(handle, context, room) {
+                    Ok(GivenUp::Kept(handle)) => {
+                        self.keep(Orphan { handle, charge: None, _buffer: buffer });
+                        return None;
+                    }
+                    Ok(GivenUp::Unmatched(completion)) => unmatched = Some(completion),
+                    Ok(_) => {}
+                    Err(error) => {
+                        self.keep_error(self.engine.counterpart(handle), full(error));
+                        let request = Request { started: Ok(handle), receive: None, ..request };
+                        return self.abandon(request, buffer);
+                    }
+                }
+            }
         }
-        self.settle(handle);
-        self.call_user(|| drop(buffer));
-    }
-
-    /// Gives up a receive, which was started with `context` and `room`. A message that it has matched
-    /// goes to a later one. Returns its completion if it had ended without any.
-    pub fn give_up(
-        &mut self,
-        receive: Handle,
-        (context, room): (Context, ReceiveBuffer),
-        buffer: Box<dyn Any>,
-    ) -> Option<Completion> {
-        self.disarm();
-        let unmatched = match self.engine.give_up(receive, context, room) {
-            Ok(GivenUp::Kept(handle)) => {
-                self.keep(Orphan { handle, charge: None, _buffer: buffer });
-                return None;
-            }
-            Ok(GivenUp::Unmatched(completion)) => Some(completion),
-            Ok(_) => None,
-            Err(_) => {
-                let sender = self.engine.counterpart(receive);
-                self.keep_error(sender, Error::out_of_memory());
-                self.let_go(receive, buffer);
-                return None;
-            }
-        };
         self.call_user(|| drop(buffer));
         unmatched
     }
@@ -77,43 +88,37 @@ impl Driver {
         let peer = self.engine.counterpart(handle).filter(|_| self.engine.is_pending(handle))?;
         let limit = self.engine.limit_of(peer)?;
         let bytes = self.engine.length(handle)?.saturating_add(RECORD).min(limit / FEWEST);
-        if !self.engine.hold(peer, bytes) {
-            // The peer may have kept up, while this side has only been sending.
-            self.disarm();
-            self.engine.fabric_mut().poll_events(sinew_core::Nanos(0));
-            self.engine.progress();
-            self.settle_ended();
-            if !self.engine.hold(peer, bytes) {
-                self.cut_overrun(peer);
-                return None;
-            }
+        if self.engine.hold(peer, bytes) {
+            return Some((peer, bytes));
         }
-        Some((peer, bytes))
+        // The peer may have kept up, while this side has only been sending.
+        self.disarm();
+        self.lanes().poll_events(Nanos(0));
+        self.engine.progress();
+        self.settle_ended();
+        self.charge(peer, bytes).then_some((peer, bytes))
     }
 
     /// Takes the completion of an operation that has ended.
     fn settle(&mut self, handle: Handle) {
-        let Some(completion) = self.engine.take(handle) else { return };
-        match completion.end {
-            End::Done | End::Cancelled => {}
-            // Every later operation fails for the same reason.
-            End::Lost(fault) if fault != Fault::Left => {}
-            _ => {
-                if let Err(error) = self.status(&completion) {
-                    self.keep_error(Some(completion.peer), error);
-                }
-            }
+        // After a loss every later operation fails for the same reason.
+        let is_news = |end| match end {
+            End::Lost(fault) => fault == Fault::Left,
+            _ => end != End::Cancelled,
+        };
+        if let Some(ended) = self.engine.take(handle).filter(|ended| is_news(ended.end))
+            && let Err(error) = self.status(&ended)
+        {
+            self.keep_error(Some(ended.peer), error);
         }
     }
 
     /// Keeps the error of an operation with `peer` that was dropped, unless an earlier one is kept.
     /// With no peer there is no later call to return it, so it is logged.
-    pub fn keep_error(&mut self, peer: Option<Peer>, error: Error) {
-        match peer
-            .filter(|peer| self.context().state(*peer).is_some())
-        {
-            Some(peer) => _ = self.endpoint_state(peer).unreported.get_or_insert(error),
-            None => self.context().log.warn(format_args!("a dropped operation failed: {error}")),
+    fn keep_error(&mut self, peer: Option<Peer>, error: Error) {
+        match peer.filter(|&peer| self.context.state(peer).is_some()) {
+            Some(peer) => _ = self.peers.of(peer).unreported.get_or_insert(error),
+            None => self.context.log.warn(format_args!("a dropped operation failed: {error}")),
         }
     }
 
@@ -121,12 +126,12 @@ impl Driver {
     #[inline]
     pub fn take_error(&mut self, peer: Peer) -> Result<()> {
         self.settle_ended();
-        self.endpoint_state(peer).unreported.take().map_or(Ok(()), Err)
+        self.peers.of(peer).unreported.take().map_or(Ok(()), Err)
     }
 
     /// Logs that error, as no call is left to return it.
     pub(super) fn warn_of_unreported(&mut self, peer: Peer) {
-        if let Some(error) = self.endpoint_state(peer).unreported.take() {
+        if let Some(error) = self.peers.of(peer).unreported.take() {
             self.keep_error(None, error);
         }
     }
@@ -152,8 +157,7 @@ impl Driver {
         self.call_user(|| drop(ended));
     }
 
-    /// The oldest is the likeliest to have ended.
-    pub(super) fn reap_some(&mut self) {
+    pub(super) fn reap_if_oldest_ended(&mut self) {
         if self.orphans.first().is_some_and(|orphan| !self.engine.is_pending(orphan.handle)) {
             self.reap();
         }

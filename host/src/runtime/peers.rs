@@ -1,13 +1,15 @@
 //! Carries out what the core's [`Connection`] decides for each peer, from its first endpoint until its number is freed.
 
-use super::stream::Flow;
-use super::{Driver, Subject};
-use crate::transport::{Loss, route};
+use super::stream::StreamState;
+use super::{Counters, Driver, Subject, full};
+use crate::transport::{Lanes, Loss, route};
 use crate::{Error, Result, sys};
 use sinew_core::connection::{Connection, Event, Origin, Phase, Step};
-use sinew_core::engine::{Completion, End, Fabric, Fault};
+use sinew_core::engine::{Fabric, Fault};
 use sinew_core::wire::{ClosePacket, Offer};
-use sinew_core::{Bytes, Peer, config};
+use sinew_core::{Peer, config};
+use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 /// `SINEW_QUEUE_LIMIT`, unless it is given.
@@ -15,72 +17,89 @@ const QUEUE_LIMIT: u64 = 64 << 20;
 
 /// What is kept for a peer only once it is needed.
 #[derive(Default)]
-pub(crate) struct EndpointState {
-    pub flow: Flow,
+pub(super) struct EndpointState {
+    pub stream: StreamState,
     /// Its active messages that had no handler, or no room.
     pub unhandled: u64,
     /// The first error of its dropped operations that no flush has reported.
     pub unreported: Option<Error>,
-    is_failure_logged: bool,
+    /// Whether its failure has been logged.
+    pub is_logged: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    pub states: BTreeMap<Peer, EndpointState>,
+    /// Those whose graceful close is under way.
+    closing: Vec<Peer>,
+    /// Whether any is closing, or has yet to be freed.
+    is_any_leaving: bool,
+    /// How many losses have been acted on.
+    losses_seen: usize,
+    /// The first rank whose loss has failed an operation.
+    pub first_lost: Cell<Option<Peer>>,
+    /// The counters of those that have gone, by lane.
+    pub retired: BTreeMap<&'static str, Counters>,
+}
+
+impl Peers {
+    pub fn of(&mut self, peer: Peer) -> &mut EndpointState {
+        self.states.entry(peer).or_default()
+    }
+
+    #[inline(always)]
+    pub fn have_work(&self, lanes: &Lanes) -> bool {
+        self.is_any_leaving | (lanes.losses.len() != self.losses_seen)
+    }
 }
 
 impl Driver {
-    pub fn endpoint_state(&mut self, peer: Peer) -> &mut EndpointState {
-        self.endpoint_states.entry(peer).or_default()
-    }
-
     /// Changes the state of a peer that is not a rank. Those are the job's, and last as long as it does.
     fn update<T>(&self, peer: Peer, change: impl FnOnce(&mut Connection) -> T) -> Option<T> {
-        if self.context().is_rank(peer) {
-            None
-        } else {
-            Some(change(&mut self.context().entry(peer)?.state))
-        }
+        let is_rank = self.context.is_rank(peer);
+        if is_rank { None } else { Some(change(&mut self.context.entry(peer)?.state)) }
     }
 
-    fn queue_limit(&self) -> u64 {
-        self.context().settings.size(&config::QUEUE_LIMIT).unwrap_or(QUEUE_LIMIT)
+    fn phase(&self, peer: Peer) -> Option<Phase> {
+        self.update(peer, |state| state.phase)
+    }
+
+    pub(super) fn queue_limit(&self) -> u64 {
+        self.context.settings.size(&config::QUEUE_LIMIT).unwrap_or(QUEUE_LIMIT)
     }
 
     /// A number for a peer outside the job, with one endpoint. `local` is our end of its handshake.
     pub fn invite(&mut self, local: Option<IpAddr>) -> Result<Peer> {
         self.disarm();
-        let peer = self.engine.fabric_mut().invite(local)?;
+        let peer = self.lanes().invite(local)?;
         self.retain(peer);
         let limited = self.engine.limit(peer, self.queue_limit());
-        limited.map(|()| peer).map_err(|_| (self.release(peer), Error::out_of_memory()).1)
+        limited.inspect_err(|_| self.release(peer)).map_err(full)?;
+        Ok(peer)
     }
 
     /// Takes the offer of a peer that has been invited, and starts to connect on the best lane.
     pub fn take_offer(&mut self, peer: Peer, offer: &[u8]) -> Result<()> {
         self.disarm();
-        let refuse = |why: String| Error::Connect(why);
-        let offer = Offer::parse(offer).map_err(|_| {
-            refuse(
-                "the other side's offer cannot be read; use the same version of Sinew on both"
-                    .into(),
-            )
-        })?;
-        let admitted = self.context().connections(peer).admit(peer, offer);
+        let refuse = |why: &str| Error::Connect(format!("the other side's offer {why}"));
+        let offer = Offer::parse(offer)
+            .map_err(|_| refuse("cannot be read; use the same version of Sinew on both"))?;
+        let admitted = self.context.connections(peer).admit(peer, offer);
         // It may have come and gone already, and what it sent can still be received.
-        if self.engine.fault(peer).is_some() {
-            return Ok(());
+        if self.engine.fault(peer).is_none() {
+            admitted.map_err(|denied| refuse(&format!("is of no use: {denied}")))?;
+            self.need_lane(peer)?;
+            self.lanes().expect(peer);
         }
-        admitted
-            .map_err(|denied| refuse(format!("the other side's offer is of no use: {denied}")))?;
-        self.need_lane(peer)?;
-        self.engine.fabric_mut().expect(peer);
         Ok(())
     }
 
     pub fn need_lane(&mut self, peer: Peer) -> Result<()> {
-        let none = |driver: &Driver| {
-            format!(
-                "no lane leads to the other side: {}",
-                route::explain(driver.context(), peer, None)
-            )
-        };
-        self.engine.fabric_mut().route(peer)?.map(drop).ok_or_else(|| Error::Connect(none(self)))
+        if self.lanes().route(peer)?.is_none() {
+            let why = route::explain(&self.context, peer, None);
+            return Err(Error::Connect(format!("no lane leads to the other side: {why}")));
+        }
+        Ok(())
     }
 
     /// There is one more endpoint to `peer`.
@@ -89,24 +108,27 @@ impl Driver {
     }
 
     pub fn release(&mut self, peer: Peer) {
-        match self.update(peer, |state| (state.release(), state.is_closed())) {
-            Some((true, false)) => self.close(peer),
-            Some((_, true)) => _ = self.tend_peers(),
-            _ => {}
+        if self.update(peer, |state| state.release() || state.is_closed()) == Some(true) {
+            self.close([peer]);
         }
     }
 
-    /// Begins a graceful close.
-    pub fn close(&mut self, peer: Peer) {
-        self.begin_closing(peer);
-        self.tend_peers();
+    /// Begins a graceful close of those that are open.
+    pub fn close(&mut self, peers: impl IntoIterator<Item = Peer>) {
+        for peer in peers {
+            if self.phase(peer) == Some(Phase::Open) {
+                self.handle(peer, Event::Close(sys::now() + self.context.settings.timeout()));
+                self.peers.closing.push(peer);
+            }
+        }
+        self.advance_connections();
     }
 
-    fn begin_closing(&mut self, peer: Peer) {
-        if self.update(peer, |state| state.phase) == Some(Phase::Open) {
-            self.handle(peer, Event::Close(sys::now() + self.context().settings.timeout()));
-            self.closing.push(peer);
-        }
+    /// Closes the connection to every peer that is not a rank, which the time-out bounds.
+    pub(super) fn close_peers(&mut self) {
+        let others = self.context.connections(Peer::UNKNOWN).others();
+        self.close(others);
+        self.wait_until(Subject::Nothing, |it| it.peers.closing.is_empty().then_some(()), |_| None);
     }
 
     /// Ends the connection now, and fails whatever involves it.
@@ -115,230 +137,148 @@ impl Driver {
     }
 
     /// The same, as the peer's fault.
-    pub fn abort_for(&mut self, loss: Loss) {
-        let (peer, fault) = (loss.peer, loss.fault);
+    pub fn abort_for(&mut self, loss @ Loss { peer, fault, .. }: Loss) {
         self.engine.disconnect(peer, fault);
-        self.engine.fabric_mut().losses.push(loss);
+        self.lanes().losses.push(loss);
         self.handle(peer, Event::Lost(fault));
     }
 
-    /// The same, as it has passed its limit.
-    pub fn cut_overrun(&mut self, peer: Peer) {
-        self.abort_for(Loss::new(peer, Fault::Overrun, ""));
+    /// Counts `bytes` against a peer's limit. If they pass it, it ends the connection and returns `false`.
+    pub(super) fn charge(&mut self, peer: Peer, bytes: u64) -> bool {
+        let fits = self.engine.hold(peer, bytes);
+        if !fits {
+            self.abort_for(Loss::new(peer, Fault::Overrun, ""));
+        }
+        fits
     }
 
-    /// Returns whether that has ended the connection.
-    fn handle(&mut self, peer: Peer, event: Event) -> bool {
+    fn handle(&mut self, peer: Peer, event: Event) {
         self.disarm();
         if self.update(peer, |state| state.handle(event)) != Some(true) {
-            return false;
+            return;
         }
         if self.engine.fault(peer).is_none() {
-            self.engine.disconnect(peer, Fault::Closed);
-            self.engine.fabric_mut().losses.push(Loss::new(peer, Fault::Closed, ""));
+            self.abort_for(Loss::new(peer, Fault::Closed, ""));
         }
-        if self.engine.fabric().lane(peer).is_some() {
+        if self.lanes().lane(peer).is_some() {
             self.revoke_regions(peer);
         }
-        self.engine.fabric_mut().abort(peer);
+        self.lanes().abort(peer);
         self.has_new_losses = true;
-        true
     }
 
     /// After this no store of the peer's lands in a region that it has mapped.
     fn revoke_regions(&mut self, peer: Peer) {
-        let lanes = self.engine.fabric_mut();
+        let lanes = self.lanes();
         lanes.shm.add(peer, false);
-        if let Some(key) = lanes.shm.revoke(peer) {
-            // A card would go on using the old memory.
-            lanes.network.each(|transport| transport.withdraw(key));
-            if let Err(error) = lanes.shm.relocate(key) {
-                let name = lanes.context.name(peer);
-                let action = format!(
-                    "move a region away from {name}, which is stopped in the middle of a write to it"
-                );
-                lanes.context.log.warn(Error::system(action, error));
-            }
+        let Some(key) = lanes.shm.revoke(peer) else { return };
+        // A card would go on using the old memory.
+        lanes.network.each(|transport| transport.withdraw(key));
+        if let Err(error) = lanes.shm.relocate(key) {
+            let name = self.context.name(peer);
+            let why = "which is stopped in the middle of a write to it";
+            let action = format!("move a region away from {name}, {why}");
+            self.context.log.warn(Error::system(action, error));
         }
     }
 
     /// Whether new operations are refused.
     #[inline(always)]
     pub fn check_open(&self, peer: Peer) -> Result<()> {
-        if self.is_tending || self.engine.fault(peer).is_some() {
-            self.check_closely(peer)
-        } else {
-            Ok(())
-        }
+        let is_in_doubt = self.peers.is_any_leaving || self.engine.fault(peer).is_some();
+        if is_in_doubt { self.check_closely(peer) } else { Ok(()) }
     }
 
     #[cold]
     fn check_closely(&self, peer: Peer) -> Result<()> {
-        let fault =
-            self.engine.fault(peer).or(self.closing.contains(&peer).then_some(Fault::Closed));
-        fault.map_or(Ok(()), |fault| Err(self.lost(peer, fault)))
+        let closing = self.peers.closing.contains(&peer).then_some(Fault::Closed);
+        self.engine.fault(peer).or(closing).map_or(Ok(()), |fault| Err(self.lost(peer, fault)))
     }
 
     /// Makes sure that the peer's end is noticed, even with nothing in flight.
     pub fn watch(&mut self, peer: Peer) {
         if self.check_open(peer).is_ok() {
             self.disarm();
-            self.engine.fabric_mut().expect(peer);
+            self.lanes().expect(peer);
         }
     }
 
     /// How a close has ended, if it has.
     pub fn closed(&mut self, peer: Peer) -> Option<Result<()>> {
-        match self.update(peer, |state| state.phase) {
+        match self.phase(peer) {
             None => Some(Ok(())),
             Some(Phase::Closed { is_clean: true }) => Some(self.take_error(peer)),
-            Some(Phase::Closed { is_clean: false }) => {
-                Some(Err(self.lost(peer, self.engine.fault(peer)?)))
-            }
+            Some(Phase::Closed { .. }) => Some(Err(self.lost(peer, self.engine.fault(peer)?))),
             Some(_) => None,
         }
     }
 
     /// Goes on with the connections that are closing or lost. Returns whether any has moved on.
     #[cold]
-    pub(super) fn tend_peers(&mut self) -> bool {
-        let lost = self.engine.fabric().losses.iter().map(|loss| loss.peer);
-        let peers = Vec::from_iter(lost.chain(self.closing.iter().copied()));
-        self.is_tending = false;
-        let progressed = peers.into_iter().fold(false, |any, peer| self.tend(peer) | any);
-        self.closing.retain(|&peer| {
-            self.engine.fault(peer).is_none() && self.engine.fabric().context.state(peer).is_some()
-        });
-        self.is_tending |= !self.closing.is_empty();
-        let lanes = self.engine.fabric_mut();
-        (lanes.is_closing, self.losses_seen) = (self.is_tending, lanes.losses.len());
+    pub(super) fn advance_connections(&mut self) -> bool {
+        let mut peers = Vec::from_iter(self.lanes().losses.iter().map(|loss| loss.peer));
+        peers.extend(&self.peers.closing);
+        self.peers.is_any_leaving = false;
+        let progressed = peers.into_iter().fold(false, |any, peer| self.advance(peer) | any);
+        let Driver { peers, engine, context, .. } = self;
+        peers.closing.retain(|&peer| engine.fault(peer).is_none() && context.state(peer).is_some());
+        peers.is_any_leaving |= !peers.closing.is_empty();
+        let lanes = engine.fabric_mut();
+        (lanes.is_closing, peers.losses_seen) = (peers.is_any_leaving, lanes.losses.len());
         progressed
     }
 
-    fn tend(&mut self, peer: Peer) -> bool {
+    fn advance(&mut self, peer: Peer) -> bool {
         let Some(before) = self.update(peer, |state| *state) else { return false };
         match self.engine.fault(peer).filter(|_| !before.is_closed()) {
             Some(Fault::Overrun) => {
                 // To a transport, any packet that the engine refuses is a malformed one.
-                self.engine.fabric_mut().losses.retain(|loss| loss.peer != peer);
-                self.cut_overrun(peer);
+                self.lanes().losses.retain(|loss| loss.peer != peer);
+                self.abort_for(Loss::new(peer, Fault::Overrun, ""));
             }
-            Some(fault) => _ = self.handle(peer, Event::Lost(fault)),
+            Some(fault) => self.handle(peer, Event::Lost(fault)),
             None => {}
         }
+        let close = |lanes: &mut Lanes| {
+            lanes.with(peer, |lane| lane.close(peer, ClosePacket::default())) != Some(false)
+        };
         while let Some(step) = self.update(peer, |state| state.step(sys::now())) {
-            let close = |lanes: &mut crate::transport::Lanes| {
-                lanes.with(peer, |lane| lane.close(peer, ClosePacket::default()))
-            };
             match step {
-                Step::Drain if !self.engine.turn_away(peer) => {
-                    _ = self.handle(peer, Event::Drained)
-                }
-                Step::SendClose if close(self.engine.fabric_mut()) != Some(false) => {
-                    _ = self.handle(peer, Event::Delivered)
-                }
+                Step::Drain if !self.engine.turn_away(peer) => self.handle(peer, Event::Drained),
+                Step::SendClose if close(self.lanes()) => self.handle(peer, Event::Delivered),
                 Step::TimeOut => {
                     let why =
                         "it did not take what was sent to it within SINEW_TIMEOUT of the close";
                     self.abort_for(Loss::new(peer, Fault::Silent, why).with_undelivered(true));
                 }
-                // No endpoint ever stood for the messages of such a peer, so they wait for their receives.
-                Step::Free
-                    if before.origin == Origin::Address && self.engine.has_messages_from(peer) =>
-                {
-                    break;
-                }
-                Step::Free if self.free(peer) => return true,
-                Step::Free => {
-                    self.is_tending = true;
-                    break;
-                }
+                Step::Free if self.free(peer, before.origin) => return true,
                 _ => break,
             }
         }
-        self.update(peer, |state| state.phase) != Some(before.phase)
+        self.phase(peer) != Some(before.phase)
     }
 
-    fn free(&mut self, peer: Peer) -> bool {
+    /// Drops all that is kept for a peer. Returns `false` if that has to wait.
+    fn free(&mut self, peer: Peer, origin: Origin) -> bool {
+        // No endpoint ever stood for the messages of such a peer, so they wait for their receives.
+        if origin == Origin::Address && self.engine.has_messages_from(peer) {
+            return false;
+        }
         let counters = self.counters(peer);
-        if self.actives.involve(peer)
-            || self.actives.delivering == Some(peer)
-            || !self.engine.forget(peer)
-        {
+        if self.actives.involve(peer) || !self.engine.forget(peer) {
+            self.peers.is_any_leaving = true;
             return false;
         }
         // Nothing of its dropped operations may fall to the next that has its number.
         self.settle_ended();
         self.warn_of_unreported(peer);
-        self.retire_counters(counters);
-        if let Some(state) = self.endpoint_states.remove(&peer) {
-            state.flow.forget(&mut self.engine);
+        if counters.lane != "none" {
+            counters.add_to(&mut self.peers.retired);
         }
-        self.engine.fabric_mut().forget(peer);
+        if let Some(receive) = self.peers.states.remove(&peer).and_then(|it| it.stream.receive) {
+            self.engine.detach(receive);
+        }
+        self.lanes().forget(peer);
         true
-    }
-
-    /// Closes the connection to every peer that is not a rank, which the time-out bounds.
-    pub(super) fn close_peers(&mut self) {
-        let others = self.context().connections(Peer::UNKNOWN).others();
-        others.for_each(|peer| self.begin_closing(peer));
-        self.tend_peers();
-        self.wait_until(
-            Subject::Nothing,
-            |driver| driver.closing.is_empty().then_some(()),
-            |_| None,
-        );
-    }
-
-    /// Logs each peer's failure once, since C callers see only a status code.
-    #[inline(always)]
-    pub fn log_failure(&mut self, ended: &Completion) {
-        if let End::Lost(fault) = ended.end {
-            self.log_loss(ended.peer, fault);
-        }
-    }
-
-    #[cold]
-    fn log_loss(&mut self, peer: Peer, fault: Fault) {
-        if self.engine.fault(peer).is_none()
-            || std::mem::replace(&mut self.endpoint_state(peer).is_failure_logged, true)
-        {
-            return;
-        }
-        let story = match self.lost(peer, fault) {
-            Error::Disconnected { host, lane, story, .. } => {
-                format!(
-                    "the connection to {} ({host}, lane {lane}) {story}",
-                    self.context().name(peer)
-                )
-            }
-            other => other.to_string(),
-        };
-        let log = &self.context().log;
-        if matches!(fault, Fault::Left | Fault::Closed) { log.info(story) } else { log.warn(story) }
-    }
-
-    #[cold]
-    pub(super) fn disconnected(&self, peer: Peer, fault: Fault, detail: Option<&str>) -> Error {
-        let lanes = self.engine.fabric();
-        let story = match fault {
-            Fault::Left => "was closed by the other side".into(),
-            Fault::Closed => "has been closed".into(),
-            Fault::Died | Fault::Restarted | Fault::Gone => {
-                "was cut: the other side ended, or closed it by force".into()
-            }
-            Fault::Overrun => format!(
-                "{fault}; have each side receive sooner, wait for sends in place of dropping them, or raise SINEW_QUEUE_LIMIT={}",
-                Bytes(self.queue_limit())
-            ),
-            _ => format!("{fault}: {}", detail.unwrap_or_default()),
-        };
-        Error::disconnected(
-            peer.index(),
-            lanes.context.contact(peer).host,
-            lanes.name(peer),
-            fault,
-            story,
-        )
     }
 }

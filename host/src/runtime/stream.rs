@@ -1,13 +1,13 @@
 //! A stream of bytes to and from a peer, as messages that go through buffers of the driver's. So a
-//! read or a write that is given up part-way loses nothing.
+//! read or a write that is given up part-way loses nothing. Each gives `None` if it would have to wait.
 
-use super::{Driver, Engine};
+use super::Driver;
 use crate::{Error, Result, memory};
 use sinew_core::engine::{End, Fault, Mode};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use sinew_core::{Context, Peer};
-use std::collections::VecDeque;
+use std::io::{Cursor, Read};
 
 /// Short enough to go eagerly on every lane, so that a writer does not wait for its reader.
 const PIECE: usize = 16 << 10;
@@ -15,21 +15,14 @@ const PIECE: usize = 16 << 10;
 const BACKLOG: usize = 8;
 
 #[derive(Default)]
-pub(crate) struct Flow {
-    receive: Option<Handle>,
-    /// Its bytes from `read` on have yet to be read. It is the engine's while `receive` is set.
-    piece: Vec<u8>,
-    read: usize,
+pub(super) struct StreamState {
+    pub receive: Option<Handle>,
+    /// It is empty, and its room is the engine's, while `receive` is set.
+    piece: Cursor<Vec<u8>>,
     /// Whether their empty piece, which ends a stream, has come; and whether ours has gone.
-    ended: bool,
-    shut: bool,
-    sends: VecDeque<Handle>,
-}
-
-impl Flow {
-    pub fn forget(&self, engine: &mut Engine) {
-        self.receive.inspect(|&receive| engine.detach(receive));
-    }
+    has_ended: bool,
+    is_shut: bool,
+    sends: Vec<Handle>,
 }
 
 pub(crate) fn pattern(peer: Peer) -> Pattern {
@@ -37,41 +30,34 @@ pub(crate) fn pattern(peer: Peer) -> Pattern {
 }
 
 impl Driver {
-    /// `None` if it would have to wait.
     pub fn read_stream(&mut self, peer: Peer, room: &mut [u8]) -> Option<Result<usize>> {
         loop {
-            let flow = &mut self.endpoint_states.entry(peer).or_default().flow;
-            let unread = &flow.piece[flow.read..];
-            if !unread.is_empty() || room.is_empty() || flow.ended {
-                let length = unread.len().min(room.len());
-                room[..length].copy_from_slice(&unread[..length]);
-                flow.read += length;
+            let stream = &mut self.peers.of(peer).stream;
+            let length = stream.piece.read(room).unwrap_or(0);
+            if length > 0 || room.is_empty() || stream.has_ended {
                 return Some(Ok(length));
             }
-            let Some(receive) = flow.receive else {
-                flow.piece.clear();
-                if !memory::make_room(&mut flow.piece, PIECE) {
-                    return Some(Err(Error::out_of_memory()));
+            stream.piece.set_position(0);
+            let piece = stream.piece.get_mut();
+            piece.clear();
+            let Some(receive) = stream.receive else {
+                if memory::make_room(piece, PIECE) {
+                    // SAFETY: it is left alone until the receive has ended.
+                    let room = unsafe { memory::spare(piece) };
+                    stream.receive = self.engine.receive(pattern(peer), room).ok();
                 }
-                // SAFETY: it is left alone until the receive has ended.
-                let started =
-                    self.engine.receive(pattern(peer), unsafe { memory::spare(&mut flow.piece) });
-                (flow.read, flow.receive) = (0, started.ok());
-                if started.is_err() {
+                if stream.receive.is_none() {
                     return Some(Err(Error::out_of_memory()));
                 }
                 self.disarm();
                 continue;
             };
-            let completion = self.engine.take(receive)?;
-            flow.receive = None;
-            match completion.end {
-                End::Done => {
-                    // SAFETY: that many bytes have been written, within its capacity.
-                    unsafe { flow.piece.set_len(completion.length as usize) };
-                    flow.ended = flow.piece.is_empty();
-                }
-                End::Lost(Fault::Left) => flow.ended = true,
+            let ended = self.engine.take(receive)?;
+            stream.receive = None;
+            match ended.end {
+                // SAFETY: that many bytes have been written, within its capacity.
+                End::Done if ended.length > 0 => unsafe { piece.set_len(ended.length as usize) },
+                End::Done | End::Lost(Fault::Left) => stream.has_ended = true,
                 End::Lost(fault) => return Some(Err(self.lost(peer, fault))),
                 End::Cancelled => return Some(Err(self.lost(peer, Fault::Closed))),
                 _ => return Some(Err(self.lost(peer, Fault::Malformed))),
@@ -79,39 +65,34 @@ impl Driver {
         }
     }
 
-    /// `None` while more than `backlog` pieces have yet to leave.
+    /// Waits until at most `backlog` pieces have yet to leave.
     pub fn drain_stream(&mut self, peer: Peer, backlog: usize) -> Option<Result<()>> {
-        let sends = &mut self.endpoint_states.entry(peer).or_default().flow.sends;
+        let sends = &mut self.peers.of(peer).stream.sends;
         sends.retain(|&send| self.engine.is_pending(send));
         (sends.len() <= backlog).then(|| self.check_open(peer))
     }
 
     pub fn write_stream(&mut self, peer: Peer, bytes: &[u8]) -> Option<Result<usize>> {
-        let piece = &bytes[..bytes.len().min(PIECE)];
-        Some(self.drain_stream(peer, BACKLOG)?.and_then(|()| {
-            match self.endpoint_state(peer).flow.shut {
-                true => Err(Error::Argument("the stream has been shut down for writing".into())),
-                false if piece.is_empty() => Ok(0),
-                false => self.send_piece(peer, piece).map(|()| piece.len()),
-            }
+        let (piece, open) = (&bytes[..bytes.len().min(PIECE)], self.drain_stream(peer, BACKLOG)?);
+        Some(open.and_then(|()| match self.peers.of(peer).stream.is_shut {
+            true => Err(Error::Argument("the stream has been shut down for writing".into())),
+            false if piece.is_empty() => Ok(0),
+            false => self.send_piece(peer, piece).map(|()| piece.len()),
         }))
     }
 
     pub fn shut_stream(&mut self, peer: Peer) -> Result<()> {
         self.check_open(peer)?;
-        if std::mem::replace(&mut self.endpoint_state(peer).flow.shut, true) {
-            Ok(())
-        } else {
-            self.send_piece(peer, &[])
-        }
+        let was_shut = std::mem::replace(&mut self.peers.of(peer).stream.is_shut, true);
+        if was_shut { Ok(()) } else { self.send_piece(peer, &[]) }
     }
 
     fn send_piece(&mut self, peer: Peer, piece: &[u8]) -> Result<()> {
         self.disarm();
         if !self.engine.try_send(peer, Context::STREAM, 0, piece) {
-            let send =
-                self.send_copy(peer, Context::STREAM, 0, memory::copy_of(piece)?, Mode::Standard)?;
-            self.endpoint_state(peer).flow.sends.push_back(send);
+            let copy = memory::copy_of(piece)?;
+            let send = self.send_copy(peer, Context::STREAM, 0, copy, Mode::Standard)?;
+            self.peers.of(peer).stream.sends.push(send);
         }
         Ok(())
     }

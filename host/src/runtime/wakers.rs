@@ -35,10 +35,8 @@ impl WakerSet {
             self.opened.notify_one();
         }
         if state.open {
-            state
-                .wakers
-                .entry((waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr()))
-                .or_insert_with(|| waker.clone());
+            let task = (waker.data().addr(), std::ptr::from_ref(waker.vtable()).addr());
+            state.wakers.entry(task).or_insert_with(|| waker.clone());
         }
         state.open
     }

@@ -14,15 +14,13 @@ mod shrink;
 mod split;
 
 pub use filter::{Source, Tag};
-pub use outcome::Status;
 pub use owned::OwnedRequest;
 pub use persistent::Persistent;
 pub use probe::Message;
 pub use scope::{Pending, Request, Scope};
 
-use super::worker::{Endpoint, Worker};
 use crate::coll::Group;
-use crate::runtime::{Driver, DriverCell, DriverGuard, DriverRef};
+use crate::runtime::{Driver, DriverCell, DriverGuard, Status};
 use crate::{Error, Result};
 use sinew_core::coll::Provider;
 use sinew_core::{Context, Peer};
@@ -80,16 +78,6 @@ impl Team {
             (driver.context().me, driver.context().address_table().peers().collect());
         let world = Team::bare(DriverCell::local(driver), me.0, members, WORLD);
         world.block_on(world.set_up()).map(|()| world)
-    }
-
-    pub(crate) fn worker(&self) -> Worker {
-        Worker::of(self.0.driver.clone())
-    }
-
-    /// The endpoint that leads to a rank, for active messages, streams and one-sided access. It is
-    /// the same from every team, and its tagged messages are apart from any team's.
-    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
-        Ok(Endpoint::to(&DriverRef::local(self.0.driver.clone()), self.peer(rank)?))
     }
 
     pub(crate) fn hold(&self) -> &Rc<DriverCell> {

@@ -1,6 +1,6 @@
 //! Waiting for an operation, giving up on one that can never end, and wording its outcome.
 
-use super::Team;
+use super::{Status, Team};
 use crate::runtime::{Driver, Engine, Stall, Subject};
 use crate::sys;
 use crate::transport::Loss;
@@ -14,25 +14,6 @@ use std::task::{Poll, Waker};
 
 /// A receive from any source that has waited this long starts to watch every member for its death.
 const WATCH_AFTER: Nanos = Nanos::millis(50);
-
-/// What is known about a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// The rank or the endpoint's id that sent it; for a send, the one that it went to.
-    pub source: usize,
-    /// Its tag.
-    pub tag: u64,
-    /// Its length in bytes.
-    pub bytes: usize,
-}
-
-impl Status {
-    /// Its length in whole elements of `T`.
-    pub fn count<T>(&self) -> usize {
-        self.bytes.checked_div(size_of::<T>()).unwrap_or(0)
-    }
-}
 
 impl Team {
     #[inline]
@@ -53,10 +34,10 @@ impl Team {
     #[inline(always)]
     pub(super) fn finish(&self, driver: &mut Driver, handle: Handle) -> Result<Status> {
         let (mut deadlocked, mut waiting, mut since) = (false, false, None);
-        let completion = driver.wait(
+        let completion = driver.wait_until(
             Subject::Operation(handle),
             #[inline(always)]
-            |engine| {
+            |Driver { engine, .. }| {
                 // Other traffic may keep a wait from ever stalling.
                 if std::mem::replace(&mut waiting, true) && is_wildcard(engine, handle) {
                     self.review(engine, &mut since);

@@ -2,7 +2,7 @@
 
 use super::{Source, Status, Tag, Team};
 use crate::memory::{Held, RecvData, SendData};
-use crate::runtime::{Stall, Subject};
+use crate::runtime::{Request, Stall, Subject};
 use crate::{Error, Result};
 use sinew_core::engine::{End, Mode};
 use sinew_core::memory::ReceiveBuffer;
@@ -125,20 +125,13 @@ impl<B> Drop for OwnedRequest<B> {
     fn drop(&mut self) {
         let Some(mut driver) = self.team.0.driver.try_enter() else { return };
         let Some(held) = self.held.take() else { return };
-        match (std::mem::replace(&mut self.started, Err(Error::Cancelled)), self.receive) {
-            (Ok(handle), Some((pattern, room))) => {
-                let unmatched = driver.give_up(handle, (pattern.context(), room), Box::new(held));
-                if let Some(ended) = unmatched.filter(|_| pattern.source().is_none())
-                    && matches!(ended.end, End::Lost(_))
-                {
-                    self.team.tell_again(&driver.engine, ended.peer);
-                }
-            }
-            (Ok(handle), None) => driver.let_go(handle, Box::new(held)),
-            (Err(error), _) => {
-                driver.keep_error(None, error);
-                driver.call_user(|| drop(held));
-            }
+        let started = std::mem::replace(&mut self.started, Err(Error::Cancelled));
+        let receive = self.receive.map(|(pattern, room)| (pattern.context(), room));
+        let unmatched = driver.abandon(Request { started, receive, peer: None }, Box::new(held));
+        if let Some(ended) = unmatched.filter(|ended| matches!(ended.end, End::Lost(_)))
+            && self.receive.is_some_and(|(pattern, _)| pattern.source().is_none())
+        {
+            self.team.tell_again(&driver.engine, ended.peer);
         }
     }
 }

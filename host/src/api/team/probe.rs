@@ -2,7 +2,7 @@
 
 use super::{Source, Status, Tag, Team};
 use crate::memory::{self, Plain};
-use crate::runtime::Subject;
+use crate::runtime::{Driver, Subject};
 use crate::{Error, Result};
 use sinew_core::engine::Probed;
 use sinew_core::memory::ReceiveBuffer;
@@ -87,9 +87,9 @@ impl Team {
     fn await_message(&self, pattern: Pattern) -> Result<Probed> {
         let (mut driver, mut since) = (self.driver(), None);
         let me = driver.engine.me();
-        let found = driver.wait(
+        let found = driver.wait_until(
             Subject::Probe(pattern),
-            |engine| match (engine.probe(&pattern), pattern.source()) {
+            |Driver { engine, .. }| match (engine.probe(&pattern), pattern.source()) {
                 (Some(found), _) => Some(Ok(found)),
                 (None, Some(peer)) => engine.fault(peer).map(|fault| Err(Some((peer, fault)))),
                 (None, None) => self.review(engine, &mut since).map(|loss| Err(Some(loss))),

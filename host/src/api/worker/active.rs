@@ -1,18 +1,19 @@
 //! Active messages: those that run a handler where they arrive.
 
-use super::{Endpoint, Promise, Transfer, Worker};
+use super::promise::hand_back;
+use super::{Endpoint, Transfer, Worker};
 use crate::memory::{self, Held, Plain, RecvData, SendData};
-use crate::runtime::active::{Delivery, INLINE, Payload, payload_pattern};
-use crate::runtime::{DriverRef, Fits, Local, Subject};
-use crate::{Error, Result, Status};
-use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use crate::runtime::{DriverRef, Fits, Local, Status, Subject};
+use crate::{Error, Result};
+use sinew_core::active::{Delivery, INLINE, Payload, payload_pattern, tag};
+use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
 use zerocopy::IntoBytes;
 
 /// What a handler is given. If it returns without starting to [`receive`](ActiveMessage::receive) a long
 /// payload, the sender gets [`Error::Refused`].
 pub struct ActiveMessage<'a, M = Local> {
-    home: &'a DriverRef<M>,
+    driver: &'a DriverRef<M>,
     delivery: Delivery<'a>,
 }
 
@@ -40,19 +41,19 @@ impl<M: 'static> Worker<M> {
         id: u16,
         mut handler: impl FnMut(ActiveMessage<'_, M>) + Fits<M> + 'static,
     ) {
-        let home = self.home.downgrade();
+        let driver = self.driver.downgrade();
         let handler = move |delivery: Delivery<'_>| {
-            if let Some(home) = &home() {
-                handler(ActiveMessage { home, delivery });
+            if let Some(driver) = &driver() {
+                handler(ActiveMessage { driver, delivery });
             }
             false
         };
-        self.home.enter().set_handler(id, Some(Box::new(handler)));
+        self.driver.enter().set_handler(id, Some(Box::new(handler)));
     }
 
     /// Messages of this `id` are dropped from now on.
     pub fn remove_handler(&self, id: u16) {
-        self.home.enter().set_handler(id, None);
+        self.driver.enter().set_handler(id, None);
     }
 }
 
@@ -69,7 +70,8 @@ impl<M: 'static> Endpoint<M> {
         if !is_short(header, size_of_val(payload)) {
             return self.send_long(id, header, payload.as_bytes());
         }
-        let waiting = self.home.enter().post_short(self.peer, id, header, payload.as_bytes())?;
+        let (tag, parts) = (tag(id, header, false), [header, payload.as_bytes()]);
+        let waiting = self.driver.enter().post_short(self.peer, tag, parts)?;
         waiting.map_or(Ok(()), |handle| self.await_departure(handle))
     }
 
@@ -77,13 +79,13 @@ impl<M: 'static> Endpoint<M> {
     fn send_long(&self, id: u16, header: &[u8], payload: &[u8]) -> Result<()> {
         // SAFETY: `payload` is borrowed until the send has ended.
         let payload = unsafe { memory::source(payload) };
-        let handle = self.home.enter().post_long(self.peer, id, header, payload)?;
-        self.home.finish(handle).map(drop)
+        let handle = self.driver.enter().post_long(self.peer, id, header, payload)?;
+        self.driver.finish(handle).map(drop)
     }
 
     #[cold]
     fn await_departure(&self, handle: Handle) -> Result<()> {
-        self.home.wait(Subject::Operation(handle), |driver| {
+        self.driver.wait(Subject::Operation(handle), |driver| {
             (!driver.engine.is_pending(handle)).then(|| driver.check_open(self.peer))
         })
     }
@@ -98,17 +100,18 @@ impl<M: 'static> Endpoint<M> {
         payload: B,
     ) -> Transfer<B, M> {
         let (held, data) = Held::source(payload);
-        if let Some(bytes) = data.as_ref().ok().and_then(SendBuffer::as_slice)
-            && is_short(header, bytes.len())
-        {
-            let status = Status { source: self.id(), tag: id.into(), bytes: bytes.len() };
-            let sent = self.home.enter().post_short(self.peer, id, header, bytes);
-            return match sent {
-                Ok(_) => Promise::ready(&self.home, held.release(Ok(status))),
-                Err(error) => self.start().transfer(held, |_| Err(error)),
-            };
-        }
-        self.start().transfer(held, |driver| driver.post_long(self.peer, id, header, data?)).firm()
+        let started = match data.as_ref().ok().and_then(SendBuffer::as_slice) {
+            Some(bytes) if is_short(header, bytes.len()) => {
+                let status = Status { source: self.id(), tag: id.into(), bytes: bytes.len() };
+                let tag = tag(id, header, false);
+                match self.driver.enter().post_short(self.peer, tag, [header, bytes]) {
+                    Ok(_) => return self.driver.ready(held.release(Ok(status))),
+                    Err(error) => Err(error),
+                }
+            }
+            _ => data.and_then(|data| self.driver.enter().post_long(self.peer, id, header, data)),
+        };
+        self.operation(started, false, hand_back(held))
     }
 }
 
@@ -138,21 +141,22 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
 
     /// The endpoint that it came through.
     pub fn endpoint(&self) -> Endpoint<M> {
-        Endpoint::to(self.home, self.delivery.from)
+        Endpoint::to(self.driver, self.delivery.from)
     }
 
     /// The worker that it came to.
     pub fn worker(&self) -> Worker<M> {
-        Worker::at(self.home.clone())
+        Worker::of(self.driver.clone())
     }
 
     /// Sends an active message back. It never waits: what cannot leave at once is copied, and
     /// a later error of it comes from the next [`Endpoint::flush`] or [`Endpoint::close`].
     #[inline]
     pub fn reply<T: Plain>(&self, id: u16, header: &[u8], payload: &[T]) -> Result<()> {
-        let (mut driver, to) = (self.home.enter(), self.delivery.from);
+        let (mut driver, to) = (self.driver.enter(), self.delivery.from);
         if is_short(header, size_of_val(payload)) {
-            return driver.post_short(to, id, header, payload.as_bytes()).map(drop);
+            let parts = [header, payload.as_bytes()];
+            return driver.post_short(to, tag(id, header, false), parts).map(drop);
         }
         let copy = memory::copy_of(payload.as_bytes())?;
         // SAFETY: the copy is adopted, untouched, until the send has ended.
@@ -161,33 +165,28 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
         Ok(())
     }
 
-    /// Starts to receive its payload, short or long, into `room`. [`Promise::then`] is a way to go on
+    /// Starts to receive its payload, short or long, into `room`. [`Promise::then`](crate::Promise::then) is a way to go on
     /// once it is there. If the promise is dropped the payload still goes into `room`, and an error
     /// comes from the next [`Endpoint::flush`] or [`Endpoint::close`].
     pub fn receive<B: RecvData + Fits<M>>(self, room: B) -> Transfer<B, M> {
         let (from, (held, room)) = (self.endpoint(), Held::sink(room));
-        if let Payload::Waiting(descriptor) = self.delivery.payload {
-            let pattern = payload_pattern(from.peer, descriptor);
-            let receive = from.start().transfer(held, |driver| driver.post_receive(pattern, room?));
-            return receive.firm();
-        }
-        match room.and_then(|room| self.copy_to(room)) {
-            Ok(status) => Promise::ready(self.home, held.release(Ok(status))),
-            Err(error) => from.start().transfer(held, |_| Err(error)),
-        }
-    }
-
-    fn copy_to(&self, mut room: ReceiveBuffer) -> Result<Status> {
-        let (bytes, capacity) = (self.payload().unwrap_or_default(), room.len());
-        let (from, tag) = (self.delivery.from.index(), self.id().into());
-        room.fill(bytes.into());
-        match bytes.len() {
-            length if length > capacity => {
-                let sender = self.home.enter().context().role(self.delivery.from);
-                Err(Error::truncated(sender, from, tag, length, capacity))
+        let started = match (room, self.delivery.payload) {
+            (Err(error), _) => Err(error),
+            (Ok(room), Payload::Waiting(descriptor)) => {
+                self.driver.enter().post_receive(payload_pattern(from.peer, descriptor), room)
             }
-            bytes => Ok(Status { source: from, tag, bytes }),
-        }
+            (Ok(mut room), Payload::Here(payload)) => {
+                let (source, tag, bytes) = (from.id(), self.id().into(), payload.len());
+                let capacity = room.len();
+                room.fill(payload.into());
+                if bytes <= capacity {
+                    return self.driver.ready(held.release(Ok(Status { source, tag, bytes })));
+                }
+                let sender = self.driver.enter().context().role(from.peer);
+                Err(Error::truncated(sender, source, tag, bytes, capacity))
+            }
+        };
+        from.operation(started, false, hand_back(held))
     }
 }
 

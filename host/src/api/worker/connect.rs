@@ -1,11 +1,10 @@
 //! Listening, connecting, and connecting through some other channel.
 
-use super::promise::{Awaiting, Work};
 use super::{Endpoint, Promise, Worker};
 use crate::runtime::listeners::ConnectRequest;
-use crate::runtime::{Driver, DriverRef, Subject};
+use crate::runtime::{DriverRef, Local, Subject};
 use crate::transport::tcp::handshakes::to_bytes;
-use crate::{Error, Local, Result};
+use crate::{Error, Result};
 use std::net::{SocketAddr, ToSocketAddrs};
 
 /// Who may connect to a listener.
@@ -22,14 +21,14 @@ pub enum Admission<'a> {
 
 /// Takes calls on a socket address, until it is dropped.
 pub struct Listener<M = Local> {
-    home: DriverRef<M>,
+    driver: DriverRef<M>,
     id: u32,
     address: SocketAddr,
 }
 
 /// A client that has been admitted, and waits to be accepted. Dropping it rejects it.
 pub struct Caller<M = Local> {
-    home: DriverRef<M>,
+    driver: DriverRef<M>,
     /// It is here until it has been answered.
     request: Option<ConnectRequest>,
     address: SocketAddr,
@@ -41,23 +40,20 @@ pub struct Invitation<M = Local> {
     bytes: Vec<u8>,
 }
 
-struct Calling<M>(DriverRef<M>, u32);
+/// A call by its number. Dropping it hangs up, unless its outcome has been taken.
+struct Call<M>(DriverRef<M>, u32);
 
-impl<M> Work<Result<Endpoint<M>>> for Calling<M> {
-    fn poll(&mut self, driver: &mut Driver) -> Option<Result<Endpoint<M>>> {
-        Some(driver.take_call(self.1)?.map(|peer| Endpoint::adopt(&self.0, peer)))
-    }
-
-    fn abandon(&mut self, driver: &mut Driver) {
-        driver.give_up_call(self.1);
+impl<M> Drop for Call<M> {
+    fn drop(&mut self) {
+        if let Some(mut driver) = self.0.try_enter() {
+            driver.give_up_call(self.1);
+        }
     }
 }
 
 fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>> {
-    address
-        .to_socket_addrs()
-        .map(Vec::from_iter)
-        .map_err(|error| Error::system("resolve the address", error))
+    let found = address.to_socket_addrs().map(Vec::from_iter);
+    found.map_err(|error| Error::system("resolve the address", error))
 }
 
 impl<M: 'static> Worker<M> {
@@ -85,27 +81,22 @@ impl<M: 'static> Worker<M> {
         address: impl ToSocketAddrs,
         admission: Admission<'_>,
     ) -> Result<Listener<M>> {
-        let secret = match admission {
-            Admission::Secret([]) => {
-                return Err(Error::Argument(
-                    "the secret is empty; give one, or use Admission::Anyone".into(),
-                ));
-            }
-            Admission::Secret(secret) => secret,
-            _ => &[],
-        };
+        let secret = if let Admission::Secret(secret) = admission { secret } else { &[] };
+        if matches!(admission, Admission::Secret([])) {
+            let advice = "the secret is empty; give one, or use Admission::Anyone";
+            return Err(Error::Argument(advice.into()));
+        }
         let mut outcome = Err(Error::Argument("the name to listen on has no address".into()));
         for address in resolve(address)? {
-            if matches!(admission, Admission::Loopback)
-                && !address.ip().to_canonical().is_loopback()
-            {
+            let is_loopback = address.ip().to_canonical().is_loopback();
+            if matches!(admission, Admission::Loopback) && !is_loopback {
                 return Err(Error::Argument(format!(
                     "{address} can be reached from other hosts; give Admission::Secret, or Admission::Anyone to let in whoever calls"
                 )));
             }
-            match self.home.enter().listen(address, secret) {
+            match self.driver.enter().listen(address, secret) {
                 Ok((id, address)) => {
-                    return Ok(Listener { home: self.home.clone(), id, address });
+                    return Ok(Listener { driver: self.driver.clone(), id, address });
                 }
                 Err(error) => outcome = Err(Error::system(format!("listen on {address}"), error)),
             }
@@ -120,26 +111,24 @@ impl<M: 'static> Worker<M> {
         address: impl ToSocketAddrs,
         secret: Option<&[u8]>,
     ) -> Promise<Result<Endpoint<M>>, M> {
-        match resolve(address) {
-            Ok(addresses) => Promise::new(
-                &self.home,
-                Calling(
-                    self.home.clone(),
-                    self.home.enter().call(addresses, secret.unwrap_or_default()),
-                ),
-            ),
-            Err(error) => Promise::ready(&self.home, Err(error)),
-        }
+        let call = match resolve(address) {
+            Ok(addresses) => self.driver.enter().call(addresses, secret.unwrap_or_default()),
+            Err(error) => return self.driver.ready(Err(error)),
+        };
+        let call = Call(self.driver.clone(), call);
+        self.driver.when(Subject::Nothing, move |driver| {
+            let Call(ours, id) = &call;
+            Some(driver.take_call(*id)?.map(|peer| Endpoint { driver: ours.clone(), peer }))
+        })
     }
 
     /// Begins a connection whose handshakes you carry yourself. The other worker may be anywhere,
     /// so the network lanes are bound on each interface that `SINEW_NET_DEVICES` allows.
     pub fn invite(&self) -> Result<Invitation<M>> {
-        let peer = self.home.enter().invite(None)?;
-        let offer =
-            self.home.enter().context().entry(peer).map(|entry| to_bytes(entry.offer(peer)));
-        let bytes = offer.unwrap_or_default();
-        Ok(Invitation { endpoint: Endpoint::adopt(&self.home, peer), bytes })
+        let mut driver = self.driver.enter();
+        let peer = driver.invite(None)?;
+        let bytes = driver.context().entry(peer).map_or(Vec::new(), |it| to_bytes(it.offer(peer)));
+        Ok(Invitation { endpoint: Endpoint { driver: self.driver.clone(), peer }, bytes })
     }
 }
 
@@ -151,10 +140,8 @@ impl<M> Invitation<M> {
 
     /// Takes the other worker's bytes. The endpoint can be used at once.
     pub fn connect(self, theirs: &[u8]) -> Result<Endpoint<M>> {
-        let mut driver = self.endpoint.home.enter();
-        driver
-            .take_offer(self.endpoint.peer, theirs)
-            .inspect_err(|_| driver.abort(self.endpoint.peer))?;
+        let (mut driver, peer) = (self.endpoint.driver.enter(), self.endpoint.peer);
+        driver.take_offer(peer, theirs).inspect_err(|_| driver.abort(peer))?;
         drop(driver);
         Ok(self.endpoint)
     }
@@ -170,24 +157,19 @@ impl<M: 'static> Listener<M> {
     /// here. It never ends once the listener has been dropped. If the promise is dropped before it has
     /// ended, the client goes to the next.
     pub fn next_caller(&self) -> Promise<Caller<M>, M> {
-        let (home, id) = (self.home.clone(), self.id);
-        Promise::new(
-            &self.home,
-            Awaiting(Subject::Nothing, move |driver: &mut Driver| {
-                driver.next_caller(id).map(|request| Caller::new(&home, request))
-            }),
-        )
+        let (ours, id) = (self.driver.clone(), self.id);
+        self.driver.when(Subject::Nothing, move |it| Some(Caller::new(&ours, it.next_caller(id)?)))
     }
 
     /// One that is waiting already. It makes no progress itself.
     pub fn try_next_caller(&self) -> Option<Caller<M>> {
-        self.home.enter().next_caller(self.id).map(|request| Caller::new(&self.home, request))
+        self.driver.enter().next_caller(self.id).map(|request| Caller::new(&self.driver, request))
     }
 }
 
 impl<M> Caller<M> {
-    fn new(home: &DriverRef<M>, request: ConnectRequest) -> Self {
-        Caller { home: home.clone(), address: request.0.address, request: Some(request) }
+    fn new(driver: &DriverRef<M>, request: ConnectRequest) -> Self {
+        Caller { driver: driver.clone(), address: request.0.address, request: Some(request) }
     }
 
     /// Where it calls from.
@@ -197,19 +179,23 @@ impl<M> Caller<M> {
 
     /// An error here is this client's alone.
     pub fn accept(mut self) -> Result<Endpoint<M>> {
-        let peer = self.home.enter().accept(self.request.take().ok_or(Error::Cancelled)?)?;
-        Ok(Endpoint::adopt(&self.home, peer))
+        let peer = self.driver.enter().accept(self.request.take().ok_or(Error::Cancelled)?)?;
+        Ok(Endpoint { driver: self.driver.clone(), peer })
     }
 
     /// The client gets [`Error::Rejected`], with `reason`.
     pub fn reject(mut self, reason: &str) {
-        self.request.take().inspect(|request| request.0.refuse(reason));
+        if let Some(request) = self.request.take() {
+            request.0.refuse(reason);
+        }
     }
 }
 
 impl<M> Drop for Listener<M> {
     fn drop(&mut self) {
-        self.home.try_enter().into_iter().for_each(|mut driver| driver.stop_listening(self.id));
+        if let Some(mut driver) = self.driver.try_enter() {
+            driver.stop_listening(self.id);
+        }
     }
 }
 

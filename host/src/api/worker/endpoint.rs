@@ -1,10 +1,12 @@
 //! One peer of a worker: tagged messages, and closing.
 
-use super::promise::{Awaiting, Start, full};
+use super::promise::hand_back;
 use super::{Promise, Transfer};
-use crate::runtime::{Driver, DriverRef, Subject};
-use crate::{Counters, Fits, Local, Plain, RecvData, Result, SendData, Status, Tag, memory};
-use sinew_core::engine::Mode;
+use crate::api::team::{Tag, Team};
+use crate::memory::{self, Held, Plain, RecvData, SendData};
+use crate::runtime::{Counters, Driver, DriverRef, Fits, Local, Status, Subject, full};
+use crate::{Error, Result};
+use sinew_core::engine::{Mode, Probed};
 use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
 use sinew_core::{Context, Peer};
@@ -16,23 +18,22 @@ use zerocopy::IntoBytes;
 /// one-sided access. Each kind keeps its own order. Dropping the last clone, and all that was made
 /// from it, closes it gracefully in the background.
 pub struct Endpoint<M = Local> {
-    pub(super) home: DriverRef<M>,
+    pub(super) driver: DriverRef<M>,
     pub(super) peer: Peer,
 }
 
+impl Team {
+    /// The endpoint that leads to a rank, for active messages, streams and one-sided access. It is
+    /// the same from every team, and its tagged messages are apart from any team's.
+    pub fn endpoint(&self, rank: usize) -> Result<Endpoint> {
+        Ok(Endpoint::to(&DriverRef::local(self.hold().clone()), self.peer(rank)?))
+    }
+}
+
 impl<M> Endpoint<M> {
-    /// Takes over a handle that the driver has counted.
-    pub(crate) fn adopt(home: &DriverRef<M>, peer: Peer) -> Self {
-        Endpoint { home: home.clone(), peer }
-    }
-
-    pub(crate) fn to(home: &DriverRef<M>, peer: Peer) -> Self {
-        home.enter().retain(peer);
-        Endpoint::adopt(home, peer)
-    }
-
-    pub(super) fn start(&self) -> Start<'_, M> {
-        Start { home: &self.home, endpoint: Some(self) }
+    pub(super) fn to(driver: &DriverRef<M>, peer: Peer) -> Self {
+        driver.enter().retain(peer);
+        Endpoint { driver: driver.clone(), peer }
     }
 
     /// Tells it from the worker's other endpoints, for as long as it exists. For a rank it is the world rank.
@@ -42,21 +43,23 @@ impl<M> Endpoint<M> {
 
     /// The lane that it uses, such as `shm`.
     pub fn lane(&self) -> &'static str {
-        self.home.enter().engine.fabric().name(self.peer)
+        self.driver.enter().engine.fabric().name(self.peer)
     }
 
     /// Why it has ended, if the worker has learnt that it has. It makes no progress itself.
     #[inline(always)]
     pub fn check(&self) -> Result<()> {
-        self.home.enter().check_open(self.peer)
+        self.driver.enter().check_open(self.peer)
     }
 
     /// What has passed through it.
     pub fn counters(&self) -> Counters {
-        self.home.enter().counters(self.peer)
+        self.driver.enter().counters(self.peer)
     }
 
-    fn post(&self, driver: &mut Driver, tag: u64, data: SendBuffer, mode: Mode) -> Result<Handle> {
+    fn post(&self, tag: u64, data: SendBuffer, mode: Mode) -> Result<Handle> {
+        let mut driver = self.driver.enter();
+        driver.disarm();
         driver.check_open(self.peer)?;
         driver.engine.send(self.peer, Context::ENDPOINT, tag, data, mode).map_err(full)
     }
@@ -64,17 +67,16 @@ impl<M> Endpoint<M> {
     /// Sends `data`, and returns once it may be changed. A long message waits for its receive.
     #[inline]
     pub fn send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<()> {
-        let mut driver = self.home.enter();
+        let mut driver = self.driver.enter();
         driver.disarm();
         driver.check_open(self.peer)?;
         if driver.engine.try_send(self.peer, Context::ENDPOINT, tag, data.as_bytes()) {
             return Ok(());
         }
         let mode = if self.peer == driver.engine.me() { Mode::Buffered } else { Mode::Standard };
-        // SAFETY: `data` is borrowed until the send has ended.
-        let handle = self.post(&mut driver, tag, unsafe { memory::source(data) }, mode)?;
         drop(driver);
-        self.home.finish(handle).map(drop)
+        // SAFETY: `data` is borrowed until the send has ended.
+        self.driver.finish(self.post(tag, unsafe { memory::source(data) }, mode)?).map(drop)
     }
 
     /// Receives this endpoint's oldest message that matches into the start of `room`. What came
@@ -83,8 +85,8 @@ impl<M> Endpoint<M> {
     pub fn recv<T: Plain>(&self, tag: impl Into<Tag>, room: &mut [T]) -> Result<Status> {
         let pattern = tag.into().pattern(Context::ENDPOINT, Some(self.peer));
         // SAFETY: `room` is borrowed until the receive has ended.
-        let handle = self.home.enter().post_receive(pattern, unsafe { memory::sink(room) })?;
-        self.home.finish(handle)
+        let handle = self.driver.enter().post_receive(pattern, unsafe { memory::sink(room) })?;
+        self.driver.finish(handle)
     }
 }
 
@@ -92,7 +94,9 @@ impl<M: 'static> Endpoint<M> {
     /// Starts an [`Endpoint::send`]. If the promise is dropped the message still goes, and an error of
     /// it comes from the next [`Endpoint::flush`] or [`Endpoint::close`].
     pub fn start_send<B: SendData + Fits<M>>(&self, tag: u64, data: B) -> Transfer<B, M> {
-        self.start().sending(data, |driver, data| self.post(driver, tag, data, Mode::Standard))
+        let (held, data) = Held::source(data);
+        let started = data.and_then(|data| self.post(tag, data, Mode::Standard));
+        self.operation(started, true, hand_back(held))
     }
 
     /// Starts an [`Endpoint::recv`]. If the promise is dropped, a message that it has matched goes to
@@ -102,45 +106,35 @@ impl<M: 'static> Endpoint<M> {
         tag: impl Into<Tag>,
         room: B,
     ) -> Transfer<B, M> {
-        let pattern = tag.into().pattern(Context::ENDPOINT, Some(self.peer));
-        self.start().receiving(pattern, room)
+        self.driver.receive(tag.into().pattern(Context::ENDPOINT, Some(self.peer)), room)
     }
 
     /// Describes the oldest message that matches, once there is one, without receiving it. Dropping the
     /// promise changes nothing.
     pub fn probe(&self, tag: impl Into<Tag>) -> Promise<Result<Status>, M> {
-        let (pattern, this) =
-            (tag.into().pattern(Context::ENDPOINT, Some(self.peer)), self.clone());
-        Promise::new(
-            &self.home,
-            Awaiting(Subject::Probe(pattern), move |driver: &mut Driver| {
-                match driver.engine.probe(&pattern) {
-                    Some(found) => Some(Ok(Status {
-                        source: this.id(),
-                        tag: found.tag,
-                        bytes: found.length as usize,
-                    })),
-                    None => driver.check_open(this.peer).err().map(Err),
-                }
-            }),
-        )
+        let pattern = tag.into().pattern(Context::ENDPOINT, Some(self.peer));
+        self.when(Subject::Probe(pattern), move |driver, peer| {
+            let Some(Probed { tag, length, .. }) = driver.engine.probe(&pattern) else {
+                return driver.check_open(peer).err().map(Err);
+            };
+            Some(Ok(Status { source: peer.index(), tag, bytes: length as usize }))
+        })
     }
 
     /// Ends when the connection does, with the error that says how. Dropping the promise changes nothing.
-    pub fn ended(&self) -> Promise<crate::Error, M> {
-        self.home.enter().watch(self.peer);
-        let this = self.clone();
-        Promise::new(
-            &self.home,
-            Awaiting(Subject::Nothing, move |driver: &mut Driver| {
-                driver.check_open(this.peer()).err()
-            }),
-        )
+    pub fn ended(&self) -> Promise<Error, M> {
+        self.driver.enter().watch(self.peer);
+        self.when(Subject::Nothing, |driver, peer| driver.check_open(peer).err())
     }
 
-    /// A closure that calls this owns the whole endpoint, and not just the field.
-    pub(super) fn peer(&self) -> Peer {
-        self.peer
+    /// The promise of what `condition` will give. It keeps the endpoint.
+    fn when<T>(
+        &self,
+        subject: Subject,
+        condition: impl Fn(&mut Driver, Peer) -> Option<T> + 'static,
+    ) -> Promise<T, M> {
+        let kept = self.clone();
+        self.driver.when(subject, move |driver| condition(driver, Peer(kept.id() as u32)))
     }
 
     /// Closes it gracefully, for every clone. Unmatched receives are cancelled, and what has been
@@ -150,30 +144,28 @@ impl<M: 'static> Endpoint<M> {
     /// It fails if a dropped operation has, and no [`Endpoint::flush`] has said so. If the promise is
     /// dropped the close goes on.
     pub fn close(self) -> Promise<Result<()>, M> {
-        let home = self.home.clone();
-        home.enter().close(self.peer);
-        Promise::new(
-            &home,
-            Awaiting(Subject::Nothing, move |driver: &mut Driver| driver.closed(self.peer())),
-        )
+        self.driver.enter().close([self.peer]);
+        self.when(Subject::Nothing, Driver::closed)
     }
 
     /// Closes it by force, for every clone. Whatever is in flight fails, on both sides. Once this
     /// returns, the peer can no longer read or write this worker's regions.
     pub fn abort(self) {
-        self.home.enter().abort(self.peer);
+        self.driver.enter().abort(self.peer);
     }
 }
 
 impl<M> Clone for Endpoint<M> {
     fn clone(&self) -> Self {
-        Endpoint::to(&self.home, self.peer)
+        Endpoint::to(&self.driver, self.peer)
     }
 }
 
 impl<M> Drop for Endpoint<M> {
     fn drop(&mut self) {
-        self.home.try_enter().into_iter().for_each(|mut driver| driver.release(self.peer));
+        if let Some(mut driver) = self.driver.try_enter() {
+            driver.release(self.peer);
+        }
     }
 }
 

@@ -16,15 +16,17 @@ pub use region::{Region, Word};
 pub use remote::Remote;
 pub use stream::Stream;
 
-use crate::api::job::Builder;
+use crate::Result;
+use crate::api::builder::{Builder, Origin};
 use crate::api::report::{self, Report, Topic};
+use crate::api::team::Tag;
 use crate::memory::{self, Plain, RecvData};
-use crate::runtime::{Counters, Driver, DriverCell, DriverRef, Fits, Local, Shared, Subject};
-use crate::{Result, Status, Tag};
-use promise::Start;
+use crate::runtime::{
+    Counters, Driver, DriverCell, DriverRef, Fits, Local, Shared, Status, Subject,
+};
 use sinew_core::Context;
+use std::future::poll_fn;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
-use std::rc::Rc;
 
 /// Something that sends and receives, with its own lanes, queues and handlers. Clones are the same worker.
 ///
@@ -42,7 +44,7 @@ use std::rc::Rc;
 /// # Ok::<(), sinew::Error>(())
 /// ```
 pub struct Worker<M = Local> {
-    home: DriverRef<M>,
+    driver: DriverRef<M>,
     poller: RawFd,
 }
 
@@ -50,10 +52,6 @@ impl Worker {
     /// A worker for this thread, with the settings of the environment.
     pub fn new() -> Result<Worker> {
         Builder::default().worker()
-    }
-
-    pub(crate) fn of(hold: Rc<DriverCell>) -> Worker {
-        Worker::at(DriverRef::local(hold))
     }
 }
 
@@ -69,41 +67,45 @@ impl Worker<Shared> {
     pub fn shared() -> Result<Worker<Shared>> {
         Builder::default().shared_worker()
     }
+}
 
-    pub(crate) fn share(driver: Driver) -> Worker<Shared> {
-        Worker::at(DriverRef::shared(driver))
+impl Builder {
+    /// See [`Worker::new`]. It is of no job, whatever launched the process.
+    pub fn worker(self) -> Result<Worker> {
+        Ok(Worker::of(DriverRef::local(DriverCell::local(self.driver(Origin::Nowhere)?))))
+    }
+
+    /// See [`Worker::shared`].
+    pub fn shared_worker(self) -> Result<Worker<Shared>> {
+        Ok(Worker::of(DriverRef::shared(self.driver(Origin::Nowhere)?)))
     }
 }
 
 impl<M: 'static> Worker<M> {
-    fn at(home: DriverRef<M>) -> Worker<M> {
-        let mut driver = home.enter();
-        driver.workers += 1;
-        let poller = driver.context().poller.as_fd().as_raw_fd();
-        drop(driver);
-        Worker { home, poller }
+    pub(crate) fn of(driver: DriverRef<M>) -> Worker<M> {
+        driver.enter().actives.workers += 1;
+        let poller = driver.enter().context().poller.as_fd().as_raw_fd();
+        Worker { driver, poller }
     }
 
     /// Does what it can without waiting, and says whether anything happened.
     pub fn progress(&self) -> bool {
-        self.home.enter().poll()
+        self.driver.enter().poll()
     }
 
     /// Makes progress until `condition` holds. It is asked whenever anything has happened here, and
     /// at least once a second.
     pub fn wait_until(&self, mut condition: impl FnMut() -> bool) {
-        let answer = self.home.wait(Subject::Nothing, |driver| ask(driver, &mut condition));
+        let answer = self.driver.wait(Subject::Nothing, |driver| ask(driver, &mut condition));
         assert!(answer, "the condition panicked");
     }
 
     /// As [`Worker::wait_until`], but it is asked only when something has happened. Dropping the future
     /// changes nothing.
     pub async fn until(&self, mut condition: impl FnMut() -> bool) {
-        let answer = std::future::poll_fn(|context| {
-            self.home.enter().poll_until(context.waker(), |driver| ask(driver, &mut condition))
-        })
-        .await;
-        assert!(answer, "the condition panicked");
+        let mut ready = |driver: &mut Driver| ask(driver, &mut condition);
+        let answer = poll_fn(|task| self.driver.enter().poll_until(task.waker(), &mut ready));
+        assert!(answer.await, "the condition panicked");
     }
 
     /// Prepares to sleep on the worker's descriptor, which [`AsFd`] gives. After `true` that becomes
@@ -123,7 +125,7 @@ impl<M: 'static> Worker<M> {
     /// # Ok::<(), sinew::Error>(())
     /// ```
     pub fn arm(&self) -> Result<bool> {
-        self.home.enter().arm()
+        self.driver.enter().arm()
     }
 
     /// Receives the oldest message of any endpoint that matches. [`Status::source`] is that
@@ -131,8 +133,8 @@ impl<M: 'static> Worker<M> {
     pub fn recv<T: Plain>(&self, tag: impl Into<Tag>, room: &mut [T]) -> Result<Status> {
         let pattern = tag.into().pattern(Context::ENDPOINT, None);
         // SAFETY: `room` is borrowed until the receive has ended.
-        let handle = self.home.enter().post_receive(pattern, unsafe { memory::sink(room) })?;
-        self.home.finish(handle)
+        let handle = self.driver.enter().post_receive(pattern, unsafe { memory::sink(room) })?;
+        self.driver.finish(handle)
     }
 
     /// Starts a [`Worker::recv`]. If the promise is dropped, a message that it has matched goes to the
@@ -143,18 +145,17 @@ impl<M: 'static> Worker<M> {
         tag: impl Into<Tag>,
         room: B,
     ) -> Transfer<B, M> {
-        let pattern = tag.into().pattern(Context::ENDPOINT, None);
-        Start { home: &self.home, endpoint: None }.receiving(pattern, room)
+        self.driver.receive(tag.into().pattern(Context::ENDPOINT, None), room)
     }
 
     /// The traffic of each lane that has had any, with that of endpoints which have gone.
     pub fn counters(&self) -> Vec<Counters> {
-        self.home.enter().lane_counters()
+        self.driver.enter().lane_counters()
     }
 
     /// What was found and chosen, and why. A worker has no collectives, so that report is empty.
     pub fn report(&self, topic: Topic) -> Report {
-        report::make(topic, &self.home.enter(), None)
+        report::make(topic, &self.driver.enter(), None)
     }
 }
 
@@ -179,15 +180,15 @@ impl<M> AsRawFd for Worker<M> {
 
 impl<M: 'static> Clone for Worker<M> {
     fn clone(&self) -> Self {
-        Worker::at(self.home.clone())
+        Worker::of(self.driver.clone())
     }
 }
 
 impl<M> Drop for Worker<M> {
     fn drop(&mut self) {
-        let Some(mut driver) = self.home.try_enter() else { return };
-        driver.workers -= 1;
-        if driver.workers == 0 {
+        let Some(mut driver) = self.driver.try_enter() else { return };
+        driver.actives.workers -= 1;
+        if driver.actives.workers == 0 {
             driver.drop_callbacks();
         }
     }
@@ -195,6 +196,6 @@ impl<M> Drop for Worker<M> {
 
 impl<M> std::fmt::Debug for Worker<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Worker").field("shared", &self.home.is_shared()).finish_non_exhaustive()
+        f.debug_struct("Worker").field("shared", &self.driver.is_shared()).finish_non_exhaustive()
     }
 }

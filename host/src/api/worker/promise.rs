@@ -1,16 +1,16 @@
 //! An operation of a worker that has been started.
 
 use super::Endpoint;
-use crate::memory::{Held, RecvData, SendData};
-use crate::runtime::{Driver, DriverRef, Fits, Local, Shared, Stall, Subject};
-use crate::{Error, Result, Status};
+use crate::memory::{Held, RecvData};
+use crate::runtime::{Driver, DriverRef, Fits, Local, Request, Shared, Stall, Status, Subject};
+use crate::{Error, Result};
 use sinew_core::engine::Completion;
-use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
-use std::mem::ManuallyDrop;
+use std::any::Any;
+use std::mem::{ManuallyDrop, replace};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 /// A value that comes when an operation ends. [`wait`](Promise::wait) for it, or `await` it on any executor.
 ///
@@ -19,12 +19,10 @@ use std::task::{Context, Poll};
 /// the next [`Endpoint::flush`] or [`Endpoint::close`]. A buffer is freed once nothing uses it.
 #[must_use = "the outcome comes from `wait` or `await`"]
 pub struct Promise<T, M = Local> {
-    home: DriverRef<M>,
-    /// If a panic passes through a call, it is leaked.
-    work: ManuallyDrop<Option<Box<dyn Work<T>>>>,
+    driver: DriverRef<M>,
     value: Option<T>,
-    /// The peer counts on it, so it cannot be cancelled.
-    firm: bool,
+    /// `None` once it has given the value. It is dropped only while the driver is free.
+    source: ManuallyDrop<Option<Source<T, M>>>,
     stall: Stall,
 }
 
@@ -50,143 +48,55 @@ pub struct Promise<T, M = Local> {
 /// ```
 pub type Transfer<B, M = Local> = Promise<(Result<Status>, B), M>;
 
-// SAFETY: the work holds shares in the same driver, and data that is part of `T`.
+// SAFETY: its source holds references to the same driver, and data that is part of `T`.
 unsafe impl<T: Send> Send for Promise<T, Shared> {}
-// SAFETY: no method of a shared reference touches the work's data or the value.
+// SAFETY: no method of a shared reference touches that data or the value.
 unsafe impl<T: Send> Sync for Promise<T, Shared> {}
 
-/// It is dropped while the driver is free, so it may own endpoints.
-pub(super) trait Work<T> {
-    /// The value, once.
-    fn poll(&mut self, driver: &mut Driver) -> Option<T>;
+/// Owns an operation's buffer, and makes the value once that has ended. The driver keeps it if the
+/// promise is dropped, so it must not own the driver.
+pub(super) trait Finish<T>: FnOnce(&mut Driver, Result<Completion>) -> T + Any {}
 
-    fn subject(&self) -> Subject {
-        Subject::Nothing
-    }
+impl<T, F: FnOnce(&mut Driver, Result<Completion>) -> T + Any> Finish<T> for F {}
 
-    /// Whether the value can be had, if that can be told without taking it.
-    fn has_ended(&self, _: &Driver) -> Option<bool> {
-        None
-    }
+/// Gives the value, once there is one.
+type Condition<T> = Box<dyn FnMut(&mut Driver) -> Option<T>>;
 
-    /// Nobody will ask for the value.
-    fn abandon(&mut self, _: &mut Driver) {}
+enum Source<T, M> {
+    Condition(Subject, Condition<T>),
+    Operation {
+        request: Request,
+        finish: Option<Box<dyn Finish<T>>>,
+        may_cancel: bool,
+        /// Keeps the peer's number from being given to another.
+        _endpoint: Option<Endpoint<M>>,
+    },
 }
 
-/// Work that needs no tidying up, and its subject for the stall report.
-pub(super) struct Awaiting<F>(pub Subject, pub F);
-
-impl<T, F: FnMut(&mut Driver) -> Option<T>> Work<T> for Awaiting<F> {
+impl<T, M> Source<T, M> {
     fn poll(&mut self, driver: &mut Driver) -> Option<T> {
-        self.1(driver)
-    }
-
-    fn subject(&self) -> Subject {
-        self.0
-    }
-}
-
-/// An operation of the engine's, or the error of starting it. `kept` is what it uses, which `conclude`
-/// makes the value of.
-struct Operation<K, F, M> {
-    started: Result<Handle>,
-    /// What a tagged receive was started with.
-    receive: Option<(sinew_core::Context, ReceiveBuffer)>,
-    kept: Option<(K, F)>,
-    /// Keeps the peer's number from being given to another.
-    endpoint: Option<Endpoint<M>>,
-}
-
-impl<T, K: 'static, F: FnOnce(&mut Driver, Result<Completion>, K) -> T, M: 'static> Work<T>
-    for Operation<K, F, M>
-{
-    fn poll(&mut self, driver: &mut Driver) -> Option<T> {
-        let ended = match &mut self.started {
-            Ok(handle) => Ok(driver.engine.take(*handle)?),
-            Err(error) => Err(std::mem::replace(error, Error::Cancelled)),
+        let (started, finish) = match self {
+            Source::Condition(_, condition) => return condition(driver),
+            Source::Operation { request, finish, .. } => (&mut request.started, finish),
         };
-        self.kept.take().map(|(kept, conclude)| conclude(driver, ended, kept))
+        let ended = match started {
+            Ok(handle) => Ok(driver.engine.take(*handle)?),
+            Err(error) => Err(replace(error, Error::Cancelled)),
+        };
+        Some(finish.take()?(driver, ended))
     }
 
     fn subject(&self) -> Subject {
-        self.started.as_ref().map_or(Subject::Nothing, |&handle| Subject::Operation(handle))
-    }
-
-    fn has_ended(&self, driver: &Driver) -> Option<bool> {
-        Some(!self.started.as_ref().is_ok_and(|&handle| driver.engine.is_pending(handle)))
-    }
-
-    fn abandon(&mut self, driver: &mut Driver) {
-        let mut buffer = || Box::new(self.kept.take().map(|kept| kept.0));
-        match (std::mem::replace(&mut self.started, Err(Error::Cancelled)), self.receive) {
-            // One that has failed without a message has lost its peer, as the next will have.
-            (Ok(handle), Some(receive)) => _ = driver.give_up(handle, receive, buffer()),
-            (Ok(handle), None) => driver.let_go(handle, buffer()),
-            (Err(error), _) => driver.keep_error(self.endpoint.as_ref().map(Endpoint::peer), error),
+        match self {
+            Source::Condition(subject, _) => *subject,
+            Source::Operation { request, .. } => request.subject(),
         }
     }
 }
 
-/// Where an operation is started.
-pub(super) struct Start<'a, M> {
-    pub home: &'a DriverRef<M>,
-    pub endpoint: Option<&'a Endpoint<M>>,
-}
-
-impl<M: 'static> Start<'_, M> {
-    /// An operation that runs on if its promise is dropped.
-    pub fn operation<T, K: 'static>(
-        self,
-        kept: K,
-        start: impl FnOnce(&mut Driver) -> Result<Handle>,
-        conclude: impl FnOnce(&mut Driver, Result<Completion>, K) -> T + 'static,
-    ) -> Promise<T, M> {
-        self.begin(kept, None, start, conclude)
-    }
-
-    fn begin<T, K: 'static>(
-        self,
-        kept: K,
-        receive: Option<(sinew_core::Context, ReceiveBuffer)>,
-        start: impl FnOnce(&mut Driver) -> Result<Handle>,
-        conclude: impl FnOnce(&mut Driver, Result<Completion>, K) -> T + 'static,
-    ) -> Promise<T, M> {
-        let (endpoint, kept) = (self.endpoint.cloned(), Some((kept, conclude)));
-        let mut driver = self.home.enter();
-        driver.disarm();
-        Promise::new(self.home, Operation { started: start(&mut driver), receive, kept, endpoint })
-    }
-
-    pub fn transfer<B: 'static>(
-        self,
-        held: Held<B>,
-        start: impl FnOnce(&mut Driver) -> Result<Handle>,
-    ) -> Transfer<B, M> {
-        self.operation(held, start, hand_back)
-    }
-
-    pub fn sending<B: SendData>(
-        self,
-        data: B,
-        start: impl FnOnce(&mut Driver, SendBuffer) -> Result<Handle>,
-    ) -> Transfer<B, M> {
-        let (held, data) = Held::source(data);
-        self.transfer(held, |driver| start(driver, data?))
-    }
-
-    pub fn receiving<B: RecvData>(self, pattern: Pattern, room: B) -> Transfer<B, M> {
-        let (held, room) = Held::sink(room);
-        let receive = room.as_ref().ok().map(|&room| (pattern.context(), room));
-        self.begin(held, receive, |driver| driver.post_receive(pattern, room?), hand_back)
-    }
-}
-
-fn hand_back<B: 'static>(
-    driver: &mut Driver,
-    ended: Result<Completion>,
-    held: Held<B>,
-) -> (Result<Status>, B) {
-    held.release(ended.and_then(|completion| driver.status(&completion)))
+/// Finishes a [`Transfer`].
+pub(super) fn hand_back<B: 'static>(held: Held<B>) -> impl Finish<(Result<Status>, B)> {
+    move |driver: &mut Driver, ended| held.release(driver.outcome(ended))
 }
 
 impl<M> DriverRef<M> {
@@ -197,37 +107,59 @@ impl<M> DriverRef<M> {
             driver.engine.take(handle).map(|completion| driver.status(&completion))
         })
     }
+
+    fn promise<T>(&self, value: Option<T>, source: Option<Source<T, M>>) -> Promise<T, M> {
+        let source = ManuallyDrop::new(source);
+        Promise { driver: self.clone(), value, source, stall: Stall::default() }
+    }
+
+    pub(super) fn ready<T>(&self, value: T) -> Promise<T, M> {
+        self.promise(Some(value), None)
+    }
+
+    /// The promise of what `condition` will give.
+    pub(super) fn when<T>(
+        &self,
+        subject: Subject,
+        condition: impl FnMut(&mut Driver) -> Option<T> + 'static,
+    ) -> Promise<T, M> {
+        self.promise(None, Some(Source::Condition(subject, Box::new(condition))))
+    }
+
+    /// Starts a receive that is given up if its promise is dropped.
+    pub(super) fn receive<B: RecvData>(&self, pattern: Pattern, room: B) -> Transfer<B, M> {
+        let _endpoint = pattern.source().map(|peer| Endpoint::to(self, peer));
+        let (held, room) = Held::sink(room);
+        let receive = room.as_ref().ok().map(|&room| (pattern.context(), room));
+        let started = room.and_then(|room| self.enter().post_receive(pattern, room));
+        let request = Request { started, receive, peer: pattern.source() };
+        let finish = Some(Box::new(hand_back(held)) as _);
+        self.promise(None, Some(Source::Operation { request, finish, may_cancel: true, _endpoint }))
+    }
+}
+
+impl<M> Endpoint<M> {
+    /// The promise of an operation that runs on if that is dropped.
+    pub(super) fn operation<T>(
+        &self,
+        started: Result<Handle>,
+        may_cancel: bool,
+        finish: impl FnOnce(&mut Driver, Result<Completion>) -> T + 'static,
+    ) -> Promise<T, M> {
+        let request = Request { started, receive: None, peer: Some(self.peer) };
+        let (finish, _endpoint) = (Some(Box::new(finish) as _), Some(self.clone()));
+        let source = Source::Operation { request, finish, may_cancel, _endpoint };
+        self.driver.promise(None, Some(source))
+    }
 }
 
 impl<T, M> Promise<T, M> {
-    pub(super) fn new(home: &DriverRef<M>, work: impl Work<T> + 'static) -> Self {
-        Promise::of(home, Some(Box::new(work)), None)
-    }
-
-    pub(super) fn ready(home: &DriverRef<M>, value: T) -> Self {
-        Promise::of(home, None, Some(value))
-    }
-
-    fn of(home: &DriverRef<M>, work: Option<Box<dyn Work<T>>>, value: Option<T>) -> Self {
-        let (home, work) = (home.clone(), ManuallyDrop::new(work));
-        Promise { home, work, value, firm: false, stall: Stall::default() }
-    }
-
-    pub(super) fn firm(mut self) -> Self {
-        self.firm = true;
-        self
-    }
-
-    /// Has `advance` try for the value, unless it is here. Returns whether it is.
-    fn try_for(
-        &mut self,
-        advance: impl FnOnce(&DriverRef<M>, &mut dyn Work<T>) -> Option<T>,
-    ) -> bool {
-        if let Some(work) = self.work.as_mut() {
-            self.value = advance(&self.home, &mut **work);
-            self.work.take_if(|_| self.value.is_some());
+    /// Has `advance` try for the value, unless it is here.
+    fn try_for(&mut self, advance: impl FnOnce(&DriverRef<M>, &mut Source<T, M>) -> Option<T>) {
+        if let Some(source) = self.source.as_mut() {
+            self.value = advance(&self.driver, source);
+            self.source.take_if(|_| self.value.is_some());
         }
-        self.work.is_none()
     }
 
     fn take(&mut self) -> T {
@@ -236,37 +168,29 @@ impl<T, M> Promise<T, M> {
 
     /// Waits for the operation to end.
     pub fn wait(mut self) -> T {
-        self.try_for(|home, work| Some(home.wait(work.subject(), |driver| work.poll(driver))));
+        self.try_for(|driver, source| Some(driver.wait(source.subject(), |it| source.poll(it))));
         self.take()
     }
 
     /// Makes progress without waiting, and says whether the operation has ended.
     pub fn test(&mut self) -> bool {
         // An operation's outcome stays with the engine, so that dropping the promise does not lose it.
-        if let Some(work) = self.work.as_ref() {
-            let mut driver = self.home.enter();
-            if work.has_ended(&driver) == Some(false) {
-                driver.poll();
-            }
-            if let Some(has_ended) = work.has_ended(&driver) {
-                return has_ended;
-            }
+        if let Some(Source::Operation { request, .. }) = &*self.source {
+            let Ok(handle) = request.started else { return true };
+            let ended = |driver: &mut Driver| (!driver.engine.is_pending(handle)).then_some(());
+            return self.driver.enter().test(ended).is_some();
         }
-        self.try_for(|home, work| {
-            let mut driver = home.enter();
-            work.poll(&mut driver).or_else(|| {
-                driver.poll();
-                work.poll(&mut driver)
-            })
-        })
+        self.try_for(|driver, source| driver.enter().test(|driver| source.poll(driver)));
+        self.source.is_none()
     }
 
     /// Asks for a send or a receive to end with [`Error::Cancelled`]. One that has been matched, or
     /// whose data has left, takes its course, as does an active message or any other operation.
     pub fn cancel(&mut self) {
-        let work = self.work.as_ref().filter(|_| !self.firm);
-        if let Some(Subject::Operation(handle)) = work.map(|work| work.subject()) {
-            self.home.enter().cancel(handle);
+        if let Some(Source::Operation { request, may_cancel: true, .. }) = &*self.source
+            && let Ok(handle) = request.started
+        {
+            self.driver.enter().cancel(handle);
         }
     }
 }
@@ -274,19 +198,21 @@ impl<T, M> Promise<T, M> {
 impl<T: Fits<M> + 'static, M: 'static> Promise<T, M> {
     /// Has the worker call `callback` with the value, as it calls a handler.
     pub fn then(self, callback: impl FnOnce(T) + Fits<M> + 'static) {
-        let (home, mut both) = (self.home.clone(), Some((self, callback)));
-        let follower = move |driver: &mut Driver| -> Option<Box<dyn FnOnce()>> {
-            let promise = &mut both.as_mut()?.0;
-            let value = promise.value.take().or_else(|| promise.work.as_mut()?.poll(driver))?;
-            let (mut promise, callback) = both.take()?;
-            Some(Box::new(move || {
-                drop(promise.work.take());
-                callback(value)
-            }))
-        };
-        let mut driver = home.enter();
+        let (driver, mut both) = (self.driver.clone(), Some((self, callback)));
+        let mut driver = driver.enter();
         driver.disarm();
-        driver.actives.followers.push_back(Box::new(follower));
+        driver.actives.callbacks.push_back(Box::new(move |driver| {
+            let ended = both.take_if(|(Promise { value, source, .. }, _)| {
+                *value = value.take().or_else(|| source.as_mut()?.poll(driver));
+                value.is_some()
+            });
+            let Some((mut promise, callback)) = ended else { return false };
+            driver.run_callback("a completion callback", move || {
+                *promise.source = None;
+                callback(promise.take());
+            });
+            true
+        }));
     }
 }
 
@@ -297,43 +223,40 @@ impl<T, M> Future for Promise<T, M> {
     type Output = T;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
-        let mut stall = std::mem::take(&mut self.stall);
-        let ended = self.try_for(|home, work| {
-            let ready = |driver: &mut Driver| {
-                let value = work.poll(driver);
-                if value.is_none() {
-                    stall.review_and_remind(driver, work.subject());
-                }
-                value
-            };
-            let Poll::Ready(value) = home.enter().poll_until(context.waker(), ready) else {
-                return None;
-            };
-            Some(value)
+        let Promise { driver, source, stall, .. } = &mut *self;
+        let Some(pending) = source.as_mut() else { return Poll::Ready(self.take()) };
+        let polled = driver.enter().poll_until(context.waker(), |driver| {
+            pending.poll(driver).or_else(|| {
+                stall.review_and_remind(driver, pending.subject());
+                None
+            })
         });
-        self.stall = stall;
-        if ended { Poll::Ready(self.take()) } else { Poll::Pending }
+        let value = ready!(polled);
+        **source = None;
+        Poll::Ready(value)
     }
 }
 
 impl<T, M> Drop for Promise<T, M> {
     fn drop(&mut self) {
-        if let Some(work) = self.work.as_mut()
-            && let Some(mut driver) = self.home.try_enter()
+        // Inside a callback that may not call Sinew, the source is leaked.
+        if self.source.is_some()
+            && let Some(mut driver) = self.driver.try_enter()
         {
-            work.abandon(&mut driver);
+            let mut source = self.source.take();
+            if let Some(Source::Operation { request, finish, .. }) = &mut source
+                && let Some(finish) = finish.take()
+            {
+                let started = replace(&mut request.started, Err(Error::Cancelled));
+                driver.abandon(Request { started, ..*request }, finish);
+            }
             drop(driver);
-            *self.work = None;
         }
     }
 }
 
 impl<T, M> std::fmt::Debug for Promise<T, M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Promise").field("ended", &self.work.is_none()).finish_non_exhaustive()
+        f.debug_struct("Promise").field("ended", &self.source.is_none()).finish_non_exhaustive()
     }
-}
-
-pub(super) fn full(_: sinew_core::table::Full) -> Error {
-    Error::out_of_memory()
 }

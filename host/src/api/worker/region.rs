@@ -52,7 +52,7 @@ words!(u32 u64);
 /// # Ok::<(), sinew::Error>(())
 /// ```
 pub struct Region<B = (), M = Local> {
-    home: DriverRef<M>,
+    driver: DriverRef<M>,
     key: Key,
     /// With the buffer that it is in, if it was given one. Freed only once the engine has let go of it.
     memory: ManuallyDrop<(Memory, Option<Held<B>>)>,
@@ -81,8 +81,8 @@ impl<M: 'static> Worker<M> {
 
     fn expose<B>(&self, memory: Memory, buffer: Option<Held<B>>) -> Result<Region<B, M>> {
         // SAFETY: the region keeps the memory, and withdraws its key before it lets go of that.
-        let key = unsafe { self.home.enter().expose(&memory) }?;
-        Ok(Region { home: self.home.clone(), key, memory: ManuallyDrop::new((memory, buffer)) })
+        let key = unsafe { self.driver.enter().expose(&memory) }?;
+        Ok(Region { driver: self.driver.clone(), key, memory: ManuallyDrop::new((memory, buffer)) })
     }
 }
 
@@ -104,7 +104,7 @@ impl<B, M> Region<B, M> {
 
     #[inline(always)]
     fn access(&self, offset: usize, access: Access) -> Result<u64> {
-        let (_alone, Memory { base, grant, .. }) = (self.home.enter(), &self.memory.0);
+        let (_alone, Memory { base, grant, .. }) = (self.driver.enter(), &self.memory.0);
         let grant = Grant { rights: Rights::all(), ..*grant };
         access.check(grant, base.addr() as u64, offset as u64).map_err(Error::Denied)?;
         // SAFETY: it has been checked.
@@ -135,7 +135,7 @@ impl<B, M> Region<B, M> {
 impl<B: Owned, M> Region<B, M> {
     /// Makes its key stale, and gives the buffer back.
     pub fn deregister(mut self) -> B {
-        self.home.enter().withdraw(self.key);
+        self.driver.enter().withdraw(self.key);
         self.memory.1.take().expect("a region of a buffer holds it").release(Ok(())).1
     }
 }
@@ -143,7 +143,7 @@ impl<B: Owned, M> Region<B, M> {
 impl<B, M> Drop for Region<B, M> {
     fn drop(&mut self) {
         // Inside a callback that may not call Sinew, the memory is leaked.
-        if self.home.try_enter().map(|mut driver| driver.withdraw(self.key)).is_some() {
+        if self.driver.try_enter().map(|mut driver| driver.withdraw(self.key)).is_some() {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.memory) };
         }

@@ -1,15 +1,14 @@
 //! One-sided access to a peer's region.
 
-use super::promise::full;
 use super::{Endpoint, Promise, Transfer, Word};
 use crate::memory::{self, Held, Plain, RecvData, SendData};
 use crate::runtime::access::RemoteRegion;
-use crate::runtime::{Driver, Fits, Local, Shared};
+use crate::runtime::{Driver, Fits, Local, Shared, Status, full};
 use crate::transport::shm::barrier;
-use crate::{Error, Result, Status};
+use crate::{Error, Result};
 use sinew_core::Nanos;
 use sinew_core::access::{self, Access, Atomic, Key};
-use sinew_core::engine::{Ask, Completion, Flush};
+use sinew_core::engine::{Ask, Flush};
 use sinew_core::table::Handle;
 
 /// A peer's [`Region`](crate::Region). Offsets are in bytes.
@@ -38,10 +37,6 @@ enum Begun {
     Started(Handle),
 }
 
-fn value(driver: &Driver, ended: Result<Completion>) -> Result<u64> {
-    ended.and_then(|completion| driver.verdict(&completion).map(|()| completion.tag))
-}
-
 impl<M: 'static> Endpoint<M> {
     /// Gets the use of the peer's region that has this key. The peer must make progress to answer, unless it
     /// is a rank on this node whose memory this process may open, and the region is [direct](Remote::is_direct).
@@ -61,25 +56,23 @@ impl<M: 'static> Endpoint<M> {
     /// # Ok::<(), sinew::Error>(())
     /// ```
     pub fn attach(&self, key: Key) -> Promise<Result<Remote<M>>, M> {
-        let (home, mut driver) = (self.home.clone(), self.home.enter());
+        let mut driver = self.driver.enter();
         // Any other peer may have cut us off before it has seen our ring, whose gate it could then not close.
         let may_map = driver.context().is_rank(self.peer) && driver.check_open(self.peer).is_ok();
         if may_map && let Some(region) = driver.map_region(self.peer, key, 0) {
             drop(driver);
-            return Promise::ready(&home, Ok(Remote::new(self.clone(), region)));
+            return self.driver.ready(Ok(Remote::new(self.clone(), region)));
         }
+        let (started, ours) =
+            (self.ask(&mut driver, Ask::Describe(key), None), self.driver.downgrade());
         drop(driver);
-        self.start().operation(
-            (),
-            |driver| self.ask(driver, Ask::Describe(key), None),
-            move |driver, ended, ()| {
-                let answer = ended?;
-                driver.verdict(&answer)?;
-                driver.retain(answer.peer);
-                let region = driver.described_region(key, 0, &answer);
-                Ok(Remote::new(Endpoint::adopt(&home, answer.peer), region))
-            },
-        )
+        self.operation(started, true, move |driver, ended| {
+            let answer = ended?;
+            driver.status(&answer)?;
+            let endpoint = Endpoint { driver: ours().ok_or(Error::Cancelled)?, peer: answer.peer };
+            driver.retain(answer.peer);
+            Ok(Remote::new(endpoint, driver.described_region(key, 0, &answer)))
+        })
     }
 
     fn ask(&self, driver: &mut Driver, ask: Ask, window: Option<access::Window>) -> Result<Handle> {
@@ -94,28 +87,26 @@ impl<M: 'static> Endpoint<M> {
     /// dropped, the next flush has the error.
     pub fn flush(&self) -> Promise<Result<()>, M> {
         sinew_core::direct::flush();
-        let (mut driver, peer) = (self.home.enter(), self.peer);
+        let (mut driver, peer) = (self.driver.enter(), self.peer);
         let started = if driver.engine.is_flushed(peer, Flush::Accesses) {
             driver.watch(peer);
             if driver.engine.fabric().are_events_due() {
                 driver.poll();
             }
             match driver.take_error(peer).and_then(|()| driver.check_open(peer)) {
-                Ok(()) => return Promise::ready(&self.home, Ok(())),
+                Ok(()) => return self.driver.ready(Ok(())),
                 Err(error) => Err(error),
             }
         } else {
             driver.disarm();
-            let started =
-                driver.check_open(peer).map(|()| driver.engine.flush(peer, Flush::Accesses));
-            started.and_then(|started| started.map_err(|_| Error::out_of_memory()))
+            let open = driver.check_open(peer);
+            open.and_then(|()| driver.engine.flush(peer, Flush::Accesses).map_err(full))
         };
         drop(driver);
-        let conclude = move |driver: &mut Driver, ended, ()| {
-            let own = value(driver, ended).map(drop);
+        self.operation(started, true, move |driver, ended| {
+            let own = driver.outcome(ended).map(drop);
             driver.take_error(peer).and(own)
-        };
-        self.start().operation((), |_| started, conclude)
+        })
     }
 
     /// Makes every earlier access through this endpoint take effect before any later one. After
@@ -157,7 +148,7 @@ impl<M: 'static> Remote<M> {
     fn begin(&self, offset: usize, access: Access) -> Result<Begun> {
         let (region, peer, offset) = (&self.region, self.endpoint.peer, offset as u64);
         access.check(region.grant, 0, offset).map_err(Error::Denied)?;
-        let mut driver = self.endpoint.home.enter();
+        let mut driver = self.endpoint.driver.enter();
         if region.mapped.is_some() {
             driver.check_open(peer)?;
             // SAFETY: it has been checked.
@@ -169,9 +160,8 @@ impl<M: 'static> Remote<M> {
                 None => notice_end(&mut driver),
             }
         }
-        self.endpoint
-            .ask(&mut driver, region.ask(offset, access), region.window)
-            .map(Begun::Started)
+        let ask = region.ask(offset, access);
+        self.endpoint.ask(&mut driver, ask, region.window).map(Begun::Started)
     }
 
     /// Does an access, and returns a word's earlier value.
@@ -185,7 +175,7 @@ impl<M: 'static> Remote<M> {
 
     #[inline(never)]
     fn wait_for(&self, handle: Handle) -> Result<u64> {
-        self.endpoint.home.finish(handle).map(|status| status.tag)
+        self.endpoint.driver.finish(handle).map(|status| status.tag)
     }
 
     /// Writes `data`, and returns once that may be changed. [`Endpoint::flush`] says when it has arrived.
@@ -214,33 +204,27 @@ impl<M: 'static> Remote<M> {
         self.run(offset, Access::Fetch(W::update(atomic))).map(W::narrow)
     }
 
-    fn promise<T, K: 'static>(
+    /// `finish` makes the value from a word's earlier one.
+    fn promise<T>(
         &self,
-        kept: K,
         begun: Result<Begun>,
-        conclude: impl FnOnce(Result<u64>, K) -> T + 'static,
+        finish: impl FnOnce(Result<u64>) -> T + 'static,
     ) -> Promise<T, M> {
         let started = match begun {
-            Ok(Begun::Done(value)) => {
-                return Promise::ready(&self.endpoint.home, conclude(Ok(value), kept));
-            }
+            Ok(Begun::Done(value)) => return self.endpoint.driver.ready(finish(Ok(value))),
             Ok(Begun::Started(handle)) => Ok(handle),
             Err(error) => Err(error),
         };
-        let conclude = |driver: &mut Driver, ended, kept| conclude(value(driver, ended), kept);
-        self.endpoint.start().operation(kept, |_| started, conclude)
+        self.endpoint.operation(started, true, |driver, ended| {
+            finish(driver.outcome(ended).map(|status| status.tag))
+        })
     }
 
-    fn transfer<B: 'static>(
-        &self,
-        at: usize,
-        held: Held<B>,
-        what: Result<Access>,
-    ) -> Transfer<B, M> {
-        let bytes = what.as_ref().map_or(0, |access| access.needs().1 as usize);
+    fn transfer<B: 'static>(&self, at: usize, held: Held<B>, it: Result<Access>) -> Transfer<B, M> {
+        let bytes = it.as_ref().map_or(0, |access| access.needs().1 as usize);
         let status = Status { source: self.endpoint.id(), tag: 0, bytes };
-        let begun = what.and_then(|access| self.begin(at, access));
-        self.promise(held, begun, move |outcome, held| held.release(outcome.map(|_| status)))
+        let begun = it.and_then(|access| self.begin(at, access));
+        self.promise(begun, move |outcome| held.release(outcome.map(|_| status)))
     }
 
     /// Starts a [`Remote::put`]. If the promise is dropped the put still goes, and an error of it comes
@@ -261,7 +245,7 @@ impl<M: 'static> Remote<M> {
     /// comes from the next [`Endpoint::flush`].
     pub fn start_fetch<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Promise<Result<W>, M> {
         let begun = self.begin(offset, Access::Fetch(W::update(atomic)));
-        self.promise((), begun, |outcome, ()| outcome.map(W::narrow))
+        self.promise(begun, |outcome| outcome.map(W::narrow))
     }
 }
 
@@ -269,15 +253,14 @@ impl<M: 'static> Remote<M> {
 #[cold]
 fn notice_end(driver: &mut Driver) {
     driver.disarm();
-    driver.engine.fabric_mut().poll_events(Nanos(0));
+    driver.lanes().poll_events(Nanos(0));
     driver.engine.progress();
 }
 
 impl<M> std::fmt::Debug for Remote<M> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Remote")
-            .field("endpoint", &self.endpoint)
-            .field("len", &self.region.grant.length)
-            .finish_non_exhaustive()
+        let mut fields = f.debug_struct("Remote");
+        fields.field("endpoint", &self.endpoint).field("len", &self.region.grant.length);
+        fields.finish_non_exhaustive()
     }
 }

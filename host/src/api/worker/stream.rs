@@ -22,12 +22,8 @@ impl<M> Endpoint<M> {
 }
 
 impl<M> Stream<M> {
-    fn poll<T>(
-        &self,
-        context: &Context<'_>,
-        ready: impl FnMut(&mut Driver) -> Option<T>,
-    ) -> Poll<T> {
-        self.0.home.enter().poll_until(context.waker(), ready)
+    fn poll<T>(&self, task: &Context<'_>, ready: impl FnMut(&mut Driver) -> Option<T>) -> Poll<T> {
+        self.0.driver.enter().poll_until(task.waker(), ready)
     }
 
     /// Reads some bytes, once there are any.
@@ -57,26 +53,26 @@ impl<M> Stream<M> {
 
     /// Ends the writing side. The peer reads what was written, and then 0.
     pub fn shutdown(&self) -> Result<()> {
-        self.0.home.enter().shut_stream(self.0.peer)
+        self.0.driver.enter().shut_stream(self.0.peer)
     }
 }
 
 impl<M> io::Read for Stream<M> {
     fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
-        let Endpoint { ref home, peer } = self.0;
+        let Endpoint { ref driver, peer } = self.0;
         let subject = Subject::Probe(stream::pattern(peer));
-        Ok(home.wait(subject, |driver| driver.read_stream(peer, room))?)
+        Ok(driver.wait(subject, |driver| driver.read_stream(peer, room))?)
     }
 }
 
 impl<M> io::Write for Stream<M> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let Endpoint { ref home, peer } = self.0;
-        Ok(home.wait(Subject::Reader(peer), |driver| driver.write_stream(peer, bytes))?)
+        let Endpoint { ref driver, peer } = self.0;
+        Ok(driver.wait(Subject::Reader(peer), |driver| driver.write_stream(peer, bytes))?)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let Endpoint { ref home, peer } = self.0;
-        Ok(home.wait(Subject::Reader(peer), |driver| driver.drain_stream(peer, 0))?)
+        let Endpoint { ref driver, peer } = self.0;
+        Ok(driver.wait(Subject::Reader(peer), |driver| driver.drain_stream(peer, 0))?)
     }
 }
