@@ -152,10 +152,10 @@ static void older_flags(void) {
 }
 
 static void forced_close(void) {
-    /* Before there is a connection, and with another endpoint to the same worker. */
-    ucp_ep_h other = dial((ucp_ep_params_t){0});
-    void *send = ucp_tag_send_nbx(other, big, sizeof big, 1, &plain);
-    CHECK(!ucp_ep_close_nbx(other, FLAGS(UCP_EP_CLOSE_FLAG_FORCE)) && end_alone(send) == UCS_ERR_CANCELED);
+    /* Before the other worker has heard of the connection. */
+    void *send = ucp_tag_send_nbx(to[1], big, sizeof big, 1, &plain);
+    CHECK(!ucp_ep_close_nbx(to[1], FLAGS(UCP_EP_CLOSE_FLAG_FORCE)) && end_alone(send) == UCS_ERR_CANCELED);
+    to[1] = dial((ucp_ep_params_t){0});
 
     /* One with nothing under way harms no other. */
     ucp_rkey_h key = share_words();

@@ -19,7 +19,7 @@ static ucp_context_h context;
 static ucp_worker_h workers[2];
 static ucp_ep_h to[2];
 static const ucp_request_param_t plain;
-static void *refusal;
+static void *refusal __attribute__((unused));
 static int inits, cleanups;
 
 static void init(void *request) { *(annex *)request = (annex){.mark = 77}, __atomic_add_fetch(&inits, 1, __ATOMIC_RELAXED); }

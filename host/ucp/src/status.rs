@@ -37,7 +37,7 @@ pub fn of(end: End) -> Status {
             code as Status
         }
         End::Refused(_) => INVALID,
-        End::Lost(Fault::Unreachable) => UCS_ERR_UNREACHABLE,
+        End::Lost(Fault::Unreachable | Fault::Gone) => UCS_ERR_UNREACHABLE,
         End::Lost(Fault::Silent) => UCS_ERR_ENDPOINT_TIMEOUT,
         End::Lost(_) => UCS_ERR_CONNECTION_RESET,
         End::Denied(Denial::Bounds) => UCS_ERR_INVALID_ADDR,
