@@ -2,8 +2,11 @@
 //! so they agree.
 
 use crate::config::Lanes;
-use crate::rc::MOST_ON_RC;
 use crate::wire::{AddressHeader, Mismatch, PortAddress};
+
+/// The most ranks for which RC is the default. Each peer costs queue pairs there, in memory and in the
+/// card's cache, and on DC and UD none does.
+pub const MOST_ON_RC: usize = 64;
 
 /// In a larger job a connection and its kernel buffers for every peer cost too much.
 pub const MOST_ON_TCP: usize = 128;

@@ -35,7 +35,6 @@
 mod api;
 mod coll;
 mod memory;
-mod offload;
 #[doc(hidden)]
 pub mod raw;
 mod runtime;

@@ -7,6 +7,7 @@
 //!
 //! To run them on a network, implement [`Medium`].
 
+mod address;
 mod exchange;
 mod options;
 mod probe;
@@ -14,6 +15,7 @@ mod receiver;
 mod repair;
 mod schedule;
 
+pub use address::group_address;
 pub use exchange::{Channel, Exchange};
 pub use options::Options;
 pub use probe::Probe;

@@ -2,20 +2,23 @@
 //!
 //! All peers send into one queue of receive buffers, which [`Credits`] shares out. On DC all are sent to
 //! through a few initiators, which a [`Pool`] shares out. A long read is cut by [`stripes`].
+//! [`WireUpState`] follows two peers as they connect, and the functions choose among a card's ports and lanes.
 
+mod choice;
 mod credits;
 mod pool;
 mod queue;
+mod wireup;
 
 pub use crate::wire::RAILS;
+pub use choice::{
+    Skipped, ack_timeout, choose_partition, choose_rails, is_ud_direct, rate_gid, skip,
+};
 pub use credits::Credits;
 pub use pool::{INITIATORS, Pool};
+pub use wireup::{PathState, WireUpState};
 
 use core::ops::Range;
-
-/// The most ranks for which RC is the default. Each peer costs queue pairs there, in memory and in the
-/// card's cache, and on DC and UD none does.
-pub const MOST_ON_RC: usize = 64;
 
 /// A shorter message goes over one port.
 const STRIPED: usize = 64 << 10;

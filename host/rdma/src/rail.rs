@@ -1,175 +1,204 @@
-//! One port of an RDMA card, with the GID and the partition that are used on it.
+//! One port of a card, with the GID and the partition that are used on it, and the queue pairs that it starts.
 
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use sinew_base::settings::Settings;
 use sinew_base::transport::WorkerContext;
-use sinew_core::wire::PortAddress;
-use sinew_core::{Peer, config};
+use sinew_core::wire::{Gate, PortAddress};
+use sinew_core::{Bytes, Peer, config, rc};
 use sinew_hw::verbs::{
-    self, AddressHandle, Device, Domain, Gid, GidKind, Path, Port, PortState, QpAttributes,
+    Access, AddressHandle, Completions, Device, Domain, Error, GidKind, Mode, Path, Port,
+    PortState, QpAttributes, QueuePair, Receives, Transport,
 };
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 pub struct Rail {
-    /// Such as `mlx5_0:1`.
+    /// Such as `mlx5_0`, and `mlx5_0:1`.
+    pub card: String,
     pub name: String,
     pub device: Arc<Device>,
     pub port: Port,
     pub address: PortAddress,
-    /// The GIDs that cannot be used, and why.
+    /// With the path to this port itself. They give peers no rights.
+    pub attributes: QpAttributes,
+    /// Why each GID that cannot be used is skipped.
     skipped: Vec<String>,
-    /// With the way to this port itself. It gives peers no rights.
-    pub link: QpAttributes,
-    /// Kept for good, as a card may read one after its peer has gone. There is one for each other port.
-    ways: Mutex<HashMap<Path, Arc<AddressHandle>>>,
+    /// One for each other port. They are kept for good, as a card may read one after its peer has gone.
+    handles: Mutex<HashMap<Path, Arc<AddressHandle>>>,
     /// Of the peers outside the job that read or write through this port.
     domains: Mutex<HashMap<Peer, Arc<Domain>>>,
 }
 
-/// Lower is better.
-fn rate(Gid { bytes, kind }: Gid) -> Result<u8, String> {
-    let ip = Ipv6Addr::from(bytes);
-    let family = match ip.to_ipv4_mapped() {
-        _ if kind == GidKind::InfiniBand => 0,
-        Some(ip) if ip.is_link_local() => 3,
-        Some(ip) if !(ip.is_multicast() || ip.is_unspecified() || ip.is_broadcast()) => 0,
-        None if ip.is_unicast_link_local() => 2,
-        None if !ip.is_multicast() && ip.segments()[0] != 0 => 1,
-        _ => return Err(format!("{} is no host's address", ip.to_canonical())),
-    };
-    match kind {
-        GidKind::InfiniBand | GidKind::RoceV2 => Ok(family),
-        GidKind::RoceV1 => Ok(4 + family),
-        GidKind::Unknown(code) => Err(format!("its type {code} is unknown")),
+/// Describes a step that failed, with its fix where that is known.
+pub fn explain(Error { step, code }: Error) -> String {
+    let mut text = format!("cannot {step}: {}", std::io::Error::from_raw_os_error(code));
+    let may_be_limit = matches!(code, libc::ENOMEM | libc::EPERM) && step != "open the device";
+    if may_be_limit && let Some(limit) = getrlimit(Resource::Memlock).current.map(Bytes) {
+        text += &format!(
+            "; `ulimit -l` lets a process pin {limit}, so raise it, or lower SINEW_IB_QUEUE_LEN"
+        );
+    }
+    text
+}
+
+pub fn random() -> Result<u64, Error> {
+    let code = |error: std::io::Error| error.raw_os_error().unwrap_or(0);
+    sinew_base::sys::random()
+        .map_err(|error| Error { step: "draw a random key", code: code(error) })
+}
+
+pub fn mode(is_direct: bool) -> Mode {
+    if is_direct { Mode::Direct } else { Mode::Verbs }
+}
+
+/// A port's address, for people.
+pub fn locate(port: &PortAddress) -> String {
+    match (port.roce, Ipv6Addr::from(port.gid).to_canonical()) {
+        (0, _) if port.needs_gid == 0 => format!("InfiniBand LID {}", port.lid),
+        (0, gid) => format!("InfiniBand GID {gid}"),
+        (version, gid) => format!("RoCE v{version} GID {gid}"),
     }
 }
 
 impl Rail {
     /// Fails with the reason, and the fix.
     pub fn new(
-        name: String,
+        card: &str,
         device: &Arc<Device>,
         number: u8,
         settings: &Settings,
     ) -> Result<Rail, String> {
-        let port = device.port(number).map_err(super::explain)?;
+        let port = device.port(number).map_err(explain)?;
         match port.state {
             PortState::Down => {
-                return Err("the port is down; check its cable, and bring its interface up".into());
+                Err("the port is down; check its cable, and bring its interface up")?
             }
             PortState::Unmanaged => {
-                return Err(
-                    "the port has a link but no address; start a subnet manager, such as opensm"
-                        .into(),
-                );
+                Err("the port has a link but no address; start a subnet manager, such as opensm")?
             }
             PortState::Active => {}
         }
 
-        let (wanted, mut skipped) = (settings.count(&config::IB_GID_INDEX), Vec::new());
-        let indices = (0..port.gids.min(256)).filter(|&index| {
-            wanted.map_or(port.is_ethernet || index == 0, |wanted| wanted == index)
-        });
-        let rated = indices.filter_map(|index| {
-            let gid = device.gid(number, index)?;
-            let rating = rate(gid)
-                .map_err(|why| skipped.push(format!("GID {index} is skipped, as {why}")))
-                .ok()?;
-            Some((rating, index as u8, gid))
-        });
-        let Some((_, gid_index, gid)) = rated.min_by_key(|rated| rated.0) else {
+        let wanted = settings.count(&config::IB_GID_INDEX).or((!port.is_ethernet).then_some(0));
+        let (mut usable, mut skipped) = (Vec::new(), Vec::new());
+        for index in (0..port.gids.min(256)).filter(|&at| wanted.is_none_or(|only| only == at)) {
+            let Some(gid) = device.gid(number, index) else { continue };
+            let roce = match gid.kind {
+                GidKind::InfiniBand => 0,
+                GidKind::RoceV1 => 1,
+                GidKind::RoceV2 => 2,
+                GidKind::Unknown(code) => {
+                    skipped.push(format!("GID {index} is skipped, as its type {code} is unknown"));
+                    continue;
+                }
+            };
+            let ip = Ipv6Addr::from(gid.bytes).to_canonical();
+            match rc::rate_gid(gid.bytes.into(), roce) {
+                Some(rating) => usable.push((rating, index as u8, gid.bytes, roce)),
+                None => {
+                    skipped.push(format!("GID {index} is skipped, as {ip} is no host's address"))
+                }
+            }
+        }
+        let Some((_, gid_index, gid, roce)) = usable.into_iter().min() else {
             let setting = settings.entry(&config::IB_GID_INDEX);
             skipped.push(format!("it has no usable GID under {setting}; give its interface an address, or choose one that `ibv_devinfo -v` lists"));
             return Err(skipped.join("; "));
         };
 
-        let wanted = settings.count(&config::IB_PKEY);
         let pkeys = (0..port.pkeys).filter_map(|index| Some((index, device.pkey(number, index)?)));
-        let mut pkeys = pkeys.filter(|(_, pkey)| {
-            wanted.is_none_or(|wanted| (u32::from(*pkey) ^ wanted) & 0x7fff == 0)
-        });
-        let Some((pkey_index, pkey)) =
-            pkeys.clone().find(|(_, pkey)| pkey & 0x8000 != 0).or_else(|| pkeys.next())
-        else {
-            return Err(format!(
-                "it is in no partition under {}; choose one that the subnet manager has given it",
-                settings.entry(&config::IB_PKEY)
-            ));
+        let partition = rc::choose_partition(pkeys, settings.count(&config::IB_PKEY));
+        let Some((pkey_index, pkey)) = partition else {
+            let (setting, fix) = (
+                settings.entry(&config::IB_PKEY),
+                "choose one that the subnet manager has given it",
+            );
+            return Err(format!("it is in no partition under {setting}; {fix}"));
         };
 
         let address = PortAddress {
-            gid: gid.bytes,
+            gid,
             lid: port.lid.into(),
             pkey: pkey.into(),
             mtu: port.mtu.into(),
-            roce: u8::from(port.is_ethernet) + u8::from(gid.kind == GidKind::RoceV2),
+            roce: roce.max(port.is_ethernet.into()),
             needs_gid: port.needs_gid.into(),
             reads: device.limits().reads,
         };
         let [service_level, traffic_class] = [&config::IB_SL, &config::IB_TRAFFIC_CLASS]
             .map(|setting| settings.count(setting).unwrap_or(0) as u8);
-        let path = Path {
-            port: number,
-            global: Some((gid_index, gid.bytes)),
-            lid: port.lid,
-            service_level,
-            traffic_class,
-        };
-        // Each of a packet's eight tries takes up to a second, and all together under half of the time-out.
-        let patience = (settings.timeout().0 / 16 / 4096).max(1).ilog2().clamp(12, 18) as u8;
-        // Credits keep receives from running out, but on DC a peer that has been given up can still use some.
-        let link = QpAttributes {
-            path,
+        let global = Some((gid_index, gid));
+        let attributes = QpAttributes {
+            path: Path { port: number, global, lid: port.lid, service_level, traffic_class },
             pkey_index,
-            patience,
+            patience: rc::ack_timeout(settings.timeout()),
+            // Credits keep receives from running out, but on DC a peer that has been given up can still use some.
             receive_retries: 7,
             ..QpAttributes::default()
         };
-        Ok(Rail {
-            name,
-            device: device.clone(),
-            port,
-            address,
-            skipped,
-            link,
-            ways: Mutex::default(),
-            domains: Mutex::default(),
-        })
+        let (card, name, device) = (card.into(), format!("{card}:{number}"), device.clone());
+        let (handles, domains) = Default::default();
+        Ok(Rail { card, name, device, port, address, attributes, skipped, handles, domains })
     }
 
-    /// For a queue pair that talks to `qp` at that port.
-    pub fn link(&self, to: &PortAddress, qp: u32) -> QpAttributes {
-        let global = self
-            .link
-            .path
-            .global
-            .filter(|_| self.port.needs_gid || to.needs_gid != 0)
-            .map(|(index, _)| (index, to.gid));
+    /// For a queue pair that talks to that port.
+    pub fn towards(&self, to: &PortAddress) -> QpAttributes {
+        let (path, needs_gid) = (self.attributes.path, self.port.needs_gid || to.needs_gid != 0);
+        let global = path.global.filter(|_| needs_gid).map(|(index, _)| (index, to.gid));
         QpAttributes {
-            path: Path { global, lid: to.lid.get(), ..self.link.path },
-            mtu: self.mtu(to),
-            peer: qp,
+            path: Path { global, lid: to.lid.get(), ..path },
+            mtu: self.port.mtu.min(to.mtu.get()).max(256),
             reads: self.address.reads.min(to.reads),
-            ..self.link
+            ..self.attributes
         }
     }
 
-    /// For a queue pair that has no one peer.
-    pub fn own_link(&self) -> QpAttributes {
-        self.link(&self.address, 0)
+    /// Starts a UD queue pair, and returns its receive queue.
+    pub fn start_ud(&self, qp: &mut QueuePair) -> Result<Receives, Error> {
+        Ok(qp.start(&self.towards(&self.address))?.expect("UD has a receive queue"))
     }
 
-    pub fn mtu(&self, to: &PortAddress) -> u16 {
-        self.port.mtu.min(to.mtu.get()).max(256)
+    /// Connects an RC queue pair, whose peer has been told to start at sequence number `psn`.
+    pub fn start_rc(
+        &self,
+        qp: &mut QueuePair,
+        to: &Gate,
+        psn: u64,
+        rights: Access,
+    ) -> Result<(), Error> {
+        let first_psns = [to.key as u32, psn as u32];
+        qp.start(&QpAttributes { peer: to.qp, first_psns, rights, ..self.towards(&to.port) })?;
+        Ok(())
     }
 
-    pub fn way(&self, to: &PortAddress) -> Result<Arc<AddressHandle>, verbs::Error> {
-        let (path, mut ways) =
-            (self.link(to, 0).path, self.ways.lock().unwrap_or_else(PoisonError::into_inner));
-        let way =
-            ways.get(&path).cloned().map_or_else(|| AddressHandle::new(&self.device, &path), Ok)?;
-        Ok(ways.entry(path).or_insert(way).clone())
+    pub fn dc_initiator(&self, completions: &Completions, depth: u16) -> Result<QueuePair, Error> {
+        let mut qp = QueuePair::new(completions, Transport::Initiator, depth, None)?;
+        qp.start(&self.towards(&self.address)).and(Ok(qp))
+    }
+
+    pub fn dc_target(
+        &self,
+        completions: &Completions,
+        receives: &Receives,
+        key: u64,
+        rights: Access,
+    ) -> Result<QueuePair, Error> {
+        let mut qp = QueuePair::new(completions, Transport::Target(key), 0, Some(receives))?;
+        qp.start(&QpAttributes { rights, ..self.towards(&self.address) }).and(Ok(qp))
+    }
+
+    /// What a peer must know of a queue pair. `key` is a DC target's, or the sequence number that RC expects first.
+    pub fn gate(&self, qp: &QueuePair, key: u64) -> Gate {
+        Gate { qp: qp.number(), key, port: self.address }
+    }
+
+    pub fn address_handle(&self, to: &PortAddress) -> Result<Arc<AddressHandle>, Error> {
+        let (path, mut handles) = (self.towards(to).path, self.handles.lock());
+        let new = || AddressHandle::new(&self.device, &path);
+        let handle = handles.get(&path).cloned().map_or_else(new, Ok)?;
+        Ok(handles.entry(path).or_insert(handle).clone())
     }
 
     /// The protection domain of all that `peer` may read or write, or `None` for the job's own. Keys can be
@@ -178,44 +207,27 @@ impl Rail {
         &self,
         context: &WorkerContext,
         peer: Peer,
-    ) -> Result<Option<Arc<Domain>>, verbs::Error> {
+    ) -> Result<Option<Arc<Domain>>, Error> {
         if context.is_of_job(peer) {
             return Ok(None);
         }
-        let mut domains = self.domains.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut domains = self.domains.lock();
         let domain = domains.get(&peer).cloned().map_or_else(|| Domain::new(&self.device), Ok)?;
         Ok(Some(domains.entry(peer).or_insert(domain).clone()))
     }
 
     /// The next peer with this number gets a new domain.
     pub fn forget(&self, peer: Peer) {
-        self.domains.lock().unwrap_or_else(PoisonError::into_inner).remove(&peer);
+        self.domains.lock().remove(&peer);
     }
 
     pub fn describe(&self) -> String {
-        let (rate, PortAddress { pkey, mtu, .. }) =
-            (f64::from(self.port.bandwidth) / 125.0, self.address);
-        let index = self
-            .link
-            .path
-            .global
-            .filter(|_| self.port.needs_gid)
-            .map(|global| format!(" (index {})", global.0))
-            .unwrap_or_default();
-        let ours = format!(
-            "{}{index}, partition {:#06x}, MTU {mtu}, {rate:.0} Gb/s",
-            place(&self.address),
-            pkey.get()
-        );
-        [&[ours][..], &self.skipped].concat().join("; ")
-    }
-}
-
-/// A port's address, for people.
-pub(super) fn place(port: &PortAddress) -> String {
-    match (port.roce, Ipv6Addr::from(port.gid).to_canonical()) {
-        (0, _) if port.needs_gid == 0 => format!("InfiniBand LID {}", port.lid),
-        (0, gid) => format!("InfiniBand GID {gid}"),
-        (version, gid) => format!("RoCE v{version} GID {gid}"),
+        let mut text = locate(&self.address);
+        if let Some((index, _)) = self.towards(&self.address).path.global {
+            text += &format!(" (index {index})");
+        }
+        let (pkey, rate) = (self.address.pkey.get(), f64::from(self.port.bandwidth) / 125.0);
+        text += &format!(", partition {pkey:#06x}, MTU {}, {rate:.0} Gb/s", self.port.mtu);
+        [&[text][..], &self.skipped].concat().join("; ")
     }
 }

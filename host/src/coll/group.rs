@@ -1,7 +1,6 @@
 //! What a team's collectives share, and may go on using after the team is dropped.
 
 use super::{Failed, TaskId, explain};
-use crate::offload::Offload;
 use crate::sys::mapping::Mapping;
 use crate::transport::WorkerContext;
 use crate::{Error, Result};
@@ -10,6 +9,7 @@ use sinew_core::coll::{Nodes, Provider};
 use sinew_core::config::{self, Level, Tune};
 use sinew_core::select::{Choice, Layout, Query, Tuning};
 use sinew_core::{Context, Peer};
+use sinew_rdma::offload::Offload;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;

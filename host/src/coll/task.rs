@@ -3,7 +3,6 @@
 use super::plan::Untyped;
 use super::{Engine, Group, Owner, Reducer, explain};
 use crate::memory::{self, Plain};
-use crate::offload::Offload;
 use crate::tables::Growing;
 use crate::transport::WorkerContext;
 use crate::{Error, Result};
@@ -12,6 +11,7 @@ use sinew_core::coll::{Blocks, Buffers, Call, Check, Collective, Difference, Fai
 use sinew_core::coll::{Provider, Run, Shape, segment};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::select::Query;
+use sinew_rdma::offload::Offload;
 use std::cell::RefCell;
 use std::ops::Range;
 use std::rc::Rc;

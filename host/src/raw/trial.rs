@@ -1,7 +1,7 @@
 //! What `sinew tune` and the audit need of a running job: forcing a choice, and a team on each lane.
 
 use crate::api::builder::Origin;
-use crate::transport::{Reach, card, shm};
+use crate::transport::{Reach, shm};
 use crate::{Builder, Op, Result, Team};
 use sinew_core::config::Lanes;
 use sinew_core::select::Layout;
@@ -60,7 +60,7 @@ pub fn lanes(
     }
     let order = [&near[..1], &far, &near[1..]].concat();
     let (allowed, has_card) =
-        (world.driver().context().settings.lanes(), !card::survey::cards().is_empty());
+        (world.driver().context().settings.lanes(), !crate::sys::cards::cards().is_empty());
     for (names, lanes) in [
         ("tcp", Lanes::TCP),
         ("udp", Lanes::UDP),

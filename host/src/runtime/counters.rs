@@ -5,7 +5,9 @@ use sinew_base::Report;
 use sinew_core::Peer;
 use sinew_core::engine::Fault;
 use sinew_core::proto::Protocol;
+use sinew_rdma::offload::History;
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 /// The traffic of one endpoint or one lane. Messages are those of every kind, the library's own too.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,7 +38,7 @@ pub struct Counters {
 /// Counts by name.
 type Tally = BTreeMap<&'static str, u64>;
 
-pub(crate) fn tally(into: &mut Tally, counts: impl IntoIterator<Item = (&'static str, u64)>) {
+fn tally(into: &mut Tally, counts: impl IntoIterator<Item = (&'static str, u64)>) {
     for (name, count) in counts.into_iter().filter(|count| count.1 > 0) {
         *into.entry(name).or_default() += count;
     }
@@ -104,9 +106,33 @@ impl Driver {
         self.context.address_table().peers().chain(others).filter(is_active)
     }
 
+    fn offload_counters(&self) -> [Counters; 2] {
+        let History { staged, zero_copy, packets, writes, .. } = *self.offloads.borrow();
+        let [mut mcast, mut mlx5] =
+            ["mcast", "mlx5"].map(|lane| Counters { lane, ..Counters::default() });
+        (mcast.messages_sent, mcast.bytes_sent) = (packets.sent, packets.bytes_sent);
+        (mcast.messages_received, mcast.accesses) = (packets.received, packets.repairs);
+        mcast.bytes_received = packets.bytes_in_place + packets.bytes_copied;
+        tally(&mut mcast.protocols, [("staged", staged), ("zero-copy", zero_copy)]);
+        let bytes = [packets.bytes_in_place, packets.bytes_copied, packets.bytes_repaired];
+        tally(
+            &mut mcast.offloaded,
+            zip(["bytes in place", "bytes copied", "bytes repaired"], bytes),
+        );
+        tally(&mut mcast.drops, [("duplicate", packets.duplicates), ("foreign", packets.foreign)]);
+        (mlx5.messages_sent, mlx5.bytes_sent) = (writes.count, writes.bytes);
+        let transposed = [("tiles by the card", writes.tiles), ("bytes copied", writes.copied)];
+        tally(&mut mlx5.offloaded, transposed);
+        [mcast, mlx5]
+    }
+
     pub fn lane_counters(&self) -> Vec<Counters> {
         let mut lanes = self.peers.retired.clone();
-        lanes.extend(self.engine.fabric().offloaded.clone());
+        for provider in self.offload_counters() {
+            if provider != (Counters { lane: provider.lane, ..Counters::default() }) {
+                provider.add_to(&mut lanes);
+            }
+        }
         self.active_peers().for_each(|peer| self.counters(peer).add_to(&mut lanes));
         let drops = self.engine.fabric().network.each(|transport| transport.drops());
         let drops =

@@ -20,7 +20,6 @@ mod wakeup;
 pub(crate) use cell::{DriverCell, DriverGuard, DriverRef};
 pub use cell::{Fits, Local, Shared};
 pub use counters::Counters;
-pub(crate) use counters::tally;
 pub(crate) use handlers::Handler;
 pub(crate) use orphans::Request;
 pub use outcome::Status;
@@ -38,8 +37,10 @@ use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
 use sinew_core::wait::polls_per_pause;
 use sinew_core::wire::ClosePacket;
+use std::cell::RefCell;
 use std::mem::take;
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::{self, Arc};
 
 pub(crate) type Engine = sinew_core::engine::Engine<Lanes, Growing>;
@@ -51,6 +52,7 @@ pub(crate) struct Driver {
     /// Emptied lists for scopes to use again, so that a scope allocates nothing.
     pub spare_lists: Vec<Vec<Handle>>,
     pub tasks: Tasks,
+    pub offloads: Rc<RefCell<sinew_rdma::offload::History>>,
     /// No team of this rank has had this context, or any above it.
     pub unused_context: u32,
     polls_per_pause: u32,
@@ -76,6 +78,7 @@ impl Driver {
             orphans: Vec::new(),
             spare_lists: Vec::new(),
             tasks: Tasks::default(),
+            offloads: Rc::default(),
             unused_context: 2,
             polls_per_pause: polls_per_pause(context.is_oversubscribed()),
             cell: None,

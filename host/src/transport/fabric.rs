@@ -221,3 +221,13 @@ unsafe impl Fabric for Lanes {
             .unwrap_or(ClaimState::Void)
     }
 }
+
+impl sinew_rdma::offload::Worker for Lanes {
+    fn remind_at(&mut self, time: Nanos) {
+        Lanes::remind_at(self, time);
+    }
+
+    fn each_transport(&self, visit: impl FnMut(&mut dyn Transport)) {
+        self.network.each_used(visit);
+    }
+}

@@ -1,11 +1,12 @@
 //! Opening a worker's transports, waiting on them, and ending their connections.
 
+use super::list::AnyTransport;
 use super::network::Network;
 use super::shm::Shm;
 use crate::sys::poller::{Source, Token};
 use crate::sys::{self, machine};
 use crate::{Error, Result};
-use sinew_base::transport::{Listen, Loss, Reach, Transport, WorkerContext, devices};
+use sinew_base::transport::{Description, Listen, Loss, Reach, Transport, WorkerContext, devices};
 use sinew_core::config::{self, Lanes as LaneSet};
 use sinew_core::engine::Fault;
 use sinew_core::memory::Kind;
@@ -13,7 +14,6 @@ use sinew_core::proto::Table;
 use sinew_core::route::Lane;
 use sinew_core::wire::{Address, AddressHeader, ClosePacket, Interface};
 use sinew_core::{Nanos, Peer};
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -89,10 +89,6 @@ pub(crate) struct Lanes {
     pub network: Network,
     /// The protocols of the network's lanes, for each kind of memory.
     pub tables: [Option<Box<[Table; Kind::ALL.len()]>>; Lane::COUNT],
-    /// What the providers that offload have done, by name.
-    pub offloaded: BTreeMap<&'static str, crate::Counters>,
-    /// Whether a team has found that multicast is not delivered.
-    pub is_deaf: bool,
     has_warned_of_card: bool,
     /// The events that are for the worker itself, and when it next wants one of the timer's.
     pub events: Vec<Token>,
@@ -125,8 +121,6 @@ impl Lanes {
             shm: Shm::new(context.clone(), listener, &routes)?,
             network,
             tables: Default::default(),
-            offloaded: BTreeMap::new(),
-            is_deaf: false,
             has_warned_of_card: false,
             events: Vec::new(),
             reminder: Nanos::NEVER,
@@ -348,6 +342,15 @@ impl Lanes {
             self.shm.close(rank, packet);
         }
         true
+    }
+
+    /// The devices and the protocols of every transport.
+    pub fn describe(&self) -> Description<'_> {
+        let mut all = Description { context: &self.context, rows: Vec::new(), tables: Vec::new() };
+        self.shm.describe(&mut all);
+        let slots = self.network.lock();
+        AnyTransport::describe_all(slots.all.iter().map(|slot| &slot.transport), &mut all);
+        all
     }
 
     /// What each lane of the network that is in use has done, in words.

@@ -1,7 +1,7 @@
 //! The list of transports besides shared memory. Packets reach them by a `match`, and all else through `dyn`.
 
 use crate::Result;
-use sinew_base::transport::{Loss, Open, Reach, Transport, WorkerContext};
+use sinew_base::transport::{Description, Loss, Open, Reach, Transport, WorkerContext};
 use sinew_core::Peer;
 use sinew_core::engine::{Carry, Inbox};
 use sinew_core::memory::SendBuffer;
@@ -21,6 +21,14 @@ macro_rules! transports {
             pub fn open_all(context: &Arc<WorkerContext>, reach: Reach) -> Result<Vec<AnyTransport>> {
                 let all = [$(<$type>::open(context, reach)?.map(Box::new).map(AnyTransport::$name)),*];
                 Ok(all.into_iter().flatten().collect())
+            }
+
+            /// Has each describe itself, whether or not it is among those that are `open`.
+            pub fn describe_all<'a>(open: impl Iterator<Item = &'a AnyTransport> + Clone, description: &mut Description<'_>) {
+                $(match open.clone().find(|one| matches!(one, AnyTransport::$name(_))) {
+                    Some(one) => one.describe(description),
+                    None => <$type>::describe_unopened(description),
+                })*
             }
 
             #[inline]
@@ -56,7 +64,7 @@ macro_rules! transports {
 }
 
 transports! {
+    Card: sinew_rdma::Card,
     Tcp: super::tcp::Tcp,
     Udp: super::udp::Udp,
-    Card: sinew_rdma::Card,
 }

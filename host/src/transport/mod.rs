@@ -13,4 +13,3 @@ mod udp;
 
 pub(crate) use lanes::{Lanes, Opened};
 pub(crate) use sinew_base::transport::{Loss, Reach, WorkerContext, devices, route};
-pub(crate) use sinew_rdma as card;

@@ -2,38 +2,30 @@
 
 use std::path::PathBuf;
 
-pub fn in_sysfs(path: &str) -> PathBuf {
-    std::env::var_os("SYSFS_PATH")
-        .map_or("/sys".into(), PathBuf::from)
-        .join("class/infiniband")
-        .join(path)
+fn in_sysfs(path: &str) -> PathBuf {
+    let root = std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from);
+    root.join("class/infiniband").join(path)
 }
 
-pub fn listed(folder: &str) -> impl Iterator<Item = String> + use<> {
+fn list(folder: &str) -> Vec<String> {
     let entries = std::fs::read_dir(in_sysfs(folder)).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
-}
-
-/// The cards that the kernel knows. With none, no library is loaded.
-pub fn cards() -> Vec<String> {
-    let mut names = Vec::from_iter(listed(""));
+    let mut names = Vec::from_iter(entries.map(|entry| entry.file_name().to_string_lossy().into()));
     names.sort();
     names
 }
 
-/// The numbers of a card's ports.
-pub fn ports(card: &str) -> impl Iterator<Item = String> + use<> {
-    listed(&format!("{card}/ports"))
+/// The cards that the kernel knows. With none, no library is loaded.
+pub fn cards() -> Vec<String> {
+    list("")
 }
 
-/// The network interfaces of a port such as `mlx5_0:1`.
-pub fn interfaces(port: &str) -> Vec<String> {
-    let (card, number) = port.split_once(':').unwrap_or((port, "1"));
-    let is_its = |name: &String| {
-        let index =
-            std::fs::read_to_string(in_sysfs(&format!("{card}/device/net/{name}/dev_port")));
-        index.ok().and_then(|index| index.trim().parse::<u32>().ok()).map(|index| index + 1)
-            == number.parse().ok()
-    };
-    listed(&format!("{card}/device/net")).filter(is_its).collect()
+/// The names of a card's ports, such as `mlx5_0:1`.
+pub fn ports(card: &str) -> Vec<String> {
+    list(&format!("{card}/ports")).iter().map(|number| format!("{card}:{number}")).collect()
+}
+
+/// Whether a network interface is that of a card's port.
+pub fn has_interface(card: &str, port: u8, interface: &str) -> bool {
+    let path = in_sysfs(&format!("{card}/device/net/{interface}/dev_port"));
+    std::fs::read_to_string(path).is_ok_and(|index| index.trim().parse() == Ok(port - 1))
 }

@@ -11,6 +11,7 @@ use std::io::{self, IoSliceMut};
 use std::mem::zeroed;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr::null_mut;
 
 /// The most bytes in one datagram, or in one run that the kernel cuts up.
 pub const LONGEST: usize = 65_000;
@@ -97,10 +98,8 @@ impl Datagrams {
     /// Each option is a gain where the kernel has it, and no loss where it has not.
     pub fn add(&mut self, socket: Socket) {
         let _ = (socket.set_recv_buffer_size(8 << 20), socket.set_send_buffer_size(8 << 20));
-        let _ = (
-            setsockopt(&socket, sockopt::Ipv4RecvErr, &true),
-            setsockopt(&socket, sockopt::Ipv6RecvErr, &true),
-        );
+        let _ = setsockopt(&socket, sockopt::Ipv4RecvErr, &true);
+        let _ = setsockopt(&socket, sockopt::Ipv6RecvErr, &true);
         let _ = setsockopt(&socket, sockopt::UdpGroSegment, &true);
         self.segments &= setsockopt(&socket, sockopt::UdpGsoSegment, &0).is_ok();
         let ip = local_address(&socket).map_or([0; 4].into(), |address| address.ip());
@@ -125,7 +124,7 @@ impl Datagrams {
     #[cold]
     fn source(&mut self, to: SocketAddr) -> usize {
         *self.sources.entry(to.ip()).or_insert_with(|| {
-            let routed = probe(to).as_ref().and_then(local_address).map(|address| address.ip());
+            let routed = source_for(to.ip());
             let misfit = |ip: IpAddr| {
                 let is_alike = |test: fn(&IpAddr) -> bool| test(&ip) == test(&to.ip());
                 let is_routed = Some(ip) == routed || ip.is_unspecified();
@@ -179,9 +178,9 @@ impl Datagrams {
                 // The device cannot cut runs, or the path has narrowed.
                 self.segments &= error != Some(libc::EIO);
                 let bound = &self.sockets[from];
-                self.outgoing[start..start + length]
-                    .chunks(size)
-                    .for_each(|datagram| _ = bound.socket.send_to(datagram, &bound.name(to)));
+                for datagram in self.outgoing[start..start + length].chunks(size) {
+                    let _ = bound.socket.send_to(datagram, &bound.name(to));
+                }
             }
             (sent, retried) = (sent + 1, false);
         }
@@ -196,10 +195,8 @@ impl Datagrams {
         if let [run] = runs
             && run.length == run.size
         {
-            return bound
-                .socket
-                .send_to(&self.outgoing[run.start..][..run.length], &bound.name(run.to))
-                .map(|_| 1);
+            let datagram = &self.outgoing[run.start..][..run.length];
+            return bound.socket.send_to(datagram, &bound.name(run.to)).map(|_| 1);
         }
         // SAFETY: zeros are valid headers. Each message points into `headers` and `outgoing`, which
         // outlive the call, and an IP address fits a `sockaddr_in6`.
@@ -207,17 +204,11 @@ impl Datagrams {
             let mut headers: Headers<SEND_BATCH> = zeroed();
             for (at, run) in runs.iter().enumerate() {
                 let (name, message) = (bound.name(run.to), &mut headers.messages[at].msg_hdr);
-                std::ptr::copy_nonoverlapping(
-                    name.as_ptr().cast::<u8>(),
-                    (&raw mut headers.names[at]).cast(),
-                    name.len() as usize,
-                );
-                headers.parts[at] = libc::iovec {
-                    iov_base: self.outgoing[run.start..].as_ptr().cast_mut().cast(),
-                    iov_len: run.length,
-                };
-                (message.msg_name, message.msg_namelen) =
-                    ((&raw mut headers.names[at]).cast(), name.len());
+                let place = (&raw mut headers.names[at]).cast::<u8>();
+                place.copy_from_nonoverlapping(name.as_ptr().cast(), name.len() as usize);
+                let iov_base = self.outgoing[run.start..].as_ptr().cast_mut().cast();
+                headers.parts[at] = libc::iovec { iov_base, iov_len: run.length };
+                (message.msg_name, message.msg_namelen) = (place.cast(), name.len());
                 (message.msg_iov, message.msg_iovlen) = (&raw mut headers.parts[at], 1);
                 if run.length > run.size {
                     let Control { header, value } = &mut headers.controls[at];
@@ -228,12 +219,8 @@ impl Datagrams {
                         ((&raw mut headers.controls[at]).cast(), size_of::<Control>() as _);
                 }
             }
-            libc::sendmmsg(
-                bound.socket.as_raw_fd(),
-                headers.messages.as_mut_ptr(),
-                runs.len() as u32,
-                0,
-            )
+            let messages = headers.messages.as_mut_ptr();
+            libc::sendmmsg(bound.socket.as_raw_fd(), messages, runs.len() as u32, 0)
         };
         usize::try_from(sent).map_err(|_| io::Error::last_os_error())
     }
@@ -256,43 +243,28 @@ impl Datagrams {
             (message.msg_control, message.msg_controllen) =
                 ((&raw mut headers.controls[at]).cast(), size_of::<Control>() as _);
         }
+        let (file, messages) = (bound.socket.as_raw_fd(), headers.messages.as_mut_ptr());
         // SAFETY: each message points to memory of the stated size that outlives the call.
-        let count = unsafe {
-            libc::recvmmsg(
-                bound.socket.as_raw_fd(),
-                headers.messages.as_mut_ptr(),
-                RECEIVE_BATCH as u32,
-                0,
-                std::ptr::null_mut(),
-            )
-        };
+        let count = unsafe { libc::recvmmsg(file, messages, RECEIVE_BATCH as u32, 0, null_mut()) };
         let Ok(count) = usize::try_from(count) else {
             let failed = io::Error::last_os_error().kind() != io::ErrorKind::WouldBlock;
             self.has_errors |= failed;
             return failed;
         };
         for (at, slot) in self.incoming.chunks(SLOT).enumerate().take(count) {
-            let (bytes, name, control) = (
-                &slot[..headers.messages[at].msg_len as usize],
-                &headers.names[at],
-                &headers.controls[at],
-            );
-            let joined = (control.header.cmsg_level, control.header.cmsg_type)
-                == (libc::SOL_UDP, libc::UDP_GRO);
-            let size = control
-                .value
-                .first_chunk()
-                .filter(|_| joined)
-                .map_or(SLOT, |&size| u32::from_ne_bytes(size).max(1) as usize);
+            let (name, Control { header, value }) = (&headers.names[at], &headers.controls[at]);
+            let is_joined = (header.cmsg_level, header.cmsg_type) == (libc::SOL_UDP, libc::UDP_GRO);
+            let size = value.first_chunk().filter(|_| is_joined);
+            let size = size.map_or(SLOT, |&size| u32::from_ne_bytes(size).max(1) as usize);
             // In a `sockaddr_in` the address lies where the flow label does here.
             let ip = if bound.ip.is_ipv6() {
                 IpAddr::from(name.sin6_addr.s6_addr)
             } else {
                 name.sin6_flowinfo.to_ne_bytes().into()
             };
-            bytes.chunks(size).for_each(|datagram| {
-                each(datagram, canonical((ip, u16::from_be(name.sin6_port)).into()))
-            });
+            for datagram in slot[..headers.messages[at].msg_len as usize].chunks(size) {
+                each(datagram, canonical((ip, u16::from_be(name.sin6_port)).into()));
+            }
         }
         count == RECEIVE_BATCH
     }
@@ -306,13 +278,8 @@ impl Datagrams {
     fn take_error_of(&mut self, place: usize) -> Option<(SocketAddr, i32)> {
         let (mut room, mut byte) = (nix::cmsg_space!([u8; 256]), [0]);
         let mut parts = [IoSliceMut::new(&mut byte)];
-        let message = recvmsg::<SockaddrStorage>(
-            self.sockets[place].socket.as_raw_fd(),
-            &mut parts,
-            Some(&mut room),
-            MsgFlags::MSG_ERRQUEUE,
-        )
-        .ok()?;
+        let (file, flags) = (self.sockets[place].socket.as_raw_fd(), MsgFlags::MSG_ERRQUEUE);
+        let message = recvmsg::<SockaddrStorage>(file, &mut parts, Some(&mut room), flags).ok()?;
         self.has_errors = true;
         let error = message.cmsgs().ok()?.find_map(|control| match control {
             ControlMessageOwned::Ipv4RecvErr(error, _)
@@ -320,11 +287,8 @@ impl Datagrams {
             _ => None,
         })?;
         let name = message.address?;
-        let to = name
-            .as_sockaddr_in()
-            .map(|&v4| SocketAddr::from(v4))
-            .or(name.as_sockaddr_in6().map(|&v6| v6.into()))?;
-        Some((canonical(to), error))
+        let v4 = name.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
+        Some((canonical(v4.or(name.as_sockaddr_in6().map(|&v6| v6.into()))?), error))
     }
 }
 
@@ -332,6 +296,11 @@ impl Datagrams {
 fn probe(to: SocketAddr) -> Option<Socket> {
     let probe = Socket::new(socket2::Domain::for_address(to), socket2::Type::DGRAM, None).ok()?;
     probe.connect(&to.into()).ok().map(|()| probe)
+}
+
+/// The address of ours that packets to `ip` are sent from.
+pub fn source_for(ip: IpAddr) -> Option<IpAddr> {
+    Some(local_address(&probe((ip, 9).into())?)?.ip())
 }
 
 /// The longest IP packet that the kernel knows to reach `to`.

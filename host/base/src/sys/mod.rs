@@ -7,7 +7,6 @@ pub mod interfaces;
 pub mod local;
 pub mod machine;
 pub mod mapping;
-pub mod multicast;
 pub mod poller;
 pub mod signal;
 

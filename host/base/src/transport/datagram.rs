@@ -122,6 +122,16 @@ impl<L: Link> DatagramLane<L> {
         &mut self.reliable.link_mut().link
     }
 
+    /// Gives the packets to `deliver`. The losses go into `lost`, so that the transport can add what it knows.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        lost: &mut Vec<(Peer, Fault)>,
+        deliver: impl FnMut(Peer, &[u8], Foreign<'_>) -> Intake,
+    ) {
+        self.reliable.poll(&mut Recorder { deliver, lost });
+    }
+
     /// Call it after each poll, and poll again if it gives any: those are the peers that have just been introduced
     /// or have repeated themselves.
     #[inline]
@@ -204,17 +214,16 @@ impl<L: Link> DatagramLane<L> {
     }
 }
 
-/// An inbox that keeps the losses back, so that their transport can add what it knows. With no engine behind it,
-/// as on the progress thread, it leaves packets where they are.
-pub struct Recorder<'a, I> {
-    pub inbox: Option<&'a mut I>,
-    pub lost: &'a mut Vec<(Peer, Fault)>,
+/// Gives packets to a closure, and keeps the losses back.
+struct Recorder<'a, F> {
+    deliver: F,
+    lost: &'a mut Vec<(Peer, Fault)>,
 }
 
-impl<I: Inbox> Inbox for Recorder<'_, I> {
+impl<F: FnMut(Peer, &[u8], Foreign<'_>) -> Intake> Inbox for Recorder<'_, F> {
     #[inline]
     fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
-        self.inbox.as_mut().map_or(Intake::Later, |inbox| inbox.packet(from, front, back))
+        (self.deliver)(from, front, back)
     }
 
     fn lost(&mut self, peer: Peer, fault: Fault) {
@@ -224,13 +233,10 @@ impl<I: Inbox> Inbox for Recorder<'_, I> {
     /// A peer that has been lost stays so: it would have missed messages.
     fn returned(&mut self, _: Peer) {}
 
-    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
-        self.inbox.as_mut()?.landing(from, header)
+    /// A datagram is never read straight into a receive's buffer.
+    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
+        None
     }
 
-    fn landed(&mut self, from: Peer, header: &[u8], length: usize) {
-        if let Some(inbox) = &mut self.inbox {
-            inbox.landed(from, header, length);
-        }
-    }
+    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
 }

@@ -5,11 +5,13 @@
 
 mod context;
 pub mod datagram;
+mod description;
 pub mod devices;
 mod loss;
 pub mod route;
 
 pub use context::{Contact, JobSize, PeerTable, WorkerContext};
+pub use description::Description;
 pub use loss::Loss;
 
 use crate::Result;
@@ -63,6 +65,9 @@ unsafe impl Sync for Block {}
 pub trait Open: Transport + Send + Sized {
     /// No address is known yet. `None` if this machine cannot have the transport.
     fn open(context: &Arc<WorkerContext>, reach: Reach) -> Result<Option<Self>>;
+
+    /// Stands in for [`Transport::describe`] where `open` gave `None`. It says why, or what it would find.
+    fn describe_unopened(_description: &mut Description<'_>) {}
 }
 
 /// Carries packets between workers. No method may block.
@@ -170,6 +175,14 @@ pub unsafe trait Transport: Any {
     }
 
     // Reports.
+
+    /// Says which devices and protocols its lanes have.
+    fn describe(&self, description: &mut Description<'_>) {
+        for lane in Lane::ALL.into_iter().filter(|lane| self.lanes().intersects(lane.flags())) {
+            description.lane(lane, "-", Ok("open".into()));
+            description.protocols(lane, |kind| self.table(lane, kind));
+        }
+    }
 
     /// How many packets have gone to `peer` again.
     fn retransmitted(&self, _peer: Peer) -> u64 {

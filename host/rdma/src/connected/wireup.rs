@@ -1,15 +1,12 @@
-//! The wire-up messages that connect two peers when they first need it.
-//!
-//! Each side says hello once, with the end that it has made for packets. Credits follow only when that end
-//! is ready, so neither side sends too soon, whichever began.
+//! Makes and connects the queue pairs that the messages of a wire-up call for.
 
-use super::super::explain;
-use super::outlet::{Flow, Outlet, random};
-use super::transfers::Standing;
-use super::{Connected, Connection, connection};
-use sinew_base::transport::WorkerContext;
+use super::flows::Owner;
+use super::{Connected, Connection};
+use crate::rail::{explain, random};
 use sinew_core::Peer;
 use sinew_core::engine::Fault;
+use sinew_core::rc::PathState;
+use sinew_core::route::Lane;
 use sinew_core::wire::{Gate, Malformed, WireUp};
 use sinew_hw::verbs::{Access, Error};
 
@@ -17,137 +14,103 @@ use sinew_hw::verbs::{Access, Error};
 const MOST_WIRE_UPS: usize = 64;
 
 impl Connected {
-    /// Says hello, unless that has been done.
-    #[inline]
-    pub fn greet(&mut self, context: &WorkerContext, peer: Peer) {
-        if !matches!(self.connections.get(peer.index()), Some(Some(Some(_)))) {
-            self.begin(context, peer);
-        }
-    }
-
+    /// Makes the connection to a peer that has none, and says hello.
     #[cold]
-    fn begin(&mut self, context: &WorkerContext, peer: Peer) {
-        self.admit(peer);
-        let contact = context.contact(peer);
-        let rails = usize::from(contact.header.card.rails).clamp(1, self.outlets.len());
+    pub(super) fn begin(&mut self, peer: Peer) {
         let mut new = Connection {
-            rails,
-            is_of_job: context.is_of_job(peer),
+            rails: usize::from(self.context.contact(peer).header.card.rails)
+                .clamp(1, self.rails.len()),
+            is_of_job: self.context.is_of_job(peer),
             early: Some(Default::default()),
             ..Connection::default()
         };
         let said = random().and_then(|ticket| {
-            let (outlet, flow) = (&mut self.outlets[0], Flow { peer, transfers: false });
-            let (route, gate) = outlet.prepare(flow, Some(&self.inlet.receives))?;
-            // It gives us no right to write, so no empty write can ask for a completion later.
-            if let Some(route) = route.as_ref().filter(|_| !new.is_of_job) {
-                outlet.signal_every_entry(route);
-            }
-            (new.ours, new.qp) = (Some(ticket as u32), route.is_some().then_some(gate.qp));
-            new.route = route;
+            let (flow, gate) =
+                self.rails[0].open(Owner::Packets(peer), Some(&self.incoming.receives))?;
+            (new.flow, new.wire_up.our_ticket) = (Some(flow), Some(ticket as u32));
+            new.wire_up.our_qp = (self.lane != Lane::DcMlx5).then_some(gate.qp);
             self.wire_ups.push_back((peer, WireUp::Hello(gate, ticket as u32)));
             Ok(())
         });
-        self.connections[peer.index()] = Some(Some(Box::new(new)));
+        self.admit(peer);
+        self.connections.0[peer.index()] = Some(Some(Box::new(new)));
         self.starting.push(peer);
         said.unwrap_or_else(|error| self.cannot_connect(peer, error));
     }
 
     fn cannot_connect(&mut self, peer: Peer, error: Error) {
-        let detail = format!(
-            "on {}, {}. The dc and ud lanes need less for each peer",
-            self.outlets[0].rail.name,
-            explain(error)
-        );
-        self.fail(peer, Fault::Unreachable, detail);
+        let (name, why) = (&self.rails[0].rail.name, explain(error));
+        let detail = format!("on {name}, {why}. The dc and ud lanes need less for each peer");
+        self.fail(peer, Fault::Unreachable, Some(detail));
     }
 
-    /// Whether a rail of ours can talk to that gate.
-    fn faces(&self, rail: usize, gate: &Gate) -> bool {
-        self.outlets
-            .get(rail)
-            .is_some_and(|outlet| self.lane.joins(&outlet.rail.address, &gate.port).is_ok())
-    }
-
-    pub fn hear(
-        &mut self,
-        context: &WorkerContext,
-        peer: Peer,
-        wire_up: WireUp,
-    ) -> Result<(), Malformed> {
-        self.greet(context, peer);
-        let usable = match wire_up {
-            WireUp::Open(rail, gate) | WireUp::Opened(rail, Some(gate)) => {
-                self.faces(rail.into(), &gate)
-            }
-            _ => false,
-        };
-        let Some(state) = connection(&mut self.connections, peer).filter(|state| !state.has_failed)
-        else {
+    pub fn hear(&mut self, peer: Peer, bytes: &[u8]) -> Result<(), Malformed> {
+        let message = WireUp::parse(bytes)?;
+        if self.connections.get(peer).is_none() {
+            self.begin(peer);
+        }
+        let Some(state) = self.connections.get(peer).filter(|state| !state.has_failed) else {
             return Ok(());
         };
-        if !state.is_of_job
-            && self.wire_ups.iter().filter(|wire_up| wire_up.0 == peer).count() > MOST_WIRE_UPS
-        {
+        let waiting = self.wire_ups.iter().filter(|wire_up| wire_up.0 == peer);
+        if !state.is_of_job && waiting.count() > MOST_WIRE_UPS {
             return Err(Malformed);
         }
-        match (wire_up, state.theirs) {
-            (WireUp::Hello(gate, ticket), None) => {
-                let remote = context.state(peer).and_then(|state| state.remote).ok_or(Malformed)?;
-                (state.theirs, state.alias) = (Some(ticket), remote.0.0);
-                let no_room = |_| Error { step: "keep another peer's credits", code: libc::ENOMEM };
+        if let WireUp::Hello(..) = message {
+            let remote = self.context.state(peer).and_then(|state| state.remote);
+            state.our_number = remote.ok_or(Malformed)?.0.0;
+        }
+        state.wire_up.accept(message)?;
+        let can_reach = |rail: u8, gate: &Gate| {
+            let ours = self.rails.get(usize::from(rail)).map(|queues| &queues.rail.address);
+            ours.is_some_and(|ours| self.lane.joins(ours, &gate.port).is_ok())
+        };
+        match message {
+            WireUp::Hello(gate, _) => {
+                let flow = state.flow.as_mut().ok_or(Malformed)?;
                 // A rank probes with an empty write.
                 let rights = if state.is_of_job { Access::WRITE } else { Access::empty() };
-                let connected = self.outlets[0]
-                    .connect(&mut state.route, &gate, rights)
-                    .and_then(|()| self.credits.open(peer).map_err(no_room));
-                connected.unwrap_or_else(|error| self.cannot_connect(peer, error));
+                let no_room = |_| Error { step: "keep another peer's credits", code: libc::ENOMEM };
+                let connected = self.rails[0].connect(flow, &gate, rights);
+                let opened = connected.and_then(|()| self.credits.open(peer).map_err(no_room));
+                opened.unwrap_or_else(|error| self.cannot_connect(peer, error));
             }
-            (WireUp::CreditUpdate(update), Some(_)) => {
-                self.credits.hear(peer, update, |to, update| {
-                    self.wire_ups.push_back((to, WireUp::CreditUpdate(update)))
-                })?
+            WireUp::CreditUpdate(update) => {
+                let post = |to, update| self.wire_ups.push_back((to, WireUp::CreditUpdate(update)));
+                self.credits.hear(peer, update, post)?;
             }
-            (WireUp::Open(rail, theirs), Some(_)) => {
-                let outlet = self.outlets.get(usize::from(rail)).filter(|_| usable);
-                let answer = |outlet: &Outlet| {
-                    outlet.answer(&theirs, outlet.rail.domain(context, peer).ok()?.as_ref()).ok()
-                };
-                let (end, gate) = outlet.and_then(answer).unzip();
-                state.ends[usize::from(rail)] = end.flatten();
+            WireUp::Open(rail, theirs) => {
+                let queues = self.rails.get(usize::from(rail)).filter(|_| can_reach(rail, &theirs));
+                let answer = queues.and_then(|queues| {
+                    let domain = queues.rail.domain(&self.context, peer).ok()?;
+                    queues.respond(&theirs, domain.as_ref()).ok()
+                });
+                let (responder, gate) = answer.unzip();
+                state.responders[usize::from(rail)] = responder.flatten();
                 self.wire_ups.push_back((peer, WireUp::Opened(rail, gate)));
             }
-            (WireUp::Opened(rail, gate), Some(_))
-                if state.lines[usize::from(rail)].standing == Standing::Opening =>
-            {
-                let (rail, line) = (usize::from(rail), &mut state.lines[usize::from(rail)]);
-                match gate.filter(|_| usable).is_some_and(|gate| {
-                    self.outlets[rail].connect(&mut line.route, &gate, Access::empty()).is_ok()
-                }) {
-                    true => line.standing = Standing::Open,
-                    false => self.close_line(peer, rail, Standing::Useless),
+            WireUp::Opened(rail, gate) => {
+                let (gate, rail) = (gate.filter(|gate| can_reach(rail, gate)), usize::from(rail));
+                if let Some((gate, flow)) = gate.zip(state.paths[rail].flow.as_mut())
+                    && self.rails[rail].connect(flow, &gate, Access::empty()).is_ok()
+                {
+                    state.wire_up.paths[rail] = PathState::Open;
+                } else {
+                    self.close_path(peer, rail, PathState::Unusable);
                 }
-                self.pump_all();
+                self.post_all_pieces();
             }
-            _ => return Err(Malformed),
         }
         Ok(())
     }
 
-    /// Asks for a line, if there is none.
-    pub(super) fn open_line(&mut self, peer: Peer, rail: usize) {
-        let Some(line) = connection(&mut self.connections, peer)
-            .map(|state| &mut state.lines[rail])
-            .filter(|line| line.standing == Standing::Closed)
-        else {
-            return;
+    /// Asks for a path for reads and writes. There is none.
+    pub(super) fn open_path(&mut self, peer: Peer, rail: usize) {
+        let Some(state) = self.connections.get(peer) else { return };
+        let Ok((flow, gate)) = self.rails[rail].open(Owner::Transfers(peer), None) else {
+            return self.close_path(peer, rail, PathState::Unusable);
         };
-        match self.outlets[rail].prepare(Flow { peer, transfers: true }, None) {
-            Ok((route, gate)) => {
-                (line.route, line.standing) = (route, Standing::Opening);
-                self.wire_ups.push_back((peer, WireUp::Open(rail as u8, gate)));
-            }
-            Err(_) => self.close_line(peer, rail, Standing::Useless),
-        }
+        (state.paths[rail].flow, state.wire_up.paths[rail]) = (Some(flow), PathState::Opening);
+        self.wire_ups.push_back((peer, WireUp::Open(rail as u8, gate)));
     }
 }

@@ -2,44 +2,8 @@
 
 use super::Report;
 use crate::transport::Lanes;
-use crate::transport::card;
-use sinew_base::transport::Transport;
-use sinew_core::memory::Kind;
-use sinew_core::proto::{Cost, Protocol, Range, Reason, Table, Unavailable};
-use sinew_core::route::Lane;
+use sinew_core::proto::{Cost, Protocol, Range, Reason, Unavailable};
 use sinew_core::{Bytes, config};
-
-/// One table, and what it is for.
-struct Case {
-    lane: &'static str,
-    memory: &'static str,
-    table: Table,
-}
-
-fn cases(lanes: &Lanes) -> Vec<Case> {
-    let mut cases = vec![Case { lane: "self", memory: "any", table: lanes.shm.tables.own.clone() }];
-    let cards = super::devices::survey(lanes);
-    for lane in Lane::ALL
-        .into_iter()
-        .filter(|&lane| !lane.is_card() || cards.lanes.contains(&(lane, Ok(()))))
-    {
-        let table = |kind: Kind| match &lanes.tables[lane as usize] {
-            Some(tables) => tables[kind as usize].clone(),
-            None if lane.is_card() => card::table(&cards, &lanes.context, lane, kind),
-            None => lanes.shm.table(lane, kind),
-        };
-        let kinds: &[_] = match lane == Lane::Shm || lane.is_connected() {
-            true => &[("ordinary", Kind::Ordinary), ("Buffer", Kind::Shared)],
-            false => &[("any", Kind::Ordinary)],
-        };
-        cases.extend(kinds.iter().map(|&(memory, kind)| Case {
-            lane: lane.name(),
-            memory,
-            table: table(kind),
-        }));
-    }
-    cases
-}
 
 fn formula(cost: Cost) -> String {
     format!("{} ns + n / {:.1} GB/s", cost.overhead, cost.bandwidth as f64 / 1000.0)
@@ -60,7 +24,7 @@ fn reason(lanes: &Lanes, range: &Range) -> String {
 pub(super) fn report(lanes: &Lanes) -> Report {
     let columns = ["lane", "memory", "from", "to", "protocol", "cost", "why"];
     let mut report = Report::new(&columns, Vec::new());
-    for Case { lane, memory, table } in cases(lanes) {
+    for (lane, memory, table) in lanes.describe().tables {
         for range in table.ranges() {
             let cost = table.profile().cost(range.protocol).map(formula).unwrap_or_default();
             let (from, to, why) = (Bytes(range.first), Bytes(range.last), reason(lanes, range));
@@ -78,7 +42,7 @@ pub(super) fn graph(lanes: &Lanes) -> String {
         format!("  {name} [label=\"{label}\", style={style}];\n")
     };
     let mut graph = String::from("digraph protocols {\n  rankdir=LR;\n  node [shape=box];\n");
-    for (number, Case { lane, memory, table }) in cases(lanes).into_iter().enumerate() {
+    for (number, (lane, memory, table)) in lanes.describe().tables.into_iter().enumerate() {
         graph += &node(&format!("lane{number}"), format!("lane {lane}\n{memory} memory"), "bold");
         for &protocol in Protocol::ALL {
             let name = format!("lane{number}_{}", protocol as u8);

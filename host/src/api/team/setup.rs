@@ -10,38 +10,15 @@ use crate::sys::mapping::{self, Mapping};
 use crate::{Error, Result};
 use sinew_core::coll::segment::{Geometry, MAX_RANKS, TeamSegment};
 use sinew_core::coll::{Op, Provider};
+use sinew_rdma::offload::Attempt;
 use std::cell::RefCell;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 /// The longest reason for a failure that is passed round.
 const REASON: usize = 512;
-/// How long a rank that blocks sleeps for a [`pause`].
+/// How long a rank that blocks sleeps while set-up waits for time to pass.
 const PAUSE: Duration = Duration::from_micros(100);
-
-/// What a provider needs, or why the team does without it.
-pub(super) type Attempt<T> = Result<Result<T, String>>;
-
-/// Leaves a function that returns an [`Attempt`] if this one has failed in either way.
-macro_rules! attempt {
-    ($attempt:expr) => {
-        match $attempt? {
-            Ok(value) => value,
-            Err(why) => return Ok(Err(why)),
-        }
-    };
-}
-
-pub(super) use attempt;
-
-/// Lets a little time pass, in which other teams' set-up may go on.
-pub(super) async fn pause() {
-    let mut has_paused = false;
-    let once = |_: &mut Context<'_>| {
-        if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }
-    };
-    std::future::poll_fn(once).await;
-}
 
 /// A collective on a future's buffer, which is abandoned if that future is dropped.
 struct Step<'a>(&'a Team, TaskId);
@@ -127,11 +104,7 @@ impl Team {
     }
 
     /// Gives every rank the failure of the lowest that has one, and leaves the highest of each word.
-    pub(super) async fn agree<T, const N: usize>(
-        &self,
-        ours: Result<T, String>,
-        words: &mut [u64; N],
-    ) -> Attempt<T> {
+    pub(super) async fn agree<T>(&self, ours: Result<T, String>, words: &mut [u64]) -> Attempt<T> {
         let mut all =
             [&[if ours.is_err() { !u64::from(self.0.rank) } else { 0 }], &words[..]].concat();
         self.for_setup(&Plan::allreduce(Op::Max), &mut all).await?;

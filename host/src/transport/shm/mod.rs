@@ -18,7 +18,7 @@ pub(crate) use profile::Tables;
 use crate::memory::{Allocation, Heap};
 use crate::{Error, Result, sys};
 use channel::{Inbound, Outbound};
-use sinew_base::transport::{Block, Loss, Transport, WorkerContext};
+use sinew_base::transport::{Block, Description, Loss, Transport, WorkerContext};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Inbox, Intake, Part};
@@ -173,6 +173,10 @@ impl Shm {
 unsafe impl Transport for Shm {
     fn lanes(&self) -> Lanes {
         Lanes::SHM
+    }
+
+    fn describe(&self, description: &mut Description<'_>) {
+        self.tables.describe(description);
     }
 
     fn table(&self, _: Lane, kind: Kind) -> Table {

@@ -2,12 +2,13 @@
 
 use super::attach;
 use crate::sys::machine::{self, Make};
-use crate::transport::WorkerContext;
-use sinew_core::config;
+use sinew_base::transport::{Description, WorkerContext};
 use sinew_core::memory::Kind;
 use sinew_core::proto::{KindTables, Profile, Table, ZeroCopy};
 use sinew_core::ring::{Geometry, INLINE};
+use sinew_core::route::Lane;
 use sinew_core::wire::WHOLE_HEADER;
+use sinew_core::{Bytes, config};
 
 /// The protocol tables of the two lanes.
 pub(crate) struct Tables {
@@ -68,5 +69,19 @@ impl Tables {
         });
         let own = Table::new(own, context.settings.thresholds(true));
         Tables { own, neighbour, attach, geometry }
+    }
+
+    pub fn describe(&self, description: &mut Description<'_>) {
+        description.row("self", "memory", Ok("a rank's messages to itself".into()));
+        description.tables.push(("self", "any", self.own.clone()));
+        let (cells, bytes) = (self.geometry.cells(), Bytes(self.geometry.data().into()));
+        let ring = format!("rings of {cells} packets and {bytes} in anonymous memory");
+        description.lane(Lane::Shm, "memory", Ok(ring));
+        let attach = match &self.attach {
+            Ok(()) => Ok("cross-memory attach, for large messages".into()),
+            Err(why) => Err(format!("{why}; large messages use rndv-pipeline")),
+        };
+        description.lane(Lane::Shm, "cma", attach);
+        description.protocols(Lane::Shm, |kind| self.neighbour[kind].clone());
     }
 }

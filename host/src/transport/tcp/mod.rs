@@ -14,7 +14,7 @@ use crate::sys::{self, accept};
 use crate::{Error, Result};
 use connection::{Connection, Stage};
 use handshakes::Handshakes;
-use sinew_base::transport::{Listen, Loss, Open, Reach, Transport, WorkerContext};
+use sinew_base::transport::{Description, Listen, Loss, Open, Reach, Transport, WorkerContext};
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Fault, Inbox};
 use sinew_core::memory::{Kind, SendBuffer};
@@ -154,6 +154,11 @@ impl Open for Tcp {
 unsafe impl Transport for Tcp {
     fn lanes(&self) -> Lanes {
         Lanes::TCP
+    }
+
+    fn describe(&self, description: &mut Description<'_>) {
+        description.interfaces(Lane::Tcp, "up to");
+        description.protocols(Lane::Tcp, |kind| self.table(Lane::Tcp, kind));
     }
 
     fn table(&self, _: Lane, _: Kind) -> Table {

@@ -6,8 +6,10 @@ use super::bindings::Bindings;
 use crate::Result;
 use crate::sys::poller::{Source, Token};
 use link::SocketLink;
-use sinew_base::transport::datagram::{DatagramLane, Recorder};
-use sinew_base::transport::{Listen, Loss, Open, Reach, Transport, WorkerContext, devices};
+use sinew_base::transport::datagram::DatagramLane;
+use sinew_base::transport::{
+    Description, Listen, Loss, Open, Reach, Transport, WorkerContext, devices,
+};
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Fabric, Inbox};
 use sinew_core::memory::{Kind, SendBuffer};
@@ -63,6 +65,11 @@ impl Open for Udp {
 unsafe impl Transport for Udp {
     fn lanes(&self) -> Lanes {
         Lanes::UDP
+    }
+
+    fn describe(&self, description: &mut Description<'_>) {
+        description.interfaces(Lane::Udp, "over");
+        description.protocols(Lane::Udp, |kind| self.table(Lane::Udp, kind));
     }
 
     fn table(&self, _: Lane, _: Kind) -> Table {
@@ -125,10 +132,9 @@ unsafe impl Transport for Udp {
     fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
         let Some(lane) = &mut self.lane else { return };
         let mut lost = Vec::new();
-        let mut recorder = Recorder { inbox: Some(&mut *inbox), lost: &mut lost };
-        lane.reliable.poll(&mut recorder);
+        lane.poll(&mut lost, |from, front, back| inbox.packet(from, front, back));
         if tend(lane) {
-            lane.reliable.poll(&mut recorder);
+            lane.poll(&mut lost, |from, front, back| inbox.packet(from, front, back));
             tend(lane);
         }
         for (peer, fault) in lost {

@@ -1,0 +1,176 @@
+//! Pinned buffers, a receive queue that is kept filled with them, and a send queue that asks for few completions.
+
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use sinew_hw::verbs::{Access, Device, Error, QueuePair, Receives, Registration};
+use sinew_hw::{Completion, Slice, Work};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// A card leaves this much room for a global header in front of each datagram.
+pub const GLOBAL_HEADER: usize = 40;
+/// How many receives share a doorbell, unless they are needed sooner.
+const BATCH: usize = 16;
+/// At least one work entry in this many is signalled.
+const SIGNAL_EVERY: u16 = 16;
+
+struct Pages(*mut u8, usize);
+
+// SAFETY: it is plain memory, owned by this value.
+unsafe impl Send for Pages {}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        // SAFETY: they were mapped for this value, and are no longer registered.
+        let _ = unsafe { munmap(self.0.cast(), self.1) };
+    }
+}
+
+/// Buffers of one size, each known by its number, its slot. No peer can reach them but by sending.
+pub struct Buffers {
+    registration: Registration,
+    pages: Pages,
+    size: usize,
+    pub count: u16,
+    /// The slots that neither the card nor a caller has.
+    pub free: Vec<u16>,
+}
+
+impl Buffers {
+    pub fn new(device: &Arc<Device>, count: u16, size: usize) -> Result<Buffers, Error> {
+        let (length, rights) = (usize::from(count) * size, ProtFlags::READ | ProtFlags::WRITE);
+        let refused = |code| Error { step: "map buffers", code };
+        sinew_base::sys::mapping::leave_room(length).map_err(|_| refused(libc::ENOMEM))?;
+        // SAFETY: the pages are new, and outlive their registration.
+        unsafe {
+            let base = mmap_anonymous(std::ptr::null_mut(), length, rights, MapFlags::PRIVATE);
+            let pages = Pages(base.map_err(|error| refused(error.raw_os_error()))?.cast(), length);
+            // Before Linux 5.12 a child could be left with the pinned page, and we with a copy.
+            let _ = madvise(pages.0.cast(), length, Advice::LinuxDontFork);
+            let registration = Registration::new(device, pages.0, length, Access::LOCAL_WRITE)?;
+            Ok(Buffers { registration, pages, size, count, free: (0..count).rev().collect() })
+        }
+    }
+
+    #[inline]
+    pub fn slice(&self, slot: u16, length: usize) -> Slice {
+        let address = (self.pages.0.addr() + usize::from(slot) * self.size) as u64;
+        Slice { address, length: length.min(self.size) as u32, key: self.registration.local_key }
+    }
+
+    #[inline]
+    fn start(&self, slot: u16) -> *mut u8 {
+        assert!(slot < self.count);
+        self.pages.0.wrapping_add(usize::from(slot) * self.size)
+    }
+
+    /// A buffer that the card does not have.
+    pub fn read(&self, slot: u16) -> &[u8] {
+        // SAFETY: it lies within the pages.
+        unsafe { std::slice::from_raw_parts(self.start(slot), self.size) }
+    }
+
+    /// The start of a buffer that the card does not have.
+    #[inline]
+    pub fn bytes(&mut self, slot: u16, length: usize) -> &mut [u8] {
+        // SAFETY: it lies within the pages.
+        unsafe { std::slice::from_raw_parts_mut(self.start(slot), length.min(self.size)) }
+    }
+}
+
+/// A message in a buffer.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub slot: u16,
+    pub length: u32,
+}
+
+pub struct ReceiveQueue {
+    pub receives: Receives,
+    pub buffers: Buffers,
+}
+
+impl ReceiveQueue {
+    /// Posts the free buffers if they are `needed` or are many. Returns how many it did.
+    #[inline]
+    pub fn post(&mut self, needed: bool) -> u32 {
+        let ReceiveQueue { receives, buffers } = self;
+        let free = buffers.free.len();
+        if free == 0 || !needed && free < BATCH.min(usize::from(buffers.count) / 4) {
+            return 0;
+        }
+        let slices = buffers.free.iter().map(|&slot| (slot, buffers.slice(slot, usize::MAX)));
+        // SAFETY: a slot is used again only after its completion.
+        let posted = unsafe { receives.post(slices) };
+        buffers.free.drain(..posted);
+        posted as u32
+    }
+
+    /// Takes the completion of a receive. One that failed has no bytes. Give the slot back to `buffers`.
+    #[inline]
+    pub fn complete(&mut self, completion: &Completion, inline: Option<&[u8]>) -> Option<Arrival> {
+        // SAFETY: it is this queue's completion.
+        let slot = unsafe { self.receives.take(completion.mark) }?;
+        if let Some(bytes) = inline {
+            self.buffers.bytes(slot, bytes.len()).copy_from_slice(bytes);
+        }
+        Some(Arrival { slot, length: completion.outcome.map_or(0, |()| completion.length) })
+    }
+}
+
+/// Each work entry may hold a `T`, such as its buffer's slot, which its completion gives back.
+pub struct SendQueue<T> {
+    pub qp: QueuePair,
+    depth: u16,
+    pub signal_every: u16,
+    /// The entries that are not known to have ended, and those of them since the last that is signalled.
+    pub outstanding: u16,
+    pub unsignalled: u16,
+    /// Each signalled entry's mark, how many entries end with it, and what it holds.
+    signalled: VecDeque<(u16, u16, Option<T>)>,
+}
+
+impl<T> SendQueue<T> {
+    pub fn new(qp: QueuePair, depth: u16) -> Self {
+        let signal_every = SIGNAL_EVERY.min(depth / 2);
+        let signalled = VecDeque::with_capacity(depth.into());
+        SendQueue { qp, depth, signal_every, outstanding: 0, unsignalled: 0, signalled }
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.outstanding < self.depth
+    }
+
+    /// An entry that holds something is always signalled. Gives that back if the queue pair refuses the entry.
+    ///
+    /// # Safety
+    /// As [`QueuePair::post`].
+    #[inline(always)]
+    pub unsafe fn post(&mut self, mut work: Work<'_>, held: Option<T>) -> Result<(), Option<T>> {
+        work.signal |= held.is_some() || self.unsignalled + 1 >= self.signal_every;
+        // SAFETY: the caller's contract.
+        let Some(mark) = (unsafe { self.qp.post(&work) }) else { return Err(held) };
+        (self.outstanding, self.unsignalled) = (self.outstanding + 1, self.unsignalled + 1);
+        if work.signal {
+            self.signalled.push_back((mark, std::mem::take(&mut self.unsignalled), held));
+        }
+        Ok(())
+    }
+
+    /// Takes a successful completion.
+    #[inline]
+    pub fn complete(&mut self, mark: u16) -> Option<T> {
+        self.signalled.front().filter(|oldest| oldest.0 == mark)?;
+        let (_, covered, held) = self.signalled.pop_front()?;
+        self.outstanding -= covered;
+        // SAFETY: completions come in order.
+        unsafe { self.qp.retire(mark) };
+        held
+    }
+
+    /// Forgets every outstanding entry, and returns what they held.
+    pub fn abandon(&mut self) -> Vec<T> {
+        (self.outstanding, self.unsignalled) = (0, 0);
+        self.signalled.drain(..).filter_map(|entry| entry.2).collect()
+    }
+}
