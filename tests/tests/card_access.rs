@@ -286,7 +286,7 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
     assert_eq!(small.lane(peer), "rc_mlx5");
     let peer = workers[0].learn(workers[1].address())?;
     let (data, mut room, token) =
-        (named(b"job mail"), named(b"anything"), std::ptr::dangling_mut());
+        (named(b"job mail"), named(b"anything"), std::ptr::dangling_mut::<u64>().cast());
     // SAFETY: the buffers are left alone until both operations have ended.
     unsafe {
         workers[0].send(
