@@ -131,6 +131,8 @@ impl<T: Team> Setup<'_, T> {
             }
             verdict = self.agree(failure.map_or(Ok(()), Err), &mut []).await;
             if let Some(network) = &mut network {
+                // A call that came after the deadline counts in the next round.
+                probe.hear(&mut *network.medium);
                 network.medium.end();
             }
             if !matches!(verdict, Err(Stop::GoWithout(_))) {
