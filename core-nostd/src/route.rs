@@ -98,19 +98,14 @@ impl Lane {
 
     /// The lanes of a card that this one talks to.
     fn partners(self) -> Lanes {
-        [Lanes::UD, Lanes::RC]
-            .into_iter()
-            .find(|both| both.contains(self.flags()))
-            .unwrap_or(self.flags())
+        let both = [Lanes::UD, Lanes::RC].into_iter().find(|both| both.contains(self.flags()));
+        both.unwrap_or(self.flags())
     }
 
     /// Whether it can run between two ports. A DC initiator has one MTU for all its peers.
     pub fn joins(self, ours: &PortAddress, theirs: &PortAddress) -> Result<(), Mismatch> {
-        ours.reaches(theirs).and(if self == Lane::DcMlx5 && ours.mtu != theirs.mtu {
-            Err(Mismatch::Mtu)
-        } else {
-            Ok(())
-        })
+        ours.reaches(theirs)?;
+        if self == Lane::DcMlx5 && ours.mtu != theirs.mtu { Err(Mismatch::Mtu) } else { Ok(()) }
     }
 
     /// Every lane, the best for a job of this size first.

@@ -1,11 +1,10 @@
 //! The packets of a rendezvous: an announcement, and what each side says about it.
 
 use super::Fault;
-use super::inbox::require;
+use super::inbox::{envelope, require};
 use super::request::{End, Marks, Request, Stage};
 use super::state::State;
 use crate::table::{Full, Handle, Storage};
-use crate::tag::Envelope;
 use crate::wire::{Announce, Done, Flags, Malformed, Pull, Refusal, Share};
 use crate::{Context, Peer};
 
@@ -16,7 +15,8 @@ impl<S: Storage> State<S> {
         require(self.requests[index].stage.is_announced()).map(|()| index)
     }
 
-    pub(super) fn note(&mut self, envelope: Envelope, header: &Announce) -> Result<(), Full> {
+    pub(super) fn note(&mut self, from: Peer, header: &Announce) -> Result<(), Full> {
+        let envelope = envelope(from, header.lead, header.tag);
         let index = self.arrive(envelope, header.length.get(), Stage::Noted)?;
         self.charge_record(index);
         let (request, flags) = (&mut self.requests[index], header.lead.flags());

@@ -25,7 +25,7 @@ pub(super) fn require(condition: bool) -> Result<(), Malformed> {
 }
 
 #[inline(always)]
-fn envelope(source: Peer, lead: Lead, tag: U64) -> Envelope {
+pub(super) fn envelope(source: Peer, lead: Lead, tag: U64) -> Envelope {
     Envelope { context: Context(lead.argument()), source, tag: tag.get() }
 }
 
@@ -151,17 +151,13 @@ impl<S: Storage> State<S> {
                 self.peer(from)?.assembling = index;
                 return self.assemble(index, payload);
             }
-            Packet::Next(_) => {
-                require(assembling != NONE)?;
-                return self.assemble(assembling, payload);
-            }
+            Packet::Next(_) if assembling == NONE => return Err(Malformed.into()),
+            Packet::Next(_) => return self.assemble(assembling, payload),
             Packet::Data(header) => match self.taken_early(from, header.receive.get()) {
                 Some(index) => return self.assemble(index, payload),
                 None => self.take_data(from, header.receive.get(), payload)?,
             },
-            Packet::Announce(header) => {
-                self.note(envelope(from, header.lead, header.tag), header)?
-            }
+            Packet::Announce(header) => self.note(from, header)?,
             Packet::Pull(header) => self.pulled(from, header)?,
             Packet::Share(header) => self.shared(from, header)?,
             Packet::Done(header) => self.answered(from, header)?,

@@ -110,26 +110,20 @@ impl Table {
                 }
                 _ => _ = table.ranges.push(Range { first, last, protocol, reason }),
             }
-            match last.checked_add(1) {
-                Some(next) => first = next,
-                None => return table,
-            }
+            let Some(next) = last.checked_add(1) else { return table };
+            first = next;
         }
     }
 
-    /// Gives the sizes from `first` to `last` to `protocol`, as far as the lane can carry them so.
+    /// Gives the sizes from a first to a last to a protocol, as far as the lane can carry them so.
     /// Returns `false`, and changes nothing, if that would take too many ranges.
     #[must_use]
-    pub fn assign(
-        &mut self,
-        (first, last, protocol): (u64, u64, Protocol),
-        reason: Reason,
-    ) -> bool {
-        let Some(cost) =
-            self.profile.cost(protocol).ok().filter(|cost| first <= cost.longest.min(last))
-        else {
+    pub fn assign(&mut self, pick: (u64, u64, Protocol), reason: Reason) -> bool {
+        let (first, last, protocol) = pick;
+        let Ok(cost) = self.profile.cost(protocol) else { return true };
+        if first > cost.longest.min(last) {
             return true;
-        };
+        }
         let new = Range { first, last: last.min(cost.longest), protocol, reason };
         let before = self.ranges.iter().filter(|old| old.first < new.first);
         let after = self.ranges.iter().filter(|old| old.last > new.last);
@@ -160,13 +154,10 @@ impl Table {
 
     fn decide(&self, size: u64) -> (Protocol, Reason) {
         let set = |test: &dyn Fn(Protocol) -> bool| {
-            Protocol::ALL
-                .iter()
-                .fold(0u8, |set, &protocol| set | u8::from(test(protocol)) << protocol as u8)
+            Protocol::ALL.iter().map(|&each| u8::from(test(each)) << each as u8).sum::<u8>()
         };
         let cheapest = |allowed: u8| {
-            let candidates =
-                Protocol::ALL.iter().filter(|&&protocol| allowed >> protocol as u8 & 1 == 1);
+            let candidates = Protocol::ALL.iter().filter(|&&each| allowed >> each as u8 & 1 == 1);
             let time = |protocol: &&Protocol| self.time(**protocol, size);
             candidates.min_by_key(time).copied().unwrap_or(Protocol::RndvPipeline)
         };
@@ -176,16 +167,11 @@ impl Table {
         let mut choice = (cheapest(set(&fits)), Reason::Cheapest);
         let mut allowed =
             set(&|protocol| fits(protocol) || stretched && protocol == Protocol::EagerMulti);
-        let rules = [
-            (
-                self.thresholds.rendezvous,
-                Reason::RendezvousThreshold,
-                Protocol::is_rendezvous as fn(_) -> _,
-            ),
-            (self.thresholds.zero_copy, Reason::ZeroCopyThreshold, Protocol::is_zero_copy),
-            (self.thresholds.copy, Reason::CopyThreshold, |protocol| {
-                protocol != Protocol::EagerShort
-            }),
+        let Thresholds { copy, zero_copy, rendezvous } = self.thresholds;
+        let rules: [(_, _, fn(Protocol) -> bool); 3] = [
+            (rendezvous, Reason::RendezvousThreshold, Protocol::is_rendezvous),
+            (zero_copy, Reason::ZeroCopyThreshold, Protocol::is_zero_copy),
+            (copy, Reason::CopyThreshold, |protocol| protocol != Protocol::EagerShort),
         ];
         for (threshold, reason, is_above) in rules {
             let Some(threshold) = threshold else { continue };
@@ -226,17 +212,15 @@ impl Table {
     /// The protocol of a message that has to wait for its receive, whatever its size.
     pub fn rendezvous(&self, size: usize) -> Protocol {
         let time = |protocol| self.time(protocol, size as u64);
+        let is_too_short = self.thresholds.zero_copy.is_some_and(|at| (size as u64) < at);
+        let is_slower = || self.watches() && time(Protocol::RndvPipeline) < time(Protocol::RndvGet);
         match self.protocol(size) {
             protocol if protocol.is_rendezvous() => protocol,
-            _ if self.thresholds.zero_copy.is_some_and(|at| (size as u64) < at) => {
-                Protocol::RndvPipeline
-            }
-            _ if self.watches() && time(Protocol::RndvPipeline) < time(Protocol::RndvGet) => {
+            _ if self.profile.zero_copy.is_none() || is_too_short || is_slower() => {
                 Protocol::RndvPipeline
             }
             // The receiver can then finish alone, and needs no second round trip.
-            _ if self.profile.zero_copy.is_some() => Protocol::RndvGet,
-            _ => Protocol::RndvPipeline,
+            _ => Protocol::RndvGet,
         }
     }
 

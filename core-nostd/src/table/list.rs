@@ -4,15 +4,13 @@
 pub(crate) const NONE: u32 = u32::MAX;
 
 /// An entry's place in one list.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Link {
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Links {
     pub previous: u32,
     pub next: u32,
 }
 
-impl Link {
-    pub const LOOSE: Link = Link { previous: NONE, next: NONE };
-}
+type LinksOf<T> = fn(&mut T) -> &mut Links;
 
 /// The two ends of a list. `link` picks which of an entry's links this list uses.
 #[derive(Clone, Copy, Debug, Hash)]
@@ -41,8 +39,8 @@ impl List {
     }
 
     #[inline]
-    pub fn push<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Link) {
-        *link(&mut table[index as usize]) = Link { previous: self.tail, next: NONE };
+    pub fn push<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Links) {
+        *link(&mut table[index as usize]) = Links { previous: self.tail, next: NONE };
         match table.get_mut(self.tail as usize) {
             Some(last) => link(last).next = index,
             None => self.head = index,
@@ -51,23 +49,17 @@ impl List {
     }
 
     /// Puts `index` after `previous`, or at the front if that is `NONE`.
-    pub fn insert<T>(
-        &mut self,
-        table: &mut [T],
-        previous: u32,
-        index: u32,
-        link: impl Fn(&mut T) -> &mut Link,
-    ) {
+    pub fn insert<T>(&mut self, table: &mut [T], previous: u32, index: u32, link: LinksOf<T>) {
         let before = table.get_mut(previous as usize).map(|entry| &mut link(entry).next);
         let next = core::mem::replace(before.unwrap_or(&mut self.head), index);
         let after = table.get_mut(next as usize).map(|entry| &mut link(entry).previous);
         *after.unwrap_or(&mut self.tail) = index;
-        *link(&mut table[index as usize]) = Link { previous, next };
+        *link(&mut table[index as usize]) = Links { previous, next };
     }
 
     #[inline]
-    pub fn remove<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Link) {
-        let Link { previous, next } = *link(&mut table[index as usize]);
+    pub fn remove<T>(&mut self, table: &mut [T], index: u32, link: impl Fn(&mut T) -> &mut Links) {
+        let Links { previous, next } = *link(&mut table[index as usize]);
         match table.get_mut(previous as usize) {
             Some(entry) => link(entry).next = next,
             None => self.head = next,

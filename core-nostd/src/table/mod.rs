@@ -10,7 +10,7 @@ mod peer_map;
 mod slab;
 mod stash;
 
-pub(crate) use list::{Link, List, NONE, walk};
+pub(crate) use list::{Links, List, NONE, walk};
 pub use peer_map::PeerMap;
 pub use slab::Handle;
 pub(crate) use slab::Slab;

@@ -1,6 +1,6 @@
 //! Reusable slots, named by handles that go stale when the slot is freed.
 
-use super::{Full, Link, List, NONE, Storage, Table, walk};
+use super::{Full, Links, List, NONE, Storage, Table, walk};
 
 /// Names an operation: a slot's index and its generation. Once the operation's outcome has been
 /// taken the handle is stale, and never reaches the slot's next owner.
@@ -32,7 +32,7 @@ struct Slot<T> {
     /// Odd while the slot is in use.
     generation: u32,
     /// Its place in a list, or among the free slots.
-    link: Link,
+    link: Links,
     value: T,
 }
 
@@ -75,7 +75,7 @@ impl<T: Default, S: Storage> Slab<T, S> {
 
     #[cold]
     fn grow(&mut self) -> Result<(), Full> {
-        let link = Link { previous: NONE, next: self.free };
+        let link = Links { previous: NONE, next: self.free };
         self.slots.append(Slot { generation: 0, link, value: T::default() })?;
         self.free = self.slots.len() as u32 - 1;
         Ok(())
@@ -116,7 +116,7 @@ impl<T: Default, S: Storage> Slab<T, S> {
     }
 
     #[inline]
-    pub fn link(&self, index: u32) -> Link {
+    pub fn link(&self, index: u32) -> Links {
         self.slots[index as usize].link
     }
 

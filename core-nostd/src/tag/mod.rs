@@ -21,7 +21,7 @@ const SHALLOW: usize = 3;
 const ANY_SOURCE: u32 = u32::MAX;
 
 /// What a message is matched by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Envelope {
     /// The space of tags that it belongs to.
     pub context: Context,
@@ -32,7 +32,7 @@ pub struct Envelope {
 }
 
 /// The messages that a receive accepts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pattern {
     context: Context,
     source: u32,

@@ -1,33 +1,23 @@
 //! Receives that wait for their messages.
 
 use super::{Class, Envelope, Pattern, SHALLOW, widen};
-use crate::Context;
-use crate::table::{Full, Link, List, NONE, Storage, Table};
+use crate::table::{Full, Links, List, NONE, Storage, Table};
 
 /// How many classes are hashed at once. Receives of any further class are scanned.
 const CLASSES: usize = 8;
 const SCANNED: u8 = CLASSES as u8;
 const UNFILED: u8 = u8::MAX;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Entry {
     pattern: Pattern,
-    by_age: Link,
-    in_bucket: Link,
+    by_age: Links,
+    in_bucket: Links,
     /// Set when the entry is filed, which happens in order of age.
     order: u64,
     class: u8,
     bucket: u32,
 }
-
-const VACANT: Entry = Entry {
-    pattern: Pattern::new(Context(0), None, 0, 0),
-    by_age: Link::LOOSE,
-    in_bucket: Link::LOOSE,
-    order: 0,
-    class: UNFILED,
-    bucket: 0,
-};
 
 /// The queue of posted receives.
 pub struct Posted<S: Storage> {
@@ -93,7 +83,7 @@ impl<S: Storage> Posted<S> {
             (self.classes, self.classes_used) = ([(Class::EXACT, 0); CLASSES], 0);
             (self.scanned, self.unfiled) = (List::EMPTY, self.by_age.head);
         }
-        self.entries.reach(index as usize + 1, || VACANT)
+        self.entries.reach(index as usize + 1, Entry::default)
     }
 
     /// The pattern of the receive at `index`.

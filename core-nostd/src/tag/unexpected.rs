@@ -1,27 +1,19 @@
 //! Messages that wait for their receives.
 
 use super::{Class, Envelope, Pattern, SHALLOW, widen};
-use crate::table::{Full, Link, List, NONE, Storage, Table, walk};
-use crate::{Context, Peer};
+use crate::table::{Full, Links, List, NONE, Storage, Table, walk};
 
 /// How many classes have an index at once. A further class takes over the least recently used.
 const VIEWS: usize = 4;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Entry {
     envelope: Envelope,
-    by_age: Link,
-    in_bucket: [Link; VIEWS],
+    by_age: Links,
+    in_bucket: [Links; VIEWS],
     /// One bit for each view that the entry is filed in.
     filed: u8,
 }
-
-const VACANT: Entry = Entry {
-    envelope: Envelope { context: Context(0), source: Peer(0), tag: 0 },
-    by_age: Link::LOOSE,
-    in_bucket: [Link::LOOSE; VIEWS],
-    filed: 0,
-};
 
 /// The messages, hashed as receives of one class see them.
 #[derive(Clone, Copy)]
@@ -75,7 +67,7 @@ impl<S: Storage> Unexpected<S> {
         if self.width == 0 {
             self.width = widen(&mut self.buckets, 1, [List::EMPTY; VIEWS])?;
         }
-        self.entries.reach(index as usize + 1, || VACANT)?;
+        self.entries.reach(index as usize + 1, Entry::default)?;
         let entry = &mut self.entries[index as usize];
         (entry.envelope, entry.filed) = (envelope, 0);
         self.by_age.push(&mut self.entries, index, |entry| &mut entry.by_age);

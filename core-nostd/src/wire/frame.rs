@@ -39,11 +39,10 @@ impl Frame {
     #[inline]
     pub(crate) fn parse(bytes: &[u8]) -> Option<Result<Framed, Malformed>> {
         let (frame, _) = Frame::read_from_prefix(bytes).ok()?;
+        let word = frame.payload.get();
         Some(match frame.header.get() as usize {
-            0 => ClosePacket::from_word(frame.payload.get()).map(Framed::End).ok_or(Malformed),
-            header @ 1..=MAX_HEADER => {
-                Ok(Framed::Packet { header, payload: frame.payload.get() as usize })
-            }
+            0 => ClosePacket::from_word(word).map(Framed::End).ok_or(Malformed),
+            header @ 1..=MAX_HEADER => Ok(Framed::Packet { header, payload: word as usize }),
             _ => Err(Malformed),
         })
     }

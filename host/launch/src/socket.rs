@@ -1,7 +1,6 @@
 //! Blocking sockets at start-up, and the messages between rank 0 and its callers.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use sinew_core::Peer;
 use sinew_core::wire::{Greeting, Nonce, Purpose};
 use socket2::{SockAddr, Socket};
 use std::io::{self, ErrorKind, Read};
