@@ -43,10 +43,10 @@ pub struct Setup<'a, T> {
     pub tuning: &'a Tuning<'a>,
 }
 
-pub(super) type Agreed<T> = Result<T, Stop>;
+pub(crate) type Agreed<T> = Result<T, Stop>;
 
 /// Why set-up has stopped, on every rank.
-pub(super) enum Stop {
+pub(crate) enum Stop {
     Failed(Error),
     GoWithout(String),
 }

@@ -31,7 +31,7 @@ async fn pause() {
 }
 
 impl<T: Team> Setup<'_, T> {
-    pub(in crate::offload) async fn multicast(&self) -> Agreed<Multicast> {
+    pub(crate) async fn multicast(&self) -> Agreed<Multicast> {
         let (mut options, ranks) = (self.tuning.mcast, self.layout.ranks);
         if !self.tuning.would_use(Provider::Mcast, &self.layout, &[Collective::Allgather]) {
             options.concurrency = 1;

@@ -20,7 +20,7 @@ trait Joined: Medium {
     fn failure(&self) -> Option<String>;
 }
 
-pub(super) struct Multicast {
+pub(crate) struct Multicast {
     /// Only a leader has these two.
     medium: Option<Box<dyn Joined>>,
     pub own_region: Option<Key>,
