@@ -32,6 +32,11 @@
 //! A [`Job`] and all that comes from it stay on the thread that joined. Other threads each make a
 //! [`Worker`] of their own, or use one from [`Builder::shared_worker`].
 
+#![allow(
+    private_interfaces,
+    reason = "`raw` exports the driver, but not the types of all its parts"
+)]
+
 mod api;
 mod coll;
 mod memory;

@@ -282,7 +282,7 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
     let open = |ranks| RawWorker::open(on("^shm"), JobSize { ranks, local_ranks: Some(1) }, None);
     let (small, workers) = (open(2)?, [open(1000)?, open(1000)?]);
     let peer = small.learn(open(2)?.address())?;
-    small.need_lane(peer)?;
+    small.driver().need_lane(peer)?;
     assert_eq!(small.lane(peer), "rc_mlx5");
     let peer = workers[0].learn(workers[1].address())?;
     let (data, mut room, token) =

@@ -2,6 +2,7 @@
 //!
 //! It chooses its layers long before the calls that would fail, so those are looked for among the imports.
 
+use libc::dl_phdr_info;
 use sinew::raw::{is_mpi_on_one_node, notes};
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::LazyLock;
@@ -17,7 +18,7 @@ const DT_STRSZ: usize = 10;
 ///
 /// # Safety
 /// `file` must be from the loader, which keeps the file mapped.
-unsafe fn names(file: &libc::dl_phdr_info) -> Option<&[u8]> {
+unsafe fn names(file: &dl_phdr_info) -> Option<&[u8]> {
     // SAFETY: the headers and the dynamic section have the lengths that the loader and the headers give.
     unsafe {
         let headers = std::slice::from_raw_parts(file.dlpi_phdr, file.dlpi_phnum.into());
@@ -34,11 +35,7 @@ unsafe fn names(file: &libc::dl_phdr_info) -> Option<&[u8]> {
 
 /// Whether a loaded file that is not `skipped` has a symbol with `part` in its name.
 fn is_named(part: &str, skipped: &[&str]) -> bool {
-    unsafe extern "C" fn visit(
-        file: *mut libc::dl_phdr_info,
-        _: usize,
-        query: *mut c_void,
-    ) -> c_int {
+    unsafe extern "C" fn visit(file: *mut dl_phdr_info, _: usize, query: *mut c_void) -> c_int {
         // SAFETY: the loader describes a file that stays mapped during this call, and hands on our query.
         let (path, names, (part, skipped)) = unsafe {
             (CStr::from_ptr((*file).dlpi_name), names(&*file), *query.cast::<(&str, &[&str])>())

@@ -9,6 +9,7 @@ mod environment;
 #[cfg(feature = "fuzzing")]
 mod fuzz;
 mod key;
+pub mod notes;
 mod pmi;
 mod pmix;
 mod rendezvous;

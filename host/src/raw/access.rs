@@ -2,19 +2,18 @@
 //! owner has said how else it is reached.
 
 use super::worker::{Progress, RawWorker, Token, follow};
-use crate::Result;
-use crate::memory::Memory;
 use crate::runtime::Driver;
 use crate::runtime::access::RemoteRegion;
 use sinew_core::Peer;
 use sinew_core::access::{Access, Grant, Key, Rights};
 use sinew_core::engine::{Ask, Completion, End};
 use std::cell::{Cell, RefCell};
+use std::ptr::with_exposed_provenance_mut;
 use std::rc::Rc;
 
 /// Another worker's memory, which is addressed as it is there.
 pub struct RemoteMemory {
-    /// Its first byte there, and its [`Memory::file_offset`].
+    /// Its first byte there, and its offset in its file.
     base: u64,
     file_offset: u64,
     is_own: bool,
@@ -23,17 +22,6 @@ pub struct RemoteMemory {
 }
 
 impl RemoteMemory {
-    /// Takes the owner's answer. Nobody waits for that.
-    fn settle(&self, driver: &mut Driver, answer: &Completion) {
-        self.is_settled.set(true);
-        if answer.end == End::Done {
-            let region = &mut *self.region.borrow_mut();
-            let described = driver.described_region(region.key, self.file_offset, answer);
-            (region.mapped, region.window) = (described.mapped, described.window);
-            region.mapped.take_if(|mapped| mapped.grant != region.grant);
-        }
-    }
-
     /// Whether it is known by now if [`RemoteMemory::locate`] finds anything.
     pub fn is_settled(&self) -> bool {
         self.is_settled.get() || self.region.borrow().key.descriptor().is_none()
@@ -49,32 +37,24 @@ impl RemoteMemory {
         let region = self.region.borrow();
         let offset = address.checked_sub(self.base).filter(|&at| at < region.grant.length)?;
         if self.is_own {
-            return Some(std::ptr::with_exposed_provenance_mut(address as usize));
+            return Some(with_exposed_provenance_mut(address as usize));
         }
         Some(region.mapped.as_ref()?.base.wrapping_add(offset as usize))
     }
 }
 
 impl RawWorker {
+    /// Takes an owner's answer. Nobody waits for that.
     #[cold]
     pub(super) fn take_description(&self, driver: &mut Driver, word: usize, answer: &Completion) {
-        if let Some(remote) = self.described.borrow_mut().remove(&word) {
-            remote.settle(driver, answer);
+        let Some(remote) = self.described.borrow_mut().remove(&word) else { return };
+        remote.is_settled.set(true);
+        if answer.end == End::Done {
+            let region = &mut *remote.region.borrow_mut();
+            let described = driver.described_region(region.key, remote.file_offset, answer);
+            (region.mapped, region.window) = (described.mapped, described.window);
+            region.mapped.take_if(|mapped| mapped.grant != region.grant);
         }
-    }
-
-    /// Lets peers that have the key use `memory`.
-    ///
-    /// # Safety
-    /// It must be valid until [`RawWorker::withdraw`], or until the worker is dropped.
-    pub unsafe fn expose(&self, memory: &Memory) -> Result<Key> {
-        // SAFETY: the caller's contract.
-        unsafe { self.hold.enter().expose(memory) }
-    }
-
-    /// Makes a key stale.
-    pub fn withdraw(&self, key: Key) {
-        self.hold.enter().withdraw(key);
     }
 
     /// The memory that `owner` has exposed under `key`: its address, length and file offset there.
@@ -83,7 +63,7 @@ impl RawWorker {
     /// If the worker is this one, the memory must be valid whenever it is accessed.
     pub unsafe fn attach(&self, owner: Peer, key: Key, place: [u64; 3]) -> Rc<RemoteMemory> {
         self.note_use(owner);
-        let ([base, length, file_offset], is_own) = (place, owner == self.me());
+        let ([base, length, file_offset], is_own) = (place, owner == self.context.me);
         let driver = &mut *self.hold.enter();
         // Only memory with every right is mapped, and the owner checks the rights of other accesses.
         let grant = Grant { length, rights: Rights::all() };
@@ -94,8 +74,8 @@ impl RawWorker {
             mapped.unwrap_or(RemoteRegion { key, grant, mapped: None, window: None }).into();
         let remote = Rc::new(RemoteMemory { base, file_offset, is_own, region, is_settled });
         if !remote.is_settled.get() {
-            let (started, word) =
-                (driver.engine.ask(owner, Ask::Describe(key)), Rc::as_ptr(&remote).addr() + 1);
+            let started = driver.engine.ask(owner, Ask::Describe(key));
+            let word = Rc::as_ptr(&remote).addr() + 1;
             match follow(driver, started, word) {
                 Some(_) => remote.is_settled.set(true),
                 None => _ = self.described.borrow_mut().insert(word, remote.clone()),
@@ -130,9 +110,7 @@ impl RawWorker {
         unsafe {
             let done = match to.is_own {
                 _ if driver.engine.is_fenced(owner) => None,
-                true => {
-                    Some(Ok(access.apply(std::ptr::with_exposed_provenance_mut(address as usize))))
-                }
+                true => Some(Ok(access.apply(with_exposed_provenance_mut(address as usize)))),
                 false => region.try_directly(offset, access),
             };
             if let Some(done) = done {

@@ -1,26 +1,13 @@
 //! A raw worker's tagged and active messages. Buffers must be valid until their operations have ended.
 
 use super::worker::{Progress, RawWorker, Token, follow, listen_everywhere};
-use crate::runtime::Handler;
-use sinew_core::active::{Delivery, payload_pattern};
+use sinew_core::active::payload_pattern;
 use sinew_core::engine::{Completion, End, Mode, Probed};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
-use sinew_core::route::Lane;
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
-use sinew_core::wire::{Refusal, RendezvousDescriptor};
+use sinew_core::wire::RendezvousDescriptor;
 use sinew_core::{Context, Peer};
-
-/// How the payload of an active message travels.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Protocol {
-    /// As its length suggests.
-    Auto,
-    /// With its header.
-    Eager,
-    /// Once its handler asks for it.
-    Rendezvous,
-}
 
 impl RawWorker {
     /// Sends a short message if it can leave at once.
@@ -39,47 +26,6 @@ impl RawWorker {
         driver.disarm();
         let started = driver.engine.send(to, Context::ENDPOINT, tag, data, mode);
         follow(driver, started, token.expose_provenance())
-    }
-
-    /// Starts an active message. The header is copied.
-    #[inline]
-    pub fn send_active(
-        &self,
-        to: Peer,
-        (id, header): (u16, &[u8]),
-        payload: SendBuffer,
-        protocol: Protocol,
-        token: Token,
-    ) -> Progress {
-        self.note_use(to);
-        let driver = &mut *self.hold.enter();
-        let is_near =
-            matches!(driver.engine.fabric().routes.get(to.index()), Some(Some(Lane::Shm)));
-        let is_eager = match protocol {
-            Protocol::Auto => {
-                payload.is_empty()
-                    || ((header.len() + payload.len()) as u64)
-                        < self.eager_below[usize::from(!is_near)]
-            }
-            forced => forced == Protocol::Eager,
-        };
-        let started = match is_eager {
-            true => driver.post_eager(to, id, header, payload),
-            false => driver.post_long(to, id, header, payload).map(Some),
-        };
-        match started {
-            Ok(Some(handle)) if driver.engine.holds(handle) => {
-                follow(driver, Ok(handle), token.expose_provenance())
-            }
-            Ok(_) => Some(Completion::DONE),
-            Err(_) => {
-                let mut failed =
-                    Completion::bare(driver.engine.fault(to).map_or(End::Aborted, End::Lost));
-                failed.peer = to;
-                driver.log_failure(&failed);
-                Some(failed)
-            }
-        }
     }
 
     #[inline(always)]
@@ -121,8 +67,8 @@ impl RawWorker {
 
     /// The oldest message that matches. With `claim`, only [`RawWorker::receive_claimed`] can take it.
     pub fn probe(&self, tag: u64, mask: u64, claim: bool) -> Option<Probed> {
-        let (engine, pattern) =
-            (&mut self.hold.enter().engine, Pattern::new(Context::ENDPOINT, None, tag, mask));
+        let pattern = Pattern::new(Context::ENDPOINT, None, tag, mask);
+        let engine = &mut self.driver().engine;
         let found = engine.probe(&pattern).filter(|found| !claim || engine.claim(found.handle));
         self.probing.set(found.is_none().then_some(pattern));
         found
@@ -142,22 +88,8 @@ impl RawWorker {
     ) -> Option<Progress> {
         let driver = &mut *self.hold.enter();
         driver.disarm();
-        driver
-            .engine
-            .receive_claimed(message, room)
-            .then(|| follow(driver, Ok(message), token.expose_provenance()))
-    }
-
-    /// Has `handler` called during [`RawWorker::progress`]. It may call the worker, and must see to it that a payload
-    /// which waits is [fetched](RawWorker::fetch) or [refused](RawWorker::refuse).
-    pub fn set_handler(&self, id: u16, handler: Option<impl Fn(Delivery<'_>) + 'static>) {
-        let handler = handler.map(|handler| -> Handler {
-            Box::new(move |delivery| {
-                handler(delivery);
-                true
-            })
-        });
-        self.hold.enter().set_handler(id, handler);
+        let is_claimed = driver.engine.receive_claimed(message, room);
+        is_claimed.then(|| follow(driver, Ok(message), token.expose_provenance()))
     }
 
     /// Starts to receive a payload that waits at its sender.
@@ -169,10 +101,5 @@ impl RawWorker {
         token: Token,
     ) -> Progress {
         self.post(payload_pattern(from, payload), room, token).ok()
-    }
-
-    /// Lets its sender go without that.
-    pub fn refuse(&self, from: Peer, payload: RendezvousDescriptor, why: Refusal) {
-        self.hold.enter().refuse_payload(from, payload, why);
     }
 }

@@ -32,12 +32,9 @@ pub fn layout(team: &Team) -> Layout {
 /// Whether this is the first of the team's ranks on its machine.
 pub fn is_first_here(world: &Team) -> bool {
     let driver = world.driver();
-    let (context, machine) = (driver.context(), driver.context().own().header.machine);
-    context
-        .address_table()
-        .peers()
-        .find(|&peer| context.address_table().get(peer).header.machine == machine)
-        == Some(context.me)
+    let (context, table) = (driver.context(), driver.context().address_table());
+    let is_here = |&peer: &_| table.get(peer).header.machine == context.own().header.machine;
+    table.peers().find(is_here) == Some(context.me)
 }
 
 /// Each group of lanes that has one table, and a team whose ranks 0 and 1 it joins, for the ranks that
@@ -59,18 +56,13 @@ pub fn lanes(
         return Ok(found);
     }
     let order = [&near[..1], &far, &near[1..]].concat();
-    let (allowed, has_card) =
-        (world.driver().context().settings.lanes(), !crate::sys::cards::cards().is_empty());
-    for (names, lanes) in [
-        ("tcp", Lanes::TCP),
-        ("udp", Lanes::UDP),
-        ("ud", Lanes::UD),
-        ("rc,dc", Lanes::RC | Lanes::DC),
-    ] {
-        if !on_all(
-            world,
-            allowed.intersects(lanes) && (has_card || !lanes.intersects(Lanes::CARD)),
-        )? {
+    let mut allowed = world.driver().context().settings.lanes();
+    if crate::sys::cards::cards().is_empty() {
+        allowed.remove(Lanes::CARD);
+    }
+    let lanes = [Lanes::TCP, Lanes::UDP, Lanes::UD, Lanes::RC | Lanes::DC];
+    for (names, lanes) in ["tcp", "udp", "ud", "rc,dc"].into_iter().zip(lanes) {
+        if !on_all(world, allowed.intersects(lanes))? {
             continue;
         }
         let within = if far.is_empty() { "" } else { ",shm" };
@@ -91,29 +83,18 @@ fn on_all(world: &Team, holds: bool) -> Result<bool> {
 /// The same ranks, with other settings.
 fn again(world: &Team, builder: Builder) -> Result<Team> {
     let context = world.driver().engine.fabric().context.clone();
-    let is_here =
-        |peer| context.address_table().get(peer).header.network == context.own().header.network;
-    let reach = if context.address_table().peers().all(is_here) {
-        Reach::Loopback
-    } else {
-        Reach::Anywhere
-    };
+    let (table, network) = (context.address_table(), context.own().header.network);
+    let is_spread = table.peers().any(|peer| table.get(peer).header.network != network);
+    let reach = if is_spread { Reach::Anywhere } else { Reach::Loopback };
     let mut exchange = |ours: &[u8]| {
         let (mut lengths, mut padded) = (vec![0; world.size()], [0; Address::MAX]);
         let mut all = vec![padded; world.size()];
         padded[..ours.len()].copy_from_slice(ours);
         world.allgather(&[ours.len()], &mut lengths)?;
         world.allgather(&[padded], &mut all)?;
-        Ok(all
-            .iter()
-            .zip(lengths)
-            .map(|(bytes, length)| bytes.iter().take(length).copied().collect())
-            .collect())
+        let unpad = |(bytes, length): (&[u8; _], usize)| bytes[..length.min(Address::MAX)].to_vec();
+        Ok(all.iter().zip(lengths).map(unpad).collect())
     };
-    Team::world(builder.driver(Origin::Again(
-        world.rank() as u32,
-        world.size() as u32,
-        reach,
-        &mut exchange,
-    ))?)
+    let origin = Origin::Again(world.rank() as u32, world.size() as u32, reach, &mut exchange);
+    Team::world(builder.driver(origin)?)
 }

@@ -30,10 +30,11 @@ impl<M, T: ?Sized + sealed::Fits<M>> Fits<M> for T {}
 
 /// Owns a driver, as a `RefCell` would, but is given it back while the user's callbacks run. It is
 /// `None` while a call has the driver.
-pub(crate) struct DriverCell(Cell<Option<NonNull<Driver>>>);
+#[doc(hidden)]
+pub struct DriverCell(Cell<Option<NonNull<Driver>>>);
 
 /// The use of a driver. It goes back to its cell before the lock, if there is one, is released.
-pub(crate) struct DriverGuard<'a, Lock = ()> {
+pub struct DriverGuard<'a, Lock = ()> {
     cell: &'a DriverCell,
     driver: NonNull<Driver>,
     _lock: Lock,

@@ -17,10 +17,9 @@ mod wait;
 mod wakers;
 mod wakeup;
 
-pub(crate) use cell::{DriverCell, DriverGuard, DriverRef};
-pub use cell::{Fits, Local, Shared};
+pub(crate) use cell::DriverRef;
+pub use cell::{DriverCell, DriverGuard, Fits, Local, Shared};
 pub use counters::Counters;
-pub(crate) use handlers::Handler;
 pub(crate) use orphans::Request;
 pub use outcome::Status;
 pub(crate) use outcome::full;
@@ -45,7 +44,8 @@ use std::sync::{self, Arc};
 
 pub(crate) type Engine = sinew_core::engine::Engine<Lanes, Growing>;
 
-pub(crate) struct Driver {
+#[doc(hidden)]
+pub struct Driver {
     pub engine: Engine,
     context: Arc<WorkerContext>,
     orphans: Vec<orphans::Orphan>,

@@ -81,7 +81,8 @@ fn advertise(
     network.each(|transport| transport.advertise(&Listen { ips: &ips, reach }, header));
 }
 
-pub(crate) struct Lanes {
+#[doc(hidden)]
+pub struct Lanes {
     pub context: Arc<WorkerContext>,
     /// The lane to each peer that has been used, and to each rank.
     pub routes: Vec<Option<Lane>>,

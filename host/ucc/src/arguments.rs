@@ -1,7 +1,7 @@
 //! Reads a collective's arguments. What a rank's part does not use may be anything, and is left alone.
 
 use crate::{INVALID, only};
-use sinew::raw::Call;
+use sinew::raw::collectives::Call;
 use sinew::{Collective, Datatype, Op};
 use sinew_cabi::given;
 use sinew_cabi::ucc::*;
@@ -116,11 +116,14 @@ fn segment(base: Any, count: usize, size: usize) -> Result<Segment, Status> {
 
 /// A buffer without lists, and its datatype.
 #[inline(always)]
-unsafe fn plain(side: *const ucc_coll_buffer_info_v_t) -> Result<(Segment, u64), Status> {
+unsafe fn plain(side: Side) -> Result<(Segment, u64), Status> {
     let info = *side.cast::<ucc_coll_buffer_info_t>();
     let size = size(info.datatype, info.mem_type)?;
     Ok((segment(info.buffer, info.count as usize, size)?, info.datatype))
 }
+
+/// A buffer of the arguments, with or without lists.
+type Side = *const ucc_coll_buffer_info_v_t;
 
 struct Lists {
     flags: u64,
@@ -141,17 +144,14 @@ impl Lists {
     }
 
     unsafe fn count(&self, counts: Any, rank: usize) -> Result<usize, Status> {
-        let count =
-            (!counts.is_null()).then(|| self.entry(counts, UCC_COLL_ARGS_FLAG_COUNT_64BIT, rank));
-        count.and_then(|count| count.try_into().ok()).ok_or(INVALID)
+        if counts.is_null() {
+            return Err(INVALID);
+        }
+        self.entry(counts, UCC_COLL_ARGS_FLAG_COUNT_64BIT, rank).try_into().map_err(|_| INVALID)
     }
 
     /// Fills `blocks` in bytes, and returns the memory that spans them.
-    unsafe fn read(
-        &self,
-        side: *const ucc_coll_buffer_info_v_t,
-        blocks: &mut Vec<Range<usize>>,
-    ) -> Result<Segment, Status> {
+    unsafe fn read(&self, side: Side, blocks: &mut Vec<Range<usize>>) -> Result<Segment, Status> {
         let (side, mut low, mut high) = (*side, i64::MAX, i64::MIN);
         let size = size(side.datatype, side.mem_type)? as i64;
         if side.displacements.is_null() {

@@ -1,11 +1,13 @@
 //! Requests for collectives. Any of them may be posted again once it has ended.
 
 use crate::arguments::{self, NOTHING};
+use crate::communicator::Communicator;
 use crate::context::Context;
 use crate::team::{State, Team};
 use crate::timeout::Timeout;
 use crate::{INVALID, attempt, tell};
-use sinew::raw::{Call, Communicator, notes};
+use sinew::raw::collectives::Call;
+use sinew::raw::notes;
 use sinew::{Collective, Error};
 use sinew_cabi::ucc::*;
 use sinew_cabi::{export, given};
@@ -63,7 +65,7 @@ impl Request {
         let Some(timeout) = &mut (*request).timeout else { return &(*request).call };
         timeout.copy_in(&(*request).call);
         let deadline = *timeout.deadline.insert(Instant::now() + timeout.limit);
-        (*(*request).context).deadlines.borrow_mut().insert((deadline, request));
+        (*(*request).context).requests.deadlines.borrow_mut().insert((deadline, request));
         &timeout.call
     }
 
@@ -73,12 +75,12 @@ impl Request {
         let context = &*(*request).context;
         let Some(timeout) = &mut (*request).timeout else { return true };
         let Some(deadline) = timeout.deadline.take() else {
-            if context.orphans.borrow_mut().remove(&request) {
+            if context.requests.orphans.borrow_mut().remove(&request) {
                 drop(Box::from_raw(request));
             }
             return false;
         };
-        context.deadlines.borrow_mut().remove(&(deadline, request));
+        context.requests.deadlines.borrow_mut().remove(&(deadline, request));
         if has_result {
             timeout.copy_out(&(*request).call);
         }
@@ -105,7 +107,7 @@ export! {
         };
         let context = &*(*team).context;
         let _held = context.lock.hold();
-        let mut request = context.spare.borrow_mut().pop().unwrap_or_else(|| Request::new(context));
+        let mut request = context.requests.spare.borrow_mut().pop().unwrap_or_else(|| Request::new(context));
         let (rank, is_from_open_mpi) = (communicator.team.rank(), context.open_mpi.is_some());
         let flags = arguments::read(args, rank, communicator.team.size(), is_from_open_mpi, &mut request.call)?;
         if flags & UCC_COLL_ARGS_FLAG_TIMEOUT != 0 {
@@ -115,7 +117,9 @@ export! {
         let tag = given!(args.mask & UCC_COLL_ARGS_FIELD_TAG => tag);
         // Open MPI's non-blocking collectives are those with a callback.
         let is_keyed = tag.is_some() || !(*team).is_posted_in_order || (is_from_open_mpi && request.callback.is_some());
-        context.collectives.check(communicator, &request.call, is_keyed).map_err(tell)?;
+        if context.is_tuned {
+            communicator.check(&request.call, is_keyed).map_err(tell)?;
+        }
         request.key = if is_keyed { Some((*team).key(tag)) } else { None };
         (request.status, request.team) = (UCC_OPERATION_INITIALIZED.into(), communicator);
         *made = Box::into_raw(request);
@@ -127,7 +131,7 @@ export! {
             return INVALID;
         }
         let call = if (*request).timeout.is_none() { &(*request).call } else { Request::start_timer(request) };
-        match context.collectives.start(&*(*request).team, call, (*request).key, request.expose_provenance()) {
+        match (*(*request).team).start(context, call, (*request).key, request.expose_provenance()) {
             // It has not started, so there is no callback.
             Some(Err(refused @ (Error::Argument(_) | Error::Unsupported(_)))) => {
                 let status = tell(refused);
@@ -139,7 +143,7 @@ export! {
             None => {
                 (*request).is_running = true;
                 (*request).status.store(UCC_INPROGRESS, Ordering::Relaxed);
-                context.running.update(|count| count + 1);
+                context.requests.running.update(|count| count + 1);
             }
         }
         UCC_OK
@@ -158,9 +162,9 @@ export! {
         let (context, _held) = (&*(*request).context, (*(*request).context).lock.hold());
         if !(*request).is_running {
             (*request).timeout = None;
-            context.spare.borrow_mut().push(Box::from_raw(request));
+            context.requests.spare.borrow_mut().push(Box::from_raw(request));
         } else if (*request).status.load(Ordering::Relaxed) == UCC_ERR_TIMED_OUT {
-            context.orphans.borrow_mut().insert(request);
+            context.requests.orphans.borrow_mut().insert(request);
         } else {
             return INVALID;
         }

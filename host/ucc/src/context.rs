@@ -1,23 +1,32 @@
 //! Contexts: joining through the caller's allgather, and progress.
 
 use crate::collective::Request;
+use crate::communicator::Ended;
 use crate::library::Library;
+use crate::oob::exchange;
 use crate::open_mpi::OpenMpi;
 use crate::team::Team;
 use crate::{INVALID, attempt, only, tell, unsynchronised};
-use sinew::raw::{CollectiveContext, RawWorker};
+use sinew::raw::{DriverCell, RawWorker};
 use sinew::{Builder, Error};
+use sinew_base::{AddressTable, sys};
 use sinew_cabi::ucc::*;
 use sinew_cabi::{Lock, answer, export, given};
+use sinew_core::{Nanos, Peer, config};
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
-use std::ptr::null_mut;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{self, Poll, Waker};
 use std::time::Instant;
 
 /// An idle context is polled once in this many calls: its caller is waiting for something else.
 const IDLE_TURNS: u8 = 64;
 /// A busy one is polled this often in one call, if that ends nothing and its ranks have a processor each.
 const BUSY_POLLS: u32 = 64;
+/// The clock is read once in this many polls, and stalls are looked for once in this long.
+const POLLS_PER_REVIEW: u32 = 64;
+const REVIEW_EVERY: Nanos = Nanos::millis(50);
 
 /// The id only names a context, and no memory needs to be attached to one before it is used.
 const PARAMS: u64 = UCC_CONTEXT_PARAM_FIELD_TYPE
@@ -29,107 +38,137 @@ const ATTRIBUTES: u64 = UCC_CONTEXT_ATTR_FIELD_TYPE
     | UCC_CONTEXT_ATTR_FIELD_SYNC_TYPE
     | UCC_CONTEXT_ATTR_FIELD_WORK_BUFFER_SIZE;
 
+type Setup = Pin<Box<dyn Future<Output = Vec<Ended>>>>;
+
 pub struct Context {
     pub lock: Lock,
-    pub collectives: CollectiveContext,
+    pub hold: Rc<DriverCell>,
     pub rank: u32,
-    pub size: u32,
+    /// The peer of each rank.
+    pub peers: Vec<Peer>,
     /// Whether it is exclusive or shared. Either may have any number of teams.
     kind: u32,
     pub open_mpi: Option<OpenMpi>,
+    /// Whether the settings could leave a call without a provider.
+    pub is_tuned: bool,
     pub teams: RefCell<BTreeSet<*mut Team>>,
-    /// How many collectives are in flight.
+    /// How many teams have been made, by the digest of their members and id.
+    pub made: RefCell<HashMap<u64, u64>>,
+    pub setups: RefCell<Vec<Setup>>,
+    pub requests: Requests,
+    pace: Pace,
+}
+
+#[derive(Default)]
+pub struct Requests {
+    /// How many are in flight.
     pub running: Cell<usize>,
+    /// Those that ended as their team was set up.
+    ended: RefCell<VecDeque<Ended>>,
     pub deadlines: RefCell<BTreeSet<(Instant, *mut Request)>>,
-    /// The requests that were finalised after their time-outs, and are still in flight.
+    /// Those that were finalised after their time-outs, and are still in flight.
     pub orphans: RefCell<BTreeSet<*mut Request>>,
     #[allow(clippy::vec_box, reason = "a request is handed out by its address")]
     pub spare: RefCell<Vec<Box<Request>>>,
+}
+
+#[derive(Default)]
+struct Pace {
     turns: Cell<u8>,
-}
-
-/// An allgather of the caller's, in flight.
-pub struct Gathering {
-    oob: ucc_oob_coll_t,
-    request: Any,
-    _own: Vec<u8>,
-    pub all: Vec<u8>,
-}
-
-impl Gathering {
-    pub unsafe fn begin(oob: ucc_oob_coll_t, mut own: Vec<u8>) -> Result<Gathering, Status> {
-        let is_sound = oob.req_test.is_some() && oob.oob_ep < oob.n_oob_eps;
-        let allgather = oob.allgather.filter(|_| is_sound).ok_or(INVALID)?;
-        let (mut all, mut request) = (vec![0; own.len() * oob.n_oob_eps as usize], null_mut());
-        let (from, to) = (own.as_mut_ptr().cast(), all.as_mut_ptr().cast());
-        match allgather(from, to, own.len(), oob.coll_info, &mut request) {
-            UCC_OK => Ok(Gathering { oob, request, _own: own, all }),
-            failed => Err(failed),
-        }
-    }
-
-    /// Whether it has ended. It must not be asked again then.
-    pub unsafe fn test(&self) -> Result<bool, Status> {
-        let status = self.oob.req_test.map_or(INVALID, |test| test(self.request));
-        if let Some(free) = self.oob.req_free.filter(|_| status != UCC_INPROGRESS) {
-            free(self.request);
-        }
-        if status < UCC_OK { Err(status) } else { Ok(status == UCC_OK) }
-    }
-}
-
-/// Everyone's bytes, which differ in length.
-unsafe fn exchange(oob: ucc_oob_coll_t, own: &[u8]) -> Result<Vec<Vec<u8>>, Status> {
-    let gather = |own| {
-        let gathering = Gathering::begin(oob, own)?;
-        while !gathering.test()? {}
-        Ok::<_, Status>(gathering.all)
-    };
-    let lengths = gather((own.len() as u32).to_le_bytes().into())?;
-    let (mut padded, longest) = (own.to_vec(), numbers(&lengths).fold(1, u32::max) as usize);
-    padded.resize(longest, 0);
-    let unpad = |(bytes, length): (&[u8], u32)| bytes[..length as usize].to_vec();
-    Ok(gather(padded)?.chunks(longest).zip(numbers(&lengths)).map(unpad).collect())
-}
-
-pub fn numbers(bytes: &[u8]) -> impl Iterator<Item = u32> {
-    bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes)
-}
-
-unsafe fn join(
-    oob: ucc_oob_coll_t,
-    worker: &RawWorker,
-    lock: Lock,
-) -> sinew::Result<(CollectiveContext, Lock)> {
-    let failed =
-        |status| Error::Join(format!("the caller's allgather failed with status {status}"));
-    let addresses = exchange(oob, worker.address()).map_err(failed)?;
-    worker.introduce("libucc");
-    let _held = lock.hold();
-    Ok((CollectiveContext::join(worker, oob.oob_ep, &addresses)?, lock.clone()))
+    idle: Cell<u32>,
+    polls: Cell<u32>,
+    next_review: Cell<Nanos>,
 }
 
 impl Context {
+    /// Joins the workers of all ranks. No other context may ever use `worker`.
+    unsafe fn join(
+        oob: ucc_oob_coll_t,
+        kind: u32,
+        worker: &RawWorker,
+        lock: &Lock,
+    ) -> sinew::Result<Box<Context>> {
+        let addresses = exchange(oob, worker.address()).map_err(|status| {
+            Error::Join(format!("the caller's allgather failed with status {status}"))
+        })?;
+        let (rank, settings, _held) = (oob.oob_ep, &worker.context.settings, lock.hold());
+        let table = AddressTable::of(addresses.iter().map(Vec::as_slice))?;
+        settings.require_shared(&table, Peer(rank))?;
+        let peers = addresses.iter().map(|it| worker.learn(it)).collect::<sinew::Result<_>>()?;
+        // The addresses say more than the launcher did: which processors each rank may use.
+        if table.oversubscribed()[rank as usize] {
+            worker.driver().set_oversubscribed();
+        }
+        Ok(Box::new(Context {
+            lock: lock.clone(),
+            hold: worker.hold.clone(),
+            rank,
+            peers,
+            kind,
+            open_mpi: None,
+            is_tuned: config::SHARED.iter().any(|&setting| settings.entry(setting).is_given()),
+            teams: RefCell::default(),
+            made: RefCell::default(),
+            setups: RefCell::default(),
+            requests: Requests::default(),
+            pace: Pace::default(),
+        }))
+    }
+
+    #[inline(always)]
+    fn poll(&self) {
+        let Pace { idle, polls, .. } = &self.pace;
+        let mut count = idle.get();
+        self.hold.enter().spin(&mut count);
+        idle.set(count);
+        polls.update(|polls| polls.wrapping_add(1));
+        if !self.setups.borrow().is_empty() || polls.get().is_multiple_of(POLLS_PER_REVIEW) {
+            self.do_chores();
+        }
+    }
+
+    /// Advances the set-ups, and reports a stall: the caller only polls, and never says what it waits for.
+    #[inline(never)]
+    fn do_chores(&self) {
+        let context = &mut task::Context::from_waker(Waker::noop());
+        self.setups.borrow_mut().retain_mut(|setup| {
+            let Poll::Ready(ended) = setup.as_mut().poll(context) else { return true };
+            self.requests.ended.borrow_mut().extend(ended);
+            false
+        });
+        let now = sys::roughly_now();
+        if now >= self.pace.next_review.get() {
+            self.pace.next_review.set(now + REVIEW_EVERY);
+            self.hold.enter().review_calls(now);
+        }
+    }
+
+    #[inline]
+    fn next_ended(&self) -> Option<Ended> {
+        self.requests.ended.borrow_mut().pop_front().or_else(|| self.hold.enter().next_ended_call())
+    }
+
     #[inline(always)]
     unsafe fn progress(&self) {
         let _held = self.lock.hold();
-        if self.running.get() > 0 {
+        if self.requests.running.get() > 0 {
             return self.advance();
         }
-        self.turns.update(|turns| turns.wrapping_add(1));
-        if self.turns.get().is_multiple_of(IDLE_TURNS) {
-            self.collectives.progress();
+        self.pace.turns.update(|turns| turns.wrapping_add(1));
+        if self.pace.turns.get().is_multiple_of(IDLE_TURNS) {
+            self.poll();
         }
     }
 
     #[inline(never)]
     unsafe fn advance(&self) {
-        for _ in 0..if self.collectives.is_oversubscribed() { 1 } else { BUSY_POLLS } {
-            self.collectives.progress();
+        let is_oversubscribed = self.hold.enter().context().is_oversubscribed();
+        for _ in 0..if is_oversubscribed { 1 } else { BUSY_POLLS } {
+            self.poll();
             let mut any = false;
             // A callback may start and end others.
-            while let Some((token, outcome)) = self.collectives.next_ended() {
-                self.running.update(|count| count - 1);
+            while let Some((token, outcome)) = self.next_ended() {
+                self.requests.running.update(|count| count - 1);
                 Request::complete(std::ptr::with_exposed_provenance_mut(token), outcome);
                 any = true;
             }
@@ -137,7 +176,7 @@ impl Context {
                 break;
             }
         }
-        while let Some((deadline, request)) = { self.deadlines.borrow().first().copied() }
+        while let Some((deadline, request)) = { self.requests.deadlines.borrow().first().copied() }
             && deadline <= Instant::now()
         {
             Request::time_out(request);
@@ -162,15 +201,12 @@ export! {
         let (needs_lock, open_mpi) = ((*library).thread_mode == UCC_THREAD_MULTIPLE, OpenMpi::find(&oob));
         // Settings that were given to libucc alone need a worker of their own.
         let may_share = open_mpi.is_some() && (*config).is_default();
-        let shared = if may_share { sinew_ucp::share_worker(needs_lock, |worker, lock| join(oob, worker, lock)) } else { None };
-        let (mut collectives, lock) = shared.unwrap_or_else(|| {
-            join(oob, &RawWorker::open_rank((*config).clone(), oob.oob_ep, oob.n_oob_eps as usize)?, Lock::new(needs_lock))
-        }).map_err(tell)?;
-        // MPI forbids it, but Open MPI's own collectives let it pass.
-        collectives.mixes_signs = open_mpi.is_some();
-        let (teams, running, deadlines, orphans, spare, turns) = Default::default();
-        let (rank, size) = (oob.oob_ep, oob.n_oob_eps);
-        *made = Box::into_raw(Context { lock, collectives, rank, size, kind, open_mpi, teams, running, deadlines, orphans, spare, turns }.into());
+        let join = |worker: &RawWorker, lock: &Lock| Context::join(oob, kind, worker, lock);
+        let shared = if may_share { sinew_ucp::share_worker(needs_lock, join) } else { None };
+        let open = || RawWorker::open_rank((*config).clone(), oob.oob_ep, oob.n_oob_eps as usize);
+        let mut context = shared.unwrap_or_else(|| join(&open()?, &Lock::new(needs_lock))).map_err(tell)?;
+        context.open_mpi = open_mpi;
+        *made = Box::into_raw(context);
         Ok(())
     });
     fn ucc_context_destroy(context: *mut Context) -> Status, needs(context), else INVALID => {
@@ -180,7 +216,14 @@ export! {
         for team in (*context).teams.take() {
             (*team).detach();
         }
-        let orphans = (*context).orphans.take();
+        // The worker may live on under libucp.
+        if let Some(mut driver) = (*context).hold.try_enter().filter(|driver| !driver.is_forked()) {
+            driver.abandon_calls();
+            for &peer in &(*context).peers {
+                driver.release(peer);
+            }
+        }
+        let orphans = (*context).requests.orphans.take();
         drop(Box::from_raw(context));
         for request in orphans {
             drop(Box::from_raw(request));

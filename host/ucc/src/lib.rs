@@ -8,8 +8,10 @@
 
 mod arguments;
 mod collective;
+mod communicator;
 mod context;
 mod library;
+mod oob;
 mod open_mpi;
 mod team;
 mod timeout;

@@ -10,21 +10,16 @@
 use sinew_cabi::library_of;
 use sinew_cabi::ucc::{Any, ucc_oob_coll_t};
 use std::ffi::{CStr, c_int, c_void};
-use std::mem::transmute;
+use std::mem::transmute_copy;
 use std::ptr::null_mut;
-
-type CommGroup = unsafe extern "C" fn(Any, *mut Any) -> c_int;
-type GroupIncl = unsafe extern "C" fn(Any, c_int, *const c_int, *mut Any) -> c_int;
-type TranslateRanks = unsafe extern "C" fn(Any, c_int, *const c_int, Any, *mut c_int) -> c_int;
-type GroupFree = unsafe extern "C" fn(*mut Any) -> c_int;
 
 /// The Open MPI that has made a context. Its handles are pointers.
 pub struct OpenMpi {
     world: Any,
-    comm_group: CommGroup,
-    group_incl: GroupIncl,
-    translate_ranks: TranslateRanks,
-    group_free: GroupFree,
+    comm_group: unsafe extern "C" fn(Any, *mut Any) -> c_int,
+    group_incl: unsafe extern "C" fn(Any, c_int, *const c_int, *mut Any) -> c_int,
+    translate_ranks: unsafe extern "C" fn(Any, c_int, *const c_int, Any, *mut c_int) -> c_int,
+    group_free: unsafe extern "C" fn(*mut Any) -> c_int,
 }
 
 /// An `MPI_Group`.
@@ -54,12 +49,10 @@ impl OpenMpi {
             }
             Some(OpenMpi {
                 world: oob.coll_info,
-                comm_group: transmute::<Any, CommGroup>(symbol(c"PMPI_Comm_group")?),
-                group_incl: transmute::<Any, GroupIncl>(symbol(c"PMPI_Group_incl")?),
-                translate_ranks: transmute::<Any, TranslateRanks>(symbol(
-                    c"PMPI_Group_translate_ranks",
-                )?),
-                group_free: transmute::<Any, GroupFree>(symbol(c"PMPI_Group_free")?),
+                comm_group: transmute_copy(&symbol(c"PMPI_Comm_group")?),
+                group_incl: transmute_copy(&symbol(c"PMPI_Group_incl")?),
+                translate_ranks: transmute_copy(&symbol(c"PMPI_Group_translate_ranks")?),
+                group_free: transmute_copy(&symbol(c"PMPI_Group_free")?),
             })
         };
         let found = found();
@@ -75,22 +68,17 @@ impl OpenMpi {
     /// Whether the processes of `communicator` are those ranks of this job, which has `size`. All of
     /// them find the same: if they are of several jobs, each sees one that is not of its own.
     pub unsafe fn is_in_job(&self, communicator: Any, members: &[u32], size: u32) -> bool {
-        let (Some(world), Some(team)) = (
-            self.group(|made| (self.comm_group)(self.world, made)),
-            self.group(|made| (self.comm_group)(communicator, made)),
-        ) else {
+        let group_of = |communicator| self.group(|made| (self.comm_group)(communicator, made));
+        let Some((world, team)) = group_of(self.world).zip(group_of(communicator)) else {
             return false;
         };
         // Comparing whole groups takes quadratic time.
-        members.iter().zip(0..).all(|(&member, rank)| {
-            let mut found = -1;
-            member < size
-                && self
-                    .group(|made| (self.group_incl)(world.1, 1, &(member as c_int), made))
-                    .is_some_and(|one| {
-                        (self.translate_ranks)(team.1, 1, &rank, one.1, &mut found) == 0
-                    })
+        let is_at = |member: c_int, rank: c_int| {
+            let (one, mut found) =
+                (self.group(|it| (self.group_incl)(world.1, 1, &member, it)), -1);
+            one.is_some_and(|one| (self.translate_ranks)(team.1, 1, &rank, one.1, &mut found) == 0)
                 && found == 0
-        })
+        };
+        members.iter().zip(0..).all(|(&member, rank)| member < size && is_at(member as c_int, rank))
     }
 }

@@ -1,14 +1,16 @@
 //! Teams. One that is made from an endpoint map is ready at once, and waits for no other member.
 
-use crate::context::{Context, Gathering, numbers};
+use crate::communicator::{Communicator, KEYS};
+use crate::context::Context;
+use crate::oob::{Gathering, numbers};
 use crate::{INVALID, attempt, only, tell, unsynchronised};
-use sinew::raw::{Communicator, KEYS, notes};
+use sinew::raw::notes;
 use sinew_cabi::ucc::*;
 use sinew_cabi::{answer, export, given};
 use std::cell::Cell;
 use std::mem::transmute;
 use std::rc::Rc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 const PARAMS: u64 = UCC_TEAM_PARAM_FIELD_ORDERING
     | UCC_TEAM_PARAM_FIELD_EP
@@ -27,6 +29,8 @@ const HINTS: u64 = UCC_TEAM_PARAM_FIELD_OUTSTANDING_COLLS
 
 /// The keys below this are the caller's tags.
 const TAGS: u32 = 1 << u16::BITS;
+
+type Params = *const ucc_team_params_t;
 
 pub enum State {
     /// Its members are telling each other their ranks in the context. With its id, and when that is overdue.
@@ -67,26 +71,18 @@ unsafe fn members(map: ucc_ep_map_t) -> Option<Vec<u32>> {
 }
 
 /// Checks the fields that say again what a team's size and this member's rank are.
-unsafe fn check_numbering(
-    params: *const ucc_team_params_t,
-    rank: usize,
-    size: usize,
-) -> Result<(), Status> {
+unsafe fn check_numbering(params: Params, rank: usize, size: usize) -> Result<(), Status> {
     let (rank, size) = (rank as u64, size as u64);
     let oob = given!(params.mask & UCC_TEAM_PARAM_FIELD_OOB => oob);
-    if oob.is_some_and(|oob| (oob.oob_ep.into(), oob.n_oob_eps.into()) != (rank, size))
-        || given!(params.mask & UCC_TEAM_PARAM_FIELD_TEAM_SIZE => team_size)
-            .is_some_and(|given| given != size)
-    {
+    let team_size = given!(params.mask & UCC_TEAM_PARAM_FIELD_TEAM_SIZE => team_size);
+    let differs = |oob: ucc_oob_coll_t| (oob.oob_ep.into(), oob.n_oob_eps.into()) != (rank, size);
+    if oob.is_some_and(differs) || team_size.is_some_and(|given| given != size) {
         return Err(INVALID);
     }
-    let is_ranks = |list: *const u64| {
-        !list.is_null() && (0..size).all(|rank| *list.add(rank as usize) == rank)
-    };
-    if given!(params.mask & UCC_TEAM_PARAM_FIELD_EP => ep).is_some_and(|ep| ep != rank)
-        || given!(params.mask & UCC_TEAM_PARAM_FIELD_EP_LIST => ep_list)
-            .is_some_and(|list| !is_ranks(list))
-    {
+    let ep = given!(params.mask & UCC_TEAM_PARAM_FIELD_EP => ep);
+    let list = given!(params.mask & UCC_TEAM_PARAM_FIELD_EP_LIST => ep_list);
+    let is_ranks = |it: *const u64| !it.is_null() && (0..size).all(|at| *it.add(at as usize) == at);
+    if ep.is_some_and(|ep| ep != rank) || !list.is_none_or(is_ranks) {
         sinew_cabi::regret("an endpoint that is not its member's rank in the team");
         return Err(UCC_ERR_NOT_SUPPORTED);
     }
@@ -94,10 +90,7 @@ unsafe fn check_numbering(
 }
 
 /// With no `ordering`, UCC matches collectives in the order that they are initialised.
-unsafe fn is_posted_in_order(
-    params: *const ucc_team_params_t,
-    context: &Context,
-) -> Result<bool, Status> {
+unsafe fn is_posted_in_order(params: Params, context: &Context) -> Result<bool, Status> {
     match given!(params.mask & UCC_TEAM_PARAM_FIELD_ORDERING => ordering) {
         None => Ok(context.open_mpi.is_some()),
         Some(
@@ -114,16 +107,13 @@ unsafe fn is_posted_in_order(
     }
 }
 
-unsafe fn from_map(
-    context: &Context,
-    params: *const ucc_team_params_t,
-    id: Option<u64>,
-) -> Result<State, Status> {
+unsafe fn from_map(context: &Context, params: Params, id: Option<u64>) -> Result<State, Status> {
     let map = (*params).ep_map;
     let members = members(map).ok_or(INVALID)?;
     let communicator = std::ptr::with_exposed_provenance_mut(map.second);
     let open_mpi = context.open_mpi.as_ref().filter(|_| map.kind == UCC_EP_MAP_CB);
-    if open_mpi.is_some_and(|it| !it.is_in_job(communicator, &members, context.size)) {
+    if open_mpi.is_some_and(|it| !it.is_in_job(communicator, &members, context.peers.len() as u32))
+    {
         notes::info("a communicator spans several jobs, so Open MPI runs its collectives");
         return Ok(State::SeveralJobs);
     }
@@ -131,16 +121,14 @@ unsafe fn from_map(
         check_numbering(params, rank, members.len())?;
     }
     let _held = context.lock.hold();
-    context.collectives.form(&members, id).map(State::Ready).map_err(tell)
+    Communicator::new(context, &members, id).map(State::Ready).map_err(tell)
 }
 
 impl Team {
     /// The key of a new request: its tag, or else its place in the order of initialising.
     pub fn key(&self, tag: Option<u16>) -> u32 {
-        tag.map_or_else(
-            || TAGS + self.initialised.replace((self.initialised.get() + 1) % (KEYS - TAGS)),
-            u32::from,
-        )
+        let next = || TAGS + self.initialised.replace((self.initialised.get() + 1) % (KEYS - TAGS));
+        tag.map_or_else(next, u32::from)
     }
 
     /// Lets go of a context that is being destroyed.
@@ -169,12 +157,12 @@ impl Team {
         }
         let (context, members) = (&*self.context, Vec::from_iter(numbers(&gathering.all)));
         let _held = context.lock.hold();
-        Ok(Some(State::Ready(context.collectives.form(&members, *id).map_err(tell)?)))
+        Ok(Some(State::Ready(Communicator::new(context, &members, *id).map_err(tell)?)))
     }
 }
 
 export! {
-    fn ucc_team_create_post(contexts: *const *const Context, count: u32, params: *const ucc_team_params_t, made: *mut *mut Team) -> Status,
+    fn ucc_team_create_post(contexts: *const *const Context, count: u32, params: Params, made: *mut *mut Team) -> Status,
         needs(contexts, params, made), else INVALID => attempt(|| {
         let context = match count {
             0 => return Err(INVALID),
@@ -193,7 +181,8 @@ export! {
             check_numbering(params, oob.oob_ep as usize, oob.n_oob_eps as usize)?;
             let gathering = Gathering::begin(oob, context.rank.to_le_bytes().into())?;
             let _held = context.lock.hold();
-            State::Gathering(gathering, id, Instant::now().checked_add(context.collectives.stall_warning_after()))
+            let limit = context.hold.enter().context().settings.duration(&sinew_core::config::STALL_WARN);
+            State::Gathering(gathering, id, Instant::now().checked_add(Duration::from_nanos(limit.0)))
         };
         notes::record_use();
         *made = Box::into_raw(Team { context, state, is_posted_in_order, initialised: Cell::new(0) }.into());

@@ -5,7 +5,7 @@
 
 use crate::INVALID;
 use sinew::Collective::{Bcast, Scatter, Scatterv};
-use sinew::raw::Call;
+use sinew::raw::collectives::Call;
 use sinew_cabi::ucc::*;
 use sinew_core::memory::Segment;
 use std::ops::Range;

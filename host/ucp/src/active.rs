@@ -4,12 +4,14 @@ use crate::endpoint::Endpoint;
 use crate::request::{self, Kind, Params, older};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start};
 use crate::worker::Worker;
-use sinew::raw::{Delivery, Payload, Protocol, notes};
+use sinew::raw::{Progress, Token, follow, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
 use sinew_core::Peer;
+use sinew_core::active::{Delivery, Payload};
 use sinew_core::engine::{Completion, End};
 use sinew_core::memory::SendBuffer;
+use sinew_core::route::Lane;
 use sinew_core::wire::{Refusal, RendezvousDescriptor};
 use std::ffi::c_uint;
 
@@ -26,8 +28,8 @@ struct Kept {
 /// The sender of a rendezvous descriptor that has not been received gets `status`.
 unsafe fn release(worker: &Worker, kept: *mut Kept, status: Status) {
     if let Some((from, descriptor)) = (*kept).descriptor.take() {
-        worker.raw.refuse(from, descriptor, Refusal(status.min(UCS_OK) as u8));
-        worker.raw.release(from);
+        worker.raw.driver().refuse_payload(from, descriptor, Refusal(status.min(UCS_OK) as u8));
+        worker.raw.driver().release(from);
     }
     (*kept).is_taken = true;
     if !(*kept).is_lent {
@@ -56,14 +58,14 @@ unsafe fn lend(
     let kept = libc::malloc(size_of::<Kept>() + bytes.len()).cast::<Kept>();
     if kept.is_null() {
         if let Payload::Waiting(descriptor) = payload {
-            worker.raw.refuse(from, descriptor, Refusal(UCS_ERR_NO_MEMORY as u8));
+            worker.raw.driver().refuse_payload(from, descriptor, Refusal(UCS_ERR_NO_MEMORY as u8));
         }
         return notes::warn("an active message is dropped: there is no memory to keep it in");
     }
     let mut descriptor = None;
     if let Payload::Waiting(waiting) = payload {
         // Its sender's number must not go to another meanwhile.
-        worker.raw.retain(from);
+        worker.raw.driver().retain(from);
         descriptor = Some((from, waiting));
     }
     kept.write(Kept { descriptor, length, is_lent: true, is_taken: false });
@@ -75,14 +77,59 @@ unsafe fn lend(
     }
 }
 
+/// `handler` must see to it that a payload which waits is fetched or refused.
+fn set_handler(worker: &Worker, id: u16, handler: Option<impl Fn(Delivery<'_>) + 'static>) {
+    let _held = worker.lock.hold();
+    let handler = handler.map(|handler| {
+        Box::new(move |delivery: Delivery<'_>| {
+            handler(delivery);
+            true
+        }) as Box<_>
+    });
+    worker.raw.driver().set_handler(id, handler);
+}
+
+/// The header is copied. Unless the caller says whether the payload `is_eager`, and so travels with that, its length does.
+#[inline]
+fn send(
+    worker: &Worker,
+    to: Peer,
+    (id, header): (u16, &[u8]),
+    payload: SendBuffer,
+    is_eager: Option<bool>,
+    token: Token,
+) -> Progress {
+    worker.raw.note_use(to);
+    let driver = &mut *worker.raw.driver();
+    let is_near = matches!(driver.engine.fabric().routes.get(to.index()), Some(Some(Lane::Shm)));
+    let length = (header.len() + payload.len()) as u64;
+    let is_short = || payload.is_empty() || length < worker.eager_below[usize::from(!is_near)];
+    let started = match is_eager.unwrap_or_else(is_short) {
+        true => driver.post_eager(to, id, header, payload),
+        false => driver.post_long(to, id, header, payload).map(Some),
+    };
+    match started {
+        Ok(Some(handle)) if driver.engine.holds(handle) => {
+            follow(driver, Ok(handle), token.expose_provenance())
+        }
+        Ok(_) => Some(Completion::DONE),
+        Err(_) => {
+            let mut failed =
+                Completion::bare(driver.engine.fault(to).map_or(End::Aborted, End::Lost));
+            failed.peer = to;
+            driver.log_failure(&failed);
+            Some(failed)
+        }
+    }
+}
+
 export! {
     fn ucp_worker_set_am_recv_handler(worker: *const Worker, params: *const ucp_am_handler_param_t) -> Status, needs(worker, params), else INVALID => attempt(|| {
         let id = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_ID => id).and_then(|id| u16::try_from(id).ok()).ok_or(INVALID)?;
         let handler = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_CB => cb).ok_or(INVALID)?;
         let argument = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_ARG => arg).unwrap_or(std::ptr::null_mut());
         let may_keep = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_FLAGS => flags).unwrap_or(0) & UCP_AM_FLAG_PERSISTENT_DATA != 0;
-        let _held = (*worker).lock.hold();
-        (*worker).raw.set_handler(id, handler.map(|call| move |Delivery { from, header, payload, .. }: Delivery<'_>| {
+        set_handler(&*worker, id, handler.map(|call| move |Delivery { from, header, payload, .. }: Delivery<'_>| {
             let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
             lend(&*worker, (from, payload), may_keep, |data, length, flag| {
                 let about = ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP | flag, reply_ep };
@@ -92,15 +139,14 @@ export! {
         Ok(())
     });
     fn ucp_worker_set_am_handler(worker: *const Worker, id: u16, handler: OnWhole, argument: Any, flags: u32) -> Status, needs(worker), else INVALID => {
-        let _held = (*worker).lock.hold();
-        (*worker).raw.set_handler(id, handler.map(|call| move |Delivery { from, payload, .. }: Delivery<'_>| match payload {
+        set_handler(&*worker, id, handler.map(|call| move |Delivery { from, payload, .. }: Delivery<'_>| match payload {
             Payload::Here(_) => lend(&*worker, (from, payload), flags & UCP_AM_FLAG_PERSISTENT_DATA != 0, |data, length, flag| {
                 let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
                 call(argument, data, length, reply_ep, if flag == 0 { 0 } else { UCP_CB_PARAM_FLAG_DATA })
             }),
             Payload::Waiting(descriptor) => {
                 sinew_cabi::regret("a long message of ucp_am_send_nbx for a handler of ucp_worker_set_am_handler");
-                (*worker).raw.refuse(from, descriptor, Refusal(UCS_ERR_UNSUPPORTED as u8));
+                (*worker).raw.driver().refuse_payload(from, descriptor, Refusal(UCS_ERR_UNSUPPORTED as u8));
             }
         }));
         UCS_OK
@@ -112,17 +158,15 @@ export! {
         let header = crate::data::Data { buffer: header, count: header_length, datatype: crate::data::BYTES }.as_slice();
         let front = u16::try_from(id).ok().zip(header).ok_or(INVALID)?;
         // The header is always copied, and the handler always gets an endpoint to reply on.
-        let protocol = match params.flags() & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-            0 if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Protocol::Eager,
-            0 => Protocol::Auto,
-            UCP_AM_SEND_FLAG_EAGER => Protocol::Eager,
+        let is_eager = match params.flags() & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
+            0 if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Some(true),
+            0 => None,
+            UCP_AM_SEND_FLAG_EAGER => Some(true),
             UCP_AM_SEND_FLAG_RNDV if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => return Err(UCS_ERR_NO_RESOURCE),
-            UCP_AM_SEND_FLAG_RNDV => Protocol::Rendezvous,
+            UCP_AM_SEND_FLAG_RNDV => Some(false),
             _ => return Err(INVALID),
         };
-        request::send(&*endpoint, params, params.data(buffer, count)?, |payload, token| {
-            worker.raw.send_active((*endpoint).peer.get(), front, payload, protocol, token)
-        })
+        request::send(&*endpoint, params, params.data(buffer, count)?, |payload, token| send(worker, (*endpoint).peer.get(), front, payload, is_eager, token))
     });
     fn ucp_am_send_nb(endpoint: *const Endpoint, id: u16, buffer: Any, count: usize, datatype: u64, callback: Callback, flags: c_uint) -> StatusPtr, else NO_REQUEST => {
         let params = ucp_request_param_t { flags: flags | UCP_AM_SEND_FLAG_EAGER, ..older(datatype, callback, UCP_OP_ATTR_FIELD_FLAGS) };
@@ -139,7 +183,7 @@ export! {
                 Some(Completion::new(end, 0, length as u64))
             }, |(from, descriptor)| {
                 let progress = worker.raw.fetch(from, descriptor, room, token);
-                worker.raw.release(from);
+                worker.raw.driver().release(from);
                 progress
             });
             Ok(progress)

@@ -6,9 +6,10 @@ use crate::worker::Worker;
 use libc::FILE;
 use parking_lot::Mutex;
 use sinew::Builder;
-use sinew::raw::{Arena, JobSize, TagLayout, notes};
+use sinew::raw::{Arena, JobSize, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, config, export, given, print, text};
+use sinew_core::stall::TagLayout;
 use std::ffi::{c_char, c_uint};
 use std::sync::Arc;
 
@@ -34,12 +35,8 @@ pub struct Context {
 }
 
 pub fn name(text: &str) -> Name {
-    std::array::from_fn(|index| {
-        text.as_bytes()
-            .get(index)
-            .filter(|_| index + 1 < UCP_ENTITY_NAME_MAX)
-            .map_or(0, |&byte| byte as c_char)
-    })
+    let bytes = &text.as_bytes()[..text.len().min(UCP_ENTITY_NAME_MAX - 1)];
+    std::array::from_fn(|index| bytes.get(index).map_or(0, |&byte| byte as c_char))
 }
 
 /// Open MPI's, which names these bits as its `tag_sender_mask`.

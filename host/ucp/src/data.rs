@@ -52,27 +52,19 @@ impl Data {
     }
 
     #[inline(always)]
-    unsafe fn cursor<const WRITABLE: bool>(
-        self,
-        stage: &mut Stage,
-    ) -> Result<Cursor<WRITABLE>, Status> {
+    unsafe fn cursor<const WRITE: bool>(self, stage: &mut Stage) -> Result<Cursor<WRITE>, Status> {
         match self.length() {
             Some(length) => Ok(Cursor::new(self.buffer.cast(), length)),
-            None => self.scattered(stage),
+            None => self.gapped(stage),
         }
     }
 
     #[inline(never)]
-    unsafe fn scattered<const WRITABLE: bool>(
-        self,
-        stage: &mut Stage,
-    ) -> Result<Cursor<WRITABLE>, Status> {
+    unsafe fn gapped<const WRITE: bool>(self, stage: &mut Stage) -> Result<Cursor<WRITE>, Status> {
+        let list = || std::slice::from_raw_parts(self.buffer.cast(), self.count);
         match self.datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_IOV if self.count == 0 => Cursor::vectored(&[]).ok_or(INVALID),
-            UCP_DATATYPE_IOV if !self.buffer.is_null() => {
-                Cursor::vectored(std::slice::from_raw_parts(self.buffer.cast(), self.count))
-                    .ok_or(INVALID)
-            }
+            UCP_DATATYPE_IOV if !self.buffer.is_null() => Cursor::vectored(list()).ok_or(INVALID),
             UCP_DATATYPE_GENERIC => {
                 let generic = Generic::of(self.datatype).as_ref().ok_or(INVALID)?;
                 generic.start(self.buffer, self.count, stage)

@@ -4,9 +4,9 @@ use crate::context::name;
 use crate::data::BYTES;
 use crate::request::{self, Kind, Params, older};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
-use crate::worker::{MAGIC, Worker};
+use crate::worker::{MAGIC, Worker, operations};
 use libc::FILE;
-use sinew::raw::RawWorker;
+use sinew::raw::{Driver, Loss, RawWorker};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given, print, text};
 use sinew_core::Peer;
@@ -21,6 +21,7 @@ use std::rc::Rc;
 /// How many endpoints that were made for replies stay valid after their peers have left, in case a caller has kept one.
 const MOST_RETIRED: usize = 1024;
 
+#[derive(Default)]
 pub struct Endpoint {
     pub worker: *const Worker,
     pub peer: Cell<Peer>,
@@ -40,25 +41,12 @@ pub struct Endpoints {
     /// The last that a message came by.
     recent: Cell<Option<(Peer, *const Endpoint)>>,
     retired: RefCell<VecDeque<Rc<Endpoint>>>,
-}
-
-impl Endpoint {
-    /// The worker must have counted it.
-    fn implicit(worker: &Worker, peer: Peer) -> Endpoint {
-        let (on_error, name, lane) = Default::default();
-        Endpoint {
-            worker,
-            peer: peer.into(),
-            is_implicit: true,
-            on_error,
-            user_data: null_mut(),
-            name,
-            lane,
-        }
-    }
+    /// A peer that has always been lost, to stand for those of the retired, whose numbers are released.
+    nobody: Cell<Option<Peer>>,
 }
 
 impl Endpoints {
+    /// The driver must have counted it.
     fn add(&self, endpoint: Endpoint) -> *const Endpoint {
         let endpoint = Rc::new(endpoint);
         self.recent.set(None);
@@ -66,22 +54,26 @@ impl Endpoints {
         Rc::as_ptr(&endpoint)
     }
 
-    fn remove(
-        &self,
-        raw: &RawWorker,
-        peer: Peer,
-        chosen: impl Fn(&Rc<Endpoint>) -> bool,
-    ) -> Vec<Rc<Endpoint>> {
+    fn remove(&self, raw: &RawWorker, endpoint: *const Endpoint, peer: Peer) {
         self.recent.set(None);
         let mut all = self.all.borrow_mut();
-        let removed = Vec::from_iter(
-            all.entry(peer).or_default().extract_if(.., |endpoint| chosen(endpoint)),
-        );
-        if all[&peer].is_empty() {
+        let Some(list) = all.get_mut(&peer) else { return };
+        for _ in list.extract_if(.., |other| Rc::as_ptr(other) == endpoint) {
+            raw.driver().release(peer);
+        }
+        if list.is_empty() {
             all.remove(&peer);
         }
-        removed.iter().for_each(|_| raw.release(peer));
-        removed
+    }
+
+    fn nobody(&self, raw: &RawWorker) -> Option<Peer> {
+        if self.nobody.get().is_none() {
+            let peer = raw.context.connections(Peer::UNKNOWN).invite(raw.context.own()).ok()?;
+            self.nobody.set(Some(peer));
+            raw.driver().retain(peer);
+            raw.driver().abort_for(Loss::ended(peer, None));
+        }
+        self.nobody.get()
     }
 
     /// The caller's newest endpoint to a peer, or else one that is made now.
@@ -92,8 +84,13 @@ impl Endpoints {
         }
         let known = self.all.borrow().get(&peer).and_then(|all| all.last()).map(Rc::as_ptr);
         let endpoint = known.unwrap_or_else(|| {
-            worker.raw.retain(peer);
-            self.add(Endpoint::implicit(worker, peer))
+            worker.raw.driver().retain(peer);
+            self.add(Endpoint {
+                worker,
+                peer: peer.into(),
+                is_implicit: true,
+                ..Default::default()
+            })
         });
         self.recent.set(Some((peer, endpoint)));
         endpoint
@@ -102,27 +99,21 @@ impl Endpoints {
     /// Calls the error handlers of those whose peers are lost, and counts them.
     #[cold]
     pub unsafe fn report_losses(&self, raw: &RawWorker) -> c_uint {
-        let lost =
-            |(&peer, all): (&Peer, &Vec<Rc<Endpoint>>)| Some((peer, raw.fault(peer)?, all.clone()));
+        let lost = |(&peer, all): (&Peer, &Vec<Rc<Endpoint>>)| {
+            Some((peer, status::of(End::Lost(raw.driver().engine.fault(peer)?)), all.clone()))
+        };
         let (lost, mut called) = (Vec::from_iter(self.all.borrow().iter().filter_map(lost)), 0);
-        for (peer, fault, endpoints) in lost {
-            if endpoints.iter().any(|endpoint| endpoint.is_implicit)
-                && let Some(nobody) = raw.lost_peer()
-            {
-                let retired = &mut *self.retired.borrow_mut();
-                for endpoint in self.remove(raw, peer, |endpoint| endpoint.is_implicit) {
-                    endpoint.peer.set(nobody);
-                    retired.push_front(endpoint);
-                }
-                retired.truncate(MOST_RETIRED);
+        for (peer, status, endpoints) in lost {
+            for endpoint in endpoints.iter().filter(|endpoint| endpoint.is_implicit) {
+                let Some(nobody) = self.nobody(raw) else { break };
+                self.remove(raw, Rc::as_ptr(endpoint), peer);
+                endpoint.peer.set(nobody);
+                self.retired.borrow_mut().push_front(endpoint.clone());
+                self.retired.borrow_mut().truncate(MOST_RETIRED);
             }
             for endpoint in endpoints {
                 if let Some(call) = endpoint.on_error.take() {
-                    call(
-                        endpoint.user_data,
-                        Rc::as_ptr(&endpoint) as Any,
-                        status::of(End::Lost(fault)),
-                    );
+                    call(endpoint.user_data, Rc::as_ptr(&endpoint) as Any, status);
                     called += 1;
                 }
             }
@@ -142,13 +133,23 @@ unsafe fn address_at<'a>(address: *const u8) -> &'a [u8] {
 
 #[inline(always)]
 unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr {
-    let (raw, _held) = (&(*endpoint.worker).raw, (*endpoint.worker).lock.hold());
-    let is_immediate = || raw.is_flushed(endpoint.peer.get());
-    attempt_start(|| {
-        request::start_on(endpoint, params, is_immediate, |_, token| {
-            Ok(raw.flush(endpoint.peer.get(), flush, token))
-        })
-    })
+    let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
+    let is_immediate = || worker.raw.driver().engine.is_flushed(endpoint.peer.get(), Flush::Sends);
+    let begin = |_: &mut _, token| Ok(worker.flush_peer(endpoint.peer.get(), flush, token));
+    attempt_start(|| request::start_on(endpoint, params, is_immediate, begin))
+}
+
+/// Cancels an endpoint's operations without its peer's help. If that may be using the buffer of any, only the end of
+/// the connection stops it, and those of other endpoints fail too.
+unsafe fn abort(driver: &mut Driver, endpoint: *const Endpoint) {
+    let (mut started, peer) = (operations(driver), (*endpoint).peer.get());
+    started.retain(|&(_, with, token)| with == peer && request::is_on(token, endpoint));
+    for &(handle, ..) in &started {
+        driver.cancel(handle);
+    }
+    if started.iter().any(|&(handle, ..)| driver.engine.is_pending(handle)) {
+        driver.abort(peer);
+    }
 }
 
 unsafe fn close(endpoint: *const Endpoint, params: Params, is_forced: bool) -> StatusPtr {
@@ -156,14 +157,13 @@ unsafe fn close(endpoint: *const Endpoint, params: Params, is_forced: bool) -> S
     let _held = worker.lock.hold();
     (*endpoint).on_error.set(None);
     let closing = if is_forced {
-        worker.raw.abort(peer, |token| request::is_on(token, endpoint));
-        attempt_start(|| {
-            request::start(worker, params, Kind::Plain, || true, |_, _| Ok(Some(Completion::DONE)))
-        })
+        abort(&mut worker.raw.driver(), endpoint);
+        let done = |_: &mut _, _| Ok(Some(Completion::DONE));
+        attempt_start(|| request::start(worker, params, Kind::Plain, || true, done))
     } else {
         flush(&*endpoint, params, Flush::Departure)
     };
-    worker.endpoints.remove(&worker.raw, peer, |other| Rc::as_ptr(other) == endpoint);
+    worker.endpoints.remove(&worker.raw, endpoint, peer);
     closing
 }
 
@@ -186,15 +186,18 @@ export! {
         let name = given!(params.field_mask & UCP_EP_PARAM_FIELD_NAME => name).and_then(|given| text(given)).map(|given| name(given).into());
         let (worker, _held) = (&*worker, (*worker).lock.hold());
         let peer = worker.raw.learn(address_at(address)).map_err(tell)?;
-        let usable = match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && peer == worker.raw.me() {
+        let driver = &mut *worker.raw.driver();
+        let usable = match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0 && peer == worker.raw.context.me {
             true => Err(unsupported("UCP_EP_PARAMS_FLAGS_NO_LOOPBACK on an endpoint to its own worker")),
-            false => worker.raw.need_lane(peer).map_err(tell),
+            false => driver.need_lane(peer).map_err(tell),
         };
-        usable.inspect_err(|_| worker.raw.release(peer))?;
+        usable.inspect_err(|_| driver.release(peer))?;
         if on_error.is_some() {
-            worker.raw.watch(peer);
+            driver.watch(peer);
+            // A loss that has been reported already is news to this handler.
+            driver.has_new_losses |= driver.engine.fault(peer).is_some();
         }
-        *made = worker.endpoints.add(Endpoint { is_implicit: false, on_error: on_error.into(), user_data, name, ..Endpoint::implicit(worker, peer) });
+        *made = worker.endpoints.add(Endpoint { worker, peer: peer.into(), on_error: on_error.into(), user_data, name, ..Default::default() });
         Ok(())
     });
     fn ucp_ep_query(endpoint: *const Endpoint, attr: *mut ucp_ep_attr_t) -> Status, needs(endpoint, attr), else INVALID => {

@@ -87,12 +87,7 @@ impl Generic {
 impl Staged {
     fn new(started: Option<(ucp_generic_dt_ops_t, Any)>, length: usize) -> Rc<Staged> {
         let (started, piece) = (started.into(), RefCell::default());
-        Rc::<Staged>::new_cyclic(|itself| Staged {
-            started,
-            length,
-            piece,
-            itself: itself.as_ptr(),
-        })
+        Rc::<Staged>::new_cyclic(|weak| Staged { started, length, piece, itself: weak.as_ptr() })
     }
 
     /// Keeps a copy of `bytes` in `stage`, and returns that.
@@ -112,10 +107,8 @@ impl Staged {
     }
 
     fn unpack_first(&self, piece: &mut Piece, length: usize) -> Status {
-        let Some((ucp_generic_dt_ops_t { unpack: Some(unpack), .. }, state)) = self.started.get()
-        else {
-            return INVALID;
-        };
+        let Some((ops, state)) = self.started.get() else { return INVALID };
+        let Some(unpack) = ops.unpack else { return INVALID };
         // SAFETY: the state is the datatype's own, and the piece has that many bytes.
         let status = unsafe { unpack(state, piece.offset, piece.bytes.as_ptr().cast(), length) };
         if status == UCS_OK {

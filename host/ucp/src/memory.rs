@@ -10,6 +10,7 @@ use sinew::{Key, Rights};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{answer, export, given};
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -49,25 +50,23 @@ impl Mapped {
     unsafe fn pack(&self) -> Result<(Any, usize), Status> {
         let (mut workers, memory) = ((*self.context).workers.lock().clone(), &self.memory);
         // Open MPI has a worker for each window and thread, and 1,024 bytes for a key.
-        let is_known =
-            |worker: &Arc<Worker>| worker.is_known.load(std::sync::atomic::Ordering::Relaxed);
+        let is_known = |worker: &Arc<Worker>| worker.is_known.load(Ordering::Relaxed);
         if workers.iter().any(is_known) {
             workers.retain(is_known);
         }
         let entries = u16::try_from(workers.len()).map_err(|_| UCS_ERR_NO_RESOURCE)?.into();
-        let place =
-            [memory.base.expose_provenance() as u64, memory.grant.length, memory.file_offset()];
-        let mut packed =
-            Head { magic: MAGIC, entries, place: place.map(U64::new) }.as_bytes().to_vec();
+        let base = memory.base.expose_provenance() as u64;
+        let place = [base, memory.grant.length, memory.file_offset()].map(U64::new);
+        let mut packed = Head { magic: MAGIC, entries, place }.as_bytes().to_vec();
         for worker in &workers {
             let (_held, mut keys) = (worker.lock.hold(), self.keys.lock());
             let known = keys.iter().position(|(known, _)| known.as_ptr() == Arc::as_ptr(worker));
             if known.is_none() {
-                keys.push((Arc::downgrade(worker), worker.raw.expose(memory).map_err(tell)?));
+                let key = worker.raw.driver().expose(memory).map_err(tell)?;
+                keys.push((Arc::downgrade(worker), key));
             }
             let key = keys[known.unwrap_or(keys.len() - 1)].1.to_bytes();
-            packed
-                .extend(Entry { worker: worker.raw.id_of(worker.raw.me()).into(), key }.as_bytes());
+            packed.extend(Entry { worker: worker.raw.context.own().header.id, key }.as_bytes());
         }
         copy_out(&packed)
     }
@@ -112,7 +111,7 @@ export! {
         let mut mapped = Box::from_raw(mapped);
         for (worker, key) in mapped.keys.get_mut().iter().filter_map(|(worker, key)| Some((worker.upgrade()?, *key))) {
             let _held = worker.lock.hold();
-            worker.raw.withdraw(key);
+            worker.raw.driver().withdraw(key);
         }
         if mapped.is_locked {
             libc::munlock(mapped.memory.base.cast(), mapped.memory.grant.length as usize);
@@ -147,7 +146,7 @@ export! {
         let (worker, peer, _held) = (&*(*endpoint).worker, (*endpoint).peer.get(), (*(*endpoint).worker).lock.hold());
         let head = (packed.cast::<[u8; 3]>().read() == MAGIC).then(|| &*packed.cast::<Head>()).ok_or(INVALID)?;
         let entries = std::slice::from_raw_parts(packed.add(size_of::<Head>()).cast::<Entry>(), head.entries.get().into());
-        let entry = entries.iter().find(|entry| entry.worker == worker.raw.id_of(peer)).ok_or(UCS_ERR_UNREACHABLE)?;
+        let entry = entries.iter().find(|entry| entry.worker == worker.raw.context.contact(peer).header.id).ok_or(UCS_ERR_UNREACHABLE)?;
         let memory = worker.raw.attach(peer, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.place.map(U64::get));
         *made = Box::into_raw(RemoteKey { memory, worker: worker.itself.clone() }.into());
         Ok(())

@@ -3,16 +3,20 @@
 use crate::context::{Context, OPEN_MPI, name};
 use crate::data::BYTES;
 use crate::endpoint::Endpoints;
-use crate::request::{self, Kind, Params, Pool, older};
+use crate::request::{self, Kind, Params, Pool, Request, older};
 use crate::status::{INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
 use libc::FILE;
-use sinew::raw::RawWorker;
+use sinew::raw::{Driver, Progress, RawWorker, Token, follow};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{Lock, answer, export, given, print, text};
+use sinew_core::Peer;
 use sinew_core::engine::{Completion, Flush};
 use sinew_core::handoff::Signal;
+use sinew_core::table::Handle;
 use sinew_core::wire::VERSION;
 use std::ffi::{c_int, c_uint};
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -31,6 +35,8 @@ pub struct Worker {
     pub itself: Weak<Worker>,
     /// Whether the payloads of active messages must be aligned.
     pub aligns: bool,
+    /// The longest header and payload that travel together, within a node and between nodes.
+    pub eager_below: [u64; 2],
     context: *const Context,
     thread_mode: u32,
     name: Name,
@@ -57,28 +63,42 @@ impl Worker {
             + if has_losses { self.endpoints.report_losses(&self.raw) } else { 0 }
     }
 
+    /// The peers whose flush would not end at once.
+    fn unflushed(&self) -> Vec<Peer> {
+        sinew_core::direct::flush();
+        let engine = &self.raw.driver().engine;
+        let peers = (0..engine.fabric().routes.len() as u32).map(Peer);
+        peers.filter(|&peer| !engine.is_flushed(peer, Flush::Sends)).collect()
+    }
+
+    /// Starts a flush of what has been started with `peer`.
+    #[inline]
+    pub fn flush_peer(&self, peer: Peer, flush: Flush, token: Token) -> Progress {
+        sinew_core::direct::flush();
+        let driver = &mut *self.raw.driver();
+        if driver.engine.is_flushed(peer, flush) {
+            return Some(Completion::DONE);
+        }
+        driver.disarm();
+        let started = driver.engine.flush(peer, flush);
+        follow(driver, started, token.expose_provenance())
+    }
+
     unsafe fn flush(&self, params: Params) -> StatusPtr {
         let _held = self.lock.hold();
-        attempt_start(|| {
-            request::start(
-                self,
-                params,
-                Kind::Plain,
-                || self.raw.unflushed().is_empty(),
-                |request, token| {
-                    let (mut worst, mut pending) = (Completion::DONE, 0);
-                    for peer in self.raw.unflushed() {
-                        match self.raw.flush(peer, Flush::Sends, token) {
-                            Some(outcome) if outcome.end != Completion::DONE.end => worst = outcome,
-                            outcome => pending += u32::from(outcome.is_none()),
-                        }
-                    }
-                    request.parts = pending.max(1);
-                    request.worst = crate::status::of(worst.end);
-                    Ok((pending == 0).then_some(worst))
-                },
-            )
-        })
+        let begin = |request: &mut Request, token| {
+            let (mut worst, mut pending) = (Completion::DONE, 0);
+            for peer in self.unflushed() {
+                match self.flush_peer(peer, Flush::Sends, token) {
+                    Some(outcome) if outcome.end != Completion::DONE.end => worst = outcome,
+                    outcome => pending += u32::from(outcome.is_none()),
+                }
+            }
+            (request.parts, request.worst) = (pending.max(1), crate::status::of(worst.end));
+            Ok((pending == 0).then_some(worst))
+        };
+        let is_immediate = || self.unflushed().is_empty();
+        attempt_start(|| request::start(self, params, Kind::Plain, is_immediate, begin))
     }
 
     /// The caller frees it.
@@ -90,11 +110,28 @@ impl Worker {
     unsafe fn arm(&self) -> Status {
         let _held = self.lock.hold();
         let has_losses = self.endpoints.report_losses(&self.raw) > 0;
+        let driver = &mut *self.raw.driver();
         // A signal is looked for after arming, so that one is either seen here or wakes the sleeper.
-        self.raw.arm().map_or_else(tell, |is_armed| {
-            if self.signal.take() || has_losses || !is_armed { UCS_ERR_BUSY } else { UCS_OK }
+        driver.arm().map_or_else(tell, |is_armed| {
+            let has_news = self.signal.take() || has_losses || driver.has_new_losses;
+            let has_work = driver.engine.has_reported() || driver.engine.has_active();
+            let is_busy = !is_armed || has_news || has_work || driver.has_whole_message();
+            if is_busy { UCS_ERR_BUSY } else { UCS_OK }
         })
     }
+
+    /// What to sleep on once it is armed.
+    fn descriptor(&self) -> c_int {
+        self.raw.context.poller.as_fd().as_raw_fd()
+    }
+}
+
+/// The caller's operations that have yet to end, and have a peer. An odd word is not a request's.
+pub fn operations(driver: &Driver) -> Vec<(Handle, Peer, Token)> {
+    let pending = driver.engine.pending_reports().filter(|pending| pending.1 % 2 == 0);
+    Vec::from_iter(pending.filter_map(|(handle, word)| {
+        Some((handle, driver.engine.counterpart(handle)?, with_exposed_provenance_mut(word)))
+    }))
 }
 
 /// The worker of Open MPI's messages, until libucc takes it.
@@ -102,17 +139,27 @@ static OF_OPEN_MPI: parking_lot::Mutex<Weak<Worker>> = parking_lot::Mutex::new(W
 
 /// Has `join` run collectives on the worker of Open MPI's messages, with its lock. That is offered once, and only if
 /// it has a lock where one `is_needed`.
-pub fn share_worker<T>(is_needed: bool, join: impl FnOnce(&RawWorker, Lock) -> T) -> Option<T> {
+pub fn share_worker<T>(is_needed: bool, join: impl FnOnce(&RawWorker, &Lock) -> T) -> Option<T> {
     let worker = std::mem::take(&mut *OF_OPEN_MPI.lock()).upgrade();
-    worker
-        .filter(|worker| worker.lock.is_shared() || !is_needed)
-        .map(|worker| join(&worker.raw, worker.lock.clone()))
+    let worker = worker.filter(|worker| worker.lock.is_shared() || !is_needed)?;
+    Some(join(&worker.raw, &worker.lock))
 }
 
+/// Ends the connections that the caller's operations are on. Nothing will be reported any more, so no peer is waited
+/// for on their behalf.
 impl Drop for Worker {
     fn drop(&mut self) {
         let _held = self.lock.hold();
-        self.raw.abandon_operations();
+        let driver = &mut *self.raw.driver();
+        if !driver.is_forked() {
+            for (_, peer, _) in operations(driver) {
+                driver.abort(peer);
+            }
+            // Collectives may keep the driver going.
+            for (receive, _) in Vec::from_iter(driver.engine.pending_reports()) {
+                driver.engine.retract(receive);
+            }
+        }
     }
 }
 
@@ -139,13 +186,15 @@ export! {
             return Err(unsupported("UCP_WAKEUP_EDGE"));
         }
         let raw = RawWorker::open((*context).builder.clone(), (*context).size, (*context).tag_layout).map_err(tell)?;
-        raw.introduce("libucp");
+        let threshold = |within_node| raw.context.settings.thresholds(within_node).rendezvous;
+        let eager_below = [true, false].map(|near| threshold(near).unwrap_or(sinew_core::active::INLINE as u64));
         let worker = Arc::new_cyclic(|itself| Worker {
             lock: Lock::new(thread_mode == UCS_THREAD_MODE_MULTI || (*context).shares_workers),
             raw,
             pool: Pool::new((*context).annex),
             endpoints: Endpoints::default(),
             itself: itself.clone(),
+            eager_below,
             aligns: alignment > 1,
             context,
             thread_mode,
@@ -187,17 +236,22 @@ export! {
     fn ucp_worker_flush(worker: *const Worker) -> Status, needs(worker), else INVALID => request::wait(&*worker, ucp_worker_flush_nb(worker, 0, None));
     fn ucp_worker_fence(worker: *const Worker) -> Status, needs(worker), else INVALID => {
         let _held = (*worker).lock.hold();
-        (*worker).raw.fence().map_or_else(tell, |()| UCS_OK)
+        let fence = |peer| {
+            let driver = &mut *(*worker).raw.driver();
+            driver.disarm();
+            driver.engine.fence(peer).map_err(|_| tell(sinew::Error::out_of_memory()))
+        };
+        attempt(|| (*worker).unflushed().into_iter().try_for_each(fence))
     };
 
     fn ucp_worker_get_efd(worker: *const Worker, fd: *mut c_int) -> Status, needs(worker, fd), else INVALID => {
-        *fd = (*worker).raw.descriptor();
+        *fd = (*worker).descriptor();
         UCS_OK
     };
     fn ucp_worker_arm(worker: *const Worker) -> Status, needs(worker), else INVALID => (*worker).arm();
     fn ucp_worker_wait(worker: *const Worker) -> Status, needs(worker), else INVALID => match (*worker).arm() {
         UCS_OK => {
-            libc::poll(&mut libc::pollfd { fd: (*worker).raw.descriptor(), events: libc::POLLIN, revents: 0 }, 1, -1);
+            libc::poll(&mut libc::pollfd { fd: (*worker).descriptor(), events: libc::POLLIN, revents: 0 }, 1, -1);
             UCS_OK
         }
         UCS_ERR_BUSY => UCS_OK,
@@ -206,7 +260,9 @@ export! {
     fn ucp_worker_wait_mem(_worker: Any, _address: Any), else () => std::hint::spin_loop();
     fn ucp_worker_signal(worker: *const Worker) -> Status, needs(worker), else INVALID => {
         (*worker).signal.raise();
-        (*worker).raw.wake();
+        if let Some(nudge) = (&*worker).raw.context.nudge.get() {
+            nudge.give();
+        }
         UCS_OK
     };
 }
