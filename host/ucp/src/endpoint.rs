@@ -194,8 +194,6 @@ export! {
         usable.inspect_err(|_| driver.release(peer))?;
         if on_error.is_some() {
             driver.watch(peer);
-            // A loss that has been reported already is news to this handler.
-            driver.has_new_losses |= driver.engine.fault(peer).is_some();
         }
         *made = worker.endpoints.add(Endpoint { worker, peer: peer.into(), on_error: on_error.into(), user_data, name, ..Default::default() });
         Ok(())
