@@ -40,7 +40,8 @@ mod format;
 pub mod handoff;
 #[doc(hidden)]
 pub mod join;
-mod lanes;
+mod lane;
+mod lane_names;
 pub mod mcast;
 pub mod memory;
 pub mod proto;

@@ -1,101 +1,12 @@
 //! Which lane leads to a peer, and why the others do not. Both ends work from the same two addresses,
 //! so they agree.
 
-use crate::config::Lanes;
+pub use crate::lane::{Lane, MOST_ON_RC, MOST_ON_TCP};
+
+use crate::lane::{Lanes, Medium};
 use crate::wire::{AddressHeader, Mismatch, PortAddress};
 
-/// The most ranks for which RC is the default. Each peer costs queue pairs there, in memory and in the
-/// card's cache, and on DC and UD none does.
-pub const MOST_ON_RC: usize = 64;
-
-/// In a larger job a connection and its kernel buffers for every peer cost too much.
-pub const MOST_ON_TCP: usize = 128;
-
-/// What two workers must share for a lane to join them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Medium {
-    /// A node and a user.
-    Node,
-    /// A network with IP.
-    Ip,
-    /// A network of RDMA cards.
-    Card,
-}
-
-struct Facts {
-    name: &'static str,
-    /// What stands for it in `SINEW_TLS`, and in an address.
-    flags: Lanes,
-    medium: Medium,
-    /// Its place in the order of preference, lowest first: in a job of up to so many ranks, and in a larger one.
-    places: (usize, u8, u8),
-}
-
-macro_rules! lanes {
-    ($($lane:ident: $name:literal, $flags:expr, $medium:ident, $places:expr;)*) => {
-        /// A way to a peer.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[allow(missing_docs, reason = "each is the lane of its name")]
-        pub enum Lane {
-            $($lane,)*
-        }
-
-        impl Lane {
-            /// How many there are.
-            pub const COUNT: usize = [$($name),*].len();
-            /// Every lane, each at the place of its number.
-            pub const ALL: [Lane; Lane::COUNT] = [$(Lane::$lane),*];
-
-            #[inline]
-            const fn facts(self) -> Facts {
-                match self {
-                    $(Lane::$lane => Facts { name: $name, flags: $flags, medium: Medium::$medium, places: $places },)*
-                }
-            }
-        }
-    };
-}
-
-lanes! {
-    Shm: "shm", Lanes::SHM, Node, (usize::MAX, 0, 0);
-    Tcp: "tcp", Lanes::TCP, Ip, (MOST_ON_TCP, 80, 100);
-    Udp: "udp", Lanes::UDP, Ip, (usize::MAX, 90, 90);
-    UdVerbs: "ud_verbs", Lanes::UD_VERBS, Card, (usize::MAX, 50, 50);
-    RcVerbs: "rc_verbs", Lanes::RC_VERBS, Card, (MOST_ON_RC, 20, 70);
-    UdMlx5: "ud_mlx5", Lanes::UD_MLX5, Card, (usize::MAX, 40, 40);
-    RcMlx5: "rc_mlx5", Lanes::RC_MLX5, Card, (MOST_ON_RC, 10, 60);
-    DcMlx5: "dc_mlx5", Lanes::DC, Card, (usize::MAX, 30, 30);
-}
-
 impl Lane {
-    /// As reports and settings have it.
-    pub fn name(self) -> &'static str {
-        self.facts().name
-    }
-
-    /// It alone, as a set.
-    #[inline]
-    pub fn flags(self) -> Lanes {
-        self.facts().flags
-    }
-
-    /// Whether it runs on an RDMA card.
-    #[inline]
-    pub fn is_card(self) -> bool {
-        self.facts().medium == Medium::Card
-    }
-
-    /// Whether it is on RC or DC.
-    #[inline]
-    pub fn is_connected(self) -> bool {
-        matches!(self, Lane::RcVerbs | Lane::RcMlx5 | Lane::DcMlx5)
-    }
-
-    /// Whether it writes an mlx5 card's queues itself.
-    pub fn is_direct(self) -> bool {
-        matches!(self, Lane::UdMlx5 | Lane::RcMlx5 | Lane::DcMlx5)
-    }
-
     /// The lanes of a card that this one talks to.
     fn partners(self) -> Lanes {
         let both = [Lanes::UD, Lanes::RC].into_iter().find(|both| both.contains(self.flags()));
@@ -106,16 +17,6 @@ impl Lane {
     pub fn joins(self, ours: &PortAddress, theirs: &PortAddress) -> Result<(), Mismatch> {
         ours.reaches(theirs)?;
         if self == Lane::DcMlx5 && ours.mtu != theirs.mtu { Err(Mismatch::Mtu) } else { Ok(()) }
-    }
-
-    /// Every lane, the best for a job of this size first.
-    pub fn by_preference(ranks: usize) -> [Lane; Lane::COUNT] {
-        let mut lanes = Lane::ALL;
-        lanes.sort_unstable_by_key(|lane| {
-            let (most, small, large) = lane.facts().places;
-            if ranks <= most { small } else { large }
-        });
-        lanes
     }
 }
 

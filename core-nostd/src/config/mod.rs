@@ -5,7 +5,8 @@ mod providers;
 mod tune;
 mod value;
 
-pub use crate::lanes::{Lanes, List, Selection};
+pub use crate::lane::Lanes;
+pub use crate::lane_names::{List, Selection};
 pub use crate::text::parse_size;
 use crate::text::{one_of, range, size_range, unless_inf};
 pub use providers::{Layers, Providers};

@@ -77,6 +77,11 @@ impl Attempts {
         candidate.delay <= now - self.since || place <= self.failed.trailing_ones() as usize
     }
 
+    /// When a peer that has not answered is called again: the longer it has taken, the less often.
+    pub fn next_turn(&self, now: Nanos) -> Nanos {
+        now + Nanos::millis(20).max(Nanos((now - self.since).0 / 16))
+    }
+
     /// A call has failed. With `is_refused`, a host has said that nothing listens there.
     pub fn fail(&mut self, place: usize, is_refused: bool) {
         self.failed |= 1 << place;

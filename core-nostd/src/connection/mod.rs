@@ -7,6 +7,7 @@
 //! - [`Connection`] is one peer's state, from open to closed.
 //! - [`Handshake`] is the challenge and response on a stream, and [`accepts_call`] breaks its ties.
 //! - [`Attempts`] says which of a peer's network addresses to try when.
+//! - [`Silence`] says when a stream's peer has stopped answering.
 //! - [`accept`] bounds the callers that have yet to authenticate.
 //!
 //! `docs/protocol.md` has the messages and the state tables.
@@ -14,10 +15,12 @@
 pub mod accept;
 mod attempts;
 mod handshake;
+mod silence;
 mod table;
 
 pub use attempts::{Attempts, Candidate, Candidates, candidates};
 pub use handshake::{Handshake, Heard, Violation, accepts_call};
+pub use silence::Silence;
 pub use table::{Connections, Denied, Entry};
 
 use crate::engine::Fault;

@@ -4,10 +4,12 @@
 //! [`Table`] is the lower envelope of those costs, bent by the user's [`Thresholds`] and by [`Picks`].
 
 mod cost;
+mod node;
 mod picks;
 mod table;
 
 pub use cost::{Cost, Profile, Unavailable, ZeroCopy};
+pub use node::{Make, NodeCosts};
 pub use picks::{Mistake, Picks};
 pub use table::{KindTables, Range, Reason, Table, Thresholds};
 

@@ -2,7 +2,8 @@
 //! `:`, in any order, as for collectives.
 
 use super::Protocol;
-use crate::lanes::{Lanes, Selection};
+use crate::lane::Lanes;
+use crate::lane_names::Selection;
 use crate::memory::Kind;
 use crate::text::{one_of, size_range};
 

@@ -11,12 +11,14 @@ mod bell;
 mod claim;
 mod gate;
 mod reader;
+mod sweep;
 mod writer;
 
 pub use bell::Bell;
 pub use claim::{Claim, ClaimState};
 pub use gate::Gate;
 pub use reader::{Corrupt, Reader};
+pub use sweep::Sweep;
 pub use writer::Writer;
 
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
@@ -149,6 +151,11 @@ impl Geometry {
         let data = ((4 << 20) / neighbours.min(1 << 20).next_power_of_two())
             .clamp(32 << 10, 2 << 20) as u32;
         Geometry { cells: (data / 256).min(1024), data }
+    }
+
+    /// For a rank's ring to itself, which is best within the cache.
+    pub fn for_self(self) -> Geometry {
+        if self.data > 256 << 10 { Geometry { cells: 1024, data: 256 << 10 } } else { self }
     }
 
     /// How many packets fit.

@@ -3,7 +3,8 @@
 mod model;
 
 use model::{address, greeting, hear, table};
-use sinew_core::connection::{Denied, Event, Handshake, Phase, Step, Violation};
+use sinew_core::config::Selection;
+use sinew_core::connection::{Denied, Event, Handshake, Phase, Silence, Step, Violation};
 use sinew_core::engine::Fault;
 use sinew_core::route::Lane;
 use sinew_core::wire::Purpose;
@@ -106,5 +107,21 @@ fn under_any_events_a_connection_ends_once_and_is_clean_only_if_all_was_delivere
         assert_eq!(state.phase == Phase::Closed { is_clean: true }, is_clean, "{seen:?}");
         assert!(state.release());
         assert_eq!(state.step(Nanos(0)) == Step::Free, state.is_closed());
+    }
+}
+
+#[test]
+fn a_stream_is_lost_only_after_two_silent_checks_in_a_row() {
+    let (mut silence, timeout) = (Silence::default(), Nanos::millis(16_000));
+    let mut check = |millis: Option<u64>| silence.check(millis.map(Nanos::millis), timeout);
+    let unanswered = [Some(12_999), Some(13_000), None, Some(13_000), Some(14_000)];
+    assert_eq!(unanswered.map(&mut check), [false, false, false, false, true]);
+}
+
+#[test]
+fn every_lane_can_be_chosen_and_excluded_by_its_name() {
+    for lane in Lane::ALL {
+        let allows = |text: &str| Selection::parse(text).unwrap().lanes.intersects(lane.flags());
+        assert!(allows(lane.name()) && allows("all") && !allows(&format!("^{}", lane.name())));
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{Error, Result};
 use sinew_core::Peer;
-use sinew_core::wire::{self, Address, Malformed};
+use sinew_core::wire::{self, Address};
 use std::collections::HashMap;
 
 pub struct AddressTable {
@@ -13,22 +13,22 @@ pub struct AddressTable {
 impl AddressTable {
     pub fn of<'a>(addresses: impl IntoIterator<Item = &'a [u8]>) -> Result<AddressTable> {
         let mut bytes = Vec::new();
-        addresses.into_iter().for_each(|address| wire::write_entry(address, &mut bytes));
+        for address in addresses {
+            wire::write_entry(address, &mut bytes);
+        }
         AddressTable::parse(bytes)
     }
 
     pub fn parse(bytes: Vec<u8>) -> Result<AddressTable> {
         let (mut starts, mut rest) = (Vec::new(), bytes.as_slice());
         while !rest.is_empty() {
-            let entry = wire::split_entry(rest)
-                .and_then(|(address, after)| Address::parse(address).map(|_| after));
-            let bad = |Malformed| {
-                Error::Join(format!(
-                    "the address of rank {} cannot be read; run the same version of Sinew on every rank",
-                    starts.len()
-                ))
+            let entry = wire::split_entry(rest).ok();
+            let Some((_, after)) = entry.filter(|entry| Address::parse(entry.0).is_ok()) else {
+                let (rank, advice) = (starts.len(), "run the same version of Sinew on every rank");
+                return Err(Error::Join(format!(
+                    "the address of rank {rank} cannot be read; {advice}"
+                )));
             };
-            let after = entry.map_err(bad)?;
             starts.push(bytes.len() - rest.len());
             rest = after;
         }
@@ -70,7 +70,9 @@ impl AddressTable {
             ((header.machine.get(), header.first_cpu.get()), u32::from(header.cpus.get()))
         };
         let mut ranks = HashMap::new();
-        self.peers().for_each(|peer| *ranks.entry(place(peer).0).or_insert(0) += 1);
+        for (group, _) in self.peers().map(place) {
+            *ranks.entry(group).or_insert(0) += 1;
+        }
         self.peers().map(place).map(|(group, processors)| ranks[&group] > processors).collect()
     }
 }

@@ -7,7 +7,7 @@ use crate::key::Key;
 use crate::round::Round;
 use crate::socket::{NO_CHALLENGE, OVERTIME, receive, resolve, send};
 use sinew_base::sys::accept::{self, Acceptor, Step};
-use sinew_base::sys::poller::{Poller, Source, Token};
+use sinew_base::sys::poller::{Poller, Source, Token, Watched};
 use sinew_base::sys::{self, local, now};
 use sinew_base::{AddressTable, Error, Result};
 use sinew_core::connection::accept::GRACE;
@@ -15,14 +15,13 @@ use sinew_core::join::Members;
 use sinew_core::wire::{Greeting, Join, Nonce, Purpose};
 use sinew_core::{Nanos, Peer};
 use socket2::{SockAddr, Socket, Type};
-use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 /// A connection to rank 0.
 struct Connection {
-    socket: Socket,
+    stream: Watched,
     /// Our challenge until it has joined, and then its own.
     nonce: Nonce,
     /// What it has sent so far, and its address once it has joined.
@@ -33,9 +32,8 @@ struct Connection {
 pub struct Root<'a> {
     key: &'a Key,
     poller: Poller,
-    acceptor: Acceptor<u32>,
     /// By descriptor.
-    connections: HashMap<u32, Connection>,
+    callers: Acceptor<Connection>,
     pub members: Members<'a>,
     has_seen_another_key: bool,
 }
@@ -63,17 +61,21 @@ pub fn host(listener: Socket, root: &str, key: &Key, round: &Round<'_>) -> Resul
     let mut table = vec![None; round.size as usize];
     let failed = |error| Error::system("wait for ranks", error);
     let mut server = Root::new(key, Members::new(&mut table)).map_err(failed)?;
-    server.poller.watch_changes(&listener, Token(Source::LISTENER, 0)).map_err(failed)?;
-    let outcome = server.collect(listener, root, round).and_then(|table| {
+    let listener = server.poller.watch_changes(&listener.into(), Token(Source::LISTENER, 0));
+    server.callers.listen(listener.map_err(failed)?);
+    let table = server.collect(root, round);
+    // No rank's next exchange may reach this one's listener.
+    server.callers.stop_listening();
+    let outcome = table.and_then(|table| {
         let sealed = key.seal(Purpose::AddressTable, NO_CHALLENGE, table.as_bytes());
         Ok((sealed.map_err(failed)?.1, table))
     });
-    for joined in server.connections.values().filter(|connection| connection.rank.is_some()) {
+    for joined in server.callers.connections.values().filter(|caller| caller.rank.is_some()) {
         // A rank that has died meanwhile is found out when it is first needed.
-        let _ = joined.socket.set_nonblocking(false);
-        let _ = joined.socket.set_write_timeout(Some(round.time_left() + OVERTIME));
+        let _ = joined.stream.socket.set_nonblocking(false);
+        let _ = joined.stream.socket.set_write_timeout(Some(round.time_left() + OVERTIME));
         let _ = match &outcome {
-            Ok((sealed, _)) => send(&joined.socket, Purpose::AddressTable, sealed),
+            Ok((sealed, _)) => send(&joined.stream.socket, Purpose::AddressTable, sealed),
             Err(Error::Join(reason)) => joined.answer(key, Purpose::Refusal, reason),
             Err(error) => joined.answer(key, Purpose::Refusal, &format!("rank 0 failed: {error}")),
         };
@@ -83,12 +85,11 @@ pub fn host(listener: Socket, root: &str, key: &Key, round: &Round<'_>) -> Resul
 
 impl<'a> Root<'a> {
     pub fn new(key: &'a Key, members: Members<'a>) -> io::Result<Root<'a>> {
-        let (poller, acceptor, connections) = (Poller::new()?, Acceptor::new(GRACE), [].into());
-        Ok(Root { key, poller, acceptor, connections, members, has_seen_another_key: false })
+        let (poller, callers) = (Poller::new()?, Acceptor::new(GRACE));
+        Ok(Root { key, poller, callers, members, has_seen_another_key: false })
     }
 
-    /// It closes the listener, so that no rank's next exchange can reach this one's.
-    fn collect(&mut self, listener: Socket, root: &str, round: &Round<'_>) -> Result<AddressTable> {
+    fn collect(&mut self, root: &str, round: &Round<'_>) -> Result<AddressTable> {
         let mut ready = Vec::new();
         loop {
             for Token(source, descriptor) in ready.drain(..) {
@@ -96,10 +97,10 @@ impl<'a> Root<'a> {
                     self.serve(descriptor);
                 }
             }
-            self.accept(&listener, root.starts_with('@'))?;
+            self.accept(root.starts_with('@'))?;
             if self.members.is_complete() {
                 let joined = (1..round.size).filter_map(|rank| self.members.connection(Peer(rank)));
-                let others = joined.map(|descriptor| &self.connections[&descriptor].bytes[..]);
+                let others = joined.map(|id| &self.callers.connections[&id].bytes[..]);
                 return AddressTable::of([round.address].into_iter().chain(others));
             }
             let left = Nanos(round.time_left().as_nanos() as u64);
@@ -111,12 +112,12 @@ impl<'a> Root<'a> {
                 }
                 return Err(Error::Join(reason));
             }
-            self.poller.wait(left.min(self.acceptor.deadline() - now()), |token| ready.push(token));
+            self.poller.wait(left.min(self.callers.deadline - now()), |token| ready.push(token));
         }
     }
 
-    fn accept(&mut self, listener: &Socket, is_abstract: bool) -> Result<()> {
-        while let Some(step) = self.acceptor.next(&[listener]) {
+    fn accept(&mut self, is_abstract: bool) -> Result<()> {
+        while let Some(step) = self.callers.next() {
             match step {
                 // Any user of the machine can reach an abstract socket.
                 Step::Accepted(socket) if is_abstract && local::same_user(&socket).is_none() => {}
@@ -124,7 +125,8 @@ impl<'a> Root<'a> {
                 Step::Accepted(socket) => _ = self.challenge(socket),
                 Step::Evict(descriptor) => {
                     self.serve(descriptor);
-                    if self.connections.get(&descriptor).is_some_and(|kept| kept.rank.is_none()) {
+                    let kept = self.callers.connections.get(&descriptor);
+                    if kept.is_some_and(|kept| kept.rank.is_none()) {
                         self.close(descriptor);
                     }
                 }
@@ -142,10 +144,9 @@ impl<'a> Root<'a> {
         // The address table follows the welcome, and must not wait for that to be acknowledged.
         let _ = socket.set_tcp_nodelay(true);
         send(&socket, Purpose::Challenge, &nonce)?;
-        self.poller.watch(&socket, Token(Source::HANDSHAKE, descriptor))?;
-        let connection = Connection { socket, nonce, bytes: Vec::new(), rank: None };
-        self.connections.insert(descriptor, connection);
-        self.acceptor.hold(descriptor);
+        let stream =
+            self.poller.watch_input(&socket.into(), Token(Source::HANDSHAKE, descriptor))?;
+        self.callers.hold(descriptor, Connection { stream, nonce, bytes: Vec::new(), rank: None });
         Ok(())
     }
 
@@ -156,16 +157,16 @@ impl<'a> Root<'a> {
     }
 
     fn read_and_answer(&mut self, descriptor: u32) -> io::Result<()> {
-        let Some(caller) = self.connections.get_mut(&descriptor) else { return Ok(()) };
+        let Some(caller) = self.callers.connections.get_mut(&descriptor) else { return Ok(()) };
         let Some(mut request) = caller.read_request()? else { return Ok(()) };
         let Some((nonce, body)) = self.key.unseal(Purpose::Join, caller.nonce, &mut request) else {
             self.has_seen_another_key = true;
-            send(&caller.socket, Purpose::Refusal, &[])?;
+            send(&caller.stream.socket, Purpose::Refusal, &[])?;
             return Err(ErrorKind::PermissionDenied.into());
         };
         let join = Join::parse(body).map_err(io::Error::other)?;
         (caller.nonce, caller.bytes, caller.rank) = (nonce, join.address.into(), Some(join.rank));
-        self.acceptor.release(descriptor);
+        self.callers.authenticate(descriptor);
         // Whoever holds the rank may have hung up.
         if let Some(holder) = self.members.connection(join.rank) {
             self.serve(holder);
@@ -174,22 +175,16 @@ impl<'a> Root<'a> {
             Ok(Some(earlier)) => self.close(earlier),
             Ok(None) => {}
             Err(why) => {
-                self.connections[&descriptor].answer(
-                    self.key,
-                    Purpose::Refusal,
-                    &why.to_string(),
-                )?;
+                let caller = &self.callers.connections[&descriptor];
+                caller.answer(self.key, Purpose::Refusal, &why.to_string())?;
                 return Err(ErrorKind::PermissionDenied.into());
             }
         }
-        self.connections[&descriptor].answer(self.key, Purpose::Welcome, "")
+        self.callers.connections[&descriptor].answer(self.key, Purpose::Welcome, "")
     }
 
     fn close(&mut self, descriptor: u32) {
-        let Some(connection) = self.connections.remove(&descriptor) else { return };
-        self.poller.forget(&connection.socket);
-        self.acceptor.release(descriptor);
-        if let Some(rank) = connection.rank {
+        if let Some(Connection { rank: Some(rank), .. }) = self.callers.remove(descriptor) {
             self.members.hang_up(rank, descriptor);
         }
     }
@@ -197,13 +192,13 @@ impl<'a> Root<'a> {
 
 impl Connection {
     fn answer(&self, key: &Key, purpose: Purpose, text: &str) -> io::Result<()> {
-        send(&self.socket, purpose, &key.seal(purpose, self.nonce, text.as_bytes())?.1)
+        send(&self.stream.socket, purpose, &key.seal(purpose, self.nonce, text.as_bytes())?.1)
     }
 
     /// Gives the sealed request once it is whole. It fails if the caller hangs up, or says too much.
     fn read_request(&mut self) -> io::Result<Option<Vec<u8>>> {
         let room = self.rank.map_or(Greeting::SIZE + Join::MAX - self.bytes.len(), |_| 0);
-        let read = (&self.socket).take(room as u64 + 1).read_to_end(&mut self.bytes);
+        let read = (&*self.stream.socket).take(room as u64 + 1).read_to_end(&mut self.bytes);
         if !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return Err(ErrorKind::ConnectionAborted.into());
         }

@@ -1,7 +1,7 @@
 //! What `sinew tune` and the audit need of a running job: forcing a choice, and a team on each lane.
 
 use crate::api::builder::Origin;
-use crate::transport::{Reach, shm};
+use crate::transport::Reach;
 use crate::{Builder, Op, Result, Team};
 use sinew_core::config::Lanes;
 use sinew_core::select::Layout;
@@ -13,7 +13,7 @@ pub fn force_protocols(team: &Team, entries: &str) {
     let context = engine.fabric().context.clone();
     if std::mem::replace(&mut *context.trial.lock(), entries.into()) != entries {
         let lanes = engine.fabric_mut();
-        lanes.shm.tables = shm::Tables::new(&context, lanes.shm.tables.geometry);
+        lanes.shm.remake_tables();
         lanes.make_tables();
         context.address_table().peers().for_each(|peer| engine.forget_table(peer));
     }

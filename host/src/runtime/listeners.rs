@@ -69,8 +69,8 @@ impl Driver {
         let socket = accept::bind(address, Type::STREAM, true)?;
         socket.listen(i32::MAX)?;
         let (id, bound) = (self.next_id(), accept::local_address(&socket).unwrap_or(address));
-        let mut handshakes = Handshakes::new(&self.engine.fabric().context);
-        handshakes.listen(&self.context().poller, socket.into())?;
+        let mut handshakes = Handshakes::new(&self.engine.fabric().context, &self.context().poller);
+        handshakes.listen(&socket.into())?;
         self.listeners
             .all
             .insert(id, Listener { handshakes, secret: secret.into(), admitted: VecDeque::new() });
@@ -82,7 +82,7 @@ impl Driver {
             return;
         };
         self.listeners.turned_away += handshakes.turned_away;
-        handshakes.close(&self.context().poller, "it has stopped listening");
+        handshakes.close("it has stopped listening");
         for request in admitted {
             request.0.refuse("it has stopped listening");
         }
@@ -133,9 +133,10 @@ impl Driver {
     /// Calls the next address. `failure` is what the last one led to.
     fn dial(&mut self, mut call: Call, mut failure: Error) {
         let context = self.engine.fabric().context.clone();
-        let calls = self.listeners.calls.get_or_insert_with(|| Handshakes::new(&context));
+        let calls =
+            self.listeners.calls.get_or_insert_with(|| Handshakes::new(&context, &context.poller));
         while let Some(address) = call.addresses.pop() {
-            match calls.call(&context.poller, address, &call.secret, call.clone()) {
+            match calls.call(address, &call.secret, call.clone()) {
                 Ok(()) => return self.engine.fabric_mut().remind_at(calls.deadline()),
                 Err(error) => failure = Error::system(format!("connect to {address}"), error),
             }
@@ -148,8 +149,8 @@ impl Driver {
     }
 
     pub fn give_up_call(&mut self, id: u32) {
-        let (poller, calls) = (&self.engine.fabric().context.poller, self.listeners.calls.as_mut());
-        let cancelled = calls.and_then(|calls| calls.cancel(poller, |call| call.id == id).pop());
+        let calls = self.listeners.calls.as_mut();
+        let cancelled = calls.and_then(|calls| calls.cancel(|call| call.id == id).pop());
         self.listeners.retries.retain(|retry| retry.1.id != id);
         if let Some(peer) = cancelled.and_then(|call| call.peer) {
             self.withdraw_invitation(peer);
@@ -181,28 +182,19 @@ impl Driver {
     }
 
     /// Sends the request of a call that has been challenged.
-    fn request(&mut self, id: i32) -> Option<()> {
-        let context = self.engine.fabric().context.clone();
-        let local = self.listeners.calls.as_ref()?.all.get(&id)?.0.local_ip();
-        let (invited, calls) = (self.invite(local), self.listeners.calls.as_mut()?);
-        match (invited, calls.all.get_mut(&id)?) {
-            (Ok(peer), (conversation, call)) => {
-                call.as_mut()?.peer = Some(peer);
-                // If this fails, so does the next read.
-                conversation.offer(&context, peer).ok()
+    fn request(&mut self, call: Call, conversation: Conversation) {
+        match (self.invite(conversation.local_ip()), &mut self.listeners.calls) {
+            (Ok(peer), Some(calls)) => {
+                calls.request(Call { peer: Some(peer), ..call }, conversation, peer)
             }
-            (Err(error), _) => {
-                let call = calls.remove(&context.poller, id)?.1?;
-                self.listeners.outcomes.insert(call.id, Err(error)).map(drop)
-            }
+            (failure, _) => _ = self.listeners.outcomes.insert(call.id, failure),
         }
     }
 
     /// Acts on the events that the lanes have kept for it.
     #[cold]
     pub(super) fn advance_handshakes(&mut self, events: &[Token]) {
-        let (context, now) = (self.engine.fabric().context.clone(), sys::now());
-        let mut due = Nanos::NEVER;
+        let (now, mut due) = (sys::now(), Nanos::NEVER);
         for Listener { handshakes, secret, admitted } in self.listeners.all.values_mut() {
             events.iter().for_each(|&event| handshakes.event(event));
             // Without a secret anyone is admitted, so those count against the limit too.
@@ -212,7 +204,7 @@ impl Driver {
             }
             while admitted.len() < capacity
                 && let Some(Outcome::Request(caller, _, offer)) =
-                    handshakes.next(&context.poller, &|_| secret.clone())
+                    handshakes.next(&|_| secret.clone())
             {
                 admitted.push_back(ConnectRequest(caller, offer));
             }
@@ -225,14 +217,11 @@ impl Driver {
         if let Some(calls) = &mut self.listeners.calls {
             events.iter().for_each(|&event| calls.event(event));
         }
-        while let Some(outcome) = self
-            .listeners
-            .calls
-            .as_mut()
-            .and_then(|calls| calls.next(&context.poller, &|_| Vec::new()))
+        while let Some(outcome) =
+            self.listeners.calls.as_mut().and_then(|calls| calls.next(&|_| Vec::new()))
         {
             match outcome {
-                Outcome::Challenged(id) => _ = self.request(id),
+                Outcome::Challenged(call, conversation) => self.request(call, conversation),
                 Outcome::Accepted(
                     call @ Call { id, peer: Some(peer), .. },
                     conversation,

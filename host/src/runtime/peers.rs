@@ -71,7 +71,7 @@ impl Driver {
     /// A number for a peer outside the job, with one endpoint. `local` is our end of its handshake.
     pub fn invite(&mut self, local: Option<IpAddr>) -> Result<Peer> {
         self.disarm();
-        let peer = self.lanes().invite(local)?;
+        let peer = self.lanes().network.invite(local)?;
         self.retain(peer);
         let limited = self.engine.limit(peer, self.queue_limit());
         limited.inspect_err(|_| self.release(peer)).map_err(full)?;
@@ -170,7 +170,6 @@ impl Driver {
     /// After this no store of the peer's lands in a region that it has mapped.
     fn revoke_regions(&mut self, peer: Peer) {
         let lanes = self.lanes();
-        lanes.shm.add(peer, false);
         let Some(key) = lanes.shm.revoke(peer) else { return };
         // A card would go on using the old memory.
         lanes.network.each(|transport| transport.withdraw(key));

@@ -1,7 +1,7 @@
 //! Takes each call of the engine's to the transport of its peer.
 
 use super::Lanes;
-use sinew_base::transport::{Loss, Transport, route};
+use sinew_base::transport::{Loss, Packet, Transport, route};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part, Transfer};
 use sinew_core::memory::{ReceiveBuffer, Segment, SendBuffer};
@@ -21,7 +21,7 @@ impl Lanes {
     /// The lane to `peer`. If it has none, the next poll reports it as lost.
     #[inline]
     fn lane_or_lose(&mut self, peer: Peer) -> Option<Lane> {
-        self.routes.get(peer.index()).copied().flatten().or_else(|| self.route_or_lose(peer))
+        self.ready_lane(peer).or_else(|| self.route_or_lose(peer))
     }
 
     #[cold]
@@ -45,39 +45,28 @@ impl Lanes {
         payload: SendBuffer,
         carry: Carry,
     ) -> bool {
+        let packet = Packet { to, header, payload, carry };
         let lane = match self.lane_or_lose(to) {
             None => return false,
-            Some(Lane::Shm) => return self.shm.send(Lane::Shm, to, header, payload, carry),
+            Some(Lane::Shm) => return self.shm.send(Lane::Shm, packet, false),
             Some(lane) => lane,
         };
         // The first packet of a burst goes at once. Those behind it share a system call.
         let may_delay =
             self.may_hold && self.network.has_sockets && self.burst.replace(to) == Some(to);
-        if self.is_batching && !may_delay {
-            self.end_batch();
+        if !may_delay {
+            self.release();
         }
-        let Some(mut transport) = self.network.activate(lane) else { return false };
-        if may_delay && !std::mem::replace(&mut self.is_batching, true) {
-            transport.batch(true);
-        }
-        transport.send(lane, to, header, payload, carry)
+        self.is_batching = may_delay;
+        self.network.activate(lane).is_some_and(|mut it| it.send(lane, packet, may_delay))
     }
 
     #[inline(never)]
-    fn send_directly<H: Header>(
-        &mut self,
-        to: Peer,
-        header: &H,
-        payload: &[u8],
-        carry: Carry,
-    ) -> bool {
-        let lane = self.routes.get(to.index()).copied().flatten();
-        let Some(lane) = lane.filter(|lane| self.network.direct.intersects(lane.flags())) else {
-            return false;
-        };
-        self.network
-            .activate(lane)
-            .is_some_and(|mut transport| transport.send_inline(lane, to, header, payload, carry))
+    fn send_to_card<H: Header>(&mut self, to: Peer, header: &H, data: &[u8], carry: Carry) -> bool {
+        let lane = self.ready_lane(to).filter(|lane| self.network.direct.intersects(lane.flags()));
+        let Some(lane) = lane else { return false };
+        let packet = Packet { to, header, payload: data, carry };
+        self.network.activate(lane).is_some_and(|mut card| card.send_inline(lane, packet))
     }
 
     #[inline(never)]
@@ -91,7 +80,7 @@ impl Lanes {
     fn table_otherwise(&mut self, to: Peer, data: &SendBuffer) -> &Table {
         let tables = self.lane_or_lose(to).and_then(|lane| self.tables[lane as usize].as_ref());
         match tables {
-            Some(tables) => &tables[self.shm.kind_for(to, data) as usize],
+            Some(tables) => &tables[self.shm.kind_for(to, data)],
             None => self.shm.table_for(to, data),
         }
     }
@@ -120,22 +109,16 @@ unsafe impl Fabric for Lanes {
     #[inline]
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         match self.is_on_shm(to) {
-            true => self.shm.send(Lane::Shm, to, header, payload, carry),
+            true => self.shm.send(Lane::Shm, Packet { to, header, payload, carry }, false),
             false => self.send_otherwise(to, header, payload, carry),
         }
     }
 
     #[inline(always)]
-    fn send_bytes<H: Header>(
-        &mut self,
-        to: Peer,
-        header: &H,
-        payload: &[u8],
-        carry: Carry,
-    ) -> bool {
+    fn send_bytes<H: Header>(&mut self, to: Peer, header: &H, data: &[u8], carry: Carry) -> bool {
         // Only a peer on shared memory has a ring, so there is no need to look its lane up first.
-        self.shm.send_inline(Lane::Shm, to, header, payload, carry)
-            || self.send_directly(to, header, payload, carry)
+        self.shm.send_inline(Lane::Shm, Packet { to, header, payload: data, carry })
+            || self.send_to_card(to, header, data, carry)
     }
 
     #[inline(always)]
@@ -152,19 +135,17 @@ unsafe impl Fabric for Lanes {
 
     #[inline]
     fn table(&mut self, to: Peer, data: &SendBuffer) -> &Table {
-        if self.is_on_shm(to) {
-            self.shm.table_for(to, data)
-        } else {
-            self.table_otherwise(to, data)
+        match self.is_on_shm(to) {
+            true => self.shm.table_for(to, data),
+            false => self.table_otherwise(to, data),
         }
     }
 
     #[inline(always)]
     fn expect(&mut self, from: Peer) {
-        if self.is_on_shm(from) {
-            self.shm.connect(Lane::Shm, from)
-        } else {
-            self.connect_otherwise(from)
+        match self.is_on_shm(from) {
+            true => self.shm.connect(Lane::Shm, from),
+            false => self.connect_otherwise(from),
         }
     }
 
@@ -178,9 +159,8 @@ unsafe impl Fabric for Lanes {
 
     fn expose(&mut self, peer: Peer, request: Handle, data: &SendBuffer) -> Option<Region> {
         let memory = data.contiguous().map(|base| Segment { base, length: data.len() });
-        let block = memory
-            .filter(|_| !self.is_on_shm(peer))
-            .and_then(|memory| self.shm.heap.block_of(memory));
+        let block =
+            memory.filter(|_| !self.is_on_shm(peer)).and_then(|it| self.shm.heap.block_of(it));
         self.with(peer, |transport| transport.expose(peer, request, data, block))?
     }
 
@@ -188,37 +168,31 @@ unsafe impl Fabric for Lanes {
     fn transfer(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
         !self.is_on_shm(peer) && {
             let block = transfer.memory().and_then(|memory| self.shm.heap.block_of(memory));
-            self.with(peer, |transport| transport.transfer(peer, request, transfer, block))
-                == Some(true)
+            self.with(peer, |it| it.transfer(peer, request, transfer, block)) == Some(true)
         }
     }
 
     fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
         // A process id is reused once its owner is gone, so we must have polled its socket recently.
         self.poll_events_if_due();
-        self.with(peer, |transport| transport.read(peer, parts)) == Some(true)
+        self.shm.read(peer, parts)
     }
 
     fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
         self.poll_events_if_due();
-        self.with(receiver, |transport| transport.write(receiver, parts));
+        self.shm.write(receiver, parts);
     }
 
     fn leads(&self, peer: Peer) -> Option<bool> {
-        if self.context.is_rank(peer) {
-            None
-        } else {
-            self.context.entry(peer).map(|entry| entry.leads())
-        }
+        if self.context.is_rank(peer) { None } else { Some(self.context.entry(peer)?.leads()) }
     }
 
     fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
-        self.with(sender, |transport| transport.offer(sender, slot))?
+        self.shm.offer(sender, slot)
     }
 
     fn offer_state(&mut self, sender: Peer, ticket: u32, withdraw: bool) -> ClaimState {
-        self.with(sender, |transport| transport.offer_state(sender, ticket, withdraw))
-            .unwrap_or(ClaimState::Void)
+        self.shm.offer_state(sender, ticket, withdraw)
     }
 }
 

@@ -1,85 +1,23 @@
-//! Opening a worker's transports, waiting on them, and ending their connections.
+//! Choosing each peer's transport, waiting on the transports, and ending their connections.
 
 use super::list::AnyTransport;
 use super::network::Network;
+use super::opened::Opened;
 use super::shm::Shm;
 use crate::sys::poller::{Source, Token};
-use crate::sys::{self, machine};
-use crate::{Error, Result};
-use sinew_base::transport::{Description, Listen, Loss, Reach, Transport, WorkerContext, devices};
-use sinew_core::config::{self, Lanes as LaneSet};
-use sinew_core::engine::Fault;
-use sinew_core::memory::Kind;
-use sinew_core::proto::Table;
+use crate::sys::signal::Nudge;
+use crate::{Result, sys};
+use sinew_base::transport::{Description, Loss, Transport, WorkerContext};
+use sinew_core::proto::KindTables;
 use sinew_core::route::Lane;
-use sinew_core::wire::{Address, AddressHeader, ClosePacket, Interface};
+use sinew_core::wire::ClosePacket;
 use sinew_core::{Nanos, Peer};
-use std::net::IpAddr;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// While a worker is busy, it asks for its sockets' events this often.
 const EVENTS_EVERY: Nanos = Nanos::millis(10);
 /// A caller that polls without waiting asks this often, unless all its peers are ranks on this node.
 const EVENTS_WHEN_IDLE: Nanos = Nanos::micros(10);
-
-/// Transports that listen, and their worker's address, before any other address is known.
-pub(crate) struct Opened {
-    pub address: Vec<u8>,
-    listener: OwnedFd,
-    network: Network,
-}
-
-impl Opened {
-    /// `rank` is the worker's in its job, which may be an MPI's.
-    pub fn new(context: &Arc<WorkerContext>, reach: Reach, rank: Option<u32>) -> Result<Opened> {
-        let (settings, network) = (&context.settings, Network::open(context, reach)?);
-        let ((first_cpu, cpus), namespace) = (machine::processors(), machine::network());
-        let node = settings.text(&config::NODE).unwrap_or_default();
-        let mut header = AddressHeader::default();
-        (header.first_cpu, header.cpus) = (first_cpu.into(), cpus.into());
-        (header.machine, header.network) = (machine::machine().into(), namespace.into());
-        header.node = machine::digest(&[&namespace.to_le_bytes(), node.as_bytes()]).into();
-        (header.id, header.key) = (random()?.into(), random()?.into());
-        (header.ranks, header.rank) =
-            ((context.size.ranks as u32).into(), rank.unwrap_or(u32::MAX).into());
-        (header.tuning, header.profile) =
-            (settings.shared_digest().into(), settings.profile.digest().into());
-        header.lanes = settings.lanes().bits() as u8;
-        header.is_local = matches!(reach, Reach::Loopback | Reach::LoopbackFirst).into();
-        header.user = rustix::process::geteuid().as_raw().into();
-        header.pulls_faster =
-            (matches!(machine::make(), machine::Make::Intel | machine::Make::Rapids)
-                && settings.lanes().contains(LaneSet::CMA)
-                && super::shm::attach::probe().is_ok())
-            .into();
-        let listener = sys::local::listen(header.id.get())
-            .map_err(|error| Error::system("listen for peers on this machine", error))?;
-        let interfaces = devices::advertised(&context.devices, reach, None);
-        // Such a worker's own address is given to nobody.
-        let listened =
-            if matches!(reach, Reach::Nobody | Reach::OnDemand) { &[][..] } else { &interfaces };
-        advertise(&network, listened, reach, &mut header);
-        let mut address = Vec::new();
-        Address { header, interfaces: &interfaces, host: &machine::host_name() }
-            .write(&mut address);
-        Ok(Opened { address, listener, network })
-    }
-}
-
-fn random() -> Result<u64> {
-    sys::random().map_err(|error| Error::system("draw a random key", error))
-}
-
-fn advertise(
-    network: &Network,
-    interfaces: &[Interface],
-    reach: Reach,
-    header: &mut AddressHeader,
-) {
-    let ips = Vec::from_iter(interfaces.iter().map(Interface::address));
-    network.each(|transport| transport.advertise(&Listen { ips: &ips, reach }, header));
-}
 
 #[doc(hidden)]
 pub struct Lanes {
@@ -89,7 +27,7 @@ pub struct Lanes {
     pub shm: Shm,
     pub network: Network,
     /// The protocols of the network's lanes, for each kind of memory.
-    pub tables: [Option<Box<[Table; Kind::ALL.len()]>>; Lane::COUNT],
+    pub(super) tables: [Option<Box<KindTables>>; Lane::COUNT],
     has_warned_of_card: bool,
     /// The events that are for the worker itself, and when it next wants one of the timer's.
     pub events: Vec<Token>,
@@ -113,14 +51,12 @@ pub struct Lanes {
 
 impl Lanes {
     /// The context must have its address table.
-    pub fn new(
-        context: Arc<WorkerContext>,
-        Opened { listener, network, .. }: Opened,
-    ) -> Result<Lanes> {
+    pub fn new(context: Arc<WorkerContext>, opened: Opened) -> Result<Lanes> {
         let routes = Vec::from_iter(context.address_table().peers().map(|peer| context.lane(peer)));
+        let on_shm = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
         let mut lanes = Lanes {
-            shm: Shm::new(context.clone(), listener, &routes)?,
-            network,
+            shm: Shm::new(context.clone(), opened.listener, on_shm)?,
+            network: opened.network,
             tables: Default::default(),
             has_warned_of_card: false,
             events: Vec::new(),
@@ -148,7 +84,7 @@ impl Lanes {
     pub fn make_tables(&mut self) {
         self.tables = Lane::ALL.map(|lane| {
             let transport = self.network.get(lane)?;
-            Some(Box::new(Kind::ALL.map(|kind| transport.table(lane, kind))))
+            Some(Box::new(KindTables::new(|kind| transport.table(lane, kind))))
         });
     }
 
@@ -184,7 +120,13 @@ impl Lanes {
 
     /// The lane to `peer`, if it has been chosen.
     pub fn lane(&self, peer: Peer) -> Option<Lane> {
-        self.routes.get(peer.index()).copied().flatten().or_else(|| self.context.state(peer)?.lane)
+        self.ready_lane(peer).or_else(|| self.context.state(peer)?.lane)
+    }
+
+    /// The same, if it has been used too.
+    #[inline(always)]
+    pub(super) fn ready_lane(&self, peer: Peer) -> Option<Lane> {
+        self.routes.get(peer.index()).copied().flatten()
     }
 
     /// Its name.
@@ -194,13 +136,7 @@ impl Lanes {
 
     /// Asks the transport of `peer`, if it has one.
     pub fn with<T>(&mut self, peer: Peer, ask: impl FnOnce(&mut dyn Transport) -> T) -> Option<T> {
-        match self
-            .routes
-            .get(peer.index())
-            .copied()
-            .flatten()
-            .or_else(|| self.route(peer).ok()?)?
-        {
+        match self.ready_lane(peer).or_else(|| self.route(peer).ok()?)? {
             Lane::Shm => Some(ask(&mut self.shm)),
             lane => Some(ask(&mut **self.network.activate(lane)?)),
         }
@@ -209,17 +145,6 @@ impl Lanes {
     pub fn retransmitted(&self, peer: Peer) -> u64 {
         let transport = self.lane(peer).and_then(|lane| self.network.get(lane));
         transport.map_or(0, |transport| transport.retransmitted(peer))
-    }
-
-    /// A number for a peer outside the job, which is to be given an address with a key for it alone. `local` is our
-    /// end of its handshake: the transports listen there, or else on every interface.
-    pub fn invite(&mut self, local: Option<IpAddr>) -> Result<Peer> {
-        let interfaces = devices::advertised(&self.context.devices, Reach::OnDemand, local);
-        let mut address = Address { interfaces: &interfaces, ..self.context.own() };
-        let header = &mut address.header;
-        (header.key, header.ranks, header.is_local) = (random()?.into(), 0.into(), 0);
-        advertise(&self.network, &interfaces, Reach::OnDemand, header);
-        self.context.connections(Peer::UNKNOWN).invite(address).map_err(|_| Error::out_of_memory())
     }
 
     pub fn remind_at(&mut self, time: Nanos) {
@@ -242,12 +167,8 @@ impl Lanes {
         let any = self.context.poller.wait(timeout, |token @ Token(source, number)| {
             match source.lane() {
                 Some(Lane::Shm) => self.shm.event(number),
-                Some(lane) => {
-                    _ = self.network.activate(lane).map(|mut transport| transport.event(number))
-                }
-                None if source == Source::NUDGE => {
-                    _ = self.context.nudge.get().map(|nudge| nudge.take())
-                }
+                Some(lane) => _ = self.network.activate(lane).map(|mut it| it.event(number)),
+                None if source == Source::NUDGE => _ = self.context.nudge.get().map(Nudge::take),
                 None if source == Source::TIMER => self.network.warm(),
                 None => self.events.push(token),
             }
@@ -296,9 +217,9 @@ impl Lanes {
     }
 
     #[cold]
-    pub(super) fn end_batch(&mut self) {
+    fn end_batch(&mut self) {
         (self.is_batching, self.burst) = (false, None);
-        self.network.each_used(|transport| transport.batch(false));
+        self.network.each_used(|transport| transport.flush());
     }
 
     /// Asks every peer to wake us, and returns how long it is safe to sleep. Poll once more before sleeping, and call
@@ -321,14 +242,13 @@ impl Lanes {
     /// Tells the ranks that we leave on purpose. Call it, and poll, until it returns `true`.
     pub fn leave(&mut self, packet: ClosePacket) -> bool {
         self.is_closing = true;
-        let ranks = || self.context.address_table().peers().zip(&self.routes);
-        let mut slots = self.network.lock();
+        let ranks = self.context.address_table().peers();
+        let ranks = Vec::from_iter(ranks.filter_map(|rank| Some((rank, self.ready_lane(rank)?))));
         let mut is_done = true;
-        for (rank, slot) in ranks().filter_map(|(rank, lane)| Some((rank, (*lane)?))) {
-            is_done &= slots.of(slot).is_none_or(|slot| slot.transport.close(rank, packet));
+        for &(rank, lane) in &ranks {
+            is_done &= self.network.get(lane).is_none_or(|mut it| it.close(rank, packet));
         }
-        slots.is_stopped = is_done;
-        drop(slots);
+        self.network.lock().is_stopped = is_done;
         if !is_done {
             self.network.warm();
             return false;
@@ -337,9 +257,9 @@ impl Lanes {
             self.context.log.info(format_args!("{}: {summary}", lane.name()));
         }
         for loss in &self.losses {
-            self.warn_of_undelivered(loss);
+            loss.warn_of_undelivered(&self.context);
         }
-        for (rank, _) in ranks().filter(|(_, lane)| **lane == Some(Lane::Shm)) {
+        for (rank, _) in ranks.into_iter().filter(|rank| rank.1 == Lane::Shm) {
             self.shm.close(rank, packet);
         }
         true
@@ -371,29 +291,14 @@ impl Lanes {
 
     /// Frees the number of a peer that the engine has forgotten.
     pub fn forget(&mut self, peer: Peer) {
-        for loss in self.losses.iter().filter(|loss| loss.peer == peer) {
-            self.warn_of_undelivered(loss);
+        for loss in self.losses.extract_if(.., |loss| loss.peer == peer) {
+            loss.warn_of_undelivered(&self.context);
         }
-        self.losses.retain(|loss| loss.peer != peer);
         self.abort(peer);
         if self.lane(peer).is_some() {
             self.with(peer, |transport| transport.forget(peer));
             self.routes[peer.index()] = None;
         }
         self.context.connections(peer).remove(peer);
-    }
-
-    /// A send ends before its data is acknowledged, so no call may be left to report that it was lost.
-    fn warn_of_undelivered(&self, Loss { peer, fault, detail, undelivered, .. }: &Loss) {
-        if undelivered.take() {
-            let (name, log) = (self.context.name(*peer), &self.context.log);
-            if !self.context.is_rank(*peer)
-                && matches!(fault, Fault::Died | Fault::Restarted | Fault::Gone)
-            {
-                log.warn(format_args!("{name} ended or closed by force, and may lack messages"));
-            } else {
-                log.warn(format_args!("{name} {fault}, and may lack messages: {detail}"));
-            }
-        }
     }
 }

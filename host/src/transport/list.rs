@@ -1,10 +1,8 @@
 //! The list of transports besides shared memory. Packets reach them by a `match`, and all else through `dyn`.
 
 use crate::Result;
-use sinew_base::transport::{Description, Loss, Open, Reach, Transport, WorkerContext};
-use sinew_core::Peer;
-use sinew_core::engine::{Carry, Inbox};
-use sinew_core::memory::SendBuffer;
+use sinew_base::transport::{Description, Loss, Open, Packet, Reach, Transport, WorkerContext};
+use sinew_core::engine::Inbox;
 use sinew_core::route::Lane;
 use sinew_core::wire::Header;
 use std::ops::{Deref, DerefMut};
@@ -32,13 +30,13 @@ macro_rules! transports {
             }
 
             #[inline]
-            pub fn send<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
-                match self { $(AnyTransport::$name(one) => one.send(lane, to, header, payload, carry),)* }
+            pub fn send<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool {
+                match self { $(AnyTransport::$name(one) => one.send(lane, packet, may_delay),)* }
             }
 
             #[inline]
-            pub fn send_inline<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, payload: &[u8], carry: Carry) -> bool {
-                match self { $(AnyTransport::$name(one) => one.send_inline(lane, to, header, payload, carry),)* }
+            pub fn send_inline<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H, &[u8]>) -> bool {
+                match self { $(AnyTransport::$name(one) => one.send_inline(lane, packet),)* }
             }
 
             #[inline]

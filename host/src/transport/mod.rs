@@ -7,9 +7,11 @@ mod fabric;
 mod lanes;
 mod list;
 mod network;
+mod opened;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 mod udp;
 
-pub(crate) use lanes::{Lanes, Opened};
+pub(crate) use lanes::Lanes;
+pub(crate) use opened::Opened;
 pub(crate) use sinew_base::transport::{Loss, Reach, WorkerContext, devices, route};

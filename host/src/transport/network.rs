@@ -52,7 +52,7 @@ struct Common {
 }
 
 pub(crate) struct Network {
-    context: Arc<WorkerContext>,
+    pub(super) context: Arc<WorkerContext>,
     common: Arc<Common>,
     thread: Option<JoinHandle<()>>,
     /// Whether any transport is to be polled at the next turn.
@@ -74,11 +74,9 @@ impl Network {
             is_attended: false,
         };
         let all = Vec::from_iter(AnyTransport::open_all(context, reach)?.into_iter().map(slot));
-        let direct =
-            all.iter().filter(|slot| slot.bypasses_kernel).map(|slot| slot.lanes).collect();
-        let common =
-            Common { slots: Slots { all, ..Slots::default() }.into(), ..Common::default() };
-        let (context, common) = (context.clone(), Arc::new(common));
+        let direct = all.iter().filter(|it| it.bypasses_kernel).map(|it| it.lanes).collect();
+        let (context, common) = (context.clone(), Arc::new(Common::default()));
+        common.slots.lock().all = all;
         Ok(Network { context, common, thread: None, is_hot: false, has_sockets: false, direct })
     }
 
@@ -111,7 +109,7 @@ impl Network {
         (slot.heat, self.is_hot) = (HEAT, true);
         if !slot.is_used {
             (slot.is_used, self.has_sockets) = (true, self.has_sockets | !slot.bypasses_kernel);
-            self.common.nudge.get().inspect(|nudge| nudge.give());
+            self.common.wake();
         }
         Some(MappedMutexGuard::map(slot, |slot| &mut slot.transport))
     }
@@ -148,13 +146,11 @@ impl Network {
     /// Starts the progress thread, unless it runs.
     pub fn start_thread(&mut self) -> Result<()> {
         if self.thread.is_none() {
+            let failed = |error| Error::system("start the network lanes", error);
+            let _ = self.common.nudge.set(Nudge::new().map_err(failed)?);
             let (common, context) = (self.common.clone(), self.context.clone());
-            let started = Nudge::new().and_then(|nudge| {
-                common.nudge.get_or_init(|| nudge);
-                signal::spawn("sinew-net", move || common.serve(&context))
-            });
-            self.thread =
-                Some(started.map_err(|error| Error::system("start the network lanes", error))?);
+            let serve = move || common.serve(&context);
+            self.thread = Some(signal::spawn("sinew-net", serve).map_err(failed)?);
         }
         Ok(())
     }
@@ -162,12 +158,18 @@ impl Network {
 
 impl Slots {
     #[inline]
-    pub fn of(&mut self, lane: Lane) -> Option<&mut Slot> {
+    fn of(&mut self, lane: Lane) -> Option<&mut Slot> {
         self.all.iter_mut().find(|slot| slot.lanes.intersects(lane.flags()))
     }
 }
 
 impl Common {
+    fn wake(&self) {
+        if let Some(nudge) = self.nudge.get() {
+            nudge.give();
+        }
+    }
+
     /// The progress thread's whole life.
     fn serve(&self, context: &WorkerContext) {
         let tick = Nanos::millis(if context.is_oversubscribed() { 100 } else { 10 });
@@ -183,7 +185,7 @@ impl Common {
                     if slot.transport.serve() {
                         slot.is_used = true;
                         if !self.has_news.swap(true, Relaxed) {
-                            context.nudge.get().inspect(|nudge| nudge.give());
+                            context.wake();
                         }
                     }
                     descriptors.extend(slot.transport.descriptors().iter().map(AsRawFd::as_raw_fd));
@@ -206,7 +208,7 @@ impl Common {
 impl Drop for Network {
     fn drop(&mut self) {
         self.lock().is_stopped = true;
-        self.common.nudge.get().inspect(|nudge| nudge.give());
+        self.common.wake();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }

@@ -1,24 +1,20 @@
 //! Listening on several addresses, and accepting callers without letting them use up the descriptors.
 
 use super::now;
+use super::poller::Watched;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 use sinew_core::Nanos;
-use sinew_core::connection::accept;
-use socket2::{Domain, SockRef, Socket, Type};
-use std::collections::VecDeque;
+use sinew_core::connection::accept::{self, BATCH, RETRY};
+use socket2::{Domain, Socket, Type};
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// How soon a listener that could not accept tries again.
-const RETRY: Nanos = Nanos::millis(100);
-/// How many steps are taken before other work gets a turn: more than the kernel's queue needs by default.
-const BATCH: usize = 16_384;
-
-/// How many acceptors this process has.
+/// How many of this process's acceptors listen.
 static ACCEPTORS: AtomicUsize = AtomicUsize::new(0);
 
 /// A socket that does not block. IPv6's wildcard covers IPv4 too.
@@ -69,28 +65,47 @@ pub fn port(sockets: &[Socket]) -> u16 {
 }
 
 /// What the owner of an [`Acceptor`] has to do next.
-pub enum Step<K> {
-    /// Unless it can tell at once who this is, it gives the connection a key and [holds](Acceptor::hold) it.
+pub enum Step {
+    /// It gives the connection an id, and has it [held](Acceptor::hold).
     Accepted(Socket),
-    /// It reads this connection one last time, and closes it if it is still unauthenticated.
-    Evict(K),
+    /// It reads this connection one last time, and removes it if it is still unauthenticated.
+    Evict(u32),
     Failed(io::Error),
 }
 
-/// Accepts a listener's callers, and bounds how many of them are unauthenticated.
-pub struct Acceptor<K> {
+/// Some listeners and their connections, of which only so many may be unauthenticated.
+pub struct Acceptor<T> {
+    listeners: Vec<Watched>,
+    /// By id. Those that the owner inserts itself do not count against the limit.
+    pub connections: BTreeMap<u32, T>,
     /// The oldest first, with when each was accepted.
-    unauthenticated: VecDeque<(K, Nanos)>,
+    unauthenticated: VecDeque<(u32, Nanos)>,
     grace: Nanos,
-    deadline: Nanos,
+    /// When [`Acceptor::next`] has more to give, though no event will say so.
+    pub deadline: Nanos,
     batch: usize,
 }
 
-impl<K: PartialEq> Acceptor<K> {
+impl<T> Acceptor<T> {
     /// A caller is not evicted until it has had `grace` to authenticate.
-    pub fn new(grace: Nanos) -> Acceptor<K> {
-        ACCEPTORS.fetch_add(1, Relaxed);
-        Acceptor { unauthenticated: VecDeque::new(), grace, deadline: Nanos::NEVER, batch: 0 }
+    pub fn new(grace: Nanos) -> Acceptor<T> {
+        let (listeners, connections, unauthenticated, batch) = Default::default();
+        Acceptor { listeners, connections, unauthenticated, grace, deadline: Nanos::NEVER, batch }
+    }
+
+    /// Takes the callers of a bound socket, which may start to listen at any time.
+    pub fn listen(&mut self, listener: Watched) {
+        ACCEPTORS.fetch_add(self.listeners.is_empty().into(), Relaxed);
+        self.listeners.push(listener);
+    }
+
+    pub fn is_listening(&self) -> bool {
+        !self.listeners.is_empty()
+    }
+
+    pub fn stop_listening(&mut self) {
+        ACCEPTORS.fetch_sub(self.is_listening().into(), Relaxed);
+        self.listeners.clear();
     }
 
     pub fn capacity(&self) -> usize {
@@ -98,33 +113,41 @@ impl<K: PartialEq> Acceptor<K> {
         accept::capacity(limit, ACCEPTORS.load(Relaxed))
     }
 
-    pub fn hold(&mut self, key: K) {
-        self.unauthenticated.push_back((key, now()));
+    /// Adds an unauthenticated connection.
+    pub fn hold(&mut self, id: u32, connection: T) {
+        self.connections.insert(id, connection);
+        self.unauthenticated.push_back((id, now()));
     }
 
-    /// The connection has been authenticated or closed.
-    pub fn release(&mut self, key: K) {
-        self.unauthenticated.retain(|held| held.0 != key);
+    /// The connection no longer counts against the limit.
+    pub fn authenticate(&mut self, id: u32) {
+        self.unauthenticated.retain(|held| held.0 != id);
     }
 
-    /// When [`Acceptor::next`] has more to give, though no event will say so.
-    pub fn deadline(&self) -> Nanos {
-        self.deadline
+    pub fn remove(&mut self, id: u32) -> Option<T> {
+        self.authenticate(id);
+        self.connections.remove(&id)
+    }
+
+    /// The connection that has been unauthenticated for longest.
+    pub fn oldest(&self) -> Option<u32> {
+        self.unauthenticated.front().map(|oldest| oldest.0)
     }
 
     /// Call it until it gives `None` or a failure.
-    pub fn next(&mut self, listeners: &[impl AsFd]) -> Option<Step<K>> {
+    #[allow(clippy::should_implement_trait, reason = "the owner changes it between steps")]
+    pub fn next(&mut self) -> Option<Step> {
         (self.deadline, self.batch) = (Nanos::NEVER, self.batch + 1);
-        let step = self.step(listeners);
+        let step = self.step();
         if matches!(step, None | Some(Step::Failed(_))) {
             self.batch = 0;
         }
         step
     }
 
-    fn step(&mut self, listeners: &[impl AsFd]) -> Option<Step<K>> {
+    fn step(&mut self) -> Option<Step> {
         loop {
-            let listener = listeners.iter().find(|listener| is_readable(listener))?;
+            let listener = self.listeners.iter().find(|listener| is_readable(&listener.socket))?;
             if self.batch > BATCH {
                 self.deadline = now();
                 return None;
@@ -132,14 +155,13 @@ impl<K: PartialEq> Acceptor<K> {
             if self.unauthenticated.len() >= self.capacity() {
                 return self.evict();
             }
-            let error =
-                match SockRef::from(listener).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
-                    Ok((socket, _)) => return Some(Step::Accepted(socket)),
-                    Err(error) => error,
-                };
+            let error = match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
+                Ok((socket, _)) => return Some(Step::Accepted(socket)),
+                Err(error) => error,
+            };
             match error.raw_os_error() {
                 Some(libc::EAGAIN | libc::EINTR | libc::ECONNABORTED) => self.batch += 1,
-                Some(libc::EMFILE | libc::ENFILE) if !self.unauthenticated.is_empty() => {
+                Some(libc::EMFILE | libc::ENFILE) if self.oldest().is_some() => {
                     return self.evict();
                 }
                 _ => {
@@ -150,7 +172,7 @@ impl<K: PartialEq> Acceptor<K> {
         }
     }
 
-    fn evict(&mut self) -> Option<Step<K>> {
+    fn evict(&mut self) -> Option<Step> {
         let accepted = self.unauthenticated.front()?.1;
         if let Some(end) = accept::protected_until(accepted, self.grace, now()) {
             self.deadline = end;
@@ -158,16 +180,11 @@ impl<K: PartialEq> Acceptor<K> {
         }
         self.unauthenticated.pop_front().map(|oldest| Step::Evict(oldest.0))
     }
-
-    /// Whether callers wait in the kernel's queue for room that has been made since.
-    pub fn can_resume(&self) -> bool {
-        self.deadline != Nanos::NEVER && self.unauthenticated.len() < self.capacity()
-    }
 }
 
-impl<K> Drop for Acceptor<K> {
+impl<T> Drop for Acceptor<T> {
     fn drop(&mut self) {
-        ACCEPTORS.fetch_sub(1, Relaxed);
+        self.stop_listening();
     }
 }
 

@@ -1,13 +1,16 @@
 //! Sockets between processes of one machine. Their names are abstract, so they leave no file.
 
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -32,20 +35,8 @@ pub fn connect(id: u64) -> Result<OwnedFd, Errno> {
 
 /// The other end's process id, if it is of our user. It is 0 if we cannot see that process.
 pub fn same_user(socket: impl AsFd) -> Option<i32> {
-    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut length = size_of::<libc::ucred>() as libc::socklen_t;
-    let socket = socket.as_fd().as_raw_fd();
-    // SAFETY: `peer` has room for the `length` bytes that the kernel may write.
-    let status = unsafe {
-        libc::getsockopt(
-            socket,
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &mut length,
-        )
-    };
-    (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+    let peer = getsockopt(&socket, PeerCredentials).ok()?;
+    (peer.uid() == rustix::process::geteuid().as_raw()).then_some(peer.pid())
 }
 
 /// Sends one message, and with it a copy of `file`.
@@ -75,8 +66,6 @@ pub fn receive(socket: impl AsFd, bytes: &mut [u8]) -> Result<(usize, Option<Own
 
 /// Whether a process is known to have ended, even if its parent has yet to wait for it.
 pub fn has_ended(process: i32) -> bool {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    use rustix::process::{Pid, PidfdFlags, pidfd_open};
     Pid::from_raw(process).is_some_and(|process| match pidfd_open(process, PidfdFlags::empty()) {
         Ok(file) => {
             poll(&mut [PollFd::new(&file, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)

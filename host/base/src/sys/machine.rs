@@ -1,6 +1,7 @@
 //! Facts about where this process runs.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use sinew_core::proto::Make;
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -42,21 +43,6 @@ pub fn network() -> u64 {
 pub fn online() -> usize {
     // SAFETY: it takes no pointers.
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
-}
-
-/// The kinds of processor that have defaults of their own.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
-pub enum Make {
-    /// They pass cache lines slowly, and copy fast in the kernel.
-    Intel,
-    /// Intel's Sapphire Rapids and the later Rapids also begin such a copy soon.
-    Rapids,
-    /// AMD's up to Zen 2 take long over each packet.
-    EarlyZen,
-    /// AMD's from Zen 5 on copy twice through a ring faster than the kernel copies once.
-    Zen5,
-    Other,
 }
 
 pub fn make() -> Make {

@@ -3,9 +3,11 @@
 use rustix::event::{Timespec, epoll};
 use sinew_core::Nanos;
 use sinew_core::route::Lane;
+use socket2::Socket;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 /// Says which socket an event is for: its kind, and a number whose meaning depends on that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +38,20 @@ impl Token {
     }
 }
 
-pub struct Poller(OwnedFd);
+/// A socket that is reported until this is dropped. Closing it is not enough if a forked child still holds it.
+pub struct Watched {
+    pub socket: Arc<Socket>,
+    poller: Poller,
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        let _ = epoll::delete(&self.poller, &self.socket);
+    }
+}
+
+#[derive(Clone)]
+pub struct Poller(Arc<OwnedFd>);
 
 impl AsFd for Poller {
     fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
@@ -46,23 +61,25 @@ impl AsFd for Poller {
 
 impl Poller {
     pub fn new() -> io::Result<Poller> {
-        Ok(Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?))
+        Ok(Poller(epoll::create(epoll::CreateFlags::CLOEXEC)?.into()))
     }
 
-    /// Reports `socket` whenever it is readable or closed.
-    pub fn watch(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
-        Ok(epoll::add(&self.0, socket, token.data(), epoll::EventFlags::IN)?)
+    /// Reports `file` whenever it is readable or closed, for as long as it is open.
+    pub fn watch(&self, file: impl AsFd, token: Token) -> io::Result<()> {
+        Ok(epoll::add(&self.0, file, token.data(), epoll::EventFlags::IN)?)
+    }
+
+    /// The same, for a socket that may go before the poller does.
+    pub fn watch_input(&self, socket: &Arc<Socket>, token: Token) -> io::Result<Watched> {
+        self.watch(socket, token)?;
+        Ok(Watched { socket: socket.clone(), poller: self.clone() })
     }
 
     /// Reports `socket` each time that it becomes readable or writable.
-    pub fn watch_changes(&self, socket: impl AsFd, token: Token) -> io::Result<()> {
+    pub fn watch_changes(&self, socket: &Arc<Socket>, token: Token) -> io::Result<Watched> {
         use epoll::EventFlags as Flags;
-        Ok(epoll::add(&self.0, socket, token.data(), Flags::IN | Flags::OUT | Flags::ET)?)
-    }
-
-    /// Closing a socket is not enough if a forked child still holds it.
-    pub fn forget(&self, socket: impl AsFd) {
-        let _ = epoll::delete(&self.0, socket);
+        epoll::add(&self.0, socket, token.data(), Flags::IN | Flags::OUT | Flags::ET)?;
+        Ok(Watched { socket: socket.clone(), poller: self.clone() })
     }
 
     /// Waits up to `timeout`, or until a signal comes, and hands over each event.

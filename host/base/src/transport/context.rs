@@ -88,15 +88,13 @@ impl WorkerContext {
 
     /// Until this has been called, a transport may only be opened and asked to advertise itself.
     pub fn set_address_table(&self, address_table: AddressTable) {
-        let is_oversubscribed = address_table.oversubscribed()[self.me.index()]
-            || self.size.local_ranks.is_some_and(|ranks| ranks > machine::online());
-        let connections =
-            Connections::new(self.me, address_table.len() as u32, address_table.get(self.me));
-        self.peers.get_or_init(|| Peers {
-            address_table,
-            is_oversubscribed: is_oversubscribed.into(),
-            connections: connections.into(),
-        });
+        let is_oversubscribed = AtomicBool::new(
+            address_table.oversubscribed()[self.me.index()]
+                || self.size.local_ranks.is_some_and(|ranks| ranks > machine::online()),
+        );
+        let (ranks, own) = (address_table.len() as u32, address_table.get(self.me));
+        let connections = Connections::new(self.me, ranks, own).into();
+        self.peers.get_or_init(|| Peers { address_table, is_oversubscribed, connections });
     }
 
     #[inline]
@@ -120,6 +118,13 @@ impl WorkerContext {
         self.peers().is_oversubscribed.store(true, Relaxed);
     }
 
+    /// Ends the wait of whoever waits on the poller from outside.
+    pub fn wake(&self) {
+        if let Some(nudge) = self.nudge.get() {
+            nudge.give();
+        }
+    }
+
     pub fn own(&self) -> Address<'_> {
         self.address_table().get(self.me)
     }
@@ -135,11 +140,8 @@ impl WorkerContext {
         let [measured, trial] =
             [&measured, &*trial].map(|text| Picks::parse(text).unwrap_or_default());
         let mut table = Table::new(costs, thresholds);
-        for (picks, reason) in [
-            (measured, Reason::Measured),
-            (settings.picks(), Reason::Named),
-            (trial, Reason::Named),
-        ] {
+        let named = [settings.picks(), trial].map(|picks| (picks, Reason::Named));
+        for (picks, reason) in [(measured, Reason::Measured)].into_iter().chain(named) {
             if !picks.of(lanes, kind).all(|pick| table.assign(pick, reason)) {
                 self.log.warn("SINEW_PROTO_TUNE and the profile make too many ranges for one lane, so the last are left out");
             }
@@ -230,10 +232,8 @@ impl WorkerContext {
             return Ok(peer);
         }
         let mut connections = self.connections(peer);
-        if connections
-            .get(peer)
-            .is_some_and(|entry| entry.state.endpoints == 0 && entry.state.lane.is_none())
-        {
+        let state = connections.get(peer).map(|entry| entry.state);
+        if state.is_some_and(|state| state.endpoints == 0 && state.lane.is_none()) {
             connections.remove(peer);
         }
         Err(Denied::Unauthenticated)
@@ -246,8 +246,8 @@ impl WorkerContext {
     /// Such as `rank 3`, or `endpoint 7`. A rank of an MPI's has its number there.
     pub fn name(&self, peer: Peer) -> String {
         match self.contact(peer).header {
-            header if header.ranks != 0 && header.rank != u32::MAX => {
-                format!("rank {}", header.rank)
+            AddressHeader { ranks, rank, .. } if ranks != 0 && rank != u32::MAX => {
+                format!("rank {rank}")
             }
             _ => format!("{} {peer}", self.role(peer)),
         }

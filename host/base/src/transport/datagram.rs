@@ -102,14 +102,12 @@ impl<L: Link> DatagramLane<L> {
     ) -> Self {
         let born = SystemTime::UNIX_EPOCH.elapsed().map_or(1, |age| age.as_nanos() as u64);
         let mut options = Options::new(context.me, 0, 0, born);
-        (options.window, options.timeout) =
-            (window.clamp(2, 256) as u16, context.settings.timeout());
-        let (context, (introduced, heard, deferred, denied)) =
-            (context.clone(), Default::default());
+        options.window = window.clamp(2, 256) as u16;
+        options.timeout = context.settings.timeout();
+        let (introduced, heard, deferred, denied) = Default::default();
+        let (context, table) = (context.clone(), Table::new(profile, Thresholds::default()));
         let greeter = Greeter { link, context, lanes, introduced, heard, deferred, denied };
-        DatagramLane {
-            reliable: Reliable::new(greeter, Table::new(profile, Thresholds::default()), options),
-        }
+        DatagramLane { reliable: Reliable::new(greeter, table, options) }
     }
 
     #[inline]
@@ -187,7 +185,7 @@ impl<L: Link> DatagramLane<L> {
                 Loss::ended(peer, Some(self.reliable.close_packet(peer).unwrap_or_default()))
             }
             Fault::Died => Loss::ended(peer, None),
-            Fault::Unreachable => Loss::unanswered(context, peer, context.lane(peer), &tried()),
+            Fault::Unreachable => Loss::unanswered(context, peer, &tried()),
             _ => Loss::on_network(context, peer, fault),
         }
     }

@@ -1,39 +1,17 @@
 //! Which of this machine's addresses peers are told of, and which of a peer's are worth trying.
 
-use super::{Reach, WorkerContext};
+use super::{Contact, Reach, WorkerContext};
 use crate::settings::Settings;
 use crate::sys::interfaces::{self, Found};
 use sinew_core::Peer;
 use sinew_core::config::{self, List};
 use sinew_core::connection::{self, Candidates};
-use sinew_core::wire::{AddressHeader, Interface};
+use sinew_core::wire::Interface;
 use std::net::{IpAddr, Ipv4Addr};
 
 /// How the names of container bridges, overlays and tunnels begin.
-const VIRTUAL: &[&str] = &[
-    "docker",
-    "br-",
-    "virbr",
-    "lxcbr",
-    "lxdbr",
-    "podman",
-    "cni",
-    "flannel",
-    "cali",
-    "cilium",
-    "weave",
-    "kube",
-    "vxlan",
-    "geneve",
-    "overlay",
-    "tun",
-    "tap",
-    "wg",
-    "tailscale",
-    "zt",
-    "vmnet",
-    "vboxnet",
-];
+const VIRTUAL: &str = "docker br- virbr lxcbr lxdbr podman cni flannel cali cilium weave kube \
+                       vxlan geneve overlay tun tap wg tailscale zt vmnet vboxnet";
 
 /// One address of this machine, and the verdict on it.
 pub struct Device {
@@ -62,8 +40,8 @@ pub fn survey(settings: &Settings, is_stand_in: bool) -> Vec<Device> {
             }
             _ => None,
         };
-        let last_resort =
-            found.is_point_to_point || VIRTUAL.iter().any(|start| found.name.starts_with(start));
+        let is_virtual = VIRTUAL.split(' ').any(|start| found.name.starts_with(start));
+        let last_resort = found.is_point_to_point || is_virtual;
         Device { found, ruled_out, is_excluded, last_resort }
     };
     let mut devices: Vec<_> = all.into_iter().map(judge).collect();
@@ -84,28 +62,16 @@ impl Device {
             IpAddr::V4(ip) => (ip.to_ipv6_mapped(), 96 + prefix),
             IpAddr::V6(ip) => (ip, prefix),
         };
-        Interface {
-            ip: ip.octets(),
-            prefix,
-            last_resort: self.last_resort.into(),
-            mtu: (mtu.min(65_535) as u16).into(),
-        }
+        let (last_resort, mtu) = (self.last_resort.into(), mtu.min(65_535) as u16);
+        Interface { ip: ip.octets(), prefix, last_resort, mtu: mtu.into() }
     }
 }
 
 /// The peer's addresses that are worth trying, best first.
 pub fn candidates(context: &WorkerContext, peer: Peer) -> Candidates {
-    let theirs = context.contact(peer);
-    rate(context, &theirs.header, &theirs.interfaces)
-}
-
-pub(super) fn rate(
-    context: &WorkerContext,
-    header: &AddressHeader,
-    interfaces: &[Interface],
-) -> Candidates {
     let ours = context.devices.iter().map(|device| (device.to_wire(), device.ruled_out.is_none()));
-    connection::candidates(ours, interfaces, context.own().header.network == header.network)
+    let Contact { header, interfaces, .. } = context.contact(peer);
+    connection::candidates(ours, &interfaces, context.own().header.network == header.network)
 }
 
 /// The candidates, for a message.
@@ -124,11 +90,8 @@ pub fn advertised(devices: &[Device], reach: Reach, local: Option<IpAddr>) -> Ve
     // Loopback answers to many more addresses than it lists.
     let is_like =
         |device: &&Device| device.found.ip.is_loopback() && only.is_some_and(|ip| ip.is_loopback());
-    match usable
-        .clone()
-        .find(|device| Some(device.found.ip) == only)
-        .or_else(|| usable.clone().find(is_like))
-    {
+    let exact = usable.clone().find(|device| Some(device.found.ip) == only);
+    match exact.or_else(|| usable.clone().find(is_like)) {
         Some(device) => vec![device.to_wire()],
         None => usable.map(Device::to_wire).collect(),
     }

@@ -1,12 +1,13 @@
 //! A peer that can no longer be talked to, and what is known about that.
 
 use super::{WorkerContext, route};
+use crate::Error;
 use sinew_core::engine::Fault;
-use sinew_core::route::Lane;
 use sinew_core::wire::ClosePacket;
 use sinew_core::{Peer, config};
 use std::cell::Cell;
 
+#[derive(Clone)]
 pub struct Loss {
     pub peer: Peer,
     pub fault: Fault,
@@ -22,13 +23,28 @@ impl Loss {
         Loss { peer, fault, detail: detail.to_string(), cause: None, undelivered: Cell::new(false) }
     }
 
+    /// A peer that cannot be reached because a system call has failed here.
+    pub fn system(peer: Peer, action: &str, error: std::io::Error) -> Loss {
+        Loss::new(peer, Fault::Unreachable, Error::system(action, error))
+    }
+
     pub fn log(&self, context: &WorkerContext) {
-        context.log.info(format_args!(
-            "{} {}: {}",
-            context.name(self.peer),
-            self.fault,
-            self.detail
-        ));
+        let Loss { peer, fault, detail, .. } = self;
+        context.log.info(format_args!("{} {fault}: {detail}", context.name(*peer)));
+    }
+
+    /// A send ends before its data is acknowledged, so no call may be left to report that it was lost.
+    pub fn warn_of_undelivered(&self, context: &WorkerContext) {
+        let Loss { peer, fault, detail, .. } = self;
+        if self.undelivered.take() {
+            let (name, is_rank) = (context.name(*peer), context.is_rank(*peer));
+            context.log.warn(match fault {
+                Fault::Died | Fault::Restarted | Fault::Gone if !is_rank => {
+                    format!("{name} ended or closed by force, and may lack messages")
+                }
+                _ => format!("{name} {fault}, and may lack messages: {detail}"),
+            });
+        }
     }
 
     /// A peer that has left by choice wants nothing more.
@@ -39,37 +55,26 @@ impl Loss {
 
     /// A peer whose worker has closed its sockets, with or without a word.
     pub fn ended(peer: Peer, close_packet: Option<ClosePacket>) -> Loss {
-        let Some(ClosePacket { after_losing: cause }) = close_packet else {
-            return Loss::new(
-                peer,
-                Fault::Died,
-                "its process ended without closing its connections; see its own output for why",
-            );
-        };
-        let detail = match cause {
-            Some(cause) => format!("it left after losing rank {cause}"),
-            None => {
-                "it closed its connections; keep it in the job until the others are done with it"
-                    .into()
+        let cause = close_packet.and_then(|packet| packet.after_losing);
+        let detail = match (close_packet, cause) {
+            (None, _) => {
+                "its process ended without closing its connections; see its own output for why"
             }
+            (_, None) => {
+                "it closed its connections; keep it in the job until the others are done with it"
+            }
+            (_, Some(cause)) => &format!("it left after losing rank {cause}"),
         };
-        Loss { cause, ..Loss::new(peer, Fault::Left, detail) }
+        let fault = if close_packet.is_some() { Fault::Left } else { Fault::Died };
+        Loss { cause, ..Loss::new(peer, fault, detail) }
     }
 
-    /// A peer that has answered at none of the addresses that were `tried`.
-    pub fn unanswered(
-        context: &WorkerContext,
-        peer: Peer,
-        lane: Option<Lane>,
-        tried: &str,
-    ) -> Loss {
-        let story =
-            format!("no answer from {tried} within {}", context.settings.entry(&config::TIMEOUT));
-        Loss::new(
-            peer,
-            Fault::Unreachable,
-            route::explain(context, peer, lane.map(|lane| (lane, story))),
-        )
+    /// A peer that has answered on its lane at none of the addresses that were `tried`.
+    pub fn unanswered(context: &WorkerContext, peer: Peer, tried: &str) -> Loss {
+        let timeout = context.settings.entry(&config::TIMEOUT);
+        let story = |lane| (lane, format!("no answer from {tried} within {timeout}"));
+        let why = route::explain(context, peer, context.lane(peer).map(story));
+        Loss::new(peer, Fault::Unreachable, why)
     }
 
     pub fn on_network(context: &WorkerContext, peer: Peer, fault: Fault) -> Loss {

@@ -17,11 +17,9 @@ pub use loss::Loss;
 use crate::Result;
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::Lanes;
-use sinew_core::engine::{Carry, Inbox, Part, Transfer};
-use sinew_core::memory::Kind;
-use sinew_core::memory::{ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::engine::{Carry, Inbox, Transfer};
+use sinew_core::memory::{Kind, Segment, SendBuffer};
 use sinew_core::proto::Table;
-use sinew_core::ring::ClaimState;
 use sinew_core::route::Lane;
 use sinew_core::table::Handle;
 use sinew_core::wire::{AddressHeader, ClosePacket, Header, Region};
@@ -48,6 +46,16 @@ pub enum Reach {
 pub struct Listen<'a> {
     pub ips: &'a [IpAddr],
     pub reach: Reach,
+    /// Whether one socket on every address may stand for them.
+    pub allows_wildcard: bool,
+}
+
+/// The arguments of [`Fabric::send`](sinew_core::engine::Fabric::send).
+pub struct Packet<'a, H, Payload = SendBuffer> {
+    pub to: Peer,
+    pub header: &'a H,
+    pub payload: Payload,
+    pub carry: Carry,
 }
 
 /// Memory that Sinew allocated, and so sees freed. A card may keep it registered until then.
@@ -60,6 +68,9 @@ pub struct Block {
 unsafe impl Send for Block {}
 // SAFETY: as above.
 unsafe impl Sync for Block {}
+
+/// The block that has a buffer, if any does.
+pub type Holder = Option<Arc<Block>>;
 
 /// How a transport of the worker's list is made.
 pub trait Open: Transport + Send + Sized {
@@ -88,15 +99,9 @@ pub unsafe trait Transport: Any {
     /// Makes sure of a connection to `peer`, so that its loss is noticed.
     fn connect(&mut self, lane: Lane, peer: Peer);
 
-    /// Sends one packet, connecting first if need be. After `false` the engine polls, and offers it again.
-    fn send<H: Header>(
-        &mut self,
-        lane: Lane,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-    ) -> bool
+    /// Sends one packet, connecting first if need be. After `false` the engine polls, and offers it again. If it
+    /// `may_delay`, it can wait for [`Transport::flush`], so that several share a system call.
+    fn send<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool
     where
         Self: Sized;
 
@@ -120,22 +125,15 @@ pub unsafe trait Transport: Any {
     fn advertise(&mut self, _listen: &Listen<'_>, _header: &mut AddressHeader) {}
 
     /// A quicker [`Transport::send`]. It may refuse for any reason.
-    fn send_inline<H: Header>(
-        &mut self,
-        _lane: Lane,
-        _to: Peer,
-        _header: &H,
-        _payload: &[u8],
-        _carry: Carry,
-    ) -> bool
+    fn send_inline<H: Header>(&mut self, _lane: Lane, _packet: Packet<'_, H, &[u8]>) -> bool
     where
         Self: Sized,
     {
         false
     }
 
-    /// With `true`, packets may be delayed so that several share a system call. With `false`, those are sent.
-    fn batch(&mut self, _may_delay: bool) {}
+    /// Sends the packets that were delayed.
+    fn flush(&mut self) {}
 
     // Waiting. A transport has `context.poller` watch its descriptors, under `Token(Source::of(lane), number)`.
 
@@ -204,53 +202,20 @@ pub unsafe trait Transport: Any {
         None
     }
 
-    // Access to a peer's memory. Each is the method of `Fabric` that has its name. A `block` is the one that has
-    // the buffer, if any does.
+    // Access to a peer's memory. Each is the method of `Fabric` that has its name.
 
-    fn share(
-        &mut self,
-        _peer: Peer,
-        _key: Key,
-        _memory: Segment,
-        _rights: Rights,
-    ) -> Option<Window> {
+    fn share(&mut self, _: Peer, _: Key, _: Segment, _: Rights) -> Option<Window> {
         None
     }
 
     /// No peer may reach a region that was shared.
     fn withdraw(&mut self, _key: Key) {}
 
-    fn expose(
-        &mut self,
-        _peer: Peer,
-        _request: Handle,
-        _data: &SendBuffer,
-        _block: Option<Arc<Block>>,
-    ) -> Option<Region> {
+    fn expose(&mut self, _: Peer, _: Handle, _: &SendBuffer, _: Holder) -> Option<Region> {
         None
     }
 
-    fn transfer(
-        &mut self,
-        _peer: Peer,
-        _request: Handle,
-        _transfer: Transfer,
-        _block: Option<Arc<Block>>,
-    ) -> bool {
+    fn transfer(&mut self, _: Peer, _: Handle, _: Transfer, _: Holder) -> bool {
         false
-    }
-
-    fn read(&mut self, _peer: Peer, _parts: &[Part<ReceiveBuffer>]) -> bool {
-        false
-    }
-
-    fn write(&mut self, _receiver: Peer, _parts: &[Part<SendBuffer>]) {}
-
-    fn offer(&mut self, _sender: Peer, _slot: u32) -> Option<u32> {
-        None
-    }
-
-    fn offer_state(&mut self, _sender: Peer, _ticket: u32, _withdraw: bool) -> ClaimState {
-        ClaimState::Void
     }
 }

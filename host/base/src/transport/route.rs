@@ -1,6 +1,6 @@
 //! Gives the core's choice of lanes what it needs to know, and puts its reasons into words.
 
-use super::{Contact, WorkerContext, devices};
+use super::{WorkerContext, devices};
 use crate::sys::cards;
 use sinew_core::Peer;
 use sinew_core::config::{self, Lanes};
@@ -8,7 +8,7 @@ use sinew_core::route::{Lane, Obstacle, Pair};
 
 /// The two addresses, as each side has the other's.
 fn pair(context: &WorkerContext, peer: Peer) -> Pair {
-    let Contact { header: theirs, interfaces, .. } = context.contact(peer);
+    let theirs = context.contact(peer).header;
     let (mut ours, mut is_callable) = (context.own().header, false);
     if !context.is_of_job(peer)
         && let Some(entry) = context.entry(peer)
@@ -18,18 +18,14 @@ fn pair(context: &WorkerContext, peer: Peer) -> Pair {
         is_callable =
             entry.ours().interfaces.iter().any(|interface| !interface.address().is_loopback());
     }
-    let has_address = !devices::rate(context, &theirs, &interfaces).is_empty();
+    let has_address = !devices::candidates(context, peer).is_empty();
     Pair { allowed: context.settings.lanes(), ours, theirs, has_address, is_callable }
 }
 
-/// The best lane to `peer`, or the best of those that it has called by. A rank reaches itself through the `shm`
+/// The best lane to `peer`, or the best of those that it has called `by`. A rank reaches itself through the `shm`
 /// lane's code, whatever the settings.
-pub(super) fn choose(
-    context: &WorkerContext,
-    peer: Peer,
-    called_by: Option<Lanes>,
-) -> Option<Lane> {
-    if peer == context.me { Some(Lane::Shm) } else { pair(context, peer).choose(called_by) }
+pub(super) fn choose(context: &WorkerContext, peer: Peer, by: Option<Lanes>) -> Option<Lane> {
+    if peer == context.me { Some(Lane::Shm) } else { pair(context, peer).choose(by) }
 }
 
 /// Every lane and why it does not lead to `peer`, and what to do. `failed` is the story of the
@@ -80,9 +76,6 @@ pub fn explain(context: &WorkerContext, peer: Peer, failed: Option<(Lane, String
         }
         _ => "Add \"tcp\" or \"udp\" to SINEW_TLS on both",
     };
-    format!(
-        "{}. {advice}",
-        Vec::from_iter(lanes.iter().map(|&lane| format!("{}: {}", lane.name(), reason(lane))))
-            .join("; ")
-    )
+    let reasons = lanes.iter().map(|&lane| format!("{}: {}", lane.name(), reason(lane)));
+    format!("{}. {advice}", Vec::from_iter(reasons).join("; "))
 }

@@ -3,12 +3,12 @@
 use super::Card;
 use crate::costs;
 use crate::lanes::CardLanes;
-use sinew_base::transport::{Block, Description, Listen, Loss, Open, Reach};
+use sinew_base::transport::{Description, Holder, Listen, Loss, Open, Packet, Reach};
 use sinew_base::transport::{Transport, WorkerContext};
 use sinew_base::{Error, Result};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::{self, Lanes};
-use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Intake, Transfer};
+use sinew_core::engine::{Fabric, Fault, Inbox, Intake, Transfer};
 use sinew_core::memory::{Kind, Segment, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::route::Lane;
@@ -66,14 +66,8 @@ unsafe impl Transport for Card {
     }
 
     #[inline]
-    fn send<H: Header>(
-        &mut self,
-        lane: Lane,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-    ) -> bool {
+    fn send<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H>, _: bool) -> bool {
+        let Packet { to, header, payload, carry } = packet;
         let Some(connected) = self.connected.as_mut().filter(|_| lane.is_connected()) else {
             return self.ud.reliable.send(to, header, payload, carry);
         };
@@ -83,17 +77,11 @@ unsafe impl Transport for Card {
     }
 
     #[inline]
-    fn send_inline<H: Header>(
-        &mut self,
-        lane: Lane,
-        to: Peer,
-        header: &H,
-        payload: &[u8],
-        carry: Carry,
-    ) -> bool {
+    fn send_inline<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H, &[u8]>) -> bool {
+        let Packet { to, header, payload, carry } = packet;
         // SAFETY: `send` does not use the payload once it has returned.
         let payload = unsafe { SendBuffer::new(payload.as_ptr(), payload.len()) };
-        self.send(lane, to, header, payload, carry)
+        self.send(lane, Packet { to, header, payload, carry }, false)
     }
 
     #[inline]
@@ -196,20 +184,14 @@ unsafe impl Transport for Card {
         peer: Peer,
         request: Handle,
         data: &SendBuffer,
-        block: Option<Arc<Block>>,
+        block: Holder,
     ) -> Option<Region> {
         let base = data.contiguous().filter(|_| !data.is_empty())?;
         let memory = Segment { base, length: data.len() };
         self.connected_to(peer)?.memory.expose(peer, request, memory, block)
     }
 
-    fn transfer(
-        &mut self,
-        peer: Peer,
-        request: Handle,
-        transfer: Transfer,
-        block: Option<Arc<Block>>,
-    ) -> bool {
+    fn transfer(&mut self, peer: Peer, request: Handle, transfer: Transfer, block: Holder) -> bool {
         let Some(connected) = &mut self.connected else { return false };
         let is_taken = connected.transfer(peer, request, transfer, block).is_some();
         self.send_wire_ups();

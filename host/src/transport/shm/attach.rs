@@ -48,10 +48,10 @@ impl Batch {
     }
 }
 
-/// Fills `room` from the `count` ranges that process `pid` lists at `address`.
+/// Fills `room` from the `count` ranges that process `pid` lists `at` an address.
 pub fn gather(
     pid: i32,
-    mut address: usize,
+    mut at: usize,
     mut count: usize,
     mut room: ReceiveBuffer,
 ) -> io::Result<()> {
@@ -59,8 +59,8 @@ pub fn gather(
         if count == 0 {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        let mut list = read_list(pid, address, count)?;
-        (address, count) = (address.wrapping_add(size_of_val(&list[..])), count - list.len());
+        let mut list = read_list(pid, at, count)?;
+        (at, count) = (at.wrapping_add(size_of_val(&list[..])), count - list.len());
         let length = list.iter().fold(0usize, |sum, range| sum.saturating_add(range.length));
         copy(pid, &mut list, room.first(length))?;
         room = room.after(length);

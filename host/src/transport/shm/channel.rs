@@ -1,73 +1,85 @@
 //! The two ends of one direction between two workers.
 
-use super::direct::PeerHeap;
 use crate::sys::local;
-use crate::sys::mapping::Mapping;
+use crate::sys::mapping::{self, Mapping};
+use crate::sys::poller::{Poller, Source, Token, Watched};
 use rustix::io::Errno;
 use sinew_core::Peer;
+use sinew_core::engine::{Inbox, Intake};
 use sinew_core::ring::{Geometry, Reader, Ring, Writer};
+use sinew_core::route::Lane;
+use socket2::Socket;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use zerocopy::IntoBytes;
 
-/// The socket beside a ring. A worker's ring to itself has none.
+/// How many packets are taken from one ring before the next has its turn.
+const BURST: usize = 64;
+/// How many files of each kind are kept for a peer until they are mapped.
+const MOST_PASSED: usize = 64;
+
+/// What a file that a peer passes is.
+#[derive(Clone, Copy)]
+pub(super) enum Passed {
+    Heap,
+    /// Its label is its team's.
+    TeamSegment,
+    /// Its label is its key's secret.
+    Region,
+}
+
+/// The files of each kind that a peer has passed, with their labels, the latest first.
+pub(super) type Files = [VecDeque<(u64, OwnedFd)>; 3];
+
+/// The socket beside a ring. A worker's ring to itself has none, and nor has one whose other end is gone.
+#[derive(Default)]
 pub(super) struct LocalSocket {
-    pub socket: Option<OwnedFd>,
+    pub socket: Option<Arc<Socket>>,
+    watched: Option<Watched>,
     /// The other process, or 0 if we cannot see it.
     pub process: i32,
 }
 
-/// What a file that comes down a line is.
-#[derive(Clone, Copy)]
-pub(super) enum PassedDescriptor {
-    Heap,
-    /// With the label of its team.
-    TeamSegment(u64),
-    /// With its key's secret.
-    Region(u64),
-}
-
 impl LocalSocket {
-    pub const OWN: LocalSocket = LocalSocket { socket: None, process: 0 };
+    /// `None` if the other end is another user's.
+    pub fn new(socket: Socket) -> Option<LocalSocket> {
+        let process = local::same_user(&socket)?;
+        Some(LocalSocket { socket: Some(socket.into()), watched: None, process })
+    }
+
+    /// Its events have this number from now on.
+    pub fn watch(&mut self, poller: &Poller, number: u32) -> io::Result<()> {
+        let token = Token(Source::of(Lane::Shm), number);
+        self.watched = None;
+        self.watched = self.socket.as_ref().map(|it| poller.watch_input(it, token)).transpose()?;
+        Ok(())
+    }
+
+    pub fn send(&self, bytes: &[u8], file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        local::send(self.socket.as_ref().ok_or(Errno::NOTCONN)?, bytes, file)
+    }
 
     /// Wakes the other side. If this fails, it has wake-ups unread or is gone.
     #[cold]
-    pub fn ring(&self) {
-        if let Some(socket) = &self.socket {
-            let _ = local::send(socket, &[0], None);
-        }
+    pub fn wake(&self) {
+        let _ = self.send(&[0], None);
     }
 
-    /// Sends a file, which the other side finds when it next listens.
-    pub fn pass(&self, passed: PassedDescriptor, file: impl AsFd) -> Result<(), Errno> {
-        let label: [u64; 2] = match passed {
-            PassedDescriptor::Heap => [0, 0],
-            PassedDescriptor::TeamSegment(label) => [1, label],
-            PassedDescriptor::Region(secret) => [2, secret],
-        };
-        local::send(
-            self.socket.as_ref().ok_or(Errno::NOTCONN)?,
-            label.as_bytes(),
-            Some(file.as_fd()),
-        )
-    }
-
-    /// Reads the wake-ups, and gives `keep` each file that comes. Returns whether it is still open.
-    pub fn listen(&self, mut keep: impl FnMut(PassedDescriptor, OwnedFd)) -> bool {
+    /// Reads the wake-ups, and keeps the files that come. Returns whether it is still open.
+    pub fn drain(&self, files: &mut Files) -> bool {
         let Some(socket) = &self.socket else { return true };
         // Bounded, so that a peer cannot keep us here.
         for _ in 0..256 {
-            let mut label = [0u64; 2];
-            match local::receive(socket, label.as_mut_bytes()) {
-                Ok((1.., None)) => {}
-                Ok((1.., Some(file))) => match label {
-                    [0, _] => keep(PassedDescriptor::Heap, file),
-                    [1, label] => keep(PassedDescriptor::TeamSegment(label), file),
-                    [_, secret] => keep(PassedDescriptor::Region(secret), file),
-                },
-                Err(Errno::AGAIN) => break,
-                _ => return false,
+            let mut message = [0u64; 2];
+            let file = match local::receive(socket, message.as_mut_bytes()) {
+                Ok((1.., file)) => file,
+                other => return matches!(other, Err(Errno::AGAIN)),
+            };
+            if let (Some(file), Some(kept)) = (file, files.get_mut(message[0] as usize)) {
+                kept.push_front((message[1], file));
+                kept.truncate(MOST_PASSED);
             }
         }
         true
@@ -77,8 +89,7 @@ impl LocalSocket {
 /// The ring comes before its memory, so that it is dropped first.
 pub(super) struct Outbound {
     pub writer: Writer<'static>,
-    pub line: LocalSocket,
-    pub is_blocked: bool,
+    pub link: LocalSocket,
     /// Whether the peer has been sent our heap.
     pub shares_heap: bool,
     _memory: Mapping,
@@ -87,73 +98,92 @@ pub(super) struct Outbound {
 pub(super) struct Inbound {
     pub reader: Reader<'static>,
     pub peer: Peer,
-    pub line: LocalSocket,
+    pub link: LocalSocket,
     /// The reader's count at the last sweep for idle rings.
     pub swept_at: u32,
     /// Whether cross-memory attach to the peer has been refused.
     pub refused: bool,
-    /// Whether the ring has held nonsense. It is then kept only for its claims.
+    /// Whether the ring has held nonsense, or its writer is lost. It is then kept only for its claims.
     pub broken: bool,
-    pub heap: PeerHeap,
-    /// The team segments of the teams that are being made, by their labels.
-    pub segments: VecDeque<(u64, OwnedFd)>,
-    /// The files of regions that we have asked about, by their secrets.
-    pub regions: VecDeque<(u64, OwnedFd)>,
+    pub files: Files,
+    /// The peer's heap, as far as we have mapped it.
+    pub heap: Option<Mapping>,
     _memory: Mapping,
 }
 
 /// # Safety
 /// The ring must not outlive the mapping, and this process must make one end of it at most.
-unsafe fn map(file: impl AsFd, geometry: Geometry) -> io::Result<(Ring<'static>, Mapping)> {
+unsafe fn map(file: &OwnedFd, geometry: Geometry) -> io::Result<(Ring<'static>, Mapping)> {
     let memory = Mapping::new(file, 0, geometry.size())?;
     // SAFETY: the mapping is page-aligned and long enough. The rest is the caller's contract.
     Ok((unsafe { Ring::from_raw(memory.base(), geometry) }, memory))
 }
 
 impl Outbound {
+    pub fn new(file: &OwnedFd, geometry: Geometry, light: bool) -> io::Result<Outbound> {
+        // SAFETY: the writer is stored with its mapping, and never moved out.
+        let (ring, _memory) = unsafe { map(file, geometry)? };
+        let (writer, link) = (Writer::new(ring), LocalSocket::default());
+        writer.control().writer_bell().disarm(light);
+        Ok(Outbound { writer, link, shares_heap: false, _memory })
+    }
+
     /// Wakes the reader if it is asleep. Call it after publishing a packet or settling a claim.
     #[inline(always)]
     pub fn notify(&self, light: bool) {
         if self.writer.control().reader_bell().must_ring(light) {
-            self.line.ring();
+            self.link.wake();
         }
     }
 
-    pub fn new(
-        file: impl AsFd,
-        geometry: Geometry,
-        line: LocalSocket,
-        light: bool,
-    ) -> io::Result<Outbound> {
-        // SAFETY: the writer is stored with its mapping, and never moved out.
-        let (ring, memory) = unsafe { map(file, geometry)? };
-        let writer = Writer::new(ring);
-        writer.control().writer_bell().disarm(light);
-        Ok(Outbound { writer, line, is_blocked: false, shares_heap: false, _memory: memory })
+    /// Sends a file, which the reader finds when it next drains its socket.
+    pub fn pass(&self, kind: Passed, label: u64, file: impl AsFd) -> Result<(), Errno> {
+        self.link.send([kind as u64, label].as_bytes(), Some(file.as_fd()))
     }
 }
 
 impl Inbound {
-    pub fn new(
-        file: impl AsFd,
-        geometry: Geometry,
-        peer: Peer,
-        line: LocalSocket,
-    ) -> io::Result<Inbound> {
+    pub fn new(file: &OwnedFd, geometry: Geometry, peer: Peer) -> io::Result<Inbound> {
         // SAFETY: the reader is stored with its mapping, and never moved out.
-        let (ring, memory) = unsafe { map(file, geometry)? };
-        let (reader, heap) = (Reader::new(ring), PeerHeap::default());
-        Ok(Inbound {
-            reader,
-            peer,
-            line,
-            swept_at: u32::MAX,
-            refused: false,
-            broken: false,
-            heap,
-            segments: VecDeque::new(),
-            regions: VecDeque::new(),
-            _memory: memory,
-        })
+        let (ring, _memory) = unsafe { map(file, geometry)? };
+        let (reader, (link, swept_at, refused, broken, files, heap)) =
+            (Reader::new(ring), Default::default());
+        Ok(Inbound { reader, peer, link, swept_at, refused, broken, files, heap, _memory })
+    }
+
+    /// Hands over the packets that are waiting. Returns `false` if the ring holds nonsense.
+    #[inline(always)]
+    pub fn drain(&mut self, inbox: &mut impl Inbox, light: bool) -> bool {
+        for taken in 0..BURST {
+            let mut intake = Intake::Later;
+            let popped = self.reader.pop(
+                #[inline(always)]
+                |front, back| {
+                    intake = inbox.packet(self.peer, front, back);
+                    matches!(intake, Intake::Taken | Intake::Enough)
+                },
+            );
+            if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
+                self.link.wake();
+            }
+            match intake {
+                Intake::Taken if taken > 0 => self.reader.read_ahead(),
+                Intake::Taken => {}
+                Intake::Broken => return false,
+                Intake::Enough | Intake::Later => return popped.is_ok(),
+            }
+        }
+        true
+    }
+
+    /// The address of `length` bytes at `offset` in the peer's heap. It is good until the next call.
+    pub fn locate(&mut self, offset: u64, length: usize) -> Option<*mut u8> {
+        let end = offset.checked_add(length as u64)?;
+        let covers = |heap: &&Mapping| end <= heap.len() as u64;
+        if self.heap.as_ref().filter(covers).is_none() {
+            let (_, file) = self.files[Passed::Heap as usize].front()?;
+            self.heap = Mapping::new(file, 0, mapping::size(file).ok()? as usize).ok();
+        }
+        Some(self.heap.as_ref().filter(covers)?.base().wrapping_add(offset as usize))
     }
 }

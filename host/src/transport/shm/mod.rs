@@ -6,36 +6,35 @@
 pub(crate) mod attach;
 pub(crate) mod barrier;
 mod channel;
+mod close;
 mod connect;
 mod direct;
 mod profile;
 mod regions;
 mod rest;
-mod segment;
-
-pub(crate) use profile::Tables;
 
 use crate::memory::{Allocation, Heap};
+use crate::sys::accept::Acceptor;
 use crate::{Error, Result, sys};
-use channel::{Inbound, Outbound};
-use sinew_base::transport::{Block, Description, Loss, Transport, WorkerContext};
+use channel::{Inbound, LocalSocket, Outbound, Passed};
+use profile::ShmTables;
+use sinew_base::transport::{Description, Holder, Loss, Packet, Transport, WorkerContext};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::Lanes;
-use sinew_core::engine::{Carry, Inbox, Intake, Part};
-use sinew_core::memory::{Kind, ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::engine::{Carry, Inbox};
+use sinew_core::memory::{Kind, Segment, SendBuffer};
 use sinew_core::proto::Table;
-use sinew_core::ring::{ClaimState, Geometry};
+use sinew_core::ring::{Control, Geometry, Sweep};
 use sinew_core::route::Lane;
 use sinew_core::table::Handle;
-use sinew_core::wire::{ClosePacket, Header, Region};
+use sinew_core::wire::{ClosePacket, Greeting, Header, Purpose, Region};
 use sinew_core::{Nanos, Peer};
+use socket2::Socket;
 use std::collections::HashMap;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 
-/// How many packets are taken from one ring before the next has its turn.
-const BURST: usize = 64;
 /// A worker that has no other rank sizes its rings for this many neighbours.
 const CLIENTS: usize = 32;
 const NOWHERE: u32 = u32::MAX;
@@ -59,15 +58,12 @@ struct Neighbour {
     standing: Standing,
 }
 
-impl Neighbour {
-    fn new(standing: Standing) -> Neighbour {
-        Neighbour { outbound: None, inbound: NOWHERE, standing }
-    }
-}
+const ABSENT: Neighbour =
+    Neighbour { outbound: None, inbound: NOWHERE, standing: Standing::Elsewhere };
 
 pub(crate) struct Shm {
     context: Arc<WorkerContext>,
-    links: Vec<Neighbour>,
+    neighbours: Vec<Neighbour>,
     /// The first `polled` are polled. The others are at rest, and their writers will wake us.
     inbound: Vec<Inbound>,
     polled: usize,
@@ -79,72 +75,67 @@ pub(crate) struct Shm {
     retrying: bool,
     /// Whether we use the process-wide barrier, in place of a fence for each packet.
     light: bool,
-    listener: OwnedFd,
-    /// Whether the listener is not watched, for want of descriptors.
-    deaf: bool,
+    listener: Arc<Socket>,
+    /// Connections of our user that have not said who they are.
+    callers: Acceptor<LocalSocket>,
     /// The memory of the regions that neighbours may map.
     pub regions: HashMap<Key, Arc<Allocation>>,
-    unauthenticated: connect::Unauthenticated,
-    geometry: Geometry,
-    swept: Nanos,
+    sweep: Sweep,
     /// When the peers' processes were last asked after.
     asked: Nanos,
     next_ticket: u32,
-    pub tables: Tables,
+    pub tables: ShmTables,
     pub heap: Rc<Heap>,
 }
 
 impl Shm {
-    pub fn new(
-        context: Arc<WorkerContext>,
-        listener: OwnedFd,
-        routes: &[Option<Lane>],
-    ) -> Result<Shm> {
-        let watched = context.poller.watch(&listener, connect::token(connect::LISTENER));
-        watched.map_err(|error| Error::system("watch for peers on this machine", error))?;
-        let neighbours = context
-            .size
-            .local_ranks
-            .unwrap_or_else(|| routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count());
-        let geometry =
-            Geometry::among(if routes.len() == 1 && context.size.local_ranks.is_none() {
-                CLIENTS
-            } else {
-                neighbours
-            });
-        Ok(Shm {
-            links: Vec::new(),
+    /// `on_lane` counts the ranks that this lane leads to.
+    pub fn new(context: Arc<WorkerContext>, listener: OwnedFd, on_lane: usize) -> Result<Shm> {
+        let local_ranks = context.size.local_ranks;
+        let others = if context.address_table().len() == 1 { CLIENTS } else { on_lane };
+        let is_shared = local_ranks.unwrap_or(on_lane) > 1;
+        let mut shm = Shm {
+            neighbours: Vec::new(),
             inbound: Vec::new(),
             polled: 0,
             blocked: Vec::new(),
             departing: Vec::new(),
             retrying: false,
             // Ranks that share processors sleep too often for the barrier to pay.
-            light: neighbours > 1 && !context.is_oversubscribed() && barrier::is_available(),
-            listener,
-            deaf: false,
+            light: is_shared && !context.is_oversubscribed() && barrier::is_available(),
+            listener: Arc::new(listener.into()),
+            // A peer speaks without being asked, so it needs no grace. And its last ring must not wait behind a flood.
+            callers: Acceptor::new(Nanos(0)),
             regions: HashMap::new(),
-            unauthenticated: connect::Unauthenticated::new(),
-            geometry,
-            swept: sys::roughly_now(),
+            sweep: Sweep(sys::roughly_now()),
             asked: sys::roughly_now(),
             // Wrapping around is then ordinary.
             next_ticket: (4 * sinew_core::ring::CLAIMS as u32).wrapping_neg(),
-            tables: Tables::new(&context, geometry),
+            tables: ShmTables::new(&context, Geometry::among(local_ranks.unwrap_or(others))),
             heap: Rc::default(),
             context,
-        })
+        };
+        shm.listen().map_err(|error| Error::system("watch for peers on this machine", error))?;
+        Ok(shm)
     }
 
     /// Makes room for a peer, which this lane leads to if it `is_here`.
     pub fn add(&mut self, peer: Peer, is_here: bool) {
-        self.links.resize_with(self.links.len().max(peer.index() + 1), || {
-            Neighbour::new(Standing::Elsewhere)
-        });
-        if is_here && self.links[peer.index()].standing == Standing::Elsewhere {
-            self.links[peer.index()].standing = Standing::Present;
-            self.listen_again();
+        self.neighbours.resize_with(self.neighbours.len().max(peer.index() + 1), || ABSENT);
+        if is_here && *self.standing(peer) == Standing::Elsewhere {
+            *self.standing(peer) = Standing::Present;
+            let _ = self.listen();
         }
+    }
+
+    /// Works the protocol tables out anew.
+    pub fn remake_tables(&mut self) {
+        self.tables = ShmTables::new(&self.context, self.tables.geometry);
+    }
+
+    /// Whether this rank's sleep begins with a process-wide barrier.
+    pub fn is_light(&self) -> bool {
+        self.light
     }
 
     #[inline]
@@ -164,8 +155,37 @@ impl Shm {
         }
     }
 
+    fn peers(&self) -> impl Iterator<Item = Peer> + use<> {
+        (0..self.neighbours.len() as u32).map(Peer)
+    }
+
+    fn standing(&mut self, peer: Peer) -> &mut Standing {
+        &mut self.neighbours[peer.index()].standing
+    }
+
+    /// Whether it is another worker on this lane, and has not left.
+    fn is_present(&self, peer: Peer) -> bool {
+        peer != self.context.me && self.neighbours[peer.index()].standing == Standing::Present
+    }
+
+    fn place(&self, peer: Peer) -> usize {
+        self.neighbours.get(peer.index()).map_or(NOWHERE, |neighbour| neighbour.inbound) as usize
+    }
+
     fn inbound(&mut self, peer: Peer) -> Option<&mut Inbound> {
-        self.inbound.get_mut(self.links[peer.index()].inbound as usize)
+        let place = self.place(peer);
+        self.inbound.get_mut(place)
+    }
+
+    #[inline(always)]
+    fn outbound(&self, peer: Peer) -> Option<&Outbound> {
+        self.neighbours[peer.index()].outbound.as_deref()
+    }
+
+    /// The ring to `peer` and the ring from it, where there are such.
+    fn rings(&self, peer: Peer) -> impl Iterator<Item = (&Control, &LocalSocket)> {
+        let from = self.inbound.get(self.place(peer)).map(|it| (it.reader.control(), &it.link));
+        self.outbound(peer).map(|it| (it.writer.control(), &it.link)).into_iter().chain(from)
     }
 }
 
@@ -184,15 +204,9 @@ unsafe impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn send_inline<H: Header>(
-        &mut self,
-        _: Lane,
-        to: Peer,
-        header: &H,
-        payload: &[u8],
-        carry: Carry,
-    ) -> bool {
-        let Some(Neighbour { outbound: Some(outbound), .. }) = self.links.get_mut(to.index())
+    fn send_inline<H: Header>(&mut self, _: Lane, packet: Packet<'_, H, &[u8]>) -> bool {
+        let Packet { to, header, payload, carry } = packet;
+        let Some(Neighbour { outbound: Some(outbound), .. }) = self.neighbours.get_mut(to.index())
         else {
             return false;
         };
@@ -204,18 +218,12 @@ unsafe impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn send<H: Header>(
-        &mut self,
-        _: Lane,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-    ) -> bool {
-        if self.links[to.index()].outbound.is_none() {
+    fn send<H: Header>(&mut self, _: Lane, packet: Packet<'_, H>, _: bool) -> bool {
+        let Packet { to, header, payload, carry } = packet;
+        if self.outbound(to).is_none() {
             self.ensure_ring(to);
         }
-        let Some(outbound) = &mut self.links[to.index()].outbound else { return false };
+        let Some(outbound) = &mut self.neighbours[to.index()].outbound else { return false };
         if !outbound.writer.push_gathered(header, payload, carry == Carry::Inline) {
             self.note_blocked(to);
             return false;
@@ -242,15 +250,21 @@ unsafe impl Transport for Shm {
 
     #[inline]
     fn connect(&mut self, _: Lane, from: Peer) {
-        match self.links[from.index()].inbound {
+        match self.neighbours[from.index()].inbound {
             place if (place as usize) < self.polled => {}
             NOWHERE => _ = self.ensure_ring(from),
             _ => self.rouse(from),
         }
     }
 
+    /// Lets a neighbour tell our leaving from our death.
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
-        self.send_close(peer, packet);
+        if !self.context.is_rank(peer) {
+            self.hang_up(peer, packet);
+        } else if self.is_present(peer) && !self.write_close(peer, packet) {
+            let greeting = Greeting::new(Purpose::ClosePacket);
+            let _ = self.call(peer, Greeting { close_packet: packet, ..greeting }, None);
+        }
         true
     }
 
@@ -259,72 +273,53 @@ unsafe impl Transport for Shm {
     }
 
     fn forget(&mut self, peer: Peer) {
-        self.unmap(peer);
+        if self.inbound(peer).is_some() {
+            self.swap(self.place(peer), self.inbound.len() - 1);
+            self.inbound.pop();
+        }
+        self.neighbours[peer.index()] = ABSENT;
+        let _ = self.listen();
     }
 
     fn event(&mut self, number: u32) {
-        self.take_event(number);
+        match number {
+            connect::LISTENER => self.accept_new(),
+            connect::UNAUTHENTICATED.. => _ = self.hear(number, false),
+            _ => self.read_sockets(Peer(number)),
+        }
     }
 
     fn arm(&mut self) -> Nanos {
-        self.arm_bells()
+        for bell in self.bells() {
+            bell.arm();
+        }
+        let is_fenced = !self.light || barrier::issue();
+        if !std::mem::take(&mut self.retrying) && is_fenced {
+            Nanos::NEVER
+        } else {
+            Nanos::millis(1)
+        }
     }
 
+    /// Passes a region's file to a peer that has asked. If it does not get there, the peer goes on in
+    /// packets. So does one outside the job, if the file has other regions too.
     fn share(&mut self, peer: Peer, key: Key, _: Segment, _: Rights) -> Option<Window> {
-        Shm::share(self, peer, key);
+        let region = self.regions.get(&key)?.clone();
+        if region.has_own_file() || self.context.is_of_job(peer) {
+            let _ =
+                self.ensure_ring(peer)?.pass(Passed::Region, key.secret(), region.file.as_ref()?);
+        }
         None
     }
 
-    fn expose(
-        &mut self,
-        peer: Peer,
-        _: Handle,
-        data: &SendBuffer,
-        _: Option<Arc<Block>>,
-    ) -> Option<Region> {
-        Shm::expose(self, peer, data)
-    }
-
-    fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
-        Shm::read(self, peer, parts)
-    }
-
-    fn write(&mut self, receiver: Peer, parts: &[Part<SendBuffer>]) {
-        Shm::write(self, receiver, parts);
-    }
-
-    fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
-        Shm::offer(self, sender, slot)
-    }
-
-    fn offer_state(&mut self, sender: Peer, ticket: u32, withdraw: bool) -> ClaimState {
-        Shm::offer_state(self, sender, ticket, withdraw)
-    }
-}
-
-impl Inbound {
-    /// Hands over the packets that are waiting. Returns `false` if the ring holds nonsense.
-    #[inline(always)]
-    fn drain(&mut self, inbox: &mut impl Inbox, light: bool) -> bool {
-        for taken in 0..BURST {
-            let mut intake = Intake::Later;
-            let popped = self.reader.pop(
-                #[inline(always)]
-                |front, back| {
-                    intake = inbox.packet(self.peer, front, back);
-                    matches!(intake, Intake::Taken | Intake::Enough)
-                },
-            );
-            if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
-                self.line.ring();
-            }
-            match intake {
-                Intake::Taken if taken > 0 => self.reader.read_ahead(),
-                Intake::Taken => {}
-                Intake::Broken => return false,
-                Intake::Enough | Intake::Later => return popped.is_ok(),
-            }
-        }
-        true
+    /// The region's key is one more than its offset in our heap, or 0 if it is not there.
+    fn expose(&mut self, peer: Peer, _: Handle, data: &SendBuffer, _: Holder) -> Option<Region> {
+        let (address, segments) = match data.contiguous() {
+            Some(base) => (base.expose_provenance(), 0),
+            None => data.segments().map(|(list, count)| (list.expose_provenance(), count))?,
+        };
+        let offset = self.heap.offset_of(data).filter(|_| self.share_heap(peer) == Some(true));
+        let key = offset.map_or(0, |offset| offset + 1).into();
+        Some(Region { address: (address as u64).into(), key, segments: (segments as u64).into() })
     }
 }

@@ -1,17 +1,15 @@
-//! What the protocols cost on shared memory.
+//! The protocol tables of shared memory.
 
 use super::attach;
-use crate::sys::machine::{self, Make};
+use crate::sys::machine;
 use sinew_base::transport::{Description, WorkerContext};
 use sinew_core::memory::Kind;
-use sinew_core::proto::{KindTables, Profile, Table, ZeroCopy};
-use sinew_core::ring::{Geometry, INLINE};
+use sinew_core::proto::{KindTables, NodeCosts, Table};
+use sinew_core::ring::Geometry;
 use sinew_core::route::Lane;
-use sinew_core::wire::WHOLE_HEADER;
 use sinew_core::{Bytes, config};
 
-/// The protocol tables of the two lanes.
-pub(crate) struct Tables {
+pub(crate) struct ShmTables {
     /// To ourselves.
     pub own: Table,
     pub neighbour: KindTables,
@@ -20,55 +18,22 @@ pub(crate) struct Tables {
     pub geometry: Geometry,
 }
 
-impl Tables {
-    /// The figures were fitted on the machines that `docs/tuning.md` names.
-    pub fn new(context: &WorkerContext, geometry: Geometry) -> Tables {
-        // Where ranks share processors, each hop waits for the scheduler.
-        let latency = if context.is_oversubscribed() { 3000 } else { 150 };
-        let mut ring = Profile::packets(geometry.max_payload().min(32 << 10), latency, 6_000);
-        ring.max_short = INLINE - WHOLE_HEADER;
-        // Without a processor each, the two copies cannot overlap.
-        ring.min_fragment =
-            ring.max_packet.min(if context.is_oversubscribed() { usize::MAX } else { 8 << 10 });
-        ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
-        ring.packet_overhead = 100;
-        // When many such ranks send at once, their rings outgrow the cache.
-        let is_congested = context.is_oversubscribed() && context.size.ranks >= 8;
-        ring.stream_bandwidth = if is_congested { 4_000 } else { 9_000 };
-        let parallel = !context.is_oversubscribed();
-        let (mut own, mut mapped) = (ring, 13_000);
-        let mut attached = ZeroCopy::new(1700, 10_000, parallel);
-        match machine::make() {
-            Make::Zen5 if parallel => {
-                (ring.packet_bandwidth, ring.stream_bandwidth, mapped) = (30_000, 30_000, 40_000);
-                ring.min_fragment = ring.max_packet.min(16 << 10);
-                ring.max_eager = ring.max_eager.min(64 << 10);
-            }
-            Make::EarlyZen if parallel => {
-                (ring.packet_bandwidth, ring.min_fragment) = (9_000, ring.max_packet);
-            }
-            // The core's `sent_by_pair` has the size at which this makes a rendezvous pay.
-            Make::Rapids if parallel => attached.setup = 950,
-            _ => {}
-        }
-
+impl ShmTables {
+    pub fn new(context: &WorkerContext, geometry: Geometry) -> ShmTables {
         let attach = match context.settings.lanes().contains(config::Lanes::CMA) {
             // Its address says that it has probed already.
             true if context.own().header.pulls_faster != 0 => Ok(()),
             true => attach::probe(),
             false => Err(format!("excluded by {}", context.settings.entry(&config::TLS))),
         };
-        (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, own.packet_bandwidth);
-        own.zero_copy = Some(ZeroCopy::new(500, 15_000, false));
-        let neighbour = KindTables::new(|kind| {
-            ring.zero_copy = match kind {
-                Kind::Ordinary => attach.is_ok().then_some(attached),
-                Kind::Shared => Some(ZeroCopy::new(300, mapped, parallel)),
-            };
-            context.table(ring, config::Lanes::SHM, kind)
+        let sharers = context.is_oversubscribed().then_some(context.size.ranks);
+        let costs = NodeCosts::new(geometry, machine::make(), sharers, attach.is_ok());
+        let neighbour = KindTables::new(|kind| match kind {
+            Kind::Ordinary => context.table(costs.ordinary, config::Lanes::SHM, kind),
+            Kind::Shared => context.table(costs.shared, config::Lanes::SHM, kind),
         });
-        let own = Table::new(own, context.settings.thresholds(true));
-        Tables { own, neighbour, attach, geometry }
+        let own = Table::new(costs.own, context.settings.thresholds(true));
+        ShmTables { own, neighbour, attach, geometry }
     }
 
     pub fn describe(&self, description: &mut Description<'_>) {

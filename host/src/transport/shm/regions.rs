@@ -1,11 +1,13 @@
-//! Regions that neighbours map, and taking that access back.
+//! Regions and team segments that neighbours map, and taking access to a region back.
 //!
 //! A neighbour's loads and stores pass the [`Gate`] in its ring to us, so closing that ends them. If it
 //! stands still in the middle of one, the region moves to new memory, and leaves it the old.
 
-use super::channel::PassedDescriptor;
+use super::channel::{Inbound, Passed};
 use super::{Shm, barrier};
 use crate::sys::{self, local, mapping};
+use rustix::io::Errno;
+use sinew_base::transport::Loss;
 use sinew_core::access::{Key, Rights};
 use sinew_core::engine::Fault;
 use sinew_core::ring::Gate;
@@ -20,41 +22,45 @@ impl Shm {
     /// Opens the file of a region of `owner`, without its help.
     pub fn open_region(&mut self, owner: Peer, key: Key) -> Option<OwnedFd> {
         let descriptor = key.descriptor()?;
-        self.ensure_ring(owner);
-        mapping::open_in(self.links[owner.index()].outbound.as_ref()?.line.process, descriptor).ok()
-    }
-
-    /// Passes a region's file to a peer that has asked. If it does not get there, the peer goes on in
-    /// packets. So does one outside the job, if the file has other regions too.
-    pub fn share(&mut self, peer: Peer, key: Key) {
-        if let Some(region) = self.regions.get(&key).cloned()
-            && (region.has_own_file() || self.context.is_of_job(peer))
-            && self.ensure_ring(peer)
-            && let (Some(outbound), Some(file)) = (&self.links[peer.index()].outbound, &region.file)
-        {
-            let _ = outbound.line.pass(PassedDescriptor::Region(key.secret()), file);
-        }
+        mapping::open_in(self.ensure_ring(owner)?.link.process, descriptor).ok()
     }
 
     /// The file that `owner` passed before it answered, if it did.
     pub fn take_region(&mut self, owner: Peer, key: Key) -> Option<OwnedFd> {
-        self.inbound(owner)?;
-        self.answer(owner);
-        let files = &mut self.inbound(owner)?.regions;
-        files.remove(files.iter().position(|file| file.0 == key.secret())?).map(|file| file.1)
+        self.take_file(owner, Passed::Region, key.secret())
+    }
+
+    pub fn give_segment(&mut self, peer: Peer, label: u64, file: &OwnedFd) -> io::Result<()> {
+        Ok(self.ensure_ring(peer).ok_or(Errno::NOTCONN)?.pass(Passed::TeamSegment, label, file)?)
+    }
+
+    /// The team segment that `peer` is known to have sent under this label.
+    pub fn take_segment(&mut self, peer: Peer, label: u64) -> io::Result<OwnedFd> {
+        if self.inbound(peer).is_none() {
+            self.accept_all();
+        }
+        // The kernel drops a file for which we have no descriptor left.
+        Ok(self.take_file(peer, Passed::TeamSegment, label).ok_or(Errno::MFILE)?)
+    }
+
+    fn take_file(&mut self, peer: Peer, kind: Passed, label: u64) -> Option<OwnedFd> {
+        self.inbound(peer)?;
+        self.read_sockets(peer);
+        let files = &mut self.inbound(peer)?.files[kind as usize];
+        files.remove(files.iter().position(|file| file.0 == label)?).map(|file| file.1)
     }
 
     /// The gate that our accesses to the regions of `owner` pass.
     #[inline(always)]
     pub fn gate_to(&self, owner: Peer) -> Option<&Gate> {
-        Some(self.links[owner.index()].outbound.as_ref()?.writer.control().gate())
+        Some(self.outbound(owner)?.writer.control().gate())
     }
 
     /// Ends the direct accesses of `peer`. Returns the region that it may yet write to, if it stands
     /// still in the middle of one.
     pub fn revoke(&mut self, peer: Peer) -> Option<Key> {
-        let place = self.links[peer.index()].inbound as usize;
-        let gate = self.inbound.get(place)?.reader.control().gate();
+        let inbound = self.inbound.get(self.place(peer))?;
+        let gate = inbound.reader.control().gate();
         let was_open = gate.is_open();
         gate.close();
         if !was_open || self.regions.is_empty() {
@@ -62,8 +68,8 @@ impl Shm {
         }
         fence_neighbours();
         let (&key, region) = self.regions.iter().find(|(key, _)| gate.is_inside(**key))?;
-        (!self.await_exit(place, key, GRACE) && region.grant.rights.contains(Rights::WRITE))
-            .then_some(key)
+        let may_write = region.grant.rights.contains(Rights::WRITE);
+        (!inbound.await_exit(key, GRACE) && may_write).then_some(key)
     }
 
     /// Gives a region new memory at the same address. Neighbours that had mapped it go on in packets.
@@ -72,26 +78,26 @@ impl Shm {
         region.header().close(key.secret(), true);
         fence_neighbours();
         // A rank that has opened the file itself has queued its ring before that.
-        self.accept();
-        let is_stuck = |place: &usize| {
-            self.inbound[*place].reader.control().gate().is_open()
-                && !self.await_exit(*place, key, self.context.settings.timeout())
-        };
-        let stuck = (0..self.inbound.len()).filter(is_stuck).map(|place| self.inbound[place].peer);
-        for peer in Vec::from_iter(stuck) {
+        self.accept_all();
+        let timeout = self.context.settings.timeout();
+        let open = self.inbound.iter().filter(|inbound| inbound.reader.control().gate().is_open());
+        let stuck = open.filter(|inbound| !inbound.await_exit(key, timeout));
+        for peer in Vec::from_iter(stuck.map(|inbound| inbound.peer)) {
             let why = "it stood still in the middle of an access for longer than SINEW_TIMEOUT";
-            self.depart(peer, Fault::Silent, why.into());
+            self.lose(Loss::new(peer, Fault::Silent, why));
         }
         region.move_to_new_file()?;
         region.header().open(key.secret(), region.grant, barrier::is_available());
         Ok(())
     }
+}
 
-    /// Returns whether the writer of an inbound ring is out of a region, or has ended, within `patience`.
-    fn await_exit(&self, place: usize, key: Key, patience: Nanos) -> bool {
-        let (inbound, deadline) = (&self.inbound[place], sys::now() + patience);
-        let has_ended = || inbound.line.socket.is_none() || local::has_ended(inbound.line.process);
-        while inbound.reader.control().gate().is_inside(key) && !has_ended() {
+impl Inbound {
+    /// Returns whether the writer is out of a region, or has ended, within `patience`.
+    fn await_exit(&self, key: Key, patience: Nanos) -> bool {
+        let deadline = sys::now() + patience;
+        let has_ended = || self.link.socket.is_none() || local::has_ended(self.link.process);
+        while self.reader.control().gate().is_inside(key) && !has_ended() {
             if sys::now() >= deadline {
                 return false;
             }

@@ -2,16 +2,19 @@
 
 use super::kernel;
 use crate::sys;
-use crate::sys::poller::{Poller, Source, Token};
+use crate::sys::poller::{Poller, Source, Token, Watched};
+use rustix::io::Errno;
 use rustix::net::SendFlags;
-use sinew_core::connection::Attempts;
+use sinew_base::transport::Packet;
+use sinew_core::connection::{Attempts, Silence};
 use sinew_core::engine::{Carry, Fault, Inbox};
-use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::memory::ReceiveBuffer;
 use sinew_core::stream::{Deframer, Stop};
 use sinew_core::wire::{ClosePacket, Frame, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::IoSlice;
+use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 /// A payload up to this long is copied behind its header, and may wait there for others.
@@ -23,16 +26,18 @@ const READS: usize = 16;
 /// How long a close packet that has no data before it waits for its connection.
 const LINGER: Nanos = Nanos::millis(2000);
 
+#[derive(Default)]
 pub(super) enum Stage {
     Dialling(Attempts),
-    Open {
-        socket: Socket,
-        /// Whether it was silent at the last check.
-        suspect: bool,
-    },
+    Open(Watched, Silence),
+    #[default]
     Over,
 }
 
+/// How a stream has ended: with a close packet, or else with a fault.
+pub(super) type End = Result<ClosePacket, Fault>;
+
+#[derive(Default)]
 pub(super) struct Connection {
     pub stage: Stage,
     /// Bytes that the kernel has not taken, from `written` on.
@@ -40,7 +45,8 @@ pub(super) struct Connection {
     written: usize,
     /// How much the kernel has taken of a packet that is going from the user's buffer.
     begun: Option<usize>,
-    awaits_room: bool,
+    /// While it waits for the kernel to have room.
+    awaits_room: Option<Watched>,
     /// Whether anything but a close packet has been sent, and when that was.
     used: bool,
     leaving: Option<Nanos>,
@@ -53,77 +59,50 @@ pub(super) struct Connection {
     retransmitted: u64,
 }
 
-fn is_transient(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
-}
-
 impl Connection {
-    pub fn new() -> Connection {
-        let stage = Stage::Dialling(Attempts::new(sys::now()));
-        Connection {
-            stage,
-            output: Vec::new(),
-            written: 0,
-            begun: None,
-            awaits_room: false,
-            used: false,
-            leaving: None,
-            is_broken: false,
-            deframer: Deframer::default(),
-            refused: None,
-            retransmitted: 0,
-        }
+    pub fn dialling() -> Connection {
+        Connection { stage: Stage::Dialling(Attempts::new(sys::now())), ..Connection::default() }
+    }
+
+    pub fn socket(&self) -> Option<&Arc<Socket>> {
+        if let Stage::Open(stream, _) = &self.stage { Some(&stream.socket) } else { None }
     }
 
     pub fn retransmitted(&self) -> u64 {
-        if let Stage::Open { socket, .. } = &self.stage {
-            kernel::retransmitted(socket)
-        } else {
-            self.retransmitted
-        }
+        self.socket().map_or(self.retransmitted, kernel::retransmitted)
     }
 
-    pub fn has_output(&self) -> bool {
-        self.written < self.output.len()
+    fn backlog(&self) -> usize {
+        self.output.len() - self.written
     }
 
     /// Whether it has to hear when the kernel has room.
     pub fn is_blocked(&self) -> bool {
-        self.has_output() || self.begun.is_some()
+        self.backlog() > 0 || self.begun.is_some()
     }
 
     /// A long payload goes to the kernel straight from the user's buffer. What the kernel leaves of
     /// it is copied, unless the engine will offer it again.
-    pub fn send<H: Header>(
-        &mut self,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-        hold: bool,
-    ) -> bool {
-        let (frame, small) = (Frame::new::<H>(payload.len()), payload.len() <= SMALL);
-        let room = if small { BACKLOG } else { 1 };
-        if self.output.len() - self.written >= room {
+    pub fn send<H: Header>(&mut self, packet: Packet<'_, H>, may_delay: bool) -> bool {
+        let Packet { header, payload, carry, .. } = packet;
+        let (frame, is_small) = (Frame::new::<H>(payload.len()), payload.len() <= SMALL);
+        let (room, mut sent) = (if is_small { BACKLOG } else { 1 }, 0);
+        if self.backlog() >= room {
             self.write();
         }
-        let mut sent = 0;
         match (&self.stage, payload.as_slice()) {
-            _ if self.leaving.is_some() || self.output.len() - self.written >= room => {
-                return false;
-            }
+            _ if self.leaving.is_some() || self.backlog() >= room => return false,
             _ if self.begun.is_some() && carry != Carry::InPlace => return false,
             (Stage::Over, _) => return false,
-            (Stage::Dialling(_), _) if !small => return false,
-            (Stage::Open { socket, .. }, Some(bytes)) if !small => {
+            (Stage::Dialling(_), _) if !is_small => return false,
+            (Stage::Open(Watched { socket, .. }, _), Some(bytes)) if !is_small => {
                 let mut parts = [frame.as_bytes(), header.as_bytes(), bytes].map(IoSlice::new);
-                let (mut rest, before) = (&mut parts[..], self.begun.take().unwrap_or(0));
-                IoSlice::advance_slices(&mut rest, before);
+                let (total, mut rest) = (parts.iter().map(|part| part.len()).sum(), &mut parts[..]);
+                sent = self.begun.take().unwrap_or(0);
+                IoSlice::advance_slices(&mut rest, sent);
                 // After an error it is for the reading side to say what happened.
-                sent =
-                    before + socket.send_vectored_with_flags(rest, libc::MSG_NOSIGNAL).unwrap_or(0);
-                if carry == Carry::InPlace
-                    && sent < size_of::<Frame>() + size_of::<H>() + bytes.len()
-                {
+                sent += socket.send_vectored_with_flags(rest, libc::MSG_NOSIGNAL).unwrap_or(0);
+                if carry == Carry::InPlace && sent < total {
                     self.begun = Some(sent);
                     return false;
                 }
@@ -141,28 +120,20 @@ impl Connection {
             // SAFETY: the piece is readable by the cursor's contract.
             self.output.extend(unsafe { std::slice::from_raw_parts(piece.base, piece.length) });
         }
-        if !hold || !small {
+        if !(may_delay && is_small) {
             self.write();
         }
         true
     }
 
     fn write(&mut self) {
-        let Stage::Open { socket, .. } = &self.stage else { return };
-        if self.has_output() {
-            self.written +=
-                match rustix::net::send(socket, &self.output[self.written..], SendFlags::NOSIGNAL)
-                    .map_err(io::Error::from)
-                {
-                    Ok(length) => length,
-                    Err(error) if is_transient(&error) => 0,
-                    Err(_) => {
-                        self.is_broken = true;
-                        self.output.len() - self.written
-                    }
-                };
+        let Some(socket) = self.socket().filter(|_| self.backlog() > 0) else { return };
+        match rustix::net::send(socket, &self.output[self.written..], SendFlags::NOSIGNAL) {
+            Ok(length) => self.written += length,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(_) => (self.is_broken, self.written) = (true, self.output.len()),
         }
-        if !self.has_output() {
+        if self.backlog() == 0 {
             self.output.clear();
             self.output.shrink_to(2 * BACKLOG);
             self.written = 0;
@@ -172,74 +143,48 @@ impl Connection {
     /// Returns whether everything has been written. If not, `chores` will say when there is room.
     pub fn flush(&mut self, chores: &Poller) -> bool {
         self.write();
-        let waiting = self.is_blocked();
-        if let Stage::Open { socket, .. } = &self.stage
-            && std::mem::replace(&mut self.awaits_room, waiting) != waiting
-        {
-            match waiting {
-                true => {
-                    self.awaits_room = chores.watch_changes(socket, Token(Source::NUDGE, 0)).is_ok()
-                }
-                false => chores.forget(socket),
-            }
+        let watch = |socket| chores.watch_changes(socket, Token(Source::NUDGE, 0)).ok();
+        if !self.is_blocked() {
+            self.awaits_room = None;
+        } else if self.awaits_room.is_none() {
+            self.awaits_room = self.socket().and_then(watch);
         }
-        !waiting
+        !self.is_blocked()
     }
 
-    /// Returns whether it must be called again without an event, or how the connection has ended.
+    /// Returns whether it must be called again without an event.
     pub fn read(
         &mut self,
         peer: Peer,
         spill: &mut [u8],
         inbox: &mut impl Inbox,
-    ) -> Result<bool, Result<ClosePacket, Fault>> {
+    ) -> Result<bool, End> {
         if let Some(bytes) = self.refused.take() {
             self.feed(peer, &bytes, inbox)?;
         }
         for _ in 0..READS {
-            let Stage::Open { socket, .. } = &self.stage else { break };
-            if self.refused.is_some() {
-                return Ok(true);
-            }
+            let Some(socket) = self.socket().filter(|_| self.refused.is_none()) else { break };
             let landing = self.deframer.landing(peer, inbox);
             // After a long payload comes a header, and then most likely another long payload.
-            let room = if landing.is_some_and(|room| room.contiguous().is_some()) {
-                64
-            } else {
-                spill.len()
-            };
-            let (landed, spilt) = match kernel::read(
-                socket,
-                landing.unwrap_or(ReceiveBuffer::EMPTY),
-                &mut spill[..room],
-            ) {
-                Err(error) if is_transient(&error) => break,
-                Err(error)
-                    if matches!(
-                        error.raw_os_error(),
-                        Some(libc::ETIMEDOUT | libc::EHOSTUNREACH)
-                    ) =>
-                {
-                    return Err(Err(Fault::Silent));
-                }
-                Ok((0, 0)) | Err(_) => return Err(Err(Fault::Died)),
+            let is_direct = landing.is_some_and(|room| room.contiguous().is_some());
+            let spill = if is_direct { &mut spill[..64] } else { &mut *spill };
+            let landing = landing.unwrap_or(ReceiveBuffer::EMPTY);
+            let [landed, spilt] = match kernel::read(socket, landing, spill) {
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Err(Errno::TIMEDOUT | Errno::HOSTUNREACH) => return Err(Err(Fault::Silent)),
+                Ok([0, 0]) | Err(_) => return Err(Err(Fault::Died)),
                 Ok(lengths) => lengths,
             };
             self.deframer.landed(peer, landed, inbox);
             self.feed(peer, &spill[..spilt], inbox)?;
-            if spilt < room {
+            if spilt < spill.len() {
                 break;
             }
         }
         Ok(self.refused.is_some())
     }
 
-    fn feed(
-        &mut self,
-        peer: Peer,
-        bytes: &[u8],
-        inbox: &mut impl Inbox,
-    ) -> Result<(), Result<ClosePacket, Fault>> {
+    fn feed(&mut self, peer: Peer, bytes: &[u8], inbox: &mut impl Inbox) -> Result<(), End> {
         match self.deframer.feed(peer, bytes, inbox) {
             Ok(()) => {}
             Err(Stop::Later(position)) => self.refused = Some(bytes[position..].into()),
@@ -249,13 +194,8 @@ impl Connection {
         Ok(())
     }
 
-    pub fn end(&mut self, poller: &Poller, chores: &Poller) {
-        self.retransmitted = self.retransmitted();
-        if let Stage::Open { socket, .. } = std::mem::replace(&mut self.stage, Stage::Over) {
-            poller.forget(&socket);
-            chores.forget(&socket);
-        }
-        (self.output, self.written, self.begun, self.refused) = (Vec::new(), 0, None, None);
+    pub fn end(&mut self) {
+        *self = Connection { retransmitted: self.retransmitted(), ..Connection::default() };
     }
 
     /// Returns whether the peer's host has all that was sent, and the close packet.
@@ -270,13 +210,11 @@ impl Connection {
 
     /// Whether the socket may be closed. Closing it with bytes unread resets the connection, and
     /// would lose whatever the peer's kernel does not have yet.
-    fn is_delivered(&self, lingered: bool) -> bool {
+    fn is_delivered(&self, has_lingered: bool) -> bool {
         match &self.stage {
-            Stage::Dialling(_) => lingered && !self.used,
-            Stage::Open { socket, .. } => {
-                !self.has_output() && !self.is_broken && kernel::is_delivered(socket)
-            }
-            Stage::Over => true,
+            Stage::Dialling(_) => has_lingered && !self.used,
+            Stage::Open(..) if self.backlog() > 0 || self.is_broken => false,
+            _ => self.socket().is_none_or(kernel::is_delivered),
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod connect;
 mod connection;
+mod conversation;
 pub(crate) mod handshakes;
 mod kernel;
 mod reserved;
@@ -14,10 +15,12 @@ use crate::sys::{self, accept};
 use crate::{Error, Result};
 use connection::{Connection, Stage};
 use handshakes::Handshakes;
-use sinew_base::transport::{Description, Listen, Loss, Open, Reach, Transport, WorkerContext};
+use sinew_base::transport::{Description, Listen, Loss, Open, Packet, Reach};
+use sinew_base::transport::{Transport, WorkerContext};
 use sinew_core::config::Lanes;
-use sinew_core::engine::{Carry, Fault, Inbox};
-use sinew_core::memory::{Kind, SendBuffer};
+use sinew_core::connection::Silence;
+use sinew_core::engine::{Fault, Inbox};
+use sinew_core::memory::Kind;
 use sinew_core::proto::{Profile, Table};
 use sinew_core::route::Lane;
 use sinew_core::wire::{AddressHeader, ClosePacket, Header};
@@ -44,7 +47,6 @@ pub(super) struct Tcp {
     readable: Vec<Peer>,
     /// The peer that a receive last waited for. It is read without asking the poller.
     favourite: Option<Peer>,
-    may_delay: bool,
     departing: Vec<Loss>,
     spill: Vec<u8>,
     /// When the timers are next checked.
@@ -54,16 +56,10 @@ pub(super) struct Tcp {
 impl Tcp {
     fn connection(&mut self, peer: Peer) -> &mut Connection {
         if !self.connections.contains_key(&peer) {
-            self.connections.insert(peer, Connection::new());
+            self.connections.insert(peer, Connection::dialling());
             self.dial(peer);
         }
-        self.connections.entry(peer).or_insert_with(Connection::new)
-    }
-
-    fn flush(&mut self) {
-        self.unflushed.retain(|peer| {
-            self.connections.get_mut(peer).is_some_and(|connection| !connection.flush(&self.chores))
-        });
+        self.connections.entry(peer).or_default()
     }
 
     /// Does what needs no engine, and returns whether there was any event.
@@ -83,27 +79,22 @@ impl Tcp {
     fn check_timers(&mut self) {
         let timeout = self.context.settings.timeout();
         for peer in Vec::from_iter(self.connections.keys().copied()) {
-            self.due = self.due.min(sys::now() + Nanos(timeout.0 / 16).min(Nanos::millis(5000)));
-            match self.connections.get_mut(&peer).map(|connection| &mut connection.stage) {
-                Some(Stage::Dialling(_)) => self.dial(peer),
-                // The kernel may have sent its probe a moment ago, so it must be seen unanswered twice.
-                Some(Stage::Open { socket, suspect }) => {
-                    let silence = kernel::unanswered_for(&*socket);
-                    let is_silent = silence.is_some_and(|silence| silence.0 >= timeout.0 / 16 * 13);
-                    if std::mem::replace(suspect, is_silent) && is_silent {
-                        self.lose(Loss::on_network(&self.context, peer, Fault::Silent));
-                    }
-                }
-                _ => {}
+            self.due = self.due.min(sys::now() + Silence::interval(timeout));
+            self.dial(peer);
+            let stage = self.connections.get_mut(&peer).map(|connection| &mut connection.stage);
+            if let Some(Stage::Open(stream, silence)) = stage
+                && silence.check(kernel::unanswered_for(&stream.socket), timeout)
+            {
+                self.lose(Loss::on_network(&self.context, peer, Fault::Silent));
             }
         }
     }
 
     fn lose(&mut self, loss: Loss) {
-        self.handshakes.cancel(&self.chores, |call| call.0 == loss.peer);
+        self.handshakes.cancel(|call| call.0 == loss.peer);
         if let Some(connection) = self.connections.get_mut(&loss.peer) {
             self.departing.push(loss.with_undelivered(connection.has_undelivered()));
-            connection.end(&self.context.poller, &self.chores);
+            connection.end();
         }
     }
 
@@ -129,20 +120,19 @@ impl Tcp {
 
 impl Open for Tcp {
     fn open(context: &Arc<WorkerContext>, _: Reach) -> Result<Option<Tcp>> {
-        let token = Token(Source::of(Lane::Tcp), CHORES);
-        let chores =
-            Poller::new().and_then(|chores| context.poller.watch(&chores, token).map(|()| chores));
+        let failed = |error| Error::system("start the network lanes", error);
+        let chores = Poller::new().map_err(failed)?;
+        context.poller.watch(&chores, Token(Source::of(Lane::Tcp), CHORES)).map_err(failed)?;
         Ok(Some(Tcp {
             context: context.clone(),
             bindings: Bindings::default(),
-            chores: chores.map_err(|error| Error::system("start the network lanes", error))?,
+            handshakes: Handshakes::new(context, &chores),
+            chores,
             has_chores: false,
-            handshakes: Handshakes::new(context),
             connections: BTreeMap::new(),
             unflushed: Vec::new(),
             readable: Vec::new(),
             favourite: None,
-            may_delay: false,
             departing: Vec::new(),
             spill: vec![0; 16 << 10],
             due: Nanos::NEVER,
@@ -172,16 +162,15 @@ unsafe impl Transport for Tcp {
         if !self.context.settings.lanes().contains(Lanes::TCP) {
             return;
         }
-        let (port, sockets) = self.bindings.cover(&self.context, listen, Type::STREAM);
+        let (port, sockets) = self.bindings.cover(listen, Type::STREAM);
         header.tcp_port = port.into();
         for socket in sockets.into_iter().map(Arc::new) {
-            let is_loopback =
-                accept::local_address(&socket).is_some_and(|at| at.ip().is_loopback());
+            let is_far = accept::local_address(&socket).is_none_or(|at| !at.ip().is_loopback());
             let listening = match listen.reach {
-                Reach::LoopbackFirst if !is_loopback => reserved::listen_later(&socket),
+                Reach::LoopbackFirst if is_far => reserved::listen_later(&socket),
                 _ => socket.listen(i32::MAX),
             };
-            if listening.and_then(|()| self.handshakes.listen(&self.chores, socket)).is_err() {
+            if listening.and_then(|()| self.handshakes.listen(&socket)).is_err() {
                 header.tcp_port = 0.into();
             }
         }
@@ -192,27 +181,18 @@ unsafe impl Transport for Tcp {
         self.favourite = Some(peer);
     }
 
-    fn send<H: Header>(
-        &mut self,
-        _: Lane,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-    ) -> bool {
-        let (may_delay, connection) = (self.may_delay, self.connection(to));
-        let taken = connection.send(header, payload, carry, may_delay);
+    fn send<H: Header>(&mut self, _: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool {
+        let (to, connection) = (packet.to, self.connection(packet.to));
+        let taken = connection.send(packet, may_delay);
         if connection.is_blocked() && !self.unflushed.contains(&to) {
             self.unflushed.push(to);
         }
         taken
     }
 
-    fn batch(&mut self, may_delay: bool) {
-        self.may_delay = may_delay;
-        if !may_delay {
-            self.flush();
-        }
+    fn flush(&mut self) {
+        let (connections, chores) = (&mut self.connections, &self.chores);
+        self.unflushed.retain(|peer| connections.get_mut(peer).is_some_and(|it| !it.flush(chores)));
     }
 
     fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
@@ -230,17 +210,12 @@ unsafe impl Transport for Tcp {
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
         // A poll must report the loss first, or the close would pass for a success.
         self.departing.iter().all(|loss| loss.peer != peer)
-            && self
-                .connections
-                .get_mut(&peer)
-                .is_none_or(|connection| connection.close(packet, &self.chores))
+            && self.connections.get_mut(&peer).is_none_or(|it| it.close(packet, &self.chores))
     }
 
     fn abort(&mut self, peer: Peer) {
-        self.handshakes.cancel(&self.chores, |call| call.0 == peer);
-        if let Some(mut connection) = self.connections.remove(&peer) {
-            connection.end(&self.context.poller, &self.chores);
-        }
+        self.handshakes.cancel(|call| call.0 == peer);
+        self.connections.remove(&peer);
         self.departing.retain(|loss| loss.peer != peer);
         self.favourite.take_if(|favourite| *favourite == peer);
     }
@@ -254,7 +229,7 @@ unsafe impl Transport for Tcp {
     }
 
     fn needs_events(&self) -> bool {
-        self.connections.len() != 1 || self.favourite.is_none() || !self.handshakes.all.is_empty()
+        self.connections.len() != 1 || self.favourite.is_none() || !self.handshakes.is_empty()
     }
 
     fn deadline(&self) -> Nanos {
@@ -281,14 +256,13 @@ unsafe impl Transport for Tcp {
 
     fn summary(&self) -> Vec<(Lane, String)> {
         let (peers, dropped) = (self.connections.len(), self.handshakes.turned_away);
-        vec![(
-            Lane::Tcp,
-            format!("connected to {peers} peers; dropped {dropped} unauthenticated connections"),
-        )]
+        let text =
+            format!("connected to {peers} peers; dropped {dropped} unauthenticated connections");
+        vec![(Lane::Tcp, text)]
     }
 
     fn ip_of(&self, peer: Peer) -> Option<IpAddr> {
-        let Stage::Open { socket, .. } = &self.connections.get(&peer)?.stage else { return None };
-        Some(socket.peer_addr().ok()?.as_socket()?.ip().to_canonical())
+        let address = self.connections.get(&peer)?.socket()?.peer_addr().ok()?;
+        Some(address.as_socket()?.ip().to_canonical())
     }
 }

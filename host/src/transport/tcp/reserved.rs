@@ -22,11 +22,7 @@ pub(super) fn listen_later(socket: &Arc<Socket>) -> io::Result<()> {
 
 #[cold]
 pub(crate) fn listen_everywhere() -> io::Result<()> {
-    let reserved = RESERVED.lock().take();
-    reserved
-        .iter()
-        .flatten()
-        .filter_map(Weak::upgrade)
-        .map(|socket| socket.listen(i32::MAX))
-        .fold(Ok(()), Result::and)
+    let reserved = RESERVED.lock().take().unwrap_or_default();
+    let outcomes = reserved.iter().filter_map(Weak::upgrade).map(|socket| socket.listen(i32::MAX));
+    outcomes.fold(Ok(()), Result::and)
 }

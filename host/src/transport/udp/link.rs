@@ -46,37 +46,26 @@ pub(super) fn port(context: &WorkerContext, peer: Peer) -> u16 {
 
 /// With the narrowest of what the kernel knows of the path, and the peer's own interface.
 fn measure(context: &WorkerContext, peer: Peer, address: SocketAddr) -> Path {
-    let theirs =
-        candidates(context, peer).into_iter().find(|candidate| candidate.ip == address.ip());
-    let (theirs, headers) =
-        (theirs.map_or(1500, |found| found.mtu.into()), if address.is_ipv4() { 28 } else { 48 });
-    let mtu = path_mtu(address)
-        .map_or(SAFE_MTU, |mtu| mtu.min(theirs).saturating_sub(headers).clamp(512, LONGEST));
-    context.log.debug(format_args!(
-        "udp: {} is at {address}, with datagrams of {mtu} bytes",
-        context.name(peer)
-    ));
+    let theirs = candidates(context, peer).into_iter().find(|it| it.ip == address.ip());
+    let headers = if address.is_ipv4() { 28 } else { 48 };
+    let path = path_mtu(address).map(|mtu| mtu.min(theirs.map_or(1500, |it| it.mtu.into())));
+    let mtu = path.map_or(SAFE_MTU, |mtu| mtu.saturating_sub(headers).clamp(512, LONGEST));
+    let name = context.name(peer);
+    context.log.debug(format_args!("udp: {name} is at {address}, with datagrams of {mtu} bytes"));
     Path::Found(address, mtu as u16)
 }
 
 impl SocketLink {
     pub fn new(context: Arc<WorkerContext>, socket: Socket) -> SocketLink {
-        SocketLink {
-            context,
-            socket: Datagrams::new(socket),
-            paths: PeerMap::default(),
-            has_heard: false,
-        }
+        let (socket, paths) = (Datagrams::new(socket), PeerMap::default());
+        SocketLink { context, socket, paths, has_heard: false }
     }
 
     /// One sender alone must not overrun the socket, even with the longest datagrams.
     pub fn window(&self) -> usize {
         let usable = self.context.devices.iter().filter(|device| device.ruled_out.is_none());
-        let is_loopback = self.socket.is_loopback();
-        let longest = usable
-            .map(|device| device.found.mtu as usize)
-            .filter(|&mtu| mtu < 65_535 && !is_loopback)
-            .max();
+        let mtus = usable.map(|device| device.found.mtu as usize).filter(|&mtu| mtu < 65_535);
+        let longest = mtus.max().filter(|_| !self.socket.is_loopback());
         self.socket.capacity() / 2 / longest.unwrap_or(LONGEST).max(SAFE_MTU)
     }
 
@@ -88,11 +77,8 @@ impl SocketLink {
     }
 
     pub fn ip_of(&self, peer: Peer) -> Option<IpAddr> {
-        if let (_, Path::Found(address, _)) = self.paths.get(peer)? {
-            Some(address.ip())
-        } else {
-            None
-        }
+        let (_, Path::Found(address, _)) = self.paths.get(peer)? else { return None };
+        Some(address.ip())
     }
 
     /// Acts on what the network has sent back, and returns the peers that it shows to have ended.
@@ -102,20 +88,16 @@ impl SocketLink {
             && let Some((to, error)) = self.socket.take_error()
         {
             for &mut (peer, ref mut path) in self.paths.values_mut() {
-                match (error, &mut *path) {
-                    (libc::EMSGSIZE, Path::Found(address, _)) if *address == to => {
+                let is_refused = error == libc::ECONNREFUSED;
+                match path {
+                    Path::Found(address, _) if *address != to => {}
+                    Path::Found(..) if error == libc::EMSGSIZE => {
                         *path = measure(context, peer, to)
                     }
-                    (libc::ECONNREFUSED, Path::Found(address, _)) if *address == to => {
-                        ended.push((peer, Fault::Died))
-                    }
-                    (libc::ECONNREFUSED, Path::Sought(attempts))
-                        if port(context, peer) == to.port() =>
-                    {
+                    Path::Found(..) if is_refused => ended.push((peer, Fault::Died)),
+                    Path::Sought(attempts) if is_refused && port(context, peer) == to.port() => {
                         let all = candidates(context, peer);
-                        if let Some(place) =
-                            all.iter().position(|candidate| candidate.ip == to.ip())
-                        {
+                        if let Some(place) = all.iter().position(|it| it.ip == to.ip()) {
                             attempts.fail(place, true);
                         }
                         if attempts.is_gone(all.len(), sys::now(), context.settings.timeout()) {

@@ -7,12 +7,11 @@ use crate::Result;
 use crate::sys::poller::{Source, Token};
 use link::SocketLink;
 use sinew_base::transport::datagram::DatagramLane;
-use sinew_base::transport::{
-    Description, Listen, Loss, Open, Reach, Transport, WorkerContext, devices,
-};
+use sinew_base::transport::{Description, Listen, Loss, Open, Packet, Reach};
+use sinew_base::transport::{Transport, WorkerContext, devices};
 use sinew_core::config::Lanes;
-use sinew_core::engine::{Carry, Fabric, Inbox};
-use sinew_core::memory::{Kind, SendBuffer};
+use sinew_core::engine::{Fabric, Inbox};
+use sinew_core::memory::Kind;
 use sinew_core::proto::{Profile, Table};
 use sinew_core::route::Lane;
 use sinew_core::wire::{AddressHeader, ClosePacket, Header};
@@ -22,18 +21,13 @@ use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-fn profile() -> Profile {
-    let mut profile = Profile::packets(64 << 10, 5000, 2500);
-    profile.max_eager = 256 << 10;
-    profile
-}
+const PROFILE: Profile = Profile::packets(64 << 10, 5000, 2500);
 
 pub(super) struct Udp {
     context: Arc<WorkerContext>,
     bindings: Bindings,
     /// It is made with the first socket.
     lane: Option<DatagramLane<SocketLink>>,
-    may_delay: bool,
 }
 
 /// Does all that needs no engine. Returns whether the network has said that a peer has ended.
@@ -52,12 +46,7 @@ fn tend(lane: &mut DatagramLane<SocketLink>) -> bool {
 
 impl Open for Udp {
     fn open(context: &Arc<WorkerContext>, _: Reach) -> Result<Option<Udp>> {
-        Ok(Some(Udp {
-            context: context.clone(),
-            bindings: Bindings::default(),
-            lane: None,
-            may_delay: false,
-        }))
+        Ok(Some(Udp { context: context.clone(), bindings: Bindings::default(), lane: None }))
     }
 }
 
@@ -73,18 +62,18 @@ unsafe impl Transport for Udp {
     }
 
     fn table(&self, _: Lane, _: Kind) -> Table {
-        self.context.table(profile(), Lanes::UDP, Kind::Ordinary)
+        self.context.table(PROFILE, Lanes::UDP, Kind::Ordinary)
     }
 
     fn advertise(&mut self, listen: &Listen<'_>, header: &mut AddressHeader) {
-        let allowed = self.context.settings.lanes();
+        let (context, allowed) = (&self.context, self.context.settings.lanes());
         // A datagram socket cannot wait to listen as `tcp`'s do, so it leaves such a worker's callers to that lane.
         if !allowed.contains(Lanes::UDP)
             || listen.reach == Reach::LoopbackFirst && allowed.contains(Lanes::TCP)
         {
             return;
         }
-        let (port, sockets) = self.bindings.cover(&self.context, listen, Type::DGRAM);
+        let (port, sockets) = self.bindings.cover(listen, Type::DGRAM);
         header.udp_port = port.into();
         for socket in sockets {
             if self.context.poller.watch(&socket, Token(Source::of(Lane::Udp), 0)).is_err() {
@@ -94,8 +83,7 @@ unsafe impl Transport for Udp {
             } else {
                 let link = SocketLink::new(self.context.clone(), socket);
                 let window = link.window();
-                self.lane =
-                    Some(DatagramLane::new(&self.context, Lanes::UDP, link, profile(), window));
+                self.lane = Some(DatagramLane::new(context, Lanes::UDP, link, PROFILE, window));
             }
         }
     }
@@ -106,25 +94,17 @@ unsafe impl Transport for Udp {
         }
     }
 
-    fn send<H: Header>(
-        &mut self,
-        _: Lane,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        _: Carry,
-    ) -> bool {
+    fn send<H: Header>(&mut self, _: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool {
         let Some(lane) = &mut self.lane else { return false };
-        let queued = lane.reliable.queue(to, header, payload);
-        if !(queued && self.may_delay) {
+        let queued = lane.reliable.queue(packet.to, packet.header, packet.payload);
+        if !(queued && may_delay) {
             lane.reliable.flush();
         }
         queued
     }
 
-    fn batch(&mut self, may_delay: bool) {
-        self.may_delay = may_delay;
-        if let Some(lane) = self.lane.as_mut().filter(|_| !may_delay) {
+    fn flush(&mut self) {
+        if let Some(lane) = &mut self.lane {
             lane.reliable.flush();
         }
     }
@@ -141,10 +121,8 @@ unsafe impl Transport for Udp {
             inbox.lost(peer, fault);
             if losses.iter().all(|loss| loss.peer != peer) {
                 let tried = || devices::tried(&self.context, peer, link::port(&self.context, peer));
-                losses.push(
-                    lane.loss(peer, fault, tried)
-                        .with_undelivered(lane.reliable.has_undelivered(peer)),
-                );
+                let loss = lane.loss(peer, fault, tried);
+                losses.push(loss.with_undelivered(lane.reliable.has_undelivered(peer)));
             }
         }
     }
@@ -190,11 +168,8 @@ unsafe impl Transport for Udp {
     }
 
     fn drops(&self) -> Vec<(Lane, &'static str, u64)> {
-        self.lane
-            .iter()
-            .flat_map(DatagramLane::drops)
-            .map(|(reason, count)| (Lane::Udp, reason, count))
-            .collect()
+        let drops = self.lane.iter().flat_map(DatagramLane::drops);
+        drops.map(|(reason, count)| (Lane::Udp, reason, count)).collect()
     }
 
     fn summary(&self) -> Vec<(Lane, String)> {

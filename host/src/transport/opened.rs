@@ -1,0 +1,78 @@
+//! Opening a worker's transports, and making the addresses at which they listen.
+
+use super::network::Network;
+use super::shm::attach;
+use crate::sys::{self, machine};
+use crate::{Error, Result};
+use sinew_base::transport::{Listen, Reach, WorkerContext, devices};
+use sinew_core::Peer;
+use sinew_core::config::{self, Lanes};
+use sinew_core::proto::Make;
+use sinew_core::wire::{Address, AddressHeader, Interface};
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+/// Transports that listen, and their worker's address, before any other address is known.
+pub(crate) struct Opened {
+    pub address: Vec<u8>,
+    pub(super) listener: OwnedFd,
+    pub(super) network: Network,
+}
+
+impl Opened {
+    /// `rank` is the worker's in its job, which may be an MPI's.
+    pub fn new(context: &Arc<WorkerContext>, reach: Reach, rank: Option<u32>) -> Result<Opened> {
+        let (settings, network) = (&context.settings, Network::open(context, reach)?);
+        let ((first_cpu, cpus), namespace) = (machine::processors(), machine::network());
+        let node = settings.text(&config::NODE).unwrap_or_default();
+        let mut header = AddressHeader::default();
+        (header.first_cpu, header.cpus) = (first_cpu.into(), cpus.into());
+        (header.machine, header.network) = (machine::machine().into(), namespace.into());
+        header.node = machine::digest(&[&namespace.to_le_bytes(), node.as_bytes()]).into();
+        (header.id, header.key) = (random()?.into(), random()?.into());
+        header.ranks = (context.size.ranks as u32).into();
+        header.rank = rank.unwrap_or(u32::MAX).into();
+        header.tuning = settings.shared_digest().into();
+        header.profile = settings.profile.digest().into();
+        header.lanes = settings.lanes().bits() as u8;
+        header.is_local = matches!(reach, Reach::Loopback | Reach::LoopbackFirst).into();
+        header.user = rustix::process::geteuid().as_raw().into();
+        let may_attach = || settings.lanes().contains(Lanes::CMA) && attach::probe().is_ok();
+        let is_intel = matches!(machine::make(), Make::Intel | Make::Rapids);
+        header.pulls_faster = (is_intel && may_attach()).into();
+        let listener = sys::local::listen(header.id.get())
+            .map_err(|error| Error::system("listen for peers on this machine", error))?;
+        let interfaces = devices::advertised(&context.devices, reach, None);
+        // Such a worker's own address is given to nobody.
+        let is_private = matches!(reach, Reach::Nobody | Reach::OnDemand);
+        network.advertise(if is_private { &[] } else { &interfaces }, reach, &mut header);
+        let (mut address, host) = (Vec::new(), &machine::host_name());
+        Address { header, interfaces: &interfaces, host }.write(&mut address);
+        Ok(Opened { address, listener, network })
+    }
+}
+
+fn random() -> Result<u64> {
+    sys::random().map_err(|error| Error::system("draw a random key", error))
+}
+
+impl Network {
+    fn advertise(&self, interfaces: &[Interface], reach: Reach, header: &mut AddressHeader) {
+        let ips = &Vec::from_iter(interfaces.iter().map(Interface::address));
+        let allows_wildcard =
+            reach == Reach::Anywhere && devices::allow_wildcard(&self.context.devices);
+        self.each(|transport| transport.advertise(&Listen { ips, reach, allows_wildcard }, header));
+    }
+
+    /// A number for a peer outside the job, which is to be given an address with a key for it alone. `local` is our
+    /// end of its handshake: the transports listen there, or else on every interface.
+    pub fn invite(&self, local: Option<IpAddr>) -> Result<Peer> {
+        let interfaces = devices::advertised(&self.context.devices, Reach::OnDemand, local);
+        let mut address = Address { interfaces: &interfaces, ..self.context.own() };
+        let header = &mut address.header;
+        (header.key, header.ranks, header.is_local) = (random()?.into(), 0.into(), 0);
+        self.advertise(&interfaces, Reach::OnDemand, header);
+        self.context.connections(Peer::UNKNOWN).invite(address).map_err(|_| Error::out_of_memory())
+    }
+}
