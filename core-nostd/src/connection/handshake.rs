@@ -123,5 +123,5 @@ pub fn accepts_call(
     leads: bool,
     mut own_calls: impl Iterator<Item = Handshake>,
 ) -> bool {
-    !has_stream && !(leads && own_calls.any(|call| matches!(call, Handshake::Requested(_))))
+    !(has_stream || leads && own_calls.any(|call| matches!(call, Handshake::Requested(_))))
 }

@@ -168,8 +168,8 @@ impl Table {
         let mut allowed =
             set(&|protocol| fits(protocol) || stretched && protocol == Protocol::EagerMulti);
         let Thresholds { copy, zero_copy, rendezvous } = self.thresholds;
-        let rules: [(_, _, fn(Protocol) -> bool); 3] = [
-            (rendezvous, Reason::RendezvousThreshold, Protocol::is_rendezvous),
+        let rules = [
+            (rendezvous, Reason::RendezvousThreshold, Protocol::is_rendezvous as fn(_) -> _),
             (zero_copy, Reason::ZeroCopyThreshold, Protocol::is_zero_copy),
             (copy, Reason::CopyThreshold, |protocol| protocol != Protocol::EagerShort),
         ];

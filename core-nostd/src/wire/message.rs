@@ -86,8 +86,9 @@ macro_rules! packets {
                 }
 
                 #[allow(dead_code, reason = "not every kind has flags")]
-                pub fn with(self, flags: Flags) -> Self {
-                    $name { lead: Lead(self.lead.0 | u64::from(flags.bits()) << 8), ..self }
+                pub fn with(mut self, flags: Flags) -> Self {
+                    self.lead = Lead(self.lead.0 | u64::from(flags.bits()) << 8);
+                    self
                 }
             }
             impl Header for $name {}
