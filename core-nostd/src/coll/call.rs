@@ -71,6 +71,15 @@ pub struct Call<'a> {
     pub sequence: u32,
 }
 
+/// The barrier of a team of one.
+impl Default for Call<'_> {
+    fn default() -> Self {
+        let (barrier, empty) = (super::Collective::Barrier, ReceiveBuffer::EMPTY);
+        let buffers = Buffers { input: SendBuffer::EMPTY, output: empty, scratch: empty };
+        Call::new(&barrier.algorithms()[0], Shape::new(barrier, 0, 1, 0, 1), buffers, Context(0), 0)
+    }
+}
+
 impl<'a> Call<'a> {
     /// A call with no reduction, on the team in which each rank is the peer of that number.
     #[inline]
@@ -103,7 +112,7 @@ impl<'a> Call<'a> {
     #[inline]
     pub(super) fn signature(&self) -> u32 {
         let kind = self.shape.root << COLLECTIVE_BITS | self.shape.collective as u32;
-        kind << SIGNATURE_BITS | self.kernel.as_ref().map_or(0, Kernel::signature)
+        kind << SIGNATURE_BITS | self.kernel.as_ref().map_or(0, |kernel| kernel.signature)
     }
 
     /// The tag of its messages.
@@ -165,12 +174,12 @@ impl<'a> Call<'a> {
     /// Ends an average, whose schedule has left the sum.
     #[inline]
     pub(super) fn conclude(&self) {
-        if let Some(kernel) = self.kernel.filter(Kernel::averages)
+        if let Some(divide) = self.kernel.and_then(|kernel| kernel.divide)
             && let Some((result, ranks)) = self.shape.reduced()
             && let Some(sums) = self.locate(result, true)
         {
             // SAFETY: they lie in the output.
-            unsafe { kernel.divide(sums, result.length, ranks) };
+            unsafe { divide(sums, result.length, ranks) };
         }
     }
 }
@@ -183,6 +192,11 @@ pub(super) trait Local {
     fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8>;
 
     fn fail(&mut self, failure: Failure);
+
+    #[cold]
+    fn no_room(&mut self) {
+        self.fail(Failure::NoRoom(self.call().me()));
+    }
 
     #[inline(always)]
     fn copy_spans(&mut self, from: Span, to: Span) {

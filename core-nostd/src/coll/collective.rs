@@ -1,25 +1,8 @@
 //! The collectives, and what kind each is.
 
-macro_rules! collectives {
-    ($($variant:ident $name:literal $doc:literal;)*) => {
-        /// An operation that every rank of a team takes part in.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Collective { $(#[doc = $doc] $variant),* }
-
-        impl Collective {
-            /// Every collective.
-            pub const ALL: &'static [Collective] = &[$(Collective::$variant),*];
-
-            /// The name that reports and settings use.
-            pub const fn name(self) -> &'static str {
-                match self { $(Collective::$variant => $name),* }
-            }
-        }
-    };
-}
-
-collectives! {
+named! {
+    /// An operation that every rank of a team takes part in.
+    Collective:
     Barrier "barrier" "No rank leaves before all have entered.";
     Fanin "fanin" "The root does not leave before all have entered.";
     Fanout "fanout" "No rank leaves before the root has entered.";

@@ -81,9 +81,8 @@ impl Run {
                 return None;
             }
             if self.exhausted {
-                return Some(
-                    self.failure.or(self.unsent).map_or(Ok(()), Err).map(|()| call.conclude()),
-                );
+                let failure = self.failure.or(self.unsent);
+                return Some(failure.map_or(Ok(()), Err).map(|()| call.conclude()));
             }
             let number = self.step;
             self.step += 1;
@@ -192,11 +191,6 @@ impl<F: Fabric, S: Storage> Local for Step<'_, F, S> {
 }
 
 impl<F: Fabric, S: Storage> Step<'_, F, S> {
-    #[cold]
-    fn no_room(&mut self) {
-        self.fail(Failure::NoRoom(self.call.me()));
-    }
-
     #[inline]
     fn track(&mut self, transfer: Handle, length: Option<u64>) {
         // `has_room` was asked before the transfer was started.
@@ -219,9 +213,8 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
         let tag = self.call.tag();
         if let Some(base) = self.locate(data, false).filter(|_| self.has_room()) {
             // SAFETY: it lies in one of the call's buffers, and no receive of this step writes to it.
-            if self.engine.try_send(to, context, tag, unsafe {
-                core::slice::from_raw_parts(base, data.length)
-            }) {
+            let bytes = unsafe { core::slice::from_raw_parts(base, data.length) };
+            if self.engine.try_send(to, context, tag, bytes) {
                 return;
             }
             // SAFETY: it lies in one of the call's buffers, and the run does not end before the send.
@@ -235,12 +228,9 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
     }
 
     fn receive(&mut self, from: u32, room: Span) {
-        let pattern = Pattern::new(
-            self.call.context,
-            Some(self.call.peer(from)),
-            self.call.sequence.into(),
-            SEQUENCE,
-        );
+        let call = self.call;
+        let pattern =
+            Pattern::new(call.context, Some(call.peer(from)), call.sequence.into(), SEQUENCE);
         if let Some(base) = self.locate(room, true).filter(|_| self.has_room()) {
             // SAFETY: it lies in a writable buffer of the call, and the run does not end before the
             // receive has ended or given up its buffer.

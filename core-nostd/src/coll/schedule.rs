@@ -128,12 +128,12 @@ pub trait Actions {
     /// Starts receiving exactly `room` from a rank of the team.
     fn receive(&mut self, from: u32, room: Span);
     /// Lets the others read this rank's slot.
-    fn publish(&mut self);
+    fn publish(&mut self) {}
     /// Copies between spans of one length. They are the same or do not overlap.
     fn copy(&mut self, from: Span, to: Span);
     /// Copies out a `slot` that nobody else reads, and refills its start from `next`. It is this
     /// rank's own slot in the next step.
-    fn trade(&mut self, slot: Span, to: Span, next: Span);
+    fn trade(&mut self, _slot: Span, _to: Span, _next: Span) {}
     /// `to = left ∘ right`, element by element. Spans are the same or do not overlap.
     fn reduce(&mut self, left: Span, right: Span, to: Span);
     /// Offers what the leaders do among themselves to the provider's own means. It is alone in its
@@ -156,9 +156,8 @@ impl Steps<'_> {
     /// A phase of `count` steps. If the wanted step is among them, `act` gets its number there.
     #[inline]
     pub fn phase(&mut self, count: u32, act: impl FnOnce(u32, &mut dyn Actions)) {
-        if let Some(step) =
-            self.wanted.checked_sub(self.counted).filter(|&step| step < count as usize)
-        {
+        let step = self.wanted.checked_sub(self.counted);
+        if let Some(step) = step.filter(|&step| step < count as usize) {
             act(step as u32, self.actions);
         }
         self.counted += count as usize;
@@ -168,6 +167,12 @@ impl Steps<'_> {
     #[inline]
     pub fn once_if(&mut self, condition: bool, act: impl FnOnce(&mut dyn Actions)) {
         self.phase(condition.into(), |_, actions| act(actions));
+    }
+
+    /// A phase of one step.
+    #[inline]
+    pub fn once(&mut self, act: impl FnOnce(&mut dyn Actions)) {
+        self.once_if(true, act);
     }
 
     /// A phase that acts on each of `all`, with as many in a step as may each send and receive.
@@ -180,7 +185,7 @@ impl Steps<'_> {
 
     /// A step that hands over, and the phases that stand in for it.
     pub fn hand_over(&mut self, instead: impl FnOnce(&mut Steps<'_>)) {
-        self.once_if(true, |step| step.hand_over());
+        self.once(|step| step.hand_over());
         if !self.actions.was_taken() {
             instead(self);
         }
@@ -209,16 +214,8 @@ impl Actions for Renumbered<'_> {
         self.actions.receive((self.rank_of)(from), room);
     }
 
-    fn publish(&mut self) {
-        self.actions.publish();
-    }
-
     fn copy(&mut self, from: Span, to: Span) {
         self.actions.copy(from, to);
-    }
-
-    fn trade(&mut self, slot: Span, to: Span, next: Span) {
-        self.actions.trade(slot, to, next);
     }
 
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
@@ -232,9 +229,7 @@ struct Idle;
 impl Actions for Idle {
     fn send(&mut self, _: u32, _: Span) {}
     fn receive(&mut self, _: u32, _: Span) {}
-    fn publish(&mut self) {}
     fn copy(&mut self, _: Span, _: Span) {}
-    fn trade(&mut self, _: Span, _: Span, _: Span) {}
     fn reduce(&mut self, _: Span, _: Span, _: Span) {}
 }
 

@@ -173,16 +173,14 @@ impl<S: Storage> Scheduler<S> {
     /// never reported. It takes linear time.
     pub fn review(&mut self, now: Nanos, limit: Nanos) -> Option<TaskId> {
         for index in self.tasks.indices() {
-            let task = &mut self.tasks[index];
-            task.since.get_or_insert(now);
+            self.tasks[index].since.get_or_insert(now);
         }
         let task = |id: &TaskId| &self.tasks[id.0.index()];
         let is_due = |id: &TaskId| task(id).since.is_some_and(|at| at <= now && now - at >= limit);
         let stalled = self.running().filter(is_due);
         let oldest = stalled.min_by_key(|id| (task(id).since, task(id).state == State::Queued))?;
         for index in self.tasks.indices() {
-            let task = &mut self.tasks[index];
-            task.since = Some(Nanos::NEVER);
+            self.tasks[index].since = Some(Nanos::NEVER);
         }
         Some(oldest)
     }

@@ -4,7 +4,7 @@
 //! their nodes. Rows are taken in *bands*, and a band's columns in *tiles*. What goes to a node is each
 //! band's tiles for it, transposed, so that there a rank's blocks from one band lie together.
 
-use super::{Area, Nodes, Span};
+use super::{Actions, Area, Nodes, Span};
 use core::ops::Range;
 
 /// The longest block that an mlx5 card transposes.
@@ -133,52 +133,46 @@ impl<'a> Tiles<'a> {
         for rows in self.bands() {
             for column in 0..self.nodes.members(to).len() {
                 let at = start + (rows.start * columns + column * rows.len()) * self.block;
-                rows.clone().zip(0..).for_each(|(row, down)| {
-                    copy(first + row * length + column * self.block, at + down * self.block)
-                });
+                for (row, down) in rows.clone().zip(0..) {
+                    copy(first + row * length + column * self.block, at + down * self.block);
+                }
             }
         }
     }
 
-    /// Each run of ranks that are neighbours in a row, as a span of blocks in rank order, and its offset in the row.
-    pub(crate) fn pack(&self, all: Area, mut copy: impl FnMut(Span, usize)) {
+    /// Copies the blocks that start at `all`, in rank order, to the row that starts at `row` in scratch.
+    pub(crate) fn pack(&self, step: &mut dyn Actions, all: Span, row: usize) {
         for node in 0..self.nodes.count() {
-            self.runs(
-                self.nodes.members(node),
-                all,
-                self.first_column(node) * self.block,
-                &mut copy,
-            );
+            let offset = row + self.first_column(node) * self.block;
+            self.runs(self.nodes.members(node), all, offset, |run, packed| step.copy(run, packed));
         }
     }
 
-    /// The same of the blocks that have come for the rank at `place`, with their offsets in the buffer.
-    pub(crate) fn unpack(&self, place: usize, all: Area, mut copy: impl FnMut(Span, usize)) {
+    /// Copies the blocks that have come for the rank at `place` to `all`, in rank order.
+    pub(crate) fn unpack(&self, step: &mut dyn Actions, place: usize, all: Span) {
         for node in 0..self.nodes.count() {
-            for rows in bands(self.nodes.members(node).len()) {
+            let ranks = self.nodes.members(node);
+            for rows in bands(ranks.len()) {
                 let within = rows.start * self.columns(self.node) + place * rows.len();
                 let offset = self.landing(node, self.node) + within * self.block;
-                self.runs(&self.nodes.members(node)[rows], all, offset, &mut copy);
+                self.runs(&ranks[rows], all, offset, |run, packed| step.copy(packed, run));
             }
         }
     }
 
-    fn runs(
-        &self,
-        ranks: &[u32],
-        all: Area,
-        mut offset: usize,
-        copy: &mut impl FnMut(Span, usize),
-    ) {
+    /// The blocks of each run of neighbours among `ranks`: in `all`, and end to end in scratch from `at` on.
+    fn runs(&self, ranks: &[u32], all: Span, mut at: usize, mut each: impl FnMut(Span, Span)) {
         for run in ranks.chunk_by(|before, after| before + 1 == *after) {
-            copy(all.span(run[0] as usize * self.block, run.len() * self.block), offset);
-            offset += run.len() * self.block;
+            let length = run.len() * self.block;
+            each(all.part(run[0] as usize * self.block, length), Area::Scratch.span(at, length));
+            at += length;
         }
     }
 
     /// What comes from a node.
-    pub(crate) fn incoming(&self, from: u32) -> Range<usize> {
-        self.landing(from, self.node)..self.landing(from + 1, self.node)
+    pub(crate) fn incoming(&self, from: u32) -> Span {
+        let start = self.landing(from, self.node);
+        Area::Scratch.span(start, self.landing(from + 1, self.node) - start)
     }
 }
 

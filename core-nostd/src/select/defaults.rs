@@ -156,19 +156,13 @@ pub(super) fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, 
 
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
+    let is_long_bcast = query.collective == Bcast && block > 256 * K;
     match provider {
         Provider::Shm if is_better_sent(query.collective, layout, block) => WORSE,
         Provider::Shm => BETTER,
         Provider::P2p => PLAIN,
         // `sinew sim mcast-bcast` shows where, if little is lost. On sockets each packet costs too much.
-        Provider::Mcast
-            if layout.has_cards
-                && query.collective == Bcast
-                && layout.nodes > 2
-                && block > 256 * K =>
-        {
-            BETTER
-        }
+        Provider::Mcast if is_long_bcast && layout.has_cards && layout.nodes > 2 => BETTER,
         Provider::Mcast | Provider::Mlx5 => WORSE,
     }
 }
@@ -189,24 +183,19 @@ pub(super) fn algorithms(
     if provider.offloads() {
         return [None, None, general];
     }
-    let two_level = layout.has_levels()
-        && match layers {
-            // The leader copies every block of its node three times.
-            Layers::Auto if query.collective == Alltoall => {
-                query.bytes <= K * u64::from(layout.ranks)
-            }
-            // Long vectors are better split among all ranks, which then all reduce at once.
-            Layers::Auto => query.bytes <= M || !query.collective.reduces(),
-            Layers::Basic => false,
-            Layers::Hier => true,
-        };
+    let two_level = match layers {
+        // The leader copies every block of its node three times.
+        Layers::Auto if query.collective == Alltoall => query.bytes <= K * u64::from(layout.ranks),
+        // Long vectors are better split among all ranks, which then all reduce at once.
+        Layers::Auto => query.bytes <= M || !query.collective.reduces(),
+        Layers::Basic => false,
+        Layers::Hier => true,
+    };
     let mut flat = rows(layout, query).filter_map(|row| named(row.2));
     let best = flat.next();
-    let ordered = flat
-        .find(|known| known.keeps_order())
-        .or(general)
-        .filter(|_| best.is_none_or(|best| !best.keeps_order()));
-    [named("two_level").filter(|_| two_level), best, ordered]
+    let ordered = flat.find(|known| known.keeps_order()).or(general);
+    let ordered = ordered.filter(|_| !best.is_some_and(Algorithm::keeps_order));
+    [named("two_level").filter(|_| two_level && layout.has_levels()), best, ordered]
 }
 
 /// The lowest radix that takes the fewest rounds. On a cube, ranks that are left over cost two more.
@@ -247,8 +236,6 @@ pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) 
     let on_cube =
         algorithm.name == "srg" || matches!(collective, Allreduce | ReduceScatter | ReduceScatterv);
     // A piece that needs no rendezvous never stalls its pipeline, and a long one hardly does.
-    (
-        if radix == WIDE { widest(layout, on_cube) } else { radix },
-        if bytes <= 64 * M { 16 << 10 } else { 256 << 10 },
-    )
+    let segment = if bytes <= 64 * M { 16 << 10 } else { 256 << 10 };
+    (if radix == WIDE { widest(layout, on_cube) } else { radix }, segment)
 }

@@ -14,6 +14,8 @@ use crate::coll::segment::Geometry;
 use crate::coll::{Algorithm, Collective, MAX_RADIX, Provider};
 use crate::config::{self, Entry, Layers, Providers, Setting, Tune, Value};
 use crate::mcast;
+use candidate::Obstacle::{OneNode, OneRankEach, Order};
+use candidate::obstacle;
 
 /// The score of `p2p`, which is that of UCC's `ucp`.
 const PLAIN: u32 = 10;
@@ -67,9 +69,7 @@ impl<'a> Tuning<'a> {
             Value::Threshold { inter: Some(bytes), .. } => mcast.zero_copy_from = bytes,
             Value::Count(radix) if is(&config::COLL_RADIX) => self.radix = radix,
             Value::Count(bucket) if is(&config::MCAST_BUCKET) => mcast.bucket = bucket,
-            Value::Count(Some(count)) if is(&config::MCAST_CONCURRENCY) => {
-                mcast.concurrency = count
-            }
+            Value::Count(Some(most)) if is(&config::MCAST_CONCURRENCY) => mcast.concurrency = most,
             Value::Count(Some(depth)) if is(&config::MCAST_DEPTH) => mcast.depth = depth,
             _ => {}
         }
@@ -78,6 +78,8 @@ impl<'a> Tuning<'a> {
 
 /// A value, and the setting that gave it.
 type Given<T> = Option<(T, &'static Setting)>;
+type Sourced<'a> = (Entry<'a>, &'static Setting);
+type Tuned = (Given<u32>, Given<&'static Algorithm>);
 
 impl Tuning<'_> {
     /// What runs, unless every candidate has an obstacle.
@@ -88,46 +90,32 @@ impl Tuning<'_> {
     /// The first with no obstacle runs.
     pub fn candidates(&self, layout: &Layout, query: &Query) -> Candidates {
         let mut all = Candidates::new();
-        for &provider in Provider::ALL {
-            self.offer(provider, layout, query, &mut |candidate| {
-                let _ = all
-                    .insert(all.partition_point(|known| known.score >= candidate.score), candidate);
-            });
+        for offer in Provider::ALL.iter().flat_map(|&it| self.offers(it, layout, query)) {
+            _ = all.insert(all.partition_point(|known| known.score >= offer.score), offer);
         }
-        if self.providers.names_offload()
-            && all.iter().all(|candidate| candidate.obstacle.is_some())
-        {
-            all.retain(|candidate| candidate.provider != Provider::P2p);
+        if self.providers.names_offload() && all.iter().all(|known| known.obstacle.is_some()) {
+            all.retain(|known| known.provider != Provider::P2p);
             let Tuning { layers, radix, segment, .. } = *self;
             let untuned = Tuning { layers, radix, segment, ..Tuning::default() };
-            untuned.offer(Provider::P2p, layout, query, &mut |candidate| {
-                let _ = all.push(Candidate { score: 0, is_last_resort: true, ..candidate });
-            });
+            for offer in untuned.offers(Provider::P2p, layout, query) {
+                _ = all.push(Candidate { score: 0, is_last_resort: true, ..offer });
+            }
         }
         all
     }
 
     /// Whether any call of these would go to a provider that [offloads](Provider::offloads), if it were set up.
-    pub fn would_use(
-        &self,
-        provider: Provider,
-        layout: &Layout,
-        collectives: &[Collective],
-    ) -> bool {
+    pub fn would_use(&self, provider: Provider, layout: &Layout, calls: &[Collective]) -> bool {
         let (has_mcast, has_mlx5) = (provider == Provider::Mcast, provider == Provider::Mlx5);
-        let ready = Layout { has_mcast, has_mlx5, ..*layout };
-        let has = |collective: &Collective| {
-            collective.algorithms().iter().any(|known| known.provider == provider)
-        };
-        let mut used = false;
-        for collective in collectives.iter().copied().filter(has).filter(|_| layout.nodes > 1) {
-            let mut consider = |bytes| {
-                let wins = |choice: Choice| choice.algorithm.provider == provider;
-                used =
-                    used || self.choose(&ready, &Query::new(collective, bytes)).is_some_and(wins);
-            };
-            consider(0);
-            self.boundaries(layout, collective, consider);
+        let (ready, mut used) = (Layout { has_mcast, has_mlx5, ..*layout }, false);
+        let is_its = |algorithm: &Algorithm| algorithm.provider == provider;
+        for &call in
+            calls.iter().filter(|it| layout.nodes > 1 && it.algorithms().iter().any(is_its))
+        {
+            let choice = |bytes| self.choose(&ready, &Query::new(call, bytes));
+            let wins = |bytes| choice(bytes).is_some_and(|choice| is_its(choice.algorithm));
+            used = used || wins(0);
+            self.boundaries(layout, call, |bytes| used = used || wins(bytes));
         }
         used
     }
@@ -149,122 +137,99 @@ impl Tuning<'_> {
         }
     }
 
+    /// The profile's entries, unless the settings have a say, and then those of the settings.
     fn entries(
         &self,
-        collective: Collective,
-        provider: Provider,
+        call: Collective,
+        by: Provider,
         ranks: u32,
-    ) -> impl Iterator<Item = (Entry<'_>, &'static Setting)> {
-        let is_given =
-            |&provider: &Provider| self.given(collective, provider, ranks).next().is_some();
+    ) -> impl Iterator<Item = Sourced<'_>> {
         let is_open = !self.measured.is_empty()
             && self.layers == Layers::Auto
             && self.mcast.wanted != Some(true)
-            && !Provider::ALL.iter().any(is_given);
-        let measured =
-            Tune::measured(if is_open { self.measured } else { "" }, collective, provider);
-        measured
-            .map(|entry| (entry, &config::PROFILE))
-            .chain(self.given(collective, provider, ranks))
+            && Provider::ALL.iter().all(|&any| self.given(call, any, ranks).next().is_none());
+        let measured = Tune::measured(if is_open { self.measured } else { "" }, call, by);
+        measured.map(|entry| (entry, &config::PROFILE)).chain(self.given(call, by, ranks))
     }
 
     fn given(
         &self,
-        collective: Collective,
-        provider: Provider,
+        call: Collective,
+        by: Provider,
         ranks: u32,
-    ) -> impl Iterator<Item = (Entry<'_>, &'static Setting)> {
-        let own = match provider {
-            Provider::P2p => (self.p2p, &config::COLL_P2P_TUNE),
-            Provider::Mlx5 => (self.mlx5, &config::COLL_MLX5_TUNE),
-            Provider::Mcast if self.mcast.wanted == Some(true) => {
+    ) -> impl Iterator<Item = Sourced<'_>> {
+        let own = match (by, self.mcast.wanted) {
+            (Provider::P2p, _) => (self.p2p, &config::COLL_P2P_TUNE),
+            (Provider::Mlx5, _) | (Provider::Mcast, Some(true)) => {
                 (self.mlx5, &config::COLL_MLX5_TUNE)
             }
             _ => (Tune::default(), &config::COLL_TUNE),
         };
         [own, (self.all, &config::COLL_TUNE)].into_iter().flat_map(move |(tune, setting)| {
-            tune.entries(collective, provider, ranks).map(move |entry| (entry, setting))
+            tune.entries(call, by, ranks).map(move |entry| (entry, setting))
         })
     }
 
     /// The score and the algorithm that the entries give. A later entry overrides an earlier one,
     /// but as in UCC not at the size where its range starts and the earlier one's ends.
-    fn tuned(
-        &self,
-        provider: Provider,
-        layout: &Layout,
-        query: &Query,
-    ) -> (Given<u32>, Given<&'static Algorithm>) {
+    fn tuned(&self, by: Provider, ranks: u32, query: &Query) -> Tuned {
+        let Query { collective, bytes, .. } = *query;
         let (mut score, mut algorithm, mut ended) = (None, None, false);
-        for (entry, setting) in self.entries(query.collective, provider, layout.ranks) {
-            let range = entry.sizes().find(|&(first, last)| (first..=last).contains(&query.bytes));
-            if let Some((_, last)) =
-                range.filter(|&(first, last)| !(ended && first == query.bytes && first < last))
+        for (entry, setting) in self.entries(collective, by, ranks) {
+            if let Some((first, last)) = entry.sizes().find(|it| (it.0..=it.1).contains(&bytes))
+                && !(ended && first == bytes && first < last)
             {
-                ended = last == query.bytes;
-                score = entry.score.map(|score| (score, setting));
-                algorithm = entry
-                    .algorithm(query.collective, provider)
-                    .map(|named| (named, setting))
-                    .or(algorithm);
+                (ended, score) = (last == bytes, entry.score.zip(Some(setting)));
+                algorithm = entry.algorithm(collective, by).zip(Some(setting)).or(algorithm);
             }
         }
         (score, algorithm)
     }
 
     /// What an entry names, then what is expected to be fastest, then what takes any call.
-    fn offer(
-        &self,
-        provider: Provider,
-        layout: &Layout,
-        query: &Query,
-        each: &mut dyn FnMut(Candidate),
-    ) {
+    fn offers(&self, provider: Provider, layout: &Layout, query: &Query) -> Candidates {
         let usual = defaults::algorithms(provider, self.layers, layout, query);
-        if provider.offloads() && usual.iter().all(Option::is_none) {
-            return;
+        let (has_none, mut all) = (usual.iter().all(Option::is_none), Candidates::new());
+        if has_none && provider.offloads() {
+            return all;
         }
-        let (score, named) = self.tuned(provider, layout, query);
-        let is_bcast = query.collective == Collective::Bcast;
+        let (score, named) = self.tuned(provider, layout.ranks, query);
+        let mcast = if provider == Provider::Mcast { self.mcast } else { Default::default() };
+        let (is_bcast, is_wished) =
+            (query.collective == Collective::Bcast, mcast.wanted == Some(true));
         // A team of one sends nothing, and so needs no provider's leave.
-        let allowed = self.providers.allows(provider) || layout.ranks == 1;
         let ruled_out = match score {
-            _ if !allowed => Some(&config::COLL_PROVIDERS),
-            _ if provider == Provider::Mcast && self.mcast.wanted == Some(false) => {
-                Some(&config::MCAST)
+            _ if layout.ranks != 1 && !self.providers.allows(provider) => {
+                Some(&config::COLL_PROVIDERS)
             }
-            _ if provider == Provider::Mcast && !self.mcast.allowed[usize::from(is_bcast)] => {
-                Some(if is_bcast { &config::MCAST_BCAST } else { &config::MCAST_ALLGATHER })
-            }
+            _ if mcast.wanted == Some(false) => Some(&config::MCAST),
+            _ if is_bcast && !mcast.allowed[1] => Some(&config::MCAST_BCAST),
+            _ if !is_bcast && !mcast.allowed[0] => Some(&config::MCAST_ALLGATHER),
             Some((0, setting)) if layout.ranks > 1 => Some(setting),
             _ => None,
         };
-        let is_wished = provider == Provider::Mcast && self.mcast.wanted == Some(true);
+        let ruled_out = ruled_out.map(Obstacle::Setting);
         let usual_score = if is_wished { BETTER } else { defaults::score(provider, layout, query) };
-        let mut offer = |choice: Option<Choice>, usual, named_by: Option<&'static Setting>| {
-            let obstacle = ruled_out
-                .map(Obstacle::Setting)
-                .or_else(|| candidate::obstacle(choice, layout, query));
-            let tuned_by =
-                named_by.or(score.map(|score| score.1)).or(is_wished.then_some(&config::MCAST));
-            let score = score.map_or(usual, |score| score.0);
-            each(Candidate { provider, choice, score, tuned_by, obstacle, is_last_resort: false });
-            // Only an obstacle of the algorithm's own calls for another of the same provider.
-            matches!(obstacle, Some(Obstacle::Order | Obstacle::OneNode | Obstacle::OneRankEach))
-        };
-        if usual.iter().all(Option::is_none) {
-            offer(None, usual_score, None);
-        }
-        let named = named.map(|(algorithm, setting)| (algorithm, NAMED, Some(setting)));
-        let usual = usual.into_iter().flatten().map(|algorithm| (algorithm, usual_score, None));
+        let scored_by = score.map(|score| score.1).or(is_wished.then_some(&config::MCAST));
+        let named = named.map(|(algorithm, setting)| (Some(algorithm), NAMED, Some(setting)));
+        let usual = usual.into_iter().filter(|it| has_none || it.is_some());
+        let usual = usual.map(|algorithm| (algorithm, usual_score, scored_by));
         let mut last = None;
-        for (algorithm, score, by) in named.into_iter().chain(usual) {
-            let repeated =
-                last.replace(algorithm).is_some_and(|last| core::ptr::eq(last, algorithm));
-            if !repeated && !offer(Some(self.parameters(algorithm, layout, query)), score, by) {
+        for (algorithm, usual, tuned_by) in named.into_iter().chain(usual) {
+            let name = algorithm.map(Algorithm::name);
+            if last.replace(name) == Some(name) {
+                continue;
+            }
+            let choice = algorithm.map(|algorithm| self.parameters(algorithm, layout, query));
+            let obstacle = ruled_out.or_else(|| obstacle(choice, layout, query));
+            let (score, is_last_resort) = (score.map_or(usual, |score| score.0), false);
+            _ = all.push(Candidate { provider, choice, score, tuned_by, obstacle, is_last_resort });
+            // Only an obstacle of the algorithm's own calls for another of the same provider.
+            if !matches!(obstacle, Some(Order | OneNode | OneRankEach)) {
                 break;
             }
         }
+        all
     }
 
     /// The radix and the segment that `algorithm` runs a call with.

@@ -1,8 +1,8 @@
 //! Bruck's pattern: in round `d` every rank deals with those at each multiple of `radix^d` from it.
 //! It takes the fewest rounds at any team size.
 
-use super::runs;
-use super::tree::Tree;
+use super::tree::{DOWN, Tree};
+use super::{runs, scratch};
 use crate::coll::Shape;
 use crate::coll::schedule::{Area, Span, Steps};
 
@@ -41,7 +41,7 @@ pub(super) fn spread(
 /// Gathers everyone's block into `all`, end to end.
 fn pack(shape: &Shape<'_>, steps: &mut Steps<'_>, all: Area) {
     let run = |first, end| all.span(shape.before(first), shape.before(end) - shape.before(first));
-    steps.once_if(true, |step| step.copy(shape.contribution(), run(shape.rank, shape.rank + 1)));
+    steps.once(|step| step.copy(shape.contribution(), run(shape.rank, shape.rank + 1)));
     spread(shape, steps, false, run);
 }
 
@@ -51,9 +51,9 @@ pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 
 pub(super) fn allgatherv(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     pack(shape, steps, Area::Scratch);
-    steps.once_if(true, |step| {
+    steps.once(|step| {
         (0..shape.size).map(|rank| shape.incoming(rank)).fold(0, |at, block| {
-            step.copy(Area::Scratch.span(at, block.length), block);
+            step.copy(scratch(at, block.length), block);
             at + block.length
         });
     });
@@ -62,7 +62,7 @@ pub(super) fn allgatherv(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 /// Scatters the vector down a tree, then allgathers it.
 pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let run = |first, end| shape.output().shares(1, shape.size, first, end);
-    Tree::new(shape).down(steps, |place, extent| [run(place, place + extent)]);
+    Tree::new(shape).walk(steps, DOWN, |place, extent| [run(place, place + extent)]);
     spread(shape, steps, true, run);
 }
 
@@ -72,13 +72,13 @@ pub(super) fn alltoall_room(shape: &Shape<'_>) -> usize {
 
 /// A block makes one hop for each digit of its distance, packed with all that make the same hop.
 pub(super) fn alltoall(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let [by_distance, leaving, arriving] =
-        [0, 1, 2].map(|third| Area::Scratch.span(0, shape.total()).nth(third));
+    let [by_distance, leaving, arriving] = [0, 1, 2].map(|it| scratch(0, shape.total()).nth(it));
     let (size, block) = (shape.size as usize, shape.bytes());
     let one = |distance: u32| by_distance.part(0, block).nth(distance);
-    steps.once_if(true, |step| {
-        (0..shape.size)
-            .for_each(|distance| step.copy(shape.outgoing(shape.ahead(distance)), one(distance)))
+    steps.once(|step| {
+        for distance in 0..shape.size {
+            step.copy(shape.outgoing(shape.ahead(distance)), one(distance));
+        }
     });
     steps.phase(2 * shape.digits(), |number, step| {
         let (weight, mut end) = (shape.radix.pow(number / 2) as usize, 0);
@@ -98,8 +98,9 @@ pub(super) fn alltoall(shape: &Shape<'_>, steps: &mut Steps<'_>) {
             }
         }
     });
-    steps.once_if(true, |step| {
-        (0..shape.size)
-            .for_each(|distance| step.copy(one(distance), shape.incoming(shape.behind(distance))))
+    steps.once(|step| {
+        for distance in 0..shape.size {
+            step.copy(one(distance), shape.incoming(shape.behind(distance)));
+        }
     });
 }

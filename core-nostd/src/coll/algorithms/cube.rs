@@ -3,9 +3,9 @@
 //! Every rank gets its result from the same tree of operations, so floating-point results agree to
 //! the bit. Going through the dimensions from the lowest keeps the operands in rank order.
 
-use super::{fold, tree};
+use super::{fold, scratch, tree};
 use crate::coll::Shape;
-use crate::coll::schedule::{Actions, Area, Span, Steps};
+use crate::coll::schedule::{Span, Steps};
 
 /// More than half of the ranks: the last side is as long as fits. Each rank that is left over is
 /// paired with a neighbour in the cube, which works for both.
@@ -80,14 +80,14 @@ impl<'a> Cube<'a> {
         descending: bool,
         part: impl Fn(Span, u32, u32) -> Span,
     ) {
-        let (rank, landing) = (self.shape.rank, Area::Scratch.span(spare, own.length));
+        let (rank, landing) = (self.shape.rank, scratch(spare, own.length));
         if self.sits_out {
-            return steps.once_if(true, |step| step.send(rank + 1, own));
+            return steps.once(|step| step.send(rank + 1, own));
         }
         steps.once_if(self.shape.size == 1, |step| step.copy(own, sum));
         if self.paired {
-            steps.once_if(true, |step| step.receive(rank - 1, landing));
-            steps.once_if(true, |step| step.reduce(landing, own, sum));
+            steps.once(|step| step.receive(rank - 1, landing));
+            steps.once(|step| step.reduce(landing, own, sum));
             own = sum;
         }
         steps.phase(2 * self.dimensions, |number, step| {
@@ -102,10 +102,8 @@ impl<'a> Cube<'a> {
                 return fold(step, operands, landing.like(kept), part(sum, self.corner, dimension));
             }
             for digit in side.others() {
-                step.send(
-                    self.rank_at(side, digit),
-                    part(ours, self.corner_at(side, digit), dimension),
-                );
+                let data = part(ours, self.corner_at(side, digit), dimension);
+                step.send(self.rank_at(side, digit), data);
             }
             side.others().for_each(|digit| step.receive(self.rank_at(side, digit), theirs(digit)));
         });
@@ -118,15 +116,27 @@ impl<'a> Cube<'a> {
         })
     }
 
-    /// Receives the shares of the others along a dimension.
-    fn collect(&self, step: &mut dyn Actions, vector: Span, dimension: u32) {
-        let side = self.side(self.corner, dimension);
-        for digit in side.others() {
-            step.receive(
-                self.rank_at(side, digit),
-                self.share(vector, self.corner_at(side, digit), dimension),
-            );
-        }
+    /// Scatter-reduces into `sum`, and then gathers the shares at the corner `goal`, or at all.
+    #[inline(always)]
+    fn halve(&self, steps: &mut Steps<'_>, sum: Span, spare: usize, goal: Option<u32>) {
+        let share = |vector, corner, dimension| self.share(vector, corner, dimension);
+        self.reduce(steps, (self.shape.input(), sum, spare), false, share);
+        steps.phase(if self.sits_out { 0 } else { self.dimensions }, |done, step| {
+            let dimension = self.dimensions - 1 - done;
+            let (side, ours) =
+                (self.side(self.corner, dimension), share(sum, self.corner, dimension));
+            let above = |corner: u32| corner / side.weight / side.length;
+            match goal.map(|goal| (goal, self.side(goal, dimension).digit)) {
+                None => side.others().for_each(|digit| step.send(self.rank_at(side, digit), ours)),
+                Some((goal, _)) if above(goal) != above(self.corner) => return,
+                Some((_, digit)) if digit == side.digit => {}
+                Some((_, digit)) => return step.send(self.rank_at(side, digit), ours),
+            }
+            for digit in side.others() {
+                let room = share(sum, self.corner_at(side, digit), dimension);
+                step.receive(self.rank_at(side, digit), room);
+            }
+        });
     }
 
     /// Gives the rank that sat out its result.
@@ -157,34 +167,14 @@ pub(super) fn room(shape: &Shape<'_>) -> usize {
 /// Scatter-reduce, then allgather: the fewest bytes.
 pub(super) fn allreduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let (cube, output) = (Cube::new(shape), shape.output());
-    let share = |vector, corner, dimension| cube.share(vector, corner, dimension);
-    cube.reduce(steps, (shape.input(), output, 0), false, share);
-    steps.phase(if cube.sits_out { 0 } else { cube.dimensions }, |done, step| {
-        let dimension = cube.dimensions - 1 - done;
-        let (side, ours) =
-            (cube.side(cube.corner, dimension), share(output, cube.corner, dimension));
-        side.others().for_each(|digit| step.send(cube.rank_at(side, digit), ours));
-        cube.collect(step, output, dimension);
-    });
+    cube.halve(steps, output, 0, None);
     cube.hand_back(steps, output, output);
 }
 
 /// Scatter-reduce, then gather.
 pub(super) fn reduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let (cube, sum) = (Cube::new(shape), tree::partial(shape));
-    let share = |vector, corner, dimension| cube.share(vector, corner, dimension);
-    cube.reduce(steps, (shape.input(), sum, shape.bytes()), false, share);
-    let goal = cube.corner_of(shape.root);
-    steps.phase(if cube.sits_out { 0 } else { cube.dimensions }, |done, step| {
-        let dimension = cube.dimensions - 1 - done;
-        let (side, towards) = (cube.side(cube.corner, dimension), cube.side(goal, dimension).digit);
-        let above = |corner: u32| corner / side.weight / side.length;
-        match above(cube.corner) == above(goal) {
-            false => {}
-            true if side.digit == towards => cube.collect(step, sum, dimension),
-            true => step.send(cube.rank_at(side, towards), share(sum, cube.corner, dimension)),
-        }
-    });
+    cube.halve(steps, sum, shape.bytes(), Some(cube.corner_of(shape.root)));
     if shape.root.is_multiple_of(2) && shape.rank / 2 == shape.root / 2 {
         cube.hand_back(steps, sum, sum);
     }
@@ -199,7 +189,7 @@ fn blocks(cube: &Cube<'_>, vector: Span, corner: u32, dimension: u32) -> Span {
 }
 
 pub(super) fn reduce_scatter_room(shape: &Shape<'_>) -> usize {
-    let (cube, all) = (Cube::new(shape), Area::Scratch.span(0, shape.total()));
+    let (cube, all) = (Cube::new(shape), scratch(0, shape.total()));
     let arriving = |dimension| {
         let others = cube.side(cube.corner, dimension).length as usize - 1;
         blocks(&cube, all, cube.corner, dimension).length.saturating_mul(others)
@@ -209,7 +199,7 @@ pub(super) fn reduce_scatter_room(shape: &Shape<'_>) -> usize {
 
 /// Splits from the highest dimension, which leaves each corner with its own blocks.
 pub(super) fn reduce_scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let (cube, sum) = (Cube::new(shape), Area::Scratch.span(0, shape.total()));
+    let (cube, sum) = (Cube::new(shape), scratch(0, shape.total()));
     let listed = !shape.sends.ranges().is_empty();
     steps.once_if(listed, |step| {
         (0..shape.size).map(|rank| shape.outgoing(rank)).fold(0, |at, block| {
@@ -218,9 +208,8 @@ pub(super) fn reduce_scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
         });
     });
     let own = if listed { sum } else { shape.outgoing(0).like(sum) };
-    cube.reduce(steps, (own, sum, sum.length), true, |vector, corner, dimension| {
-        blocks(&cube, vector, corner, dimension)
-    });
+    let part = |vector, corner, dimension| blocks(&cube, vector, corner, dimension);
+    cube.reduce(steps, (own, sum, sum.length), true, part);
     let result = |rank| sum.part(shape.before(rank), shape.outgoing(rank).length);
     cube.hand_back(steps, result(shape.rank.saturating_sub(1)), shape.portion());
     steps.once_if(!cube.sits_out, |step| step.copy(result(shape.rank), shape.portion()));

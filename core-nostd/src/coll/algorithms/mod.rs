@@ -4,7 +4,6 @@ mod aggregated;
 mod bruck;
 mod cube;
 mod direct;
-mod multicast;
 mod pipeline;
 mod ring;
 mod scan;
@@ -12,7 +11,7 @@ mod shared;
 mod tree;
 mod two_level;
 
-use super::schedule::{Actions, Algorithm, Provider, Span, Uses};
+use super::schedule::{Actions, Algorithm, Area, Provider, Span, Uses};
 use super::{Collective, Shape};
 
 /// Each line is a provider, a name, a schedule, the room that it needs, and its `Uses`.
@@ -52,7 +51,7 @@ impl Collective {
                 P2p "pipelined" pipeline::bcast, none, RADIX, SEGMENT;
                 P2p "two_level" two_level::bcast, none, RADIX, NODES;
                 Shm "direct" shared::bcast, shared::piece, SEGMENT;
-                Mcast "multicast" multicast::bcast, none;
+                Mcast "multicast" two_level::multicast_bcast, none;
             },
             Collective::Reduce => list! {
                 P2p "knomial" tree::reduce, vectors, RADIX;
@@ -65,7 +64,7 @@ impl Collective {
                 P2p "knomial" cube::exchange, vectors, RADIX;
                 P2p "recursive_doubling" cube::doubling, Shape::bytes;
                 P2p "sra_knomial" cube::allreduce, cube::room, RADIX;
-                P2p "ring" ring::allreduce, ring::allreduce_room, COMMUTING;
+                P2p "ring" ring::allreduce, ring::room, COMMUTING;
                 P2p "tree" tree::allreduce, vectors, RADIX;
                 P2p "pipelined" pipeline::allreduce, pipeline::room, RADIX, SEGMENT, COMMUTING;
                 P2p "two_level" two_level::allreduce, two_level::room, RADIX, NODES, COMMUTING;
@@ -73,20 +72,17 @@ impl Collective {
                 Shm "split" shared::split, shared::piece, SEGMENT;
             },
             Collective::Gather => list! {
-                P2p "knomial" tree::gather, tree::subtree_room, RADIX;
-                P2p "linear" direct::gather, none, RADIX;
+                P2p "knomial" tree::rooted, tree::subtree_room, RADIX;
+                P2p "linear" direct::rooted, none, RADIX;
                 Shm "direct" shared::gather, shared::piece, SEGMENT;
             },
-            Collective::Gatherv => list! {
-                P2p "linear" direct::gather, none, RADIX;
-            },
             Collective::Scatter => list! {
-                P2p "knomial" tree::scatter, tree::subtree_room, RADIX;
-                P2p "linear" direct::scatter, none, RADIX;
+                P2p "knomial" tree::rooted, tree::subtree_room, RADIX;
+                P2p "linear" direct::rooted, none, RADIX;
                 Shm "direct" shared::scatter, shared::row, SEGMENT;
             },
-            Collective::Scatterv => list! {
-                P2p "linear" direct::scatter, none, RADIX;
+            Collective::Gatherv | Collective::Scatterv => list! {
+                P2p "linear" direct::rooted, none, RADIX;
             },
             Collective::Allgather => list! {
                 P2p "bruck" bruck::allgather, none, RADIX;
@@ -95,7 +91,7 @@ impl Collective {
                 P2p "tree" tree::allgather, none, RADIX;
                 P2p "two_level" two_level::allgather, Shape::total, RADIX, NODES;
                 Shm "direct" shared::allgather, shared::piece, SEGMENT, TRADES;
-                Mcast "multicast" multicast::allgather, Shape::total;
+                Mcast "multicast" two_level::multicast_allgather, Shape::total;
             },
             Collective::Allgatherv => list! {
                 P2p "bruck" bruck::allgatherv, Shape::total, RADIX;
@@ -116,7 +112,7 @@ impl Collective {
             Collective::ReduceScatter | Collective::ReduceScatterv => list! {
                 P2p "pairwise" direct::reduce_scatter, direct::reduce_scatter_room, RADIX;
                 P2p "knomial" cube::reduce_scatter, cube::reduce_scatter_room, RADIX, COMMUTING;
-                P2p "ring" ring::reduce_scatter, ring::reduce_scatter_room, COMMUTING;
+                P2p "ring" ring::reduce_scatter, ring::room, COMMUTING;
                 Shm "direct" shared::reduce_scatter, shared::row, SEGMENT;
             },
             Collective::Scan | Collective::Exscan => list! {
@@ -129,11 +125,20 @@ impl Collective {
 
     /// The provider's algorithm of this name, in any letter case.
     pub fn algorithm(self, provider: Provider, name: &str) -> Option<&'static Algorithm> {
-        let is = |known: &&Algorithm| {
-            known.provider == provider && known.name.eq_ignore_ascii_case(name)
-        };
-        self.algorithms().iter().find(is)
+        let mut all = self.algorithms().iter();
+        all.find(|known| known.provider == provider && known.name.eq_ignore_ascii_case(name))
     }
+}
+
+#[inline]
+fn scratch(offset: usize, length: usize) -> Span {
+    Area::Scratch.span(offset, length)
+}
+
+/// Sends `span` to `rank`, or receives it from there.
+#[inline(always)]
+fn transfer(step: &mut dyn Actions, is_send: bool, rank: u32, span: Span) {
+    if is_send { step.send(rank, span) } else { step.receive(rank, span) }
 }
 
 fn none(_: &Shape<'_>) -> usize {

@@ -1,9 +1,9 @@
 //! Pipelined trees. A vector moves in pieces through a tree in which each rank has `radix`
 //! children, so that every level works at once.
 
-use super::{fold, pieces, whole};
+use super::{fold, pieces, scratch, whole};
 use crate::coll::Shape;
-use crate::coll::schedule::{Area, Span, Steps};
+use crate::coll::schedule::Steps;
 
 /// The bytes in a piece, and how many there are.
 pub(super) fn cut(shape: &Shape<'_>) -> (usize, u32) {
@@ -39,30 +39,26 @@ pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 
 pub(super) fn reduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let (piece, count) = cut(shape);
-    let scratch = Area::Scratch.span(0, piece);
+    let input = |number| shape.input().piece(piece, number);
     // A piece is combined while the next arrives, so there are two rooms for each child.
-    let from_child = |number: u32, child: u32| -> Span {
-        scratch.nth(1 + 2 * child + number % 2).like(shape.input().piece(piece, number))
-    };
+    let from_child =
+        |number: u32, at: u32| scratch(0, piece).nth(2 * at - 1 + number % 2).like(input(number));
     steps.phase(count + 1, |number, step| {
-        if number < count {
-            children(shape)
-                .zip(0..)
-                .for_each(|(child, at)| step.receive(child, from_child(number, at)));
+        for (child, at) in children(shape).zip(1..).filter(|_| number < count) {
+            step.receive(child, from_child(number, at));
         }
         let Some(last) = number.checked_sub(1) else { return };
-        let (own, children) = (shape.input().piece(piece, last), children(shape).len() as u32);
+        let (own, children) = (input(last), children(shape).len() as u32);
         let sum = match children {
             _ if shape.is_root() => shape.output().piece(piece, last),
             0 => own,
-            _ => scratch.like(own),
+            _ => scratch(0, own.length),
         };
-        if sum != own || children > 0 {
-            let operands =
-                (0..children + 1).map(|at| if at == 0 { own } else { from_child(last, at - 1) });
-            fold(step, operands, sum, sum);
+        let operand = |at| if at == 0 { own } else { from_child(last, at) };
+        fold(step, (0..children + 1).map(operand), sum, sum);
+        if let Some(parent) = parent(shape) {
+            step.send(parent, sum);
         }
-        parent(shape).inspect(|&parent| step.send(parent, sum));
     });
 }
 

@@ -1,7 +1,7 @@
 //! The schedules of the `shm` provider. In each step a rank copies one piece to its slot, and
 //! copies or reduces straight out of the slots of others. Reductions are in rank order.
 
-use super::{fold, pieces, whole};
+use super::{fold, pieces, scratch, whole};
 use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Collective, Shape};
 
@@ -16,11 +16,8 @@ pub(super) fn piece(shape: &Shape<'_>) -> usize {
 #[inline]
 fn column(shape: &Shape<'_>) -> usize {
     let (longest, others) = (shape.longest(), shape.size as usize - 1);
-    if longest.saturating_mul(others) <= shape.segment {
-        longest
-    } else {
-        whole(shape, shape.segment / others)
-    }
+    let fits = longest.saturating_mul(others) <= shape.segment;
+    if fits { longest } else { whole(shape, shape.segment / others) }
 }
 
 #[inline]
@@ -45,6 +42,13 @@ fn post(shape: &Shape<'_>, step: &mut dyn Actions, data: Span) {
     step.publish();
 }
 
+/// Copies each other rank's slot to its `home`.
+fn collect(shape: &Shape<'_>, step: &mut dyn Actions, home: impl Fn(u32) -> Span) {
+    for rank in shape.others() {
+        step.copy(slot(rank, home(rank)), home(rank));
+    }
+}
+
 #[inline]
 fn post_row(shape: &Shape<'_>, step: &mut dyn Actions, column: usize, number: u32) {
     for to in shape.others() {
@@ -66,7 +70,7 @@ fn combine(
     to: Span,
 ) {
     let operand = |rank| if rank == shape.rank { own } else { theirs(rank) };
-    let spare = if own == to { Area::Scratch.span(0, to.length) } else { to };
+    let spare = if own == to { scratch(0, to.length) } else { to };
     fold(step, (0..ranks).map(operand), spare, to);
 }
 
@@ -76,17 +80,15 @@ fn swap(shape: &Shape<'_>, steps: &mut Steps<'_>, own: Span, data: Span) {
     let count = pieces(shape.bytes(), piece);
     steps.phase(count, |number, step| {
         let home = |rank| shape.incoming(rank).piece(piece, number);
-        if number == 0 {
-            post(shape, step, data.piece(piece, 0))
-        } else {
-            step.publish()
+        match number {
+            0 => post(shape, step, data.piece(piece, 0)),
+            _ => step.publish(),
         }
         step.copy(own.piece(piece, number), home(shape.rank));
+        let theirs = home(other);
         match number + 1 < count {
-            true => {
-                step.trade(slot(other, home(other)), home(other), data.piece(piece, number + 1))
-            }
-            false => step.copy(slot(other, home(other)), home(other)),
+            true => step.trade(slot(other, theirs), theirs, data.piece(piece, number + 1)),
+            false => step.copy(slot(other, theirs), theirs),
         }
     });
 }
@@ -94,7 +96,7 @@ fn swap(shape: &Shape<'_>, steps: &mut Steps<'_>, own: Span, data: Span) {
 /// Barrier, fanin and fanout.
 pub(super) fn signals(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let hear = |step: &mut dyn Actions, rank| step.copy(slot(rank, Span::NOTHING), Span::NOTHING);
-    steps.once_if(true, |step| match (shape.collective, shape.is_root()) {
+    steps.once(|step| match (shape.collective, shape.is_root()) {
         (Collective::Fanin, false) | (Collective::Fanout, true) => step.publish(),
         (Collective::Fanout, false) => hear(step, shape.root),
         (collective, _) => {
@@ -110,10 +112,9 @@ pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let piece = piece(shape);
     steps.phase(pieces(shape.bytes(), piece), |number, step| {
         let data = shape.output().piece(piece, number);
-        if shape.is_root() {
-            post(shape, step, data)
-        } else {
-            step.copy(slot(shape.root, data), data)
+        match shape.is_root() {
+            true => post(shape, step, data),
+            false => step.copy(slot(shape.root, data), data),
         }
     });
 }
@@ -146,22 +147,14 @@ pub(super) fn split(shape: &Shape<'_>, steps: &mut Steps<'_>) {
             (shape.input().piece(piece, number / 2), shape.output().piece(piece, number / 2));
         if number % 2 == 1 {
             post(shape, step, share(result, me));
-            return shape
-                .others()
-                .for_each(|rank| step.copy(slot(rank, share(result, rank)), share(result, rank)));
+            return collect(shape, step, |rank| share(result, rank));
         }
         for (first, end) in [(0, me), (me + 1, shape.size)] {
             step.copy(shares(own, first, end), shares(slot(me, own), first, end));
         }
         step.publish();
-        combine(
-            shape,
-            step,
-            shape.size,
-            share(own, me),
-            |rank| share(slot(rank, own), me),
-            share(result, me),
-        );
+        let theirs = |rank| share(slot(rank, own), me);
+        combine(shape, step, shape.size, share(own, me), theirs, share(result, me));
     });
 }
 
@@ -169,24 +162,22 @@ pub(super) fn split(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 pub(super) fn gather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let (piece, rooted) = (piece(shape), shape.collective.has_root());
     steps.phase(pieces(shape.longest(), piece), |number, step| {
-        let (own, home) = (shape.contribution().piece(piece, number), |rank| {
-            shape.incoming(rank).piece(piece, number)
-        });
+        let own = shape.contribution().piece(piece, number);
+        let home = |rank| shape.incoming(rank).piece(piece, number);
         if !(rooted && shape.is_root()) {
             post(shape, step, own);
         }
         if !rooted || shape.is_root() {
             step.copy(own, home(shape.rank));
-            shape.others().for_each(|rank| step.copy(slot(rank, home(rank)), home(rank)));
+            collect(shape, step, home);
         }
     });
 }
 
 pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    if shape.size == 2 {
-        swap(shape, steps, shape.contribution(), shape.contribution())
-    } else {
-        gather(shape, steps)
+    match shape.size {
+        2 => swap(shape, steps, shape.contribution(), shape.contribution()),
+        _ => gather(shape, steps),
     }
 }
 
@@ -212,27 +203,18 @@ pub(super) fn alltoall(shape: &Shape<'_>, steps: &mut Steps<'_>) {
         post_row(shape, step, column, number);
         let own = shape.outgoing(shape.rank).piece(column, number);
         step.copy(own, home(shape.rank));
-        shape.others().for_each(|rank| {
-            step.copy(addressed(rank, shape.rank, column, home(rank)), home(rank))
-        });
+        for rank in shape.others() {
+            step.copy(addressed(rank, shape.rank, column, home(rank)), home(rank));
+        }
     });
 }
 
 pub(super) fn reduce_scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let column = column(shape);
     steps.phase(pieces(shape.longest(), column), |number, step| {
-        let (own, result) = (
-            shape.outgoing(shape.rank).piece(column, number),
-            shape.portion().piece(column, number),
-        );
+        let own = shape.outgoing(shape.rank).piece(column, number);
+        let theirs = |rank| addressed(rank, shape.rank, column, own);
         post_row(shape, step, column, number);
-        combine(
-            shape,
-            step,
-            shape.size,
-            own,
-            |rank| addressed(rank, shape.rank, column, own),
-            result,
-        );
+        combine(shape, step, shape.size, own, theirs, shape.portion().piece(column, number));
     });
 }

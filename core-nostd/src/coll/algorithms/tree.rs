@@ -1,9 +1,13 @@
 //! K-nomial trees: a rank's parent is its distance from the root with the lowest digit cleared.
 //! Each subtree is a run of places, so blocks travel in runs and reductions keep their order.
 
-use super::{fold, runs};
+use super::{fold, runs, scratch, transfer};
 use crate::coll::Shape;
-use crate::coll::schedule::{Area, Span, Steps};
+use crate::coll::schedule::{Actions, Span, Steps};
+
+/// The directions of [`Tree::walk`].
+pub(super) const UP: bool = true;
+pub(super) const DOWN: bool = false;
 
 pub(super) struct Tree<'a> {
     shape: &'a Shape<'a>,
@@ -24,13 +28,8 @@ impl<'a> Tree<'a> {
             weight *= radix;
         }
         let parent = place - (u64::from(place) % (weight * radix)) as u32;
-        Tree {
-            shape,
-            place,
-            levels,
-            parent,
-            extent: weight.min((shape.size - place).into()) as u32,
-        }
+        let extent = weight.min((shape.size - place).into()) as u32;
+        Tree { shape, place, levels, parent, extent }
     }
 
     /// The place of each child, and the extent of its subtree.
@@ -40,103 +39,62 @@ impl<'a> Tree<'a> {
         strides.map(move |stride| (self.place + stride, weight.min(rest - stride)))
     }
 
-    /// Moves data towards the root. `parts` has the spans of the subtree at a place and of an extent.
-    pub fn up<P: IntoIterator<Item = Span>>(
-        &self,
-        steps: &mut Steps<'_>,
-        parts: impl Fn(u32, u32) -> P,
-    ) {
-        steps.phase(self.levels, |level, step| {
-            for (child, extent) in self.children(level) {
-                parts(child, extent)
-                    .into_iter()
-                    .for_each(|room| step.receive(self.shape.at(child), room));
+    /// Moves data `up` to the root, or down from it. `parts` has the spans of the subtree at a
+    /// place and of an extent.
+    #[inline(always)]
+    pub fn walk<P>(&self, steps: &mut Steps<'_>, up: bool, parts: impl Fn(u32, u32) -> P)
+    where
+        P: IntoIterator<Item = Span>,
+    {
+        let with_parent = |step: &mut dyn Actions| {
+            for part in parts(self.place, self.extent) {
+                transfer(step, up, self.shape.at(self.parent), part);
             }
-        });
-        steps.once_if(self.place != 0, |step| {
-            parts(self.place, self.extent)
-                .into_iter()
-                .for_each(|data| step.send(self.shape.at(self.parent), data));
-        });
-    }
-
-    /// Moves data away from the root.
-    pub fn down<P: IntoIterator<Item = Span>>(
-        &self,
-        steps: &mut Steps<'_>,
-        parts: impl Fn(u32, u32) -> P,
-    ) {
-        steps.once_if(self.place != 0, |step| {
-            parts(self.place, self.extent)
-                .into_iter()
-                .for_each(|room| step.receive(self.shape.at(self.parent), room));
-        });
-        // The farthest children have the deepest subtrees, so they go first.
+        };
+        steps.once_if(self.place != 0 && !up, with_parent);
         steps.phase(self.levels, |done, step| {
-            for (child, extent) in self.children(self.levels - 1 - done) {
-                parts(child, extent)
-                    .into_iter()
-                    .for_each(|data| step.send(self.shape.at(child), data));
+            // The farthest children have the deepest subtrees, so they are sent to first.
+            for (child, extent) in self.children(if up { done } else { self.levels - 1 - done }) {
+                for part in parts(child, extent) {
+                    transfer(step, !up, self.shape.at(child), part);
+                }
             }
         });
+        steps.once_if(self.place != 0 && up, with_parent);
     }
 
     /// Reduces everyone's `own` into the root's `sum`. Other ranks may use their `sum`, and all use
     /// the scratch after its first vector.
     pub fn reduce(&self, steps: &mut Steps<'_>, own: Span, sum: Span) {
-        let from_child = |number: u32| Area::Scratch.span(0, own.length).nth(number);
+        let from_child = |number: u32| scratch(0, own.length).nth(number);
         steps.phase(2 * self.levels, |number, step| {
             let (children, ours) = (self.children(number / 2), if number < 2 { own } else { sum });
-            if number % 2 == 0 {
-                return children.zip(1..).for_each(|((child, _), at)| {
-                    step.receive(self.shape.at(child), from_child(at))
-                });
+            if number % 2 == 1 {
+                let operand = |at| if at == 0 { ours } else { from_child(at) };
+                return fold(step, (0..children.count() as u32 + 1).map(operand), sum, sum);
             }
-            let operands = (0..children.count() as u32 + 1)
-                .map(|at| if at == 0 { ours } else { from_child(at) });
-            fold(step, operands, sum, sum);
+            for ((child, _), at) in children.zip(1..) {
+                step.receive(self.shape.at(child), from_child(at));
+            }
         });
         steps.once_if(self.shape.size == 1, |step| step.copy(own, sum));
         steps.once_if(self.place != 0, |step| {
             step.send(self.shape.at(self.parent), if self.levels == 0 { own } else { sum });
         });
     }
-
-    /// Where the blocks of a subtree are: in the root's `all`, in a leaf's `own`, or else in scratch.
-    fn blocks(&self, all: Span, own: Span, place: u32, extent: u32) -> impl Iterator<Item = Span> {
-        let (shape, block) = (self.shape, own.length);
-        runs(shape.size, shape.at(place), extent).map(move |(first, end)| {
-            let length = (end - first) as usize * block;
-            let into_subtree = if first < shape.rank {
-                first + (shape.size - shape.rank)
-            } else {
-                first - shape.rank
-            };
-            match self.levels {
-                _ if self.place == 0 => all.part(first as usize * block, length),
-                0 => own,
-                _ => Area::Scratch.span(into_subtree as usize * block, length),
-            }
-        })
-    }
-
-    /// Copies between this rank's own block and its place among those of its subtree.
-    fn copy_own(&self, all: Span, own: Span, copy: impl FnMut(Span)) {
-        self.blocks(all, own, self.place, 1).filter(|&home| home != own).for_each(copy);
-    }
 }
 
 /// Where a rank of a reduce keeps its partial result.
 pub(super) fn partial(shape: &Shape<'_>) -> Span {
-    if shape.is_root() { shape.output() } else { Area::Scratch.span(0, shape.bytes()) }
+    if shape.is_root() { shape.output() } else { scratch(0, shape.bytes()) }
 }
 
 pub(super) fn fanin(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    Tree::new(shape).up(steps, |_, _| [Span::NOTHING]);
+    Tree::new(shape).walk(steps, UP, |_, _| [Span::NOTHING]);
 }
 
 pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    Tree::new(shape).down(steps, |_, _| [shape.output()]);
+    Tree::new(shape).walk(steps, DOWN, |_, _| [shape.output()]);
 }
 
 pub(super) fn barrier(shape: &Shape<'_>, steps: &mut Steps<'_>) {
@@ -147,11 +105,10 @@ pub(super) fn barrier(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 /// Only the tree of rank 0 has the ranks in order, so an operation that does not commute goes there first.
 pub(super) fn reduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let top = if shape.commutative { shape.root } else { 0 };
-    Tree::new(&Shape { root: top, ..*shape }).reduce(steps, shape.input(), partial(shape));
-    steps.once_if(shape.rank == top && !shape.is_root(), |step| {
-        step.send(shape.root, partial(shape))
-    });
-    steps.once_if(shape.rank != top && shape.is_root(), |step| step.receive(top, shape.output()));
+    let sum = partial(shape);
+    Tree::new(&Shape { root: top, ..*shape }).reduce(steps, shape.input(), sum);
+    steps.once_if(shape.rank == top && !shape.is_root(), |step| step.send(shape.root, sum));
+    steps.once_if(shape.rank != top && shape.is_root(), |step| step.receive(top, sum));
 }
 
 /// The fewest messages, for ranks that share processors.
@@ -161,30 +118,33 @@ pub(super) fn allreduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 }
 
 pub(super) fn subtree_room(shape: &Shape<'_>) -> usize {
-    let tree = Tree::new(shape);
-    if tree.place == 0 || tree.levels == 0 {
-        0
-    } else {
-        shape.bytes().saturating_mul(tree.extent as usize)
-    }
+    let Tree { place, levels, extent, .. } = Tree::new(shape);
+    if place == 0 || levels == 0 { 0 } else { shape.bytes().saturating_mul(extent as usize) }
 }
 
-pub(super) fn gather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let (tree, all, own) = (Tree::new(shape), shape.incoming(0), shape.contribution());
-    steps.once_if(true, |step| tree.copy_own(all, own, |home| step.copy(own, home)));
-    tree.up(steps, |place, extent| tree.blocks(all, own, place, extent));
-}
-
-pub(super) fn scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let (tree, all, own) = (Tree::new(shape), shape.outgoing(0), shape.portion());
-    tree.down(steps, |place, extent| tree.blocks(all, own, place, extent));
-    steps.once_if(true, |step| tree.copy_own(all, own, |home| step.copy(home, own)));
+/// Gather, and scatter, which is a gather backwards.
+pub(super) fn rooted(shape: &Shape<'_>, steps: &mut Steps<'_>) {
+    let (tree, up) = (Tree::new(shape), shape.collective.gathers());
+    let own = if up { shape.contribution() } else { shape.portion() };
+    // The blocks of a subtree are in the root's buffer, in a leaf's own, or else in scratch.
+    let run = |(first, end): (u32, u32)| {
+        let start = match tree.levels {
+            _ if tree.place == 0 && up => shape.incoming(first),
+            _ if tree.place == 0 => shape.outgoing(first),
+            0 => own,
+            _ => scratch(0, own.length).nth(Shape { rank: first, ..*shape }.behind(shape.rank)),
+        };
+        start.part(0, (end - first) as usize * own.length)
+    };
+    let home = run((shape.rank, shape.rank + 1));
+    steps.once_if(up, |step| step.copy(own, home));
+    tree.walk(steps, up, |place, extent| runs(shape.size, shape.at(place), extent).map(run));
+    steps.once_if(!up, |step| step.copy(home, own));
 }
 
 pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let tree = Tree::new(shape);
     let run = |first, count: u32| [shape.incoming(first).part(0, count as usize * shape.bytes())];
-    steps.once_if(true, |step| step.copy(shape.contribution(), shape.incoming(shape.rank)));
-    tree.up(steps, run);
-    tree.down(steps, |_, _| run(0, shape.size));
+    steps.once(|step| step.copy(shape.contribution(), shape.incoming(shape.rank)));
+    Tree::new(shape).walk(steps, UP, run);
+    Tree::new(shape).walk(steps, DOWN, |_, _| run(0, shape.size));
 }

@@ -1,9 +1,9 @@
 //! Node-aware forms. One leader speaks for each node, so each byte crosses the network once for a
-//! node and not once for each of its ranks.
+//! node and not once for each of its ranks. The `mcast` provider hands the leaders' part over to the network.
 
-use super::tree::{self, Tree};
-use super::{bruck, cube, vectors};
-use crate::coll::schedule::{Area, Span, Steps};
+use super::tree::{self, DOWN, Tree, UP};
+use super::{bruck, cube, scratch, vectors};
+use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Nodes, Shape};
 
 /// From this size on, the leaders split the vector among themselves.
@@ -17,10 +17,8 @@ pub(super) struct Levels<'a> {
 
 impl<'a> Levels<'a> {
     /// With no nodes there is no schedule: selection never lets that happen.
-    pub fn with(shape: &'a Shape<'a>, phases: impl FnOnce(Levels<'a>)) {
-        if let Some(nodes) = shape.nodes {
-            phases(Levels { shape, nodes, node: nodes.of(shape.rank) });
-        }
+    pub fn of(shape: &'a Shape<'a>) -> Option<Self> {
+        shape.nodes.map(|nodes| Levels { shape, nodes, node: nodes.of(shape.rank) })
     }
 
     fn root_node(&self) -> u32 {
@@ -38,8 +36,8 @@ impl<'a> Levels<'a> {
     }
 
     /// Blocks `first..end` of an allgather, as they are gathered in scratch in the order of their nodes.
-    pub fn gathered(&self, first: usize, end: usize) -> Span {
-        Area::Scratch.span(first * self.shape.bytes(), (end - first) * self.shape.bytes())
+    fn gathered(&self, first: usize, end: usize) -> Span {
+        scratch(first * self.shape.bytes(), (end - first) * self.shape.bytes())
     }
 
     /// Phases of the ranks of this node, with their leader as the root.
@@ -60,33 +58,62 @@ impl<'a> Levels<'a> {
             steps.among(&|node| self.leader(node), |steps| phases(&shape, steps));
         }
     }
+
+    fn bcast_between(&self, steps: &mut Steps<'_>) {
+        self.between(steps, if self.shape.bytes() < LONG { tree::bcast } else { bruck::bcast });
+    }
+
+    fn bcast_within(&self, steps: &mut Steps<'_>, data: Span) {
+        self.within(steps, |node, steps| Tree::new(node).walk(steps, DOWN, |_, _| [data]));
+    }
+
+    fn allgather_between(&self, steps: &mut Steps<'_>) {
+        let run = |first, end| self.gathered(self.nodes.start(first), self.nodes.start(end));
+        self.between(steps, |leaders, steps| {
+            bruck::spread(&Shape { root: 0, ..*leaders }, steps, false, run)
+        });
+    }
+
+    /// Copies the gathered blocks to the output.
+    fn sort(&self, step: &mut dyn Actions) {
+        for (&rank, at) in self.nodes.ranks().iter().zip(0..) {
+            step.copy(self.gathered(at, at + 1), self.shape.incoming(rank));
+        }
+    }
 }
 
 pub(super) fn barrier(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    Levels::with(shape, |levels| {
-        levels.within(steps, tree::fanin);
-        levels.between(steps, bruck::barrier);
-        levels.within(steps, tree::bcast);
-    });
-}
-
-pub(super) fn bcast_between(levels: &Levels<'_>, steps: &mut Steps<'_>) {
-    levels.between(steps, if levels.shape.bytes() < LONG { tree::bcast } else { bruck::bcast });
+    let Some(levels) = Levels::of(shape) else { return };
+    levels.within(steps, tree::fanin);
+    levels.between(steps, bruck::barrier);
+    levels.within(steps, tree::bcast);
 }
 
 pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    Levels::with(shape, |levels| {
-        bcast_between(&levels, steps);
+    let Some(levels) = Levels::of(shape) else { return };
+    levels.bcast_between(steps);
+    levels.within(steps, tree::bcast);
+}
+
+/// The lowest rank of each node leads it, so the root's node comes first.
+pub(super) fn multicast_bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
+    let Some(levels) = Levels::of(shape) else { return };
+    let led = Shape { root: levels.nodes.members(levels.root_node())[0], ..*shape };
+    if levels.node == levels.root_node() {
         levels.within(steps, tree::bcast);
-    });
+    }
+    if levels.members()[0] == shape.rank {
+        steps.hand_over(|steps| Levels { shape: &led, ..levels }.bcast_between(steps));
+    }
+    if levels.node != levels.root_node() {
+        levels.within(steps, tree::bcast);
+    }
 }
 
 pub(super) fn reduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let sum = tree::partial(shape);
-    Levels::with(shape, |levels| {
-        levels.within(steps, |node, steps| Tree::new(node).reduce(steps, shape.input(), sum));
-        levels.between(steps, |leaders, steps| Tree::new(leaders).reduce(steps, sum, sum));
-    });
+    let (Some(levels), sum) = (Levels::of(shape), tree::partial(shape)) else { return };
+    levels.within(steps, |node, steps| Tree::new(node).reduce(steps, shape.input(), sum));
+    levels.between(steps, |leaders, steps| Tree::new(leaders).reduce(steps, sum, sum));
 }
 
 pub(super) fn room(shape: &Shape<'_>) -> usize {
@@ -94,46 +121,44 @@ pub(super) fn room(shape: &Shape<'_>) -> usize {
 }
 
 pub(super) fn allreduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    Levels::with(shape, |levels| {
-        levels.within(steps, |node, steps| {
-            Tree::new(node).reduce(steps, shape.input(), shape.output())
-        });
-        levels.between(steps, if shape.bytes() < LONG { cube::exchange } else { cube::allreduce });
-        levels.within(steps, tree::bcast);
-    });
-}
-
-pub(super) fn allgather_between(levels: &Levels<'_>, steps: &mut Steps<'_>) {
-    levels.between(steps, |leaders, steps| {
-        bruck::spread(&Shape { root: 0, ..*leaders }, steps, false, |first, end| {
-            levels.gathered(levels.nodes.start(first), levels.nodes.start(end))
-        });
-    });
-}
-
-/// Copies the gathered blocks to the output.
-pub(super) fn sort(levels: &Levels<'_>, steps: &mut Steps<'_>) {
-    steps.once_if(true, |step| {
-        for (&rank, at) in levels.nodes.ranks().iter().zip(0..) {
-            step.copy(levels.gathered(at, at + 1), levels.shape.incoming(rank));
-        }
-    });
+    let (Some(levels), sum) = (Levels::of(shape), shape.output()) else { return };
+    levels.within(steps, |node, steps| Tree::new(node).reduce(steps, shape.input(), sum));
+    levels.between(steps, if shape.bytes() < LONG { cube::exchange } else { cube::allreduce });
+    levels.within(steps, tree::bcast);
 }
 
 pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    Levels::with(shape, |levels| {
-        levels.within(steps, |node, steps| {
-            let at = |place: u32| levels.nodes.start(levels.node) + place as usize;
-            steps.once_if(true, |step| {
-                step.copy(shape.contribution(), levels.gathered(at(node.rank), at(node.rank + 1)))
-            });
-            Tree::new(node)
-                .up(steps, |place, extent| [levels.gathered(at(place), at(place + extent))]);
-        });
-        allgather_between(&levels, steps);
-        levels.within(steps, |node, steps| {
-            Tree::new(node).down(steps, |_, _| [levels.gathered(0, shape.size as usize)])
-        });
-        sort(&levels, steps);
+    let Some(levels) = Levels::of(shape) else { return };
+    let at = |place: u32| levels.nodes.start(levels.node) + place as usize;
+    let run = |place, extent| levels.gathered(at(place), at(place + extent));
+    levels.within(steps, |node, steps| {
+        steps.once(|step| step.copy(shape.contribution(), run(node.rank, 1)));
+        Tree::new(node).walk(steps, UP, |place, extent| [run(place, extent)]);
     });
+    levels.allgather_between(steps);
+    levels.bcast_within(steps, scratch(0, shape.total()));
+    steps.once(|step| levels.sort(step));
+}
+
+pub(super) fn multicast_allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
+    let Some(levels) = Levels::of(shape) else { return };
+    let members = levels.members();
+    if members[0] != shape.rank {
+        steps.once(|step| step.send(members[0], shape.contribution()));
+    } else {
+        steps.windows(0..members.len() as u32, |place, step| match members[place as usize] {
+            rank if place == 0 => step.copy(shape.contribution(), shape.incoming(rank)),
+            rank => step.receive(rank, shape.incoming(rank)),
+        });
+        steps.hand_over(|steps| {
+            steps.once(|step| {
+                for (&rank, at) in members.iter().zip(levels.nodes.start(levels.node)..) {
+                    step.copy(shape.incoming(rank), levels.gathered(at, at + 1));
+                }
+            });
+            levels.allgather_between(steps);
+            steps.once(|step| levels.sort(step));
+        });
+    }
+    levels.bcast_within(steps, Area::Output.span(0, shape.total()));
 }

@@ -1,14 +1,17 @@
 //! What each operation does to two elements.
 
-use super::{Complex32, Complex64, Located};
+use super::loops::{combine, combine_f16, elementwise};
+use super::{Combine, Complex32, Complex64, Divide, Located, Op};
 use half::{bf16, f16};
 
 pub(super) trait Binary<T> {
     fn apply(left: T, right: T) -> T;
 }
 
-pub(super) trait Scale {
-    fn over(self, divisor: u32) -> Self;
+/// The loops of a type.
+pub(super) trait Reducible {
+    const DIVIDE: Option<Divide> = None;
+    fn combine(op: Op) -> Option<Combine>;
 }
 
 macro_rules! markers {
@@ -17,24 +20,35 @@ macro_rules! markers {
 
 markers!(Sum Product Min Max LogicalAnd LogicalOr LogicalXor BitAnd BitOr BitXor MinLoc MaxLoc);
 
-macro_rules! binary {
-    ($type:ty, |$left:ident, $right:ident| $($op:ident => $body:expr),* $(,)?) => {$(
-        impl Binary<$type> for $op {
+/// Takes a type, the function that makes the loop of a marker `B`, each operation, and the average.
+macro_rules! operations {
+    ($type:ty, $loop:expr, |$left:ident, $right:ident| $($op:ident => $body:expr,)* $(|$sum:ident, $ranks:ident| $average:expr)?) => {
+        $(impl Binary<$type> for $op {
             #[inline(always)]
             fn apply($left: $type, $right: $type) -> $type {
                 $body
             }
-        }
-    )*};
-}
+        })*
 
-macro_rules! scale {
-    ($type:ty, |$sum:ident, $divisor:ident| $body:expr) => {
-        impl Scale for $type {
+        impl Reducible for $type {
+            // SAFETY: the contract of `Divide`.
+            $(const DIVIDE: Option<Divide> = Some(|sums, bytes, $ranks| unsafe {
+                elementwise(sums, sums, sums, bytes, |$sum: $type, _| $average)
+            });)?
+
             #[inline(always)]
-            fn over(self, $divisor: u32) -> Self {
-                let $sum = self;
-                $body
+            fn combine(op: Op) -> Option<Combine> {
+                match op {
+                    $(Op::$op => {
+                        /// Compiles the loop in this crate, and not in each that inlines the choice.
+                        fn choose() -> Combine {
+                            type B = $op;
+                            $loop()
+                        }
+                        Some(choose())
+                    })*
+                    _ => None,
+                }
             }
         }
     };
@@ -42,7 +56,7 @@ macro_rules! scale {
 
 macro_rules! integers {
     ($($type:ty)*) => {$(
-        binary!($type, |left, right|
+        operations!($type, combine::<$type, B>, |left, right|
             Sum => left.wrapping_add(right),
             Product => left.wrapping_mul(right),
             Min => left.min(right),
@@ -61,21 +75,21 @@ integers!(i8 i16 i32 i64 i128 u8 u16 u32 u64 u128);
 
 macro_rules! floats {
     ($($type:ident $complex:ident),*) => {$(
-        binary!($type, |left, right|
+        operations!($type, combine::<$type, B>, |left, right|
             Sum => left + right,
             Product => left * right,
             Min => if (right < left) | right.is_nan() { right } else { left },
             Max => if (right > left) | right.is_nan() { right } else { left },
+            |sum, ranks| sum / ranks as $type
         );
-        binary!($complex, |left, right|
+        operations!($complex, combine::<$complex, B>, |left, right|
             Sum => $complex { re: left.re + right.re, im: left.im + right.im },
             Product => $complex {
                 re: left.re * right.re - left.im * right.im,
                 im: left.re * right.im + left.im * right.re,
             },
+            |sum, ranks| $complex { re: sum.re / ranks as $type, im: sum.im / ranks as $type }
         );
-        scale!($type, |sum, divisor| sum / divisor as $type);
-        scale!($complex, |sum, divisor| $complex { re: sum.re.over(divisor), im: sum.im.over(divisor) });
     )*};
 }
 
@@ -83,14 +97,14 @@ floats!(f32 Complex32, f64 Complex64);
 
 /// Each operation is done in `f32` and rounded to nearest, which is as good as done exactly.
 macro_rules! halves {
-    ($($type:ident $widen:expr, $narrow:expr;)*) => {$(
-        binary!($type, |left, right|
+    ($($type:ident $loop:expr, $widen:expr, $narrow:expr;)*) => {$(
+        operations!($type, $loop, |left, right|
             Sum => $narrow(Sum::apply($widen(left), $widen(right))),
             Product => $narrow(Product::apply($widen(left), $widen(right))),
             Min => $narrow(Min::apply($widen(left), $widen(right))),
             Max => $narrow(Max::apply($widen(left), $widen(right))),
+            |sum, ranks| $narrow($widen(sum) / ranks as f32)
         );
-        scale!($type, |sum, divisor| $narrow($widen(sum).over(divisor)));
     )*};
 }
 
@@ -108,11 +122,11 @@ fn widen_bf16(value: bf16) -> f32 {
 }
 
 halves! {
-    f16 f16::to_f32, f16::from_f32;
-    bf16 widen_bf16, round_to_bf16;
+    f16 combine_f16::<B>, f16::to_f32, f16::from_f32;
+    bf16 combine::<bf16, B>, widen_bf16, round_to_bf16;
 }
 
-/// Whether `right` wins, given whether each value beats the other.
+/// The winner, given whether one value beats another.
 #[inline(always)]
 fn pick<T: Copy + PartialOrd>(
     left: Located<T>,
@@ -122,23 +136,17 @@ fn pick<T: Copy + PartialOrd>(
     let is_nan = |value: T| value.partial_cmp(&value).is_none();
     let beats = |first: T, second: T| beats(first, second) | (is_nan(first) & !is_nan(second));
     let (ours, theirs) = (left.value(), right.value());
-    if beats(theirs, ours) | (!beats(ours, theirs) & (right.index() < left.index())) {
-        right
-    } else {
-        left
-    }
+    let wins = beats(theirs, ours) | (!beats(ours, theirs) & (right.index() < left.index()));
+    if wins { right } else { left }
 }
 
-impl<T: Copy + PartialOrd> Binary<Located<T>> for MinLoc {
-    #[inline(always)]
-    fn apply(left: Located<T>, right: Located<T>) -> Located<T> {
-        pick(left, right, |first, second| first < second)
-    }
+macro_rules! located {
+    ($($type:ty)*) => {$(
+        operations!(Located<$type>, combine::<Located<$type>, B>, |left, right|
+            MinLoc => pick(left, right, |first, second| first < second),
+            MaxLoc => pick(left, right, |first, second| first > second),
+        );
+    )*};
 }
 
-impl<T: Copy + PartialOrd> Binary<Located<T>> for MaxLoc {
-    #[inline(always)]
-    fn apply(left: Located<T>, right: Located<T>) -> Located<T> {
-        pick(left, right, |first, second| first > second)
-    }
-}
+located!(i32 i64 u32 u64 f32 f64);

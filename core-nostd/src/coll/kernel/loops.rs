@@ -1,7 +1,7 @@
 //! The loops, written so that the compiler turns them into vector code.
 
-use super::arithmetic::{Binary, Scale};
-use super::{Combine, Divide};
+use super::Combine;
+use super::arithmetic::Binary;
 use half::f16;
 use zerocopy::FromBytes;
 
@@ -23,10 +23,8 @@ pub unsafe fn elementwise<T: Copy + FromBytes>(
     // SAFETY: every access is to the first `count` elements, and any bytes are a valid `T`.
     let each = |left: *const T, right: *const T, to: *mut T| unsafe {
         for at in 0..count {
-            to.add(at).write_unaligned(combine(
-                left.add(at).read_unaligned(),
-                right.add(at).read_unaligned(),
-            ));
+            let (left, right) = (left.add(at).read_unaligned(), right.add(at).read_unaligned());
+            to.add(at).write_unaligned(combine(left, right));
         }
     };
     // The compiler guards its vector loop against overlap, so it must see where two are the same.
@@ -83,9 +81,7 @@ pub(super) fn combine<T: Copy + FromBytes, B: Binary<T>>() -> Combine {
 pub(super) fn combine_f16<B: Binary<f16> + Binary<f32>>() -> Combine {
     #[cfg(target_arch = "x86_64")]
     {
-        use core::arch::x86_64::{
-            __m128i, _MM_FROUND_TO_NEAREST_INT, _mm256_cvtph_ps, _mm256_cvtps_ph,
-        };
+        use core::arch::x86_64::*;
 
         #[target_feature(enable = "avx2,f16c")]
         unsafe fn f16c<B: Binary<f16> + Binary<f32>>(
@@ -105,13 +101,8 @@ pub(super) fn combine_f16<B: Binary<f16> + Binary<f32>>() -> Combine {
             // SAFETY: the contract of `Kernel::apply`; the two parts make up its bytes.
             unsafe {
                 elementwise(left, right, to, done, eight);
-                elementwise::<f16>(
-                    left.add(done),
-                    right.add(done),
-                    to.add(done),
-                    bytes - done,
-                    B::apply,
-                );
+                let (left, right, to) = (left.add(done), right.add(done), to.add(done));
+                elementwise::<f16>(left, right, to, bytes - done, B::apply);
             }
             true
         }
@@ -121,11 +112,4 @@ pub(super) fn combine_f16<B: Binary<f16> + Binary<f32>>() -> Combine {
         }
     }
     combine::<f16, B>()
-}
-
-pub(super) fn divide<T: Copy + FromBytes + Scale>() -> Divide {
-    // SAFETY: the contract of `Kernel::divide`.
-    |values, bytes, divisor| unsafe {
-        elementwise(values, values, values, bytes, |sum: T, _| sum.over(divisor))
-    }
 }

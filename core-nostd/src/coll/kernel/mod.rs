@@ -7,26 +7,9 @@ mod types;
 pub use loops::elementwise;
 pub use types::{Complex32, Complex64, Datatype, Located};
 
-macro_rules! ops {
-    ($($variant:ident $name:literal $doc:literal;)*) => {
-        /// A built-in reduction. [`Datatype::kernel`] says which types have it.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Op { $(#[doc = $doc] $variant),* }
-
-        impl Op {
-            /// Every reduction.
-            pub const ALL: &'static [Op] = &[$(Op::$variant),*];
-
-            /// Its name, as UCC spells it.
-            pub const fn name(self) -> &'static str {
-                match self { $(Op::$variant => $name),* }
-            }
-        }
-    };
-}
-
-ops! {
+named! {
+    /// A built-in reduction. [`Datatype::kernel`] says which types have it.
+    Op:
     Sum "sum" "Addition. Integers wrap around.";
     Product "prod" "Multiplication. Integers wrap around.";
     Min "min" "The least value. If any is NaN, so is the result.";
@@ -52,7 +35,7 @@ pub type Combine = unsafe fn(
     bytes: usize,
 ) -> bool;
 
-/// Divides the elements in `bytes` bytes.
+/// Divides the elements in `bytes` bytes, for which `values` must be valid.
 type Divide = unsafe fn(values: *mut u8, bytes: usize, divisor: u32);
 
 /// One reduction on one type.
@@ -60,9 +43,10 @@ type Divide = unsafe fn(values: *mut u8, bytes: usize, divisor: u32);
 pub struct Kernel {
     combine: Combine,
     context: *const (),
-    divide: Option<Divide>,
+    /// What makes an average of a sum.
+    pub(super) divide: Option<Divide>,
     /// Tells it from other kernels, in any process: the operation, the type, and [`SIGNED`].
-    signature: u32,
+    pub(super) signature: u32,
 }
 
 const OP_BITS: u32 = 4;
@@ -79,6 +63,14 @@ static_assertions::const_assert!(
 );
 
 impl Kernel {
+    #[inline(always)]
+    fn built_in<T: arithmetic::Reducible>(op: Op, signature: u32) -> Option<Kernel> {
+        let divide = if op == Op::Average { Some(T::DIVIDE?) } else { None };
+        let combine = T::combine(if op == Op::Average { Op::Sum } else { op })?;
+        let signature = op as u32 | signature;
+        Some(Kernel { combine, context: core::ptr::null(), divide, signature })
+    }
+
     /// A reduction of the caller's own.
     ///
     /// # Safety
@@ -93,11 +85,6 @@ impl Kernel {
     #[must_use]
     pub const fn of_either_sign(self) -> Kernel {
         Kernel { signature: self.signature & !SIGNED, ..self }
-    }
-
-    #[inline]
-    pub(super) fn signature(&self) -> u32 {
-        self.signature
     }
 
     /// Runs its [`Combine`].
@@ -115,19 +102,5 @@ impl Kernel {
     ) -> bool {
         // SAFETY: the caller's contract, and that of whoever made the kernel.
         unsafe { (self.combine)(self.context, left, right, to, bytes) }
-    }
-
-    #[inline]
-    pub(super) fn averages(&self) -> bool {
-        self.divide.is_some()
-    }
-
-    /// # Safety
-    /// `sums` must be valid for `bytes` bytes.
-    pub(super) unsafe fn divide(self, sums: *mut u8, bytes: usize, ranks: u32) {
-        if let Some(divide) = self.divide {
-            // SAFETY: the caller's contract.
-            unsafe { divide(sums, bytes, ranks) };
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! The types that can be reduced, and the operations that each has.
 
-use super::{Kernel, OP_BITS, Op, SIGNED, arithmetic, loops};
+use super::{Kernel, OP_BITS, Op, SIGNED};
 use half::{bf16, f16};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -48,64 +48,14 @@ impl<T: Copy> Located<T> {
     }
 }
 
-/// Compiles a loop once, in this crate, and not in each crate that inlines [`Datatype::kernel`].
-macro_rules! once {
-    ($type:ident, $choice:expr) => {{
-        fn choose() -> super::$type {
-            $choice
-        }
-        choose()
-    }};
-}
-
-macro_rules! kernel {
-    (integer $type:ty, $op:ident) => {
-        kernel!(@ $op, None, loops::combine::<$type>, Sum Product Min Max LogicalAnd LogicalOr LogicalXor BitAnd BitOr BitXor)
-    };
-    (float $type:ty, $op:ident) => {
-        kernel!(@ $op, Some(once!(Divide, loops::divide::<$type>())), loops::combine::<$type>, Sum Product Min Max)
-    };
-    (half $type:ty, $op:ident) => {
-        kernel!(@ $op, Some(once!(Divide, loops::divide::<$type>())), loops::combine_f16::<>, Sum Product Min Max)
-    };
-    (complex $type:ty, $op:ident) => {
-        kernel!(@ $op, Some(once!(Divide, loops::divide::<$type>())), loops::combine::<$type>, Sum Product)
-    };
-    (located $type:ty, $op:ident) => {
-        kernel!(@ $op, None, loops::combine::<$type>, MinLoc MaxLoc)
-    };
-    (@ $op:ident, $divide:expr, loops::$function:ident::<$type:ty>, $($has:ident)*) => {
-        kernel!(@@ $op, $divide, $($has => loops::$function::<$type, arithmetic::$has>()),*)
-    };
-    (@ $op:ident, $divide:expr, loops::$function:ident::<>, $($has:ident)*) => {
-        kernel!(@@ $op, $divide, $($has => loops::$function::<arithmetic::$has>()),*)
-    };
-    (@@ $op:ident, $divide:expr, $($has:ident => $combine:expr),*) => {{
-        let divide = if $op == Op::Average { Some($divide?) } else { None };
-        let combine = match if $op == Op::Average { Op::Sum } else { $op } {
-            $(Op::$has => once!(Combine, $combine),)*
-            _ => return None,
-        };
-        Some(Kernel { combine, context: core::ptr::null(), divide, signature: $op as u32 })
-    }};
-}
-
 macro_rules! datatypes {
-    ($($variant:ident, $name:literal, $class:ident $type:ty;)*) => {
-        /// A type that can be reduced.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum Datatype { $(#[doc = concat!("`", stringify!($type), "`")] $variant),* }
+    ($($variant:ident $name:literal $type:ty;)*) => {
+        named! {
+            /// A type that can be reduced.
+            Datatype: $($variant $name concat!("`", stringify!($type), "`");)*
+        }
 
         impl Datatype {
-            /// Every type.
-            pub const ALL: &'static [Datatype] = &[$(Datatype::$variant),*];
-
-            /// Its name, as UCC spells it where UCC has the type.
-            pub const fn name(self) -> &'static str {
-                match self { $(Datatype::$variant => $name),* }
-            }
-
             /// The bytes in one element.
             pub const fn size(self) -> usize {
                 match self { $(Datatype::$variant => size_of::<$type>()),* }
@@ -115,11 +65,7 @@ macro_rules! datatypes {
             #[inline]
             pub fn kernel(self, op: Op) -> Option<Kernel> {
                 match self {
-                    $(Datatype::$variant => {
-                        let kernel: Kernel = kernel!($class $type, op)?;
-                        let signature = kernel.signature | Datatype::$variant.signature();
-                        Some(Kernel { signature, ..kernel })
-                    })*
+                    $(Datatype::$variant => Kernel::built_in::<$type>(op, Datatype::$variant.signature())),*
                 }
             }
         }
@@ -143,26 +89,26 @@ impl Datatype {
 }
 
 datatypes! {
-    Int8, "int8", integer i8;
-    Int16, "int16", integer i16;
-    Int32, "int32", integer i32;
-    Int64, "int64", integer i64;
-    Int128, "int128", integer i128;
-    Uint8, "uint8", integer u8;
-    Uint16, "uint16", integer u16;
-    Uint32, "uint32", integer u32;
-    Uint64, "uint64", integer u64;
-    Uint128, "uint128", integer u128;
-    Float16, "float16", half f16;
-    Bfloat16, "bfloat16", float bf16;
-    Float32, "float32", float f32;
-    Float64, "float64", float f64;
-    Complex32, "float32_complex", complex Complex32;
-    Complex64, "float64_complex", complex Complex64;
-    LocatedInt32, "int32_loc", located Located<i32>;
-    LocatedInt64, "int64_loc", located Located<i64>;
-    LocatedUint32, "uint32_loc", located Located<u32>;
-    LocatedUint64, "uint64_loc", located Located<u64>;
-    LocatedFloat32, "float32_loc", located Located<f32>;
-    LocatedFloat64, "float64_loc", located Located<f64>;
+    Int8 "int8" i8;
+    Int16 "int16" i16;
+    Int32 "int32" i32;
+    Int64 "int64" i64;
+    Int128 "int128" i128;
+    Uint8 "uint8" u8;
+    Uint16 "uint16" u16;
+    Uint32 "uint32" u32;
+    Uint64 "uint64" u64;
+    Uint128 "uint128" u128;
+    Float16 "float16" f16;
+    Bfloat16 "bfloat16" bf16;
+    Float32 "float32" f32;
+    Float64 "float64" f64;
+    Complex32 "float32_complex" Complex32;
+    Complex64 "float64_complex" Complex64;
+    LocatedInt32 "int32_loc" Located<i32>;
+    LocatedInt64 "int64_loc" Located<i64>;
+    LocatedUint32 "uint32_loc" Located<u32>;
+    LocatedUint64 "uint64_loc" Located<u64>;
+    LocatedFloat32 "float32_loc" Located<f32>;
+    LocatedFloat64 "float64_loc" Located<f64>;
 }

@@ -79,10 +79,8 @@ pub struct Geometry {
 impl Geometry {
     /// `None` unless there are 2 to [`MAX_RANKS`] ranks.
     pub fn new(ranks: u32) -> Option<Geometry> {
-        let slot = |ranks: u32| {
-            ((2 << 20) / ranks.next_power_of_two() as usize).clamp(64 << 10, 256 << 10)
-        };
-        (2..=MAX_RANKS).contains(&ranks).then(|| Geometry { ranks, slot: slot(ranks) })
+        let slot = || ((2 << 20) / ranks.next_power_of_two() as usize).clamp(64 << 10, 256 << 10);
+        (2..=MAX_RANKS).contains(&ranks).then(|| Geometry { ranks, slot: slot() })
     }
 
     /// The most bytes in a slot.
@@ -267,11 +265,8 @@ impl TeamSegment {
     #[inline]
     fn free_from(&self, needs: Needs) -> Position {
         let cell = self.cell_free[self.cell_turn() % CELLS];
-        if needs.room > IN_CELL {
-            cell.max(self.bank_free[self.turn(needs.rounds) % needs.depth()])
-        } else {
-            cell
-        }
+        let bank = || self.bank_free[self.turn(needs.rounds) % needs.depth()];
+        if needs.room > IN_CELL { cell.max(bank()) } else { cell }
     }
 
     /// Moves on to `next`, and tells the others.

@@ -68,15 +68,8 @@ impl Run {
         let rounds = if room > IN_CELL { call.algorithm.steps(&call.shape) } else { 0 };
         let needs =
             Needs { room, rounds, trades: rounds > 1 && call.algorithm.trades(&call.shape) };
-        let mut round = Round {
-            run: self,
-            segment,
-            engine,
-            call,
-            needs,
-            signature: signature(call),
-            counted: 0,
-        };
+        let signature = signature(call);
+        let mut round = Round { run: self, segment, engine, call, needs, signature, counted: 0 };
         loop {
             if let Some(failure) = round.run.failure {
                 return Some(Err(round.give_up(failure)));
@@ -93,10 +86,9 @@ impl Run {
                 continue;
             }
             let last = at.round as usize + 1 >= rounds;
-            let next = if last {
-                Position { call: at.call + 1, round: 0 }
-            } else {
-                Position { round: at.round + 1, ..at }
+            let next = match last {
+                true => Position { call: at.call + 1, round: 0 },
+                false => Position { round: at.round + 1, ..at },
             };
             round.run.done = 0;
             round.segment.finish_round(needs, next);
@@ -312,7 +304,7 @@ impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
             _ => self.call.locate(span, writing),
         };
         if found.is_none() {
-            self.fail(Failure::NoRoom(self.call.me()));
+            self.no_room();
         }
         found
     }
@@ -325,7 +317,7 @@ impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
 impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
     /// There are no messages here.
     fn send(&mut self, _: u32, _: Span) {
-        self.fail(Failure::NoRoom(self.call.me()));
+        self.no_room();
     }
 
     fn receive(&mut self, from: u32, room: Span) {
@@ -348,7 +340,7 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
 
     fn trade(&mut self, slot: Span, to: Span, next: Span) {
         if !self.needs.trades || to.length != slot.length || next.length > slot.length {
-            return self.fail(Failure::NoRoom(self.call.me()));
+            return self.no_room();
         }
         self.act(|round| {
             if let Some(slot) = round.locate(slot, false)
