@@ -78,6 +78,8 @@ impl<'a> Tuning<'a> {
 
 /// A value, and the setting that gave it.
 type Given<T> = Option<(T, &'static Setting)>;
+/// What entries are looked up by: a collective, a provider, and the team's size.
+type Subject = (Collective, Provider, u32);
 type Sourced<'a> = (Entry<'a>, &'static Setting);
 type Tuned = (Given<u32>, Given<&'static Algorithm>);
 
@@ -109,9 +111,8 @@ impl Tuning<'_> {
         let (has_mcast, has_mlx5) = (provider == Provider::Mcast, provider == Provider::Mlx5);
         let (ready, mut used) = (Layout { has_mcast, has_mlx5, ..*layout }, false);
         let is_its = |algorithm: &Algorithm| algorithm.provider == provider;
-        for &call in
-            calls.iter().filter(|it| layout.nodes > 1 && it.algorithms().iter().any(is_its))
-        {
+        let has = |call: &&Collective| layout.nodes > 1 && call.algorithms().iter().any(is_its);
+        for &call in calls.iter().filter(has) {
             let choice = |bytes| self.choose(&ready, &Query::new(call, bytes));
             let wins = |bytes| choice(bytes).is_some_and(|choice| is_its(choice.algorithm));
             used = used || wins(0);
@@ -123,7 +124,7 @@ impl Tuning<'_> {
     /// The sizes at which a collective's candidates may differ from those of one byte less.
     pub fn boundaries(&self, layout: &Layout, collective: Collective, mut each: impl FnMut(u64)) {
         for &provider in Provider::ALL {
-            let entries = self.entries(collective, provider, layout.ranks);
+            let entries = self.entries((collective, provider, layout.ranks));
             for (first, last) in entries.flat_map(|(entry, _)| entry.sizes()) {
                 each(first);
                 each(first.saturating_add(1));
@@ -138,26 +139,17 @@ impl Tuning<'_> {
     }
 
     /// The profile's entries, unless the settings have a say, and then those of the settings.
-    fn entries(
-        &self,
-        call: Collective,
-        by: Provider,
-        ranks: u32,
-    ) -> impl Iterator<Item = Sourced<'_>> {
+    fn entries(&self, subject: Subject) -> impl Iterator<Item = Sourced<'_>> {
+        let (call, by, ranks) = subject;
         let is_open = !self.measured.is_empty()
             && self.layers == Layers::Auto
             && self.mcast.wanted != Some(true)
-            && Provider::ALL.iter().all(|&any| self.given(call, any, ranks).next().is_none());
+            && Provider::ALL.iter().all(|&any| self.given((call, any, ranks)).next().is_none());
         let measured = Tune::measured(if is_open { self.measured } else { "" }, call, by);
-        measured.map(|entry| (entry, &config::PROFILE)).chain(self.given(call, by, ranks))
+        measured.map(|entry| (entry, &config::PROFILE)).chain(self.given(subject))
     }
 
-    fn given(
-        &self,
-        call: Collective,
-        by: Provider,
-        ranks: u32,
-    ) -> impl Iterator<Item = Sourced<'_>> {
+    fn given(&self, (call, by, ranks): Subject) -> impl Iterator<Item = Sourced<'_>> {
         let own = match (by, self.mcast.wanted) {
             (Provider::P2p, _) => (self.p2p, &config::COLL_P2P_TUNE),
             (Provider::Mlx5, _) | (Provider::Mcast, Some(true)) => {
@@ -175,7 +167,7 @@ impl Tuning<'_> {
     fn tuned(&self, by: Provider, ranks: u32, query: &Query) -> Tuned {
         let Query { collective, bytes, .. } = *query;
         let (mut score, mut algorithm, mut ended) = (None, None, false);
-        for (entry, setting) in self.entries(collective, by, ranks) {
+        for (entry, setting) in self.entries((collective, by, ranks)) {
             if let Some((first, last)) = entry.sizes().find(|it| (it.0..=it.1).contains(&bytes))
                 && !(ended && first == bytes && first < last)
             {
@@ -195,13 +187,12 @@ impl Tuning<'_> {
         }
         let (score, named) = self.tuned(provider, layout.ranks, query);
         let mcast = if provider == Provider::Mcast { self.mcast } else { Default::default() };
-        let (is_bcast, is_wished) =
-            (query.collective == Collective::Bcast, mcast.wanted == Some(true));
+        let is_bcast = query.collective == Collective::Bcast;
+        let is_wished = mcast.wanted == Some(true);
         // A team of one sends nothing, and so needs no provider's leave.
+        let is_allowed = self.providers.allows(provider) || layout.ranks == 1;
         let ruled_out = match score {
-            _ if layout.ranks != 1 && !self.providers.allows(provider) => {
-                Some(&config::COLL_PROVIDERS)
-            }
+            _ if !is_allowed => Some(&config::COLL_PROVIDERS),
             _ if mcast.wanted == Some(false) => Some(&config::MCAST),
             _ if is_bcast && !mcast.allowed[1] => Some(&config::MCAST_BCAST),
             _ if !is_bcast && !mcast.allowed[0] => Some(&config::MCAST_ALLGATHER),

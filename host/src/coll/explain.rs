@@ -1,7 +1,6 @@
 //! Adds to the core's words for a choice what only the host knows: the settings, and what set-up found.
 
 use super::Group;
-use crate::Error;
 use crate::transport::WorkerContext;
 use sinew_core::coll::Shape;
 use sinew_core::select::{Candidate, Obstacle, Query};
@@ -27,22 +26,10 @@ pub(crate) fn obstacles<'a>(
     Vec::from_iter(candidates.into_iter().filter_map(words)).join("; ")
 }
 
-fn subject(group: &Group, query: &Query) -> String {
+pub(super) fn subject(group: &Group, query: &Query) -> String {
     let sized = query.collective.has_data() && !query.collective.is_asymmetric();
     let size = if sized { format!(" of {} bytes", query.bytes) } else { String::new() };
     format!("{}{size} on {} ranks", query.collective.name(), group.members.len())
-}
-
-/// The error for a call whose candidates all have obstacles.
-pub(super) fn refusal(
-    context: &WorkerContext,
-    group: &Group,
-    query: &Query,
-    all: &[Candidate],
-) -> Error {
-    let (call, reasons) = (subject(group, query), obstacles(context, group, all));
-    let advice = "Allow p2p, which has every collective";
-    Error::Unsupported(format!("no provider may run {call}: {reasons}. {advice}"))
 }
 
 /// Logs a line of `SINEW_COLL_TRACE`.

@@ -23,6 +23,7 @@ type Provided<T> = OnceCell<Result<RefCell<T>, String>>;
 /// A team segment, and its memory.
 pub(crate) struct MappedSegment(pub TeamSegment, #[allow(dead_code)] pub Mapping);
 
+#[derive(Default)]
 pub(crate) struct Group {
     pub rank: u32,
     /// The peer of each rank.
@@ -36,8 +37,8 @@ pub(crate) struct Group {
     pub segment: Provided<MappedSegment>,
     offloads: [Provided<Offload>; 2],
     /// The last running task of each provider that takes one call at a time.
-    queues: [Cell<Option<TaskId>>; Provider::ALL.len()],
-    choices: [Cell<Option<(Query, Choice)>>; REMEMBERED],
+    pub queues: [Cell<Option<TaskId>>; Provider::ALL.len()],
+    choices: [[Cell<Option<(Query, Choice)>>; REMEMBERED / 2]; 2],
     /// The failures of dropped collectives. Each later collective that succeeds gives one.
     pub unreported: RefCell<VecDeque<Failed>>,
     is_retired: Cell<bool>,
@@ -62,28 +63,14 @@ impl Group {
         if let (Some(other), 0, size) = (other, rank, layout.ranks) {
             context.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));
         }
+        let mut group = Group { rank, members, context: id, layout, nodes, ..Group::default() };
+        // Wrapping around is then ordinary.
+        group.sequence.set(u32::MAX - 7);
+        group.shares_profile = other.is_none();
+        group.checks = context.settings.is_on(&config::COLL_CHECK);
         let trace = context.settings.level(&config::COLL_TRACE);
-        Group {
-            rank,
-            members,
-            context: id,
-            // Wrapping around is then ordinary.
-            sequence: Cell::new(u32::MAX - 7),
-            layout,
-            nodes,
-            segment: OnceCell::new(),
-            offloads: Default::default(),
-            queues: Default::default(),
-            choices: [const { Cell::new(None) }; REMEMBERED],
-            unreported: RefCell::default(),
-            is_retired: Cell::new(false),
-            shares_profile: other.is_none(),
-            trial: RefCell::default(),
-            setup_step: Cell::new(None),
-            mixes_signs: Cell::new(false),
-            checks: context.settings.is_on(&config::COLL_CHECK),
-            traces: trace > Level::Info || (trace == Level::Info && rank == 0),
-        }
+        group.traces = trace > Level::Info || (trace == Level::Info && rank == 0);
+        group
     }
 
     pub fn layout(&self) -> Layout {
@@ -116,22 +103,14 @@ impl Group {
 
     /// Why the team does without a provider that has to be set up.
     pub fn lack(&self, provider: Provider) -> &str {
-        let (why, untried) = match provider {
-            Provider::Shm => (
-                self.segment.get().and_then(|segment| segment.as_ref().err()),
-                "it is not set up for calls that may start in any order, nor among many new teams",
-            ),
-            _ => (
-                self.offloads(provider).get().and_then(|offload| offload.as_ref().err()),
-                "it is not set up, as no call would go to it",
-            ),
-        };
-        why.map_or(untried, String::as_str)
-    }
-
-    #[inline]
-    pub fn queue(&self, provider: Provider) -> &Cell<Option<TaskId>> {
-        &self.queues[provider as usize]
+        match (provider, self.segment.get(), self.offloads(provider).get()) {
+            (Provider::Shm, Some(Err(why)), _) => why,
+            (Provider::Shm, ..) => {
+                "it is not set up for calls that may start in any order, nor among many new teams"
+            }
+            (_, _, Some(Err(why))) => why,
+            _ => "it is not set up, as no call would go to it",
+        }
     }
 
     #[inline]
@@ -149,7 +128,7 @@ impl Group {
 
     pub fn set_trial(&self, entries: &str) {
         self.trial.replace(entries.into());
-        for entry in &self.choices {
+        for entry in self.choices.as_flattened() {
             entry.set(None);
         }
     }
@@ -169,7 +148,7 @@ impl Group {
     pub fn choose(&self, context: &WorkerContext, query: &Query) -> Result<Choice> {
         let mixed =
             (query.bytes ^ (query.collective as u64) << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = &self.choices[(mixed >> (64 - REMEMBERED.ilog2())) as usize];
+        let entry = &self.choices.as_flattened()[(mixed >> (64 - REMEMBERED.ilog2())) as usize];
         if let Some((known, choice)) = entry.get()
             && known == *query
         {
@@ -193,9 +172,11 @@ impl Group {
         if !trial.is_empty() {
             tuning.all = Tune::parse(&trial, Provider::ALL).unwrap_or_default();
         }
-        let choice = tuning.choose(layout, query);
-        choice.ok_or_else(|| {
-            explain::refusal(context, self, query, &tuning.candidates(layout, query))
+        tuning.choose(layout, query).ok_or_else(|| {
+            let reasons = explain::obstacles(context, self, &tuning.candidates(layout, query));
+            let (call, advice) =
+                (explain::subject(self, query), "Allow p2p, which has every collective");
+            Error::Unsupported(format!("no provider may run {call}: {reasons}. {advice}"))
         })
     }
 

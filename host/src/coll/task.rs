@@ -6,8 +6,7 @@ use crate::memory::{self, Plain};
 use crate::tables::Growing;
 use crate::transport::WorkerContext;
 use crate::{Error, Result};
-use sinew_core::Context;
-use sinew_core::coll::{Blocks, Buffers, Call, Check, Collective, Difference, Failure};
+use sinew_core::coll::{Blocks, Call, Check, Collective, Difference, Failure};
 use sinew_core::coll::{Provider, Run, Shape, segment};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::select::Query;
@@ -54,6 +53,7 @@ pub(crate) struct Failed {
 
 /// Tasks are reused, and every field is written in place: copying a whole call would wait for the
 /// last store to the team segment.
+#[derive(Default)]
 pub(crate) struct Task {
     /// It refers to `group`, `reducer`, `lists` and `scratch`, which are left alone meanwhile.
     pub call: Call<'static>,
@@ -68,35 +68,13 @@ pub(crate) struct Task {
     check: Option<Box<Check<Growing>>>,
     difference: Option<String>,
     on_messages: Run,
-    on_segment: segment::Run,
+    pub on_segment: segment::Run,
     failure: Option<Failure>,
     pub is_setup: bool,
     pub owner: Owner,
 }
 
 impl Task {
-    #[cold]
-    pub fn new() -> Task {
-        let (barrier, nothing) = (Collective::Barrier, ReceiveBuffer::EMPTY);
-        let buffers = Buffers { input: SendBuffer::EMPTY, output: nothing, scratch: nothing };
-        let shape = Shape::new(barrier, 0, 1, 0, 1);
-        Task {
-            call: Call::new(&barrier.algorithms()[0], shape, buffers, Context(0), 0),
-            group: None,
-            reducer: None,
-            lists: Vec::new(),
-            sorted: Vec::new(),
-            scratch: Vec::new(),
-            check: None,
-            difference: None,
-            on_messages: Run::default(),
-            on_segment: segment::Run::default(),
-            failure: None,
-            is_setup: false,
-            owner: Owner::Caller,
-        }
-    }
-
     /// Checks the arguments, gives the call its shape, and returns what the choice depends on.
     #[inline(always)]
     pub fn measure(&mut self, group: &Group, order: &Order<'_>) -> Result<Query> {
@@ -237,11 +215,6 @@ impl Task {
     #[inline]
     pub fn messages(&self) -> &Run {
         self.check.as_ref().map_or(&self.on_messages, |check| &check.run)
-    }
-
-    /// The rank that it waits for on the team segment.
-    pub fn awaited(&self) -> Option<u32> {
-        self.on_segment.awaited()
     }
 
     /// Its provider's offload, once its turn has come.

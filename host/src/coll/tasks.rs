@@ -9,8 +9,10 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 /// Who takes a task's outcome.
+#[derive(Default)]
 pub(crate) enum Owner {
     /// Whoever has its id.
+    #[default]
     Caller,
     /// The same, once [`Tasks::ended`] has given it with this word.
     Token(usize),
@@ -58,7 +60,7 @@ impl Tasks {
     ) -> Result<TaskId> {
         let id = self.scheduler.add().map_err(|_| Error::out_of_memory())?;
         if id.index() == self.all.len() {
-            self.all.push(Task::new());
+            self.grow();
         }
         let task = &mut self.all[id.index()];
         if let Err(refused) = task.prepare(&engine.fabric().context, group, order) {
@@ -66,12 +68,17 @@ impl Tasks {
             return Err(refused);
         }
         let provider = task.call.algorithm.provider();
-        let queue = group.queue(provider);
+        let queue = &group.queues[provider as usize];
         if queue.get().is_some() || !task.advance(engine) {
             self.scheduler.start(id, queue.replace((provider != Provider::P2p).then_some(id)));
         }
         self.started += u64::from(!order.is_setup);
         Ok(id)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.all.push(Task::default());
     }
 
     /// Returns whether any got anywhere.
@@ -88,7 +95,8 @@ impl Tasks {
                 continue;
             }
             if let Some(group) = &task.group {
-                group.queue(task.call.algorithm.provider()).update(|it| it.filter(|&it| it != id));
+                group.queues[task.call.algorithm.provider() as usize]
+                    .update(|it| it.filter(|&it| it != id));
             }
             (progressed, next) = (true, self.scheduler.end(id));
             self.hand_over(id);

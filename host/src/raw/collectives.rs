@@ -55,7 +55,7 @@ impl Call {
     pub fn check(&self, team: &Team, awaits_setup: bool) -> Result<()> {
         let group = team.group();
         // SAFETY: only the lengths of the buffers are read.
-        let query = unsafe { self.with_order(|order| Task::new().measure(group, &order))? };
+        let query = unsafe { self.with_order(|order| Task::default().measure(group, &order))? };
         if !awaits_setup {
             return group.choose(team.driver().context(), &query).map(drop);
         }

@@ -55,7 +55,9 @@ pub(super) fn reduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
             _ => scratch(0, own.length),
         };
         let operand = |at| if at == 0 { own } else { from_child(last, at) };
-        fold(step, (0..children + 1).map(operand), sum, sum);
+        if sum != own || children > 0 {
+            fold(step, (0..children + 1).map(operand), sum, sum);
+        }
         if let Some(parent) = parent(shape) {
             step.send(parent, sum);
         }

@@ -137,9 +137,9 @@ pub(super) fn rooted(shape: &Shape<'_>, steps: &mut Steps<'_>) {
         start.part(0, (end - first) as usize * own.length)
     };
     let home = run((shape.rank, shape.rank + 1));
-    steps.once_if(up, |step| step.copy(own, home));
+    steps.once_if(up && home != own, |step| step.copy(own, home));
     tree.walk(steps, up, |place, extent| runs(shape.size, shape.at(place), extent).map(run));
-    steps.once_if(!up, |step| step.copy(home, own));
+    steps.once_if(!up && home != own, |step| step.copy(home, own));
 }
 
 pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {

@@ -3,7 +3,6 @@
 use super::{Status, Team};
 use crate::runtime::{Driver, Engine, Stall, Subject};
 use crate::sys;
-use crate::transport::Loss;
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fabric, Fault};
 use sinew_core::route::Lane;
@@ -14,6 +13,8 @@ use std::task::{Poll, Waker};
 
 /// A receive from any source that has waited this long starts to watch every member for its death.
 const WATCH_AFTER: Nanos = Nanos::millis(50);
+
+type Loss = (Peer, Fault);
 
 impl Team {
     #[inline]
@@ -105,69 +106,61 @@ impl Team {
     }
 
     /// Ends the waits for any source if every other member is gone, and returns the last of them.
-    pub(super) fn all_others_gone(&self, engine: &mut Engine) -> Option<(Peer, Fault)> {
+    pub(super) fn all_others_gone(&self, engine: &mut Engine) -> Option<Loss> {
         self.new_death(engine, false).or_else(|| {
-            let mut faults =
-                self.others().map(|peer| engine.fault(peer).map(|fault| (peer, fault)));
-            let last = faults.try_fold(None, |_, fault| fault.map(Some))??;
-            self.fail_wildcards(engine, last);
-            Some(last)
+            let last = self.others().try_fold(None, |_, peer| loss_of(engine, peer).map(Some))?;
+            last.inspect(|&last| self.fail_wildcards(engine, last))
         })
     }
 
     /// [`Team::new_death`] for a blocking wait, which keeps in `since` when it was first reviewed.
     #[cold]
-    pub(super) fn review(
-        &self,
-        engine: &mut Engine,
-        since: &mut Option<Nanos>,
-    ) -> Option<(Peer, Fault)> {
+    pub(super) fn review(&self, engine: &mut Engine, since: &mut Option<Nanos>) -> Option<Loss> {
         let now = sys::roughly_now();
         self.new_death(engine, now - *since.get_or_insert(now) >= WATCH_AFTER)
     }
 
     /// A member that died may be the one that an any-source receive waits for. So each death fails
     /// those that are posted when it is first noticed, and later ones wait for the survivors.
-    pub(super) fn new_death(&self, engine: &mut Engine, watch: bool) -> Option<(Peer, Fault)> {
+    pub(super) fn new_death(&self, engine: &mut Engine, watch: bool) -> Option<Loss> {
         if watch && !self.0.watching.replace(true) {
             for peer in self.others() {
                 engine.fabric_mut().expect(peer);
             }
         }
-        while let Some(&Loss { peer, fault, .. }) = engine
-            .fabric()
-            .losses
-            .iter()
-            .filter(|loss| engine.fabric().context.is_rank(loss.peer))
-            .nth(self.0.losses_told.get())
-        {
+        let death = lost_ranks(engine).skip(self.0.losses_told.get()).find(|&(peer, fault)| {
             self.0.losses_told.update(|told| told + 1);
             // Through a card, a rank that had ended before it was first called just never answers.
             let is_on_card = engine.fabric().routes[peer.index()].is_some_and(Lane::is_card);
             let may_have_left = matches!(fault, Fault::Left | Fault::Gone)
                 || fault == Fault::Unreachable && is_on_card;
-            if !may_have_left && self.has(peer) {
-                self.fail_wildcards(engine, (peer, fault));
-                return Some((peer, fault));
-            }
-        }
-        None
+            !may_have_left && self.has(peer)
+        });
+        death.inspect(|&death| self.fail_wildcards(engine, death))
     }
 
     /// Nobody has heard of the death that failed a receive from any source, so it fails the next too.
     pub(super) fn tell_again(&self, engine: &Engine, dead: Peer) {
-        let lanes = engine.fabric();
-        let mut losses = lanes.losses.iter().filter(|loss| lanes.context.is_rank(loss.peer));
-        if let Some(place) = losses.position(|loss| loss.peer == dead) {
+        if let Some(place) = lost_ranks(engine).position(|loss| loss.0 == dead) {
             self.0.losses_told.update(|told| told.min(place));
         }
     }
 
-    fn fail_wildcards(&self, engine: &mut Engine, (peer, fault): (Peer, Fault)) {
+    fn fail_wildcards(&self, engine: &mut Engine, (peer, fault): Loss) {
         let ours =
             |pattern: &Pattern| pattern.source().is_none() && pattern.context() == self.0.context;
         engine.fail_receives(peer, fault, ours);
     }
+}
+
+pub(super) fn loss_of(engine: &Engine, peer: Peer) -> Option<Loss> {
+    engine.fault(peer).map(|fault| (peer, fault))
+}
+
+/// The ranks of the job that have been lost, in the order of that.
+fn lost_ranks(engine: &Engine) -> impl Iterator<Item = Loss> {
+    let losses = engine.fabric().losses.iter().map(|loss| (loss.peer, loss.fault));
+    losses.filter(|loss| engine.fabric().context.is_rank(loss.0))
 }
 
 #[inline]

@@ -2,18 +2,12 @@
 
 use super::{Source, Status, Tag, Team};
 use crate::memory::{Held, RecvData, SendData};
-use crate::runtime::{Request, Stall, Subject};
+use crate::runtime::{Request, Stall};
 use crate::{Error, Result};
 use sinew_core::engine::{End, Mode};
-use sinew_core::memory::ReceiveBuffer;
-use sinew_core::table::Handle;
-use sinew_core::tag::Pattern;
 use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-
-/// What a receive was started with.
-type Receive = (Pattern, ReceiveBuffer);
 
 /// An operation that holds its buffer, and hands it back when it has ended. It is also a future.
 ///
@@ -25,8 +19,8 @@ pub struct OwnedRequest<B: 'static> {
     team: Team,
     /// `None` once it has been handed back. If a panic passes through a call, it is leaked.
     held: ManuallyDrop<Option<Held<B>>>,
-    started: Result<Handle>,
-    receive: Option<Receive>,
+    request: Request,
+    is_wildcard: bool,
     stall: Stall,
 }
 
@@ -60,26 +54,23 @@ impl Team {
         room: B,
     ) -> OwnedRequest<B> {
         let (pattern, (held, room)) = (self.pattern(from, tag), Held::sink(room));
-        let receive = pattern.as_ref().ok().copied().zip(room.as_ref().ok().copied());
+        let receive = pattern.as_ref().and(room.as_ref()).ok().map(|&room| (self.0.context, room));
+        let is_wildcard = pattern.as_ref().is_ok_and(|pattern| pattern.source().is_none());
         let started = pattern.and_then(|pattern| self.driver().post_receive(pattern, room?));
-        OwnedRequest::new(self, held, started, receive)
+        OwnedRequest::new(self, held, Request { started, receive, peer: None }, is_wildcard)
     }
 
     fn send_owned<B: SendData>(&self, to: usize, tag: u64, data: B, mode: Mode) -> OwnedRequest<B> {
         let (held, data) = Held::source(data);
         let started = data.and_then(|data| self.post_lazily(to, tag, data, mode));
-        OwnedRequest::new(self, held, started, None)
+        OwnedRequest::new(self, held, Request { started, receive: None, peer: None }, false)
     }
 }
 
 impl<B> OwnedRequest<B> {
-    fn new(team: &Team, held: Held<B>, started: Result<Handle>, receive: Option<Receive>) -> Self {
+    fn new(team: &Team, held: Held<B>, request: Request, is_wildcard: bool) -> Self {
         let (team, held) = (team.clone(), ManuallyDrop::new(Some(held)));
-        OwnedRequest { team, held, started, receive, stall: Stall::default() }
-    }
-
-    fn subject(&self) -> Subject {
-        self.started.as_ref().map_or(Subject::Nothing, |&handle| Subject::Operation(handle))
+        OwnedRequest { team, held, request, is_wildcard, stall: Stall::default() }
     }
 
     /// Waits for the operation to end, and returns its outcome and its buffer.
@@ -88,7 +79,7 @@ impl<B> OwnedRequest<B> {
     }
 
     fn finish(&mut self) -> (Result<Status>, B) {
-        let started = std::mem::replace(&mut self.started, Err(Error::Cancelled));
+        let started = std::mem::replace(&mut self.request.started, Err(Error::Cancelled));
         let held =
             ManuallyDrop::new(self.held.take().expect("a future is not polled once it is ready"));
         let outcome =
@@ -98,12 +89,12 @@ impl<B> OwnedRequest<B> {
 
     /// Makes progress without waiting, and says whether the operation has ended.
     pub fn test(&self) -> bool {
-        self.team.test(self.subject())
+        self.team.test(self.request.subject())
     }
 
     /// See [`Request::cancel`](crate::Request::cancel).
     pub fn cancel(&self) {
-        if let Ok(handle) = self.started {
+        if let Ok(handle) = self.request.started {
             self.team.driver().cancel(handle);
         }
     }
@@ -116,7 +107,7 @@ impl<B> Future for OwnedRequest<B> {
     type Output = (Result<Status>, B);
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let (request, this) = (self.subject(), &mut *self);
+        let (request, this) = (self.request.subject(), &mut *self);
         this.team.poll_end(request, &mut this.stall, context.waker()).map(|()| this.finish())
     }
 }
@@ -125,12 +116,9 @@ impl<B> Drop for OwnedRequest<B> {
     fn drop(&mut self) {
         let Some(mut driver) = self.team.0.driver.try_enter() else { return };
         let Some(held) = self.held.take() else { return };
-        let started = std::mem::replace(&mut self.started, Err(Error::Cancelled));
-        let receive = self.receive.map(|(pattern, room)| (pattern.context(), room));
-        let unmatched = driver.abandon(Request { started, receive, peer: None }, Box::new(held));
-        if let Some(ended) = unmatched.filter(|ended| matches!(ended.end, End::Lost(_)))
-            && self.receive.is_some_and(|(pattern, _)| pattern.source().is_none())
-        {
+        let started = std::mem::replace(&mut self.request.started, Err(Error::Cancelled));
+        let ended = driver.abandon(Request { started, ..self.request }, Box::new(held));
+        if let Some(ended) = ended.filter(|it| self.is_wildcard && matches!(it.end, End::Lost(_))) {
             self.team.tell_again(&driver.engine, ended.peer);
         }
     }
@@ -138,7 +126,7 @@ impl<B> Drop for OwnedRequest<B> {
 
 impl<B> std::fmt::Debug for OwnedRequest<B> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let receiving = self.receive.is_some();
+        let receiving = self.request.receive.is_some();
         f.debug_struct("OwnedRequest").field("receiving", &receiving).finish_non_exhaustive()
     }
 }

@@ -1,5 +1,6 @@
 //! Probing for a message before receiving it.
 
+use super::outcome::loss_of;
 use super::{Source, Status, Tag, Team};
 use crate::memory::{self, Plain};
 use crate::runtime::{Driver, Subject};
@@ -77,7 +78,7 @@ impl Team {
             return Ok(found);
         }
         let loss = match pattern.source() {
-            Some(peer) => driver.engine.fault(peer).map(|fault| (peer, fault)),
+            Some(peer) => loss_of(&driver.engine, peer),
             None => self.new_death(&mut driver.engine, true),
         };
         loss.or_else(|| driver.revocations.of(self.0.context))
@@ -85,27 +86,26 @@ impl Team {
     }
 
     fn await_message(&self, pattern: Pattern) -> Result<Probed> {
-        let (mut driver, mut since) = (self.driver(), None);
-        let me = driver.engine.me();
-        let found = driver.wait_until(
-            Subject::Probe(pattern),
-            |Driver { engine, .. }| match (engine.probe(&pattern), pattern.source()) {
-                (Some(found), _) => Some(Ok(found)),
-                (None, Some(peer)) => engine.fault(peer).map(|fault| Err(Some((peer, fault)))),
-                (None, None) => self.review(engine, &mut since).map(|loss| Err(Some(loss))),
-            },
-            |driver| match pattern.source() {
-                source if source == Some(me) || self.size() == 1 => Some(Err(None)),
-                source => (driver.revocations.of(self.0.context))
-                    .or_else(|| {
-                        source.is_none().then(|| self.all_others_gone(&mut driver.engine))?
-                    })
-                    .map(|loss| Err(Some(loss))),
-            },
-        );
-        found.map_err(|loss| {
-            loss.map_or(Error::deadlock(me.index()), |(peer, fault)| driver.lost(peer, fault))
-        })
+        let (source, mut since) = (pattern.source(), None);
+        let ready = |driver: &mut Driver| {
+            let (peer, fault) = match (driver.engine.probe(&pattern), source) {
+                (Some(found), _) => return Some(Ok(found)),
+                (None, Some(peer)) => loss_of(&driver.engine, peer)?,
+                (None, None) => self.review(&mut driver.engine, &mut since)?,
+            };
+            Some(Err(driver.lost(peer, fault)))
+        };
+        let stalled = |driver: &mut Driver| {
+            let (peer, fault) = match (source, driver.revocations.of(self.0.context)) {
+                _ if source == Some(driver.engine.me()) || self.size() == 1 => {
+                    return Some(Err(Error::deadlock(driver.engine.me().index())));
+                }
+                (None, None) => self.all_others_gone(&mut driver.engine)?,
+                (_, revoked) => revoked?,
+            };
+            Some(Err(driver.lost(peer, fault)))
+        };
+        self.driver().wait_until(Subject::Probe(pattern), ready, stalled)
     }
 }
 

@@ -46,18 +46,15 @@ impl Team {
             }
             (None, _) => Err(format!("the team has more than {MAX_RANKS} ranks")),
             _ if !allowed => Err("it is not allowed".into()),
-            (Some(geometry), _) => self.map_segment(geometry, layout.oversubscribed).await?,
+            (Some(geometry), _) => self.map_segment(geometry).await?,
         };
         self.0.group.segment.get_or_init(|| segment.map(RefCell::new));
         self.set_up_offloads().await
     }
 
-    async fn map_segment(
-        &self,
-        geometry: Geometry,
-        oversubscribed: bool,
-    ) -> Attempt<MappedSegment> {
-        let oversubscribed = oversubscribed || self.driver().context().is_oversubscribed();
+    async fn map_segment(&self, geometry: Geometry) -> Attempt<MappedSegment> {
+        let oversubscribed =
+            self.0.group.layout().oversubscribed || self.driver().context().is_oversubscribed();
         let mapped = self.share("sinew-team", geometry.size()).await?.map(|memory| {
             // SAFETY: it is the file that rank 0 has just made for this team, and is kept with the segment.
             let segment =

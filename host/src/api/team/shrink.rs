@@ -58,9 +58,8 @@ impl Team {
         let mut answers = self.exchange(&partners, &[], true)?.into_iter();
         let mut lost = Vec::from_iter(partners.extract_if(.., |_| answers.next() == Some(None)));
         // It may have answered before it died. Messages have been thrown away for it, so the team cannot go on.
-        lost.extend(
-            self.driver().revocations.of(context).map(|it| it.0).filter(|&it| self.has(it)),
-        );
+        let revoked = self.driver().revocations.of(context);
+        lost.extend(revoked.map(|loss| loss.0).filter(|&peer| self.has(peer)));
         // The bit beyond the last rank says that one is unready.
         let absent =
             lost.iter().map(|&it| self.rank_of(it)).chain(is_unready.then_some(self.size()));

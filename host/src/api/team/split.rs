@@ -20,8 +20,7 @@ impl Team {
     /// ```
     pub fn split(&self, colour: usize, key: usize) -> Result<Team> {
         let (wishes, context) = self.gather_wishes([colour, key])?;
-        let mut ranks: Vec<_> =
-            (0..self.size()).filter(|&rank| wishes[rank][0] == colour).collect();
+        let mut ranks = Vec::from_iter((0..self.size()).filter(|&rank| wishes[rank][0] == colour));
         ranks.sort_by_key(|&rank| wishes[rank][1]);
         Ok(self.team_of(&ranks, context)?.expect("this rank has its own colour"))
     }
@@ -38,7 +37,7 @@ impl Team {
         }
         let digest = crate::sys::machine::digest(&[zerocopy::IntoBytes::as_bytes(ranks)]);
         let (lists, context) = self.gather_wishes([digest as usize, ranks.len()])?;
-        match lists.iter().position(|list| *list != lists[0]) {
+        match lists.iter().position(|list| list[..2] != lists[0][..2]) {
             Some(rank) => Err(Error::Mismatch(format!(
                 "subset: ranks 0 and {rank} gave different lists; every rank must give the same"
             ))),
@@ -51,15 +50,14 @@ impl Team {
         self.split(0, 0)
     }
 
-    /// Everyone's `wish`, and a context that none of them has used.
-    fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 2]>, Context)> {
+    /// Everyone's `wish` before its first unused context, and a context that none of them has used.
+    fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 3]>, Context)> {
         self.0.group.check_in_use()?;
         let unused = self.driver().unused_context;
         let mut all = vec![[wish[0], wish[1], unused as usize]; self.size()];
         self.make(Context(unused), self.for_setup(&Plan::allgather(), &mut all))?;
-        let context =
-            self.take_context(all.iter().map(|entry| entry[2] as u64).max().unwrap_or(0))?;
-        Ok((all.iter().map(|entry| [entry[0], entry[1]]).collect(), context))
+        let highest = all.iter().map(|entry| entry[2] as u64).max().unwrap_or(0);
+        Ok((all, self.take_context(highest)?))
     }
 
     /// Takes it for a new team's messages, and the next for its collectives.
