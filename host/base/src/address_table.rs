@@ -39,6 +39,7 @@ impl AddressTable {
         &self.bytes
     }
 
+    #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
     pub fn len(&self) -> usize {
         self.starts.len()
     }

@@ -124,6 +124,7 @@ impl Mapping {
         self.base
     }
 
+    #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
     pub fn len(&self) -> usize {
         self.length
     }

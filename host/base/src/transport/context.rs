@@ -22,6 +22,9 @@ use std::sync::{Arc, OnceLock};
 
 pub type PeerTable = Connections<Arc<[u8]>, Growing>;
 
+/// Why each lane that was wanted is not open, and what is wrong with a card that should be of use.
+type Unopened = (Vec<(Lane, String)>, Option<String>);
+
 /// How large a worker's job is, whether that is Sinew's or an MPI's. Lanes and budgets are chosen for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct JobSize {
@@ -41,8 +44,7 @@ pub struct WorkerContext {
     pub nudge: OnceLock<Nudge>,
     /// Entries that override `SINEW_PROTO_TUNE` while they are measured.
     pub trial: Mutex<String>,
-    /// Why each lane that was wanted is not open, and what is wrong with a card that should be of use.
-    pub unopened: Mutex<(Vec<(Lane, String)>, Option<String>)>,
+    pub unopened: Mutex<Unopened>,
     peers: OnceLock<Peers>,
 }
 

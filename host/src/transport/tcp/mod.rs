@@ -26,7 +26,7 @@ use sinew_core::route::Lane;
 use sinew_core::wire::{AddressHeader, ClosePacket, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Type;
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -55,8 +55,8 @@ pub(super) struct Tcp {
 
 impl Tcp {
     fn connection(&mut self, peer: Peer) -> &mut Connection {
-        if !self.connections.contains_key(&peer) {
-            self.connections.insert(peer, Connection::dialling());
+        if let Entry::Vacant(entry) = self.connections.entry(peer) {
+            entry.insert(Connection::dialling());
             self.dial(peer);
         }
         self.connections.entry(peer).or_default()
