@@ -69,21 +69,18 @@ impl Driver {
         let socket = accept::bind(address, Type::STREAM, true)?;
         socket.listen(i32::MAX)?;
         let (id, bound) = (self.next_id(), accept::local_address(&socket).unwrap_or(address));
-        let mut handshakes = Handshakes::new(&self.engine.fabric().context, &self.context().poller);
+        let mut handshakes = Handshakes::new(&self.context, &self.context.poller);
         handshakes.listen(&socket.into())?;
-        self.listeners
-            .all
-            .insert(id, Listener { handshakes, secret: secret.into(), admitted: VecDeque::new() });
+        let listener = Listener { handshakes, secret: secret.into(), admitted: VecDeque::new() };
+        self.listeners.all.insert(id, listener);
         Ok((id, bound))
     }
 
     pub fn stop_listening(&mut self, id: u32) {
-        let Some(Listener { handshakes, admitted, .. }) = self.listeners.all.remove(&id) else {
-            return;
-        };
-        self.listeners.turned_away += handshakes.turned_away;
-        handshakes.close("it has stopped listening");
-        for request in admitted {
+        let Some(listener) = self.listeners.all.remove(&id) else { return };
+        self.listeners.turned_away += listener.handshakes.turned_away;
+        listener.handshakes.close("it has stopped listening");
+        for request in listener.admitted {
             request.0.refuse("it has stopped listening");
         }
     }
@@ -95,20 +92,15 @@ impl Driver {
     }
 
     pub fn accept(&mut self, ConnectRequest(mut caller, offer): ConnectRequest) -> Result<Peer> {
-        let gone = || {
-            Error::Connect(
-                "the caller has hung up, or has waited for longer than SINEW_TIMEOUT".into(),
-            )
-        };
+        let why = "the caller has hung up, or has waited for longer than SINEW_TIMEOUT";
+        let gone = || Error::Connect(why.into());
         if caller.has_hung_up() {
             return Err(gone());
         }
-        let peer = self
-            .invite(caller.local_ip())
-            .inspect_err(|error| caller.refuse(&error.to_string()))?;
-        let accepted = self
-            .take_offer(peer, &offer)
-            .and_then(|()| caller.offer(self.context(), peer).map_err(|_| gone()));
+        let invited = self.invite(caller.local_ip());
+        let peer = invited.inspect_err(|error| caller.refuse(&error.to_string()))?;
+        let taken = self.take_offer(peer, &offer);
+        let accepted = taken.and_then(|()| caller.offer(&self.context, peer).map_err(|_| gone()));
         if let Err(error) = &accepted {
             caller.refuse(&error.to_string());
             self.withdraw_invitation(peer);
@@ -123,7 +115,7 @@ impl Driver {
 
     /// Calls the addresses in turn. The outcome is had from [`Driver::take_call`].
     pub fn call(&mut self, mut addresses: Vec<SocketAddr>, secret: &[u8]) -> u32 {
-        let (id, deadline) = (self.next_id(), sys::now() + self.context().settings.timeout());
+        let (id, deadline) = (self.next_id(), sys::now() + self.context.settings.timeout());
         addresses.reverse();
         let call = Call { id, secret: secret.into(), addresses, deadline, peer: None };
         self.dial(call, Error::Connect("the name has no address".into()));
@@ -132,9 +124,8 @@ impl Driver {
 
     /// Calls the next address. `failure` is what the last one led to.
     fn dial(&mut self, mut call: Call, mut failure: Error) {
-        let context = self.engine.fabric().context.clone();
-        let calls =
-            self.listeners.calls.get_or_insert_with(|| Handshakes::new(&context, &context.poller));
+        let new = || Handshakes::new(&self.context, &self.context.poller);
+        let calls = self.listeners.calls.get_or_insert_with(new);
         while let Some(address) = call.addresses.pop() {
             match calls.call(address, &call.secret, call.clone()) {
                 Ok(()) => return self.engine.fabric_mut().remind_at(calls.deadline()),
@@ -159,12 +150,11 @@ impl Driver {
         }
     }
 
-    fn fail_call(&mut self, mut call: Call, conversation: &Conversation, why: io::Error) {
+    fn fail_call(&mut self, mut call: Call, link: &Conversation, why: io::Error) {
         if let Some(peer) = call.peer.take() {
             self.withdraw_invitation(peer);
         }
-        let (address, has_requested) =
-            (conversation.address, conversation.state != Handshake::Calling);
+        let (address, has_requested) = (link.address, link.state != Handshake::Calling);
         // A listener that has challenged us and then hangs up without a word has evicted us.
         if has_requested && is_turned_down(&why) && sys::now() < call.deadline {
             call.addresses.push(address);
@@ -173,77 +163,66 @@ impl Driver {
         if has_requested {
             call.addresses.clear();
         }
-        match why.kind() {
+        let failure = match why.kind() {
             ErrorKind::PermissionDenied if has_requested => {
-                self.dial(call, Error::rejected(address, why.to_string()))
+                Error::rejected(address, why.to_string())
             }
-            _ => self.dial(call, Error::system(format!("connect to {address}"), why)),
-        }
+            _ => Error::system(format!("connect to {address}"), why),
+        };
+        self.dial(call, failure);
     }
 
-    /// Sends the request of a call that has been challenged.
-    fn request(&mut self, call: Call, conversation: Conversation) {
-        match (self.invite(conversation.local_ip()), &mut self.listeners.calls) {
-            (Ok(peer), Some(calls)) => {
-                calls.request(Call { peer: Some(peer), ..call }, conversation, peer)
+    fn advance_call(&mut self, outcome: Outcome<Call>) {
+        match outcome {
+            Outcome::Challenged(call, link) => {
+                match (self.invite(link.local_ip()), &mut self.listeners.calls) {
+                    (Ok(peer), Some(all)) => {
+                        all.request(Call { peer: Some(peer), ..call }, link, peer)
+                    }
+                    (failure, _) => _ = self.listeners.outcomes.insert(call.id, failure),
+                }
             }
-            (failure, _) => _ = self.listeners.outcomes.insert(call.id, failure),
+            Outcome::Accepted(call @ Call { id, peer: Some(peer), .. }, link, offer) => {
+                match self.take_offer(peer, &offer) {
+                    Ok(()) => _ = self.listeners.outcomes.insert(id, Ok(peer)),
+                    Err(error) => self.fail_call(call, &link, io::Error::other(error)),
+                }
+            }
+            Outcome::Failed(call, link, error) => self.fail_call(call, &link, error),
+            Outcome::Accepted(..) | Outcome::Request(..) => {}
         }
     }
 
     /// Acts on the events that the lanes have kept for it.
     #[cold]
     pub(super) fn advance_handshakes(&mut self, events: &[Token]) {
-        let (now, mut due) = (sys::now(), Nanos::NEVER);
+        let (now, lanes) = (sys::now(), self.engine.fabric_mut());
         for Listener { handshakes, secret, admitted } in self.listeners.all.values_mut() {
             events.iter().for_each(|&event| handshakes.event(event));
             // Without a secret anyone is admitted, so those count against the limit too.
-            let capacity = handshakes.capacity();
+            let (capacity, secret) = (handshakes.capacity(), |_| secret.clone());
             if admitted.len() >= capacity {
                 admitted.retain(|request| !request.0.has_hung_up());
             }
             while admitted.len() < capacity
-                && let Some(Outcome::Request(caller, _, offer)) =
-                    handshakes.next(&|_| secret.clone())
+                && let Some(Outcome::Request(caller, _, offer)) = handshakes.next(&secret)
             {
                 admitted.push_back(ConnectRequest(caller, offer));
             }
-            due = due.min(if admitted.len() < capacity {
-                handshakes.deadline()
-            } else {
-                now + RETRY
-            });
+            let is_full = admitted.len() >= capacity;
+            lanes.remind_at(if is_full { now + RETRY } else { handshakes.deadline() });
         }
-        if let Some(calls) = &mut self.listeners.calls {
-            events.iter().for_each(|&event| calls.event(event));
+        let Some(calls) = &mut self.listeners.calls else { return };
+        events.iter().for_each(|&event| calls.event(event));
+        while let Some(next) = self.listeners.calls.as_mut().and_then(|it| it.next(&|_| vec![])) {
+            self.advance_call(next);
         }
-        while let Some(outcome) =
-            self.listeners.calls.as_mut().and_then(|calls| calls.next(&|_| Vec::new()))
-        {
-            match outcome {
-                Outcome::Challenged(call, conversation) => self.request(call, conversation),
-                Outcome::Accepted(
-                    call @ Call { id, peer: Some(peer), .. },
-                    conversation,
-                    offer,
-                ) => match self.take_offer(peer, &offer) {
-                    Ok(()) => _ = self.listeners.outcomes.insert(id, Ok(peer)),
-                    Err(error) => self.fail_call(call, &conversation, io::Error::other(error)),
-                },
-                Outcome::Failed(call, conversation, error) => {
-                    self.fail_call(call, &conversation, error)
-                }
-                Outcome::Accepted(..) | Outcome::Request(..) => {}
-            }
-        }
-        for (_, call) in
-            Vec::from_iter(self.listeners.retries.extract_if(.., |retry| retry.0 <= now))
-        {
+        for (_, call) in Vec::from_iter(self.listeners.retries.extract_if(.., |it| it.0 <= now)) {
             self.dial(call, Error::Cancelled);
         }
         let Listeners { calls, retries, .. } = &self.listeners;
-        let deadlines =
-            calls.iter().map(Handshakes::deadline).chain(retries.iter().map(|retry| retry.0));
-        self.engine.fabric_mut().remind_at(deadlines.fold(due, Nanos::min));
+        for time in calls.iter().map(Handshakes::deadline).chain(retries.iter().map(|it| it.0)) {
+            self.engine.fabric_mut().remind_at(time);
+        }
     }
 }
