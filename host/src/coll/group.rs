@@ -16,6 +16,8 @@ use std::rc::Rc;
 
 /// How many recent choices are remembered.
 const REMEMBERED: usize = 64;
+/// Half of them: no longer array has a default.
+type Choices = [Cell<Option<(Query, Choice)>>; REMEMBERED / 2];
 
 /// What a provider needs, or why the team does without it. It is set as the team is set up.
 type Provided<T> = OnceCell<Result<RefCell<T>, String>>;
@@ -38,7 +40,7 @@ pub(crate) struct Group {
     offloads: [Provided<Offload>; 2],
     /// The last running task of each provider that takes one call at a time.
     pub queues: [Cell<Option<TaskId>>; Provider::ALL.len()],
-    choices: [[Cell<Option<(Query, Choice)>>; REMEMBERED / 2]; 2],
+    choices: [Choices; 2],
     /// The failures of dropped collectives. Each later collective that succeeds gives one.
     pub unreported: RefCell<VecDeque<Failed>>,
     is_retired: Cell<bool>,
