@@ -9,11 +9,14 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+/// A block's registration, once a card has used it, and its place in the file.
+type Allocated = (OnceCell<Arc<Block>>, Extent);
+
 #[derive(Default)]
 pub(crate) struct Heap {
     pub arena: Arc<Arena>,
-    /// The blocks in use, by address, each with its registration once a card has used it.
-    blocks: RefCell<BTreeMap<usize, (OnceCell<Arc<Block>>, Extent)>>,
+    /// The blocks in use, by address.
+    blocks: RefCell<BTreeMap<usize, Allocated>>,
 }
 
 impl Heap {
