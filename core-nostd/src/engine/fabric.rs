@@ -177,6 +177,11 @@ pub unsafe trait Fabric {
         self.send(to, header, unsafe { SendBuffer::new(bytes.as_ptr(), bytes.len()) }, carry)
     }
 
+    /// Shows `take` the next packet, if only one peer has any and a poll would do nothing else. It is
+    /// consumed if `take` returns `true`. A fabric may decline for any reason: a poll comes next.
+    #[inline]
+    fn peek(&mut self, take: impl FnOnce(Peer, &[u8], Foreign<'_>) -> bool) {}
+
     /// A receive now waits for `from`, so its loss must be noticed.
     #[inline]
     fn expect(&mut self, from: Peer) {}

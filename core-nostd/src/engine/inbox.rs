@@ -7,7 +7,7 @@ use super::{Fault, Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
 use crate::table::{Full, Handle, NONE, Slab, Storage};
 use crate::tag::Envelope;
-use crate::wire::{Lead, Malformed, Packet};
+use crate::wire::{Lead, Malformed, Packet, Whole};
 use crate::{Context, Peer};
 use zerocopy::little_endian::U64;
 
@@ -32,7 +32,7 @@ pub(super) fn envelope(source: Peer, lead: Lead, tag: U64) -> Envelope {
 impl<S: Storage> Inbox for State<S> {
     #[inline(always)]
     fn packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
-        if let Ok((Packet::Whole(header), payload)) = Packet::parse(front, back)
+        if let Some((header, payload)) = Whole::parse(front, back)
             && let Some(peer) = self.peers.get_mut(from).filter(|peer| peer.fault.is_none())
             && let envelope = envelope(from, header.lead, header.tag)
             && let Some(index) = self.posted.find(&envelope)
@@ -103,7 +103,7 @@ impl<S: Storage> Inbox for State<S> {
 impl<S: Storage> State<S> {
     #[inline(never)]
     fn other_packet(&mut self, from: Peer, front: &[u8], back: Foreign<'_>) -> Intake {
-        if let Ok((Packet::Whole(header), payload)) = Packet::parse(front, back)
+        if let Some((header, payload)) = Whole::parse(front, back)
             && header.lead.argument() == Context::ACTIVE.0
             && self.land_active(from, header.tag.get(), payload)
         {

@@ -38,7 +38,7 @@ pub use send::Mode;
 
 use crate::Peer;
 use crate::memory::SendBuffer;
-use crate::table::{CHUNK, Handle, NONE, Stash, Storage, TooSmall};
+use crate::table::{CHUNK, Handle, Stash, Storage, TooSmall};
 use request::{Marks, Stage};
 use state::State;
 
@@ -117,7 +117,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn progress(&mut self) -> bool {
         self.state.progressed = false;
         self.fabric.poll(&mut self.state);
-        if self.state.queues.copying != 0 || self.state.busy != NONE {
+        if self.state.has_work() {
             self.work();
         }
         self.state.progressed

@@ -1,13 +1,14 @@
 //! Posting a receive, and probing for a message.
 
+use super::inbox::envelope;
 use super::request::{End, Marks, Request, Stage};
 use super::state::{State, charge};
-use super::{Engine, Fabric};
+use super::{Completion, Engine, Fabric};
 use crate::Peer;
 use crate::memory::ReceiveBuffer;
 use crate::table::{Full, Handle, Storage};
 use crate::tag::Pattern;
-use crate::wire::Flags;
+use crate::wire::{Flags, Whole};
 
 /// A message that has arrived and has not been received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,37 @@ pub struct Probed {
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Receives a message of one packet straight from its lane, if the engine has nothing else to do.
+    /// It takes no request. After `None`, nothing has been received: use [`Engine::receive`].
+    #[inline(always)]
+    pub fn try_receive(&mut self, pattern: &Pattern, room: ReceiveBuffer) -> Option<Completion> {
+        let (state, mut ended) = (&mut self.state, None);
+        if !state.posted.is_empty() || !state.unexpected.is_empty() || state.has_work() {
+            return None;
+        }
+        self.fabric.peek(
+            #[inline(always)]
+            |from, front, back| {
+                if let Some((header, payload)) = Whole::parse(front, back)
+                    && pattern.accepts(&envelope(from, header.lead, header.tag))
+                    && room.contiguous().is_some_and(|_| payload.len() <= room.len())
+                    && let Some(peer) = state.peers.get_mut(from).filter(|it| it.fault.is_none())
+                    && let length = payload.len() as u64
+                    // Credit is returned by a poll.
+                    && peer.owed.saturating_add(charge(length) as u64) < peer.due.into()
+                {
+                    peer.refund(length);
+                    peer.counters.count_received(length);
+                    { room }.fill(payload);
+                    let done = Completion::new(End::Done, header.tag.get(), length);
+                    ended = Some(Completion { peer: from, ..done });
+                }
+                ended.is_some()
+            },
+        );
+        ended
+    }
+
     /// Starts receiving the oldest message that `pattern` accepts.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, buffer: ReceiveBuffer) -> Result<Handle, Full> {

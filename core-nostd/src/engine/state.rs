@@ -147,6 +147,12 @@ impl<S: Storage> State<S> {
         self.peers.entry(peer, || PeerState::new(self.window))
     }
 
+    /// Whether there is anything to send or to copy.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.queues.copying != 0 || self.busy != NONE
+    }
+
     /// A fresh request for `peer`, in no queue.
     #[inline]
     pub fn request(&mut self, peer: Peer) -> Result<(Handle, &mut Request), Full> {

@@ -47,13 +47,14 @@ impl<'a> Reader<'a> {
     }
 
     /// Whether a packet is waiting.
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self) -> bool {
         // If the next payload is as short as the last, watching its lines too brings them over
         // beside the mark, not after it.
-        if self.last_back as usize <= MOST_WATCHED {
-            let lines = (0..self.last_back).step_by(LINE as usize);
-            lines.for_each(|at| prefetch::<false>(self.ring.data(self.data.wrapping_add(at))));
+        if (1..=MOST_WATCHED as u32).contains(&self.last_back) {
+            for at in (0..self.last_back).step_by(LINE as usize) {
+                prefetch::<false>(self.ring.data(self.data.wrapping_add(at)));
+            }
         }
         let mark = Mark::unpack(self.ring.cell(self.cells).mark.load(Relaxed));
         mark.sequence == self.cells.wrapping_add(1)
@@ -81,13 +82,20 @@ impl<'a> Reader<'a> {
         if mark.sequence != self.cells.wrapping_add(1) {
             return Ok(false);
         }
-        if mark.front as usize > INLINE || mark.back as usize > self.ring.geometry.max_payload() {
+        if mark.front as usize > INLINE {
             return Err(Corrupt);
         }
         let words: [u64; INLINE / 8] = core::array::from_fn(|i| cell.words[i].load(Relaxed));
-        let (start, end) = self.ring.geometry.place(self.data, mark.back);
-        // SAFETY: `place` keeps the payload inside the data area.
-        let back = unsafe { Foreign::new(self.ring.data(start), mark.back as usize) };
+        let (mut back, mut end) = (Foreign::EMPTY, self.data);
+        if mark.back > 0 {
+            if mark.back as usize > self.ring.geometry.max_payload() {
+                return Err(Corrupt);
+            }
+            let start;
+            (start, end) = self.ring.geometry.place(self.data, mark.back);
+            // SAFETY: `place` keeps the payload inside the data area.
+            back = unsafe { Foreign::new(self.ring.data(start), mark.back as usize) };
+        }
         if !consume(&words.as_bytes()[..mark.front as usize], back) {
             return Ok(false);
         }
@@ -99,7 +107,7 @@ impl<'a> Reader<'a> {
     /// Gives consumed room back once there is a quarter of the ring to give, so that the writer's
     /// view of this word stays cached. Call it after popping; if it returns `true`, ring the
     /// writer's bell.
-    #[inline]
+    #[inline(always)]
     #[must_use]
     pub fn release(&mut self) -> bool {
         let geometry = self.ring.geometry;

@@ -2,6 +2,7 @@
 
 use super::{Control, Geometry, INLINE, LINE, Mark, Ring};
 use crate::memory::{ReceiveBuffer, SendBuffer, prefetch};
+use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::Header;
 
@@ -102,25 +103,28 @@ impl<'a> Writer<'a> {
     fn publish<H: Header>(&mut self, header: &H, payload: &[u8], back: u32) {
         const { assert!(size_of::<H>() <= INLINE && size_of::<H>().is_multiple_of(8)) };
         let cell = self.ring.cell(self.cells);
+        let ahead = self.ring.cell(self.cells.wrapping_add(CELLS_AHEAD));
+        self.cells = self.cells.wrapping_add(1);
+        let mark =
+            Mark { sequence: self.cells, front: (size_of::<H>() + payload.len()) as u32, back };
         let (header_words, payload_words) = cell.words.split_at(size_of::<H>() / 8);
         for (word, bytes) in header_words.iter().zip(header.as_bytes().as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);
         }
         let (whole, tail) = payload.as_chunks();
-        for (word, bytes) in payload_words.iter().zip(whole) {
-            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        let store = |word: &AtomicU64, bytes| word.store(u64::from_ne_bytes(bytes), Relaxed);
+        match whole {
+            // The commonest case need not pay for setting a loop up.
+            [only] => store(&payload_words[0], *only),
+            _ => payload_words.iter().zip(whole).for_each(|(word, bytes)| store(word, *bytes)),
         }
-        if let Some(word) = payload_words.get(whole.len()).filter(|_| !tail.is_empty()) {
-            word.store(padded(tail), Relaxed);
+        if !tail.is_empty() {
+            payload_words[whole.len()].store(padded(tail), Relaxed);
         }
-        self.cells = self.cells.wrapping_add(1);
-        let mark =
-            Mark { sequence: self.cells, front: (size_of::<H>() + payload.len()) as u32, back };
         // Release: a reader that sees the mark sees the words and the data before it.
         cell.mark.store(mark.pack(), Release);
         // The reader's cache still holds the cells of the last lap. Prefetching them for writing lets a
         // burst be written without waiting for each.
-        let ahead = self.ring.cell(self.cells.wrapping_add(CELLS_AHEAD));
         prefetch::<true>(core::ptr::from_ref(ahead).cast());
     }
 

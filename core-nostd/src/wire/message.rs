@@ -113,11 +113,7 @@ macro_rules! packets {
                     })*
                     _ => return Err(Malformed),
                 };
-                match (rest.is_empty(), back.is_empty()) {
-                    (_, true) => Ok((packet, rest.into())),
-                    (true, false) => Ok((packet, back)),
-                    (false, false) => Err(Malformed),
-                }
+                Ok((packet, payload(rest, back)?))
             }
         }
     };
@@ -167,6 +163,25 @@ const_assert_eq!(memoffset::offset_of!(Share, region), 32);
 
 /// The header bytes that go with a message that fits in one packet.
 pub const WHOLE_HEADER: usize = size_of::<Whole>();
+
+impl Whole {
+    /// As [`Packet::parse`], for a caller that wants only this kind.
+    #[inline(always)]
+    pub fn parse<'a>(front: &'a [u8], back: Foreign<'a>) -> Option<(&'a Whole, Foreign<'a>)> {
+        let (header, rest) = Whole::ref_from_prefix(front).ok()?;
+        let is_whole = header.lead.kind() == Whole::new(0, 0).lead.kind();
+        Some((header, payload(rest, back).ok()?)).filter(|_| is_whole)
+    }
+}
+
+#[inline(always)]
+fn payload<'a>(after_header: &'a [u8], back: Foreign<'a>) -> Result<Foreign<'a>, Malformed> {
+    match (after_header.is_empty(), back.is_empty()) {
+        (_, true) => Ok(after_header.into()),
+        (true, false) => Ok(back),
+        (false, false) => Err(Malformed),
+    }
+}
 
 impl Modify {
     pub fn update(&self) -> Result<Update, Malformed> {

@@ -43,6 +43,13 @@ impl RawWorker {
         driver.engine.report(handle, token.expose_provenance()).ok_or(handle)
     }
 
+    /// Receives a short message from anyone, if it is next in its lane.
+    #[inline(always)]
+    pub fn try_receive(&self, tag: u64, mask: u64, room: ReceiveBuffer) -> Option<Completion> {
+        let pattern = Pattern::new(Context::ENDPOINT, None, tag, mask);
+        self.hold.enter().try_receive(&pattern, room).inspect(|_| self.idle.set(0))
+    }
+
     /// Starts a tagged receive from anyone. If that has not ended it gives what [`RawWorker::cancel`] takes.
     #[inline(always)]
     pub fn receive(

@@ -41,7 +41,7 @@ pub struct RawWorker {
     /// The last probe of this wait that found nothing.
     pub(super) probing: Cell<Option<Pattern>>,
     is_used: Cell<bool>,
-    idle: Cell<u32>,
+    pub(super) idle: Cell<u32>,
     stall: RefCell<Stall>,
 }
 

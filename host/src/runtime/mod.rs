@@ -29,7 +29,7 @@ use crate::coll::Tasks;
 use crate::tables::Growing;
 use crate::transport::{Lanes, WorkerContext};
 use sinew_core::config;
-use sinew_core::engine::window_for;
+use sinew_core::engine::{Completion, window_for};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::stall::TagLayout;
 use sinew_core::table::Handle;
@@ -137,6 +137,14 @@ impl Driver {
             self.advance_handshakes(&events);
         }
         self.advance_connections() | self.enforce_revocations() | !events.is_empty()
+    }
+
+    /// Receives a short message straight from its lane, unless a collective needs progress.
+    #[inline(always)]
+    pub fn try_receive(&mut self, pattern: &Pattern, room: ReceiveBuffer) -> Option<Completion> {
+        self.disarm();
+        let is_free = self.tasks.is_idle() && self.revocations.is_empty();
+        if is_free { self.engine.try_receive(pattern, room) } else { None }
     }
 
     #[inline(always)]

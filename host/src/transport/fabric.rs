@@ -4,7 +4,7 @@ use super::Lanes;
 use sinew_base::transport::{Loss, Packet, Transport, route};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part, Transfer};
-use sinew_core::memory::{ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::memory::{Foreign, ReceiveBuffer, Segment, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::ClaimState;
 use sinew_core::route::Lane;
@@ -130,6 +130,15 @@ unsafe impl Fabric for Lanes {
         self.shm.poll(inbox, &mut self.losses);
         if self.network.is_hot {
             self.poll_network(inbox);
+        }
+    }
+
+    #[inline(always)]
+    fn peek(&mut self, take: impl FnOnce(Peer, &[u8], Foreign<'_>) -> bool) {
+        // It counts as a poll, and leaves the one that asks for events to `poll`.
+        if self.polls < u8::MAX && !self.network.is_hot {
+            self.polls += 1;
+            self.shm.peek(take);
         }
     }
 

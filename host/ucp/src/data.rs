@@ -25,12 +25,15 @@ pub type Stage = Option<Rc<Staged>>;
 const _: () = assert!(size_of::<Segment>() == size_of::<ucp_dt_iov_t>());
 
 impl Data {
+    /// Its bytes, if they are in one piece.
     #[inline(always)]
-    fn length(self) -> Option<usize> {
-        let length = self.count.checked_mul((self.datatype >> UCP_DATATYPE_SHIFT) as usize)?;
-        let is_valid = length <= isize::MAX as usize && (length == 0 || !self.buffer.is_null());
-        (self.datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG && is_valid)
-            .then_some(length)
+    pub fn length(self) -> Option<usize> {
+        let length = match self.datatype {
+            BYTES => self.count,
+            other if other & UCP_DATATYPE_CLASS_MASK != UCP_DATATYPE_CONTIG => return None,
+            other => self.count.checked_mul((other >> UCP_DATATYPE_SHIFT) as usize)?,
+        };
+        (length <= isize::MAX as usize && (length == 0 || !self.buffer.is_null())).then_some(length)
     }
 
     #[inline(always)]

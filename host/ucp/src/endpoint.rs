@@ -136,7 +136,11 @@ unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr 
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
     let is_immediate = || worker.raw.driver().engine.is_flushed(endpoint.peer.get(), Flush::Sends);
     let begin = |_: &mut _, token| Ok(worker.flush_peer(endpoint.peer.get(), flush, token));
-    attempt_start(|| request::start_on(endpoint, params, is_immediate, begin))
+    attempt_start(|| match flush {
+        // The endpoint is about to be freed, and another may get its address.
+        Flush::Departure => request::start(worker, params, Kind::Plain, is_immediate, begin),
+        _ => request::start_on(endpoint, params, is_immediate, begin),
+    })
 }
 
 /// Cancels an endpoint's operations without its peer's help. If that may be using the buffer of any, only the end of

@@ -97,6 +97,13 @@ impl Params {
         (*self.0).op_attr_mask & bits != 0
     }
 
+    /// Whether they are plain, and let an operation end within its call.
+    #[inline(always)]
+    pub unsafe fn may_end_at_once(self) -> bool {
+        !self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE | REMOTE_FIELDS)
+            && !(self.has(UCP_OP_ATTR_FIELD_REQUEST) && (*self.0).request.is_null())
+    }
+
     pub unsafe fn flags(self) -> u32 {
         if self.has(UCP_OP_ATTR_FIELD_FLAGS) { (*self.0).flags } else { 0 }
     }
@@ -227,6 +234,22 @@ pub unsafe fn start(
         worker.pool.put(request);
     }
     Ok(pointer(status))
+}
+
+/// As [`start`], for a tagged receive that has ended well. A request of the caller's gets only what a test reads.
+#[inline(always)]
+pub unsafe fn received_at_once(worker: &Worker, Params(given): Params, ended: Completion) {
+    let info = ucp_tag_recv_info_t { sender_tag: ended.tag, length: ended.length as usize };
+    if let Some(own) = given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST => request) {
+        let request = of(own);
+        ((*request).worker, (*request).info, (*request).subject) = (worker, info, 0);
+        ((*request).kind, (*request).owner) = (Kind::Tagged, Owner::Outside);
+        (*request).status = Verdict::new(UCS_OK as u32);
+    }
+    let wanted = given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO => recv_info);
+    if let Some(wanted) = wanted.filter(|wanted| !wanted.is_null()) {
+        *wanted.cast() = info;
+    }
 }
 
 #[cold]

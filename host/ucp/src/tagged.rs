@@ -8,8 +8,15 @@ use crate::worker::Worker;
 use sinew_cabi::export;
 use sinew_cabi::ucp::*;
 use sinew_core::engine::Mode;
+use sinew_core::memory::Cursor;
 use sinew_core::table::Handle;
 use std::ptr::null_mut;
+
+/// Whether a short operation is tried first, with no lock and no request.
+#[inline(always)]
+fn is_usual(worker: &Worker, buffer: Any) -> bool {
+    !worker.lock.is_shared() && !buffer.is_null()
+}
 
 /// Sends a short message at once, if it can.
 #[inline(always)]
@@ -34,7 +41,7 @@ unsafe fn send(
     tag: u64,
     params: Params,
 ) -> StatusPtr {
-    if !(*endpoint.worker).lock.is_shared() && try_send(endpoint, buffer, count, tag, params) {
+    if is_usual(&*endpoint.worker, buffer) && try_send(endpoint, buffer, count, tag, params) {
         return null_mut();
     }
     send_otherwise(endpoint, buffer, count, tag, params)
@@ -49,7 +56,7 @@ unsafe fn send_otherwise(
     params: Params,
 ) -> StatusPtr {
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
-    if worker.lock.is_shared() && try_send(endpoint, buffer, count, tag, params) {
+    if !is_usual(worker, buffer) && try_send(endpoint, buffer, count, tag, params) {
         return null_mut();
     }
     attempt_start(|| {
@@ -61,6 +68,26 @@ unsafe fn send_otherwise(
 
 #[inline(always)]
 unsafe fn receive(
+    worker: &Worker,
+    buffer: Any,
+    count: usize,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> StatusPtr {
+    if is_usual(worker, buffer)
+        && params.may_end_at_once()
+        && let Some(length) = (Data { buffer, count, datatype: params.datatype() }).length()
+        && let Some(ended) = worker.raw.try_receive(tag, mask, Cursor::new(buffer.cast(), length))
+    {
+        request::received_at_once(worker, params, ended);
+        return null_mut();
+    }
+    receive_otherwise(worker, buffer, count, tag, mask, params)
+}
+
+#[inline(never)]
+unsafe fn receive_otherwise(
     worker: &Worker,
     buffer: Any,
     count: usize,

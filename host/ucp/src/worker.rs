@@ -210,6 +210,9 @@ export! {
         Ok(())
     });
     fn ucp_worker_destroy(worker: *const Worker), needs(worker), else () => {
+        // Collectives on another thread may share its driver.
+        let lock = (*worker).lock.clone();
+        let _held = lock.hold();
         let gone = Vec::from_iter((*(*worker).context).workers.lock().extract_if(.., |other| Arc::as_ptr(other) == worker));
         drop(gone);
     };

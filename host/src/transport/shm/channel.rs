@@ -6,6 +6,7 @@ use crate::sys::poller::{Poller, Source, Token, Watched};
 use rustix::io::Errno;
 use sinew_core::Peer;
 use sinew_core::engine::{Inbox, Intake};
+use sinew_core::memory::Foreign;
 use sinew_core::ring::{Geometry, Reader, Ring, Writer};
 use sinew_core::route::Lane;
 use socket2::Socket;
@@ -151,26 +152,41 @@ impl Inbound {
         Ok(Inbound { reader, peer, link, swept_at, refused, broken, files, heap, _memory })
     }
 
+    /// Shows `take` the next packet, and gives its room back if it is taken. Returns `false` if the ring holds nonsense.
+    #[inline(always)]
+    pub fn pop(
+        &mut self,
+        light: bool,
+        take: impl FnOnce(Peer, &[u8], Foreign<'_>) -> bool,
+    ) -> bool {
+        let popped = self.reader.pop(
+            #[inline(always)]
+            |front, back| take(self.peer, front, back),
+        );
+        if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
+            self.link.wake();
+        }
+        popped.is_ok()
+    }
+
     /// Hands over the packets that are waiting. Returns `false` if the ring holds nonsense.
     #[inline(always)]
     pub fn drain(&mut self, inbox: &mut impl Inbox, light: bool) -> bool {
         for taken in 0..BURST {
             let mut intake = Intake::Later;
-            let popped = self.reader.pop(
+            let popped = self.pop(
+                light,
                 #[inline(always)]
-                |front, back| {
-                    intake = inbox.packet(self.peer, front, back);
+                |peer, front, back| {
+                    intake = inbox.packet(peer, front, back);
                     matches!(intake, Intake::Taken | Intake::Enough)
                 },
             );
-            if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
-                self.link.wake();
-            }
             match intake {
                 Intake::Taken if taken > 0 => self.reader.read_ahead(),
                 Intake::Taken => {}
                 Intake::Broken => return false,
-                Intake::Enough | Intake::Later => return popped.is_ok(),
+                Intake::Enough | Intake::Later => return popped,
             }
         }
         true

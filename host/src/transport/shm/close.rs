@@ -45,6 +45,7 @@ impl Shm {
             Standing::Leaving(packet) => Some(packet),
             _ => self.rings(peer).find_map(|(control, _)| control.received_close()),
         };
+        let has_never_met = packet.is_none() && self.rings(peer).next().is_none();
         self.neighbours[peer.index()].outbound = None;
         if let Some(inbound) = self.inbound(peer) {
             inbound.link = LocalSocket::default();
@@ -53,6 +54,8 @@ impl Shm {
         if packet == Some(ClosePacket::ABORT) || has_lost_us && self.context.is_rank(peer) {
             let why = "it could not keep its connection to us; see its own output for why";
             self.lose(Loss::new(peer, Fault::Restarted, why));
+        } else if has_never_met && !self.context.is_rank(peer) {
+            self.lose(Loss { fault: Fault::Gone, ..Loss::ended(peer, None) });
         } else {
             self.lose(Loss::ended(peer, packet));
         }

@@ -22,7 +22,7 @@ use sinew_base::transport::{Description, Holder, Loss, Packet, Transport, Worker
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Inbox};
-use sinew_core::memory::{Kind, Segment, SendBuffer};
+use sinew_core::memory::{Foreign, Kind, Segment, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::ring::{Control, Geometry, Sweep};
 use sinew_core::route::Lane;
@@ -155,6 +155,20 @@ impl Shm {
         }
     }
 
+    /// See [`Fabric::peek`](sinew_core::engine::Fabric::peek).
+    #[inline(always)]
+    pub fn peek(&mut self, take: impl FnOnce(Peer, &[u8], Foreign<'_>) -> bool) {
+        let mut ready = None;
+        for inbound in &mut self.inbound[..self.polled] {
+            if inbound.reader.is_ready() && ready.replace(inbound).is_some() {
+                return;
+            }
+        }
+        if let Some(only) = ready.filter(|_| self.departing.is_empty()) {
+            only.pop(self.light, take);
+        }
+    }
+
     fn peers(&self) -> impl Iterator<Item = Peer> + use<> {
         (0..self.neighbours.len() as u32).map(Peer)
     }
@@ -206,10 +220,8 @@ unsafe impl Transport for Shm {
     #[inline(always)]
     fn send_inline<H: Header>(&mut self, _: Lane, packet: Packet<'_, H, &[u8]>) -> bool {
         let Packet { to, header, payload, carry } = packet;
-        let Some(Neighbour { outbound: Some(outbound), .. }) = self.neighbours.get_mut(to.index())
-        else {
-            return false;
-        };
+        let Some(neighbour) = self.neighbours.get_mut(to.index()) else { return false };
+        let Some(outbound) = neighbour.outbound.as_deref_mut() else { return false };
         let sent = outbound.writer.push(header, payload, carry == Carry::Inline);
         if sent {
             outbound.notify(self.light);

@@ -80,6 +80,7 @@ impl Shm {
     }
 
     /// Any event on its sockets ends a sleep, so where there is no ring a call and a hang-up will do.
+    #[inline(never)]
     pub fn wake(&self, peer: Peer) {
         match self.rings(peer).next() {
             Some((_, link)) => link.wake(),
