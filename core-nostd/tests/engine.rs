@@ -42,6 +42,44 @@ fn a_sender_with_a_smaller_window_than_its_receiver_gets_its_credit_back() {
 }
 
 #[test]
+fn a_message_is_taken_straight_from_its_lane_only_if_no_other_comes_first() {
+    let mut cluster = Cluster::<Heap>::new(2, 8, 1 << 20);
+    let direct = |cluster: &mut Cluster, tag, length| {
+        let ended = cluster.0[1].try_receive(&exactly(0, tag), common::room(length));
+        ended.map(|ended| (ended.end, ended.peer, ended.tag, ended.length))
+    };
+    for (tag, length) in [(1, 8), (2, 9), (2, 10), (3, 11)] {
+        cluster.send(0, 1, tag, bytes(tag, length), Mode::Standard);
+    }
+    assert_eq!(direct(&mut cluster, 2, 64), None, "another tag is ahead");
+    assert_eq!(direct(&mut cluster, 1, 7), None, "it would be truncated");
+    assert_eq!(direct(&mut cluster, 1, 64), Some((End::Done, Peer(0), 1, 8)));
+    let older = cluster.receive(1, exactly(0, 2), 64);
+    assert_eq!(direct(&mut cluster, 2, 64), None, "an older receive waits");
+    cluster.settle();
+    assert_eq!(cluster.take(&older).unwrap().1, bytes(2, 9));
+    cluster.send(0, 1, 2, bytes(2, 12), Mode::Standard);
+    assert_eq!(direct(&mut cluster, 2, 64), None, "an older message waits");
+    assert_eq!(cluster.0[1].traffic(Peer(0)).unwrap().received, 4);
+}
+
+#[test]
+fn a_receiver_that_takes_messages_straight_from_their_lane_gives_credit_back() {
+    let (mut cluster, mut direct) = (Cluster::<Heap>::new(2, 4, 40 * (256 + 8)), 0);
+    for tag in 0..200 {
+        let send = cluster.send(0, 1, tag, bytes(tag, 8), Mode::Standard);
+        assert!(!cluster.0[0].is_pending(send), "message {tag} has no credit");
+        if cluster.0[1].try_receive(&exactly(0, tag), common::room(8)).is_some() {
+            direct += 1;
+        } else {
+            cluster.receive(1, exactly(0, tag), 8);
+            cluster.0[1].progress();
+        }
+    }
+    assert!(direct > 150);
+}
+
+#[test]
 fn full_tables_hold_the_sender_back_and_drop_nothing() {
     let mut cluster = Cluster::<Fixed<2, 4, 2>>::new(2, 1, 1 << 20);
     let (mut sent, mut sending) = (0, None);

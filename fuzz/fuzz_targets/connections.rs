@@ -7,6 +7,8 @@ mod model;
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for run in [model::datagrams, model::streams] {
         let mut choices = bytes.iter();
-        run(bytes.len() / 3, &mut |below| choices.next().map_or(0, |&choice| usize::from(choice) % below));
+        run(bytes.len() / 3, &mut |below| {
+            choices.next().map_or(0, |&choice| usize::from(choice) % below)
+        });
     }
 });

@@ -24,6 +24,8 @@ enum Step {
         mask: u8,
         length: u16,
         is_from_any: bool,
+        /// It first tries to take a message straight from the lane.
+        is_direct: bool,
     },
     /// One engine runs alone for a moment, which changes nothing in the model.
     Turn(bool),
@@ -110,7 +112,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
                     None => sends.push(send),
                 }
             }
-            Step::Receive { tag, mask, length, is_from_any } => {
+            Step::Receive { tag, mask, length, is_from_any, is_direct } => {
                 let (mut room, pattern) = (
                     vec![0; usize::from(length % 700)],
                     Pattern::new(
@@ -122,6 +124,14 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(bool, Step)>)| {
                 );
                 // SAFETY: as above.
                 let buffer = unsafe { ReceiveBuffer::new(room.as_mut_ptr(), room.len()) };
+                if is_direct && let Some(got) = cluster.0[to].try_receive(&pattern, buffer) {
+                    let place =
+                        sends.iter().position(|it| (it.1 ^ u64::from(tag)) & u64::from(mask) == 0);
+                    let Operation(send, tag, _, data) = sends.remove(place.unwrap());
+                    assert!(got.tag == tag && room[..got.length as usize] == data);
+                    assert!(!cluster.0[from].is_pending(send));
+                    continue;
+                }
                 let receive = Operation(
                     cluster.0[to].receive(pattern, buffer).unwrap(),
                     tag.into(),

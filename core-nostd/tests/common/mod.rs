@@ -62,6 +62,16 @@ unsafe impl Fabric for Queues {
         }
     }
 
+    fn peek(&mut self, take: impl FnOnce(Peer, &[u8], Foreign<'_>) -> bool) {
+        let mut wires = self.wires.borrow_mut();
+        let mut ready = wires.iter_mut().filter(|it| it.0.0 == self.me && !it.1.is_empty());
+        if let (Some((&(_, from), wire)), None) = (ready.next(), ready.next())
+            && take(Peer(from), &wire[0], Foreign::EMPTY)
+        {
+            wire.pop_front();
+        }
+    }
+
     fn table(&mut self, _: Peer, _: &SendBuffer) -> &Table {
         &self.table
     }
