@@ -43,16 +43,15 @@ pub fn modify(builder: &mut Builder, name: &str, value: &str) -> Result<()> {
     Ok(())
 }
 
-/// Whether the caller names a file of the other library's settings, which is then logged as not
-/// supported. One that does not exist is no error.
+/// Fails with `status` if the caller names a file of the other library's settings that exists.
 ///
 /// # Safety
 /// `path` must be null, or end in a zero byte.
-pub unsafe fn refuses_file(family: &str, path: *const c_char) -> bool {
+pub unsafe fn refuse_file<S>(family: &str, path: *const c_char, status: S) -> Result<(), S> {
     // SAFETY: the caller's contract.
-    let exists = !path.is_null() && unsafe { libc::access(path, libc::F_OK) } == 0;
-    if exists {
-        regret(&format!("a file of {family}'s settings"));
+    if path.is_null() || unsafe { libc::access(path, libc::F_OK) } != 0 {
+        return Ok(());
     }
-    exists
+    regret(&format!("a file of {family}'s settings"));
+    Err(status)
 }

@@ -27,6 +27,12 @@ pub fn guarded<T>(failed: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).map_err(std::mem::forget).unwrap_or(failed)
 }
 
+/// Runs a body that ends early with `?`. In both libraries the status of success is 0.
+#[inline(always)]
+pub fn attempt<Status: Default>(body: impl FnOnce() -> Result<(), Status>) -> Status {
+    body().err().unwrap_or_default()
+}
+
 /// Says that a function or a use of one is not supported.
 #[cold]
 pub fn regret(what: &str) {

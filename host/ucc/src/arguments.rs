@@ -2,96 +2,13 @@
 
 use crate::{INVALID, only};
 use sinew::raw::collectives::Call;
-use sinew::{Collective, Datatype, Op};
+use sinew::{Collective, Datatype};
 use sinew_cabi::given;
 use sinew_cabi::ucc::*;
 use sinew_core::memory::Segment;
 use std::ops::Range;
 
 pub const NOTHING: Segment = Segment { base: std::ptr::dangling_mut::<u128>().cast(), length: 0 };
-
-/// No algorithm needs a work buffer. `error_type` has no bit here, so callers leave it uninitialised,
-/// and it cannot be read: errors are always local.
-const FIELDS: u64 = UCC_COLL_ARGS_FIELD_FLAGS
-    | UCC_COLL_ARGS_FIELD_TAG
-    | UCC_COLL_ARGS_FIELD_CB
-    | UCC_COLL_ARGS_FIELD_GLOBAL_WORK_BUFFER;
-const FLAGS: u64 = UCC_COLL_ARGS_FLAG_IN_PLACE
-    | UCC_COLL_ARGS_FLAG_COUNT_64BIT
-    | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT
-    | UCC_COLL_ARGS_FLAG_TIMEOUT;
-/// These change no result: any request may be posted again, and any buffer is as good as another.
-const HINTS: u64 = UCC_COLL_ARGS_FLAG_PERSISTENT
-    | UCC_COLL_ARGS_FLAG_CONTIG_SRC_BUFFER
-    | UCC_COLL_ARGS_FLAG_CONTIG_DST_BUFFER
-    | UCC_COLL_ARGS_FLAG_MEM_MAPPED_BUFFERS
-    | UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_CPU
-    | UCC_COLL_ARGS_HINT_OPTIMIZE_OVERLAP_GPU
-    | UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY;
-
-#[inline(always)]
-fn collective(code: u32) -> Option<Collective> {
-    Some(match code {
-        UCC_COLL_TYPE_ALLGATHER => Collective::Allgather,
-        UCC_COLL_TYPE_ALLGATHERV => Collective::Allgatherv,
-        UCC_COLL_TYPE_ALLREDUCE => Collective::Allreduce,
-        UCC_COLL_TYPE_ALLTOALL => Collective::Alltoall,
-        UCC_COLL_TYPE_ALLTOALLV => Collective::Alltoallv,
-        UCC_COLL_TYPE_BARRIER => Collective::Barrier,
-        UCC_COLL_TYPE_BCAST => Collective::Bcast,
-        UCC_COLL_TYPE_FANIN => Collective::Fanin,
-        UCC_COLL_TYPE_FANOUT => Collective::Fanout,
-        UCC_COLL_TYPE_GATHER => Collective::Gather,
-        UCC_COLL_TYPE_GATHERV => Collective::Gatherv,
-        UCC_COLL_TYPE_REDUCE => Collective::Reduce,
-        UCC_COLL_TYPE_REDUCE_SCATTER => Collective::ReduceScatter,
-        UCC_COLL_TYPE_REDUCE_SCATTERV => Collective::ReduceScatterv,
-        UCC_COLL_TYPE_SCATTER => Collective::Scatter,
-        UCC_COLL_TYPE_SCATTERV => Collective::Scatterv,
-        _ => return None,
-    })
-}
-
-#[inline(always)]
-fn datatype(code: u64) -> Option<Datatype> {
-    Some(match code {
-        UCC_DT_INT8 => Datatype::Int8,
-        UCC_DT_INT16 => Datatype::Int16,
-        UCC_DT_INT32 => Datatype::Int32,
-        UCC_DT_INT64 => Datatype::Int64,
-        UCC_DT_INT128 => Datatype::Int128,
-        UCC_DT_UINT8 => Datatype::Uint8,
-        UCC_DT_UINT16 => Datatype::Uint16,
-        UCC_DT_UINT32 => Datatype::Uint32,
-        UCC_DT_UINT64 => Datatype::Uint64,
-        UCC_DT_UINT128 => Datatype::Uint128,
-        UCC_DT_FLOAT16 => Datatype::Float16,
-        UCC_DT_BFLOAT16 => Datatype::Bfloat16,
-        UCC_DT_FLOAT32 => Datatype::Float32,
-        UCC_DT_FLOAT64 => Datatype::Float64,
-        UCC_DT_FLOAT32_COMPLEX => Datatype::Complex32,
-        UCC_DT_FLOAT64_COMPLEX => Datatype::Complex64,
-        _ => return None,
-    })
-}
-
-#[inline(always)]
-fn op(code: u32) -> Option<Op> {
-    Some(match code {
-        UCC_OP_SUM => Op::Sum,
-        UCC_OP_PROD => Op::Product,
-        UCC_OP_MAX => Op::Max,
-        UCC_OP_MIN => Op::Min,
-        UCC_OP_LAND => Op::LogicalAnd,
-        UCC_OP_LOR => Op::LogicalOr,
-        UCC_OP_LXOR => Op::LogicalXor,
-        UCC_OP_BAND => Op::BitAnd,
-        UCC_OP_BOR => Op::BitOr,
-        UCC_OP_BXOR => Op::BitXor,
-        UCC_OP_AVG => Op::Average,
-        _ => return None,
-    })
-}
 
 /// The bytes of an element, if it is one that can be moved.
 #[inline(always)]
@@ -189,9 +106,9 @@ pub unsafe fn read(
 ) -> Result<u64, Status> {
     use Collective::*;
     let collective = collective((*args).coll_type).ok_or(INVALID)?;
-    only((*args).mask, FIELDS, "the mask of ucc_coll_args_t")?;
+    only((*args).mask, COLL_FIELDS, "the mask of ucc_coll_args_t")?;
     let flags = given!(args.mask & UCC_COLL_ARGS_FIELD_FLAGS => flags).unwrap_or(0);
-    only(flags, FLAGS | HINTS, "the flags of ucc_coll_args_t")?;
+    only(flags, COLL_FLAGS, "the flags of ucc_coll_args_t")?;
     let root = if collective.has_root() { (*args).root as usize } else { 0 };
     if root >= ranks {
         return Err(INVALID);

@@ -28,16 +28,6 @@ const BUSY_POLLS: u32 = 64;
 const POLLS_PER_REVIEW: u32 = 64;
 const REVIEW_EVERY: Nanos = Nanos::millis(50);
 
-/// The id only names a context, and no memory needs to be attached to one before it is used.
-const PARAMS: u64 = UCC_CONTEXT_PARAM_FIELD_TYPE
-    | UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE
-    | UCC_CONTEXT_PARAM_FIELD_OOB
-    | UCC_CONTEXT_PARAM_FIELD_ID
-    | UCC_CONTEXT_PARAM_FIELD_MEM_PARAMS;
-const ATTRIBUTES: u64 = UCC_CONTEXT_ATTR_FIELD_TYPE
-    | UCC_CONTEXT_ATTR_FIELD_SYNC_TYPE
-    | UCC_CONTEXT_ATTR_FIELD_WORK_BUFFER_SIZE;
-
 type Setup = Pin<Box<dyn Future<Output = Vec<Ended>>>>;
 
 pub struct Context {
@@ -187,7 +177,7 @@ impl Context {
 export! {
     fn ucc_context_create(library: *const Library, params: *const ucc_context_params_t, config: *const Builder, made: *mut *mut Context) -> Status,
         needs(library, params, config, made), else INVALID => attempt(|| {
-        only((*params).mask, PARAMS, "the mask of ucc_context_params_t")?;
+        only((*params).mask, CONTEXT_PARAMS, "the mask of ucc_context_params_t")?;
         unsynchronised(given!(params.mask & UCC_CONTEXT_PARAM_FIELD_SYNC_TYPE => sync_type))?;
         let kind = given!(params.mask & UCC_CONTEXT_PARAM_FIELD_TYPE => kind).unwrap_or(UCC_CONTEXT_SHARED);
         if kind > UCC_CONTEXT_SHARED {
@@ -235,7 +225,7 @@ export! {
         UCC_OK
     };
     fn ucc_context_get_attr(context: *const Context, attr: *mut ucc_context_attr_t) -> Status, needs(context, attr), else INVALID => attempt(|| {
-        only((*attr).mask, ATTRIBUTES, "the mask of ucc_context_attr_t")?;
+        only((*attr).mask, CONTEXT_ATTRIBUTES, "the mask of ucc_context_attr_t")?;
         answer!(attr.mask:
             UCC_CONTEXT_ATTR_FIELD_TYPE => kind = (*context).kind,
             UCC_CONTEXT_ATTR_FIELD_SYNC_TYPE => sync_type = UCC_NO_SYNC_COLLECTIVES,

@@ -18,7 +18,7 @@ mod timeout;
 
 use sinew::Error;
 use sinew::raw::notes;
-use sinew_cabi::ucc::*;
+use sinew_cabi::{attempt, ucc::*};
 
 const INVALID: Status = UCC_ERR_INVALID_PARAM;
 
@@ -58,12 +58,6 @@ fn unsynchronised(sync_type: Option<u32>) -> Result<(), Status> {
         return Err(UCC_ERR_NOT_SUPPORTED);
     }
     Ok(())
-}
-
-/// Runs a body that ends early with `?`.
-#[inline(always)]
-fn attempt(body: impl FnOnce() -> Result<(), Status>) -> Status {
-    body().err().unwrap_or(UCC_OK)
 }
 
 sinew_cabi::unsupported! {

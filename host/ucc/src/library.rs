@@ -15,18 +15,6 @@ pub struct Library {
 
 const REDUCTIONS: u64 = ((2 << UCC_OP_BXOR) - 1) | 1 << UCC_OP_AVG;
 const COLLECTIVES: u64 = 2 * UCC_COLL_TYPE_SCATTERV as u64 - 1;
-const PARAMS: u64 = UCC_LIB_PARAM_FIELD_THREAD_MODE
-    | UCC_LIB_PARAM_FIELD_COLL_TYPES
-    | UCC_LIB_PARAM_FIELD_REDUCTION_TYPES
-    | UCC_LIB_PARAM_FIELD_SYNC_TYPE;
-const ATTRIBUTES: u64 = UCC_LIB_ATTR_FIELD_THREAD_MODE
-    | UCC_LIB_ATTR_FIELD_COLL_TYPES
-    | UCC_LIB_ATTR_FIELD_REDUCTION_TYPES
-    | UCC_LIB_ATTR_FIELD_SYNC_TYPE;
-
-unsafe fn no_file(name: *const c_char) -> Result<(), Status> {
-    if config::refuses_file("UCC", name) { Err(UCC_ERR_NOT_SUPPORTED) } else { Ok(()) }
-}
 
 export! {
     fn ucc_get_version(major: *mut c_uint, minor: *mut c_uint, release: *mut c_uint), needs(major, minor, release), else () =>
@@ -45,7 +33,7 @@ export! {
     }.as_ptr();
 
     fn ucc_lib_config_read(scope: *const c_char, file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID => attempt(|| {
-        no_file(file)?;
+        config::refuse_file("UCC", file, UCC_ERR_NOT_SUPPORTED)?;
         *config = Box::into_raw(config::read("UCC", text(scope)).map_err(tell)?.into());
         Ok(())
     });
@@ -56,7 +44,7 @@ export! {
         print(stream, &format!("{}: `sinew info config` lists the settings", text(title).unwrap_or("UCC")));
 
     fn ucc_context_config_read(library: *const Library, file: *const c_char, config: *mut *mut Builder) -> Status, needs(library, config), else INVALID => attempt(|| {
-        no_file(file)?;
+        config::refuse_file("UCC", file, UCC_ERR_NOT_SUPPORTED)?;
         *config = Box::into_raw((*library).builder.clone().into());
         Ok(())
     });
@@ -75,7 +63,7 @@ export! {
         if major != UCC_API_MAJOR || thread_mode > UCC_THREAD_MULTIPLE {
             return Err(INVALID);
         }
-        only((*params).mask, PARAMS, "the mask of ucc_lib_params_t")?;
+        only((*params).mask, LIB_PARAMS, "the mask of ucc_lib_params_t")?;
         only(given!(params.mask & UCC_LIB_PARAM_FIELD_COLL_TYPES => coll_types).unwrap_or(0), COLLECTIVES, "coll_types")?;
         only(given!(params.mask & UCC_LIB_PARAM_FIELD_REDUCTION_TYPES => reduction_types).unwrap_or(0), REDUCTIONS, "reduction_types")?;
         unsynchronised(given!(params.mask & UCC_LIB_PARAM_FIELD_SYNC_TYPE => sync_type))?;
@@ -91,7 +79,7 @@ export! {
         UCC_OK
     };
     fn ucc_lib_get_attr(library: *const Library, attr: *mut ucc_lib_attr_t) -> Status, needs(library, attr), else INVALID => attempt(|| {
-        only((*attr).mask, ATTRIBUTES, "the mask of ucc_lib_attr_t")?;
+        only((*attr).mask, LIB_ATTRIBUTES, "the mask of ucc_lib_attr_t")?;
         answer!(attr.mask:
             UCC_LIB_ATTR_FIELD_THREAD_MODE => thread_mode = (*library).thread_mode,
             UCC_LIB_ATTR_FIELD_COLL_TYPES => coll_types = COLLECTIVES,

@@ -12,21 +12,6 @@ use std::mem::transmute;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-const PARAMS: u64 = UCC_TEAM_PARAM_FIELD_ORDERING
-    | UCC_TEAM_PARAM_FIELD_EP
-    | UCC_TEAM_PARAM_FIELD_EP_LIST
-    | UCC_TEAM_PARAM_FIELD_TEAM_SIZE
-    | UCC_TEAM_PARAM_FIELD_SYNC_TYPE
-    | UCC_TEAM_PARAM_FIELD_OOB
-    | UCC_TEAM_PARAM_FIELD_EP_MAP
-    | UCC_TEAM_PARAM_FIELD_ID
-    | UCC_TEAM_PARAM_FIELD_FLAGS;
-/// A team has no limit on its collectives, knows its members' addresses, and needs no memory attached.
-const HINTS: u64 = UCC_TEAM_PARAM_FIELD_OUTSTANDING_COLLS
-    | UCC_TEAM_PARAM_FIELD_EP_RANGE
-    | UCC_TEAM_PARAM_FIELD_P2P_CONN
-    | UCC_TEAM_PARAM_FIELD_MEM_PARAMS;
-
 /// The keys below this are the caller's tags.
 const TAGS: u32 = 1 << u16::BITS;
 
@@ -93,16 +78,10 @@ unsafe fn check_numbering(params: Params, rank: usize, size: usize) -> Result<()
 unsafe fn is_posted_in_order(params: Params, context: &Context) -> Result<bool, Status> {
     match given!(params.mask & UCC_TEAM_PARAM_FIELD_ORDERING => ordering) {
         None => Ok(context.open_mpi.is_some()),
-        Some(
-            UCC_COLLECTIVE_POST_ORDERED
-            | UCC_COLLECTIVE_INIT_UNORDERED
-            | UCC_COLLECTIVE_INIT_AND_POST_ORDERED,
-        ) => Ok(true),
-        Some(
-            UCC_COLLECTIVE_POST_UNORDERED
-            | UCC_COLLECTIVE_INIT_ORDERED
-            | UCC_COLLECTIVE_INIT_AND_POST_UNORDERED,
-        ) => Ok(false),
+        Some(UCC_COLLECTIVE_POST_ORDERED | UCC_COLLECTIVE_INIT_UNORDERED) => Ok(true),
+        Some(UCC_COLLECTIVE_POST_UNORDERED | UCC_COLLECTIVE_INIT_ORDERED) => Ok(false),
+        Some(UCC_COLLECTIVE_INIT_AND_POST_ORDERED) => Ok(true),
+        Some(UCC_COLLECTIVE_INIT_AND_POST_UNORDERED) => Ok(false),
         Some(_) => Err(INVALID),
     }
 }
@@ -169,7 +148,7 @@ export! {
             1 => (*contexts).as_ref().ok_or(INVALID)?,
             _ => return Err(UCC_ERR_NOT_SUPPORTED),
         };
-        only((*params).mask, PARAMS | HINTS, "the mask of ucc_team_params_t")?;
+        only((*params).mask, TEAM_PARAMS, "the mask of ucc_team_params_t")?;
         only(given!(params.mask & UCC_TEAM_PARAM_FIELD_FLAGS => flags).unwrap_or(0), UCC_TEAM_FLAG_COLL_WORK_BUFFER, "the flags of ucc_team_params_t")?;
         unsynchronised(given!(params.mask & UCC_TEAM_PARAM_FIELD_SYNC_TYPE => sync_type))?;
         let is_posted_in_order = is_posted_in_order(params, context)?;
@@ -215,7 +194,7 @@ export! {
     fn ucc_team_get_attr(team: *const Team, attr: *mut ucc_team_attr_t) -> Status, needs(team, attr), else INVALID => attempt(|| {
         let State::Ready(communicator) = &(*team).state else { return Err(INVALID) };
         let team = &communicator.team;
-        only((*attr).mask, UCC_TEAM_ATTR_FIELD_EP | UCC_TEAM_ATTR_FIELD_SIZE, "the mask of ucc_team_attr_t")?;
+        only((*attr).mask, TEAM_ATTRIBUTES, "the mask of ucc_team_attr_t")?;
         answer!(attr.mask: UCC_TEAM_ATTR_FIELD_EP => ep = team.rank() as u64, UCC_TEAM_ATTR_FIELD_SIZE => size = team.size() as u32);
         Ok(())
     });

@@ -73,9 +73,7 @@ export! {
     };
 
     fn ucp_config_read(scope: *const c_char, file: *const c_char, config: *mut *mut Builder) -> Status, needs(config), else INVALID => attempt(|| {
-        if config::refuses_file("UCX", file) {
-            return Err(UCS_ERR_UNSUPPORTED);
-        }
+        config::refuse_file("UCX", file, UCS_ERR_UNSUPPORTED)?;
         config::read("UCX", text(scope)).map(|builder| *config = Box::into_raw(builder.into())).map_err(tell)
     });
     fn ucp_config_release(config: *mut Builder), needs(config), else () => drop(Box::from_raw(config));

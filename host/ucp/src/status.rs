@@ -2,6 +2,7 @@
 
 use sinew::Error;
 use sinew::raw::notes;
+pub use sinew_cabi::attempt;
 use sinew_cabi::export;
 use sinew_cabi::ucp::*;
 use sinew_core::access::Denial;
@@ -68,13 +69,7 @@ pub fn unsupported(what: &str) -> Status {
     UCS_ERR_UNSUPPORTED
 }
 
-/// Runs a body that ends early with `?`.
-#[inline(always)]
-pub fn attempt(body: impl FnOnce() -> Result<(), Status>) -> Status {
-    body().err().unwrap_or(UCS_OK)
-}
-
-/// The same, for one that starts an operation.
+/// As [`attempt`], for a body that starts an operation.
 #[inline(always)]
 pub fn attempt_start(body: impl FnOnce() -> Result<StatusPtr, Status>) -> StatusPtr {
     body().unwrap_or_else(pointer)
