@@ -1,13 +1,12 @@
 //! What the ranks of a team work out from each other's addresses and calls.
 
-use sinew_core::coll::{Blocks, Collective, Misfit, Nodes, Revocation, Shape};
+use sinew_core::coll::{Collective, Misfit, Nodes, Revocation, Shape};
 use sinew_core::config::Lanes;
 use sinew_core::engine::Fault;
 mod common;
 
 use common::{Cluster, Heap};
-use sinew_core::coll::{Buffers, Call, Failure, Run, Scheduler};
-use sinew_core::memory::{ReceiveBuffer, SendBuffer};
+use sinew_core::coll::{Call, Failure, Run, Scheduler};
 use sinew_core::select::Layout;
 use sinew_core::wire::AddressHeader;
 use sinew_core::{Context, Nanos, Peer};
@@ -41,9 +40,9 @@ fn a_team_is_oversubscribed_if_any_processors_have_too_many_members() {
 #[test]
 fn an_empty_block_hides_no_overlap() {
     let mut shape = Shape::new(Collective::Allgatherv, 0, 3, 0, 1);
-    shape.receives = Blocks::listed(&[2..4, 1..1, 0..3]);
+    shape.set_blocks(&[], &[2..4, 1..1, 0..3]);
     assert_eq!(shape.fit(None, 4, &mut [0; 3]), Err(Misfit::Overlap("buffer", 2, 0..3, 0, 2..4)));
-    shape.receives = Blocks::listed(&[2..4, 1..1, 0..2]);
+    shape.set_blocks(&[], &[2..4, 1..1, 0..2]);
     assert_eq!((shape.fit(None, 4, &mut [0; 3]), shape.count), (Ok(()), 2));
 }
 
@@ -60,12 +59,8 @@ fn a_revocation_covers_teams_with_the_lost_rank_and_those_that_a_member_lacks() 
 fn fanout(rank: u32, members: &[Peer], sequence: u32) -> Call<'_> {
     let mut shape = Shape::new(Collective::Fanout, rank, members.len() as u32, 0, 1);
     shape.radix = 4;
-    let nothing = ReceiveBuffer::EMPTY;
-    let buffers = Buffers { input: SendBuffer::EMPTY, output: nothing, scratch: nothing };
-    let mut call =
-        Call::new(&Collective::Fanout.algorithms()[0], shape, buffers, Context(1), sequence);
-    call.members = members;
-    call
+    let algorithm = &Collective::Fanout.algorithms()[0];
+    Call { algorithm, shape, members, context: Context(1), sequence, ..Call::default() }
 }
 
 #[test]

@@ -66,8 +66,9 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act>| {
             );
             Buffers { input, output, scratch: ReceiveBuffer::EMPTY }
         };
-        let call = Call::new(algorithm, shape, buffers, Context(1), 0)
-            .reducing(Datatype::Uint32.kernel(Op::Sum));
+        let kernel = Datatype::Uint32.kernel(Op::Sum);
+        let call =
+            Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
         let mut run = Run::default();
         segment.arm();
         if (0..3).all(|_| run.advance(&mut segment, &mut engine, &call).is_none()) {

@@ -39,7 +39,7 @@ pub enum Failure {
 }
 
 /// The memory of a call. Each buffer must be contiguous.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Buffers {
     /// [`Area::Input`].
     pub input: SendBuffer,
@@ -51,7 +51,6 @@ pub struct Buffers {
 
 /// One rank's part in one collective.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Call<'a> {
     /// The same on every rank.
     pub algorithm: &'a Algorithm,
@@ -64,7 +63,7 @@ pub struct Call<'a> {
     /// The peer of each rank. If it is empty, each rank is the peer of that number.
     pub members: &'a [Peer],
     /// The members of the whole team, if only a part of it makes this call.
-    pub(super) whole_team: Option<&'a [Peer]>,
+    pub whole_team: Option<&'a [Peer]>,
     /// Used by this team's collectives and nothing else.
     pub context: Context,
     /// Tells this call from the team's others that are in flight.
@@ -74,33 +73,14 @@ pub struct Call<'a> {
 /// The barrier of a team of one.
 impl Default for Call<'_> {
     fn default() -> Self {
-        let (barrier, empty) = (super::Collective::Barrier, ReceiveBuffer::EMPTY);
-        let buffers = Buffers { input: SendBuffer::EMPTY, output: empty, scratch: empty };
-        Call::new(&barrier.algorithms()[0], Shape::new(barrier, 0, 1, 0, 1), buffers, Context(0), 0)
+        let barrier = super::Collective::Barrier;
+        let (algorithm, shape) = (&barrier.algorithms()[0], Shape::new(barrier, 0, 1, 0, 1));
+        let (buffers, kernel, members, whole_team, context, sequence) = Default::default();
+        Call { algorithm, shape, buffers, kernel, members, whole_team, context, sequence }
     }
 }
 
-impl<'a> Call<'a> {
-    /// A call with no reduction, on the team in which each rank is the peer of that number.
-    #[inline]
-    pub fn new(
-        algorithm: &'a Algorithm,
-        shape: Shape<'a>,
-        buffers: Buffers,
-        context: Context,
-        sequence: u32,
-    ) -> Self {
-        let (kernel, members, whole_team) = (None, &[], None);
-        Call { algorithm, shape, buffers, kernel, members, whole_team, context, sequence }
-    }
-
-    /// The same call, reducing with `kernel`.
-    #[inline]
-    #[must_use]
-    pub fn reducing(self, kernel: Option<Kernel>) -> Self {
-        Call { kernel, ..self }
-    }
-
+impl Call<'_> {
     /// The peer of a rank.
     #[inline]
     pub fn peer(&self, rank: u32) -> Peer {

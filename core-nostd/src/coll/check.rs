@@ -34,7 +34,7 @@ impl fmt::Display for Shape<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.collective.name())?;
         if self.collective.has_lists() && !self.collective.is_asymmetric() {
-            let blocks = self.sends.ranges().iter().chain(self.receives.ranges());
+            let blocks = self.sends.iter().chain(self.receives);
             let digest = blocks.fold(0, |seed, block| {
                 xxhash_rust::xxh3::xxh3_64_with_seed((block.len() * self.unit).as_bytes(), seed)
             });

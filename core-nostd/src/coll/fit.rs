@@ -84,7 +84,7 @@ impl Shape<'_> {
 
     /// Returns the length of this rank's own block.
     fn fit_lists(&self, source: Named, sink: Named, sorted: &mut [u32]) -> Result<usize, Misfit> {
-        let (sends, receives) = (self.sends.ranges(), self.receives.ranges());
+        let (sends, receives) = (self.sends, self.receives);
         let (mut sent, mut received) = (source, sink);
         if self.collective.scatters() {
             self.fit_blocks(sends, source, self.in_place.then_some(&mut *sorted))?;

@@ -61,6 +61,6 @@ pub(crate) use nodes::sort_ranks;
 pub use revocation::Revocation;
 pub use schedule::{Actions, Algorithm, Area, MAX_RADIX, MAX_TRANSFERS, Provider, Span};
 pub use scheduler::{Scheduler, TaskId};
-pub use shape::{Blocks, Shape};
+pub use shape::Shape;
 pub use tiles::Tiles;
 pub use vote::{Leaders, Verdict, Vote};

@@ -8,35 +8,16 @@ pub const MAX_TRANSFERS: usize = 64;
 /// The highest radix.
 pub const MAX_RADIX: u32 = 16;
 
-/// A family of algorithms, and the means that they use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Provider {
-    /// Tagged messages, on any lane.
-    P2p,
-    /// A [`TeamSegment`](super::segment::TeamSegment) that all ranks of the team share.
-    Shm,
-    /// [Multicast](crate::mcast) among the leaders of the nodes.
-    Mcast,
-    /// The cards of the leaders, on [`Tiles`](super::Tiles). The ranks of a node have one scratch between them.
-    Mlx5,
+named! {
+    /// A family of algorithms, and the means that they use.
+    Provider:
+    Shm "shm" "A [`TeamSegment`](super::segment::TeamSegment) that all ranks of the team share.";
+    P2p "p2p" "Tagged messages, on any lane.";
+    Mcast "mcast" "[Multicast](crate::mcast) among the leaders of the nodes.";
+    Mlx5 "mlx5" "The leaders' cards, on [`Tiles`](super::Tiles). A node's ranks share one scratch.";
 }
 
 impl Provider {
-    /// Every provider.
-    pub const ALL: &'static [Provider] =
-        &[Provider::Shm, Provider::P2p, Provider::Mcast, Provider::Mlx5];
-
-    /// The name that reports and settings use.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Provider::P2p => "p2p",
-            Provider::Shm => "shm",
-            Provider::Mcast => "mcast",
-            Provider::Mlx5 => "mlx5",
-        }
-    }
-
     /// Whether its schedules [hand over](Actions::hand_over) to the network.
     pub const fn offloads(self) -> bool {
         matches!(self, Provider::Mcast | Provider::Mlx5)

@@ -3,31 +3,8 @@
 use super::{Area, Collective, Nodes, Span};
 use core::ops::Range;
 
-/// Where each rank's block is in a buffer.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Blocks<'a> {
-    ranges: &'a [Range<usize>],
-    longest: usize,
-}
-
-impl<'a> Blocks<'a> {
-    /// Blocks of [`Shape::count`] elements each, end to end in rank order.
-    pub const EVEN: Blocks<'static> = Blocks { ranges: &[], longest: 0 };
-
-    /// A range of elements for each rank.
-    pub fn listed(ranges: &'a [Range<usize>]) -> Self {
-        Blocks { ranges, longest: ranges.iter().map(Range::len).max().unwrap_or(0) }
-    }
-
-    /// The list, which is empty for even blocks.
-    pub fn ranges(&self) -> &'a [Range<usize>] {
-        self.ranges
-    }
-}
-
 /// One rank's view of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Shape<'a> {
     /// What is asked.
     pub collective: Collective,
@@ -49,24 +26,20 @@ pub struct Shape<'a> {
     pub radix: u32,
     /// The most bytes in one piece of a pipeline, or in one slot of a team segment.
     pub segment: usize,
-    /// The blocks of the input.
-    pub sends: Blocks<'a>,
-    /// The blocks of the output.
-    pub receives: Blocks<'a>,
+    /// Each rank's range of elements in the input, and in the output. With no list, the blocks have
+    /// `count` elements each and lie end to end in rank order.
+    pub(super) sends: &'a [Range<usize>],
+    pub(super) receives: &'a [Range<usize>],
+    /// The elements in the longest listed block.
+    pub(super) longest_listed: usize,
     /// Two-level algorithms need it.
     pub nodes: Option<Nodes<'a>>,
 }
 
-impl Shape<'_> {
+impl<'a> Shape<'a> {
     /// A call with root 0, even blocks and separate buffers.
     #[inline]
-    pub const fn new(
-        collective: Collective,
-        rank: u32,
-        size: u32,
-        count: usize,
-        unit: usize,
-    ) -> Self {
+    pub fn new(collective: Collective, rank: u32, size: u32, count: usize, unit: usize) -> Self {
         Shape {
             collective,
             rank,
@@ -78,10 +51,18 @@ impl Shape<'_> {
             commutative: true,
             radix: 2,
             segment: 64 << 10,
-            sends: Blocks::EVEN,
-            receives: Blocks::EVEN,
+            sends: &[],
+            receives: &[],
+            longest_listed: 0,
             nodes: None,
         }
+    }
+
+    /// Lists the blocks of the input and of the output, as a range of elements for each rank.
+    #[inline]
+    pub fn set_blocks(&mut self, sends: &'a [Range<usize>], receives: &'a [Range<usize>]) {
+        (self.sends, self.receives) = (sends, receives);
+        self.longest_listed = self.blocks().iter().map(Range::len).max().unwrap_or(0);
     }
 
     /// The bytes of `count` elements.
@@ -142,8 +123,8 @@ impl Shape<'_> {
     }
 
     #[inline]
-    fn block(&self, blocks: &Blocks<'_>, area: Area, rank: u32) -> Span {
-        match blocks.ranges.get(rank as usize) {
+    fn block(&self, blocks: &[Range<usize>], area: Area, rank: u32) -> Span {
+        match blocks.get(rank as usize) {
             // An empty range may start anywhere.
             Some(range) => area.span(range.start.wrapping_mul(self.unit), range.len() * self.unit),
             None => area.span(rank as usize * self.bytes(), self.bytes()),
@@ -153,13 +134,13 @@ impl Shape<'_> {
     /// The block of the input that is for `rank`.
     #[inline]
     pub(crate) fn outgoing(&self, rank: u32) -> Span {
-        self.block(&self.sends, self.source(), rank)
+        self.block(self.sends, self.source(), rank)
     }
 
     /// The block of the output that is from `rank`.
     #[inline]
     pub(crate) fn incoming(&self, rank: u32) -> Span {
-        self.block(&self.receives, Area::Output, rank)
+        self.block(self.receives, Area::Output, rank)
     }
 
     /// Whether this rank's buffer has everyone's blocks, and so reads the lists.
@@ -192,14 +173,14 @@ impl Shape<'_> {
     }
 
     #[inline]
-    fn blocks(&self) -> &Blocks<'_> {
-        if self.collective.gathers() { &self.receives } else { &self.sends }
+    fn blocks(&self) -> &[Range<usize>] {
+        if self.collective.gathers() { self.receives } else { self.sends }
     }
 
     /// The bytes of the blocks of the ranks before `rank`.
     #[inline]
     pub(crate) fn before(&self, rank: u32) -> usize {
-        match self.blocks().ranges {
+        match self.blocks() {
             [] => rank as usize * self.bytes(),
             ranges => ranges.iter().take(rank as usize).map(Range::len).sum::<usize>() * self.unit,
         }
@@ -214,7 +195,7 @@ impl Shape<'_> {
     /// The bytes of the longest block.
     #[inline]
     pub(crate) fn longest(&self) -> usize {
-        self.blocks().longest.max(self.count) * self.unit
+        self.longest_listed.max(self.count) * self.unit
     }
 
     /// The rank `distance` places on, around the ring of ranks. `distance` is at most the size.

@@ -20,8 +20,10 @@ const WIDEST: usize = 64;
 pub struct Tiles<'a> {
     nodes: Nodes<'a>,
     node: u32,
-    block: usize,
-    width: usize,
+    /// The bytes of a block.
+    pub block: usize,
+    /// The columns of a tile.
+    pub width: usize,
     /// The columns from one node's first to the next's, if there are unused ones between.
     pitch: Option<usize>,
 }
@@ -53,16 +55,6 @@ impl<'a> Tiles<'a> {
             (LARGEST_TILE / BAND / block.clamp(8, LONGEST_BLOCK).next_power_of_two()).min(WIDEST);
         let width = most.div_ceil(most.div_ceil(widest));
         Tiles { nodes, node, block, width, pitch: Some(most.next_multiple_of(width)) }
-    }
-
-    /// The bytes of a block.
-    pub fn block(&self) -> usize {
-        self.block
-    }
-
-    /// The columns of a tile.
-    pub fn width(&self) -> usize {
-        self.width
     }
 
     fn rows(&self) -> usize {

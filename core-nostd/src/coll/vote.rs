@@ -7,7 +7,7 @@ use super::{Buffers, Call, Collective, Datatype, Failure, MAX_RADIX, Op, Provide
 use crate::Peer;
 use crate::engine::{Engine, Fabric};
 use crate::memory::{ReceiveBuffer, SendBuffer};
-use crate::table::{Handle, Storage};
+use crate::table::Storage;
 
 const WORDS: usize = 3;
 
@@ -34,7 +34,8 @@ pub enum Verdict {
 /// One vote at a time.
 #[derive(Debug, Default)]
 pub struct Vote {
-    run: Run,
+    /// Its messages.
+    pub run: Run,
     /// The highest digest of a call, the complement of the lowest, and that of the lowest unfit node.
     words: [u64; WORDS],
     scratch: [[u64; WORDS]; MAX_RADIX as usize],
@@ -48,7 +49,7 @@ impl Vote {
     /// # Panics
     /// If the last has not ended.
     pub fn begin(&mut self, call: &Call<'_>, leaders: &Leaders<'_>, is_fit: bool) {
-        assert!(self.pending().next().is_none(), "the last vote has not ended");
+        assert!(self.run.pending().next().is_none(), "the last vote has not ended");
         let Shape { collective, root, .. } = call.shape;
         let facts = [collective as u64, root.into(), call.shape.bytes() as u64];
         let digest = xxhash_rust::xxh3::xxh3_64(zerocopy::IntoBytes::as_bytes(&facts));
@@ -56,25 +57,10 @@ impl Vote {
         self.run.reset();
     }
 
-    /// As [`Run::fail`].
-    pub fn fail(&mut self, failure: Failure) {
-        self.run.fail(failure);
-    }
-
-    /// As [`Run::steps`].
-    pub fn steps(&self) -> usize {
-        self.run.steps()
-    }
-
-    /// As [`Run::pending`].
-    pub fn pending(&self) -> impl Iterator<Item = Handle> {
-        self.run.pending()
-    }
-
     /// As [`Run::advance`]. Its messages are among those of `call`.
     ///
     /// # Safety
-    /// It must not move or be dropped until it has returned a result.
+    /// It must not move, be dropped or have its run reset until it has returned a result.
     pub unsafe fn advance<F: Fabric, S: Storage>(
         &mut self,
         engine: &mut Engine<F, S>,
@@ -93,9 +79,9 @@ impl Vote {
                 ReceiveBuffer::new(words.as_mut_ptr().cast(), size_of_val(words))
             });
         let buffers = Buffers { input: SendBuffer::EMPTY, output, scratch };
-        let mut vote = Call::new(algorithm, shape, buffers, call.context, call.sequence)
-            .reducing(Datatype::Uint64.kernel(Op::Max));
-        (vote.members, vote.whole_team) = (leaders.peers, Some(call.members));
+        let kernel = Datatype::Uint64.kernel(Op::Max);
+        let (members, whole_team) = (leaders.peers, Some(call.members));
+        let vote = Call { algorithm, shape, buffers, kernel, members, whole_team, ..*call };
         Some(self.run.advance(engine, &vote)?.and_then(|()| match self.words {
             [highest, lowest, _] if highest != !lowest => Err(Failure::Mismatch(call.me())),
             [.., 0] => Ok(Verdict::Fit),

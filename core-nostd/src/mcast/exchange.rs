@@ -100,7 +100,7 @@ impl Exchange {
 
     /// A count that grows whenever it makes progress.
     pub fn moves(&self) -> usize {
-        self.moves + self.vote.steps()
+        self.moves + self.vote.run.steps()
     }
 
     /// If it waits for the medium and not for the engine, when it stops waiting.
@@ -168,7 +168,7 @@ impl<F: Fabric, S: Storage, M: Medium + ?Sized, O: Fn(u32) -> bool> Advance<'_, 
                     self.listen();
                     let Advance { state, engine, call, channel, .. } = self;
                     if let Some(failure) = state.failure {
-                        state.vote.fail(failure);
+                        state.vote.run.fail(failure);
                     }
                     // SAFETY: the caller's contract.
                     match unsafe { state.vote.advance(engine, call, &channel.leaders) }? {
@@ -319,7 +319,7 @@ impl<F: Fabric, S: Storage, M: Medium + ?Sized, O: Fn(u32) -> bool> Advance<'_, 
 
     fn call_vote(&mut self) {
         let is_fit = self.channel.medium.as_ref().is_some_and(|medium| !medium.is_broken());
-        self.state.moves += self.state.vote.steps();
+        self.state.moves += self.state.vote.run.steps();
         self.state.vote.begin(self.call, &self.channel.leaders, is_fit);
         self.state.stage = Stage::Voting;
     }

@@ -2,7 +2,7 @@
 
 use crate::machine::{self, Bytes, Holding, Rank, Ranks, Step, Verdict};
 use sinew_core::coll::Collective::{self, *};
-use sinew_core::coll::{Algorithm, Blocks, Nodes, Provider, Shape};
+use sinew_core::coll::{Algorithm, Nodes, Provider, Shape};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug)]
@@ -124,9 +124,9 @@ impl Trial {
             (root, self.radix, self.segment, Some(nodes));
         (shape.in_place, shape.commutative) = (in_place, self.commutative);
         let listed = |has_blocks, blocks| {
-            if has_blocks && collective.has_lists() { Blocks::listed(blocks) } else { Blocks::EVEN }
+            if has_blocks && collective.has_lists() { blocks } else { &[][..] }
         };
-        (shape.sends, shape.receives) = (listed(scatters, &sends), listed(gathers, &receives));
+        shape.set_blocks(listed(scatters, &sends[..]), listed(gathers, &receives[..]));
         let step = |number| {
             let mut step = Step::default();
             self.algorithm.step(&shape, number, &mut step);

@@ -54,8 +54,9 @@ impl<'a> Rounds<'a> {
                 scratch: ReceiveBuffer::new(scratch.as_mut_ptr(), scratch.len()),
             }
         };
-        let call = Call::new(algorithm, shape, buffers, Context(1), 0);
-        let call = call.reducing(Datatype::Uint8.kernel(Op::Sum));
+        let kernel = Datatype::Uint8.kernel(Op::Sum);
+        let call =
+            Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
         Rounds { memory: Some(memory), ..Rounds::unchecked(options, call) }
     }
 }

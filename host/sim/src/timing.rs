@@ -62,8 +62,10 @@ fn time(options: &Options, shape: Shape, choice: Choice, limits: [Nanos; 2]) -> 
         (buffers, Kernel::custom(|_, _, _, _, _| true, std::ptr::null()))
     };
     let mut world = World::new(options, &|rank| {
-        let call = Call::new(choice.algorithm, of_rank(rank), buffers, Context(1), 0);
-        Box::new(Rounds::unchecked(options, call.reducing(Some(kernel))))
+        let (algorithm, shape, kernel) = (choice.algorithm, of_rank(rank), Some(kernel));
+        let call =
+            Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
+        Box::new(Rounds::unchecked(options, call))
     });
     let mut round = |limit| {
         world.rounds += 1;

@@ -6,7 +6,7 @@ use crate::memory::{self, Plain};
 use crate::tables::Growing;
 use crate::transport::WorkerContext;
 use crate::{Error, Result};
-use sinew_core::coll::{Blocks, Call, Check, Collective, Difference, Failure};
+use sinew_core::coll::{Call, Check, Collective, Difference, Failure};
 use sinew_core::coll::{Provider, Run, Shape, segment};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::select::Query;
@@ -92,7 +92,7 @@ impl Task {
             // SAFETY: the vector is left alone until `reset` has dropped these references.
             let lists = unsafe { &*std::ptr::from_ref(&self.lists[..]) };
             let (sends, receives) = lists.split_at(plan.sends.len());
-            (shape.sends, shape.receives) = (Blocks::listed(sends), Blocks::listed(receives));
+            shape.set_blocks(sends, receives);
         }
         match shape.fit(order.input.map(|input| input.1), order.output.1, &mut self.sorted) {
             Ok(()) => Ok(Query::of(shape)),
@@ -243,8 +243,8 @@ impl Task {
         if !is_alone && self.scratch.capacity() > KEPT_SCRATCH {
             self.scratch = Vec::new();
         }
-        let shape = &mut self.call.shape;
-        (shape.sends, shape.receives, shape.nodes) = (Blocks::EVEN, Blocks::EVEN, None);
+        self.call.shape.set_blocks(&[], &[]);
+        self.call.shape.nodes = None;
         (self.call.members, self.group, self.reducer) = (&[], None, None);
         (self.failure, self.owner) = (None, Owner::Caller);
         self.on_segment = segment::Run::default();

@@ -23,10 +23,11 @@ pub struct Buffer<T> {
 impl<T: Plain> Buffer<T> {
     pub(crate) fn new(heap: Rc<Heap>, length: usize) -> Result<Buffer<T>> {
         const { assert!(align_of::<T>() <= 4096, "a Buffer is aligned to a page") };
-        let memory = heap.allocate(length.saturating_mul(size_of::<T>()));
-        let memory = memory.map_err(|error| {
-            Error::system(format!("allocate a buffer of {length} elements"), error)
-        })?;
+        let failed =
+            |error| Error::system(format!("allocate a buffer of {length} elements"), error);
+        let extent = heap.arena.take(length.saturating_mul(size_of::<T>())).map_err(failed)?;
+        let memory = Mapping::new(&extent.file, extent.offset, extent.length).map_err(failed)?;
+        heap.blocks.borrow_mut().insert(memory.base().addr(), (Default::default(), extent));
         Ok(Buffer { memory, length, heap, element: PhantomData })
     }
 }
@@ -55,6 +56,6 @@ impl<T: Plain + std::fmt::Debug> std::fmt::Debug for Buffer<T> {
 
 impl<T> Drop for Buffer<T> {
     fn drop(&mut self) {
-        self.heap.release(&self.memory);
+        self.heap.blocks.borrow_mut().remove(&self.memory.base().addr());
     }
 }

@@ -1,12 +1,10 @@
 //! The memory behind a worker's `Buffer`s, and the kind of any other.
 
 use super::arena::{Arena, Extent};
-use crate::sys::mapping::Mapping;
 use sinew_base::transport::Block;
 use sinew_core::memory::{Kind, Segment, SendBuffer};
 use std::cell::{OnceCell, RefCell};
 use std::collections::BTreeMap;
-use std::io;
 use std::sync::Arc;
 
 /// A block's registration, once a card has used it, and its place in the file.
@@ -16,22 +14,10 @@ type Allocated = (OnceCell<Arc<Block>>, Extent);
 pub(crate) struct Heap {
     pub arena: Arc<Arena>,
     /// The blocks in use, by address.
-    blocks: RefCell<BTreeMap<usize, Allocated>>,
+    pub(super) blocks: RefCell<BTreeMap<usize, Allocated>>,
 }
 
 impl Heap {
-    /// At least `length` zero bytes. Give the mapping to [`Heap::release`] before dropping it.
-    pub fn allocate(&self, length: usize) -> io::Result<Mapping> {
-        let extent = self.arena.take(length)?;
-        let block = Mapping::new(&extent.file, extent.offset, extent.length)?;
-        self.blocks.borrow_mut().insert(block.base().addr(), (OnceCell::new(), extent));
-        Ok(block)
-    }
-
-    pub fn release(&self, block: &Mapping) {
-        self.blocks.borrow_mut().remove(&block.base().addr());
-    }
-
     /// The address, offset and length of the block that has these bytes.
     #[inline]
     fn block(&self, address: usize, bytes: usize) -> Option<(usize, u64, usize)> {
@@ -54,7 +40,7 @@ impl Heap {
         self.block(address, data.len()).map(|(start, offset, _)| offset + (address - start) as u64)
     }
 
-    /// The block that has `memory`, if one does. It lives until the block is released.
+    /// The block that has `memory`, if one does. It lives until its `Buffer` is dropped.
     pub fn block_of(&self, memory: Segment) -> Option<Arc<Block>> {
         let (start, _, length) = self.block(memory.base.addr(), memory.length)?;
         let memory = Segment { base: memory.base.with_addr(start), length };

@@ -1,22 +1,16 @@
 //! Keeps an operation's data at one address, and out of reach, while the engine uses it.
 
-use super::layout::private::{Form, Layout};
+use super::layout::private::{Direction, Form, Layout};
 use crate::{Error, Result};
 use sinew_base::contained;
-use sinew_core::memory::{
-    Cursor, Foreign, PACKED_PIECE, Packer, ReceiveBuffer, Segment, SendBuffer,
-};
-use std::cell::{Cell, RefCell};
+use sinew_core::memory::{Cursor, Foreign, PACKED_PIECE, Packer, Segment, SendBuffer};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
-
-/// Packs into a piece or unpacks from it, at an offset. It returns whether it could.
-type Convert<B> = fn(&mut B, usize, &mut [u8]) -> bool;
 
 struct Kept<B> {
     data: RefCell<B>,
-    parts: Cell<Vec<Segment>>,
-    pack: Convert<B>,
-    unpack: Convert<B>,
+    parts: OnceCell<Vec<Segment>>,
+    convert: fn(&mut B, Direction, usize, &mut [u8]) -> bool,
     piece: RefCell<Vec<u8>>,
     /// The offset of what has been packed there.
     staged: Cell<Option<usize>>,
@@ -28,11 +22,12 @@ struct Kept<B> {
 pub(crate) struct Held<B>(Rc<Kept<B>>);
 
 impl<B> Kept<B> {
-    fn convert(&self, convert: Convert<B>, offset: usize, piece: &mut [u8]) -> bool {
+    fn convert(&self, direction: Direction, offset: usize, piece: &mut [u8]) -> bool {
         if self.panicked.get() {
             return false;
         }
-        let converted = contained(|| convert(&mut self.data.borrow_mut(), offset, piece));
+        let data = &mut *self.data.borrow_mut();
+        let converted = contained(|| (self.convert)(data, direction, offset, piece));
         self.panicked.set(converted.is_none());
         converted == Some(true)
     }
@@ -43,7 +38,7 @@ impl<B> Packer for Kept<B> {
         let mut piece = self.piece.borrow_mut();
         if self.staged.get() != Some(offset) || piece.len() != length {
             piece.resize(length, 0);
-            self.staged.set(self.convert(self.pack, offset, &mut piece).then_some(offset));
+            self.staged.set(self.convert(Direction::Pack, offset, &mut piece).then_some(offset));
         }
         // SAFETY: the piece is left alone until the next call.
         self.staged.get().map(|_| unsafe { super::source(&piece) })
@@ -54,47 +49,27 @@ impl<B> Packer for Kept<B> {
         for done in (0..bytes.len()).step_by(PACKED_PIECE) {
             piece.resize((bytes.len() - done).min(PACKED_PIECE), 0);
             bytes.after(done).read(&mut piece);
-            self.convert(self.unpack, offset + done, &mut piece);
+            self.convert(Direction::Unpack, offset + done, &mut piece);
         }
     }
 }
 
 impl<B: 'static> Held<B> {
     /// The cursor is good for as long as the holder lives.
-    pub fn source(data: B) -> (Self, Result<SendBuffer>)
-    where
-        B: Layout<false>,
-    {
-        Held::new(data)
-    }
-
-    /// As [`Held::source`].
-    pub fn sink(data: B) -> (Self, Result<ReceiveBuffer>)
-    where
-        B: Layout<true>,
-    {
-        Held::new(data)
-    }
-
-    fn new<const WRITABLE: bool>(data: B) -> (Self, Result<Cursor<WRITABLE>>)
+    pub fn new<const WRITABLE: bool>(data: B) -> (Self, Result<Cursor<WRITABLE>>)
     where
         B: Layout<WRITABLE>,
     {
         let (parts, piece, staged, panicked) = Default::default();
-        let (data, pack, unpack) = (RefCell::new(data), B::pack, B::unpack);
         let kept = Rc::<Kept<B>>::new_cyclic(|itself| {
-            let itself = itself.as_ptr();
-            Kept { data, parts, pack, unpack, piece, staged, panicked, itself }
+            let (data, itself) = (RefCell::new(data), itself.as_ptr());
+            Kept { data, parts, convert: B::convert, piece, staged, panicked, itself }
         });
         // SAFETY: the memory of the form, its list and the packer are all in or behind `kept`.
         let cursor = kept.data.borrow_mut().form().and_then(|form| unsafe {
             match form {
                 Form::Whole(Segment { base, length }) => Ok(Cursor::new(base, length)),
-                Form::Parts(parts) => {
-                    let cursor = super::vectored(parts.as_ptr(), parts.len());
-                    kept.parts.set(parts);
-                    cursor
-                }
+                Form::Parts(parts) => super::vectored(kept.parts.get_or_init(|| parts)),
                 Form::Packed(length) => Ok(Cursor::packed(&kept.itself, length)),
             }
         });

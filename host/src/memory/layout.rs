@@ -2,7 +2,7 @@
 
 use super::{Buffer, Plain, sealed::Sealed};
 use crate::{Error, Result};
-use private::{Form, Layout};
+use private::{Direction, Form, Layout};
 use sinew_core::memory::Segment;
 use std::ops::DerefMut;
 use std::sync::Arc;
@@ -35,8 +35,14 @@ pub(crate) mod private {
     pub enum Form {
         Whole(Segment),
         Parts(Vec<Segment>),
-        /// This many bytes go through `pack` or `unpack`.
+        /// This many bytes go through `convert`.
         Packed(usize),
+    }
+
+    #[derive(Clone, Copy, PartialEq)]
+    pub enum Direction {
+        Pack,
+        Unpack,
     }
 
     /// Data to send, or if `WRITABLE`, room to receive into. The memory of its form stays valid for as
@@ -44,12 +50,9 @@ pub(crate) mod private {
     pub trait Layout<const WRITABLE: bool> {
         fn form(&mut self) -> crate::Result<Form>;
 
-        /// Returns whether it could. A receive's is asked to give back bytes that `unpack` has taken.
-        fn pack(&mut self, _offset: usize, _room: &mut [u8]) -> bool {
-            false
-        }
-
-        fn unpack(&mut self, _offset: usize, _bytes: &mut [u8]) -> bool {
+        /// Packs the bytes at an offset into a piece, or unpacks them from it, and returns whether it
+        /// could. A receive's is asked to pack in order to give back bytes that it has taken.
+        fn convert(&mut self, _: Direction, _offset: usize, _piece: &mut [u8]) -> bool {
             false
         }
     }
@@ -135,19 +138,6 @@ impl<B: Owned> Strided<B> {
     fn place(&self, number: usize) -> usize {
         (self.start + number * self.stride) * size_of::<B::Element>()
     }
-
-    /// Calls `each` with each run of memory that holds some of `length` bytes from `offset` on, and
-    /// with how many of them came before it.
-    #[inline]
-    fn runs(&mut self, offset: usize, length: usize, mut each: impl FnMut(&mut [u8], usize)) {
-        let block = self.block * size_of::<B::Element>();
-        let (mut number, mut skip, mut done) = (offset / block.max(1), offset % block.max(1), 0);
-        while done < length {
-            let (start, run) = (self.place(number) + skip, (block - skip).min(length - done));
-            each(&mut self.buffer.as_mut_bytes()[start..start + run], done);
-            (number, skip, done) = (number + 1, 0, done + run);
-        }
-    }
 }
 
 impl<B: Owned, const WRITABLE: bool> Layout<WRITABLE> for Strided<B> {
@@ -171,13 +161,19 @@ impl<B: Owned, const WRITABLE: bool> Layout<WRITABLE> for Strided<B> {
         })
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) -> bool {
-        self.runs(offset, room.len(), |run, at| room[at..at + run.len()].copy_from_slice(run));
-        true
-    }
-
-    fn unpack(&mut self, offset: usize, bytes: &mut [u8]) -> bool {
-        self.runs(offset, bytes.len(), |run, at| run.copy_from_slice(&bytes[at..at + run.len()]));
+    fn convert(&mut self, direction: Direction, offset: usize, mut piece: &mut [u8]) -> bool {
+        let block = (self.block * size_of::<B::Element>()).max(1);
+        let (mut number, mut skip) = (offset / block, offset % block);
+        while !piece.is_empty() {
+            let (packed, rest) = piece.split_at_mut((block - skip).min(piece.len()));
+            let start = self.place(number) + skip;
+            let run = &mut self.buffer.as_mut_bytes()[start..start + packed.len()];
+            match direction {
+                Direction::Pack => packed.copy_from_slice(run),
+                Direction::Unpack => run.copy_from_slice(packed),
+            }
+            (number, skip, piece) = (number + 1, 0, rest);
+        }
         true
     }
 }
@@ -213,7 +209,7 @@ impl<P: Pack> Layout<false> for Packed<P> {
         Ok(Form::Packed(self.0.packed_len()))
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) -> bool {
+    fn convert(&mut self, _: Direction, offset: usize, room: &mut [u8]) -> bool {
         self.0.pack(offset, room);
         true
     }
@@ -224,8 +220,10 @@ impl<P: Unpack> Layout<true> for Packed<P> {
         Ok(Form::Packed(self.0.capacity()))
     }
 
-    fn unpack(&mut self, offset: usize, bytes: &mut [u8]) -> bool {
-        self.0.unpack(offset, bytes);
-        true
+    fn convert(&mut self, direction: Direction, offset: usize, bytes: &mut [u8]) -> bool {
+        if direction == Direction::Unpack {
+            self.0.unpack(offset, bytes);
+        }
+        direction == Direction::Unpack
     }
 }

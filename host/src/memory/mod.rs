@@ -11,7 +11,7 @@ pub use arena::Arena;
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
 pub(crate) use held::Held;
-pub(crate) use layout::private::{Form, Layout};
+pub(crate) use layout::private::{Direction, Form, Layout};
 pub use layout::{Owned, Pack, Packed, RecvData, SendData, Strided, Unpack, Vectored};
 pub use region::Memory;
 pub(crate) use region::{Allocation, MappedRegion};
@@ -104,26 +104,20 @@ pub(crate) unsafe fn spare<T: Plain>(room: &mut Vec<T>) -> ReceiveBuffer {
 /// # Safety
 /// As [`source`].
 pub(crate) unsafe fn gather(parts: &[IoSlice<'_>]) -> Result<SendBuffer> {
-    // SAFETY: the caller's contract; on Unix an `IoSlice` is an `iovec`.
-    unsafe { vectored(parts.as_ptr().cast(), parts.len()) }
+    // SAFETY: the caller's contract; on Unix an `IoSlice` is an `iovec`, as a `Segment` is.
+    unsafe { vectored(std::slice::from_raw_parts(parts.as_ptr().cast(), parts.len())) }
 }
 
 /// # Safety
 /// As [`sink`].
 pub(crate) unsafe fn scatter(parts: &mut [IoSliceMut<'_>]) -> Result<ReceiveBuffer> {
-    // SAFETY: the caller's contract; on Unix an `IoSliceMut` is an `iovec`.
-    unsafe { vectored(parts.as_ptr().cast(), parts.len()) }
+    // SAFETY: the caller's contract; on Unix an `IoSliceMut` is an `iovec`, as a `Segment` is.
+    unsafe { vectored(std::slice::from_raw_parts(parts.as_ptr().cast(), parts.len())) }
 }
 
-unsafe fn vectored<const WRITABLE: bool>(
-    list: *const Segment,
-    count: usize,
-) -> Result<Cursor<WRITABLE>> {
-    // SAFETY: the callers pass a slice of `iovec`s, which is how a `Segment` is laid out.
-    let cursor = unsafe { Cursor::vectored(std::slice::from_raw_parts(list, count)) };
-    cursor.ok_or_else(|| {
-        Error::Argument(format!(
-            "the lengths of the {count} parts add up to more than 64 bits hold"
-        ))
-    })
+unsafe fn vectored<const WRITABLE: bool>(parts: &[Segment]) -> Result<Cursor<WRITABLE>> {
+    let why =
+        || format!("the lengths of the {} parts add up to more than 64 bits hold", parts.len());
+    // SAFETY: the callers keep the list and its memory for as long as the cursor is in use.
+    unsafe { Cursor::vectored(parts) }.ok_or_else(|| Error::Argument(why()))
 }

@@ -50,12 +50,8 @@ impl Memory {
     /// The caller's own.
     pub fn given(base: *mut u8, length: usize, rights: Rights) -> Result<Memory> {
         let secret = sys::random().map_err(|error| Error::system("draw a random key", error))?;
-        Ok(Memory {
-            base,
-            grant: Grant { length: length as u64, rights },
-            secret,
-            allocation: None,
-        })
+        let grant = Grant { length: length as u64, rights };
+        Ok(Memory { base, grant, secret, allocation: None })
     }
 
     /// `length` zero bytes in a file of their own, which may be passed to any peer.
@@ -102,10 +98,9 @@ impl Memory {
         allocate: impl FnOnce(usize, Grant) -> io::Result<Allocation>,
     ) -> Result<Memory> {
         let memory = Memory::given(std::ptr::null_mut(), length, rights)?;
-        let made =
-            allocate(length.max(1).saturating_add(page_size()), memory.grant).map_err(|error| {
-                Error::system(format!("allocate a region of {length} bytes"), error)
-            })?;
+        let failed = |error| Error::system(format!("allocate a region of {length} bytes"), error);
+        let size = length.max(1).saturating_add(page_size());
+        let made = allocate(size, memory.grant).map_err(failed)?;
         let base = made.fixed.as_ref().map(Mapping::base);
         let base = base.unwrap_or(made.pages.base().wrapping_add(page_size()));
         Ok(Memory { base, allocation: Some(made.into()), ..memory })

@@ -1,7 +1,7 @@
 //! Sends active messages. [`sinew_core::active`] has their parts.
 
 use super::{Driver, full};
-use crate::memory::{self, Form, Held, Layout};
+use crate::memory::{self, Direction, Form, Held, Layout};
 use crate::{Error, Result};
 use sinew_core::active::{INLINE, tag};
 use sinew_core::engine::Mode;
@@ -24,7 +24,7 @@ impl Layout<false> for Joined {
         Ok(Form::Packed(self.header.len() + self.payload.len()))
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) -> bool {
+    fn convert(&mut self, _: Direction, offset: usize, room: &mut [u8]) -> bool {
         // SAFETY: `room` is borrowed until this returns.
         let mut room = unsafe { memory::sink(room) };
         room.fill(self.header.get(offset..).unwrap_or_default().into());
@@ -98,7 +98,7 @@ impl Driver {
         self.disarm();
         self.check_open(to)?;
         let header = memory::copy_of(header)?;
-        let (held, message) = Held::source(Joined { header, payload, skipped: 0 });
+        let (held, message) = Held::new(Joined { header, payload, skipped: 0 });
         let sent = self.engine.send(to, Context::ACTIVE, tag, message?, Mode::Standard);
         sent.inspect(|&handle| self.adopt(handle, Box::new(held))).map(Some).map_err(full)
     }

@@ -6,12 +6,12 @@
 
 mod card;
 
-use sinew_core::select::{Layout, Query, Tuning};
 use sinew_core::coll::{Buffers, Call, Collective, Datatype, Op, Run, Shape};
 use sinew_core::engine::{Carry, End, Engine, Fabric, Inbox, Intake, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::ring::{Inline, Reader, Writer};
+use sinew_core::select::{Layout, Query, Tuning};
 use sinew_core::table::Fixed;
 use sinew_core::tag::Pattern;
 use sinew_core::wire::Header;
@@ -103,8 +103,8 @@ fn allreduce(nodes: &mut [Node<'_>; 2]) {
         };
         let choice = Tuning::default().choose(&Layout::new(2, 2), &Query::of(&shape)).unwrap();
         choice.apply(&mut shape);
-        Call::new(choice.algorithm, shape, buffers, Context(1), 0)
-            .reducing(Datatype::Uint64.kernel(Op::Sum))
+        let (algorithm, kernel) = (choice.algorithm, Datatype::Uint64.kernel(Op::Sum));
+        Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() }
     });
     let mut runs = [Run::default(), Run::default()];
     for _ in 0..10 {

@@ -200,7 +200,7 @@ pub(super) fn reduce_scatter_room(shape: &Shape<'_>) -> usize {
 /// Splits from the highest dimension, which leaves each corner with its own blocks.
 pub(super) fn reduce_scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let (cube, sum) = (Cube::new(shape), scratch(0, shape.total()));
-    let listed = !shape.sends.ranges().is_empty();
+    let listed = !shape.sends.is_empty();
     steps.once_if(listed, |step| {
         (0..shape.size).map(|rank| shape.outgoing(rank)).fold(0, |at, block| {
             step.copy(block, sum.part(at, block.length));

@@ -76,15 +76,9 @@ impl Datatype {
     /// Its part of a kernel's signature.
     #[inline(always)]
     const fn signature(self) -> u32 {
-        let (unsigned, sign) = match self {
-            Datatype::Int8 => (Datatype::Uint8, SIGNED),
-            Datatype::Int16 => (Datatype::Uint16, SIGNED),
-            Datatype::Int32 => (Datatype::Uint32, SIGNED),
-            Datatype::Int64 => (Datatype::Uint64, SIGNED),
-            Datatype::Int128 => (Datatype::Uint128, SIGNED),
-            other => (other, 0),
-        };
-        (unsigned as u32) << OP_BITS | sign
+        // The signed types come first, in the order of the unsigned ones that follow them.
+        let (code, unsigned) = (self as u32, Datatype::Uint8 as u32);
+        if code < unsigned { (code + unsigned) << OP_BITS | SIGNED } else { code << OP_BITS }
     }
 }
 

@@ -119,8 +119,8 @@ pub struct TeamSegment {
     /// The round after the last one that used each cell and each bank.
     cell_free: [Position; CELLS],
     bank_free: [Position; BANKS],
-    /// Whether every rank's sleep begins with a process-wide barrier: see [`Bell`].
-    light: bool,
+    /// Whether every rank promises a process-wide barrier after each [`TeamSegment::arm`]: see [`Bell`].
+    pub light: bool,
     /// How many times to look for a stamp before giving the processor back.
     spins: u32,
     armed: bool,
@@ -157,11 +157,6 @@ impl TeamSegment {
         };
         segment.control_block(rank).bell.disarm(false);
         segment
-    }
-
-    /// Every rank promises a process-wide barrier after each [`TeamSegment::arm`], which reaches this one.
-    pub fn go_light(&mut self) {
-        self.light = true;
     }
 
     /// Asks to be woken by any progress. Advance the run once more before sleeping.
@@ -220,12 +215,8 @@ impl TeamSegment {
     }
 
     #[inline]
-    fn cell(&self, rank: u32) -> usize {
-        self.cell_at(rank, self.cell_turn())
-    }
-
-    #[inline]
-    fn cell_at(&self, rank: u32, turn: usize) -> usize {
+    fn cell(&self, rank: u32, turns_ahead: usize) -> usize {
+        let turn = self.cell_turn().wrapping_add(turns_ahead);
         self.geometry.cells() + self.place(rank, turn, CELLS) * CELL
     }
 
@@ -234,7 +225,7 @@ impl TeamSegment {
     #[inline]
     fn own_ahead(&self, needs: Needs) {
         if needs.room <= IN_CELL && self.spins > 0 {
-            let cell = self.cell_at(self.rank, self.cell_turn().wrapping_add(TURNS_AHEAD));
+            let cell = self.cell(self.rank, TURNS_AHEAD);
             prefetch::<true>(self.base.wrapping_add(cell));
             if needs.room > BESIDE_STAMP {
                 prefetch_lines::<true>(self.base.wrapping_add(cell + APART), needs.room);
@@ -245,15 +236,15 @@ impl TeamSegment {
     #[inline]
     fn stamp(&self, rank: u32) -> &Stamp {
         // SAFETY: each cell starts with one.
-        unsafe { self.at(self.cell(rank)) }
+        unsafe { self.at(self.cell(rank, 0)) }
     }
 
     /// A rank's slot in this round. A bank must be able to hold the call's room.
     #[inline]
     fn slot(&self, rank: u32, needs: Needs) -> *mut u8 {
         self.base.wrapping_add(match needs.room {
-            room if room <= BESIDE_STAMP => self.cell(rank) + size_of::<Stamp>(),
-            ..=IN_CELL => self.cell(rank) + APART,
+            room if room <= BESIDE_STAMP => self.cell(rank, 0) + size_of::<Stamp>(),
+            ..=IN_CELL => self.cell(rank, 0) + APART,
             _ => {
                 self.geometry.banks()
                     + self.place(rank, self.turn(needs.rounds), needs.depth()) * self.geometry.slot

@@ -134,7 +134,7 @@ impl Offload {
             Kind::Multicast(multicast) => multicast.exchange.as_ref().map(mcast::Exchange::vote),
             Kind::Alltoall(alltoall) => Some(&alltoall.vote),
         };
-        vote.into_iter().flat_map(|vote| vote.pending()).collect()
+        vote.into_iter().flat_map(|vote| vote.run.pending()).collect()
     }
 
     /// How it runs a call, for the trace.

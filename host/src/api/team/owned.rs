@@ -53,7 +53,7 @@ impl Team {
         tag: impl Into<Tag>,
         room: B,
     ) -> OwnedRequest<B> {
-        let (pattern, (held, room)) = (self.pattern(from, tag), Held::sink(room));
+        let (pattern, (held, room)) = (self.pattern(from, tag), Held::new(room));
         let receive = pattern.as_ref().and(room.as_ref()).ok().map(|&room| (self.0.context, room));
         let is_wildcard = pattern.as_ref().is_ok_and(|pattern| pattern.source().is_none());
         let started = pattern.and_then(|pattern| self.driver().post_receive(pattern, room?));
@@ -61,7 +61,7 @@ impl Team {
     }
 
     fn send_owned<B: SendData>(&self, to: usize, tag: u64, data: B, mode: Mode) -> OwnedRequest<B> {
-        let (held, data) = Held::source(data);
+        let (held, data) = Held::new(data);
         let started = data.and_then(|data| self.post_lazily(to, tag, data, mode));
         OwnedRequest::new(self, held, Request { started, receive: None, peer: None }, false)
     }

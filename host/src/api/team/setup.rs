@@ -64,8 +64,7 @@ impl Team {
         let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.is_light())];
         let mut mapped = self.agree(mapped, &mut is_heavy).await?;
         match &mut mapped {
-            Ok(mapped) if is_heavy == [0] => mapped.0.go_light(),
-            Ok(_) => {}
+            Ok(mapped) => mapped.0.light = is_heavy == [0],
             Err(why) => self.regret(Provider::Shm, why),
         }
         Ok(mapped)

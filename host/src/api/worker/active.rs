@@ -99,7 +99,7 @@ impl<M: 'static> Endpoint<M> {
         header: &[u8],
         payload: B,
     ) -> Transfer<B, M> {
-        let (held, data) = Held::source(payload);
+        let (held, data) = Held::new(payload);
         let started = match data.as_ref().ok().and_then(SendBuffer::as_slice) {
             Some(bytes) if is_short(header, bytes.len()) => {
                 let status = Status { source: self.id(), tag: id.into(), bytes: bytes.len() };
@@ -169,7 +169,7 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
     /// once it is there. If the promise is dropped the payload still goes into `room`, and an error
     /// comes from the next [`Endpoint::flush`] or [`Endpoint::close`].
     pub fn receive<B: RecvData + Fits<M>>(self, room: B) -> Transfer<B, M> {
-        let (from, (held, room)) = (self.endpoint(), Held::sink(room));
+        let (from, (held, room)) = (self.endpoint(), Held::new(room));
         let started = match (room, self.delivery.payload) {
             (Err(error), _) => Err(error),
             (Ok(room), Payload::Waiting(descriptor)) => {

@@ -94,7 +94,7 @@ impl<M: 'static> Endpoint<M> {
     /// Starts an [`Endpoint::send`]. If the promise is dropped the message still goes, and an error of
     /// it comes from the next [`Endpoint::flush`] or [`Endpoint::close`].
     pub fn start_send<B: SendData + Fits<M>>(&self, tag: u64, data: B) -> Transfer<B, M> {
-        let (held, data) = Held::source(data);
+        let (held, data) = Held::new(data);
         let started = data.and_then(|data| self.post(tag, data, Mode::Standard));
         self.operation(started, true, hand_back(held))
     }

@@ -129,7 +129,7 @@ impl<M> DriverRef<M> {
     /// Starts a receive that is given up if its promise is dropped.
     pub(super) fn receive<B: RecvData>(&self, pattern: Pattern, room: B) -> Transfer<B, M> {
         let _endpoint = pattern.source().map(|peer| Endpoint::to(self, peer));
-        let (held, room) = Held::sink(room);
+        let (held, room) = Held::new(room);
         let receive = room.as_ref().ok().map(|&room| (pattern.context(), room));
         let started = room.and_then(|room| self.enter().post_receive(pattern, room));
         let request = Request { started, receive, peer: pattern.source() };

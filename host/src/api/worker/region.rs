@@ -74,7 +74,7 @@ impl<M: 'static> Worker<M> {
     /// Makes a region of `buffer`, until [`Region::deregister`] gives it back. Unless a card does, this
     /// worker carries out every access to it, so peers are served only while it makes progress.
     pub fn register<B: Owned + Fits<M>>(&self, buffer: B, rights: Rights) -> Result<Region<B, M>> {
-        let (held, room) = Held::sink(buffer);
+        let (held, room) = Held::new(buffer);
         let whole = room?.piece(usize::MAX);
         self.expose(Memory::given(whole.base, whole.length, rights)?, Some(held))
     }

@@ -230,14 +230,14 @@ impl<M: 'static> Remote<M> {
     /// Starts a [`Remote::put`]. If the promise is dropped the put still goes, and an error of it comes
     /// from the next [`Endpoint::flush`].
     pub fn start_put<B: SendData + Fits<M>>(&self, offset: usize, data: B) -> Transfer<B, M> {
-        let (held, data) = Held::source(data);
+        let (held, data) = Held::new(data);
         self.transfer(offset, held, data.map(Access::Put))
     }
 
     /// Starts a [`Remote::get`]. If the promise is dropped so is `room`, once the get has ended, and an
     /// error comes from the next [`Endpoint::flush`].
     pub fn start_get<B: RecvData + Fits<M>>(&self, offset: usize, room: B) -> Transfer<B, M> {
-        let (held, room) = Held::sink(room);
+        let (held, room) = Held::new(room);
         self.transfer(offset, held, room.map(Access::Get))
     }
 

@@ -102,12 +102,12 @@ impl Alltoall {
             self.vote.begin(step.call, &step.leaders, self.writer.is_some());
         }
         if let Some(failure) = step.failure {
-            self.vote.fail(failure);
+            self.vote.run.fail(failure);
         }
-        let before = self.vote.steps();
+        let before = self.vote.run.steps();
         // SAFETY: the caller's contract.
         let outcome = unsafe { self.vote.advance(step.engine, step.call, &step.leaders) };
-        *step.moves += self.vote.steps() - before;
+        *step.moves += self.vote.run.steps() - before;
         outcome.inspect(|_| self.stage = Stage::Idle)
     }
 

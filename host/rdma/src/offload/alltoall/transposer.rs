@@ -88,7 +88,7 @@ impl Transposer {
 
     /// Sets the keys for these tiles, and returns whether they are ready. `start` is the shared memory's first byte.
     pub fn prepare(&mut self, tiles: &Tiles<'_>, start: Slice) -> Result<bool, String> {
-        let (block, piece) = (tiles.block(), tiles.block() * tiles.width());
+        let (block, piece) = (tiles.block, tiles.block * tiles.width);
         let (length, pieces) = (piece as u32, (tiles.row_length() / piece) as u32);
         for (band, places) in tiles.bands().enumerate() {
             if self.keys[band].1 != block && self.is_idle()? {
@@ -113,6 +113,6 @@ impl Transposer {
         let (to, key) =
             (self.chunk(offset, tile.gathered.len()), self.keys[tile.band].0.local_key());
         let from = Slice { address: tile.gathered.start as u64, key, ..to };
-        Job::Transpose { from, to, rows: tile.height as u16, columns: tiles.width() as u16 }
+        Job::Transpose { from, to, rows: tile.height as u16, columns: tiles.width as u16 }
     }
 }

@@ -182,7 +182,7 @@ impl Writer {
         let key = self.registration.local_key;
         let start = Slice { address: self.address.base.get(), length: 0, key };
         let slots = match &mut self.transposer {
-            _ if tiles.block() == 0 => return Ok(true),
+            _ if tiles.block == 0 => return Ok(true),
             Ok(transposer) => CHUNKS * usize::from(transposer.prepare(tiles, start)?),
             Err(_) => WRITES,
         };
@@ -235,7 +235,7 @@ impl Writer {
         } else {
             // SAFETY: both lie in the shared memory, in parts that are this rank's until the call ends.
             tiles.transpose(node, |from, to| unsafe {
-                self.base.add(to).copy_from_nonoverlapping(self.base.add(from), tiles.block())
+                self.base.add(to).copy_from_nonoverlapping(self.base.add(from), tiles.block)
             });
             let outgoing = tiles.outgoing(node);
             (self.cursor, sums.copied) = (next_node, sums.copied + outgoing.len() as u64);
