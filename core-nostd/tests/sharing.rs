@@ -16,7 +16,7 @@ struct Pair {
     unsent: u32,
 }
 
-/// Many peers send to one, which sometimes answers, in a random order of all events. Returns the recalls.
+/// Many peers send to one, which sometimes answers, in a random order of all events. Returns how often credit was asked back.
 fn incast(seed: u64, buffers: u32, peers: u32) -> u32 {
     let (mut rng, mut ours, hub) =
         (fastrand::Rng::with_seed(seed), Credits::<Tables>::new(buffers), Peer(0));

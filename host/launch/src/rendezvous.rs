@@ -66,7 +66,7 @@ impl Rendezvous {
         root::host(listener, &root, &self.key, round)
     }
 
-    /// Calls until rank 0 answers. Whoever has another key may be a stranger that will go away.
+    /// Calls until rank 0 answers. Whoever has another key may be another process, which will go away.
     fn attend(&mut self, round: &Round<'_>) -> Result<AddressTable> {
         let (mut pause, mut patience) = (Duration::from_micros(200), Duration::from_secs(2));
         let (mut failure, mut other_key) = (io::Error::from(ErrorKind::TimedOut), None);
