@@ -51,14 +51,6 @@ fn is_foreign(name: &str) -> bool {
     all.split(' ').any(|known| one_of(name, &[known]))
 }
 
-/// The value of `SINEW_TLS`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Selection<'a> {
-    /// What it allows.
-    pub lanes: Lanes,
-    list: List<'a>,
-}
-
 /// UCX writes `\name` to bypass its aliases, and `name:aux` for set-up traffic only.
 fn plain(name: &str) -> (&str, bool) {
     let name = name.trim_start_matches('\\');
@@ -67,9 +59,9 @@ fn plain(name: &str) -> (&str, bool) {
         .map_or((name, false), |parts| (parts.0, true))
 }
 
-impl<'a> Selection<'a> {
-    /// `None` if the list is empty, or has a name that nobody uses.
-    pub fn parse(text: &'a str) -> Option<Selection<'a>> {
+impl Lanes {
+    /// What a value of `SINEW_TLS` allows. `None` if the list is empty, or has a name that nobody uses.
+    pub fn parse(text: &str) -> Option<Lanes> {
         let (list, mut named) = (List::new(text), Lanes::empty());
         list.names().next()?;
         for (name, auxiliary) in list.names().map(plain) {
@@ -84,11 +76,12 @@ impl<'a> Selection<'a> {
         if !list.excludes && named.contains(Lanes::CMA) {
             named |= Lanes::SHM;
         }
-        Some(Selection { lanes: if list.excludes { named.complement() } else { named }, list })
+        Some(if list.excludes { named.complement() } else { named })
     }
+}
 
-    /// The names that were asked for and that Sinew does not have.
-    pub fn skipped(self) -> impl Iterator<Item = &'a str> {
-        self.list.names().filter(move |name| !self.list.excludes && is_foreign(plain(name).0))
-    }
+/// The names that a value of `SINEW_TLS` asks for and that Sinew does not have.
+pub fn skipped_lanes(text: &str) -> impl Iterator<Item = &str> {
+    let list = List::new(text);
+    list.names().filter(move |name| !list.excludes && is_foreign(plain(name).0))
 }

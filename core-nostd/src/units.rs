@@ -7,6 +7,9 @@ use core::fmt;
 pub struct Peer(pub u32);
 
 impl Peer {
+    /// No peer has this number.
+    pub const UNKNOWN: Peer = Peer(u32::MAX);
+
     /// The peer's place in a table.
     #[inline]
     pub const fn index(self) -> usize {
@@ -86,9 +89,4 @@ impl fmt::Display for Bytes {
         }
         write!(f, "{}", self.0)
     }
-}
-
-impl Peer {
-    /// No peer has this number.
-    pub const UNKNOWN: Peer = Peer(u32::MAX);
 }

@@ -1,7 +1,7 @@
 //! Settings' values, and the protocol tables that they lead to.
 
 use sinew_core::Nanos;
-use sinew_core::config::{self, Kind, Level, Value, parse_size};
+use sinew_core::config::{self, parse_size};
 use sinew_core::proto::{Profile, Protocol, Reason, Table, Thresholds, ZeroCopy};
 
 fn profile(rng: &mut fastrand::Rng) -> Profile {
@@ -86,23 +86,26 @@ fn values_are_read_as_people_type_them() {
         assert_eq!(parse_size(text), None, "{text}");
     }
     for text in ["y", "YES", " On", "1", "True\r"] {
-        assert_eq!(Kind::Switch.parse(text), Ok(Value::Switch(true)));
+        assert_eq!(config::switch(text), Some(true));
     }
+    assert_eq!(config::thresholds("Intra:INF, inter: 1k"), Some([Some(u64::MAX), Some(1024)]));
+    assert_eq!(config::thresholds("Auto"), Some([None, None]));
+    assert_eq!(config::duration("1.5"), Some(Nanos::millis(1500)));
+    assert_eq!(config::level("DIAG"), config::level("warn"));
     assert_eq!(
-        Kind::Threshold.parse("Intra:INF, inter: 1k"),
-        Ok(Value::Threshold { intra: Some(u64::MAX), inter: Some(1024) })
+        ["y", "n", "try", "auto"].map(config::wish),
+        [Some(true), Some(false), Some(true), None].map(Some)
     );
-    assert_eq!(Kind::Threshold.parse("Auto"), Ok(Value::Threshold { intra: None, inter: None }));
-    assert_eq!(Kind::Duration.parse("1.5"), Ok(Value::Duration(Nanos::millis(1500))));
-    assert_eq!(Kind::Level.parse("DIAG"), Ok(Value::Level(Level::Warn)));
+    let tracing = |text| [0, 1].iter().filter(|&&rank| config::traces(text, rank).unwrap()).count();
+    assert_eq!(["n", "warn", "y", "diag", "info", "debug"].map(tracing), [0, 0, 1, 1, 1, 2]);
     assert!(
-        Kind::Switch.parse("maybe").is_err()
-            && Kind::Duration.parse("0").is_err()
-            && Kind::Threshold.parse("1k,2k").is_err()
+        config::STATS.kind.check("maybe").is_err()
+            && config::TIMEOUT.kind.check("0").is_err()
+            && config::RNDV_THRESH.kind.check("1k,2k").is_err()
     );
 }
 
 #[test]
 fn every_default_is_a_valid_value() {
-    assert!(config::ALL.iter().all(|setting| setting.kind.parse(setting.default).is_ok()));
+    assert!(config::ALL.iter().all(|setting| setting.kind.check(setting.default).is_ok()));
 }

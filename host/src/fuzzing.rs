@@ -35,7 +35,7 @@ pub fn worker(messages: Vec<(u8, u64, Vec<u8>)>) {
 pub fn files(bytes: &[u8]) {
     let (path, mut settings) = (std::path::Path::new("file"), Settings::resolve(&[], &[]).unwrap());
     let _ = settings.underlay(path, bytes).map_err(|error| error.to_string());
-    assert!(settings.entries.iter().all(|entry| entry.setting.kind.parse(&entry.text).is_ok()));
+    assert!(settings.entries.iter().all(|entry| entry.setting.kind.check(&entry.text).is_ok()));
     let head = b"[[measured]]\nhardware = 'h'\nranks = 2\nnodes = 1\n";
     for bytes in [bytes, &[head, bytes].concat()] {
         let Ok(profile) = Profile::parse(path, bytes) else { continue };

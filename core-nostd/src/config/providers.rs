@@ -2,7 +2,6 @@
 
 use super::{List, one_of};
 use crate::coll::{Algorithm, Collective, Provider};
-use core::fmt;
 
 /// UCC's transports and layers that Sinew does not have.
 const ELSEWHERE: &[&str] = &["cuda", "nccl", "rccl", "sharp", "doca_urom"];
@@ -12,73 +11,38 @@ pub(super) fn provider(name: &str) -> Option<Provider> {
     ours.or(one_of(name, &["ucp"]).then_some(Provider::P2p))
 }
 
-/// The algorithms of UCC's `ucp`, in the order that it numbers them, each with the nearest of ours.
-fn of_ucc(collective: Collective) -> &'static [(&'static str, &'static str)] {
-    const KNOMIAL: (&str, &str) = ("knomial", "knomial");
-    const RING: (&str, &str) = ("ring", "ring");
-    const BRUCK: (&str, &str) = ("bruck", "bruck");
-    const LINEAR: (&str, &str) = ("linear", "linear");
-    const PAIRWISE: (&str, &str) = ("pairwise", "pairwise");
-    const DOUBLE_TREE: (&str, &str) = ("dbt", "pipelined");
+/// The algorithms of UCC's `ucp`, in the order that it numbers them.
+fn of_ucc(collective: Collective) -> &'static str {
     match collective {
-        Collective::Allgather => &[
-            ("knomial", "bruck"),
-            RING,
-            ("neighbor", "ring"),
-            BRUCK,
-            ("sparbit", "bruck"),
-            LINEAR,
-            ("batched", "linear"),
-        ],
-        Collective::Allgatherv => &[RING, ("knomial", "bruck")],
-        Collective::Allreduce => &[
-            KNOMIAL,
-            ("sra_knomial", "sra_knomial"),
-            DOUBLE_TREE,
-            ("sliding_window", "pipelined"),
-            RING,
-        ],
-        Collective::Alltoall => &[PAIRWISE, BRUCK, ("onesided", "pairwise")],
-        Collective::Alltoallv => &[PAIRWISE, ("hybrid", "pairwise"), ("onesided", "pairwise")],
-        Collective::Bcast => &[KNOMIAL, ("sag_knomial", "sag_knomial"), DOUBLE_TREE],
-        Collective::Gatherv | Collective::Scatterv => &[LINEAR],
-        Collective::Reduce => &[KNOMIAL, DOUBLE_TREE, ("srg", "srg")],
-        Collective::ReduceScatter | Collective::ReduceScatterv => &[RING, KNOMIAL],
-        _ => &[KNOMIAL],
+        Collective::Allgather => "knomial ring neighbor bruck sparbit linear batched",
+        Collective::Allreduce => "knomial sra_knomial dbt sliding_window ring",
+        Collective::Alltoall => "pairwise bruck onesided",
+        Collective::Alltoallv => "pairwise hybrid onesided",
+        Collective::Bcast => "knomial sag_knomial dbt",
+        Collective::Gatherv | Collective::Scatterv => "linear",
+        Collective::Reduce => "knomial dbt srg",
+        Collective::Allgatherv | Collective::ReduceScatter | Collective::ReduceScatterv => {
+            "ring knomial"
+        }
+        _ => "knomial",
     }
 }
 
-pub(super) fn algorithm(
-    collective: Collective,
-    provider: Provider,
-    name: &str,
-) -> Option<&'static Algorithm> {
-    collective.algorithm(provider, name).or_else(|| {
-        let mut theirs = of_ucc(collective).iter().zip(0..);
-        let (nearest, _) = theirs
-            .find(|(known, number)| one_of(name, &[known.0]) || name.parse() == Ok(*number))?;
-        collective.algorithm(provider, nearest.1)
-    })
-}
-
-/// Says that an algorithm does not exist, and which do.
-pub(super) struct Lacking<'a>(pub Option<Collective>, pub &'a str);
-
-impl fmt::Display for Lacking<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Lacking(Some(collective), name) = self else {
-            return write!(
-                f,
-                "no collective has an algorithm @{}; `sinew info algorithms` lists them",
-                self.1
-            );
+/// Our algorithm of this name, or else the nearest to UCC's of this name or number.
+pub(super) fn algorithm(call: Collective, by: Provider, name: &str) -> Option<&'static Algorithm> {
+    call.algorithm(by, name).or_else(|| {
+        let is_named = |it: &(usize, &str)| one_of(name, &[it.1]) || name.parse() == Ok(it.0);
+        let nearest = match of_ucc(call).split(' ').enumerate().find(is_named)?.1 {
+            "knomial" if matches!(call, Collective::Allgather | Collective::Allgatherv) => "bruck",
+            "sparbit" => "bruck",
+            "neighbor" => "ring",
+            "batched" => "linear",
+            "dbt" | "sliding_window" => "pipelined",
+            "onesided" | "hybrid" => "pairwise",
+            same => same,
         };
-        write!(f, "{} has no algorithm @{name} there; it has", collective.name())?;
-        collective
-            .algorithms()
-            .iter()
-            .try_for_each(|known| write!(f, " {}:@{}", known.provider.name(), known.name))
-    }
+        call.algorithm(by, nearest)
+    })
 }
 
 /// The value of `SINEW_COLL_PROVIDERS`.

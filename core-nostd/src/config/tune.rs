@@ -1,8 +1,8 @@
 //! UCC's grammar for scores: entries between `#`, each of qualifiers between `:`, in any order.
 
-use super::providers;
-use super::{one_of, range, size_range, unless_inf};
+use super::{one_of, providers, range, size_range, unless_inf};
 use crate::coll::{Algorithm, Collective, Provider};
+use core::fmt;
 
 /// What is wrong with a tuning text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -23,8 +23,18 @@ pub enum Mistake<'a> {
     #[error("{0:?} is about another provider; put it in SINEW_COLL_TUNE")]
     OtherProvider(&'a str),
     /// The entry's collectives lack the algorithm.
-    #[error("{}", providers::Lacking(*.0, .1))]
+    #[error(fmt = lacking)]
     NoAlgorithm(Option<Collective>, &'a str),
+}
+
+/// Says that an algorithm does not exist, and which do.
+fn lacking(call: &Option<Collective>, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    let Some(call) = call else {
+        let advice = "`sinew info algorithms` lists them";
+        return write!(f, "no collective has an algorithm @{name}; {advice}");
+    };
+    write!(f, "{} has no algorithm @{name} there; it has", call.name())?;
+    call.algorithms().iter().try_for_each(|it| write!(f, " {}:@{}", it.provider.name(), it.name))
 }
 
 /// The value of a `*_TUNE` setting.
@@ -57,10 +67,7 @@ fn team_range(text: &str) -> Option<(u64, u64)> {
 }
 
 fn collective_bit(name: &str) -> Option<u32> {
-    Collective::ALL
-        .iter()
-        .find(|known| one_of(name, &[known.name()]))
-        .map(|&known| 1 << known as u32)
+    Some(1 << *Collective::ALL.iter().find(|known| one_of(name, &[known.name()]))? as u32)
 }
 
 fn is_memory_type(name: &str) -> bool {
@@ -106,12 +113,8 @@ impl<'a> Entry<'a> {
         self.collectives.is_none_or(|bits| bits >> collective as u32 & 1 == 1)
     }
 
-    pub fn algorithm(
-        &self,
-        collective: Collective,
-        provider: Provider,
-    ) -> Option<&'static Algorithm> {
-        providers::algorithm(collective, provider, self.algorithm?)
+    pub fn algorithm(&self, call: Collective, by: Provider) -> Option<&'static Algorithm> {
+        providers::algorithm(call, by, self.algorithm?)
     }
 
     /// Whether it speaks of this provider's part in this collective. One that names an algorithm
@@ -169,13 +172,9 @@ impl<'a> Tune<'a> {
         collective: Collective,
         provider: Provider,
     ) -> impl Iterator<Item = Entry<'a>> {
-        let is_about = move |text: &&str| {
-            one_of(text.split(':').next().unwrap_or("").trim(), &[collective.name()])
-        };
-        Tune(text)
-            .texts()
-            .filter(is_about)
-            .flat_map(move |text| Tune(text).entries(collective, provider, 0))
+        let is_about = move |name: &str| one_of(name.trim(), &[collective.name()]);
+        let texts = Tune(text).texts().filter(move |it| it.split(':').next().is_some_and(is_about));
+        texts.flat_map(move |text| Tune(text).entries(collective, provider, 0))
     }
 
     /// The entries for a provider's part in a collective on a team of `ranks`.
@@ -185,11 +184,8 @@ impl<'a> Tune<'a> {
         provider: Provider,
         ranks: u32,
     ) -> impl Iterator<Item = Entry<'a>> {
-        let fits = move |teams| {
-            items(teams)
-                .filter_map(team_range)
-                .any(|(first, last)| (first..=last).contains(&ranks.into()))
-        };
+        let covers = move |(first, last)| (first..=last).contains(&u64::from(ranks));
+        let fits = move |teams| items(teams).filter_map(team_range).any(covers);
         self.texts().filter_map(|text| Entry::parse(text).ok()).filter(move |entry| {
             entry.concerns(collective, provider)
                 && entry.host != Some(false)

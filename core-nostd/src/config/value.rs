@@ -1,112 +1,34 @@
-//! Reads values as people type them.
+//! Reads values as people type them. Each function gives `None` for a text that is not of its kind.
 
-use super::{Layers, Mistake, Providers, Selection, Tune};
+use super::{Lanes, Layers, Mistake, Providers, Tune};
 use crate::Nanos;
 use crate::coll::Provider;
 use crate::proto::{self, Picks};
 use crate::text::{one_of, parse_size, scaled};
+pub(super) use Kind::Between;
+use Kind::Plain;
 use core::net::SocketAddr;
 
-/// The type of a setting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+/// The values that a setting takes.
+#[derive(Clone, Copy, Debug)]
 pub enum Kind {
-    /// Yes or no.
-    Switch,
-    /// A size, `inf` or `auto`, which may differ within and between nodes.
-    Threshold,
-    /// A length of time, or `inf`.
-    Duration,
-    /// A whole number, or nothing.
-    Count,
-    /// A whole number from the first to the second, in decimal or hexadecimal, or `auto`.
+    /// Those that the function accepts, and the same in words.
+    Plain(fn(&str) -> bool, &'static str),
+    /// A [`number`] from the first to the second, or `auto`.
     Between(u32, u32),
-    /// A log level.
-    Level,
-    /// A list of lanes.
-    Lanes,
-    /// A size above zero, or `auto`.
-    Size,
-    /// A list of providers of collectives.
-    Providers,
-    /// A list of UCC's layers.
-    Layers,
-    /// Scores for all providers.
-    Tune,
-    /// Scores for `p2p`.
-    P2pTune,
-    /// Scores for `mlx5`.
-    Mlx5Tune,
+    /// Scores for these providers.
+    Scores(&'static [Provider]),
     /// Protocols for ranges of sizes.
-    Picks,
-    /// Yes, no or `auto`.
-    Wish,
-    /// A multicast address, with a port or without, or `auto`.
-    Address,
-    /// Yes, no, or a log level.
-    Trace,
-    /// Any text.
-    Text,
-}
-
-/// A setting's value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Value<'a> {
-    /// Of [`Kind::Switch`].
-    Switch(bool),
-    /// Of [`Kind::Threshold`]. `None` is `auto`, and `u64::MAX` is `inf`.
-    Threshold {
-        /// Within a node.
-        intra: Option<u64>,
-        /// Between nodes.
-        inter: Option<u64>,
-    },
-    /// Of [`Kind::Duration`].
-    Duration(Nanos),
-    /// Of [`Kind::Count`] and [`Kind::Between`].
-    Count(Option<u32>),
-    /// Of [`Kind::Size`].
-    Size(Option<u64>),
-    /// Of [`Kind::Providers`].
-    Providers(Providers<'a>),
-    /// Of [`Kind::Layers`].
-    Layers(Layers),
-    /// Of [`Kind::Tune`], [`Kind::P2pTune`] and [`Kind::Mlx5Tune`].
-    Tune(Tune<'a>),
-    /// Of [`Kind::Picks`].
-    Picks(Picks<'a>),
-    /// Of [`Kind::Wish`]. `None` is `auto`.
-    Wish(Option<bool>),
-    /// Of [`Kind::Address`]. `None` is `auto`, and a port of 0 is none.
-    Address(Option<SocketAddr>),
-    /// Of [`Kind::Level`] and [`Kind::Trace`].
-    Level(Level),
-    /// Of [`Kind::Lanes`].
-    Lanes(Selection<'a>),
-    /// Of [`Kind::Text`], without the spaces around it.
-    Text(&'a str),
-}
-
-/// How much is logged. Each level includes those before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-#[allow(missing_docs, reason = "the names say it")]
-pub enum Level {
-    Off,
-    Error,
-    Warn,
-    Info,
-    Debug,
-    Trace,
+    Protocols,
 }
 
 /// The text is not a value of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Invalid<'a> {
-    /// It is wrong as a whole.
-    #[error("expected {}", .0.allowed())]
-    Whole(Kind),
+    /// It is wrong as a whole, and this is allowed.
+    #[error("expected {0}")]
+    Whole(&'static str),
     /// It is not a number in this range.
     #[error("expected auto, or a number from {0} to {1}")]
     Range(u32, u32),
@@ -118,109 +40,117 @@ pub enum Invalid<'a> {
     Picks(proto::Mistake<'a>),
 }
 
-const YES: &[&str] = &["y", "yes", "on", "1", "true", "used"];
-const NO: &[&str] = &["n", "no", "off", "0", "false", "auto"];
-const NEVER: &[&str] = &["inf", "infinity", "never"];
-// UCX's own levels are here too, so that its variable is understood.
-const LEVELS: &[(Level, &[&str])] = &[
-    (Level::Off, &["off", "none", "fatal"]),
-    (Level::Error, &["error"]),
-    (Level::Warn, &["warn", "warning", "diag"]),
-    (Level::Info, &["info"]),
-    (Level::Debug, &["debug"]),
-    (Level::Trace, &["trace", "req", "data", "async", "func", "poll"]),
-];
-
 impl Kind {
-    /// What may be written, in words.
-    pub const fn allowed(self) -> &'static str {
+    /// Checks `text`, in any letter case and with any spaces around it.
+    pub fn check(self, text: &str) -> Result<(), Invalid<'_>> {
+        let text = text.trim();
         match self {
-            Kind::Switch => "y or n (also yes, no, on, off, 1, 0, true, false)",
-            Kind::Threshold => {
-                "a size such as 512, 8K or 1MiB, inf, auto, or intra:SIZE,inter:SIZE"
-            }
-            Kind::Duration => {
-                "a time above zero such as 500ms, 30s or 5m (a bare number is seconds), or inf"
-            }
-            Kind::Count => "a whole number",
-            Kind::Between(..) => "a number, or auto",
-            Kind::Level => "off, error, warn, info, debug or trace",
-            Kind::Lanes => {
-                "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5 and UCX's names (sm, posix, sysv, cma, ib, ud, rc, dc and others)"
-            }
-            Kind::Size => "a size above zero such as 8K or 1MiB, or auto",
-            Kind::Providers => {
-                "all, or a list such as p2p,shm or ^shm, of shm, p2p, mcast, mlx5 and UCC's names (ucp, self and others)"
-            }
-            Kind::Layers => "auto, or a list of basic and hier",
-            Kind::Wish => "y (or try), n, or auto",
-            Kind::Address => {
-                "a multicast address such as 239.1.2.3, 239.1.2.3:5000 or ff15::7, or auto"
-            }
-            Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune => {
-                "entries such as allreduce:0-4k:@ring, with # between them"
-            }
-            Kind::Picks => "entries such as shm:16K-128K:@eager-multi, with # between them",
-            Kind::Trace => "y, n, or a log level such as info or debug",
-            Kind::Text => "any text",
+            Plain(accepts, allowed) => accepts(text).then_some(()).ok_or(Invalid::Whole(allowed)),
+            Between(least, most) => match number(text) {
+                Some(number) if (least..=most).contains(&number) => Ok(()),
+                _ => is_auto(text).then_some(()).ok_or(Invalid::Range(least, most)),
+            },
+            Kind::Scores(only) => Tune::parse(text, only).map(drop).map_err(Invalid::Tune),
+            Kind::Protocols => Picks::parse(text).map(drop).map_err(Invalid::Picks),
         }
     }
+}
 
-    /// Reads `text`, in any letter case and with any spaces around it.
-    pub fn parse(self, text: &str) -> Result<Value<'_>, Invalid<'_>> {
-        let text = text.trim();
-        let is_auto = one_of(text, &["auto"]);
-        let switch = if one_of(text, YES) { Some(true) } else { one_of(text, NO).then_some(false) };
-        let level = || LEVELS.iter().find(|level| one_of(text, level.1)).map(|level| level.0);
-        let tune = |providers| Tune::parse(text, providers).map(Value::Tune).map_err(Invalid::Tune);
-        let value = match self {
-            Kind::Switch => switch.map(Value::Switch),
-            Kind::Threshold => thresholds(text),
-            Kind::Duration => duration(text).map(Value::Duration),
-            Kind::Count if text.is_empty() => Some(Value::Count(None)),
-            Kind::Count => text.parse().ok().map(Some).map(Value::Count),
-            Kind::Between(..) if is_auto => Some(Value::Count(None)),
-            Kind::Between(least, most) => {
-                let number = number(text).filter(|number| (least..=most).contains(number));
-                Some(Value::Count(Some(number.ok_or(Invalid::Range(least, most))?)))
-            }
-            Kind::Size if is_auto => Some(Value::Size(None)),
-            Kind::Size => parse_size(text).filter(|&size| size > 0).map(Some).map(Value::Size),
-            Kind::Providers => Providers::parse(text).map(Value::Providers),
-            Kind::Layers => Layers::parse(text).map(Value::Layers),
-            Kind::Wish if is_auto => Some(Value::Wish(None)),
-            Kind::Wish if one_of(text, &["try"]) => Some(Value::Wish(Some(true))),
-            Kind::Wish => switch.map(Some).map(Value::Wish),
-            Kind::Address if is_auto => Some(Value::Address(None)),
-            Kind::Address => multicast_address(text).map(Some).map(Value::Address),
-            Kind::Tune => return tune(Provider::ALL),
-            Kind::P2pTune => return tune(&[Provider::P2p]),
-            Kind::Mlx5Tune => return tune(&[Provider::Mlx5, Provider::Mcast]),
-            Kind::Picks => return Picks::parse(text).map(Value::Picks).map_err(Invalid::Picks),
-            Kind::Trace if switch == Some(true) || one_of(text, &["diag"]) => {
-                Some(Value::Level(Level::Info))
-            }
-            Kind::Trace if switch == Some(false) => Some(Value::Level(Level::Off)),
-            Kind::Level | Kind::Trace => level().map(Value::Level),
-            Kind::Lanes => Selection::parse(text).map(Value::Lanes),
-            Kind::Text => Some(Value::Text(text)),
-        };
-        value.ok_or(Invalid::Whole(self))
+/// Any text.
+pub const TEXT: Kind = Plain(|_| true, "any text");
+pub(super) const COUNT: Kind =
+    Plain(|text| text.is_empty() || text.parse::<u32>().is_ok(), "a whole number");
+pub(super) const SWITCH: Kind =
+    Plain(|text| switch(text).is_some(), "y or n (also yes, no, on, off, 1, 0, true, false)");
+pub(super) const WISH: Kind = Plain(|text| wish(text).is_some(), "y (or try), n, or auto");
+pub(super) const LEVEL: Kind =
+    Plain(|text| level(text).is_some(), "off, error, warn, info, debug or trace");
+pub(super) const TRACE: Kind =
+    Plain(|text| traces(text, 0).is_some(), "y, n, or a log level such as info or debug");
+pub(super) const SIZE: Kind = Plain(
+    |text| is_auto(text) || parse_size(text) > Some(0),
+    "a size above zero such as 8K or 1MiB, or auto",
+);
+pub(super) const THRESHOLD: Kind = Plain(
+    |text| thresholds(text).is_some(),
+    "a size such as 512, 8K or 1MiB, inf, auto, or intra:SIZE,inter:SIZE",
+);
+pub(super) const DURATION: Kind = Plain(
+    |text| duration(text).is_some(),
+    "a time above zero such as 500ms, 30s or 5m (a bare number is seconds), or inf",
+);
+pub(super) const ADDRESS: Kind = Plain(
+    |text| is_auto(text) || multicast_address(text).is_some(),
+    "a multicast address such as 239.1.2.3, 239.1.2.3:5000 or ff15::7, or auto",
+);
+pub(super) const LANES: Kind = Plain(
+    |text| Lanes::parse(text).is_some(),
+    "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5 and UCX's names (sm, posix, sysv, cma, ib, ud, rc, dc and others)",
+);
+pub(super) const PROVIDERS: Kind = Plain(
+    |text| Providers::parse(text).is_some(),
+    "all, or a list such as p2p,shm or ^shm, of shm, p2p, mcast, mlx5 and UCC's names (ucp, self and others)",
+);
+pub(super) const LAYERS: Kind =
+    Plain(|text| Layers::parse(text).is_some(), "auto, or a list of basic and hier");
+pub(super) const PICKS: Kind = Kind::Protocols;
+pub(super) const TUNE: Kind = Kind::Scores(Provider::ALL);
+pub(super) const P2P_TUNE: Kind = Kind::Scores(&[Provider::P2p]);
+pub(super) const MLX5_TUNE: Kind = Kind::Scores(&[Provider::Mlx5, Provider::Mcast]);
+
+const NEVER: &[&str] = &["inf", "infinity", "never"];
+
+fn is_auto(text: &str) -> bool {
+    one_of(text, &["auto"])
+}
+
+/// Yes or no.
+pub fn switch(text: &str) -> Option<bool> {
+    let is_on = one_of(text.trim(), &["y", "yes", "on", "1", "true", "used"]);
+    (is_on || one_of(text.trim(), &["n", "no", "off", "0", "false", "auto"])).then_some(is_on)
+}
+
+/// Yes, no, or for `auto` neither.
+pub fn wish(text: &str) -> Option<Option<bool>> {
+    let wanted = switch(text).or(one_of(text, &["try"]).then_some(true))?;
+    Some((!is_auto(text)).then_some(wanted))
+}
+
+/// A log level, as the `log` crate numbers them: 0 is off, and 5 is trace. UCX's levels are understood too.
+pub fn level(text: &str) -> Option<usize> {
+    let levels: [&[&str]; 6] = [
+        &["off", "none", "fatal"],
+        &["error"],
+        &["warn", "warning", "diag"],
+        &["info"],
+        &["debug"],
+        &["trace", "req", "data", "async", "func", "poll"],
+    ];
+    levels.iter().position(|names| one_of(text, names))
+}
+
+/// Whether this rank of a team traces its collectives: rank 0 from the level `info` on, and all above it.
+pub fn traces(text: &str, rank: u32) -> Option<bool> {
+    match switch(text).or(one_of(text, &["diag"]).then_some(true)) {
+        Some(is_on) => Some(is_on && rank == 0),
+        None => Some(level(text)? >= level(if rank == 0 { "info" } else { "debug" })?),
     }
 }
 
 /// Decimal, or hexadecimal after `0x`.
-fn number(text: &str) -> Option<u32> {
+pub fn number(text: &str) -> Option<u32> {
     let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
     hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()
 }
 
-fn multicast_address(text: &str) -> Option<SocketAddr> {
+/// With a port, or without one and then with port 0.
+pub fn multicast_address(text: &str) -> Option<SocketAddr> {
     let address = text.parse().or_else(|_| text.parse().map(|ip| SocketAddr::new(ip, 0)));
     address.ok().filter(|address| address.ip().is_multicast())
 }
 
-fn duration(text: &str) -> Option<Nanos> {
+/// A length of time above zero, or `inf`.
+pub fn duration(text: &str) -> Option<Nanos> {
     let units: &[(u64, &[&str])] = &[
         (1, &["ns"]),
         (1_000, &["us", "µs"]),
@@ -229,13 +159,14 @@ fn duration(text: &str) -> Option<Nanos> {
         (60_000_000_000, &["m", "min"]),
         (3_600_000_000_000, &["h"]),
     ];
-    if one_of(text, NEVER) {
+    if one_of(text.trim(), NEVER) {
         return Some(Nanos::NEVER);
     }
     scaled(text, units).filter(|&nanos| nanos > 0).map(Nanos)
 }
 
-fn thresholds(text: &str) -> Option<Value<'_>> {
+/// The size within a node, and that between nodes. `None` is `auto`, and `u64::MAX` is `inf`.
+pub fn thresholds(text: &str) -> Option<[Option<u64>; 2]> {
     let (mut both, mut intra, mut inter) = (None, None, None);
     for part in text.split(',') {
         let (slot, size) = match part.split_once(':') {
@@ -245,7 +176,7 @@ fn thresholds(text: &str) -> Option<Value<'_>> {
             Some(_) => return None,
         };
         let size = match size.trim() {
-            size if one_of(size, &["auto"]) => None,
+            size if is_auto(size) => None,
             size if one_of(size, NEVER) => Some(u64::MAX),
             size => Some(parse_size(size)?),
         };
@@ -253,5 +184,5 @@ fn thresholds(text: &str) -> Option<Value<'_>> {
             return None;
         }
     }
-    Some(Value::Threshold { intra: intra.or(both).flatten(), inter: inter.or(both).flatten() })
+    Some([intra, inter].map(|size| size.or(both).flatten()))
 }

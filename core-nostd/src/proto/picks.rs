@@ -3,7 +3,6 @@
 
 use super::Protocol;
 use crate::lane::Lanes;
-use crate::lane_names::Selection;
 use crate::memory::Kind;
 use crate::text::{one_of, size_range};
 
@@ -52,8 +51,8 @@ impl Entry {
                 entry.kind.replace(kind).is_some()
             } else if let Some(sizes) = size_range(word) {
                 entry.sizes.replace(sizes).is_some()
-            } else if let Some(selection) = Selection::parse(word) {
-                entry.lanes.replace(selection.lanes).is_some()
+            } else if let Some(lanes) = Lanes::parse(word) {
+                entry.lanes.replace(lanes).is_some()
             } else {
                 return Err(Mistake::Unknown(word));
             };

@@ -12,7 +12,7 @@ pub use layout::Layout;
 
 use crate::coll::segment::Geometry;
 use crate::coll::{Algorithm, Collective, MAX_RADIX, Provider};
-use crate::config::{self, Entry, Layers, Providers, Setting, Tune, Value};
+use crate::config::{self, Entry, Layers, Providers, Setting, Tune};
 use crate::mcast;
 use candidate::Obstacle::{OneNode, OneRankEach, Order};
 use candidate::obstacle;
@@ -51,27 +51,31 @@ pub struct Tuning<'a> {
 }
 
 impl<'a> Tuning<'a> {
-    /// Takes the value of one of [`config::SHARED`].
-    pub fn set(&mut self, setting: &Setting, value: Value<'a>) {
-        let (is, mcast) = (|other: &Setting| setting.name == other.name, &mut self.mcast);
-        match value {
-            Value::Providers(providers) => self.providers = providers,
-            Value::Layers(layers) => self.layers = layers,
-            Value::Tune(tune) if is(&config::COLL_P2P_TUNE) => self.p2p = tune,
-            Value::Tune(tune) if is(&config::COLL_MLX5_TUNE) => self.mlx5 = tune,
-            Value::Tune(tune) => self.all = tune,
-            Value::Size(segment) => self.segment = segment.map(|bytes| bytes as usize),
-            Value::Wish(wanted) => mcast.wanted = wanted,
-            Value::Switch(on) if is(&config::MCAST_ALLGATHER) => mcast.allowed[0] = on,
-            Value::Switch(on) if is(&config::MCAST_BCAST) => mcast.allowed[1] = on,
-            Value::Switch(on) if is(&config::MCAST_ZCOPY_ALLGATHER) => mcast.zero_copy[0] = on,
-            Value::Switch(on) if is(&config::MCAST_ZCOPY_BCAST) => mcast.zero_copy[1] = on,
-            Value::Threshold { inter: Some(bytes), .. } => mcast.zero_copy_from = bytes,
-            Value::Count(radix) if is(&config::COLL_RADIX) => self.radix = radix,
-            Value::Count(bucket) if is(&config::MCAST_BUCKET) => mcast.bucket = bucket,
-            Value::Count(Some(most)) if is(&config::MCAST_CONCURRENCY) => mcast.concurrency = most,
-            Value::Count(Some(depth)) if is(&config::MCAST_DEPTH) => mcast.depth = depth,
-            _ => {}
+    /// Reads the [shared](config::shared) settings from their texts, which have been checked.
+    pub fn read(text: impl Fn(&Setting) -> &'a str) -> Tuning<'a> {
+        let tune = |setting| Tune::parse(text(setting), Provider::ALL).unwrap_or_default();
+        let is_on = |setting| config::switch(text(setting)) == Some(true);
+        let number = |setting| config::number(text(setting));
+        let [_, from] = config::thresholds(text(&config::MCAST_ZCOPY_THRESH)).unwrap_or_default();
+        let usual = mcast::Options::default();
+        Tuning {
+            providers: Providers::parse(text(&config::COLL_PROVIDERS)).unwrap_or_default(),
+            layers: Layers::parse(text(&config::COLL_LAYERS)).unwrap_or_default(),
+            all: tune(&config::COLL_TUNE),
+            p2p: tune(&config::COLL_P2P_TUNE),
+            mlx5: tune(&config::COLL_MLX5_TUNE),
+            mcast: mcast::Options {
+                wanted: config::wish(text(&config::MCAST)).flatten(),
+                allowed: [&config::MCAST_ALLGATHER, &config::MCAST_BCAST].map(is_on),
+                zero_copy: [&config::MCAST_ZCOPY_ALLGATHER, &config::MCAST_ZCOPY_BCAST].map(is_on),
+                zero_copy_from: from.unwrap_or(usual.zero_copy_from),
+                bucket: number(&config::MCAST_BUCKET),
+                concurrency: number(&config::MCAST_CONCURRENCY).unwrap_or(usual.concurrency),
+                depth: number(&config::MCAST_DEPTH).unwrap_or(usual.depth),
+            },
+            radix: number(&config::COLL_RADIX),
+            segment: config::parse_size(text(&config::COLL_SEGMENT)).map(|bytes| bytes as usize),
+            measured: "",
         }
     }
 }

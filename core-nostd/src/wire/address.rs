@@ -33,7 +33,7 @@ pub struct AddressHeader {
     pub id: U64,
     /// A random number that a peer must show to connect.
     pub key: U64,
-    /// A digest of its values of the [settings that all must share](crate::config::SHARED).
+    /// A digest of its values of the [settings that all must share](crate::config::shared).
     pub tuning: U64,
     /// A digest of what its profile says about collectives.
     pub profile: U64,

@@ -3,7 +3,7 @@
 mod model;
 
 use model::{address, greeting, hear, table};
-use sinew_core::config::Selection;
+use sinew_core::config::Lanes;
 use sinew_core::connection::{Denied, Event, Handshake, Phase, Silence, Step, Violation};
 use sinew_core::engine::Fault;
 use sinew_core::route::Lane;
@@ -121,7 +121,7 @@ fn a_stream_is_lost_only_after_two_silent_checks_in_a_row() {
 #[test]
 fn every_lane_can_be_chosen_and_excluded_by_its_name() {
     for lane in Lane::ALL {
-        let allows = |text: &str| Selection::parse(text).unwrap().lanes.intersects(lane.flags());
+        let allows = |text: &str| Lanes::parse(text).unwrap().intersects(lane.flags());
         assert!(allows(lane.name()) && allows("all") && !allows(&format!("^{}", lane.name())));
     }
 }

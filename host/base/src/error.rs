@@ -3,6 +3,7 @@
 use sinew_core::access::Denial;
 use sinew_core::engine::Fault;
 use sinew_core::wire::Refusal;
+use std::io::{self, ErrorKind};
 
 /// The result of a Sinew call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -166,64 +167,34 @@ pub enum Error {
         /// What was being done.
         action: String,
         /// The system's answer.
-        source: std::io::Error,
+        source: io::Error,
     },
+}
+
+/// Gives each variant that may grow a function that takes its fields in order.
+macro_rules! constructors {
+    ($($name:ident: $variant:ident($($field:ident: $kind:ty),*);)*) => {$(
+        pub fn $name($($field: $kind),*) -> Error {
+            Error::$variant { $($field),* }
+        }
+    )*};
 }
 
 /// For Sinew's other crates, which cannot name the fields of a variant that may grow.
 #[doc(hidden)]
 impl Error {
-    pub fn rank(rank: usize, size: usize) -> Error {
-        Error::Rank { rank, size }
+    constructors! {
+        setting: Setting(name: String, value: String, problem: String);
+        rank: Rank(rank: usize, size: usize);
+        truncated: Truncated(sender: &'static str, from: usize, tag: u64, length: usize, capacity: usize);
+        peer_lost: PeerLost(rank: usize, host: String, lane: &'static str, fault: Fault, detail: String);
+        disconnected: Disconnected(endpoint: usize, host: String, lane: &'static str, fault: Fault, story: String);
+        rejected: Rejected(address: std::net::SocketAddr, reason: String);
+        refused: Refused(receiver: &'static str, to: usize, why: Refusal);
+        deadlock: Deadlock(rank: usize);
     }
 
-    pub fn truncated(
-        sender: &'static str,
-        from: usize,
-        tag: u64,
-        length: usize,
-        capacity: usize,
-    ) -> Error {
-        Error::Truncated { sender, from, tag, length, capacity }
-    }
-
-    pub fn peer_lost(
-        rank: usize,
-        host: String,
-        lane: &'static str,
-        fault: Fault,
-        detail: String,
-    ) -> Error {
-        Error::PeerLost { rank, host, lane, fault, detail }
-    }
-
-    pub fn disconnected(
-        endpoint: usize,
-        host: String,
-        lane: &'static str,
-        fault: Fault,
-        story: String,
-    ) -> Error {
-        Error::Disconnected { endpoint, host, lane, fault, story }
-    }
-
-    pub fn rejected(address: std::net::SocketAddr, reason: String) -> Error {
-        Error::Rejected { address, reason }
-    }
-
-    pub fn refused(receiver: &'static str, to: usize, why: Refusal) -> Error {
-        Error::Refused { receiver, to, why }
-    }
-
-    pub fn deadlock(rank: usize) -> Error {
-        Error::Deadlock { rank }
-    }
-
-    pub fn setting(name: String, value: String, problem: String) -> Error {
-        Error::Setting { name, value, problem }
-    }
-
-    pub fn system(action: impl Into<String>, source: impl Into<std::io::Error>) -> Error {
+    pub fn system(action: impl Into<String>, source: impl Into<io::Error>) -> Error {
         Error::System { action: action.into(), source: source.into() }
     }
 
@@ -233,21 +204,19 @@ impl Error {
     }
 }
 
-impl From<Error> for std::io::Error {
-    fn from(error: Error) -> std::io::Error {
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
         let kind = match &error {
-            Error::Disconnected { .. } | Error::PeerLost { .. } => {
-                std::io::ErrorKind::ConnectionReset
-            }
-            Error::Rejected { .. } | Error::Denied(_) => std::io::ErrorKind::PermissionDenied,
+            Error::Disconnected { .. } | Error::PeerLost { .. } => ErrorKind::ConnectionReset,
+            Error::Rejected { .. } | Error::Denied(_) => ErrorKind::PermissionDenied,
             Error::System { source, .. } => source.kind(),
-            _ => std::io::ErrorKind::Other,
+            _ => ErrorKind::Other,
         };
-        std::io::Error::new(kind, error)
+        io::Error::new(kind, error)
     }
 }
 
-fn advice(error: &std::io::Error) -> &'static str {
+fn advice(error: &io::Error) -> &'static str {
     match error.raw_os_error() {
         Some(libc::EMFILE | libc::ETOOMANYREFS) => "; raise the limit on open files (ulimit -n)",
         Some(libc::ENOMEM) => "; free some memory, or raise its limit (ulimit -v)",

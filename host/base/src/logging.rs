@@ -4,7 +4,8 @@
 use crate::Result;
 use crate::settings::Settings;
 use crate::sys::machine::host_name;
-use sinew_core::config::{self, Level};
+use log::Level;
+use sinew_core::config;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
@@ -17,7 +18,8 @@ enum Sink {
 }
 
 pub struct Log {
-    level: Level,
+    /// As [`config::level`] gives it.
+    level: usize,
     sink: Sink,
     origin: String,
 }
@@ -39,13 +41,14 @@ impl Log {
                 })?)
             }
         };
-        Ok(Log { level: settings.level(&config::LOG_LEVEL), sink, ..Log::plain() })
+        let level = config::level(&settings.entry(&config::LOG_LEVEL).text).unwrap_or_default();
+        Ok(Log { level, sink, ..Log::plain() })
     }
 
     /// Warnings to the standard error.
     pub fn plain() -> Log {
         let origin = format!("{}:{}", host_name(), std::process::id());
-        Log { level: Level::Warn, sink: Sink::Stderr, origin }
+        Log { level: Level::Warn as usize, sink: Sink::Stderr, origin }
     }
 
     pub fn set_rank(&mut self, rank: u32) {
@@ -53,15 +56,15 @@ impl Log {
     }
 
     pub fn warn(&self, message: impl Display) {
-        self.line(Level::Warn, log::Level::Warn, &message);
+        self.line(Level::Warn, &message);
     }
 
     pub fn info(&self, message: impl Display) {
-        self.line(Level::Info, log::Level::Info, &message);
+        self.line(Level::Info, &message);
     }
 
     pub fn debug(&self, message: impl Display) {
-        self.line(Level::Debug, log::Level::Debug, &message);
+        self.line(Level::Debug, &message);
     }
 
     /// A line that the user asked to see, whatever the level.
@@ -69,12 +72,12 @@ impl Log {
         self.print(format_args!("[sinew {}] {message}\n", self.origin));
     }
 
-    fn line(&self, level: Level, named: log::Level, message: &dyn Display) {
+    fn line(&self, level: Level, message: &dyn Display) {
         if let Sink::Facade = self.sink {
             // It is the application's code, and may run while buffers are lent.
-            crate::contained(|| log::log!(target: "sinew", named, "{message}"));
-        } else if level <= self.level {
-            self.print(format_args!("[sinew {}] {named} {message}\n", self.origin));
+            crate::contained(|| log::log!(target: "sinew", level, "{message}"));
+        } else if level as usize <= self.level {
+            self.tell(format_args!("{level} {message}"));
         }
     }
 

@@ -56,7 +56,7 @@ pub fn is_slurm_on_one_node() -> Option<bool> {
 pub fn is_on_one_node() -> Option<bool> {
     // `mpirun` may start its daemons as a step of Slurm's, whose variables then describe those.
     match ranks_on_node() {
-        Some(local) => Some(local == first_of::<usize>(&["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])?),
+        Some(local) => Some(local == foreign_size()?),
         None => is_slurm_on_one_node(),
     }
 }
@@ -66,11 +66,6 @@ static MPI_SIZE: OnceLock<usize> = OnceLock::new();
 /// The MPI in this process says how many ranks its job has. It knows that even with no launcher.
 pub fn set_mpi_size(ranks: usize) {
     MPI_SIZE.get_or_init(|| ranks);
-}
-
-/// Whether this process is a rank of a job that another library has joined.
-pub fn is_foreign_rank() -> bool {
-    MPI_SIZE.get().is_some() || foreign_rank().is_some()
 }
 
 /// Whether this is a rank of an MPI job on one node. A lone task of Slurm's may be any server.

@@ -44,8 +44,8 @@ pub fn fuzz(bytes: &[u8]) {
             assert!(!matches!(found, Ok((Some(_), _))));
         }
         3 => {
-            let Ok(mut pmi) = Pmi::new(ours, OVERTIME).introduce(0) else { return };
-            let _ = round.exchange_in(&mut pmi).map(check);
+            let Ok((mut pmi, _)) = Pmi::new(ours, OVERTIME).introduce(0) else { return };
+            let _ = round.exchange_in("PMI", &mut pmi).map(check);
         }
         4 => _ = AddressTable::parse(said.into()).map(check),
         _ => _ = crate::slurm::first_host(&String::from_utf8_lossy(said)),

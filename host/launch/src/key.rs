@@ -15,8 +15,11 @@ const LONGEST: u64 = 4096;
 /// The id under which a user namespace shows every user that it does not map.
 const UNMAPPED: u32 = 65_534;
 
+/// The nonce that was drawn, and the message for [`wire::unseal`].
+type Sealed = (Nonce, Vec<u8>);
+
 pub struct Key {
-    secret: Vec<u8>,
+    pub secret: Vec<u8>,
     file: Option<PathBuf>,
 }
 
@@ -39,10 +42,9 @@ impl Key {
 
     /// What to do when ranks turn out to have different keys.
     pub fn advice(&self) -> String {
-        let copy = |path: &PathBuf| {
-            format!("copy {} from rank 0's host to the others, or ", path.display())
-        };
-        self.file.as_ref().map(copy).unwrap_or_default() + "give every rank the same SINEW_JOB_KEY"
+        let same = "give every rank the same SINEW_JOB_KEY";
+        let Some(path) = &self.file else { return same.into() };
+        format!("copy {} from rank 0's host to the others, or {same}", path.display())
     }
 
     /// A name for `thing` that nobody can work out without the key.
@@ -53,25 +55,10 @@ impl Key {
         hex::encode(&code[..16])
     }
 
-    /// Gives the nonce that it drew, and the message.
-    pub fn seal(
-        &self,
-        purpose: Purpose,
-        challenge: Nonce,
-        body: &[u8],
-    ) -> io::Result<(Nonce, Vec<u8>)> {
+    pub fn seal(&self, kind: Purpose, challenge: Nonce, body: &[u8]) -> io::Result<Sealed> {
         let (nonce, mut message) = (sys::nonce()?, [&[0; SEALED], body].concat());
-        wire::seal(&self.secret, purpose, challenge, nonce, &mut message);
+        wire::seal(&self.secret, kind, challenge, nonce, &mut message);
         Ok((nonce, message))
-    }
-
-    pub fn unseal<'a>(
-        &self,
-        purpose: Purpose,
-        challenge: Nonce,
-        message: &'a mut [u8],
-    ) -> Option<(Nonce, &'a [u8])> {
-        wire::unseal(&self.secret, purpose, challenge, message)
     }
 }
 
@@ -128,27 +115,22 @@ fn make(path: &Path) -> io::Result<()> {
     let text = format!("{}\n", hex::encode([sys::nonce()?, sys::nonce()?].concat()));
     let draft = path.with_extension(format!("{:016x}", sys::random()?));
     let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let made = file
-        .write_all(text.as_bytes())
-        .and_then(|()| file.sync_all())
-        .and_then(|()| fs::hard_link(&draft, path));
+    let written = file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
+    let made = written.and_then(|()| fs::hard_link(&draft, path));
     let _ = fs::remove_file(&draft);
     made
 }
 
 fn read(file: File) -> Result<String, String> {
     let facts = file.metadata().map_err(|error| error.to_string())?;
-    if facts.uid() != geteuid().as_raw() {
-        return Err(format!(
-            "it belongs to user {}; name one of your own in SINEW_JOB_KEY_FILE, or set SINEW_JOB_KEY",
-            facts.uid()
-        ));
+    let (user, mode) = (facts.uid(), facts.mode() & 0o777);
+    if user != geteuid().as_raw() {
+        let advice = "name one of your own in SINEW_JOB_KEY_FILE, or set SINEW_JOB_KEY";
+        return Err(format!("it belongs to user {user}; {advice}"));
     }
-    if facts.mode() & 0o077 != 0 {
-        return Err(format!(
-            "other users have access to it (mode {:o}); delete it to get a new key, or run chmod 600 on it",
-            facts.mode() & 0o777
-        ));
+    if mode & 0o077 != 0 {
+        let advice = "delete it to get a new key, or run chmod 600 on it";
+        return Err(format!("other users have access to it (mode {mode:o}); {advice}"));
     }
     let mut bytes = Vec::new();
     file.take(LONGEST).read_to_end(&mut bytes).map_err(|error| error.to_string())?;

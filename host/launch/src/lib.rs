@@ -20,14 +20,16 @@ mod socket;
 mod torch;
 
 pub use environment::{
-    foreign_rank, foreign_size, is_foreign_rank, is_mpi_on_one_node, ranks_on_node, set_mpi_size,
+    foreign_rank, foreign_size, is_mpi_on_one_node, ranks_on_node, set_mpi_size,
 };
 #[cfg(feature = "fuzzing")]
 pub use fuzz::fuzz;
 
 use environment::{MAX_RANKS, is_on_one_node, is_slurm_task, required, variable};
+use pmi::Pmi;
+use pmix::Pmix;
 use rendezvous::Rendezvous;
-use round::{KeyValueStore, Round, launcher_failed, patience};
+use round::{Client, KeyValueStore, Round, launcher_failed, patience};
 use sinew_base::logging::Log;
 use sinew_base::settings::Settings;
 use sinew_base::{AddressTable, Error, Result};
@@ -54,7 +56,8 @@ pub struct Place {
 enum Meeting {
     Alone,
     AtRoot(Rendezvous),
-    InStore(Box<dyn KeyValueStore>),
+    /// With the name of its protocol.
+    InStore(&'static str, Box<dyn KeyValueStore>),
 }
 
 /// Whether the job is known to span nodes. What such a launcher says is not about a job inside its own.
@@ -82,18 +85,19 @@ impl Launcher {
     }
 
     pub fn place(self, settings: &Settings) -> Result<Place> {
+        let patience = patience(settings);
         let (rank, size) = match self {
             Launcher::Plain => plain_place(settings)?,
             Launcher::Torch => (required("RANK")?, required("WORLD_SIZE")?),
             Launcher::Slurm => (required("SLURM_PROCID")?, required("SLURM_STEP_NUM_TASKS")?),
-            Launcher::Pmi => return Place::in_store(pmi::Pmi::connect(patience(settings))?),
-            Launcher::Pmix => return Place::in_store(pmix::Pmix::connect(patience(settings))?),
+            Launcher::Pmi => return Place::in_store("PMI", Pmi::connect(patience)?),
+            Launcher::Pmix => return Place::in_store("PMIx", Pmix::connect(patience)?),
         };
         let place = Place::given(rank, size)?;
         let rendezvous = match self {
             _ if size == 1 => return Ok(place),
             Launcher::Torch => {
-                let (root, store) = torch::root(size, patience(settings))?;
+                let (root, store) = torch::root(size, patience)?;
                 let job = variable("TORCHELASTIC_RUN_ID").unwrap_or_default();
                 Rendezvous::new(&root, &job, store, settings)?
             }
@@ -133,16 +137,15 @@ impl Place {
     /// For a caller that exchanges the addresses itself.
     pub fn given(rank: u32, size: u32) -> Result<Place> {
         if rank >= size || size > MAX_RANKS {
-            return Err(Error::Join(format!(
-                "the launcher says that this is rank {rank} of {size}"
-            )));
+            let problem = format!("the launcher says that this is rank {rank} of {size}");
+            return Err(Error::Join(problem));
         }
         Ok(Place { rank, size, meeting: Meeting::Alone })
     }
 
-    fn in_store(store: impl KeyValueStore + 'static) -> Result<Place> {
-        let (rank, size) = store.rank_and_size();
-        Ok(Place { meeting: Meeting::InStore(Box::new(store)), ..Place::given(rank, size)? })
+    fn in_store(name: &'static str, client: Client<impl KeyValueStore + 'static>) -> Result<Place> {
+        let (store, (rank, size)) = client;
+        Ok(Place { meeting: Meeting::InStore(name, Box::new(store)), ..Place::given(rank, size)? })
     }
 
     /// Gives everyone our address, and returns everyone's. All ranks may do so again.
@@ -157,13 +160,13 @@ impl Place {
         match &mut self.meeting {
             Meeting::Alone => AddressTable::of([address]),
             Meeting::AtRoot(rendezvous) => rendezvous.exchange(&round),
-            Meeting::InStore(store) => round.exchange_in(&mut **store),
+            Meeting::InStore(protocol, store) => round.exchange_in(protocol, &mut **store),
         }
     }
 
     /// Tells the launcher that there are no more exchanges.
     pub fn finish(self) -> Result<()> {
-        let Meeting::InStore(mut store) = self.meeting else { return Ok(()) };
-        store.finalize().map_err(|error| launcher_failed(store.protocol(), error))
+        let Meeting::InStore(protocol, mut store) = self.meeting else { return Ok(()) };
+        store.finalize().map_err(|error| launcher_failed(protocol, error))
     }
 }

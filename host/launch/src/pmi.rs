@@ -1,12 +1,13 @@
 //! PMI-1, the text protocol of MPICH's and Intel's `mpiexec` and of `srun --mpi=pmi2`.
 
 use crate::environment::{required, variable};
-use crate::round::{KeyValueStore, launcher_failed};
-use crate::socket::{TimedSocket, write_all};
+use crate::round::{Client, KeyValueStore, launcher_failed};
+use crate::socket::TimedSocket;
 use sinew_base::{Error, Result};
 use sinew_core::wire::Address;
 use socket2::Socket;
 use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::net::TcpStream;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -16,12 +17,8 @@ const PART: usize = 300;
 
 pub struct Pmi {
     socket: BufReader<TimedSocket>,
-    /// How long each answer is waited for.
-    patience: Duration,
     /// The name of the job's key-value space.
     space: String,
-    rank: u32,
-    size: u32,
 }
 
 /// The value of `name` in a line of `name=value` words.
@@ -30,49 +27,46 @@ fn field<'a>(line: &'a str, name: &str) -> Option<&'a str> {
 }
 
 impl Pmi {
-    pub fn connect(patience: Duration) -> Result<Pmi> {
+    pub fn connect(patience: Duration) -> Result<Client<Pmi>> {
         static USED: AtomicBool = AtomicBool::new(false);
         if USED.swap(true, Ordering::Relaxed) {
             let reason = "a PMI launcher lets a process join only once; keep the first Job";
             return Err(Error::Join(reason.into()));
         }
-        let client = if variable("PMI_FD").is_some() {
-            let place = (required("PMI_RANK")?, required("PMI_SIZE")?);
-            // SAFETY: the launcher left this descriptor for us, and it is only duplicated.
-            let inherited = unsafe { BorrowedFd::borrow_raw(required::<u16>("PMI_FD")?.into()) };
-            inherited
-                .try_clone_to_owned()
-                .and_then(|own| Pmi::new(own.into(), patience).init(place))
-        } else {
+        let failed = |error| launcher_failed("PMI", error);
+        if variable("PMI_FD").is_none() {
             let id = required("PMI_ID")?;
-            let socket = std::net::TcpStream::connect(required::<String>("PMI_PORT")?);
-            socket.and_then(|socket| Pmi::new(socket.into(), patience).introduce(id))
-        };
-        client.map_err(|error| launcher_failed("PMI", error))
+            let socket = TcpStream::connect(required::<String>("PMI_PORT")?).map_err(failed)?;
+            return Pmi::new(socket.into(), patience).introduce(id).map_err(failed);
+        }
+        let place = (required("PMI_RANK")?, required("PMI_SIZE")?);
+        // SAFETY: the launcher left this descriptor for us, and it is only duplicated.
+        let inherited = unsafe { BorrowedFd::borrow_raw(required::<u16>("PMI_FD")?.into()) };
+        let socket = inherited.try_clone_to_owned().map_err(failed)?;
+        Ok((Pmi::new(socket.into(), patience).init().map_err(failed)?, place))
     }
 
     pub fn new(socket: Socket, patience: Duration) -> Pmi {
-        let socket = BufReader::new(TimedSocket::new(socket, patience));
-        Pmi { socket, patience, space: String::new(), rank: 0, size: 0 }
+        Pmi { socket: BufReader::new(TimedSocket::new(socket, patience)), space: String::new() }
     }
 
     /// Asks the launcher for our rank and the job's size.
-    pub fn introduce(mut self, id: u32) -> io::Result<Pmi> {
+    pub fn introduce(mut self, id: u32) -> io::Result<Client<Pmi>> {
         self.ask(&format!("cmd=initack pmiid={id}"))?;
         let lines = [self.line()?, self.line()?, self.line()?].concat();
         let number = |name| field(&lines, name)?.parse().ok();
-        self.init(number("rank").zip(number("size")).ok_or(ErrorKind::InvalidData)?)
+        let place = number("rank").zip(number("size")).ok_or(ErrorKind::InvalidData)?;
+        Ok((self.init()?, place))
     }
 
-    fn init(mut self, (rank, size): (u32, u32)) -> io::Result<Pmi> {
+    fn init(mut self) -> io::Result<Pmi> {
         self.ask("cmd=init pmi_version=1 pmi_subversion=1")?;
-        let space = field(&self.ask("cmd=get_my_kvsname")?, "kvsname").unwrap_or_default().into();
-        Ok(Pmi { space, rank, size, ..self })
+        self.space = field(&self.ask("cmd=get_my_kvsname")?, "kvsname").unwrap_or_default().into();
+        Ok(self)
     }
 
     fn line(&mut self) -> io::Result<String> {
         let mut line = String::new();
-        self.socket.get_mut().allow(self.patience);
         match (&mut self.socket).take(8192).read_line(&mut line)? {
             0 => Err(ErrorKind::UnexpectedEof.into()),
             _ if field(&line, "rc").is_some_and(|code| code != "0") => {
@@ -84,23 +78,15 @@ impl Pmi {
 
     /// One write and then its answer: Slurm takes no more than that at a time.
     fn ask(&mut self, command: &str) -> io::Result<String> {
-        write_all(&self.socket.get_ref().socket, format!("{command}\n").as_bytes())?;
+        self.socket.get_mut().ask(format!("{command}\n").as_bytes())?;
         self.line()
     }
 }
 
 impl KeyValueStore for Pmi {
-    fn protocol(&self) -> &'static str {
-        "PMI"
-    }
-
-    fn rank_and_size(&self) -> (u32, u32) {
-        (self.rank, self.size)
-    }
-
     /// A `+` says that another part follows.
-    fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        let put = format!("cmd=put kvsname={} key={key}-{}", self.space, self.rank);
+    fn put(&mut self, rank: u32, key: &str, value: &[u8]) -> io::Result<()> {
+        let put = format!("cmd=put kvsname={} key={key}-{rank}", self.space);
         for (part, bytes) in value.chunks(PART).enumerate() {
             let more = if (part + 1) * PART < value.len() { "+" } else { "" };
             self.ask(&format!("{put}-{part} value={}{more}", hex::encode(bytes)))?;
@@ -109,7 +95,8 @@ impl KeyValueStore for Pmi {
     }
 
     fn fence(&mut self) -> io::Result<()> {
-        self.ask("cmd=barrier_in").map(drop).inspect_err(|_| self.patience = Duration::from_secs(1))
+        let outcome = self.ask("cmd=barrier_in").map(drop);
+        outcome.inspect_err(|_| self.socket.get_mut().patience = Duration::from_secs(1))
     }
 
     fn get(&mut self, rank: u32, key: &str) -> io::Result<Vec<u8>> {

@@ -1,7 +1,7 @@
 //! PMIx, as Open MPI's `mpirun` and `srun --mpi=pmix` serve it. The library is loaded at run time.
 
 use crate::environment::variable;
-use crate::round::{KeyValueStore, launcher_failed};
+use crate::round::{Client, KeyValueStore, launcher_failed};
 use libloading::Library;
 use sinew_base::{Error, Result};
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -73,7 +73,6 @@ struct Calls {
 pub struct Pmix {
     calls: Calls,
     me: Process,
-    size: u32,
     patience: Duration,
     has_timed_out: bool,
 }
@@ -125,32 +124,23 @@ impl Calls {
 }
 
 impl Pmix {
-    pub fn connect(patience: Duration) -> Result<Pmix> {
+    pub fn connect(patience: Duration) -> Result<Client<Pmix>> {
         let (calls, mut me) = (load()?, Process { namespace: [0; 256], rank: 0 });
         let failed = |error| launcher_failed("PMIx", error);
         // SAFETY: it fills in one process, and takes no directives.
         calls.check("PMIx_Init", unsafe { (calls.init)(&mut me, null(), 0) }).map_err(failed)?;
-        let mut client = Pmix { calls, me, size: 0, patience, has_timed_out: false };
+        let mut client = Pmix { calls, me, patience, has_timed_out: false };
         let size = client.get(WILDCARD, "pmix.job.size").map_err(failed)?.try_into();
-        client.size =
-            u32::from_ne_bytes(size.or(Err(Error::Join("PMIx gave no job size".into())))?);
-        Ok(client)
+        let size = size.or(Err(Error::Join("PMIx gave no job size".into())))?;
+        Ok((client, (me.rank, u32::from_ne_bytes(size))))
     }
 }
 
 impl KeyValueStore for Pmix {
-    fn protocol(&self) -> &'static str {
-        "PMIx"
-    }
-
-    fn rank_and_size(&self) -> (u32, u32) {
-        (self.me.rank, self.size)
-    }
-
-    fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        let (key, data) =
-            (CString::new(key)?, [value.as_ptr().expose_provenance(), value.len(), 0]);
-        let (calls, value) = (&self.calls, Value { kind: BYTE_OBJECT, data });
+    fn put(&mut self, _: u32, key: &str, value: &[u8]) -> io::Result<()> {
+        let (calls, key) = (&self.calls, CString::new(key)?);
+        let data = [value.as_ptr().expose_provenance(), value.len(), 0];
+        let value = Value { kind: BYTE_OBJECT, data };
         // SAFETY: the library copies the key and the value before it returns.
         unsafe {
             calls.check("PMIx_Put", (calls.put)(GLOBAL, key.as_ptr(), &value))?;

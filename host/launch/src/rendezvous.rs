@@ -8,11 +8,11 @@ use crate::torch::TorchStore;
 use sinew_base::settings::Settings;
 use sinew_base::sys::{accept, local};
 use sinew_base::{AddressTable, Error, Result};
-use sinew_core::wire::{Address, Join, Purpose};
+use sinew_core::wire::{Address, Join, Purpose, unseal};
 use sinew_core::{Peer, config};
 use socket2::{SockAddr, Socket, Type};
 use std::io::{self, ErrorKind};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub struct Rendezvous {
     /// Where rank 0 listens: `host:port` or `@name`.
@@ -133,7 +133,7 @@ impl Rendezvous {
         loop {
             let (purpose, mut sealed) = receive(&mut root, longest)?;
             let challenge = if purpose == Purpose::AddressTable { NO_CHALLENGE } else { nonce };
-            let Some((_, body)) = self.key.unseal(purpose, challenge, &mut sealed) else {
+            let Some((_, body)) = unseal(&self.key.secret, purpose, challenge, &mut sealed) else {
                 return Ok(Answer::OtherKey);
             };
             match purpose {
@@ -149,7 +149,7 @@ impl Rendezvous {
                     return Ok(Answer::AddressTable(table));
                 }
                 // Rank 0 may have only just started, and its time-out with it.
-                _ => root.allow(patience(round.settings) + OVERTIME),
+                _ => root.deadline = Instant::now() + patience(round.settings) + OVERTIME,
             }
             longest = (round.size as usize + 8) * 2 * Address::MAX;
         }

@@ -12,7 +12,7 @@ use sinew_base::sys::{self, local, now};
 use sinew_base::{AddressTable, Error, Result};
 use sinew_core::connection::accept::GRACE;
 use sinew_core::join::Members;
-use sinew_core::wire::{Greeting, Join, Nonce, Purpose};
+use sinew_core::wire::{Greeting, Join, Nonce, Purpose, unseal};
 use sinew_core::{Nanos, Peer};
 use socket2::{SockAddr, Socket, Type};
 use std::io::{self, ErrorKind, Read};
@@ -44,11 +44,7 @@ pub fn listen(root: &str) -> io::Result<Socket> {
     let listen = |address: &SockAddr| {
         let socket = match address.as_socket() {
             Some(address) if is_named => accept::bind_any(address.port(), Type::STREAM, true)?,
-            Some(address) => accept::bind(address, Type::STREAM, true)?,
-            None => {
-                let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
-                socket.bind(address).map(|()| socket)?
-            }
+            _ => accept::bind(address.clone(), Type::STREAM, true)?,
         };
         socket.listen(i32::MAX).map(|()| socket)
     };
@@ -159,7 +155,8 @@ impl<'a> Root<'a> {
     fn read_and_answer(&mut self, descriptor: u32) -> io::Result<()> {
         let Some(caller) = self.callers.connections.get_mut(&descriptor) else { return Ok(()) };
         let Some(mut request) = caller.read_request()? else { return Ok(()) };
-        let Some((nonce, body)) = self.key.unseal(Purpose::Join, caller.nonce, &mut request) else {
+        let unsealed = unseal(&self.key.secret, Purpose::Join, caller.nonce, &mut request);
+        let Some((nonce, body)) = unsealed else {
             self.has_seen_another_key = true;
             send(&caller.stream.socket, Purpose::Refusal, &[])?;
             return Err(ErrorKind::PermissionDenied.into());

@@ -19,9 +19,7 @@ pub struct Round<'a> {
 
 /// A launcher's key-value store, which only the job's ranks can reach.
 pub trait KeyValueStore {
-    fn protocol(&self) -> &'static str;
-    fn rank_and_size(&self) -> (u32, u32);
-    fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()>;
+    fn put(&mut self, rank: u32, key: &str, value: &[u8]) -> io::Result<()>;
     /// Waits for all ranks. If that ends with [`ErrorKind::TimedOut`], later calls hardly wait.
     fn fence(&mut self) -> io::Result<()>;
     /// What `rank` has put. The error is [`ErrorKind::Other`] if the launcher refuses.
@@ -31,6 +29,9 @@ pub trait KeyValueStore {
         Ok(())
     }
 }
+
+/// A store that has been connected to, with our rank and the job's size.
+pub type Client<Store> = (Store, (u32, u32));
 
 pub fn launcher_failed(protocol: &str, error: io::Error) -> Error {
     Error::Join(format!("talking {protocol} to the launcher failed: {error}"))
@@ -47,13 +48,16 @@ impl Round<'_> {
         patience(self.settings).saturating_sub(self.start.elapsed())
     }
 
-    pub fn exchange_in(&self, store: &mut dyn KeyValueStore) -> Result<AddressTable> {
+    pub fn exchange_in(
+        &self,
+        protocol: &str,
+        store: &mut dyn KeyValueStore,
+    ) -> Result<AddressTable> {
         // A key can be put only once.
         static EXCHANGES: AtomicU32 = AtomicU32::new(0);
         let key = format!("sinew-{}", EXCHANGES.fetch_add(1, Ordering::Relaxed));
-        let protocol = store.protocol();
         let failed = |error| launcher_failed(protocol, error);
-        store.put(&key, self.address).map_err(failed)?;
+        store.put(self.rank, &key, self.address).map_err(failed)?;
         store.fence().map_err(|error| match error.kind() {
             ErrorKind::TimedOut => {
                 let server = format!("this host's {protocol} server");

@@ -1,6 +1,8 @@
 //! Blocking sockets at start-up, and the messages between rank 0 and its callers.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::{self, SendFlags};
 use sinew_core::wire::{Greeting, Nonce, Purpose};
 use socket2::{SockAddr, Socket};
 use std::io::{self, ErrorKind, Read};
@@ -17,17 +19,20 @@ pub const NO_CHALLENGE: Nonce = [0; 16];
 /// would start afresh with each signal and each byte.
 pub struct TimedSocket {
     pub socket: Socket,
-    deadline: Instant,
+    /// How long the answer to each [question](TimedSocket::ask) is waited for.
+    pub patience: Duration,
+    pub deadline: Instant,
 }
 
 impl TimedSocket {
-    pub fn new(socket: Socket, time: Duration) -> TimedSocket {
-        TimedSocket { socket, deadline: Instant::now() + time }
+    pub fn new(socket: Socket, patience: Duration) -> TimedSocket {
+        TimedSocket { socket, patience, deadline: Instant::now() + patience }
     }
 
-    /// Moves the deadline to this long from now.
-    pub fn allow(&mut self, time: Duration) {
-        self.deadline = Instant::now() + time;
+    /// Writes `question`, and moves the deadline.
+    pub fn ask(&mut self, question: &[u8]) -> io::Result<()> {
+        self.deadline = Instant::now() + self.patience;
+        write_all(&self.socket, question)
     }
 }
 
@@ -42,13 +47,9 @@ impl Read for TimedSocket {
 }
 
 /// Writes all of `bytes`, through any signal and without raising one.
-pub fn write_all(socket: &Socket, mut bytes: &[u8]) -> io::Result<()> {
+fn write_all(socket: &Socket, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
-        match socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
-            Ok(sent) => bytes = &bytes[sent..],
-            Err(error) if error.kind() == ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
+        bytes = &bytes[retry_on_intr(|| net::send(socket, bytes, SendFlags::NOSIGNAL))?..];
     }
     Ok(())
 }

@@ -6,9 +6,9 @@
 
 use crate::environment::{required, variable};
 use crate::key::Key;
-use crate::socket::{NO_CHALLENGE, TimedSocket, write_all};
+use crate::socket::{NO_CHALLENGE, TimedSocket};
 use sinew_base::{Error, Result};
-use sinew_core::wire::Purpose;
+use sinew_core::wire::{Purpose, unseal};
 use socket2::Socket;
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr, TcpStream};
@@ -26,10 +26,7 @@ const POSTED: &str = "posted";
 /// How much of an entry is kept.
 const LONGEST: u64 = 1024;
 
-pub struct TorchStore {
-    socket: TimedSocket,
-    patience: Duration,
-}
+pub struct TorchStore(TimedSocket);
 
 /// Where rank 0 is to listen, and the store if there is one.
 pub fn root(size: u32, patience: Duration) -> Result<(String, Option<TorchStore>)> {
@@ -41,9 +38,7 @@ pub fn root(size: u32, patience: Duration) -> Result<(String, Option<TorchStore>
         Err(_) if is_one_node => format!("127.0.0.1:{port}"),
         Err(_) => format!("{host}:{port}"),
     };
-    if variable("TORCHELASTIC_USE_AGENT_STORE")
-        .is_none_or(|used| !used.eq_ignore_ascii_case("true"))
-    {
+    if !variable("TORCHELASTIC_USE_AGENT_STORE").unwrap_or_default().eq_ignore_ascii_case("true") {
         return Ok((on_master(port), None));
     }
     let unreachable =
@@ -69,8 +64,9 @@ fn with_length(bytes: &[u8]) -> Vec<u8> {
 impl TorchStore {
     pub fn new(socket: Socket, patience: Duration) -> Result<TorchStore> {
         let _ = socket.set_tcp_nodelay(true);
-        write_all(&socket, &[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).map_err(failed)?;
-        Ok(TorchStore { socket: TimedSocket::new(socket, patience), patience })
+        let mut socket = TimedSocket::new(socket, patience);
+        socket.ask(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).map_err(failed)?;
+        Ok(TorchStore(socket))
     }
 
     pub fn post_root(&mut self, key: &Key, root: &str) -> Result<()> {
@@ -86,19 +82,18 @@ impl TorchStore {
         let Some(mut sealed) = self.get(&key.name("root")).map_err(failed)? else {
             return Ok((None, is_posted));
         };
-        let root = key.unseal(Purpose::Welcome, NO_CHALLENGE, &mut sealed);
+        let root = unseal(&key.secret, Purpose::Welcome, NO_CHALLENGE, &mut sealed);
         Ok((root.map(|(_, root)| String::from_utf8_lossy(root).into()), false))
     }
 
     fn ask(&mut self, query: &[u8], name: &str, value: &[u8]) -> io::Result<()> {
         let name = with_length(format!("/sinew/{name}").as_bytes());
-        self.socket.allow(self.patience);
-        write_all(&self.socket.socket, &[query, &name, value].concat())
+        self.0.ask(&[query, &name, value].concat())
     }
 
     fn answer<const N: usize>(&mut self) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
-        self.socket.read_exact(&mut bytes).map(|()| bytes)
+        self.0.read_exact(&mut bytes).map(|()| bytes)
     }
 
     fn has(&mut self, name: &str) -> io::Result<bool> {
@@ -112,7 +107,7 @@ impl TorchStore {
         }
         self.ask(&[GET], name, &[])?;
         let (length, mut value) = (u64::from_ne_bytes(self.answer()?), Vec::new());
-        let mut entry = (&mut self.socket).take(length);
+        let mut entry = (&mut self.0).take(length);
         (&mut entry).take(LONGEST).read_to_end(&mut value)?;
         io::copy(&mut entry, &mut io::sink())?;
         Ok(Some(value))

@@ -3,7 +3,7 @@
 use crate::node::Sabotage;
 use clap::{Args, FromArgMatches, ValueEnum, value_parser};
 use sinew_core::coll::{Algorithm, Collective, Provider};
-use sinew_core::config::{self, Kind, Value};
+use sinew_core::config;
 use sinew_core::{Nanos, mcast};
 use std::ops::Range;
 
@@ -184,8 +184,8 @@ fn chance(text: &str) -> Result<f64, &'static str> {
 }
 
 fn time(text: &str) -> Result<Nanos, &'static str> {
-    match Kind::Duration.parse(text) {
-        Ok(Value::Duration(time)) => Ok(time),
+    match config::duration(text) {
+        Some(time) => Ok(time),
         _ if text.trim() == "0" => Ok(Nanos(0)),
         _ => Err("expected a time such as 50us, 20ms or 3s"),
     }

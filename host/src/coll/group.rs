@@ -6,7 +6,7 @@ use crate::transport::WorkerContext;
 use crate::{Error, Result};
 use sinew_core::coll::segment::{Geometry, TeamSegment};
 use sinew_core::coll::{Nodes, Provider};
-use sinew_core::config::{self, Level, Tune};
+use sinew_core::config::{self, Tune};
 use sinew_core::select::{Choice, Layout, Query, Tuning};
 use sinew_core::{Context, Peer};
 use sinew_rdma::offload::Offload;
@@ -70,8 +70,8 @@ impl Group {
         group.sequence.set(u32::MAX - 7);
         group.shares_profile = other.is_none();
         group.checks = context.settings.is_on(&config::COLL_CHECK);
-        let trace = context.settings.level(&config::COLL_TRACE);
-        group.traces = trace > Level::Info || (trace == Level::Info && rank == 0);
+        let trace = &context.settings.entry(&config::COLL_TRACE).text;
+        group.traces = config::traces(trace, rank as u32) == Some(true);
         group
     }
 

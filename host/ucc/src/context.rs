@@ -96,7 +96,7 @@ impl Context {
             peers,
             kind,
             open_mpi: None,
-            is_tuned: config::SHARED.iter().any(|&setting| settings.entry(setting).is_given()),
+            is_tuned: config::shared().any(|setting| settings.entry(setting).is_given()),
             teams: RefCell::default(),
             made: RefCell::default(),
             setups: RefCell::default(),

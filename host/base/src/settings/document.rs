@@ -127,12 +127,12 @@ impl<'a> Document<'a> {
     pub fn setting(&self, key: &str, node: &Node<'_>, kind: Kind) -> Result<String> {
         let parts = items(node).iter().map(|item| self.text(key, item));
         let parts = parts.collect::<Result<Vec<_>>>()?;
-        let has_entries = matches!(kind, Kind::Tune | Kind::P2pTune | Kind::Mlx5Tune | Kind::Picks);
+        let has_entries = matches!(kind, Kind::Scores(_) | Kind::Protocols);
         let text = parts.join(if has_entries { "#" } else { "," });
-        let Some(invalid) = kind.parse(&text).err().filter(|_| !text.is_empty()) else {
+        let Some(invalid) = kind.check(&text).err().filter(|_| !text.is_empty()) else {
             return Ok(text);
         };
-        let wrong = parts.iter().position(|part| kind.parse(part).is_err());
+        let wrong = parts.iter().position(|part| kind.check(part).is_err());
         let node = wrong.map_or(node, |at| &items(node)[at]);
         // The mistake in an entry is quoted already.
         let what =

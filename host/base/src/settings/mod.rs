@@ -12,16 +12,11 @@ use crate::{AddressTable, Error, Report, Result};
 use document::Document;
 use profile::{Profile, normalize};
 use sinew_core::coll::Provider;
-use sinew_core::config::{self, Level, Selection, Setting, Value};
-use sinew_core::proto::{Picks, Thresholds};
+use sinew_core::config::{self, Scope, Setting};
+use sinew_core::proto::Thresholds;
 use sinew_core::select::Tuning;
 use sinew_core::{Nanos, Peer};
 use std::path::{Path, PathBuf};
-use zerocopy::IntoBytes;
-
-/// These differ from one process to the next, or lead to the file.
-static NOT_IN_FILE: [&Setting; 5] =
-    [&config::CONFIG_FILE, &config::RANK, &config::SIZE, &config::ROOT, &config::EXEC_REPORT];
 
 /// Every setting's value, each known to parse.
 pub struct Settings {
@@ -83,12 +78,12 @@ impl Settings {
             let name = key.replace('-', "_");
             let place = format!("{}, line {}", path.display(), document.line(&node));
             let setting = config::find(&name).or_else(|| config::find_alias(&name));
-            let kind = setting.map_or(config::Kind::Text, |setting| setting.kind);
-            let text = document.setting(&name, &node, kind)?;
+            let text =
+                document.setting(&name, &node, setting.map_or(config::TEXT, |it| it.kind))?;
             let refuse = |name, why| Err(document.damaged(&node, format!("{name} {why}")));
             match setting {
                 None => self.warnings.push(format!("{place}: {}", unknown(&name))),
-                Some(setting) if NOT_IN_FILE.contains(&setting) => {
+                Some(setting) if setting.scope == Scope::Process => {
                     return refuse(setting.name, "belongs in the environment; remove this line");
                 }
                 Some(setting) if seen.contains(&setting) => {
@@ -126,7 +121,7 @@ impl Settings {
                 .or_else(|| setting.aliases.iter().find_map(|alias| variable(alias)))
                 .unwrap_or((setting.default, Origin::Default));
             let entry = Entry { setting, text: text.trim().into(), origin };
-            setting.kind.parse(text).map_err(|invalid| entry.refuse(invalid))?;
+            setting.kind.check(text).map_err(|invalid| entry.refuse(invalid))?;
             entries.push(entry);
         }
         let strays = variables.iter().map(|(name, _)| name).filter(|name| {
@@ -153,67 +148,43 @@ impl Settings {
         &self.entries[config::index(setting)]
     }
 
-    fn value(&self, setting: &Setting) -> Value<'_> {
-        setting.kind.parse(&self.entry(setting).text).expect("every entry was checked")
-    }
-
-    pub fn is_on(&self, setting: &Setting) -> bool {
-        self.value(setting) == Value::Switch(true)
-    }
-
     /// `None` if it is empty.
     pub fn text(&self, setting: &Setting) -> Option<&str> {
         Some(self.entry(setting).text.as_str()).filter(|text| !text.is_empty())
     }
 
+    pub fn is_on(&self, setting: &Setting) -> bool {
+        self.text(setting).and_then(config::switch) == Some(true)
+    }
+
     pub fn count(&self, setting: &Setting) -> Option<u32> {
-        if let Value::Count(count) = self.value(setting) { count } else { None }
+        self.text(setting).and_then(config::number)
     }
 
     pub fn size(&self, setting: &Setting) -> Option<u64> {
-        if let Value::Size(size) = self.value(setting) { size } else { None }
+        self.text(setting).and_then(config::parse_size)
     }
 
-    pub fn address(&self, setting: &Setting) -> Option<std::net::SocketAddr> {
-        if let Value::Address(address) = self.value(setting) { address } else { None }
+    pub fn duration(&self, setting: &Setting) -> Nanos {
+        self.text(setting).and_then(config::duration).unwrap_or(Nanos::NEVER)
     }
 
     pub fn timeout(&self) -> Nanos {
         self.duration(&config::TIMEOUT)
     }
 
-    pub fn duration(&self, setting: &Setting) -> Nanos {
-        if let Value::Duration(time) = self.value(setting) { time } else { Nanos::NEVER }
-    }
-
-    pub fn level(&self, setting: &Setting) -> Level {
-        if let Value::Level(level) = self.value(setting) { level } else { Level::Warn }
-    }
-
-    fn selection(&self) -> Selection<'_> {
-        Selection::parse(&self.entry(&config::TLS).text).expect("every entry was checked")
-    }
-
     pub fn lanes(&self) -> config::Lanes {
-        self.selection().lanes
+        config::Lanes::parse(&self.entry(&config::TLS).text).expect("every entry was checked")
     }
 
     /// The names in `SINEW_TLS` that UCX has and we do not.
     pub fn skipped_lanes(&self) -> impl Iterator<Item = &str> {
-        self.selection().skipped()
-    }
-
-    pub fn picks(&self) -> Picks<'_> {
-        Picks::parse(&self.entry(&config::PROTO_TUNE).text).unwrap_or_default()
+        config::skipped_lanes(&self.entry(&config::TLS).text)
     }
 
     /// The thresholds for lanes within a node, or between nodes.
     pub fn thresholds(&self, within_node: bool) -> Thresholds {
-        let read = |setting| match self.value(setting) {
-            Value::Threshold { intra, .. } if within_node => intra,
-            Value::Threshold { inter, .. } => inter,
-            _ => None,
-        };
+        let read = |setting| config::thresholds(self.text(setting)?)?[usize::from(!within_node)];
         let mut thresholds = Thresholds::default();
         thresholds.copy = read(&config::BCOPY_THRESH);
         thresholds.zero_copy = read(&config::ZCOPY_THRESH);
@@ -222,29 +193,18 @@ impl Settings {
     }
 
     pub fn tuning(&self) -> Tuning<'_> {
-        let mut tuning = Tuning::default();
-        for &setting in config::SHARED {
-            tuning.set(setting, self.value(setting));
-        }
-        tuning
+        Tuning::read(|setting| &self.entry(setting).text)
     }
 
     /// Equal for ranks that choose their collectives alike. Letter case and spaces do not count.
     pub fn shared_digest(&self) -> u64 {
         let Tuning { providers, layers, mcast, radix, segment, .. } = self.tuning();
         let allowed = Vec::from_iter(Provider::ALL.iter().map(|&each| providers.allows(each)));
-        let wish = [mcast.wanted.is_some(), mcast.wanted == Some(true)];
         let switches = [providers.names_offload(), self.is_on(&config::COLL_CHECK)];
-        let switches = [switches, wish, mcast.allowed, mcast.zero_copy];
-        // None of these can be set to zero.
-        let counts =
-            [radix.unwrap_or(0), mcast.bucket.unwrap_or(0), mcast.concurrency, mcast.depth];
-        let numbers = [segment.unwrap_or(0) as u64, mcast.zero_copy_from, layers as u64];
         let tunes = [&config::COLL_TUNE, &config::COLL_P2P_TUNE, &config::COLL_MLX5_TUNE];
-        let tunes = tunes.map(|setting| normalize(&self.entry(setting).text)).join(" ");
-        let values =
-            [allowed.as_bytes(), switches.as_bytes(), counts.as_bytes(), numbers.as_bytes()];
-        digest(&[&values.concat(), tunes.as_bytes()])
+        let tunes = tunes.map(|setting| normalize(&self.entry(setting).text));
+        let values = (allowed, switches, layers, mcast, radix, segment, tunes);
+        digest(&[format!("{values:?}").as_bytes()])
     }
 
     /// Ranks that chose different algorithms would wait for each other for ever.
@@ -254,10 +214,10 @@ impl Settings {
         else {
             return Ok(());
         };
-        let shared = config::SHARED.iter().map(|setting| self.entry(setting));
+        let shared = config::shared().map(|setting| self.entry(setting));
         let set = Vec::from_iter(shared.filter(|entry| entry.is_given()).map(Entry::to_string));
         let set = if set.is_empty() { "none set".into() } else { set.join(", ") };
-        let names = Vec::from_iter(config::SHARED.iter().map(|setting| setting.name)).join(", ");
+        let names = Vec::from_iter(config::shared().map(|setting| setting.name)).join(", ");
         Err(Error::Mismatch(format!(
             "ranks {me} and {other} have different settings for collectives, and rank {me} has {set}. Every rank needs the same {names}, under these names or UCC's"
         )))

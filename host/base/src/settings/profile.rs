@@ -4,11 +4,10 @@ use super::Entry;
 use super::document::{self, Document, Node, VERSION};
 use crate::sys::machine;
 use crate::{Error, Report, Result};
-use sinew_core::config::Kind;
+use sinew_core::config::{COLL_TUNE, PROTO_TUNE};
 use sinew_core::select::Layout;
 use std::path::{Path, PathBuf};
 use toml::de::DeValue;
-use zerocopy::IntoBytes;
 
 pub(super) const NAME: &str = "profile.toml";
 
@@ -47,12 +46,12 @@ pub(super) fn normalize(entries: &str) -> String {
 
 impl Measured {
     fn parse(document: &Document<'_>, name: &str, section: &Node<'_>) -> Result<Measured> {
+        let damaged = |problem| Err(document.damaged(section, problem));
         let ("measured", DeValue::Table(table)) = (name, section.get_ref()) else {
-            return Err(
-                document.damaged(section, format!("expected [[measured]], not this {name}"))
-            );
+            return damaged(format!("expected [[measured]], not this {name}"));
         };
         let mut measured = Measured::default();
+        let keys = "hardware, ranks, nodes, crowded, partial, protocols or collectives";
         for (key, node) in &document::fields(table.clone()) {
             let wrong = |expected| document.damaged(node, format!("{key} must be {expected}"));
             let count = || match document.text(key, node)?.parse() {
@@ -67,17 +66,13 @@ impl Measured {
                 "nodes" => measured.nodes = count()?,
                 "crowded" => measured.oversubscribed = truth()?,
                 "partial" => measured.partial = truth()?,
-                "protocols" => measured.protocols = entries(Kind::Picks)?,
-                "collectives" => measured.collectives = entries(Kind::Tune)?,
-                _ => Err(wrong(
-                    "hardware, ranks, nodes, crowded, partial, protocols or collectives",
-                ))?,
+                "protocols" => measured.protocols = entries(PROTO_TUNE.kind)?,
+                "collectives" => measured.collectives = entries(COLL_TUNE.kind)?,
+                _ => return Err(wrong(keys)),
             }
         }
         if measured.hardware.is_empty() || measured.ranks == 0 || measured.nodes == 0 {
-            return Err(
-                document.damaged(section, "this section lacks its hardware, ranks or nodes")
-            );
+            return damaged("this section lacks its hardware, ranks or nodes".into());
         }
         Ok(measured)
     }
@@ -154,14 +149,9 @@ impl Profile {
 
     /// Equal for profiles that choose collectives alike.
     pub fn digest(&self) -> u64 {
-        self.0.iter().fold(0u64, |digest, section| {
-            let (shape, choices) = (section.shape(), section.collectives.as_bytes());
-            machine::digest(&[
-                digest.as_bytes(),
-                shape.as_bytes(),
-                section.partial.as_bytes(),
-                choices,
-            ])
+        self.0.iter().fold(0, |digest, section| {
+            let values = (digest, section.shape(), section.partial, &section.collectives);
+            machine::digest(&[format!("{values:?}").as_bytes()])
         })
     }
 
@@ -197,11 +187,8 @@ impl std::fmt::Display for Profile {
             let hardware = section.hardware.replace(needs_escape, "?");
             let [protocols, collectives] = [&section.protocols, &section.collectives]
                 .map(|entries| Vec::from_iter(entries.split_terminator('#')));
-            writeln!(
-                f,
-                "\n[[measured]]\nhardware = \"{hardware}\"\nranks = {ranks}\nnodes = {nodes}"
-            )?;
-            writeln!(f, "crowded = {oversubscribed}\npartial = {partial}")?;
+            writeln!(f, "\n[[measured]]\nhardware = \"{hardware}\"\nranks = {ranks}")?;
+            writeln!(f, "nodes = {nodes}\ncrowded = {oversubscribed}\npartial = {partial}")?;
             writeln!(f, "protocols = {protocols:#?}\ncollectives = {collectives:#?}")?;
         }
         Ok(())

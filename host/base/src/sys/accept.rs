@@ -7,7 +7,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{Resource, getrlimit};
 use sinew_core::Nanos;
 use sinew_core::connection::accept::{self, BATCH, RETRY};
-use socket2::{Domain, Socket, Type};
+use socket2::{SockAddr, Socket, Type};
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,20 +18,21 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 static ACCEPTORS: AtomicUsize = AtomicUsize::new(0);
 
 /// A socket that does not block. IPv6's wildcard covers IPv4 too.
-pub fn bind(address: SocketAddr, kind: Type, reuse: bool) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+pub fn bind(address: impl Into<SockAddr>, kind: Type, reuse: bool) -> io::Result<Socket> {
+    let address = address.into();
+    let socket = Socket::new(address.domain(), kind.nonblocking(), None)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
-    socket.set_reuse_address(reuse)?;
-    socket.bind(&address.into())?;
+    socket.set_reuse_address(reuse && !address.is_unix())?;
+    socket.bind(&address)?;
     Ok(socket)
 }
 
 /// On every address of the machine.
 pub fn bind_any(port: u16, kind: Type, reuse: bool) -> io::Result<Socket> {
-    bind((Ipv6Addr::UNSPECIFIED, port).into(), kind, reuse)
-        .or_else(|_| bind((Ipv4Addr::UNSPECIFIED, port).into(), kind, reuse))
+    let on = |ip: IpAddr| bind(SocketAddr::new(ip, port), kind, reuse);
+    on(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| on(Ipv4Addr::UNSPECIFIED.into()))
 }
 
 /// One free port on each of these addresses. Those that cannot be bound are left out, unless all are.
@@ -41,7 +42,7 @@ pub fn bind_each(ips: &[IpAddr], kind: Type) -> io::Result<Vec<Socket>> {
     'ports: for _ in 0..16 {
         let mut sockets = Vec::new();
         for &ip in ips {
-            match bind((ip, port(&sockets)).into(), kind, false) {
+            match bind(SocketAddr::new(ip, port(&sockets)), kind, false) {
                 Ok(socket) => sockets.push(socket),
                 Err(error) => failure = error,
             }

@@ -2,9 +2,11 @@
 //! where it can. There is one for each address that is bound, and usually just one.
 
 use super::accept::local_address;
+use super::interfaces::socket_address;
 use nix::sys::socket::{
     ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
 };
+use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
 use socket2::{SockAddr, Socket};
 use std::collections::HashMap;
 use std::io::{self, IoSliceMut};
@@ -286,9 +288,7 @@ impl Datagrams {
             | ControlMessageOwned::Ipv6RecvErr(error, _) => Some(error.ee_errno as i32),
             _ => None,
         })?;
-        let name = message.address?;
-        let v4 = name.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
-        Some((canonical(v4.or(name.as_sockaddr_in6().map(|&v6| v6.into()))?), error))
+        Some((canonical(socket_address(message.address?)?), error))
     }
 }
 
@@ -306,10 +306,6 @@ pub fn source_for(ip: IpAddr) -> Option<IpAddr> {
 /// The longest IP packet that the kernel knows to reach `to`.
 pub fn path_mtu(to: SocketAddr) -> Option<usize> {
     let probe = probe(to)?;
-    let mtu = if to.is_ipv4() {
-        rustix::net::sockopt::ip_mtu(&probe)
-    } else {
-        rustix::net::sockopt::ipv6_mtu(&probe)
-    };
+    let mtu = if to.is_ipv4() { ip_mtu(&probe) } else { ipv6_mtu(&probe) };
     mtu.ok().map(|mtu| mtu as usize)
 }

@@ -2,7 +2,7 @@
 
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 pub struct Found {
@@ -16,20 +16,19 @@ pub struct Found {
     pub is_point_to_point: bool,
 }
 
-fn ip(address: SockaddrStorage) -> Option<IpAddr> {
-    let v4 = address.as_sockaddr_in().map(|v4| v4.ip().into());
-    v4.or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+pub(super) fn socket_address(name: SockaddrStorage) -> Option<SocketAddr> {
+    name.as_sockaddr_in().map(|&v4| v4.into()).or(name.as_sockaddr_in6().map(|&v6| v6.into()))
 }
 
 /// Empty if the system will not say.
 pub fn list() -> Vec<Found> {
     let found = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| {
-        let prefix = match ip(entry.netmask?)? {
+        let prefix = match socket_address(entry.netmask?)?.ip() {
             IpAddr::V4(mask) => mask.to_bits().count_ones(),
             IpAddr::V6(mask) => mask.to_bits().count_ones(),
         };
         Some(Found {
-            ip: ip(entry.address?)?,
+            ip: socket_address(entry.address?)?.ip(),
             prefix: prefix as u8,
             mtu: mtu(&entry.interface_name).unwrap_or(1500),
             is_up: entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING),

@@ -11,7 +11,7 @@ use crate::tables::Growing;
 use crate::{AddressTable, Error, Result};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use sinew_core::Peer;
-use sinew_core::config::Lanes;
+use sinew_core::config::{self, Lanes};
 use sinew_core::connection::{Connection, Connections, Denied, Entry, Origin};
 use sinew_core::memory::Kind;
 use sinew_core::proto::{Picks, Profile, Reason, Table, Thresholds};
@@ -74,18 +74,7 @@ impl WorkerContext {
         let poller =
             Poller::new().map_err(|error| Error::system("create an epoll instance", error))?;
         let (nudge, trial, unopened, peers) = Default::default();
-        Ok(WorkerContext {
-            me,
-            size,
-            settings,
-            devices,
-            log,
-            poller,
-            nudge,
-            trial,
-            unopened,
-            peers,
-        })
+        Ok(Self { me, size, settings, devices, log, poller, nudge, trial, unopened, peers })
     }
 
     /// Until this has been called, a transport may only be opened and asked to advertise itself.
@@ -139,11 +128,11 @@ impl WorkerContext {
             true => settings.profile.protocols(self.size.ranks, self.is_oversubscribed()),
             false => String::new(),
         };
-        let [measured, trial] =
-            [&measured, &*trial].map(|text| Picks::parse(text).unwrap_or_default());
+        let named = [&settings.entry(&config::PROTO_TUNE).text, &*trial];
         let mut table = Table::new(costs, thresholds);
-        let named = [settings.picks(), trial].map(|picks| (picks, Reason::Named));
-        for (picks, reason) in [(measured, Reason::Measured)].into_iter().chain(named) {
+        let named = named.map(|text| (text, Reason::Named));
+        for (text, reason) in [(&measured, Reason::Measured)].into_iter().chain(named) {
+            let picks = Picks::parse(text).unwrap_or_default();
             if !picks.of(lanes, kind).all(|pick| table.assign(pick, reason)) {
                 self.log.warn("SINEW_PROTO_TUNE and the profile make too many ranges for one lane, so the last are left out");
             }

@@ -212,7 +212,7 @@ impl<L: Link> DatagramLane<L> {
     }
 }
 
-/// Gives packets to a closure, and keeps the losses back.
+/// Gives packets to a closure, and keeps the losses back. A lost peer stays so: it would have missed messages.
 struct Recorder<'a, F> {
     deliver: F,
     lost: &'a mut Vec<(Peer, Fault)>,
@@ -227,9 +227,6 @@ impl<F: FnMut(Peer, &[u8], Foreign<'_>) -> Intake> Inbox for Recorder<'_, F> {
     fn lost(&mut self, peer: Peer, fault: Fault) {
         self.lost.push((peer, fault));
     }
-
-    /// A peer that has been lost stays so: it would have missed messages.
-    fn returned(&mut self, _: Peer) {}
 
     /// A datagram is never read straight into a receive's buffer.
     fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {

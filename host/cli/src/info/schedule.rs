@@ -43,14 +43,8 @@ pub fn describe(
     options: &Options,
     format: Format,
 ) -> Result<String> {
-    let (settings, mut tuning) = (job.report(Topic::Config), Tuning::default());
-    for row in &settings.rows {
-        if let Some(setting) = config::SHARED.iter().find(|setting| setting.name == row[0])
-            && let Ok(value) = setting.kind.parse(&row[1])
-        {
-            tuning.set(setting, value);
-        }
-    }
+    let rows = job.report(Topic::Config).rows;
+    let tuning = Tuning::read(|setting| &rows[config::index(setting)][1]);
     let shape = Shape::new(collective, 0, options.ranks, options.size, 1);
     let schedule = tuning.mcast.schedule(&shape, tuning.mcast.limits(options.packet, u32::MAX));
     let schedule = schedule.map_err(|why| Failure::Usage(why.to_string()))?;

@@ -12,7 +12,7 @@ use crate::settings::Settings;
 use crate::transport::Lanes;
 use crate::transport::devices::Device;
 pub use sinew_base::Report;
-use sinew_core::config::{self, Kind, Value};
+use sinew_core::config;
 use std::collections::BTreeSet;
 
 /// What a [`Report`] is about.
@@ -87,7 +87,7 @@ pub(crate) fn at_start(lanes: &Lanes, is_stand_in: bool) -> Result<()> {
     }
     let entry = settings.entry(&config::PROTO_INFO_DIR);
     // UCX reads `n` in place of a folder as none.
-    if entry.text.is_empty() || Kind::Switch.parse(&entry.text) == Ok(Value::Switch(false)) {
+    if entry.text.is_empty() || config::switch(&entry.text) == Some(false) {
         return Ok(());
     }
     let path = std::path::Path::new(&entry.text).join(format!("sinew-protocols-rank{rank}.dot"));

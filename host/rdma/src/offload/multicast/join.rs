@@ -151,8 +151,8 @@ impl<T: Team> Setup<'_, T> {
             return Err("has found for an earlier team that multicast is not delivered".into());
         }
         let groups = |ours: IpAddr| -> Result<Vec<SocketAddr>, String> {
-            let (given, entry) =
-                (settings.address(&config::MCAST_ADDRESS), settings.entry(&config::MCAST_ADDRESS));
+            let entry = settings.entry(&config::MCAST_ADDRESS);
+            let given = config::multicast_address(&entry.text);
             let all: Option<_> = (0..count).map(|at| group_address(given, key, ours, at)).collect();
             all.ok_or_else(|| format!("cannot use {entry} for {count} groups from its address {ours}; choose one of that family, with room above it"))
         };
