@@ -1,4 +1,4 @@
-//! Words, sizes and ranges, as people type them.
+//! Names, sizes and ranges, as people type them.
 
 pub(crate) fn one_of(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))
@@ -45,3 +45,24 @@ pub(crate) fn range(text: &str, parse: fn(&str) -> Option<u64>) -> Option<(u64, 
 pub(crate) fn size_range(text: &str) -> Option<(u64, u64)> {
     range(text, parse_size)
 }
+
+/// An enum whose variants each have a name for reports and settings, and a line of documentation.
+macro_rules! named {
+    ($(#[$about:meta])* $enum:ident: $($variant:ident $name:literal $doc:expr;)*) => {
+        $(#[$about])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $enum { $(#[doc = $doc] $variant),* }
+
+        impl $enum {
+            /// All of them.
+            pub const ALL: &'static [$enum] = &[$($enum::$variant),*];
+
+            /// The name that reports and settings use. It is UCC's, where UCC has one.
+            pub const fn name(self) -> &'static str {
+                match self { $($enum::$variant => $name),* }
+            }
+        }
+    };
+}
+pub(crate) use named;

@@ -1,6 +1,6 @@
 //! The collectives, and what kind each is.
 
-named! {
+crate::text::named! {
     /// An operation that every rank of a team takes part in.
     Collective:
     Barrier "barrier" "No rank leaves before all have entered.";

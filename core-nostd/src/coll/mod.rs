@@ -11,26 +11,6 @@
 //! - A [`Scheduler`] says which of the calls in flight are worth polling.
 //! - After a loss, a [`Revocation`] ends the survivors' waits, and an [`Agreement`] finds who is left.
 
-/// An enum whose variants each have a name for reports and settings, and a line of documentation.
-macro_rules! named {
-    ($(#[$about:meta])* $enum:ident: $($variant:ident $name:literal $doc:expr;)*) => {
-        $(#[$about])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum $enum { $(#[doc = $doc] $variant),* }
-
-        impl $enum {
-            /// All of them.
-            pub const ALL: &'static [$enum] = &[$($enum::$variant),*];
-
-            /// The name that reports and settings use. It is UCC's, where UCC has one.
-            pub const fn name(self) -> &'static str {
-                match self { $($enum::$variant => $name),* }
-            }
-        }
-    };
-}
-
 mod agreement;
 mod algorithms;
 mod call;

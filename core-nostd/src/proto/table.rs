@@ -83,36 +83,32 @@ impl Table {
     /// Works out the table of a lane.
     pub fn new(profile: Profile, thresholds: Thresholds) -> Table {
         let mut table = Table { profile, thresholds, ranges: heapless::Vec::new() };
-        let mut first = 0;
-        loop {
-            let (protocol, reason) = table.decide(first);
+        let mut next = Some(0);
+        while let Some(first) = next {
+            // The last range that fits takes all the sizes that are left.
+            let from = if table.ranges.len() + 1 == RANGES { u64::MAX - 1 } else { first };
+            let (protocol, reason) = table.decide(from);
             // Between two edges the candidates are fixed straight lines, so a choice that has
             // been left is not returned to, and its end can be found by bisection.
-            let (mut last, mut beyond) = (first, table.last_before_edge(first));
+            let (mut last, mut beyond) = (from, table.last_before_edge(from));
             while last < beyond {
                 let middle = last + (beyond - last).div_ceil(2);
-                if table.decide(middle) == (protocol, reason) {
-                    last = middle;
-                } else {
-                    beyond = middle - 1;
+                match table.decide(middle) == (protocol, reason) {
+                    true => last = middle,
+                    false => beyond = middle - 1,
                 }
-            }
-            if table.ranges.len() + 1 == table.ranges.capacity() {
-                let (protocol, reason) = table.decide(u64::MAX - 1);
-                let _ = table.ranges.push(Range { first, last: u64::MAX, protocol, reason });
-                return table;
             }
             // No message is `u64::MAX` bytes long: that size stands for "never".
             let last = if last >= u64::MAX - 1 { u64::MAX } else { last };
             match table.ranges.last_mut() {
-                Some(range) if (range.protocol, range.reason) == (protocol, reason) => {
-                    range.last = last
+                Some(same) if (same.protocol, same.reason) == (protocol, reason) => {
+                    same.last = last
                 }
                 _ => _ = table.ranges.push(Range { first, last, protocol, reason }),
             }
-            let Some(next) = last.checked_add(1) else { return table };
-            first = next;
+            next = last.checked_add(1);
         }
+        table
     }
 
     /// Gives the sizes from a first to a last to a protocol, as far as the lane can carry them so.
@@ -157,9 +153,8 @@ impl Table {
             Protocol::ALL.iter().map(|&each| u8::from(test(each)) << each as u8).sum::<u8>()
         };
         let cheapest = |allowed: u8| {
-            let candidates = Protocol::ALL.iter().filter(|&&each| allowed >> each as u8 & 1 == 1);
-            let time = |protocol: &&Protocol| self.time(**protocol, size);
-            candidates.min_by_key(time).copied().unwrap_or(Protocol::RndvPipeline)
+            let all = Protocol::ALL.iter().copied().filter(|&each| allowed >> each as u8 & 1 == 1);
+            all.min_by_key(|&each| self.time(each, size)).unwrap_or(Protocol::RndvPipeline)
         };
         // Whoever puts the rendezvous off has asked for eager messages longer than we would pick.
         let stretched = self.thresholds.rendezvous.is_some_and(|at| size < at);

@@ -2,11 +2,7 @@
 
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use sinew::Collective;
-
-pub fn size(text: &str) -> Result<usize, &'static str> {
-    let size = sinew_core::config::parse_size(text);
-    size.map(|size| size as usize).ok_or("expected a size such as 8, 1K or 4MiB")
-}
+pub use sinew_sim::size;
 
 pub fn ranks(text: &str) -> Result<u32, &'static str> {
     let count = text.trim().parse().ok().filter(|count| (1..=16_384).contains(count));

@@ -11,8 +11,7 @@ mod ranks;
 mod run;
 mod sim;
 
-use clap::{Parser, Subcommand};
-use std::process::ExitCode;
+use clap::Parser;
 
 /// Tagged messages and collectives for parallel programs.
 #[derive(Parser)]
@@ -33,12 +32,6 @@ Examples:
 Settings come from the environment or a file; `sinew info config` lists them.
 Exit codes: 0 success, 1 failure, 2 bad usage."
 )]
-struct Arguments {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
 enum Command {
     Run(run::Launch),
     Exec(exec::Options),
@@ -50,16 +43,16 @@ enum Command {
     Install(exec::install::Options),
 }
 
-fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+fn main() -> std::process::ExitCode {
+    let outcome = match Command::parse() {
         Command::Run(launch) => launch.run(),
         Command::Exec(options) => exec::main(&options),
         Command::Install(options) => exec::install::main(&options),
         Command::Bench(options) => bench::main(&options),
         Command::Tune(options) => bench::tune::main(options),
         Command::Check(options) => check::main(&options),
-        Command::Info(options) => info::main(&options),
+        Command::Info(options) => info::main(options),
         Command::Sim(options) => sim::main(options),
     };
-    outcome.unwrap_or_else(failure::Failure::report)
+    outcome.err().map_or(0, failure::Failure::report).into()
 }

@@ -70,11 +70,8 @@ impl Printer {
 
     /// Prints the heading too, before the first row.
     pub fn row(&mut self, heading: &str, row: String) -> io::Result<()> {
-        print(if std::mem::replace(&mut self.started, true) {
-            row
-        } else {
-            format!("{heading}{row}")
-        })
+        let heading = if std::mem::replace(&mut self.started, true) { "" } else { heading };
+        print(format_args!("{heading}{row}"))
     }
 
     pub fn object(&mut self, object: Value) -> io::Result<()> {

@@ -1,10 +1,9 @@
 //! How `bench`, `tune` and `check` get their ranks.
 
 use crate::arguments;
-use crate::failure::{Failure, Result, refuse};
+use crate::failure::{Failure, Result, cannot, refuse};
 use crate::run::Launch;
 use sinew::{Builder, Job, Team};
-use std::process::ExitCode;
 
 #[derive(Clone, clap::Args)]
 pub struct Ranks {
@@ -33,18 +32,17 @@ impl Ranks {
     }
 
     /// Runs copies of this process as ranks, with `extra` before its own arguments.
-    pub fn start(&self, ranks: u32, extra: &[&str]) -> Result<ExitCode> {
-        let program = std::env::current_exe()
-            .map_err(|error| Failure::Failed(format!("cannot find this program: {error}")))?;
+    pub fn start(&self, ranks: u32, extra: &[&str]) -> Result {
         let mut command = Vec::from_iter(std::env::args_os());
-        command[0] = program.into();
+        command[0] =
+            std::env::current_exe().map_err(cannot("find", "this program".as_ref()))?.into();
         command.splice(2..2, extra.iter().map(Into::into));
         let nodes = self.nodes.unwrap_or(1);
         Launch { ranks, nodes, command, quiet: true, ..Launch::default() }.run()
     }
 
     /// Runs `body` in every rank. If this process is not one, it starts them.
-    pub fn each(&self, body: impl FnOnce(&Job) -> Result<ExitCode>) -> Result<ExitCode> {
+    pub fn each(&self, body: impl FnOnce(&Job) -> Result) -> Result {
         if let Some(ranks) = self.to_start()? {
             return self.start(ranks, &[]);
         }
@@ -59,7 +57,7 @@ impl Ranks {
             refuse!("-n {count} disagrees with the launcher's {size} ranks; leave -n out");
         }
         // Reported while we are still in the job, so that the cause comes before the others' errors.
-        Ok(body(&job).unwrap_or_else(Failure::report))
+        body(&job).map_err(|failure| Failure::Exit(failure.report()))
     }
 }
 

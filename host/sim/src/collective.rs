@@ -3,9 +3,9 @@
 use crate::multicast_endpoint::MulticastEndpoint;
 use crate::node::Node;
 use crate::options::Options;
+use crate::report::Report;
 use crate::world::{Outcome, Program};
 use sinew_core::coll::{Algorithm, Buffers, Call, Collective, Datatype, Op, Run, Shape};
-use sinew_core::mcast::Counts;
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::tag::Pattern;
 use sinew_core::{Context, Nanos};
@@ -62,24 +62,26 @@ impl<'a> Rounds<'a> {
 }
 
 impl Program for Rounds<'_> {
-    fn step(&mut self, node: &mut Node, rounds: u32) -> Outcome {
+    fn step(&mut self, node: &mut Node, rounds: u32, report: &mut Report) -> Outcome {
         while self.call.sequence < rounds {
             let (round, shape) = (self.call.sequence, &self.call.shape);
             if let (None, Some([input, output, scratch])) = (&self.run, &mut self.memory) {
-                for (at, byte) in if shape.in_place { output } else { input }.iter_mut().enumerate()
-                {
+                let source = if shape.in_place { output } else { input };
+                for (at, byte) in source.iter_mut().enumerate() {
                     *byte = value(round, shape.rank.into(), at) as u8;
                 }
                 scratch.fill(0);
             }
             let run = self.run.get_or_insert_default();
             let Some(outcome) = run.advance(&mut node.engine, &self.call) else {
-                if run.has_handed_over()
-                    && self.multicast.advance(self.options, node, run, &self.call)?
-                {
-                    continue;
+                if !run.has_handed_over() {
+                    return Ok(false);
                 }
-                return Ok(false);
+                match self.multicast.advance(self.options, node, run, &self.call)? {
+                    Some(counts) => report.multicast += counts,
+                    None => return Ok(false),
+                }
+                continue;
             };
             outcome?;
             let output = self.memory.as_ref().map_or(&[][..], |[_, output, _]| output);
@@ -87,6 +89,8 @@ impl Program for Rounds<'_> {
             {
                 return Err(format!("round {round} has the wrong bytes, from byte {at}").into());
             }
+            let is_alltoall = shape.collective == Collective::Alltoall;
+            report.messages += if is_alltoall { u64::from(shape.size - 1) } else { 1 };
             (self.run, self.call.sequence) = (None, round + 1);
         }
         match node.engine.probe(&Pattern::new(Context(1), None, 0, 0)) {
@@ -97,15 +101,5 @@ impl Program for Rounds<'_> {
 
     fn deadline(&self) -> Nanos {
         self.multicast.deadline()
-    }
-
-    fn counts(&self) -> Counts {
-        self.multicast.counts
-    }
-
-    fn checked(&self) -> u64 {
-        let Shape { collective, size, .. } = self.call.shape;
-        let each = if collective == Collective::Alltoall { size - 1 } else { 1 };
-        u64::from(self.call.sequence) * u64::from(each)
     }
 }

@@ -15,6 +15,7 @@ mod network;
 mod nic;
 mod node;
 mod options;
+mod report;
 mod scenario;
 mod timing;
 mod traffic;
@@ -22,8 +23,9 @@ mod world;
 
 pub use explore::{Bounds, Explored, explore};
 pub use node::Sabotage;
-pub use options::{Multicast, Network, Options, Scenario};
-pub use scenario::{Report, run};
+pub use options::{Multicast, Network, Options, Scenario, size};
+pub use report::Report;
+pub use scenario::run;
 pub use timing::compare;
 // For the project's own tests and fuzz targets.
 #[doc(hidden)]

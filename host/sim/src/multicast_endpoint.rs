@@ -17,7 +17,6 @@ pub(crate) struct MulticastEndpoint {
     room: Vec<u64>,
     exchange: Option<Box<Exchange>>,
     patience: Nanos,
-    pub counts: Counts,
 }
 
 impl MulticastEndpoint {
@@ -26,14 +25,14 @@ impl MulticastEndpoint {
         deadline.unwrap_or(Nanos::NEVER)
     }
 
-    /// Works on a call that has been handed over, and returns whether it has been given back.
+    /// Works on a call that has been handed over, and returns its counts once it has been given back.
     pub fn advance(
         &mut self,
         options: &Options,
         node: &mut Node,
         run: &mut Run,
         call: &Call<'_>,
-    ) -> Outcome {
+    ) -> Outcome<Option<Counts>> {
         let Multicast { concurrency, bucket, depth, zero_copy_from } = options.multicast;
         let (mut settings, key) = (mcast::Options::default(), options.seed);
         (settings.concurrency, settings.bucket) = (concurrency, bucket);
@@ -68,11 +67,9 @@ impl MulticastEndpoint {
         };
         // SAFETY: it is boxed until it has ended, and its program outlives the node.
         let Some(outcome) = (unsafe { exchange.advance(&mut node.engine, call, channel) }) else {
-            return Ok(false);
+            return Ok(None);
         };
-        self.counts += exchange.counts();
-        self.exchange = None;
         run.take_back(outcome);
-        Ok(true)
+        Ok(self.exchange.take().map(|exchange| exchange.counts()))
     }
 }

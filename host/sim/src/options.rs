@@ -4,7 +4,7 @@ use crate::node::Sabotage;
 use clap::{Args, FromArgMatches, ValueEnum, value_parser};
 use sinew_core::coll::{Algorithm, Collective, Provider};
 use sinew_core::config;
-use sinew_core::{Nanos, mcast};
+use sinew_core::{Nanos, Peer, mcast, ud};
 use std::ops::Range;
 
 /// What the ranks do.
@@ -155,6 +155,15 @@ impl Options {
         Options { scenario, algorithm: scenario.collective().and_then(multicast), ..self }
     }
 
+    /// The settings of a rank that starts at `now`.
+    pub(crate) fn transport(&self, rank: u32, now: Nanos) -> ud::Options {
+        // Sequence numbers start from the incarnation, so these wrap around almost at once.
+        let incarnation = (1 << 32) - 1 - u64::from(rank % 4) + (now.0 << 8);
+        let mut settings = ud::Options::new(Peer(rank), self.ranks, self.seed, incarnation);
+        (settings.timeout, settings.window) = (self.timeout, self.window);
+        settings
+    }
+
     /// The number of messages or rounds, and the bytes in each.
     pub fn workload(&self) -> (u32, usize) {
         let (messages, size) = match self.scenario {
@@ -170,8 +179,10 @@ impl Options {
     }
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
-    config::parse_size(text).map(|size| size as usize).ok_or("expected a size such as 8 or 4MiB")
+/// Reads a size in bytes from an argument.
+pub fn size(text: &str) -> Result<usize, &'static str> {
+    let size = config::parse_size(text);
+    size.map(|size| size as usize).ok_or("expected a size such as 8, 1K or 4MiB")
 }
 
 fn chance(text: &str) -> Result<f64, &'static str> {

@@ -67,13 +67,7 @@ fn time(options: &Options, shape: Shape, choice: Choice, limits: [Nanos; 2]) -> 
             Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
         Box::new(Rounds::unchecked(options, call))
     });
-    let mut round = |limit| {
-        world.rounds += 1;
-        let start = world.resume();
-        world.limit = start + limit;
-        world.run().ok().map(|()| world.progressed - start)
-    };
-    Some([round(limits[0])?, round(limits[1])?])
+    Some([world.round(limits[0]).ok()?, world.round(limits[1]).ok()?])
 }
 
 /// Runs `collective`, with `bytes` in each rank's vector or block, by its default algorithm and then

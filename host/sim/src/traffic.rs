@@ -2,6 +2,7 @@
 
 use crate::node::Node;
 use crate::options::{Options, Scenario};
+use crate::report::Report;
 use crate::world::{Outcome, Program};
 use sinew_core::engine::{End, Fault, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
@@ -123,7 +124,7 @@ impl<'a> Traffic<'a> {
 }
 
 impl Program for Traffic<'_> {
-    fn step(&mut self, node: &mut Node, _: u32) -> Outcome {
+    fn step(&mut self, node: &mut Node, _: u32, report: &mut Report) -> Outcome {
         loop {
             if !std::mem::replace(&mut self.started, true) {
                 self.send_all(node)?;
@@ -140,24 +141,18 @@ impl Program for Traffic<'_> {
             self.excuse(done.end, done.peer, done.tag)?;
             if done.end == End::Done {
                 self.check(done.peer.0, done.tag, &room[..done.length as usize])?;
+                report.messages += 1;
+            }
+            // Rank 0 restarts once it has had a third of its messages.
+            if self.me == 0 && self.life < self.last_life() && 3 * self.checked >= self.missing {
+                report.add(node.transport().counters());
+                *node = Node::new(self.options.transport(0, node.now()), node.now(), None);
+                let next = self.next.clone();
+                *self = Traffic { life: 1, next, ..Traffic::new(self.options, self.pool, 0) };
             }
         }
         self.reap(node)?;
         Ok(self.missing == 0 && self.sends.is_empty())
-    }
-
-    /// Rank 0 restarts once it has had a third of its messages.
-    fn must_restart(&self) -> bool {
-        self.me == 0 && self.life < self.last_life() && 3 * self.checked >= self.missing
-    }
-
-    fn restart(&mut self) {
-        let (next, checked) = (self.next.clone(), self.checked);
-        *self = Traffic { life: 1, next, checked, ..Traffic::new(self.options, self.pool, 0) };
-    }
-
-    fn checked(&self) -> u64 {
-        self.checked
     }
 
     fn awaited(&self) -> Option<Peer> {

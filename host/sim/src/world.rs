@@ -3,8 +3,7 @@
 use crate::network::{Datagram, Switch};
 use crate::node::Node;
 use crate::options::Options;
-use sinew_core::mcast::Counts;
-use sinew_core::ud::{self, Counters};
+use crate::report::Report;
 use sinew_core::{Nanos, Peer};
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -17,28 +16,14 @@ pub(crate) type Outcome<T = bool> = Result<T, Box<dyn std::error::Error>>;
 
 /// What a rank does.
 pub(crate) trait Program {
-    /// Does all that it can without waiting, up to so many rounds. Returns whether it has finished.
-    fn step(&mut self, node: &mut Node, rounds: u32) -> Outcome;
-
-    fn must_restart(&self) -> bool {
-        false
-    }
-
-    /// Its node has been replaced by a new one.
-    fn restart(&mut self) {}
+    /// Does all that it can without waiting, up to so many rounds, and counts that in `report`.
+    /// Returns whether it has finished.
+    fn step(&mut self, node: &mut Node, rounds: u32, report: &mut Report) -> Outcome;
 
     /// When it wants its next step, if nothing comes.
     fn deadline(&self) -> Nanos {
         Nanos::NEVER
     }
-
-    /// What became of its multicast packets.
-    fn counts(&self) -> Counts {
-        Counts::default()
-    }
-
-    /// How many messages it has received and checked.
-    fn checked(&self) -> u64;
 
     /// A rank whose messages it lacks, where it knows.
     fn awaited(&self) -> Option<Peer> {
@@ -61,21 +46,10 @@ pub(crate) struct World<'a> {
     agenda: BinaryHeap<Reverse<(Nanos, usize)>>,
     unfinished: usize,
     /// How many rounds of a collective the ranks may begin.
-    pub rounds: u32,
+    rounds: u32,
     /// When a message was last received or a rank finished.
-    pub progressed: Nanos,
-    /// No run goes on past this.
-    pub limit: Nanos,
-    /// The counts of nodes that have since restarted.
-    pub retired: Vec<Counters>,
-}
-
-fn settings(options: &Options, rank: usize, now: Nanos) -> ud::Options {
-    // Sequence numbers start from the incarnation, so these wrap around almost at once.
-    let (me, incarnation) = (Peer(rank as u32), (1 << 32) - 1 - rank as u64 % 4 + (now.0 << 8));
-    let mut settings = ud::Options::new(me, options.ranks, options.seed, incarnation);
-    (settings.timeout, settings.window) = (options.timeout, options.window);
-    settings
+    progressed: Nanos,
+    pub report: Report,
 }
 
 impl<'a> World<'a> {
@@ -83,39 +57,40 @@ impl<'a> World<'a> {
         let (count, now) = (options.ranks as usize, Nanos(0));
         let injection = options.sabotage.map(|sabotage| (sabotage, Rc::default()));
         let rank = |rank| {
-            let node = Node::new(settings(options, rank, now), now, injection.clone());
-            Rank { node, program: program(rank as u32), finished: false, due: now }
+            let node = Node::new(options.transport(rank, now), now, injection.clone());
+            Rank { node, program: program(rank), finished: false, due: now }
         };
         World {
             options,
-            ranks: (0..count).map(rank).collect(),
+            ranks: (0..options.ranks).map(rank).collect(),
             switch: Switch::new(options.network.clone(), count, options.seed),
             agenda: (0..count).map(|rank| Reverse((now, rank))).collect(),
             unfinished: count,
             rounds: 0,
             progressed: now,
-            limit: Nanos::NEVER,
-            retired: Vec::new(),
+            report: Report::default(),
         }
     }
 
-    /// Has every rank's program take a step at one moment, which it returns.
-    pub fn resume(&mut self) -> Nanos {
+    /// Has all ranks begin one more round at one moment, and reports the time and traffic of that alone.
+    pub fn round(&mut self, limit: Nanos) -> Result<Nanos, String> {
         let now = self.ranks.iter().map(|rank| rank.node.now()).max().unwrap_or_default() + POLL;
         for index in 0..self.ranks.len() {
             self.plan(index, now);
         }
-        self.progressed = now;
-        now
+        (self.progressed, self.report.time, self.switch.traffic) = (now, Nanos(0), [0; 2]);
+        self.run(self.rounds + 1, now + limit).map(|()| self.report.time)
     }
 
-    /// Runs until every program has finished, and then a while longer to catch a late double.
-    pub fn run(&mut self) -> Result<(), String> {
+    /// Runs until every program has finished, and then a while longer to catch a late double, but
+    /// never past `limit`.
+    pub fn run(&mut self, rounds: u32, limit: Nanos) -> Result<(), String> {
+        self.rounds = rounds;
         let (Options { timeout, busy, network, .. }, mut finish) = (self.options, Nanos::NEVER);
         let cut = network.partition.as_ref().map_or(Nanos(0), |time| time.end.min(*timeout));
         let patience = *timeout + *timeout + busy.unwrap_or_default() + cut;
         while let Some(&Reverse((now, index))) = self.agenda.peek() {
-            if now > finish.min(self.limit) || now > self.progressed + patience {
+            if now > finish.min(limit) || now > self.progressed + patience {
                 break;
             }
             self.agenda.pop();
@@ -139,11 +114,6 @@ impl<'a> World<'a> {
 
     fn visit(&mut self, now: Nanos, index: usize) -> Outcome<()> {
         let rank = &mut self.ranks[index];
-        if rank.program.must_restart() {
-            self.retired.push(*rank.node.transport().counters());
-            rank.node = Node::new(settings(self.options, index, now), now, None);
-            rank.program.restart();
-        }
         rank.node.advance(now);
         while let Some(datagram) = self.switch.take(index, now) {
             match datagram {
@@ -155,25 +125,22 @@ impl<'a> World<'a> {
         if busy.is_some() {
             rank.node.transport().serve();
         } else {
-            let (checked, was_finished) = (rank.program.checked(), rank.finished);
+            let (checked, was_finished) = (self.report.messages, rank.finished);
             rank.node.engine.progress();
             loop {
-                rank.finished = rank.program.step(&mut rank.node, self.rounds)?;
+                rank.finished = rank.program.step(&mut rank.node, self.rounds, &mut self.report)?;
                 if !rank.node.engine.progress() {
                     break;
                 }
             }
             self.unfinished =
                 self.unfinished + usize::from(was_finished) - usize::from(rank.finished);
-            if rank.program.checked() != checked || rank.finished != was_finished {
+            if self.report.messages != checked || rank.finished != was_finished {
+                self.report.time = self.report.time + (now - self.progressed);
                 self.progressed = now;
             }
         }
-        let timer = match (rank.program.must_restart(), busy) {
-            (true, _) => now,
-            (false, Some(until)) => rank.node.transport().deadline().min(until),
-            (false, None) => rank.node.transport().deadline().min(rank.program.deadline()),
-        };
+        let timer = rank.node.transport().deadline().min(busy.unwrap_or(rank.program.deadline()));
         rank.due = Nanos::NEVER;
         let (packets, datagrams) = (rank.node.nic.departures(), rank.node.departures());
         for (group, packet) in packets {

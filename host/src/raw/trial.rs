@@ -15,7 +15,9 @@ pub fn force_protocols(team: &Team, entries: &str) {
         let lanes = engine.fabric_mut();
         lanes.shm.remake_tables();
         lanes.make_tables();
-        context.address_table().peers().for_each(|peer| engine.forget_table(peer));
+        for peer in context.address_table().peers() {
+            engine.forget_table(peer);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ mod types;
 pub use loops::elementwise;
 pub use types::{Complex32, Complex64, Datatype, Located};
 
-named! {
+crate::text::named! {
     /// A built-in reduction. [`Datatype::kernel`] says which types have it.
     Op:
     Sum "sum" "Addition. Integers wrap around.";

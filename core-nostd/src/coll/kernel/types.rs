@@ -50,7 +50,7 @@ impl<T: Copy> Located<T> {
 
 macro_rules! datatypes {
     ($($variant:ident $name:literal $type:ty;)*) => {
-        named! {
+        crate::text::named! {
             /// A type that can be reduced.
             Datatype: $($variant $name concat!("`", stringify!($type), "`");)*
         }

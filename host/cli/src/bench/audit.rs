@@ -11,7 +11,6 @@ use crate::ranks::bcast_flag;
 use sinew::{Job, Report, Team};
 use sinew_base::settings::Settings;
 use sinew_core::Bytes;
-use std::process::ExitCode;
 
 pub fn percent(text: &str) -> Result<f64, &'static str> {
     let number = text.trim().trim_end_matches('%').parse().ok();
@@ -19,28 +18,26 @@ pub fn percent(text: &str) -> Result<f64, &'static str> {
     number.ok_or("expected a percentage such as 10")
 }
 
-pub fn main(options: &Options) -> Result<ExitCode> {
-    if let Some(test) = options.tests.iter().find(|test| !test.has_choice()).map(|test| test.name())
-    {
+pub fn main(options: &Options) -> Result {
+    if let Some(test) = options.tests.iter().find(|test| !test.has_choice()) {
+        let test = test.name();
         refuse!(
             "{test} has no choice to audit; name latency, echo, stream, exchange or a collective"
         );
     }
-    let mut code = options.ranks.each(|job| run(options, job))?;
-    if !(options.tests.is_empty() && options.sizes.is_empty() && options.ranks.is_unspecified()?) {
-        return Ok(code);
-    }
-    if options.format == Format::Json {
+    let mut outcome = options.ranks.each(|job| run(options, job));
+    let is_whole =
+        options.tests.is_empty() && options.sizes.is_empty() && options.ranks.is_unspecified()?;
+    if is_whole && options.format == Format::Json {
         say("JSON has one job's rows; for the others use `-n 8` and `-n 32`, or another format");
-        return Ok(code);
-    }
-    for ranks in OVERSUBSCRIBED {
-        if [ExitCode::SUCCESS, ExitCode::FAILURE].contains(&code) {
-            let next = options.ranks.start(ranks, &["--oversubscribed"])?;
-            code = if next == ExitCode::SUCCESS { code } else { next };
+    } else if is_whole {
+        for ranks in OVERSUBSCRIBED {
+            if matches!(outcome, Ok(()) | Err(Failure::Exit(1))) {
+                outcome = options.ranks.start(ranks, &["--oversubscribed"]).and(outcome);
+            }
         }
     }
-    Ok(code)
+    outcome
 }
 
 /// Whether the profile has measured a job like this one, wholly unless a part will do.
@@ -51,7 +48,7 @@ fn is_tuned(world: &Team, part_will_do: bool) -> Result<bool> {
     bcast_flag(world, section.is_some_and(|section| part_will_do || !section.partial))
 }
 
-fn run(options: &Options, job: &Job) -> Result<ExitCode> {
+fn run(options: &Options, job: &Job) -> Result {
     let (world, ranks) = (job.world(), job.world().size());
     if ranks < 2 {
         refuse!("an audit needs two ranks; use -n 2 or more");
@@ -77,7 +74,7 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     let rounds = |row: &Row| if regret(row) > 0.75 * bound { MOST_ROUNDS } else { ROUNDS };
     series::race(&mut all, memory, None, &rounds)?;
     if world.rank() > 0 {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
 
     let (mut rows, mut over, mut worst) = (Vec::new(), 0, 0f64);
@@ -114,5 +111,5 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
         )));
     }
     say(summary);
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -16,11 +16,8 @@ const COLOURS: [RGBColor; 6] = [
 const SHADES: [RGBColor; 2] = [RGBColor(228, 236, 247), RGBColor(248, 244, 232)];
 const FONT: &str = "sans-serif";
 
-pub struct Curve<'a> {
-    pub name: &'a str,
-    /// Bytes and microseconds, in order of size.
-    pub points: Vec<(usize, f64)>,
-}
+/// A run's name, and its bytes and microseconds in order of size.
+type Curve<'a> = (&'a str, Vec<(usize, f64)>);
 
 /// Sizes are drawn as powers of two, and times as powers of ten. A band is the size at which a
 /// protocol or algorithm starts, and its name.
@@ -35,7 +32,7 @@ pub fn draw(
         ((size as f64).log2(), if is_time { micros.log10() } else { size as f64 / micros / 1e3 })
     };
     let (mut left, mut right, mut low, mut high) = (f64::MAX, f64::MIN, f64::MAX, f64::MIN);
-    for (x, y) in curves.iter().flat_map(|curve| &curve.points).map(place) {
+    for (x, y) in curves.iter().flat_map(|(_, points)| points).map(place) {
         (left, right) = (left.min(x.floor()), right.max(x.ceil()));
         (low, high) = (low.min(y), high.max(y));
     }
@@ -81,12 +78,11 @@ pub fn draw(
         chart.draw_series([EmptyElement::at((from, high)) + text])?;
     }
 
-    for (curve, colour) in curves.iter().zip(COLOURS.iter().cycle()) {
-        if !curve.points.is_empty() {
-            let line =
-                LineSeries::new(curve.points.iter().map(place), colour.filled().stroke_width(2));
+    for ((name, points), colour) in curves.iter().zip(COLOURS.iter().cycle()) {
+        if !points.is_empty() {
+            let line = LineSeries::new(points.iter().map(place), colour.filled().stroke_width(2));
             let key = move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(2));
-            chart.draw_series(line.point_size(2))?.label(curve.name).legend(key);
+            chart.draw_series(line.point_size(2))?.label(*name).legend(key);
         }
     }
     if is_time {

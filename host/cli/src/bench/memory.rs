@@ -2,7 +2,8 @@
 
 use crate::failure::Result;
 use crate::ranks::require_memory;
-use sinew::{Buffer, Job};
+use sinew::Job;
+use std::ops::DerefMut;
 
 const PAGE: usize = 4096;
 
@@ -14,35 +15,29 @@ pub enum Kind {
     Buffer,
 }
 
-pub enum Memory {
-    Heap([Vec<u8>; 2]),
-    Buffer([Buffer<u8>; 2]),
+pub struct Memory {
+    buffers: [Box<dyn DerefMut<Target = [u8]>>; 2],
+    /// As in `SINEW_PROTO_TUNE`.
+    pub name: &'static str,
 }
 
 impl Memory {
     pub fn new(job: &Job, kind: Kind, room: usize) -> Result<Memory> {
         require_memory(room.saturating_mul(2), 1, "--sizes")?;
+        let heap = || Box::new(vec![0; room + 2 * PAGE]);
+        let shared = || job.buffer(room + 2 * PAGE).map(Box::new);
         Ok(match kind {
-            Kind::Heap => Memory::Heap([vec![0; room + 2 * PAGE], vec![0; room + 2 * PAGE]]),
-            Kind::Buffer => Memory::Buffer([job.buffer(room + PAGE)?, job.buffer(room + PAGE)?]),
+            Kind::Heap => Memory { buffers: [heap(), heap()], name: "heap" },
+            Kind::Buffer => Memory { buffers: [shared()?, shared()?], name: "buffer" },
         })
     }
 
-    /// As in `SINEW_PROTO_TUNE`.
-    pub fn name(&self) -> &'static str {
-        if matches!(self, Memory::Heap(_)) { "heap" } else { "buffer" }
-    }
-
     /// The buffers to send from and to receive into, each aligned to a page.
-    pub fn both(&mut self) -> (&mut [u8], &mut [u8]) {
-        fn aligned(bytes: &mut [u8]) -> &mut [u8] {
+    pub fn both(&mut self) -> [&mut [u8]; 2] {
+        self.buffers.each_mut().map(|bytes| {
             let skip = bytes.as_ptr().addr().wrapping_neg() % PAGE;
             &mut bytes[skip..]
-        }
-        match self {
-            Memory::Heap([outgoing, incoming]) => (aligned(outgoing), aligned(incoming)),
-            Memory::Buffer([outgoing, incoming]) => (outgoing, incoming),
-        }
+        })
     }
 }
 

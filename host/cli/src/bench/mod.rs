@@ -23,9 +23,8 @@ use serde_json::json;
 use sinew::Job;
 use sinew_core::Bytes;
 use std::path::PathBuf;
-use std::process::ExitCode;
 use test::Test;
-use timing::Clock;
+use timing::{Clock, Setup};
 
 /// Measure messages and collectives, checking the data
 ///
@@ -96,7 +95,7 @@ impl Options {
     }
 }
 
-pub fn main(options: &Options) -> Result<ExitCode> {
+pub fn main(options: &Options) -> Result {
     if options.audit {
         return audit::main(options);
     }
@@ -108,7 +107,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     options.ranks.each(|job| run(options, job))
 }
 
-fn run(options: &Options, job: &Job) -> Result<ExitCode> {
+fn run(options: &Options, job: &Job) -> Result {
     let world = job.world();
     let (rows, room) = options.plan(world.size())?;
     let mut memory = Memory::new(job, options.memory, room)?;
@@ -116,7 +115,8 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
     let mut printer = (world.rank() == 0).then(|| Printer::new(options.format));
     for (test, size) in rows {
         let (route, clock) = (test.route(&world, size, &mut memory)?, &mut Clock::Full);
-        let setup = test.set_up(&world, size, &mut memory, clock);
+        let [outgoing, incoming] = test.buffers(&world, size, &mut memory);
+        let setup = Setup { team: &world, clock, outgoing, incoming };
         let (measured, route) = match test {
             Test::Put | Test::Get | Test::Atomic => one_sided::access(setup, &job.worker(), test)?,
             Test::Active => one_sided::active(setup, &job.worker())?,
@@ -129,23 +129,13 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
         let printed =
             printer.as_mut().map(|printer| print_row(printer, test, size, micros, &route));
         if bcast_flag(&world, matches!(printed, Some(Err(_))))? {
-            printed.transpose()?;
-            break;
+            return printed.unwrap_or(Ok(()));
         }
     }
-    if let Some(plot) = plot {
-        plot.save(&world, &mut memory)?;
-    }
-    Ok(ExitCode::SUCCESS)
+    plot.map_or(Ok(()), |plot| plot.save(&world, &mut memory))
 }
 
-fn print_row(
-    printer: &mut Printer,
-    test: Test,
-    size: usize,
-    micros: f64,
-    route: &str,
-) -> Result<()> {
+fn print_row(printer: &mut Printer, test: Test, size: usize, micros: f64, route: &str) -> Result {
     let speed = (size > 0 && test != Test::Match).then(|| size as f64 / micros);
     let (test, time) = (test.name(), figure(micros));
     let align = |[test, size, time, speed, route]: [&str; 5]| {

@@ -4,25 +4,18 @@ use super::memory::holds;
 use super::timing::{Measured, Setup};
 use sinew::Result;
 
-pub fn latency(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measured> {
+/// An echo's payload is never already in the reader's cache, as it has just been written.
+pub fn latency(Setup { team, clock, outgoing, incoming }: Setup, echo: bool) -> Result<Measured> {
     let rank = team.rank();
-    let round_trip = clock.time(team, || match rank {
-        0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, incoming).map(drop)),
-        1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, outgoing)),
+    let round_trip = clock.time(team, || match (rank, echo) {
+        (0, false) => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, incoming).map(drop)),
+        (0, true) => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, outgoing).map(drop)),
+        (1, false) => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, outgoing)),
+        (1, true) => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, incoming)),
         _ => Ok(()),
     })?;
-    Ok((round_trip / 2.0, rank > 1 || holds(incoming, 1 - rank, 0)))
-}
-
-/// The payload is never already in the reader's cache, as it has just been written.
-pub fn echo(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measured> {
-    let rank = team.rank();
-    let round_trip = clock.time(team, || match rank {
-        0 => team.send(1, 1, outgoing).and_then(|()| team.recv(1, 1, outgoing).map(drop)),
-        1 => team.recv(0, 1, incoming).and_then(|_| team.send(0, 1, incoming)),
-        _ => Ok(()),
-    })?;
-    Ok((round_trip / 2.0, rank > 1 || holds(if rank == 0 { outgoing } else { incoming }, 0, 0)))
+    let (received, from) = if echo && rank == 0 { (outgoing, 0) } else { (incoming, rank ^ 1) };
+    Ok((round_trip / 2.0, rank > 1 || holds(received, from, 0)))
 }
 
 /// Every receive of the window goes into the same buffer, as is usual for this test.

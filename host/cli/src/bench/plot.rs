@@ -1,9 +1,9 @@
 //! `sinew bench --plot`: our run and the others, drawn over the ranges of the protocols.
 
-use super::chart::{self, Curve};
+use super::chart;
 use super::memory::Memory;
 use super::test::Test;
-use crate::failure::{Failure, Result, refuse};
+use crate::failure::{Result, cannot, refuse};
 use plotters::prelude::*;
 use sinew::Team;
 use std::fs::{self, File};
@@ -35,9 +35,8 @@ fn parse(line: &str) -> Option<Point> {
 /// Reads another run, which must have one of these tests.
 fn read(path: &Path, tests: &[&str]) -> Result<Vec<Point>> {
     let (name, mut bytes, mut points) = (path.display(), Vec::new(), Vec::new());
-    if let Err(error) =
-        File::open(path).and_then(|file| file.take(16 << 20).read_to_end(&mut bytes))
-    {
+    let read = File::open(path).and_then(|file| file.take(16 << 20).read_to_end(&mut bytes));
+    if let Err(error) = read {
         refuse!("--against {name}: {error}");
     }
     let text = sinew_base::settings::decode(&bytes).to_lowercase();
@@ -56,10 +55,6 @@ fn read(path: &Path, tests: &[&str]) -> Result<Vec<Point>> {
         refuse!("--against {name}: it has no row of {tests}; name the tests that it has");
     }
     Ok(points)
-}
-
-fn unwritable(path: &Path, error: impl std::fmt::Display) -> Failure {
-    Failure::Failed(format!("cannot write {}: {error}", path.display()))
 }
 
 impl Plot {
@@ -84,8 +79,7 @@ impl Plot {
             runs.push((name.into(), read(other, &names)?));
         }
         let existed = path.exists();
-        let opened = File::options().append(true).create(true).open(path);
-        opened.map_err(|error| unwritable(path, error))?;
+        File::options().append(true).create(true).open(path).map_err(cannot("write", path))?;
         if !existed {
             let _ = fs::remove_file(path);
         }
@@ -98,7 +92,7 @@ impl Plot {
 
     /// Each test has a row of two panels.
     pub fn save(self, team: &Team, memory: &mut Memory) -> Result<()> {
-        let failed = |error| unwritable(&self.path, error);
+        let failed = cannot("write", &self.path);
         let size = (2 * PANEL.0, self.tests.len() as u32 * PANEL.1);
         let whole = SVGBackend::new(&self.path, size).into_drawing_area();
         whole.fill(&WHITE).map_err(failed)?;
@@ -114,7 +108,7 @@ impl Plot {
                 let points = points.iter().filter(|point| point.0 == test.name() && point.1 > 0);
                 let mut points = Vec::from_iter(points.map(|&(_, size, time)| (size, time)));
                 points.sort_by_key(|&(size, _)| size);
-                Curve { name, points }
+                (name.as_str(), points)
             }));
             for (panel, is_time) in panels.iter().zip([true, false]) {
                 chart::draw(panel, test.name(), &curves, &bands, is_time).map_err(failed)?;

@@ -4,7 +4,7 @@
 use super::memory::Memory;
 use super::row::{Candidate, Row};
 use super::test::Test;
-use super::timing::Clock;
+use super::timing::{Clock, Setup};
 use crate::failure::Result;
 use crate::ranks::{bcast_flag, bcast_list, bcast_text};
 use sinew::raw::trial;
@@ -55,7 +55,7 @@ impl<'a> Series<'a> {
         memory: &mut Memory,
     ) -> Result<Self> {
         let (test, mut sizes) = (tests[0], tests[0].sizes(sizes).to_vec());
-        let mut series = Series { team, tests, test, memory: memory.name(), rows: Vec::new() };
+        let mut series = Series { team, tests, test, memory: memory.name, rows: Vec::new() };
         let most = sizes.iter().copied().max().filter(|_| edges).unwrap_or(0);
         let thresholds = bcast_list(team, test.thresholds(team, most, memory)?)?;
         sizes.extend(thresholds.iter().flat_map(|&size| [size - test.step(), size]));
@@ -207,7 +207,8 @@ impl<'a> Series<'a> {
             let Row { cases, candidates, .. } = &mut self.rows[at];
             let mut logarithms = 0.0;
             for (&(test, size), clock) in cases.iter().zip(&mut candidates[candidate].clocks) {
-                let measured = test.measure(test.set_up(team, size, memory, clock), size)?;
+                let [outgoing, incoming] = test.buffers(team, size, memory);
+                let measured = test.measure(Setup { team, clock, outgoing, incoming }, size)?;
                 logarithms += test.verify(team, size, measured)?.ln();
             }
             candidates[candidate].seconds.push((logarithms / cases.len() as f64).exp());

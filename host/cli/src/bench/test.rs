@@ -1,7 +1,7 @@
 //! What can be timed.
 
 use super::memory::{Memory, fill};
-use super::timing::{Clock, Measured, Setup};
+use super::timing::{Measured, Setup};
 use super::{pair, team};
 use crate::failure::{Failure, Result};
 use clap::builder::PossibleValue;
@@ -99,8 +99,8 @@ impl Test {
         let next = (team.rank() + 1) % team.size();
         Ok(match self {
             Test::Team(collective) => team.algorithm(collective, size),
-            Test::Match => team.route(next, &memory.both().0[..4]),
-            _ => team.route(next, &memory.both().0[..size]),
+            Test::Match => team.route(next, &memory.both()[0][..4]),
+            _ => team.route(next, &memory.both()[0][..size]),
         }?)
     }
 
@@ -128,19 +128,18 @@ impl Test {
     }
 
     /// Cuts the buffers to length, and fills them unless the test does that itself.
-    pub fn set_up<'a>(
+    pub fn buffers<'a>(
         self,
-        team: &'a Team,
+        team: &Team,
         size: usize,
         memory: &'a mut Memory,
-        clock: &'a mut Clock,
-    ) -> Setup<'a> {
-        let ((outgoing, incoming), room) = (memory.both(), self.room(size, team.size()));
-        let (outgoing, incoming) = (&mut outgoing[..room], &mut incoming[..room]);
+    ) -> [&'a mut [u8]; 2] {
+        let room = self.room(size, team.size());
+        let [outgoing, incoming] = memory.both().map(|buffer| &mut buffer[..room]);
         if !matches!(self, Test::Team(_) | Test::Match) {
             fill(team.rank(), outgoing, incoming);
         }
-        Setup { team, clock, outgoing, incoming }
+        [outgoing, incoming]
     }
 
     /// Times a test of tagged messages or of a collective.
@@ -150,9 +149,8 @@ impl Test {
             Test::Team(which) => team::movement(setup, which, size),
             Test::Exchange => team::exchange(setup, size),
             Test::Match => pair::deep_match(setup, size),
-            Test::Echo => pair::echo(setup),
             Test::Stream => pair::stream(setup),
-            _ => pair::latency(setup),
+            _ => pair::latency(setup, self == Test::Echo),
         }
     }
 
@@ -162,7 +160,7 @@ impl Test {
         team.allreduce(&[if intact { 0 } else { team.rank() + 1 }], &mut wrong, Op::Max)?;
         match wrong[0].checked_sub(1) {
             None => Ok(seconds),
-            Some(_) if team.rank() > 0 => Err(Failure::Reported),
+            Some(_) if team.rank() > 0 => Err(Failure::Exit(1)),
             Some(rank) => {
                 Err(Failure::Failed(format!("wrong data: {name}, {size} bytes, on rank {rank}")))
             }

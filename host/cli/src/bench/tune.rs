@@ -15,7 +15,6 @@ use sinew_core::config;
 use sinew_core::select::Layout;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 /// A smaller gain is taken for chance.
@@ -53,7 +52,7 @@ fn untuned() -> Builder {
     choices.fold(builder, |builder, setting| builder.set(setting.name, setting.default))
 }
 
-pub fn main(mut options: Options) -> Result<ExitCode> {
+pub fn main(mut options: Options) -> Result {
     options.ranks.builder = untuned();
     if options.ranks.to_start()?.is_some() {
         save(None)?;
@@ -62,19 +61,14 @@ pub fn main(mut options: Options) -> Result<ExitCode> {
         return options.ranks.each(|job| run(&options, job));
     }
     let processors = std::thread::available_parallelism().map_or(2, |count| count.get() as u32);
-    let mut jobs: Vec<(u32, &[&str])> = match processors {
-        ..=2 => vec![(2, &["--share=70"])],
-        _ => vec![(2, &["--share=35"]), (processors, &["--share=35"])],
-    };
-    let extra = OVERSUBSCRIBED.into_iter().filter(|&ranks| ranks != processors);
-    jobs.extend(extra.map(|ranks| (ranks, &["--oversubscribed", "--share=15"][..])));
-    for (ranks, arguments) in jobs {
-        let code = options.ranks.start(ranks, arguments)?;
-        if code != ExitCode::SUCCESS {
-            return Ok(code);
-        }
+    options.ranks.start(2, &[if processors > 2 { "--share=35" } else { "--share=70" }])?;
+    if processors > 2 {
+        options.ranks.start(processors, &["--share=35"])?;
     }
-    Ok(ExitCode::SUCCESS)
+    for ranks in OVERSUBSCRIBED.into_iter().filter(|&ranks| ranks != processors) {
+        options.ranks.start(ranks, &["--oversubscribed", "--share=15"])?;
+    }
+    Ok(())
 }
 
 /// Adds to the profile, and returns its path. With nothing to add it only makes sure that it could.
@@ -112,10 +106,8 @@ struct Budget {
 
 impl Budget {
     fn new(world: &Team, time: Duration, weight: u32) -> Budget {
-        let bar = match world.rank() {
-            0 => ProgressBar::new(time.as_millis() as u64),
-            _ => ProgressBar::hidden(),
-        };
+        let length = time.as_millis() as u64;
+        let bar = if world.rank() == 0 { ProgressBar::new(length) } else { ProgressBar::hidden() };
         let style = ProgressStyle::with_template("{msg:32} [{wide_bar}] {percent:>3}%");
         bar.set_style(style.expect("the template is valid").progress_chars("=> "));
         Budget { end: Instant::now() + time, weight, bar }
@@ -168,7 +160,7 @@ impl Budget {
     }
 }
 
-fn run(options: &Options, job: &Job) -> Result<ExitCode> {
+fn run(options: &Options, job: &Job) -> Result {
     let (world, partial) = (job.world(), options.oversubscribed);
     if world.size() < 2 {
         refuse!("tuning needs two ranks; use -n 2 or more");
@@ -228,5 +220,5 @@ fn run(options: &Options, job: &Job) -> Result<ExitCode> {
             print(format!("{ranks} ranks: saved in {}\n", path.display()))?;
         }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }

@@ -8,14 +8,16 @@ use std::ops::Range;
 /// A block repeats after this many elements. It is prime, so no piece lines up with it.
 const PERIOD: usize = 251;
 
-/// The buffers are bytes, and the blocks are ranges of elements.
+/// Ranges of elements.
+type Blocks = Vec<Range<usize>>;
+
 pub struct Expected {
     /// `None` in place.
     pub input: Option<Vec<u8>>,
     pub before: Vec<u8>,
     pub after: Vec<u8>,
-    pub sends: Vec<Range<usize>>,
-    pub receives: Vec<Range<usize>>,
+    pub sends: Blocks,
+    pub receives: Blocks,
 }
 
 impl Case {
@@ -52,12 +54,7 @@ impl Case {
 
     /// Places blocks of these lengths in a new buffer. Most lists are shuffled and have gaps,
     /// differently on each rank.
-    fn lay_out(
-        &self,
-        rank: usize,
-        listed: bool,
-        lengths: &[usize],
-    ) -> (Vec<Range<usize>>, Vec<u8>) {
+    fn lay_out(&self, rank: usize, listed: bool, lengths: &[usize]) -> (Blocks, Vec<u8>) {
         let loose = self.collective.has_lists() && listed && !self.seed.is_multiple_of(7);
         let chance = |block| if loose { scramble(&[self.seed, rank, block, 1, 1]) } else { 0 };
         let mut order = Vec::from_iter(0..lengths.len());

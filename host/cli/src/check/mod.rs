@@ -6,14 +6,13 @@ mod signals;
 mod values;
 
 use crate::arguments::{collective, named, or_all, size};
-use crate::failure::{Result, refuse, say};
+use crate::failure::{Result, exit, refuse, say};
 use crate::output::print;
 use crate::ranks::{Ranks, require_memory};
 use cases::{Case, Mode};
 use clap::ValueEnum;
 use clap::builder::PossibleValue;
 use sinew::{Collective, Datatype, Job, Team};
-use std::process::ExitCode;
 use values::Reducer;
 
 /// How many failures each rank describes.
@@ -156,7 +155,7 @@ impl Options {
     }
 }
 
-pub fn main(options: &Options) -> Result<ExitCode> {
+pub fn main(options: &Options) -> Result {
     let collectives = or_all(&options.collectives, Collective::ALL);
     if collectives.iter().all(|&collective| options.kinds(collective).is_empty()) {
         refuse!("none of the types in -d has an operation in -o, so there is nothing to check");
@@ -169,7 +168,7 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     options.ranks.each(|job| run(options, collectives, job))
 }
 
-fn run(options: &Options, collectives: &[Collective], job: &Job) -> Result<ExitCode> {
+fn run(options: &Options, collectives: &[Collective], job: &Job) -> Result {
     let world = job.world();
     let (rank, ranks) = (world.rank(), world.size());
     let teams = options.teams.iter().map(|kind| kind.make(&world));
@@ -202,8 +201,5 @@ fn run(options: &Options, collectives: &[Collective], job: &Job) -> Result<ExitC
     }
     let passed = total - failed;
     tell(format!("total: {total} cases on {ranks} ranks, {passed} passed, {failed} failed\n"));
-    if failed > 0 {
-        return Ok(ExitCode::FAILURE);
-    }
-    Ok(printed.map(|()| ExitCode::SUCCESS)?)
+    if failed > 0 { exit(1) } else { Ok(printed?) }
 }

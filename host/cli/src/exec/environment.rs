@@ -13,7 +13,7 @@ type Variable = (&'static str, &'static str, &'static str);
 ///
 /// None names a component that the MPI may lack, as it would then refuse to start.
 const DEFAULTS: [Variable; 13] = [
-    ("OMPI_MCA_pml", "", "Open MPI may choose any layer, whatever its site has ruled out"),
+    ("OMPI_MCA_pml", "", "Open MPI may choose any layer, whatever its administrator has ruled out"),
     ("OMPI_MCA_pml_ucx_priority", "100", "and prefers to send through libucp"),
     ("OMPI_MCA_pml_ucx_tls", "any", "or else it wants a card"),
     ("OMPI_MCA_pml_ucx_devices", "any", "or else it wants a card"),
@@ -49,13 +49,10 @@ const NETMOD: Variable =
 fn needs_netmod(launcher: &OsStr) -> bool {
     let version = Command::new(Path::new(launcher).with_file_name("mpichversion")).output();
     let version = version.or_else(|_| Command::new("mpichversion").output());
-    version.is_ok_and(|version| {
-        let text = String::from_utf8_lossy(&version.stdout);
-        let modules =
-            text.lines().find_map(|line| line.strip_prefix("MPICH Device:")?.split_once("ch4:"));
-        modules
-            .is_some_and(|(_, list)| list.split([' ', ',']).skip(1).any(|module| module == "ucx"))
-    })
+    let text = version.map(|version| version.stdout).unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    let list = text.lines().find_map(|line| line.strip_prefix("MPICH Device:")?.split_once("ch4:"));
+    list.is_some_and(|(_, list)| list.split([' ', ',']).skip(1).any(|module| module == "ucx"))
 }
 
 /// The defaults for a command that starts with `launcher`. MPICH is not asked if the user has chosen.
@@ -71,9 +68,8 @@ const FORWARDED: [&str; 5] = ["LD_PRELOAD", "SINEW_", "UCX_", "UCC_", "MPIR_CVAR
 pub fn given(name: &str) -> Option<OsString> {
     var_os(name).or_else(|| {
         let key = name.strip_prefix("OMPI_MCA_")?;
-        let file =
-            std::fs::read_to_string(Path::new(&var_os("HOME")?).join(".openmpi/mca-params.conf"))
-                .ok()?;
+        let path = Path::new(&var_os("HOME")?).join(".openmpi/mca-params.conf");
+        let file = std::fs::read_to_string(path).ok()?;
         let mut pairs = file.lines().filter_map(|line| line.split_once('='));
         pairs.rfind(|pair| pair.0.trim() == key).map(|pair| pair.1.trim().into())
     })

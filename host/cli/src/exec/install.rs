@@ -1,11 +1,10 @@
 //! `sinew install`.
 
-use super::libraries::{self, NAMES, cannot, replace};
-use crate::failure::{Failure, Result};
+use super::libraries::{self, NAMES, replace};
+use crate::failure::{Result, cannot, refuse};
 use crate::output::print;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 
 /// Install the command, and the stand-ins for libucp and libucc under their sonames, in a prefix
 ///
@@ -21,22 +20,17 @@ pub struct Options {
 /// For each library, its package's name, its own, and the version whose interface it has.
 const PACKAGES: [(&str, &str, &str); 2] = [("ucx", "ucp", "1.22.0"), ("ucc", "ucc", "1.8.0")];
 
-pub fn main(options: &Options) -> Result<ExitCode> {
+pub fn main(options: &Options) -> Result {
     let prefix = std::path::absolute(&options.prefix).map_err(cannot("find", &options.prefix))?;
     let (lib, version) = (prefix.join("lib"), env!("CARGO_PKG_VERSION"));
     if prefix.to_string_lossy().contains([' ', ':']) {
-        return Err(Failure::Usage(
-            "the loader cannot take a path with a space or a colon; choose another --prefix".into(),
-        ));
+        refuse!("the loader cannot take a path with a space or a colon; choose another --prefix");
     }
     let is_foreign = |file: &PathBuf| {
         fs::read(file).is_ok_and(|bytes| !bytes.windows(6).any(|word| word == b"SINEW_"))
     };
     if let Some(file) = NAMES.iter().map(|name| lib.join(name)).find(is_foreign) {
-        return Err(Failure::Usage(format!(
-            "{} is not Sinew's; choose a --prefix of its own",
-            file.display()
-        )));
+        refuse!("{} is not Sinew's; choose a --prefix of its own", file.display());
     }
     for ((soname, bytes), (package, name, theirs)) in
         NAMES.iter().zip(libraries::contents()?).zip(PACKAGES)
@@ -55,6 +49,5 @@ pub fn main(options: &Options) -> Result<ExitCode> {
     }
     let itself = Path::new("/proc/self/exe");
     replace(&prefix.join("bin/sinew"), &fs::read(itself).map_err(cannot("read", itself))?, 0o755)?;
-    print(format_args!("installed Sinew {version} in {}\n", prefix.display()))?;
-    Ok(ExitCode::SUCCESS)
+    Ok(print(format_args!("installed Sinew {version} in {}\n", prefix.display()))?)
 }

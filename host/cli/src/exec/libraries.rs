@@ -1,6 +1,6 @@
 //! Where the stand-ins are, as files that every node of a job can load.
 
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, cannot};
 use nix::unistd::geteuid;
 use std::borrow::Cow;
 use std::env::{current_exe, var_os};
@@ -81,8 +81,8 @@ pub fn cache() -> Result<PathBuf> {
 }
 
 /// Puts a whole file in place at once: a running job may have the old one mapped.
-pub fn replace(file: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let write = || {
+pub fn replace(file: &Path, bytes: &[u8], mode: u32) -> Result {
+    let write = || -> io::Result<()> {
         let folder = file.parent().unwrap_or(file);
         fs::create_dir_all(folder)?;
         let mut new = tempfile::NamedTempFile::new_in(folder)?;
@@ -91,8 +91,4 @@ pub fn replace(file: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         Ok(new.persist(file).map(drop)?)
     };
     write().map_err(cannot("write", file))
-}
-
-pub fn cannot(verb: &str, file: &Path) -> impl Fn(io::Error) -> Failure {
-    move |error| Failure::Failed(format!("cannot {verb} {}: {error}", file.display()))
 }

@@ -4,9 +4,8 @@ mod environment;
 pub mod install;
 mod libraries;
 
-use crate::failure::{Result, say};
+use crate::failure::{Result, cannot, exit, say};
 use environment::{defaults, given};
-use libraries::cannot;
 use sinew::Report;
 use sinew::raw::notes;
 use sinew_core::config::EXEC_REPORT;
@@ -14,7 +13,7 @@ use std::env::var_os;
 use std::ffi::OsString;
 use std::fs;
 use std::path::PathBuf;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 /// Run an unmodified MPI program on Sinew, as in `sinew exec mpirun -n 4 ./app`
 ///
@@ -28,7 +27,7 @@ pub struct Options {
     command: Vec<OsString>,
 }
 
-pub fn main(Options { command }: &Options) -> Result<ExitCode> {
+pub fn main(Options { command }: &Options) -> Result {
     // A bad setting is reported once, here, and not by every rank.
     sinew::Job::builder().is_launched()?;
     let (libraries, cache) = (libraries::find()?, libraries::cache()?);
@@ -52,29 +51,26 @@ pub fn main(Options { command }: &Options) -> Result<ExitCode> {
     if speaks && let Some(why) = why_unused(&String::from_utf8_lossy(&lines), command) {
         say(format_args!("nothing used Sinew: {why}"));
     }
-    Ok(code)
+    exit(code)
 }
 
 fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
     if report.lines().any(|line| line == "used") {
         return None;
     }
-    let is_against = |value: &OsString| {
-        value
-            .to_str()
-            .is_some_and(|text| !text.is_empty() && text.contains("ucx") == text.starts_with('^'))
-    };
-    let argued = command
-        .windows(3)
-        .find(|words| words[0].to_string_lossy().ends_with("mca") && words[1] == "pml");
-    let choices = ["OMPI_MCA_pml", "MPIR_CVAR_CH4_NETMOD"]
-        .into_iter()
-        .filter_map(|name| Some((format!("{name}="), given(name)?)));
-    let mut choices =
-        argued.map(|words| ("--mca pml ".into(), words[2].clone())).into_iter().chain(choices);
+    let is_against =
+        |value: &str| !value.is_empty() && value.contains("ucx") == value.starts_with('^');
+    let mut choices = Vec::new();
+    let is_pml =
+        |words: &&[OsString]| words[0].to_string_lossy().ends_with("mca") && words[1] == "pml";
+    choices.extend(command.windows(3).find(is_pml).map(|it| ("--mca pml ".into(), it[2].clone())));
+    for name in ["OMPI_MCA_pml", "MPIR_CVAR_CH4_NETMOD"] {
+        choices.extend(given(name).map(|value| (format!("{name}="), value)));
+    }
+    let against = choices.iter().find(|(_, value)| value.to_str().is_some_and(is_against));
     Some(if let Some(error) = report.lines().find_map(|line| line.strip_prefix("failed ")) {
         format!("it could not start: {error}")
-    } else if let Some((name, value)) = choices.find(|(_, value)| is_against(value)) {
+    } else if let Some((name, value)) = against {
         format!("`{name}{}` chooses another layer; remove it", value.display())
     } else if report.is_empty() {
         "no process opened libucp or libucc. The command may have started no MPI program, or one whose MPI lacks UCX (see `ompi_info` or \

@@ -2,18 +2,20 @@
 
 mod schedule;
 
+use crate::arguments::named;
+use crate::exec::describe;
 use crate::failure::Result;
 use crate::output::{Format, json, print, render};
-use clap::ValueEnum;
-use sinew::{Job, Report};
-use std::process::ExitCode;
+use clap::builder::PossibleValue;
+use sinew::Job;
+use sinew::Topic::{self, *};
 
 /// Show what was found, what was chosen, and why
 #[derive(clap::Args)]
 pub struct Options {
     /// What to show [default: everything]
-    #[arg(ignore_case = true)]
-    topic: Option<Topic>,
+    #[arg(ignore_case = true, value_parser = named(&SECTIONS, |it| PossibleValue::new(it.0).help(it.1)))]
+    topic: Option<Section>,
     #[arg(long, default_value = "table", ignore_case = true)]
     /// How to print it
     format: Format,
@@ -21,60 +23,40 @@ pub struct Options {
     schedule: schedule::Options,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Topic {
-    /// The lanes, and what each can do here
-    Devices,
-    /// Every setting, its value, and where that came from
-    Config,
-    /// The protocol for each range of message sizes
-    Protocols,
-    /// The algorithm for each collective and range of sizes
-    Collectives,
-    /// Every algorithm of every collective
-    Algorithms,
-    /// What each lane and peer has carried so far
-    Counters,
-    /// What `sinew tune` has found for this hardware
-    Profile,
-    /// What `sinew exec` loads and sets
-    Mpi,
-}
+/// A name, what it shows, and the library's topic if it is one of those.
+type Section = (&'static str, &'static str, Option<Topic>);
 
-pub fn main(options: &Options) -> Result<ExitCode> {
+const SECTIONS: [Section; 8] = [
+    ("devices", "The lanes, and what each can do here", Some(Devices)),
+    ("config", "Every setting, its value, and where that came from", Some(Config)),
+    ("protocols", "The protocol for each range of message sizes", Some(Protocols)),
+    ("collectives", "The algorithm for each collective and range of sizes", Some(Collectives)),
+    ("algorithms", "Every algorithm of every collective", Some(Algorithms)),
+    ("counters", "What each lane and peer has carried so far", Some(Counters)),
+    ("profile", "What `sinew tune` has found for this hardware", Some(Profile)),
+    ("mpi", "What `sinew exec` loads and sets", None),
+];
+
+pub fn main(Options { topic, format, schedule }: Options) -> Result {
     // Under a launcher it describes the real job. The table is ours to print, and only once.
-    let job = Job::builder().set("PROTO_INFO", "n");
-    let job = if options.topic == Some(Topic::Protocols) { job } else { Job::builder() }.join()?;
+    let job = match topic {
+        Some((.., Some(Protocols))) => Job::builder().set("PROTO_INFO", "n").join()?,
+        _ => Job::join()?,
+    };
     if job.world().rank() != 0 {
-        return Ok(ExitCode::SUCCESS);
+        return Ok(());
     }
-    let name = |topic: &Topic| format!("{topic:?}").to_lowercase();
-    let (all, format) = (Topic::value_variants().iter(), options.format);
-    print(match (options.schedule.collective, options.topic) {
-        (Some(collective), _) => schedule::describe(&job, collective, &options.schedule, format)?,
-        (None, Some(topic)) => render(report(&job, topic), format),
+    let report = |topic: Option<Topic>| topic.map_or_else(describe, |it| job.report(it));
+    Ok(print(match (schedule.collective, topic) {
+        (Some(collective), _) => schedule::describe(collective, &schedule, format)?,
+        (None, Some((.., topic))) => render(report(topic), format),
         (None, None) if format == Format::Json => {
-            let sections = all.map(|topic| (name(topic), json(&report(&job, *topic))));
+            let sections = SECTIONS.map(|(name, _, topic)| (name, json(&report(topic))));
             format!("{:#}\n", serde_json::Value::from_iter(sections))
         }
         (None, None) => {
-            let section =
-                |topic| format!("# {}\n", name(topic)) + &render(report(&job, *topic), format);
-            Vec::from_iter(all.map(section)).join("\n")
+            let text = |(name, _, topic)| format!("# {name}\n{}", render(report(topic), format));
+            SECTIONS.map(text).join("\n")
         }
-    })?;
-    Ok(ExitCode::SUCCESS)
-}
-
-fn report(job: &Job, topic: Topic) -> Report {
-    job.report(match topic {
-        Topic::Devices => sinew::Topic::Devices,
-        Topic::Config => sinew::Topic::Config,
-        Topic::Protocols => sinew::Topic::Protocols,
-        Topic::Collectives => sinew::Topic::Collectives,
-        Topic::Algorithms => sinew::Topic::Algorithms,
-        Topic::Counters => sinew::Topic::Counters,
-        Topic::Profile => sinew::Topic::Profile,
-        Topic::Mpi => return crate::exec::describe(),
-    })
+    })?)
 }

@@ -3,11 +3,10 @@
 use crate::arguments::{named, size};
 use crate::failure::{Failure, Result, refuse};
 use crate::output::{Format, render};
-use sinew::{Job, Report, Topic};
+use sinew::Report;
+use sinew_base::settings::Settings;
 use sinew_core::coll::{Collective, Shape};
-use sinew_core::config;
 use sinew_core::mcast::Burst;
-use sinew_core::select::Tuning;
 
 const MAX_STEPS: u64 = 100_000;
 
@@ -37,16 +36,10 @@ fn list(bursts: impl Iterator<Item = Burst>, is_bcast: bool) -> String {
     Vec::from_iter(each).join(", ")
 }
 
-pub fn describe(
-    job: &Job,
-    collective: Collective,
-    options: &Options,
-    format: Format,
-) -> Result<String> {
-    let rows = job.report(Topic::Config).rows;
-    let tuning = Tuning::read(|setting| &rows[config::index(setting)][1]);
+pub fn describe(collective: Collective, options: &Options, format: Format) -> Result<String> {
+    let mcast = Settings::load(&[])?.tuning().mcast;
     let shape = Shape::new(collective, 0, options.ranks, options.size, 1);
-    let schedule = tuning.mcast.schedule(&shape, tuning.mcast.limits(options.packet, u32::MAX));
+    let schedule = mcast.schedule(&shape, mcast.limits(options.packet, u32::MAX));
     let schedule = schedule.map_err(|why| Failure::Usage(why.to_string()))?;
     let (steps, is_bcast) = (schedule.steps(), collective == Collective::Bcast);
     if steps > MAX_STEPS {

@@ -4,7 +4,7 @@ mod placement;
 mod supervisor;
 
 use crate::arguments;
-use crate::failure::{Failure, Result, refuse};
+use crate::failure::{Failure, Result, exit, refuse};
 use nix::libc::{EACCES, EMFILE, ENOENT, EPERM};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
@@ -12,7 +12,7 @@ use nix::unistd::{Pid, getppid};
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode, Stdio};
+use std::process::{Command, Stdio};
 use supervisor::Supervisor;
 
 /// Start N ranks of a program on this machine
@@ -44,7 +44,7 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn run(&self) -> Result<ExitCode> {
+    pub fn run(&self) -> Result {
         let Launch { ranks, nodes, .. } = *self;
         // A bad setting is reported once, here, and not by every rank.
         if !self.quiet {
@@ -53,10 +53,9 @@ impl Launch {
         if nodes > ranks {
             refuse!("--nodes {nodes} is more than the {ranks} ranks; raise -n");
         }
-        let mut supervisor = Supervisor::new(Some(self)).map_err(unsupervised)?;
-        let root = format!("@sinew-job-{}", random()?);
-        let key = random()? + &random()?;
+        let (root, key) = (format!("@sinew-job-{}", random()?), random()? + &random()?);
         let shares = if self.no_pin { Vec::new() } else { placement::shares(ranks as usize) };
+        let mut supervisor = Supervisor::new(Some(self))?;
         for rank in 0..ranks {
             let mut child = Command::new(&self.command[0]);
             child.args(&self.command[1..]);
@@ -68,7 +67,7 @@ impl Launch {
             }
             supervisor.adopt(start(&mut child, shares.get(rank as usize).copied())?);
         }
-        supervisor.wait().map_err(unsupervised)
+        exit(supervisor.wait()?)
     }
 }
 
@@ -77,15 +76,11 @@ fn random() -> Result<String> {
     number.map_err(|error| Failure::Failed(format!("cannot make the job's key: {error}")))
 }
 
-/// Runs one command to its end, passing signals on.
-pub fn alone(command: &mut Command) -> Result<ExitCode> {
-    let mut supervisor = Supervisor::new(None).map_err(unsupervised)?;
+/// Runs one command to its end, passing signals on, and returns its exit code.
+pub fn alone(command: &mut Command) -> Result<u8> {
+    let mut supervisor = Supervisor::new(None)?;
     supervisor.adopt(start(command, None)?);
-    supervisor.wait().map_err(unsupervised)
-}
-
-fn unsupervised(error: nix::Error) -> Failure {
-    Failure::Failed(format!("cannot supervise the command: {error}"))
+    Ok(supervisor.wait()?)
 }
 
 /// Starts a process that dies with this one, on its share of the processors.

@@ -2,7 +2,7 @@
 
 use super::Launch;
 use crate::failure::say;
-use nix::libc::WNOHANG;
+use nix::libc::{SI_KERNEL, WNOHANG};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::Signal::*;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitCode, ExitStatus};
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 /// How long ranks get to end by themselves, and then to obey `SIGTERM`.
@@ -43,14 +43,8 @@ impl<'a> Supervisor<'a> {
         watched.thread_block()?;
         let signals =
             SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
-        Ok(Supervisor {
-            launch,
-            signals,
-            running: HashMap::new(),
-            failure: None,
-            next_signal: None,
-            stopping: false,
-        })
+        let (running, failure, next_signal, stopping) = Default::default();
+        Ok(Supervisor { launch, signals, running, failure, next_signal, stopping })
     }
 
     /// Takes charge of the next rank.
@@ -58,17 +52,18 @@ impl<'a> Supervisor<'a> {
         self.running.insert(Pid::from_raw(process as i32), self.running.len());
     }
 
-    pub fn wait(&mut self) -> nix::Result<ExitCode> {
+    /// Returns the exit code of the first rank to fail, or 0.
+    pub fn wait(&mut self) -> nix::Result<u8> {
         while !self.running.is_empty() {
             let left = self.next_signal.map(|(_, at)| at.saturating_duration_since(Instant::now()));
             let timeout =
                 left.and_then(|left| PollTimeout::try_from(left).ok()).unwrap_or(PollTimeout::NONE);
             let _ = poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], timeout);
             while let Some(received) = self.signals.read_signal()? {
-                let signal = Signal::try_from(received.ssi_signo as i32)?;
-                // The terminal sends its signals to the ranks as well as to us.
-                let by_terminal = received.ssi_code == nix::libc::SI_KERNEL && signal != SIGHUP;
-                self.pass_on(signal, by_terminal);
+                match Signal::try_from(received.ssi_signo as i32)? {
+                    SIGCHLD => {}
+                    signal => self.pass_on(signal, received.ssi_code == SI_KERNEL),
+                }
             }
             while let Some((process, status)) = reap(ANY, WNOHANG)
                 && process.as_raw() > 0
@@ -83,14 +78,12 @@ impl<'a> Supervisor<'a> {
                 self.next_signal = Some((SIGKILL, Instant::now() + GRACE));
             }
         }
-        Ok(self.failure.map_or(ExitCode::SUCCESS, |failure| failure.0.into()))
+        Ok(self.failure.map_or(0, |failure| failure.0))
     }
 
-    fn pass_on(&mut self, signal: Signal, delivered: bool) {
-        if signal == SIGCHLD {
-            return;
-        }
-        if !delivered {
+    fn pass_on(&mut self, signal: Signal, by_terminal: bool) {
+        // The terminal sends its signals to the ranks as well as to us.
+        if !by_terminal || signal == SIGHUP {
             self.tell_ranks(signal);
         }
         // Ranks may take their time over the first request to stop, but not over a second.

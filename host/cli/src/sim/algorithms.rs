@@ -9,7 +9,6 @@ use sinew_core::Bytes;
 use sinew_core::coll::{Collective, Provider};
 use sinew_core::select::Choice;
 use sinew_sim::Options;
-use std::process::ExitCode;
 
 /// How much slower than the best a default may be.
 const BOUND: f64 = 1.15;
@@ -31,7 +30,7 @@ fn sizes(collective: Collective, options: &Options) -> Vec<usize> {
     }
 }
 
-pub fn run(options: &Options, collectives: &[Collective], format: Format) -> Result<ExitCode> {
+pub fn run(options: &Options, collectives: &[Collective], format: Format) -> Result {
     let usual = Vec::from_iter(Collective::ALL.iter().copied().filter(|collective| {
         let p2p = collective.algorithms().iter().filter(|one| one.provider() == Provider::P2p);
         p2p.count() > 1 || !collective.has_data()
@@ -67,5 +66,5 @@ pub fn run(options: &Options, collectives: &[Collective], format: Format) -> Res
     }
     let problem =
         format!("the default takes over {BOUND} times as long as the best in {misses} rows");
-    if misses == 0 { Ok(ExitCode::SUCCESS) } else { Err(Failure::Failed(problem)) }
+    if misses == 0 { Ok(()) } else { Err(Failure::Failed(problem)) }
 }

@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 use sinew_core::Nanos;
 use sinew_core::coll::Collective;
 use sinew_sim::{Bounds, Scenario};
-use std::process::ExitCode;
 
 /// Run the real protocol on a simulated network, in virtual time
 ///
@@ -48,7 +47,7 @@ fn scenarios() -> clap::builder::PossibleValuesParser {
     runs.chain(["handshake", "algorithms"].map(PossibleValue::new)).into()
 }
 
-pub fn main(options: Options) -> Result<ExitCode> {
+pub fn main(options: Options) -> Result {
     let (name, mut simulation) = (options.scenario.to_lowercase(), options.simulation);
     let (ranks, format) = (simulation.ranks as usize, options.format);
     if name == "algorithms" || name.starts_with("mcast") {
@@ -60,15 +59,13 @@ pub fn main(options: Options) -> Result<ExitCode> {
         return algorithms::run(&simulation, &options.collectives, format);
     }
     let Ok(scenario) = Scenario::from_str(&name, false) else {
-        return match sinew_sim::explore(options.bounds) {
-            Ok(search) => {
-                let figures = json!({ "scenario": name, "states": search.states, "longest_path": search.depth });
-                conclude(list(figures, true, format), None)
-            }
-            Err(failure) => {
-                conclude(list(json!({ "scenario": name }), false, format), Some(failure))
-            }
-        };
+        let (mut figures, search) =
+            (json!({ "scenario": name }), sinew_sim::explore(options.bounds));
+        if let Ok(search) = search {
+            (figures["states"], figures["longest_path"]) =
+                (search.states.into(), search.depth.into());
+        }
+        return summarize(figures, search.err(), format);
     };
     let simulation = simulation.with(scenario);
     let (messages, length) = simulation.workload();
@@ -88,31 +85,31 @@ pub fn main(options: Options) -> Result<ExitCode> {
         "queue_overflows": report.overflows, "discarded": report.discarded,
         "virtual_time_us": micros(report.time), "memory_per_rank_bytes": report.memory_per_rank,
     });
-    conclude(list(figures, report.failure.is_none(), format), report.failure)
+    summarize(figures, report.failure, format)
 }
 
 fn micros(time: Nanos) -> f64 {
     time.0 as f64 / 1e3
 }
 
-/// The figures of one run, and its result.
-fn list(mut figures: Value, passed: bool, format: Format) -> String {
-    figures["result"] = if passed { "passed" } else { "FAILED" }.into();
-    let rows = figures.as_object().into_iter().flatten();
-    let rows = rows.map(|(name, value)| (name, value.to_string().replace('"', "")));
-    match format {
-        Format::Json => format!("{figures:#}\n"),
-        Format::Tsv => rows.map(|(name, value)| format!("{name}\t{value}\n")).collect(),
-        Format::Table => {
-            rows.map(|(name, value)| format!("{:<23}{value}\n", name.replace('_', " "))).collect()
+/// Prints the figures of one run, and its result.
+fn summarize(mut figures: Value, failure: Option<String>, format: Format) -> Result {
+    figures["result"] = if failure.is_none() { "passed" } else { "FAILED" }.into();
+    let rows = figures.as_object().into_iter().flatten().map(|(name, value)| {
+        let value = value.to_string().replace('"', "");
+        match format {
+            Format::Tsv => format!("{name}\t{value}\n"),
+            _ => format!("{:<23}{value}\n", name.replace('_', " ")),
         }
-    }
+    });
+    conclude(
+        if format == Format::Json { format!("{figures:#}\n") } else { rows.collect() },
+        failure,
+    )
 }
 
 /// A failure counts even if the output has been closed.
-fn conclude(text: String, failure: Option<String>) -> Result<ExitCode> {
-    match (print(text), failure) {
-        (_, Some(failure)) => Err(Failure::Failed(failure)),
-        (printed, None) => Ok(printed.map(|()| ExitCode::SUCCESS)?),
-    }
+fn conclude(text: String, failure: Option<String>) -> Result {
+    let printed = print(text);
+    failure.map_or_else(|| Ok(printed?), |failure| Err(Failure::Failed(failure)))
 }
