@@ -8,7 +8,7 @@ pub const MAX_TRANSFERS: usize = 64;
 /// The highest radix.
 pub const MAX_RADIX: u32 = 16;
 
-named! {
+crate::text::named! {
     /// A family of algorithms, and the means that they use.
     Provider:
     Shm "shm" "A [`TeamSegment`](super::segment::TeamSegment) that all ranks of the team share.";
