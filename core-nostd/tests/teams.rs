@@ -114,3 +114,12 @@ fn queued_tasks_take_turns_and_one_stall_is_reported_for_them_all() {
     assert_eq!((scheduler.end(first), scheduler.end(second)), (Some(second), None));
     assert!(scheduler.is_idle());
 }
+
+#[test]
+fn a_split_numbers_a_colour_by_key_and_then_by_rank() {
+    use sinew_core::coll::split::{Wish, members};
+    let wishes =
+        [(1, 9), (0, 0), (1, 2), (1, 9)].map(|(colour, key)| Wish { colour, key, unused: 2 });
+    assert_eq!(members(&wishes, 1, &mut [0; 4]), [2, 0, 3]);
+    assert_eq!(members(&wishes, 0, &mut [0; 4]), [1]);
+}

@@ -166,17 +166,11 @@ impl Call<'_> {
 
 /// What both executors do alike with the memory that they have found.
 pub(super) trait Local {
-    fn call(&self) -> &Call<'_>;
-
     /// The address of `span`, valid for its length. `None` skips the action.
     fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8>;
 
-    fn fail(&mut self, failure: Failure);
-
-    #[cold]
-    fn no_room(&mut self) {
-        self.fail(Failure::NoRoom(self.call().me()));
-    }
+    /// Fails the run, with this rank as the culprit.
+    fn fail_here(&mut self, failure: fn(Peer) -> Failure);
 
     #[inline(always)]
     fn copy_spans(&mut self, from: Span, to: Span) {
@@ -190,15 +184,15 @@ pub(super) trait Local {
     }
 
     #[inline(always)]
-    fn reduce_spans(&mut self, left: Span, right: Span, to: Span) {
+    fn reduce_spans(&mut self, kernel: &Option<Kernel>, left: Span, right: Span, to: Span) {
         let length = to.length.min(left.length).min(right.length);
         if let Some(left) = self.locate(left, false)
             && let Some(right) = self.locate(right, false)
             && let Some(to) = self.locate(to, true)
             // SAFETY: `locate` vouches for all three.
-            && !self.call().kernel.is_some_and(|kernel| unsafe { kernel.apply(left, right, to, length) })
+            && !kernel.is_some_and(|kernel| unsafe { kernel.apply(left, right, to, length) })
         {
-            self.fail(Failure::Function(self.call().me()));
+            self.fail_here(Failure::Function);
         }
     }
 }

@@ -172,21 +172,17 @@ struct Step<'a, F, S: Storage> {
 
 impl<F: Fabric, S: Storage> Local for Step<'_, F, S> {
     #[inline]
-    fn call(&self) -> &Call<'_> {
-        self.call
-    }
-
-    #[inline]
     fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8> {
         let found = self.call.locate(span, writing);
         if found.is_none() {
-            self.no_room();
+            self.fail_here(Failure::NoRoom);
         }
         found.filter(|_| self.run.failure.is_none())
     }
 
-    fn fail(&mut self, failure: Failure) {
-        self.run.fail(failure);
+    #[cold]
+    fn fail_here(&mut self, failure: fn(Peer) -> Failure) {
+        self.run.fail(failure(self.call.me()));
     }
 }
 
@@ -201,7 +197,7 @@ impl<F: Fabric, S: Storage> Step<'_, F, S> {
     #[inline]
     fn has_room(&mut self) -> bool {
         if self.run.pending.is_full() {
-            self.no_room();
+            self.fail_here(Failure::NoRoom);
         }
         self.run.failure.is_none()
     }
@@ -221,7 +217,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
             let buffer = unsafe { SendBuffer::new(base, data.length) };
             match self.engine.send(to, context, tag, buffer, Mode::Standard) {
                 Ok(handle) => return self.track(handle, None),
-                Err(_) => self.no_room(),
+                Err(_) => self.fail_here(Failure::NoRoom),
             }
         }
         send_failure(self.engine, self.call, to, self.run.failure);
@@ -237,7 +233,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
             let buffer = unsafe { ReceiveBuffer::new(base, room.length) };
             match self.engine.receive(pattern, buffer) {
                 Ok(handle) => return self.track(handle, Some(room.length as u64)),
-                Err(_) => self.no_room(),
+                Err(_) => self.fail_here(Failure::NoRoom),
             }
         }
         if let Ok(handle) = self.engine.receive(pattern, ReceiveBuffer::EMPTY) {
@@ -247,7 +243,7 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
 
     /// There is no team segment here.
     fn publish(&mut self) {
-        self.no_room();
+        self.fail_here(Failure::NoRoom);
     }
 
     fn trade(&mut self, _: Span, _: Span, _: Span) {
@@ -267,6 +263,6 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
     }
 
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
-        self.reduce_spans(left, right, to);
+        self.reduce_spans(&self.call.kernel, left, right, to);
     }
 }

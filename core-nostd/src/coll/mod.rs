@@ -9,6 +9,7 @@
 //! - [`segment`] carries out those of the `shm` provider, in memory that the whole team shares.
 //! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
 //! - A [`Scheduler`] says which of the calls in flight are worth polling.
+//! - [`split`] makes teams from a team.
 //! - After a loss, a [`Revocation`] ends the survivors' waits, and an [`Agreement`] finds who is left.
 
 mod agreement;
@@ -25,6 +26,7 @@ mod schedule;
 mod scheduler;
 pub mod segment;
 mod shape;
+pub mod split;
 pub mod tiles;
 mod vote;
 

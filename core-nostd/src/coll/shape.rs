@@ -85,18 +85,14 @@ impl<'a> Shape<'a> {
     /// The bytes that this rank sends to `rank`, and those that it gets from it, in a collective
     /// whose blocks travel whole.
     pub fn traffic(&self, rank: u32) -> (usize, usize) {
-        let (root, to_root) = (self.rank == self.root, rank == self.root);
-        let when = |condition: bool, bytes: usize| if condition { bytes } else { 0 };
-        match self.collective {
-            Collective::Alltoallv => (self.outgoing(rank).length, self.incoming(rank).length),
-            Collective::Gatherv => {
-                (when(to_root, self.bytes()), when(root, self.incoming(rank).length))
-            }
-            Collective::Scatterv => {
-                (when(root, self.outgoing(rank).length), when(to_root, self.bytes()))
-            }
-            _ => (0, 0),
-        }
+        let length = |has_blocks: bool, block: Span| match has_blocks {
+            _ if !self.collective.is_asymmetric() => 0,
+            true if self.has_all() => block.length,
+            false if rank == self.root => self.bytes(),
+            _ => 0,
+        };
+        let sent = length(self.collective.scatters(), self.outgoing(rank));
+        (sent, length(self.collective.gathers(), self.incoming(rank)))
     }
 
     #[inline]

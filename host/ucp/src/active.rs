@@ -45,28 +45,24 @@ unsafe fn lend(
     may_keep: bool,
     call: impl FnOnce(Any, usize, u64) -> Status,
 ) {
-    let (bytes, length, flag) = match payload {
+    let (bytes, descriptor, flag) = match payload {
         Payload::Here(bytes) if !may_keep && !worker.aligns => {
             call(bytes.as_ptr() as Any, bytes.len(), 0);
             return;
         }
-        Payload::Here(bytes) => (bytes, bytes.len(), UCP_AM_RECV_ATTR_FLAG_DATA),
-        Payload::Waiting(descriptor) => {
-            (&[][..], descriptor.length.get() as usize, UCP_AM_RECV_ATTR_FLAG_RNDV)
-        }
+        Payload::Here(bytes) => (bytes, None, UCP_AM_RECV_ATTR_FLAG_DATA),
+        Payload::Waiting(waiting) => (&[][..], Some((from, waiting)), UCP_AM_RECV_ATTR_FLAG_RNDV),
     };
+    let length = descriptor.map_or(bytes.len(), |(_, waiting)| waiting.length.get() as usize);
     let kept = libc::malloc(size_of::<Kept>() + bytes.len()).cast::<Kept>();
     if kept.is_null() {
         if let Payload::Waiting(descriptor) = payload {
             worker.raw.driver().refuse_payload(from, descriptor, Refusal(UCS_ERR_NO_MEMORY as u8));
         }
         return notes::warn("an active message is dropped: there is no memory to keep it in");
-    }
-    let mut descriptor = None;
-    if let Payload::Waiting(waiting) = payload {
+    } else if descriptor.is_some() {
         // Its sender's number must not go to another meanwhile.
         worker.raw.driver().retain(from);
-        descriptor = Some((from, waiting));
     }
     kept.write(Kept { descriptor, length, is_lent: true, is_taken: false });
     kept.add(1).cast::<u8>().copy_from(bytes.as_ptr(), bytes.len());

@@ -5,6 +5,7 @@
 //! to the next call, which whoever waits for it then sees.
 
 use super::{BANKS, BESIDE_STAMP, CELLS, IN_CELL, Needs, Position, TeamSegment};
+use crate::Peer;
 use crate::coll::call::{Local, SEQUENCE};
 use crate::coll::{Actions, Area, Call, Failure, Span};
 use crate::engine::{Engine, Fabric};
@@ -178,7 +179,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
                     return false;
                 };
                 if signature != self.signature {
-                    self.fail(Failure::Mismatch(self.call.peer(rank)));
+                    self.run.fail(Failure::Mismatch(self.call.peer(rank)));
                 }
                 // It has finished every earlier round, so a pair need not read each other's control blocks.
                 if self.segment.geometry.ranks == 2 {
@@ -247,7 +248,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
             return self.watch(rank, true);
         };
         if !self.is_ready(Wait::Stamp(rank)) {
-            self.fail(failure);
+            self.run.fail(failure);
         }
         true
     }
@@ -283,11 +284,6 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 }
 
 impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
-    #[inline]
-    fn call(&self) -> &Call<'_> {
-        self.call
-    }
-
     #[inline(always)]
     fn locate(&mut self, span: Span, writing: bool) -> Option<*mut u8> {
         let found = match span.area {
@@ -304,20 +300,21 @@ impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
             _ => self.call.locate(span, writing),
         };
         if found.is_none() {
-            self.no_room();
+            self.fail_here(Failure::NoRoom);
         }
         found
     }
 
-    fn fail(&mut self, failure: Failure) {
-        self.run.fail(failure);
+    #[cold]
+    fn fail_here(&mut self, failure: fn(Peer) -> Failure) {
+        self.run.fail(failure(self.call.me()));
     }
 }
 
 impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
     /// There are no messages here.
     fn send(&mut self, _: u32, _: Span) {
-        self.no_room();
+        self.fail_here(Failure::NoRoom);
     }
 
     fn receive(&mut self, from: u32, room: Span) {
@@ -340,7 +337,7 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
 
     fn trade(&mut self, slot: Span, to: Span, next: Span) {
         if !self.needs.trades || to.length != slot.length || next.length > slot.length {
-            return self.no_room();
+            return self.fail_here(Failure::NoRoom);
         }
         self.act(|round| {
             if let Some(slot) = round.locate(slot, false)
@@ -354,6 +351,6 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
     }
 
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
-        self.act(|round| round.reduce_spans(left, right, to));
+        self.act(|round| round.reduce_spans(&round.call.kernel, left, right, to));
     }
 }

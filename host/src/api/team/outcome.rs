@@ -61,10 +61,7 @@ impl Team {
     pub(super) fn test(&self, request: Subject) -> bool {
         let driver = &mut *self.driver();
         driver.engine.fabric_mut().release();
-        self.has_ended(driver, request) || {
-            driver.poll();
-            self.has_ended(driver, request)
-        }
+        driver.test(|driver| self.has_ended(driver, request).then_some(())).is_some()
     }
 
     /// As [`Team::test`], for a future.

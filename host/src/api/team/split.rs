@@ -1,12 +1,10 @@
 //! Making teams from a team.
-//!
-//! A new team takes a context above any that its members have used, so no message of another team,
-//! living or freed, can ever match in it.
 
 use super::Team;
 use crate::coll::Plan;
 use crate::{Error, Result};
 use sinew_core::Context;
+use sinew_core::coll::split::{self, Wish};
 
 impl Team {
     /// Makes a team of each group of ranks that give the same `colour`. Ranks are numbered by `key`,
@@ -19,10 +17,10 @@ impl Team {
     /// # Ok::<(), sinew::Error>(())
     /// ```
     pub fn split(&self, colour: usize, key: usize) -> Result<Team> {
-        let (wishes, context) = self.gather_wishes([colour, key])?;
-        let mut ranks = Vec::from_iter((0..self.size()).filter(|&rank| wishes[rank][0] == colour));
-        ranks.sort_by_key(|&rank| wishes[rank][1]);
-        Ok(self.team_of(&ranks, context)?.expect("this rank has its own colour"))
+        let (wishes, context) = self.gather_wishes(colour as u64, key as u64)?;
+        let table = &mut vec![0; self.size()];
+        let ranks = split::members(&wishes, colour as u64, table).iter().map(|&rank| rank as usize);
+        Ok(self.team_of(&Vec::from_iter(ranks), context)?.expect("this rank has its own colour"))
     }
 
     /// Makes a team of `ranks`, numbered in that order. Every rank of this team must call it with
@@ -36,8 +34,11 @@ impl Team {
             }
         }
         let digest = crate::sys::machine::digest(&[zerocopy::IntoBytes::as_bytes(ranks)]);
-        let (lists, context) = self.gather_wishes([digest as usize, ranks.len()])?;
-        match lists.iter().position(|list| list[..2] != lists[0][..2]) {
+        let (lists, context) = self.gather_wishes(digest, ranks.len() as u64)?;
+        match lists
+            .iter()
+            .position(|list| (list.colour, list.key) != (lists[0].colour, lists[0].key))
+        {
             Some(rank) => Err(Error::Mismatch(format!(
                 "subset: ranks 0 and {rank} gave different lists; every rank must give the same"
             ))),
@@ -50,24 +51,20 @@ impl Team {
         self.split(0, 0)
     }
 
-    /// Everyone's `wish` before its first unused context, and a context that none of them has used.
-    fn gather_wishes(&self, wish: [usize; 2]) -> Result<(Vec<[usize; 3]>, Context)> {
+    /// Everyone's wish, and a context that none of them has used.
+    fn gather_wishes(&self, colour: u64, key: u64) -> Result<(Vec<Wish>, Context)> {
         self.0.group.check_in_use()?;
         let unused = self.driver().unused_context;
-        let mut all = vec![[wish[0], wish[1], unused as usize]; self.size()];
+        let mut all = vec![Wish { colour, key, unused: unused.into() }; self.size()];
         self.make(Context(unused), self.for_setup(&Plan::allgather(), &mut all))?;
-        let highest = all.iter().map(|entry| entry[2] as u64).max().unwrap_or(0);
+        let highest = all.iter().map(|wish| wish.unused).max().unwrap_or(0);
         Ok((all, self.take_context(highest)?))
     }
 
-    /// Takes it for a new team's messages, and the next for its collectives.
-    pub(super) fn take_context(&self, context: u64) -> Result<Context> {
-        if context.saturating_add(2) > Context::SHRINK.0.into() {
-            let refusal = "a rank can take part in making 2^31 - 4 teams; keep some for reuse";
-            return Err(Error::Argument(refusal.into()));
-        }
-        self.driver().unused_context = context as u32 + 2;
-        Ok(Context(context as u32))
+    pub(super) fn take_context(&self, highest: u64) -> Result<Context> {
+        let refusal = "a rank can take part in making 2^31 - 4 teams; keep some for reuse";
+        let context = split::take_context(highest, &mut self.driver().unused_context);
+        context.ok_or_else(|| Error::Argument(refusal.into()))
     }
 
     /// A [bare](Team::bare) team of `ranks`, if this is one of them.
