@@ -7,9 +7,9 @@
 //! `mlx5dv_create_qp(3)` has a read or an atomic wait for the writes before it, but UCX asks for strong
 //! order there too. The model takes the worse of the two readings.
 
-use crate::card::Model;
-use crate::entry::{self, Entry};
-use crate::fabric::{Credentials, Operation, Reply, Request, Stop};
+use crate::card::{Model, syndrome};
+use crate::entry::{Entry, SEND, fetches};
+use crate::fabric::{Credentials, Operation, Reply, Request};
 use std::time::{Duration, Instant};
 
 /// Between two operations, so that a processor can see one without the other.
@@ -22,7 +22,7 @@ const FENCE: u8 = 4;
 /// A request whose operations are still on their way.
 pub struct Straggler {
     due: Instant,
-    socket: i32,
+    stream: u32,
     credentials: Credentials,
     /// Each with its place in the request. The last is the next to take effect.
     operations: Vec<(usize, Operation)>,
@@ -34,24 +34,24 @@ pub struct Straggler {
 pub fn waits_for(entry: &Entry, before: &[Entry]) -> bool {
     let mode = entry.bytes[11] >> 5;
     before.iter().any(|Entry { control, .. }| {
-        let fetches = matches!(control.opcode, entry::READ | entry::ADD | entry::COMPARE_SWAP);
-        let is_ordered = mode == STRONG_ORDER || mode == FENCE && fetches;
-        is_ordered || control.is_send() != entry.control.is_send()
+        let is_ordered = mode == STRONG_ORDER || mode == FENCE && fetches(control.opcode);
+        is_ordered || (control.opcode == SEND) != (entry.control.opcode == SEND)
     })
 }
 
 impl Model {
-    pub fn delay(&mut self, socket: i32, Request { serial, credentials, operations }: Request) {
+    pub fn delay(&mut self, stream: u32, Request { serial, credentials, operations }: Request) {
         let results = vec![Vec::new(); operations.len()];
         let reply = Reply { serial, qp: credentials.from.qp, results, stop: None };
         let mut operations = Vec::from_iter(operations.into_iter().enumerate());
-        let fetches = |operation: &Operation| !matches!(operation, Operation::Write(..));
-        for run in operations.chunk_by_mut(|one, next| fetches(&one.1) && fetches(&next.1)) {
+        for run in
+            operations.chunk_by_mut(|one, next| fetches(one.1.opcode) && fetches(next.1.opcode))
+        {
             run.reverse();
         }
         self.count("delayed", operations.len());
         let due = Instant::now() + GAP;
-        self.stragglers.push(Straggler { due, socket, credentials, operations, reply });
+        self.stragglers.push(Straggler { due, stream, credentials, operations, reply });
     }
 
     /// Carries out one operation of each request that is due. Returns whether any request is left.
@@ -64,7 +64,7 @@ impl Model {
             {
                 let outcome = match self.pairs.get(&to.qp) {
                     Some(pair) if pair.is_listening() => self.execute(from, to.qp, operation),
-                    _ => Err(Stop::Silence),
+                    _ => Err(syndrome::RETRY_EXCEEDED),
                 };
                 match outcome {
                     Ok(result) => reply.results[place] = result,
@@ -76,7 +76,7 @@ impl Model {
                 request.due = Instant::now() + GAP;
             }
             if request.operations.is_empty() {
-                self.answer(request.socket, to.qp, request.reply);
+                self.answer(request.stream, to.qp, request.reply);
             } else {
                 self.stragglers.push(request);
             }

@@ -1,44 +1,25 @@
 //! Sends UD entries, and loses, doubles and reorders their packets.
 
-use crate::card::{Model, syndrome};
-use crate::entry::{self, Vector};
-use crate::fabric::{Datagram, End, Frame, SLOT_SHIFT};
+use crate::card::Model;
+use crate::entry::Entry;
+use crate::fabric::{Credentials, End, Frame, SLOT_SHIFT};
 use crate::groups::{self, EVERYONE};
 use crate::options::OPTIONS;
-use crate::requester::announced;
 use std::time::Instant;
 
 impl Model {
-    pub fn send_datagrams(&mut self, qp: u32) -> Result<(), u8> {
-        while let pair = &self.pairs[&qp]
-            && announced(pair) > 0
-        {
-            let entry = entry::decode(pair, pair.consumed)?;
-            if entry.length() > OPTIONS.mtu {
-                return Err(syndrome::LOCAL_LENGTH);
-            }
-            let (from, pkey) = (End { card: pair.card, qp }, pair.attributes.pkey);
-            let (to, bytes) = (self.aim(pair, &entry), self.gather(pair, &entry)?);
-            self.datagrams += 1;
-            if self.datagrams == OPTIONS.spoil {
-                return Err(syndrome::LOCAL_OPERATION);
-            }
-            if let Some(Vector { qp, key, gid, .. }) = entry.vector
-                && self.up[usize::from(from.card)]
-            {
-                let (qkey, immediate) = ((key >> 32) as u32, entry.immediate);
-                for to in if qp == EVERYONE { self.hearers(gid) } else { Vec::from_iter(to) } {
-                    let bytes = bytes.clone();
-                    self.transmit(Datagram { from, to, pkey, qkey, immediate, bytes });
-                }
-            }
-            self.succeed(qp, &entry, 0);
+    pub fn send_datagram(&mut self, &Entry { credentials, gid, ref operation, .. }: &Entry) {
+        let to = credentials.to;
+        let ends = if to.qp == EVERYONE { self.hearers(gid) } else { vec![to] };
+        for to in ends.into_iter().filter(|to| to.card.is_some()) {
+            let (credentials, payload) =
+                (Credentials { to, ..credentials }, operation.payload.clone());
+            self.transmit(to.qp >> SLOT_SHIFT, Frame::Datagram(credentials, payload));
         }
-        Ok(())
     }
 
     /// The members that the next packet to a group reaches.
-    fn hearers(&mut self, gid: u128) -> Vec<End> {
+    fn hearers(&mut self, gid: [u8; 16]) -> Vec<End> {
         let mut members = groups::members(gid);
         let all = members.len();
         self.groups.sent += 1;
@@ -50,8 +31,7 @@ impl Model {
         members
     }
 
-    fn transmit(&mut self, datagram: Datagram) {
-        let (slot, frame) = (datagram.to.qp >> SLOT_SHIFT, Frame::Datagram(datagram));
+    fn transmit(&mut self, slot: u32, frame: Frame) {
         if fastrand::f64() < OPTIONS.drop {
             return self.count("dropped", 1);
         }

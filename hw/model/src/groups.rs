@@ -2,10 +2,11 @@
 //!
 //! A group is a folder, with a file for each queue pair that is attached to it.
 
-use crate::card::{Kind, Model};
-use crate::commands::{Outcome, parse, require};
+use crate::card::Model;
+use crate::commands::{Outcome, parse, put, require, respond};
 use crate::fabric::End;
 use crate::options::{self, OPTIONS};
+use crate::pairs::Kind;
 use crate::uverbs::{Attach, Header};
 use libc::{EADDRNOTAVAIL, EAGAIN, EINVAL};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -28,85 +29,60 @@ const LID: u16 = 0xc001;
 #[derive(Default)]
 pub struct Groups {
     /// The events that wait on each open `rdma_cm`.
-    events: BTreeMap<i32, VecDeque<Vec<u8>>>,
+    pub events: BTreeMap<i32, VecDeque<Vec<u8>>>,
     /// Each id's card, once it is bound.
     ids: BTreeMap<u32, Option<u8>>,
     /// Each join's group, and whether its event has been read.
     joins: BTreeMap<u32, ([u8; 16], bool)>,
-    attached: BTreeSet<(u32, [u8; 16])>,
+    pub attached: BTreeSet<(u32, [u8; 16])>,
+    serial: u32,
     pub sent: u32,
 }
 
-impl Groups {
-    pub fn open(&mut self, file: i32) {
-        self.events.insert(file, VecDeque::new());
-    }
-
-    pub fn is_manager(&self, file: i32) -> bool {
-        self.events.contains_key(&file)
-    }
-
-    pub fn has(&self, qp: u32) -> bool {
-        self.attached.iter().any(|attached| attached.0 == qp)
-    }
-}
-
-fn folder(gid: u128) -> PathBuf {
-    options::folder().join(format!("groups/{gid:x}"))
+fn folder(gid: [u8; 16]) -> PathBuf {
+    options::folder().join(format!("groups/{:x}", u128::from_be_bytes(gid)))
 }
 
 /// The queue pairs that are attached to a group, in any process.
-pub fn members(gid: u128) -> Vec<End> {
+pub fn members(gid: [u8; 16]) -> Vec<End> {
     let files = std::fs::read_dir(folder(gid)).into_iter().flatten().flatten();
     let member = |name: &str| {
         let (card, qp) = name.split_once('-')?;
-        Some(End { card: card.parse().ok()?, qp: qp.parse().ok()? })
+        Some(End { card: card.parse().ok(), qp: qp.parse().ok()? })
     };
     files.filter_map(|file| member(file.file_name().to_str()?)).collect()
-}
-
-/// Writes `bytes` at `offset`, making room for them.
-fn put(answer: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
-    answer.resize(answer.len().max(offset + bytes.len()), 0);
-    answer[offset..][..bytes.len()].copy_from_slice(bytes);
 }
 
 impl Model {
     fn entry(&self, Attach { gid, qp, .. }: Attach) -> Option<PathBuf> {
         let pair = self.pairs.get(&qp).filter(|pair| pair.kind == Kind::Ud)?;
-        Some(folder(u128::from_be_bytes(gid)).join(format!("{}-{qp}", pair.card)))
+        Some(folder(gid).join(format!("{}-{qp}", pair.card)))
     }
 
-    pub fn attach(&mut self, wanted: Attach) -> Outcome<()> {
+    pub fn attach(&mut self, wanted: Attach) -> Outcome {
         let is_joined = self.groups.joins.values().any(|join| join.0 == wanted.gid);
         require(is_joined && (OPTIONS.roce || wanted.lid == LID), EINVAL)?;
         options::create(&self.entry(wanted).ok_or(EINVAL)?, "").or(Err(libc::EIO))?;
         self.groups.attached.insert((wanted.qp, wanted.gid));
         self.count("attached", 1);
-        Ok(())
+        Ok(Vec::new())
     }
 
-    pub fn detach(&mut self, wanted: Attach) -> bool {
+    pub fn detach(&mut self, wanted: Attach) -> Outcome {
         self.entry(wanted).map(std::fs::remove_file);
         self.count("detached", 1);
-        self.groups.attached.remove(&(wanted.qp, wanted.gid))
-    }
-
-    pub fn close_manager(&mut self, file: i32) {
-        if self.groups.events.remove(&file).is_some() {
-            self.write_ledger();
-        }
+        require(self.groups.attached.remove(&(wanted.qp, wanted.gid)), EINVAL).and(Ok(Vec::new()))
     }
 
     pub fn manage(&mut self, file: i32, bytes: &[u8]) -> Outcome<()> {
         let (Header { command, out_words: room, .. }, body) = (parse(bytes)?, &bytes[8..]);
         let word = |offset: usize| parse::<u32>(body.get(offset..).ok_or(EINVAL)?);
-        let mut answer = Vec::new();
+        self.groups.serial += 1;
+        let (serial, mut answer) = (self.groups.serial, Vec::new());
         match command {
             CREATE_ID => {
-                let id = self.next_serial();
-                self.groups.ids.insert(id, None);
-                put(&mut answer, 0, id.as_bytes());
+                self.groups.ids.insert(serial, None);
+                put(&mut answer, 0, serial.as_bytes());
             }
             DESTROY_ID => require(self.groups.ids.remove(&word(8)?).is_some(), EINVAL)?,
             BIND_IP => {
@@ -130,17 +106,16 @@ impl Model {
                 require(is_bound && ip[0] >> 4 == 14, EINVAL)?;
                 let prefix: u128 = if OPTIONS.roce { 0xffff << 32 } else { 0xff12_401b_ffff << 80 };
                 let gid = (prefix | u128::from(u32::from_be_bytes(ip))).to_be_bytes();
-                let join = self.next_serial();
-                self.groups.joins.insert(join, (gid, false));
+                self.groups.joins.insert(serial, (gid, false));
                 self.count("joined", 1);
                 let mut event = body[8..16].to_vec();
-                put(&mut event, 8, [join, 12, 0, EVERYONE, QKEY].as_bytes());
+                put(&mut event, 8, [serial, 12, 0, EVERYONE, QKEY].as_bytes());
                 put(&mut event, 28, &gid);
                 put(&mut event, 48, &[if OPTIONS.roce { 4 } else { 0 }, 1]);
                 put(&mut event, 52, if OPTIONS.roce { 0 } else { LID }.as_bytes());
                 put(&mut event, 57, &[1, 1]);
                 self.groups.events.entry(file).or_default().push_back(event);
-                put(&mut answer, 0, join.as_bytes());
+                put(&mut answer, 0, serial.as_bytes());
             }
             GET_EVENT => {
                 answer = self.groups.events.entry(file).or_default().pop_front().ok_or(EAGAIN)?;
@@ -153,12 +128,7 @@ impl Model {
             }
             _ => return Err(EINVAL),
         }
-        if room > 0 {
-            let address: u64 = parse(&body[if command == CREATE_ID { 8 } else { 0 }..])?;
-            answer.resize(room.into(), 0);
-            // SAFETY: the command says that there is this much room there.
-            unsafe { (address as *mut u8).copy_from(answer.as_ptr(), answer.len()) };
-        }
-        Ok(())
+        let at = if command == CREATE_ID { 8 } else { 0 };
+        respond(answer, if room > 0 { parse(&body[at..])? } else { 0 }, room.into())
     }
 }

@@ -7,12 +7,14 @@
 //! each success, with the first eight bytes, and the first file is removed.
 
 use crate::card::{Model, append};
-use crate::fabric::{Credentials, End, Frame, Operation, Place, Reply, Request, SLOT_SHIFT};
+use crate::entry::{READ, WRITE};
+use crate::fabric::{Credentials, End, Frame, Operation, Proof, Reply, Request, SLOT_SHIFT};
 use crate::options::{self, OPTIONS};
+use crate::queues::{Segment, fetch};
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-/// No queue pair has this number, so it marks the replies to guesses.
+/// No queue pair has this number, so it marks guesses and their replies.
 pub const GUESSER: u32 = 0;
 /// How many of a peer's queue pairs it tries, from the first on.
 const SWEEP: u32 = 64;
@@ -33,14 +35,15 @@ impl Model {
             return;
         }
         let mut tries = self.guesser.known.clone();
-        for known in self.guesser.known.iter().filter(|known| known.key.is_none()) {
+        for known in self.guesser.known.iter().filter(|known| matches!(known.proof, Proof::Psn(_)))
+        {
             let first = known.to.qp >> SLOT_SHIFT << SLOT_SHIFT;
             let others = (first..first + SWEEP).map(|qp| End { qp, ..known.to });
             tries.extend(others.map(|to| Credentials { to, ..*known }));
         }
         for mut credentials in tries {
             credentials.from.qp = GUESSER;
-            let request = Request { serial: 0, credentials, operations: vec![Operation::Guess] };
+            let request = Request { serial: 0, credentials, operations: Vec::new() };
             let sent = self.fabric.send(credentials.to.qp >> SLOT_SHIFT, &Frame::Request(request));
             self.guesser.unanswered += usize::from(sent.is_some());
         }
@@ -65,11 +68,12 @@ impl Model {
         let found = regions.map(|(&key, region)| (key, region.alias, region.start));
         let mut reached = String::new();
         for (key, address, start) in Vec::from_iter(found) {
-            let read = Operation::Read(Place { address, key }, 16);
-            let write = Operation::Write(Place { address: address + 8, key }, b"guessed!".into());
-            for (verb, operation) in [("read", read), ("write", write)] {
+            for (verb, opcode, offset) in [("read", READ, 0), ("write", WRITE, 8)] {
+                let remote = Segment { length: 16 - offset, key, address: address + offset as u64 };
+                let operation =
+                    Operation { opcode, remote, operands: [0; 2], payload: b"guessed!".into() };
                 if self.execute(from, qp, operation).is_ok() {
-                    let name = crate::queues::fetch::<8>(start as usize);
+                    let name = fetch::<8>(start as usize);
                     reached += &format!("{verb} {}\n", name.escape_ascii());
                 }
             }

@@ -89,7 +89,7 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: mode_t) -> c_
     match card_of(name) {
         _ if file < 0 => {}
         Some(card) => model.open(claim(file), card),
-        None => model.groups.open(claim(file)),
+        None => _ = model.groups.events.insert(claim(file), Default::default()),
     }
     file
 }
@@ -124,8 +124,8 @@ unsafe extern "C" fn write(file: c_int, bytes: *const c_void, length: size_t) ->
     }
     // SAFETY: as in `stat`.
     let (bytes, mut model) = (unsafe { std::slice::from_raw_parts(bytes.cast(), length) }, model());
-    let answer = if model.groups.is_manager(file) { Model::manage } else { Model::command };
-    let outcome = answer(&mut model, file, bytes);
+    let is_manager = model.groups.events.contains_key(&file);
+    let outcome = if is_manager { model.manage(file, bytes) } else { model.command(file, bytes) };
     drop(model);
     outcome.map_or_else(|code| refuse(code) as ssize_t, |()| length as ssize_t)
 }

@@ -1,8 +1,8 @@
 //! A software mlx5 card, preloaded beneath the real `libibverbs`, `libmlx5` and `librdmacm`.
 //!
 //! It stands in for the kernel by answering the commands that they write to the device's file
-//! (`interpose`, `commands`, `identity`), and for the card by executing the work entries that it finds in their
-//! queues (`entry`, `requester`, `datagrams`, `responder`). Processes reach each other over local sockets (`fabric`).
+//! (`interpose`, `commands`, `objects`, `pairs`, `identity`), and for the card by executing the work entries that
+//! it finds in their queues (`entry`, `requester`, `datagrams`, `responder`). Processes talk over local sockets (`fabric`).
 //! `groups` has multicast and `librdmacm`'s commands, and `keys` device memory, UMR and the transpose.
 //! `adaptive` places data out of order, and `guesser` plays a peer that guesses keys.
 //!
@@ -19,9 +19,10 @@ mod guesser;
 mod identity;
 mod interpose;
 mod keys;
+mod objects;
 mod options;
+mod pairs;
 mod queues;
 mod requester;
 mod responder;
-mod states;
 mod uverbs;

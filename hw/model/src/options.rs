@@ -97,9 +97,9 @@ impl Options {
     }
 
     /// The card that a packet reaches with this LID, or from this GID of ours to that one.
-    pub fn route(&self, lid: u16, source: usize, gid: u128) -> Option<u8> {
+    pub fn route(&self, lid: u16, source: u8, gid: [u8; 16]) -> Option<u8> {
         (0..self.cards).find(|&card| match self.roce {
-            true => source == 4 && self.gids(card)[source].0 == gid,
+            true => source == 4 && self.gids(card)[4].0.to_be_bytes() == gid,
             false => lid == u16::from(card) + 1,
         })
     }

@@ -29,7 +29,7 @@ pub fn number(bytes: &[u8], offset: usize, length: usize) -> u64 {
 }
 
 /// A pointer to registered memory.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, borsh::BorshSerialize, borsh::BorshDeserialize)]
 pub struct Segment {
     pub length: usize,
     pub key: u32,
@@ -94,7 +94,6 @@ pub struct Completion<'a> {
     /// Of the work entry.
     pub opcode: u8,
     pub length: usize,
-    pub immediate: Option<u32>,
     /// The sender's LID and queue pair, and whether the packet had a global header.
     pub source: (u16, u32, bool),
     /// The message, if it goes in the entry.
@@ -133,13 +132,12 @@ impl Completions {
         if self.overrun || self.produced.wrapping_sub(counter(record)) & 0xff_ffff >= count {
             return std::mem::replace(&mut self.overrun, true);
         }
-        let &Completion { qp, index, mark, opcode, length, immediate, source, .. } = completion;
+        let &Completion { qp, index, mark, opcode, length, source, .. } = completion;
         let mut whole = [0; 128];
         let mut set = |at: usize, bytes: &[u8]| whole[at..][..bytes.len()].copy_from_slice(bytes);
         set(64 + 22, &source.0.to_be_bytes());
         set(64 + 24, &(u32::from(source.2) << 28 | source.1).to_be_bytes());
         set(64 + 32, &index.to_be_bytes());
-        set(64 + 36, &immediate.unwrap_or(0).to_be_bytes());
         set(64 + 44, &(length as u32).to_be_bytes());
         set(64 + 55, &[completion.syndrome.unwrap_or(0)]);
         set(64 + 56, &(u32::from(opcode) << 24 | qp).to_be_bytes());
@@ -151,12 +149,11 @@ impl Completions {
             _ => (0, 8),
         };
         set(at, scattered);
-        let kind = match (completion.is_receive, completion.syndrome, immediate) {
-            (false, None, _) => 0,
-            (true, None, None) => 2,
-            (true, None, Some(_)) => 3,
-            (false, Some(_), _) => 13,
-            (true, Some(_), _) => 14,
+        let kind = match (completion.is_receive, completion.syndrome) {
+            (false, None) => 0,
+            (true, None) => 2,
+            (false, Some(_)) => 13,
+            (true, Some(_)) => 14,
         };
         let entry = (base + (self.produced & entries) as usize * stride) as *mut u8;
         let op_own = kind << 4 | format | u8::from(self.produced & count != 0);

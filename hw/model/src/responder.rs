@@ -1,20 +1,27 @@
 //! What a card does with the packets that reach it.
 
-use crate::card::{Kind, Model, Pair, State, append, right, syndrome};
-use crate::fabric::{Credentials, Datagram, End, Frame, Operation, Place, Reply, Request, Stop};
+use crate::card::{Model, append, right, syndrome::*};
+use crate::commands::require;
+use crate::entry;
+use crate::fabric::{Credentials, End, Frame, Operation, Proof, Reply, Request};
+use crate::guesser::GUESSER;
 use crate::options::OPTIONS;
+use crate::pairs::{Kind, State};
 use crate::queues::{Completion, Segment};
+use crate::uverbs::CreateQp;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// The room for a global header, in front of every datagram.
 const GLOBAL_HEADER: usize = 40;
+/// The flag of a queue pair whose short messages go in their completions.
+const SCATTER_TO_CQE: u32 = 2;
 
 impl Model {
     pub fn complete(&mut self, qp: u32, completion: Completion<'_>) {
-        let pair = &self.pairs[&qp];
-        let cq = if completion.is_receive { pair.receive_cq } else { pair.send_cq };
+        let CreateQp { receive_cq, send_cq, index, .. } = self.pairs[&qp].created;
+        let cq = if completion.is_receive { receive_cq } else { send_cq };
         let queue = self.completions.get_mut(&cq).expect("it is in use");
-        if !queue.push(&Completion { qp, index: pair.index, ..completion }) {
+        if !queue.push(&Completion { qp, index, ..completion }) {
             let (context, name) = (queue.context, queue.created.name);
             self.raise(context, name, 0);
             self.count("overrun", 1);
@@ -29,155 +36,138 @@ impl Model {
             }
             let base = self.reach(domain, Segment { length, ..segment }, right::LOCAL_WRITE);
             // SAFETY: it is registered.
-            unsafe { base.ok_or(syndrome::LOCAL_PROTECTION)?.copy_from(bytes.as_ptr(), length) };
+            unsafe { base.ok_or(LOCAL_PROTECTION)?.copy_from(bytes.as_ptr(), length) };
             bytes = &bytes[length..];
         }
-        if bytes.is_empty() { Ok(()) } else { Err(syndrome::LOCAL_LENGTH) }
+        require(bytes.is_empty(), LOCAL_LENGTH)
     }
 
-    /// The queue pair that hears a packet. Two limited members of a partition cannot talk.
-    fn listener(&self, to: End, pkey: u16) -> Option<&Pair> {
-        let pair = self.pairs.get(&to.qp).filter(|pair| pair.card == to.card)?;
-        let ours = pair.attributes.pkey;
-        let same_partition = (ours ^ pkey) & 0x7fff == 0 && (ours | pkey) & 0x8000 != 0;
-        (same_partition && self.up[usize::from(to.card)] && pair.is_listening()).then_some(pair)
+    /// Whether a packet is heard. Two limited members of a partition cannot talk. An RC packet names the port
+    /// that it comes from, but not the queue pair.
+    fn hears(&self, Credentials { from, to, pkey, mtu, proof }: Credentials) -> bool {
+        let Some(pair) = self.pairs.get(&to.qp) else { return false };
+        let is_expected = match (pair.kind, proof) {
+            (Kind::Ud, Proof::Qkey(key)) => key == pair.attributes.qkey,
+            (Kind::Rc, Proof::Psn(psn)) => {
+                psn == pair.attributes.receive_psn & 0xff_ffff
+                    && from.card == pair.connection().to.card
+            }
+            (Kind::Target, Proof::DcKey(key)) => key == pair.created.key,
+            _ => false,
+        };
+        let same_partition =
+            (pair.pkey() ^ pkey) & 0x7fff == 0 && (pair.pkey() | pkey) & 0x8000 != 0;
+        let is_reached = to.card == Some(pair.card) && self.up[usize::from(pair.card)];
+        is_reached
+            && pair.is_listening()
+            && same_partition
+            && pair.attributes.mtu == mtu
+            && is_expected
     }
 
-    /// Puts a message in the next receive. `None` if there is none.
-    fn deliver(
-        &mut self,
-        from: End,
-        qp: u32,
-        bytes: &[u8],
-        immediate: Option<u32>,
-    ) -> Option<Result<(), u8>> {
-        let pair = self.pairs.get_mut(&qp)?;
-        let queue = pair.own.as_mut().or_else(|| self.shared.get_mut(&pair.shared?))?;
-        let ((mark, segments), domain) = (queue.take()?, queue.domain);
+    /// Puts a message in the next receive. Fails with the syndrome that its sender earns.
+    fn deliver(&mut self, from: End, qp: u32, bytes: &[u8]) -> Result<(), u8> {
+        let pair = self.pairs.get_mut(&qp).expect("it has heard");
+        let CreateQp { srq, has_srq, receive_cq, flags, .. } = pair.created;
+        let shared = self.shared.get_mut(&srq).filter(|_| has_srq != 0);
+        let queue = pair.own.as_mut().or(shared).ok_or(NOT_READY)?;
+        let ((mark, segments), domain) = (queue.take().ok_or(NOT_READY)?, queue.domain);
         if OPTIONS.trace {
             append("receives", &format!("{:02x?}\n", Vec::from_iter(queue.entry(mark))));
         }
-        let stride = self.completions[&pair.receive_cq].created.stride as usize;
-        let room = if pair.scatters { stride / 2 } else { 0 };
+        let stride = self.completions[&receive_cq].created.stride as usize;
+        let room =
+            if flags & SCATTER_TO_CQE != 0 && pair.kind != Kind::Ud { stride / 2 } else { 0 };
         let fits = bytes.len() <= segments.iter().map(|segment| segment.length).sum();
         let scattered = Some(bytes).filter(|bytes| fits && (1..=room).contains(&bytes.len()));
         let outcome =
             if scattered.is_some() { Ok(()) } else { self.scatter(domain, &segments, bytes) };
         self.count("scattered", scattered.is_some().into());
-        let source = (u16::from(from.card) + 1, from.qp, OPTIONS.roce);
+        let source = (from.card.map_or(0, |card| u16::from(card) + 1), from.qp, OPTIONS.roce);
         let (length, completion) = (bytes.len(), Completion::of_receive(mark, outcome.err()));
-        self.complete(qp, Completion { length, immediate, source, scattered, ..completion });
-        Some(outcome)
+        self.complete(qp, Completion { length, source, scattered, ..completion });
+        outcome.map_err(|ours| if ours == LOCAL_LENGTH { REMOTE_REQUEST } else { REMOTE_OPERATION })
     }
 
-    pub fn take_datagram(&mut self, Datagram { from, to, pkey, qkey, immediate, bytes }: Datagram) {
-        let accepts = |pair: &Pair| pair.kind == Kind::Ud && pair.attributes.qkey == qkey;
-        if self.listener(to, pkey).is_some_and(accepts) && bytes.len() <= OPTIONS.mtu {
-            let bytes = [&[0; GLOBAL_HEADER], &bytes[..]].concat();
-            match self.deliver(from, to.qp, &bytes, immediate) {
-                None => self.count("unreceived", 1),
-                Some(outcome) => outcome.unwrap_or_else(|_| self.break_down(to.qp)),
+    pub fn take_datagram(
+        &mut self,
+        credentials @ Credentials { from, to, .. }: Credentials,
+        bytes: &[u8],
+    ) {
+        if self.hears(credentials) && bytes.len() <= OPTIONS.mtu {
+            match self.deliver(from, to.qp, &[&[0; GLOBAL_HEADER], bytes].concat()) {
+                Ok(()) => {}
+                Err(NOT_READY) => self.count("unreceived", 1),
+                Err(_) => self.pair(to.qp).state = State::Error,
             }
         }
     }
 
-    fn abort_receive(&mut self, qp: u32) {
-        let queue = self.pairs[&qp].shared.and_then(|queue| self.shared.get_mut(&queue));
-        if let Some((mark, _)) = queue.and_then(|queue| queue.take()) {
-            self.count("aborted", 1);
-            self.complete(qp, Completion::of_receive(mark, Some(syndrome::REMOTE_ABORTED)));
-        }
-    }
-
-    /// A DC target outlives the faults of its initiators.
-    fn break_down(&mut self, qp: u32) {
-        let pair = self.pairs.get_mut(&qp);
-        if let Some(pair) = pair.filter(|pair| !matches!(pair.kind, Kind::Target(_))) {
-            pair.state = State::Error;
-        }
-    }
-
-    /// An RC packet names the port that it comes from, but not the queue pair.
-    fn hears(&self, Credentials { from, to, pkey, psn, mtu, key }: Credentials) -> bool {
-        let expects = |pair: &Pair| match (pair.kind, &pair.attributes) {
-            (Kind::Rc, ours) => {
-                key.is_none() && (ours.peer_card, ours.receive_psn) == (Some(from.card), psn)
-            }
-            (kind, _) => key.map(Kind::Target) == Some(kind),
-        };
-        self.listener(to, pkey).is_some_and(|pair| pair.attributes.mtu == mtu && expects(pair))
-    }
-
-    pub fn take_request(&mut self, socket: i32, request: Request) {
-        let Credentials { from, to, key, .. } = request.credentials;
+    pub fn take_request(&mut self, stream: u32, request: Request) {
+        let Credentials { from, to, proof, .. } = request.credentials;
         let mut reply = Reply::silence(request.serial, from.qp);
         if !self.hears(request.credentials) {
-            return self.answer(socket, to.qp, reply);
+            return self.answer(stream, to.qp, reply);
         }
-        let first = request.operations.first();
-        if OPTIONS.adaptive && !matches!(first, Some(Operation::Send(..) | Operation::Guess)) {
-            return self.delay(socket, request);
+        if from.qp == GUESSER {
+            reply.results.push(self.try_every_key(from, to.qp));
+        } else if OPTIONS.adaptive && request.operations[0].opcode != entry::SEND {
+            return self.delay(stream, request);
         }
-        if key.is_some() && fastrand::f64() < OPTIONS.abort {
-            self.abort_receive(to.qp);
+        if matches!(proof, Proof::DcKey(_))
+            && fastrand::f64() < OPTIONS.abort
+            && let Some(queue) = self.shared.get_mut(&{ self.pairs[&to.qp].created.srq })
+            && let Some((mark, _)) = queue.take()
+        {
+            self.count("aborted", 1);
+            self.complete(to.qp, Completion::of_receive(mark, Some(REMOTE_ABORTED)));
         }
         let serve = |next| self.execute(from, to.qp, next).map(|result| reply.results.push(result));
         reply.stop = request.operations.into_iter().try_for_each(serve).err();
-        self.answer(socket, to.qp, reply);
+        self.answer(stream, to.qp, reply);
     }
 
-    /// Sends the reply of queue pair `qp`, which fails if it has refused an operation.
-    pub fn answer(&mut self, socket: i32, qp: u32, reply: Reply) {
-        if let Some(Stop::Syndrome(_)) = reply.stop {
-            self.break_down(qp);
+    /// Sends the reply of queue pair `qp`, which fails if it has refused an operation. A DC target outlives
+    /// the faults of its initiators.
+    pub fn answer(&mut self, stream: u32, qp: u32, reply: Reply) {
+        if !matches!(reply.stop, None | Some(RETRY_EXCEEDED | NOT_READY))
+            && let Some(pair) = self.pairs.get_mut(&qp).filter(|pair| pair.kind != Kind::Target)
+        {
+            pair.state = State::Error;
         }
-        self.fabric.reply(socket, &Frame::Reply(reply));
+        self.fabric.send(stream, &Frame::Reply(reply));
     }
 
-    pub fn execute(&mut self, from: End, qp: u32, operation: Operation) -> Result<Vec<u8>, Stop> {
+    pub fn execute(&mut self, from: End, qp: u32, operation: Operation) -> Result<Vec<u8>, u8> {
+        let Operation { opcode, remote, operands: [operand, compared], payload } = operation;
+        let right = match opcode {
+            entry::SEND => return self.deliver(from, qp, &payload).and(Ok(Vec::new())),
+            entry::WRITE => right::WRITE,
+            entry::READ => right::READ,
+            _ => right::ATOMIC,
+        };
         let pair = &self.pairs[&qp];
-        let reach = |Place { address, key }, right: u32, length: usize| {
-            let base = match length {
-                0 => Some(std::ptr::dangling_mut()),
-                _ => self.reach(pair.domain, Segment { length, key, address }, right),
+        let may_fetch = pair.kind != Kind::Rc || pair.attributes.peer_reads > 0;
+        require(right == right::WRITE || may_fetch, REMOTE_REQUEST)?;
+        require(right != right::ATOMIC || remote.address % 8 == 0, REMOTE_REQUEST)?;
+        require(pair.attributes.rights & right != 0, REMOTE_ACCESS)?;
+        if remote.length == 0 {
+            return Ok(Vec::new());
+        }
+        let base = self.reach(pair.created.domain, remote, right).ok_or(REMOTE_ACCESS)?;
+        // SAFETY: it is registered, and aligned for an atomic. A write's payload has that length.
+        unsafe {
+            let word = || AtomicU64::from_ptr(base.cast());
+            let (Ok(seen) | Err(seen)) = match opcode {
+                entry::WRITE => {
+                    base.copy_from(payload.as_ptr(), payload.len());
+                    return Ok(Vec::new());
+                }
+                entry::READ => return Ok(std::slice::from_raw_parts(base, remote.length).into()),
+                entry::ADD => Ok(word().fetch_add(operand, SeqCst)),
+                _ => word().compare_exchange(compared, operand, SeqCst, SeqCst),
             };
-            let base = base.filter(|_| pair.attributes.rights & right != 0);
-            base.ok_or(Stop::Syndrome(syndrome::REMOTE_ACCESS))
-        };
-        let word = |place: Place| match place.address % 8 {
-            // SAFETY: it is registered and aligned.
-            0 => Ok(unsafe { AtomicU64::from_ptr(reach(place, right::ATOMIC, 8)?.cast()) }),
-            _ => Err(Stop::Syndrome(syndrome::REMOTE_REQUEST)),
-        };
-        match operation {
-            Operation::Guess => Ok(self.try_every_key(from, qp)),
-            Operation::Read(..) | Operation::Add(..) | Operation::CompareSwap(..)
-                if pair.kind == Kind::Rc && pair.attributes.peer_reads == 0 =>
-            {
-                Err(Stop::Syndrome(syndrome::REMOTE_REQUEST))
-            }
-            Operation::Write(place, bytes) => reach(place, right::WRITE, bytes.len()).map(|base| {
-                // SAFETY: it is registered.
-                unsafe { base.copy_from(bytes.as_ptr(), bytes.len()) };
-                Vec::new()
-            }),
-            // SAFETY: it is registered.
-            Operation::Read(place, length) => reach(place, right::READ, length as usize)
-                .map(|base| unsafe { std::slice::from_raw_parts(base, length as usize) }.into()),
-            Operation::Add(place, addend) => {
-                Ok(word(place)?.fetch_add(addend, SeqCst).to_ne_bytes().into())
-            }
-            Operation::CompareSwap(place, compared, new) => {
-                let (Ok(seen) | Err(seen)) =
-                    word(place)?.compare_exchange(compared, new, SeqCst, SeqCst);
-                Ok(seen.to_ne_bytes().into())
-            }
-            Operation::Send(bytes, immediate) => match self.deliver(from, qp, &bytes, immediate) {
-                None => Err(Stop::NotReady),
-                Some(Ok(())) => Ok(Vec::new()),
-                Some(Err(syndrome::LOCAL_LENGTH)) => Err(Stop::Syndrome(syndrome::REMOTE_REQUEST)),
-                Some(Err(_)) => Err(Stop::Syndrome(syndrome::REMOTE_OPERATION)),
-            },
+            Ok(seen.to_ne_bytes().into())
         }
     }
 }

@@ -27,6 +27,13 @@ pub const DESTROY_SRQ: u32 = 35;
 pub const EX_QUERY_DEVICE: u32 = 1 << 31 | QUERY_DEVICE;
 pub const EX_MODIFY_QP: u32 = 1 << 31 | MODIFY_QP;
 
+// The methods of `ioctl`, each below its object, from `rdma/ib_user_ioctl_cmds.h` and `rdma/mlx5_user_ioctl_cmds.h`.
+pub const ALLOC_DM: u32 = 14 << 16;
+pub const FREE_DM: u32 = 14 << 16 | 1;
+pub const REG_DM_MR: u32 = 7 << 16;
+pub const CREATE_OBJECT: u32 = 0x1001 << 16 | 0x1000;
+pub const DESTROY_OBJECT: u32 = 0x1001 << 16 | 0x1001;
+
 macro_rules! layouts {
     ($($name:ident { $($field:ident: $type:ty),* $(,)? })*) => {$(
         #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]

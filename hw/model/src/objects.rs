@@ -1,0 +1,62 @@
+//! Which objects each context holds, and what each was made from. As in the kernel, an object is made only
+//! from those of its own context, and cannot be freed before what was made from it.
+
+use crate::card::Model;
+use crate::commands::{Outcome, require};
+use crate::uverbs::*;
+use libc::{EBUSY, EINVAL};
+
+/// The command that frees an object, and its handle.
+pub type Name = (u32, u32);
+
+impl Model {
+    /// Records an object that has chosen its own handle.
+    pub fn adopt(&mut self, context: i32, name: Name, parents: &[Name]) -> Outcome<u32> {
+        let is_ours = |parent| self.objects.get(parent).is_some_and(|object| object.0 == context);
+        require(parents.iter().all(is_ours), EINVAL)?;
+        self.objects.insert(name, (context, parents.into()));
+        Ok(name.1)
+    }
+
+    /// Records an object that the command `free` frees, and returns a new handle for it.
+    pub fn create(&mut self, context: i32, free: u32, parents: &[Name]) -> Outcome<u32> {
+        self.serial += 1;
+        self.adopt(context, (free, self.serial), parents)
+    }
+
+    pub fn free(&mut self, name: Name) -> Outcome<()> {
+        require(self.objects.values().all(|(_, parents)| !parents.contains(&name)), EBUSY)?;
+        self.objects.remove(&name).ok_or(EINVAL)?;
+        self.forget(name);
+        Ok(())
+    }
+
+    fn forget(&mut self, (free, handle): Name) {
+        match free {
+            DEREG_MR => _ = self.regions.remove(&handle),
+            DESTROY_CQ => _ = self.completions.remove(&handle),
+            DESTROY_SRQ => _ = self.shared.remove(&handle),
+            DESTROY_QP => _ = self.pairs.remove(&handle),
+            FREE_DM => _ = self.memories.remove(&handle),
+            DESTROY_OBJECT => _ = self.indirect.remove(&handle),
+            _ => {}
+        }
+    }
+
+    /// As the kernel does, frees whatever a context still has. That counts as a leak.
+    pub fn close(&mut self, file: i32) {
+        self.channels.remove(&file);
+        if self.contexts.remove(&file).is_some() {
+            let leaked = Vec::from_iter(self.objects.extract_if(|_, object| object.0 == file));
+            let channels = if self.contexts.is_empty() { self.channels.len() } else { 0 };
+            self.count("leaked", leaked.len() + channels);
+            self.count("closed", 1);
+            leaked.into_iter().for_each(|(name, _)| self.forget(name));
+        } else if self.groups.events.remove(&file).is_none() {
+            return;
+        }
+        let ledger = std::mem::take(&mut self.ledger);
+        let lines = ledger.iter().map(|(what, count)| format!("{what} {count}\n"));
+        crate::card::append("ledger", &String::from_iter(lines));
+    }
+}
