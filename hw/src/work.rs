@@ -1,6 +1,6 @@
 //! What is posted to a send queue.
 
-use crate::abi::{MLX5_EXTENDED_UD_AV, Ud, mlx5_wqe_av};
+use crate::abi::*;
 
 /// Registered memory of our own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,15 +80,19 @@ impl Destination {
     }
 }
 
-/// Which earlier entries of its queue pair a work entry waits for.
+/// Which earlier entries of its queue pair a work entry waits for. Each is a fence mode of an mlx5 card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Order {
     /// None. Under adaptive routing it may take effect before a write that was posted earlier.
-    Relaxed,
+    Relaxed = 0,
     /// The reads and atomics.
-    Fence,
-    /// The writes. Only a [`SendRing`](crate::mlx5::SendRing) can ask for it.
-    Strong,
+    Fence = MLX5_WQE_CTRL_FENCE,
+    /// The writes. Only a [`SendRing`](crate::mlx5::SendRing) can ask for it. `mlx5dv.h` does not name
+    /// this mode, but UCX's `ib_mlx5.h` does.
+    Strong = 3 << 5,
+    /// The [jobs](crate::mlx5::Job). Only a ring can ask for this too.
+    Jobs = MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE,
 }
 
 /// One work entry.

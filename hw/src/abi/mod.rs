@@ -23,30 +23,20 @@ pub enum Fact {
 
 /// Every fact.
 pub fn facts() -> impl Iterator<Item = Fact> {
-    let lists = [verbs::LAYOUTS, verbs::VALUES, mlx5::LAYOUTS, mlx5::VALUES, entries::LAYOUTS];
-    lists
-        .into_iter()
-        .chain([verbs::OPERANDS, verbs::CALLS, Verbs::FACTS, Direct::FACTS])
-        .chain([cm::LAYOUTS, cm::VALUES, Manager::FACTS])
-        .flatten()
-        .copied()
+    let layouts = [verbs::LAYOUTS, verbs::OPERANDS, mlx5::LAYOUTS, entries::LAYOUTS, cm::LAYOUTS];
+    let values = [verbs::VALUES, mlx5::VALUES, cm::VALUES];
+    let functions = [Verbs::FACTS, Direct::FACTS, Manager::FACTS];
+    layouts.into_iter().chain(values).chain(functions).flatten().copied()
 }
 
-#[doc(hidden)]
-#[macro_export]
-macro_rules! first {
-    ($first:expr $(, $other:expr)?) => {
-        $first
-    };
-}
-
-/// `..` marks a structure of which only the start is declared, and `=` gives a member's path in C.
+/// `..` marks a structure of which only the start is declared, `=` gives a member's path in C, and `as`
+/// the C type of the function that it points to.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! layouts {
     (@size $name:ident) => { Some(size_of::<$name>()) };
     (@size $name:ident $rest:tt) => { None };
-    ($($(#[$attribute:meta])* $name:ident $([$rest:tt])? { $($field:ident $(= $path:literal)?: $type:ty),* $(,)? })*) => {
+    ($($(#[$attribute:meta])* $name:ident $([$rest:tt])? { $($field:ident $(= $path:literal $(as $in_c:literal)?)?: $type:ty),* $(,)? })*) => {
         $(
             $(#[$attribute])*
             #[derive(Clone, Copy)]
@@ -65,10 +55,11 @@ macro_rules! layouts {
             $crate::abi::Fact::Size(stringify!($name), $crate::layouts!(@size $name $($rest)?)),
             $($crate::abi::Fact::Member(
                 stringify!($name),
-                $crate::first!($($path,)? stringify!($field)),
+                [$($path,)? stringify!($field)][0],
                 memoffset::offset_of!($name, $field),
                 size_of::<$type>(),
             ),)*
+            $($($($crate::abi::Fact::Function(concat!("((struct ", stringify!($name), " *)0)->", $path), $in_c),)?)?)*
         )*];
     };
 }

@@ -7,48 +7,27 @@ type Post<Request> =
     Option<unsafe extern "C" fn(*mut c_void, *mut Request, *mut *mut Request) -> c_int>;
 type PollCq = Option<unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int>;
 type NotifyCq = Option<unsafe extern "C" fn(*mut ibv_cq, c_int) -> c_int>;
-
 type RegisterDm =
     Option<unsafe extern "C" fn(*mut ibv_pd, *mut ibv_dm, u64, usize, u32) -> *mut ibv_mr>;
 type FreeDm = Option<unsafe extern "C" fn(*mut ibv_dm) -> c_int>;
 
-/// The calls of the data path are inline in C, and go through the context.
-pub(super) const CALLS: &[Fact] = &[
-    Fact::Function(
-        "((struct verbs_context *)0)->reg_dm_mr",
-        "struct ibv_mr *(struct ibv_pd *, struct ibv_dm *, uint64_t, size_t, unsigned)",
-    ),
-    Fact::Function("((struct verbs_context *)0)->free_dm", "int(struct ibv_dm *)"),
-    Fact::Function(
-        "((struct ibv_context *)0)->ops.poll_cq",
-        "int(struct ibv_cq *, int, struct ibv_wc *)",
-    ),
-    Fact::Function("((struct ibv_context *)0)->ops.req_notify_cq", "int(struct ibv_cq *, int)"),
-    Fact::Function(
-        "((struct ibv_context *)0)->ops.post_send",
-        "int(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **)",
-    ),
-    Fact::Function(
-        "((struct ibv_context *)0)->ops.post_recv",
-        "int(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **)",
-    ),
-    Fact::Function(
-        "((struct ibv_context *)0)->ops.post_srq_recv",
-        "int(struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **)",
-    ),
-];
-
 layouts! {
     ibv_device[..] { _ops: [usize; 2], node_type: i32, transport_type: i32, name: [c_char; 64] }
+    // The calls of the data path are inline in C, and go through the context.
     ibv_context[..] {
         device: *mut ibv_device, _a: [usize; 11],
-        poll_cq = "ops.poll_cq": PollCq, req_notify_cq = "ops.req_notify_cq": NotifyCq, _b: [usize; 7],
-        post_srq_recv = "ops.post_srq_recv": Post<ibv_recv_wr>, _c: [usize; 4],
-        post_send = "ops.post_send": Post<ibv_send_wr>, post_recv = "ops.post_recv": Post<ibv_recv_wr>,
+        poll_cq = "ops.poll_cq" as "int(struct ibv_cq *, int, struct ibv_wc *)": PollCq,
+        req_notify_cq = "ops.req_notify_cq" as "int(struct ibv_cq *, int)": NotifyCq, _b: [usize; 7],
+        post_srq_recv = "ops.post_srq_recv" as "int(struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **)": Post<ibv_recv_wr>,
+        _c: [usize; 4],
+        post_send = "ops.post_send" as "int(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **)": Post<ibv_send_wr>,
+        post_recv = "ops.post_recv" as "int(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **)": Post<ibv_recv_wr>,
         _d: [usize; 5], cmd_fd: c_int, async_fd: c_int,
     }
     verbs_context[..] {
-        _a: [usize; 7], reg_dm_mr: RegisterDm, _b: usize, free_dm: FreeDm, _c: [usize; 29], sz: usize,
+        _a: [usize; 7],
+        reg_dm_mr = "reg_dm_mr" as "struct ibv_mr *(struct ibv_pd *, struct ibv_dm *, uint64_t, size_t, unsigned)": RegisterDm,
+        _b: usize, free_dm = "free_dm" as "int(struct ibv_dm *)": FreeDm, _c: [usize; 29], sz: usize,
         context = "context.device": *mut ibv_device,
     }
     ibv_dm[..] { context: *mut ibv_context }
@@ -60,7 +39,8 @@ layouts! {
     ibv_qp[..] { context: *mut ibv_context, _a: [usize; 5], handle: u32, qp_num: u32 }
     ibv_comp_channel[..] { context: *mut ibv_context, fd: c_int }
     ibv_mr[..] { _a: [usize; 4], handle: u32, lkey: u32, rkey: u32 }
-    ibv_async_event { element: usize, event_type: u32 }
+    #[repr(align(8))]
+    ibv_async_event { port = "element.port_num": c_int, _a: u32, event_type: u32 }
     ibv_device_attr {
         _a: [u64; 12], _b: [u32; 4], max_qp_wr: i32, _c: [u32; 4], max_cqe: i32, _d: [u32; 2],
         max_qp_rd_atom: i32, _e: [u32; 2], max_qp_init_rd_atom: i32, _f: u32, atomic_cap: u32,

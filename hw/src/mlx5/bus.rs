@@ -10,27 +10,20 @@ pub use real::*;
 mod real {
     use core::cell::UnsafeCell;
 
-    macro_rules! words {
-        ($($(#[$doc:meta])* $name:ident($word:ty))*) => {$(
-            $(#[$doc])*
-            #[repr(transparent)]
-            pub struct $name(UnsafeCell<$word>);
+    /// A doorbell record: a counter in ordinary memory.
+    pub type Record = Word<u32>;
+    /// A word of the card's own, mapped for write-combining.
+    pub type Register = Word<u64>;
 
-            impl $name {
-                #[inline(always)]
-                pub(crate) fn set(&self, value: $word) {
-                    // SAFETY: only the card reads it, and the type is not `Sync`.
-                    unsafe { self.0.get().write_volatile(value) }
-                }
-            }
-        )*};
-    }
+    #[repr(transparent)]
+    pub struct Word<T>(UnsafeCell<T>);
 
-    words! {
-        /// A doorbell record: a counter in ordinary memory.
-        Record(u32)
-        /// A word of the card's own, mapped for write-combining.
-        Register(u64)
+    impl<T> Word<T> {
+        #[inline(always)]
+        pub(crate) fn set(&self, value: T) {
+            // SAFETY: only the card reads it, and the type is not `Sync`.
+            unsafe { self.0.get().write_volatile(value) }
+        }
     }
 
     macro_rules! barriers {
@@ -94,8 +87,5 @@ mod model {
         fence(Acquire);
     }
 
-    #[track_caller]
-    pub(crate) fn flush_stores() {
-        fence(Release);
-    }
+    pub(crate) use stores_to_card as flush_stores;
 }

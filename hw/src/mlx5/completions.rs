@@ -9,16 +9,10 @@ const ENTRY: usize = size_of::<mlx5_cqe64>();
 
 /// A completion queue.
 pub struct CompletionRing {
-    base: *const u8,
-    count: u32,
-    /// 64, or 128 with the entry proper in the second half.
-    stride: usize,
-    /// How many entries have been read.
+    /// An entry of 128 bytes has the entry proper in its second half.
+    cq: mlx5dv_cq,
+    /// How many entries have been read. The first doorbell record has this count.
     consumed: u32,
-    /// The first record has that count. The second has the request for an event.
-    records: *const Record,
-    register: *const Register,
-    number: u32,
     /// How many events have come. The card ignores a request that does not know of them all.
     events: u32,
 }
@@ -63,27 +57,19 @@ impl CompletionRing {
     /// # Safety
     /// The queue must be new and stay valid, with a power of two of entries of 64 or 128 bytes.
     pub unsafe fn new(cq: &mlx5dv_cq) -> CompletionRing {
-        CompletionRing {
-            base: cq.buf,
-            count: cq.cqe_cnt,
-            stride: cq.cqe_size as usize,
-            consumed: 0,
-            records: cq.dbrec.cast(),
-            register: cq.cq_uar.wrapping_add(MLX5_CQ_DOORBELL).cast(),
-            number: cq.cqn,
-            events: 0,
-        }
+        CompletionRing { cq: *cq, consumed: 0, events: 0 }
     }
 
     /// The next completion, as [`decode`] gives it. An entry that it refuses is passed over.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<(Completion, Option<&[u8]>)> {
         loop {
-            let index = self.consumed;
-            let entry = self.base.wrapping_add((index & (self.count - 1)) as usize * self.stride);
+            let (index, count, stride) =
+                (self.consumed, self.cq.cqe_cnt, self.cq.cqe_size as usize);
+            let entry = self.cq.buf.wrapping_add((index & (count - 1)) as usize * stride);
             // SAFETY: it lies within the queue.
-            let op_own = unsafe { entry.add(self.stride - 1).read_volatile() };
-            if (op_own & MLX5_CQE_OWNER_MASK != 0) != (index & self.count != 0)
+            let op_own = unsafe { entry.add(stride - 1).read_volatile() };
+            if (op_own & MLX5_CQE_OWNER_MASK != 0) != (index & count != 0)
                 || op_own >> 4 == MLX5_CQE_INVALID
             {
                 return None;
@@ -94,9 +80,9 @@ impl CompletionRing {
             // SAFETY: the contract of `new`. The card is given back only the entries before this
             // one, so it stays as it is for as long as it is borrowed.
             let bytes = unsafe {
-                (*self.records).set((index & 0xff_ffff).to_be());
-                core::hint::assert_unchecked(self.stride >= ENTRY);
-                core::slice::from_raw_parts(entry, self.stride)
+                (*self.cq.dbrec.cast::<Record>()).set((index & 0xff_ffff).to_be());
+                core::hint::assert_unchecked(stride >= ENTRY);
+                core::slice::from_raw_parts(entry, stride)
             };
             if let Some(found) = decode(bytes) {
                 return Some(found);
@@ -107,11 +93,13 @@ impl CompletionRing {
     /// Asks for an event when there is an entry that has not been polled.
     pub fn arm(&mut self) {
         let request = (self.events & 3) << 28 | MLX5_CQ_DB_REQ_NOT | self.consumed & 0xff_ffff;
-        // SAFETY: the contract of `new`.
-        let (record, register) = unsafe { (&*self.records.add(1), &*self.register) };
+        // SAFETY: the contract of `new`. The second record has the request.
+        let (record, register): (&Record, &Register) = unsafe {
+            (&*self.cq.dbrec.add(1).cast(), &*self.cq.cq_uar.add(MLX5_CQ_DOORBELL).cast())
+        };
         record.set(request.to_be());
         flush_stores();
-        register.set((u64::from(request) << 32 | u64::from(self.number)).to_be());
+        register.set((u64::from(request) << 32 | u64::from(self.cq.cqn)).to_be());
         flush_stores();
     }
 

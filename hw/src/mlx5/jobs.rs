@@ -2,7 +2,7 @@
 
 use super::SendRing;
 use crate::abi::*;
-use crate::{Destination, Remote, Slice};
+use crate::{Data, Destination, Operation, Order, Remote, Slice, Work};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -65,9 +65,9 @@ impl SendRing {
     /// The same.
     pub unsafe fn post_job(&mut self, job: &Job<'_>, signal: bool) -> Option<u16> {
         let flags = u8::from(signal) * MLX5_WQE_CTRL_CQ_UPDATE;
-        let segments = match *job {
-            Job::Interleave { rows, .. } if rows.len() > MOST_ROWS => return None,
-            Job::Interleave { key, rows, pieces } => self.interleave(key, rows, pieces, flags)?,
+        match *job {
+            Job::Interleave { rows, .. } if rows.len() > MOST_ROWS => None,
+            Job::Interleave { key, rows, pieces } => self.interleave(key, rows, pieces, flags),
             Job::Transpose { from, to, rows, columns } => {
                 let element = from.length.checked_div(u32::from(rows) * u32::from(columns))?.into();
                 let at = &mut self.begin(TRANSPOSE, 4, flags, 0)?;
@@ -75,26 +75,18 @@ impl SendRing {
                 self.put(at, &Matrix { element, columns, rows, padding: [0; 8] });
                 self.put(at, &mlx5_wqe_data_seg::from(from));
                 self.put(at, &mlx5_wqe_data_seg::from(to));
-                4
+                Some(self.ring(4))
             }
-            Job::Forward { data, .. } if data.length == 0 => return None,
+            Job::Forward { data, .. } if data.length == 0 => None,
             Job::Forward { data, remote, to } => {
-                let segments = 3 + 3 * usize::from(to.is_some());
-                let flags = flags | MLX5_WQE_CTRL_INITIATOR_SMALL_FENCE;
-                let at = &mut self.begin(MLX5_OPCODE_RDMA_WRITE, segments, flags, 0)?;
-                if let Some(to) = to {
-                    self.put(at, &to.vector);
-                }
-                self.put(at, &mlx5_wqe_raddr_seg::from(remote));
-                self.put(at, &mlx5_wqe_data_seg::from(data));
-                segments
+                let (operation, data) = (Operation::Write(remote), Data::Registered(data));
+                // SAFETY: the caller's contract.
+                unsafe { self.post(&Work { operation, data, to, signal, order: Order::Jobs }) }
             }
-        };
-        Some(self.ring(segments))
+        }
     }
 
-    /// Returns how many segments it has written.
-    fn interleave(&mut self, key: u32, rows: &[Slice], pieces: u32, flags: u8) -> Option<usize> {
+    fn interleave(&mut self, key: u32, rows: &[Slice], pieces: u32, flags: u8) -> Option<u16> {
         let entries = (rows.len() + 1).next_multiple_of(4);
         let round = rows.iter().map(|row| row.length & 0xffff).sum::<u32>();
         let at = &mut self.begin(MLX5_OPCODE_UMR, 8 + entries, flags, key)?;
@@ -125,6 +117,6 @@ impl SendRing {
                 (U16::new(row.length as u16), row.key.into(), row.address.into());
             self.put(at, &mlx5_wqe_umr_repeat_ent_seg { stride, byte_count: stride, memkey, va });
         }
-        Some(8 + entries)
+        Some(self.ring(8 + entries))
     }
 }

@@ -3,15 +3,13 @@
 
 use super::Doorbell;
 use crate::abi::*;
-use crate::{Data, Operation, Order, Remote, Slice, Work};
+use crate::{Data, Operation, Remote, Slice, Work};
 use core::ptr;
 use zerocopy::{Immutable, IntoBytes};
 
 const SEGMENT: usize = 16;
 const BLOCK: usize = MLX5_SEND_WQE_BB;
 const LEAD: usize = size_of::<mlx5_wqe_inl_data_seg>();
-/// A fence mode that `mlx5dv.h` does not name. UCX's `ib_mlx5.h` does.
-const STRONG_ORDER: u8 = 3 << 5;
 
 /// A send queue.
 pub struct SendRing {
@@ -70,18 +68,14 @@ impl SendRing {
             + usize::from(remote.is_some())
             + usize::from(operands.is_some())
             + data;
-        let fence = match work.order {
-            Order::Relaxed => 0,
-            Order::Fence => MLX5_WQE_CTRL_FENCE,
-            Order::Strong => STRONG_ORDER,
-        };
-        let flags = (u8::from(work.signal) * MLX5_WQE_CTRL_CQ_UPDATE) | fence;
+        let flags = (u8::from(work.signal) * MLX5_WQE_CTRL_CQ_UPDATE) | work.order as u8;
         let mut at = self.begin(opcode, segments, flags, 0)?;
         if let Some(to) = work.to {
             self.put(&mut at, &to.vector);
         }
-        if let Some(remote) = remote {
-            self.put(&mut at, &mlx5_wqe_raddr_seg::from(remote));
+        if let Some(Remote { address, key }) = remote {
+            let (raddr, rkey) = (address.into(), key.into());
+            self.put(&mut at, &mlx5_wqe_raddr_seg { raddr, rkey, reserved: 0.into() });
         }
         if let Some((swap_add, compare)) = operands {
             let atomic = mlx5_wqe_atomic_seg { swap_add: swap_add.into(), compare: compare.into() };
@@ -183,12 +177,5 @@ impl From<Slice> for mlx5_wqe_data_seg {
     #[inline(always)]
     fn from(Slice { address, length, key }: Slice) -> Self {
         mlx5_wqe_data_seg { byte_count: length.into(), lkey: key.into(), addr: address.into() }
-    }
-}
-
-impl From<Remote> for mlx5_wqe_raddr_seg {
-    #[inline(always)]
-    fn from(Remote { address, key }: Remote) -> Self {
-        mlx5_wqe_raddr_seg { raddr: address.into(), rkey: key.into(), reserved: 0.into() }
     }
 }

@@ -125,7 +125,8 @@ impl Device {
             let device = (*context.raw).device;
             unblock((*context.raw).async_fd)?;
             done("query the device", (verbs.ibv_query_device)(context.raw, &mut found))?;
-            let domain = allocate_domain(verbs, &context)?;
+            let raw = (verbs.ibv_alloc_pd)(context.raw);
+            let domain = Object::new("allocate a protection domain", raw, verbs.ibv_dealloc_pd)?;
             let direct = match &library.direct {
                 Err(why) => Err(alloc::format!(
                     "{why}; if this is an mlx5 card, install libmlx5 (ibverbs-providers, or rdma-core)"
@@ -241,31 +242,16 @@ impl Device {
 
     /// The next event, if one has come.
     pub fn next_event(&self) -> Option<Event> {
-        let mut event = ibv_async_event::default();
-        // SAFETY: the context is open, and each event is acknowledged once.
-        unsafe {
-            done("read an event", (self.verbs.ibv_get_async_event)(self.context.raw, &mut event))
-                .ok()?;
-            (self.verbs.ibv_ack_async_event)(&mut event);
-        }
-        let [a, b, c, d, ..] = event.element.to_ne_bytes();
-        let port = i32::from_ne_bytes([a, b, c, d]) as u8;
+        let (mut event, get) = (ibv_async_event::default(), self.verbs.ibv_get_async_event);
+        // SAFETY: the context is open.
+        done("read an event", unsafe { get(self.context.raw, &mut event) }).ok()?;
+        // SAFETY: each event is acknowledged once.
+        unsafe { (self.verbs.ibv_ack_async_event)(&mut event) };
         Some(match event.event_type {
-            IBV_EVENT_PORT_ERR => Event::PortDown(port),
-            IBV_EVENT_PORT_ACTIVE => Event::PortUp(port),
+            IBV_EVENT_PORT_ERR => Event::PortDown(event.port as u8),
+            IBV_EVENT_PORT_ACTIVE => Event::PortUp(event.port as u8),
             IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => Event::Fatal,
             _ => Event::Other,
         })
     }
-}
-
-/// # Safety
-/// The context must outlive the domain.
-pub(super) unsafe fn allocate_domain(
-    verbs: &Verbs,
-    context: &Object<ibv_context>,
-) -> Result<Object<ibv_pd>, Error> {
-    let step = "allocate a protection domain";
-    // SAFETY: the caller's contract.
-    unsafe { Object::new(step, (verbs.ibv_alloc_pd)(context.raw), verbs.ibv_dealloc_pd) }
 }

@@ -1,6 +1,6 @@
 //! Keys of an mlx5 card that stand for something other than a range of the process's memory.
 
-use super::{Device, Error, Object};
+use super::{Device, Error, Object, require};
 use crate::abi::*;
 use alloc::sync::Arc;
 
@@ -39,31 +39,22 @@ pub struct DeviceMemory {
     _device: Arc<Device>,
 }
 
-/// The calls that came after the first release of the library. They lie before the context.
-///
-/// # Safety
-/// `context` must be open, and of an mlx5 card.
-unsafe fn later_calls<'a>(context: *mut ibv_context) -> Option<&'a verbs_context> {
-    let before = memoffset::offset_of!(verbs_context, context);
-    // SAFETY: a library that has `mlx5dv_alloc_dm` has these too, and `sz` is checked all the same.
-    unsafe {
-        let size = context.cast::<usize>().sub(1).read();
-        (size >= before + size_of::<ibv_context>()).then(|| &*context.byte_sub(before).cast())
-    }
-}
-
 impl DeviceMemory {
     /// Takes and registers `length` bytes.
     pub fn new(device: &Arc<Device>, length: usize) -> Result<DeviceMemory, Error> {
         let (direct, step) = (device.direct()?, "allocate device memory");
         let mut wanted = ibv_alloc_dm_attr { length, ..Default::default() };
         let mut kind = mlx5dv_alloc_dm_attr { kind: MLX5DV_DM_TYPE_MEMIC, comp_mask: 0 };
-        // SAFETY: the context is open, and each object is checked before it is used.
+        let (context, before) = (device.context.raw, memoffset::offset_of!(verbs_context, context));
+        let refusal = Error { step, code: libc::EOPNOTSUPP };
+        // SAFETY: the context is open, and each object is checked before it is used. A library that has
+        // `mlx5dv_alloc_dm` keeps its later calls before the context, and their size is checked all the same.
         unsafe {
-            let calls =
-                later_calls(device.context.raw).and_then(|all| all.reg_dm_mr.zip(all.free_dm));
-            let (register, free) = calls.ok_or(Error { step, code: libc::EOPNOTSUPP })?;
-            let raw = (direct.mlx5dv_alloc_dm)(device.context.raw, &mut wanted, &mut kind);
+            let size = context.cast::<usize>().sub(1).read();
+            require(size >= before + size_of::<ibv_context>(), step, refusal.code)?;
+            let calls = &*context.byte_sub(before).cast::<verbs_context>();
+            let (register, free) = calls.reg_dm_mr.zip(calls.free_dm).ok_or(refusal)?;
+            let raw = (direct.mlx5dv_alloc_dm)(context, &mut wanted, &mut kind);
             let memory = Object::new(step, raw, free)?;
             let rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ZERO_BASED;
             let raw = register(device.domain.raw, raw, 0, length, rights);

@@ -1,6 +1,5 @@
 //! Memory that a card may use, and the protection domains that confine it.
 
-use super::device::allocate_domain;
 use super::{Device, Error, Object, require};
 use crate::abi::*;
 use alloc::sync::Arc;
@@ -29,8 +28,10 @@ pub struct Domain {
 impl Domain {
     /// One with nothing in it.
     pub fn new(device: &Arc<Device>) -> Result<Arc<Domain>, Error> {
-        // SAFETY: the context is kept.
-        let domain = unsafe { allocate_domain(device.verbs, &device.context) }?;
+        let (step, free) = ("allocate a protection domain", device.verbs.ibv_dealloc_pd);
+        // SAFETY: the context is open, and is kept.
+        let domain =
+            unsafe { Object::new(step, (device.verbs.ibv_alloc_pd)(device.context.raw), free) }?;
         Ok(Arc::new(Domain { domain, device: device.clone() }))
     }
 }

@@ -53,7 +53,7 @@ impl Posting {
         let fence = match work.order {
             Order::Relaxed => 0,
             Order::Fence => IBV_SEND_FENCE,
-            Order::Strong => return None,
+            Order::Strong | Order::Jobs => return None,
         };
         let inline = if let Data::Inline(_) = work.data { IBV_SEND_INLINE } else { 0 };
         request.send_flags = (u32::from(work.signal) * IBV_SEND_SIGNALED) | fence | inline;
