@@ -43,7 +43,7 @@ pub struct Credentials {
 }
 
 /// What a work entry asks of its peer.
-#[derive(Clone, Default, BorshSerialize, BorshDeserialize)]
+#[derive(Default, BorshSerialize, BorshDeserialize)]
 pub struct Operation {
     pub opcode: u8,
     /// The peer's memory, with the length of the entry's data.

@@ -51,7 +51,9 @@ impl Model {
             let channels = if self.contexts.is_empty() { self.channels.len() } else { 0 };
             self.count("leaked", leaked.len() + channels);
             self.count("closed", 1);
-            leaked.into_iter().for_each(|(name, _)| self.forget(name));
+            for (name, _) in leaked {
+                self.forget(name);
+            }
         } else if self.groups.events.remove(&file).is_none() {
             return;
         }

@@ -18,11 +18,11 @@ layouts! {
         device: *mut ibv_device, _a: [usize; 11],
         poll_cq = "ops.poll_cq" as "int(struct ibv_cq *, int, struct ibv_wc *)": PollCq,
         req_notify_cq = "ops.req_notify_cq" as "int(struct ibv_cq *, int)": NotifyCq, _b: [usize; 7],
-        post_srq_recv = "ops.post_srq_recv" as "int(struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **)": Post<ibv_recv_wr>,
-        _c: [usize; 4],
+        post_srq_recv = "ops.post_srq_recv" as "int(struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **)":
+            Post<ibv_recv_wr>, _c: [usize; 4],
         post_send = "ops.post_send" as "int(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **)": Post<ibv_send_wr>,
-        post_recv = "ops.post_recv" as "int(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **)": Post<ibv_recv_wr>,
-        _d: [usize; 5], cmd_fd: c_int, async_fd: c_int,
+        post_recv = "ops.post_recv" as "int(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **)":
+            Post<ibv_recv_wr>, _d: [usize; 5], cmd_fd: c_int, async_fd: c_int,
     }
     verbs_context[..] {
         _a: [usize; 7],
