@@ -15,7 +15,7 @@ pub use tune::{Mistake, Tune};
 pub use value::*;
 
 /// One setting.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Setting {
     /// The environment variable.
@@ -31,14 +31,6 @@ pub struct Setting {
     /// What it does.
     pub help: &'static str,
 }
-
-impl PartialEq for Setting {
-    fn eq(&self, other: &Setting) -> bool {
-        self.name == other.name
-    }
-}
-
-impl Eq for Setting {}
 
 /// Who may have a value of their own for a setting.
 #[derive(Debug, PartialEq, Eq)]

@@ -10,7 +10,8 @@ use Kind::Plain;
 use core::net::SocketAddr;
 
 /// The values that a setting takes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(unpredictable_function_pointer_comparisons, reason = "each setting is one static")]
 pub enum Kind {
     /// Those that the function accepts, and the same in words.
     Plain(fn(&str) -> bool, &'static str),

@@ -1,7 +1,7 @@
 //! Feeds each client, and rank 0, what nobody with the key has said.
 
 use crate::pmi::Pmi;
-use crate::rendezvous::{Answer, Rendezvous};
+use crate::rendezvous::Rendezvous;
 use crate::root::Root;
 use crate::round::Round;
 use crate::socket::{OVERTIME, TimedSocket};
@@ -37,7 +37,7 @@ pub fn fuzz(bytes: &[u8]) {
         }
         1 => {
             let answer = rendezvous.join(TimedSocket::new(ours, OVERTIME), &round);
-            assert!(matches!(answer, Err(_) | Ok(Answer::OtherKey)));
+            assert!(matches!(answer, Err(_) | Ok(None)));
         }
         2 => {
             let found = TorchStore::new(ours, OVERTIME).unwrap().find_root(&rendezvous.key);

@@ -112,10 +112,8 @@ impl Launcher {
 }
 
 fn not_set(missing: &config::Setting) -> Error {
-    Error::Join(format!(
-        "{} is not set; set SINEW_RANK, SINEW_SIZE and SINEW_ROOT together, or none of them",
-        missing.name
-    ))
+    let advice = "set SINEW_RANK, SINEW_SIZE and SINEW_ROOT together, or none of them";
+    Error::Join(format!("{} is not set; {advice}", missing.name))
 }
 
 fn plain_place(settings: &Settings) -> Result<(u32, u32)> {

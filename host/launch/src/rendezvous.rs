@@ -22,13 +22,8 @@ pub struct Rendezvous {
     store: Option<TorchStore>,
 }
 
-/// How a call to rank 0 has ended.
-pub enum Answer {
-    AddressTable(AddressTable),
-    Refusal(String),
-    /// Whoever answered does not have our key.
-    OtherKey,
-}
+/// Rank 0's table or its refusal. `None` if whoever answered does not have our key.
+type Answer = Option<Result<AddressTable>>;
 
 impl Rendezvous {
     /// At `root`, unless `SINEW_ROOT` gives another. `job` tells this job from the user's others.
@@ -78,9 +73,8 @@ impl Rendezvous {
             let addresses = root.as_deref().map(resolve).transpose();
             for address in addresses.map_err(|error| failure = error).iter().flatten().flatten() {
                 match self.call(address, patience, round) {
-                    Ok(Answer::AddressTable(table)) => return Ok(table),
-                    Ok(Answer::Refusal(reason)) => return Err(Error::Join(reason)),
-                    Ok(Answer::OtherKey) => has_other_key = true,
+                    Ok(Some(answer)) => return answer,
+                    Ok(None) => has_other_key = true,
                     Err(error) if error.kind() == ErrorKind::TimedOut => {
                         (failure, patience) = (error, patience.saturating_mul(2));
                     }
@@ -121,10 +115,9 @@ impl Rendezvous {
     }
 
     pub fn join(&self, mut root: TimedSocket, round: &Round<'_>) -> io::Result<Answer> {
-        let (Purpose::Challenge, challenge) = receive(&mut root, 16)? else {
-            return Err(ErrorKind::InvalidData.into());
-        };
-        let challenge = challenge.try_into().or(Err(ErrorKind::InvalidData))?;
+        let (purpose, nonce) = receive(&mut root, 16)?;
+        let challenge = nonce.try_into().ok().filter(|_| purpose == Purpose::Challenge);
+        let challenge = challenge.ok_or(ErrorKind::InvalidData)?;
         let (rank, mut request) = (Peer(round.rank), Vec::new());
         Join { rank, size: round.size, address: round.address }.write(&mut request);
         let (nonce, request) = self.key.seal(Purpose::Join, challenge, &request)?;
@@ -134,11 +127,11 @@ impl Rendezvous {
             let (purpose, mut sealed) = receive(&mut root, longest)?;
             let challenge = if purpose == Purpose::AddressTable { NO_CHALLENGE } else { nonce };
             let Some((_, body)) = unseal(&self.key.secret, purpose, challenge, &mut sealed) else {
-                return Ok(Answer::OtherKey);
+                return Ok(None);
             };
             match purpose {
                 Purpose::Refusal => {
-                    return Ok(Answer::Refusal(String::from_utf8_lossy(body).into()));
+                    return Ok(Some(Err(Error::Join(String::from_utf8_lossy(body).into()))));
                 }
                 Purpose::AddressTable => {
                     let table = AddressTable::parse(body.into()).map_err(io::Error::other)?;
@@ -146,7 +139,7 @@ impl Rendezvous {
                     if table.len() != round.size as usize || table.bytes_of(rank) != round.address {
                         return Err(ErrorKind::InvalidData.into());
                     }
-                    return Ok(Answer::AddressTable(table));
+                    return Ok(Some(Ok(table)));
                 }
                 // Rank 0 may have only just started, and its time-out with it.
                 _ => root.deadline = Instant::now() + patience(round.settings) + OVERTIME,

@@ -80,22 +80,20 @@ impl Settings {
             let setting = config::find(&name).or_else(|| config::find_alias(&name));
             let text =
                 document.setting(&name, &node, setting.map_or(config::TEXT, |it| it.kind))?;
-            let refuse = |name, why| Err(document.damaged(&node, format!("{name} {why}")));
-            match setting {
-                None => self.warnings.push(format!("{place}: {}", unknown(&name))),
-                Some(setting) if setting.scope == Scope::Process => {
-                    return refuse(setting.name, "belongs in the environment; remove this line");
-                }
-                Some(setting) if seen.contains(&setting) => {
-                    return refuse(setting.name, "has been set above; remove one of the two");
-                }
-                Some(_) if text.is_empty() => {}
-                Some(setting) => {
-                    seen.push(setting);
-                    if !self.entry(setting).is_given() {
-                        let origin = Origin::File(place);
-                        self.entries[config::index(setting)] = Entry { setting, text, origin };
-                    }
+            let Some(setting) = setting else {
+                self.warnings.push(format!("{place}: {}", unknown(&name)));
+                continue;
+            };
+            let refuse = |why| Err(document.damaged(&node, format!("{} {why}", setting.name)));
+            if setting.scope == Scope::Process {
+                return refuse("belongs in the environment; remove this line");
+            } else if seen.contains(&setting) {
+                return refuse("has been set above; remove one of the two");
+            } else if !text.is_empty() {
+                seen.push(setting);
+                let entry = &mut self.entries[config::index(setting)];
+                if !entry.is_given() {
+                    (entry.text, entry.origin) = (text, Origin::File(place));
                 }
             }
         }

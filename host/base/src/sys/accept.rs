@@ -138,39 +138,34 @@ impl<T> Acceptor<T> {
     /// Call it until it gives `None` or a failure.
     #[allow(clippy::should_implement_trait, reason = "the owner changes it between steps")]
     pub fn next(&mut self) -> Option<Step> {
-        (self.deadline, self.batch) = (Nanos::NEVER, self.batch + 1);
-        let step = self.step();
-        if matches!(step, None | Some(Step::Failed(_))) {
-            self.batch = 0;
-        }
-        step
-    }
-
-    fn step(&mut self) -> Option<Step> {
-        loop {
+        self.deadline = Nanos::NEVER;
+        let mut batch = std::mem::take(&mut self.batch);
+        let step = loop {
             let listener = self.listeners.iter().find(|listener| is_readable(&listener.socket))?;
-            if self.batch > BATCH {
+            if batch >= BATCH {
                 self.deadline = now();
                 return None;
             }
             if self.unauthenticated.len() >= self.capacity() {
-                return self.evict();
+                break self.evict()?;
             }
             let error = match listener.socket.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC) {
-                Ok((socket, _)) => return Some(Step::Accepted(socket)),
+                Ok((socket, _)) => break Step::Accepted(socket),
                 Err(error) => error,
             };
             match error.raw_os_error() {
-                Some(libc::EAGAIN | libc::EINTR | libc::ECONNABORTED) => self.batch += 1,
+                Some(libc::EAGAIN | libc::EINTR | libc::ECONNABORTED) => batch += 1,
                 Some(libc::EMFILE | libc::ENFILE) if self.oldest().is_some() => {
-                    return self.evict();
+                    break self.evict()?;
                 }
                 _ => {
                     self.deadline = now() + RETRY;
                     return Some(Step::Failed(error));
                 }
             }
-        }
+        };
+        self.batch = batch + 1;
+        Some(step)
     }
 
     fn evict(&mut self) -> Option<Step> {

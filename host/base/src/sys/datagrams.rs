@@ -3,9 +3,8 @@
 
 use super::accept::local_address;
 use super::interfaces::socket_address;
-use nix::sys::socket::{
-    ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
-};
+use nix::sys::socket::ControlMessageOwned::{Ipv4RecvErr, Ipv6RecvErr};
+use nix::sys::socket::{MsgFlags, recvmsg, setsockopt, sockopt};
 use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
 use socket2::{SockAddr, Socket};
 use std::collections::HashMap;
@@ -73,12 +72,8 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 
 impl Bound {
     fn name(&self, to: SocketAddr) -> SockAddr {
-        match to.ip() {
-            IpAddr::V4(ip) if self.ip.is_ipv6() => {
-                SocketAddr::new(ip.to_ipv6_mapped().into(), to.port()).into()
-            }
-            _ => to.into(),
-        }
+        let (IpAddr::V4(ip), true) = (to.ip(), self.ip.is_ipv6()) else { return to.into() };
+        SocketAddr::new(ip.to_ipv6_mapped().into(), to.port()).into()
     }
 }
 
@@ -274,21 +269,17 @@ impl Datagrams {
     /// The next error that the network sent back: where the datagram was going, and the error.
     pub fn take_error(&mut self) -> Option<(SocketAddr, i32)> {
         self.has_errors = false;
-        (0..self.sockets.len()).find_map(|place| self.take_error_of(place))
-    }
-
-    fn take_error_of(&mut self, place: usize) -> Option<(SocketAddr, i32)> {
-        let (mut room, mut byte) = (nix::cmsg_space!([u8; 256]), [0]);
-        let mut parts = [IoSliceMut::new(&mut byte)];
-        let (file, flags) = (self.sockets[place].socket.as_raw_fd(), MsgFlags::MSG_ERRQUEUE);
-        let message = recvmsg::<SockaddrStorage>(file, &mut parts, Some(&mut room), flags).ok()?;
-        self.has_errors = true;
-        let error = message.cmsgs().ok()?.find_map(|control| match control {
-            ControlMessageOwned::Ipv4RecvErr(error, _)
-            | ControlMessageOwned::Ipv6RecvErr(error, _) => Some(error.ee_errno as i32),
-            _ => None,
-        })?;
-        Some((canonical(socket_address(message.address?)?), error))
+        self.sockets.iter().find_map(|Bound { socket, .. }| {
+            let (mut room, mut byte) = (nix::cmsg_space!([u8; 256]), [0]);
+            let (parts, flags) = (&mut [IoSliceMut::new(&mut byte)], MsgFlags::MSG_ERRQUEUE);
+            let message = recvmsg(socket.as_raw_fd(), parts, Some(&mut room), flags).ok()?;
+            self.has_errors = true;
+            let error = message.cmsgs().ok()?.find_map(|control| match control {
+                Ipv4RecvErr(error, _) | Ipv6RecvErr(error, _) => Some(error.ee_errno as i32),
+                _ => None,
+            })?;
+            Some((canonical(socket_address(message.address?)?), error))
+        })
     }
 }
 

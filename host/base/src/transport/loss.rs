@@ -55,18 +55,15 @@ impl Loss {
 
     /// A peer whose worker has closed its sockets, with or without a word.
     pub fn ended(peer: Peer, close_packet: Option<ClosePacket>) -> Loss {
-        let cause = close_packet.and_then(|packet| packet.after_losing);
-        let detail = match (close_packet, cause) {
-            (None, _) => {
-                "its process ended without closing its connections; see its own output for why"
-            }
-            (_, None) => {
-                "it closed its connections; keep it in the job until the others are done with it"
-            }
-            (_, Some(cause)) => &format!("it left after losing rank {cause}"),
+        let Some(ClosePacket { after_losing: cause, .. }) = close_packet else {
+            let why =
+                "its process ended without closing its connections; see its own output for why";
+            return Loss::new(peer, Fault::Died, why);
         };
-        let fault = if close_packet.is_some() { Fault::Left } else { Fault::Died };
-        Loss { cause, ..Loss::new(peer, fault, detail) }
+        let usual =
+            "it closed its connections; keep it in the job until the others are done with it";
+        let why = cause.map_or(usual.into(), |cause| format!("it left after losing rank {cause}"));
+        Loss { cause, ..Loss::new(peer, Fault::Left, why) }
     }
 
     /// A peer that has answered on its lane at none of the addresses that were `tried`.
