@@ -50,7 +50,7 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 7], bool, Vec<Event>)| {
         (&mut SimulatedNic::new(limits), &mut vec![u64::MAX; Receiver::room(&schedule)]);
     // SAFETY: the buffer is left alone until the receiver has ended.
     let mut receiver =
-        unsafe { Receiver::begin(schedule, label, buffer.as_mut_ptr().add(GUARD), nic, room) };
+        unsafe { Receiver::begin(schedule, label, buffer.as_mut_ptr().add(GUARD), nic, room, is_own) };
     let (groups, mut turns, mut next) = (schedule.groups(), 0u64, [0; 4]);
     let arrive = |nic: &mut SimulatedNic, sender: u32, index: u64| {
         let payload = Vec::from_iter(schedule.place(sender, index).map(truth));
@@ -83,17 +83,17 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 7], bool, Vec<Event>)| {
                     .is_none()
                     .then(|| nic.arrive(u32::from(group) % groups, &bytes))
             }
-            Event::Poll => _ = receiver.poll(nic, room, &is_own),
+            Event::Poll => _ = receiver.poll(nic),
             Event::Open => {
                 turns += 1;
-                receiver.open(turns);
+                receiver.open = turns;
             }
-            Event::Skip => receiver.skip(turns.saturating_sub(1), room),
+            Event::Skip => receiver.skip(turns.saturating_sub(1)),
         }
     }
-    receiver.end(nic, room);
+    receiver.end(nic);
     let (mut cursor, mut missing) = (0, 0);
-    while let Some((sender, gap)) = receiver.next_gap(&mut cursor, room, &is_own) {
+    while let Some((sender, gap)) = receiver.next_gap(&mut cursor) {
         assert!(
             !is_own(sender) && [gap.start / length, (gap.end - 1) / length] == [sender as usize; 2]
         );

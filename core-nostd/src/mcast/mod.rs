@@ -2,7 +2,7 @@
 //!
 //! - [`Schedule`] says which packets each step sends, and which receives it posts.
 //! - [`Receiver`] aims receives at a buffer, and puts right what loss and disorder do to them.
-//! - [`Exchange`] is one node's part in one collective: the steps, and then the repairs.
+//! - [`Exchange`] is one node's part in a team's collectives: the steps, and then the repairs.
 //! - [`Probe`] finds out whether a network delivers multicast at all.
 //!
 //! To run them on a network, implement [`Medium`].
@@ -34,6 +34,9 @@ pub const MAX_GROUPS: u32 = 64;
 /// A sender hears its own packets. There are [`Limits::depth`] slots, each with room for a [`Label`]
 /// and [`Limits::packet`] bytes after it.
 pub trait Medium {
+    /// Says what the team has settled on, before any other use.
+    fn set_limits(&mut self, _: Limits) {}
+
     /// The time.
     fn now(&self) -> Nanos;
 
@@ -60,24 +63,24 @@ pub trait Medium {
     /// Sends what is queued, and returns whether all has left.
     fn flush(&mut self) -> bool;
 
-    /// Ends the group's oldest receive if it has been filled, and returns the length of its packet.
-    fn poll(&mut self, group: u32) -> Option<usize>;
-
-    /// The bytes of a slot that is not posted.
-    fn slot(&self, slot: u32) -> &[u8];
+    /// Ends the group's oldest receive if it has been filled, and returns its slot, as far as the packet goes.
+    fn poll(&mut self, group: u32) -> Option<&[u8]>;
 
     /// Takes back every receive and send. No memory of the call is touched after this.
     fn end(&mut self);
 
-    /// Whether it has failed for good. It must then still take every call, and [`Medium::flush`]
-    /// must return `true`.
-    fn is_broken(&self) -> bool;
+    /// Why it has failed for good. It must then still take every call, and [`Medium::flush`] must return `true`.
+    fn failure(&self) -> Option<&str>;
 }
 
 /// What has become of the packets of one call, or of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Counts {
+    /// Calls that were staged.
+    pub staged: u64,
+    /// Calls that took the zero-copy path.
+    pub zero_copy: u64,
     /// Packets that were multicast.
     pub sent: u64,
     /// Their payload.
@@ -103,7 +106,7 @@ impl core::ops::AddAssign for Counts {
         macro_rules! add {
             ($($field:ident)*) => { $(self.$field += more.$field;)* };
         }
-        add!(sent bytes_sent received bytes_in_place bytes_copied repairs bytes_repaired duplicates foreign);
+        add!(staged zero_copy sent bytes_sent received bytes_in_place bytes_copied repairs bytes_repaired duplicates foreign);
     }
 }
 

@@ -17,7 +17,6 @@ pub struct Probe {
     groups: u32,
     /// A bit for each group on which nobody else has been heard.
     silent: u64,
-    polled: [u32; super::MAX_GROUPS as usize],
 }
 
 impl Probe {
@@ -30,12 +29,11 @@ impl Probe {
     pub fn new(key: u64, node: u32, ranks: u32, limits: Limits) -> Probe {
         let groups = limits.groups(ranks).min(super::MAX_GROUPS);
         let (label, share) = (Label::new(!key, 0).of(node, 0), limits.depth / groups);
-        Probe { label, node, share, groups, silent: u64::MAX >> (64 - groups), polled: [0; _] }
+        Probe { label, node, share, groups, silent: u64::MAX >> (64 - groups) }
     }
 
     /// Begins a round.
-    pub fn listen(&mut self, medium: &mut (impl Medium + ?Sized)) {
-        self.polled.fill(0);
+    pub fn listen(&self, medium: &mut dyn Medium) {
         // SAFETY: no memory is lent.
         unsafe {
             medium.begin(None);
@@ -50,11 +48,12 @@ impl Probe {
     ///
     /// # Safety
     /// `filler` must outlive the round.
-    pub unsafe fn call(&self, medium: &mut (impl Medium + ?Sized), filler: &[u8]) {
+    pub unsafe fn call(&self, medium: &mut dyn Medium, filler: &[u8]) {
         let payload = Segment { base: filler.as_ptr().cast_mut(), length: filler.len() };
         for group in (0..self.groups).filter(|_| self.node < 2) {
             // SAFETY: the caller's contract.
-            while !unsafe { medium.send(group, &self.label, payload) } && !medium.is_broken() {
+            while !unsafe { medium.send(group, &self.label, payload) } && medium.failure().is_none()
+            {
                 medium.flush();
             }
         }
@@ -62,16 +61,12 @@ impl Probe {
     }
 
     /// Takes what has come, and returns whether another leader has been heard on every group.
-    pub fn hear(&mut self, medium: &mut (impl Medium + ?Sized)) -> bool {
-        for (polled, group) in self.polled.iter_mut().zip(0..self.groups) {
-            while *polled < self.share
-                && let Some(length) = medium.poll(group)
-            {
-                let packet = medium.slot(group * self.share + *polled).get(..length);
-                let label = packet.and_then(|packet| self.label.find(packet));
-                self.silent &=
-                    !(u64::from(label.is_some_and(|label| label.sender != self.node)) << group);
-                *polled += 1;
+    pub fn hear(&mut self, medium: &mut dyn Medium) -> bool {
+        for group in 0..self.groups {
+            while let Some(packet) = medium.poll(group) {
+                if self.label.find(packet).is_some_and(|label| label.sender != self.node) {
+                    self.silent &= !(1 << group);
+                }
             }
         }
         self.silent == 0

@@ -11,7 +11,7 @@ use core::ops::Range;
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
 /// One group's receives.
-#[derive(Clone, Copy, FromBytes, IntoBytes, KnownLayout)]
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, KnownLayout)]
 #[repr(C)]
 struct Queue {
     /// How many have been polled, and how many are posted now.
@@ -27,82 +27,88 @@ struct Queue {
 const PARKED: u64 = 1 << 63;
 
 /// The caller's room, in its parts.
+#[derive(Debug)]
 struct RoomParts<'a> {
+    /// Empty once the call has ended.
     queues: &'a mut [Queue],
     aims: &'a mut [u64],
     /// A bit for each packet that has come.
     marks: &'a mut [u64],
+    /// For each sender, 1 if its block is this node's own.
+    own: &'a [u64],
     parking: &'a mut [u8],
 }
 
-fn is_set(marks: &[u64], number: u64) -> bool {
-    marks[(number / 64) as usize] >> (number % 64) & 1 == 1
-}
-
-/// The receiving side of one call. Every method takes the same medium, room, and test of whether a
-/// sender's block is this node's own.
+/// The receiving side of one call.
 #[derive(Debug)]
-pub struct Receiver {
-    schedule: Schedule,
-    label: Label,
+pub struct Receiver<'a> {
+    pub(super) schedule: Schedule,
+    pub(super) label: Label,
     buffer: *mut u8,
-    /// How many turns have their receives posted.
-    open: u64,
-    has_ended: bool,
+    room: RoomParts<'a>,
+    /// How many turns have their receives posted, from the next [`Receiver::poll`] on.
+    pub open: u64,
     /// So far.
     pub counts: Counts,
 }
 
-impl Receiver {
+impl<'a> Receiver<'a> {
     /// How many words of room a schedule needs.
     pub fn room(schedule: &Schedule) -> usize {
         Self::parts(schedule).iter().sum()
     }
 
-    fn parts(schedule: &Schedule) -> [usize; 4] {
-        let (depth, packet) = (schedule.limits().depth as usize, schedule.limits().packet);
-        let packets = u64::from(schedule.senders()) * schedule.packets();
+    fn parts(schedule: &Schedule) -> [usize; 5] {
+        let (depth, packet) = (schedule.limits.depth as usize, schedule.limits.packet);
+        let packets = u64::from(schedule.senders) * schedule.packets();
         let parking = if schedule.is_staged() { 0 } else { (depth * packet).div_ceil(8) };
         let queues = schedule.groups() as usize * size_of::<Queue>() / 8;
-        [queues, depth, packets.div_ceil(64) as usize, parking]
+        [queues, depth, packets.div_ceil(64) as usize, schedule.senders as usize, parking]
     }
 
-    fn tables<'a>(&self, room: &'a mut [u64]) -> RoomParts<'a> {
-        let [queues, aims, marks, _] = Self::parts(&self.schedule);
-        let (queues, room) = room.split_at_mut(queues);
-        let (aims, room) = room.split_at_mut(aims);
-        let (marks, parking) = room.split_at_mut(marks);
-        let queues = <[Queue]>::mut_from_bytes(queues.as_mut_bytes()).unwrap_or_default();
-        RoomParts { queues, aims, marks, parking: parking.as_mut_bytes() }
-    }
-
-    /// Begins a call on `medium`. `room` must have [`Receiver::room`] words.
+    /// Begins a call on `medium`. `is_own` tells whether a sender's block is this node's.
     ///
     /// # Panics
-    /// If it has fewer.
+    /// If `room` has fewer than [`Receiver::room`] words.
     ///
     /// # Safety
-    /// `buffer` must be valid for [`Schedule::total`] bytes, and be left alone, until [`Receiver::end`].
-    /// Until then the room must not be changed, nor receives posted or polled, but by this receiver,
-    /// and each of its calls must be given this medium and this room.
+    /// `buffer` must be valid for [`Schedule::total`] bytes, and be left alone, until [`Receiver::end`]. Until then
+    /// only this receiver may post or poll receives, and each of its calls must be given this medium.
     pub unsafe fn begin(
         schedule: Schedule,
         label: Label,
         buffer: *mut u8,
-        medium: &mut (impl Medium + ?Sized),
-        room: &mut [u64],
-    ) -> Receiver {
+        medium: &mut dyn Medium,
+        mut room: &'a mut [u64],
+        is_own: impl Fn(u32) -> bool,
+    ) -> Self {
         let (has, needs) = (room.len(), Self::room(&schedule));
         assert!(has >= needs, "the room has {has} words, and this schedule needs {needs}");
-        room[..Self::parts(&schedule)[..3].iter().sum()].fill(0);
+        let parts = Self::parts(&schedule);
+        room[..parts[..3].iter().sum()].fill(0);
+        let [queues, aims, marks, own, parking] =
+            parts.map(|words| room.split_off_mut(..words).unwrap_or_default());
+        for (word, sender) in own.iter_mut().zip(0..) {
+            *word = is_own(sender).into();
+        }
+        let queues = <[Queue]>::mut_from_bytes(queues.as_mut_bytes()).unwrap_or_default();
+        let room = RoomParts { queues, aims, marks, own, parking: parking.as_mut_bytes() };
         let whole = Segment { base: buffer, length: schedule.total() };
         // SAFETY: the caller's contract.
         unsafe { medium.begin(Some(whole).filter(|_| !schedule.is_staged() && whole.length > 0)) };
-        Receiver { schedule, label, buffer, open: 0, has_ended: false, counts: Counts::default() }
+        Receiver { schedule, label, buffer, room, open: 0, counts: Counts::default() }
+    }
+
+    pub(super) fn is_own(&self, sender: u32) -> bool {
+        self.room.own[sender as usize] == 1
+    }
+
+    fn has_come(&self, number: u64) -> bool {
+        self.room.marks[(number / 64) as usize] >> (number % 64) & 1 == 1
     }
 
     fn share(&self) -> u64 {
-        (self.schedule.limits().depth / self.schedule.groups()).into()
+        (self.schedule.limits.depth / self.schedule.groups()).into()
     }
 
     /// The slot of a group's receive, by how many came before it.
@@ -125,88 +131,60 @@ impl Receiver {
         number.map_or(NOWHERE, |number| self.place((number / packets) as u32, number % packets))
     }
 
-    /// Has receives posted for the first `turns`, from the next [`Receiver::poll`] on.
-    pub fn open(&mut self, turns: u64) {
-        self.open = turns;
-    }
-
     /// Whether nothing of the first `turns` is still expected.
-    pub fn is_past(&self, turns: u64, room: &mut [u64]) -> bool {
-        let mut queues = self.tables(room).queues.iter().zip(0..);
+    pub fn is_past(&self, turns: u64) -> bool {
+        let mut queues = self.room.queues.iter().zip(0..);
         queues.all(|(queue, group)| queue.expected >= self.schedule.carried(group, turns))
     }
 
     /// Expects no more of the first `turns`. Their receives are left to later packets.
-    pub fn skip(&mut self, turns: u64, room: &mut [u64]) {
-        for (queue, group) in self.tables(room).queues.iter_mut().zip(0..) {
+    pub fn skip(&mut self, turns: u64) {
+        for (queue, group) in self.room.queues.iter_mut().zip(0..) {
             queue.expected = queue.expected.max(self.schedule.carried(group, turns));
         }
     }
 
     /// Takes what has come, and posts what is due. Returns whether any packet was new.
-    pub fn poll(
-        &mut self,
-        medium: &mut (impl Medium + ?Sized),
-        room: &mut [u64],
-        is_own: &impl Fn(u32) -> bool,
-    ) -> bool {
-        if self.has_ended {
-            return false;
-        }
-        let (tables, mut heard) = (&mut self.tables(room), false);
-        for group in 0..self.schedule.groups() {
-            while tables.queues[group as usize].posted > 0
-                && let Some(length) = medium.poll(group)
+    pub fn poll(&mut self, medium: &mut dyn Medium) -> bool {
+        let mut heard = false;
+        for group in 0..self.room.queues.len() as u32 {
+            let mut queue = self.room.queues[group as usize];
+            while queue.posted > 0
+                && let Some(packet) = medium.poll(group)
             {
-                let queue = &mut tables.queues[group as usize];
                 let slot = self.slot(group, queue.polled);
                 (queue.polled, queue.posted) = (queue.polled + 1, queue.posted - 1);
-                let packet = medium.slot(slot as u32).get(..length).unwrap_or_default();
-                let aim = core::mem::take(&mut tables.aims[slot]);
-                heard |= self.take(group, packet, aim, tables, is_own);
-                self.unpark(slot, aim, tables);
+                heard |= self.take(group, &mut queue, packet, self.room.aims[slot]);
+                self.release(slot);
             }
-            self.post(group, medium, tables, is_own);
+            self.post(group, &mut queue, medium);
+            self.room.queues[group as usize] = queue;
         }
         heard
     }
 
-    fn post(
-        &self,
-        group: u32,
-        medium: &mut (impl Medium + ?Sized),
-        tables: &mut RoomParts<'_>,
-        is_own: &impl Fn(u32) -> bool,
-    ) {
-        let queue = &mut tables.queues[group as usize];
+    fn post(&mut self, group: u32, queue: &mut Queue, medium: &mut dyn Medium) {
         let end = self.schedule.carried(group, self.open);
         while queue.expected + queue.posted < end && queue.posted < self.share() {
             let position = queue.expected + queue.posted;
             let slot = self.slot(group, queue.polled + queue.posted);
             if !self.schedule.is_staged() && position >= queue.fresh {
                 let (sender, index) = self.schedule.at(group, position);
-                tables.aims[slot] = if is_own(sender) { 0 } else { self.number(sender, index) + 1 };
-                queue.fresh = position + 1;
+                let aim = if self.is_own(sender) { 0 } else { self.number(sender, index) + 1 };
+                (self.room.aims[slot], queue.fresh) = (aim, position + 1);
             }
             queue.posted += 1;
             // SAFETY: the packet has not come, as it lies past all that have, and no other receive has
             // had this aim. While the aim stands, whatever belongs there is parked.
-            unsafe { medium.post(group, slot as u32, self.aimed_at(tables.aims[slot])) };
+            unsafe { medium.post(group, slot as u32, self.aimed_at(self.room.aims[slot])) };
         }
     }
 
     /// `packet` is in a slot, but for the start of its payload, which is where the slot was aimed.
-    fn take(
-        &mut self,
-        group: u32,
-        packet: &[u8],
-        aim: u64,
-        tables: &mut RoomParts<'_>,
-        is_own: &impl Fn(u32) -> bool,
-    ) -> bool {
+    fn take(&mut self, group: u32, queue: &mut Queue, packet: &[u8], aim: u64) -> bool {
         let schedule = self.schedule;
         let fits = |&(sender, index): &(u32, u64)| {
-            sender < schedule.senders()
+            sender < schedule.senders
                 && index < schedule.packets()
                 && sender % schedule.groups() == group
                 && packet.len() == Label::SIZE + schedule.place(sender, index).len()
@@ -216,17 +194,17 @@ impl Receiver {
             self.counts.foreign += 1;
             return false;
         };
-        let (number, queue) = (self.number(sender, index), &mut tables.queues[group as usize]);
-        if is_set(tables.marks, number) {
+        let number = self.number(sender, index);
+        if self.has_come(number) {
             self.counts.duplicates += 1;
             return false;
         }
-        tables.marks[(number / 64) as usize] |= 1 << (number % 64);
+        self.room.marks[(number / 64) as usize] |= 1 << (number % 64);
         queue.expected = match schedule.is_staged() {
             true => queue.expected + 1,
             false => queue.expected.max(schedule.position(sender, index) + 1),
         };
-        if is_own(sender) {
+        if self.is_own(sender) {
             return true;
         }
         let (payload, mut to) = (&packet[Label::SIZE..], self.place(sender, index).base);
@@ -239,9 +217,9 @@ impl Receiver {
         let waiting = if schedule.is_staged() { 0 } else { queue.posted };
         let mut slots =
             (queue.polled..queue.polled + waiting).map(|number| self.slot(group, number));
-        if let Some(slot) = slots.find(|&slot| tables.aims[slot] == number + 1) {
-            tables.aims[slot] |= PARKED;
-            to = tables.parking[slot * schedule.limits().packet..][..payload.len()].as_mut_ptr();
+        if let Some(slot) = slots.find(|&slot| self.room.aims[slot] == number + 1) {
+            self.room.aims[slot] |= PARKED;
+            to = self.room.parking[slot * schedule.limits.packet..][..payload.len()].as_mut_ptr();
         }
         let front = self.aimed_at(aim);
         let (landed, rest) = payload.split_at(front.length.min(payload.len()));
@@ -253,48 +231,37 @@ impl Receiver {
         true
     }
 
-    /// The slot must no longer be posted.
-    fn unpark(&self, slot: usize, aim: u64, tables: &RoomParts<'_>) {
+    /// Clears the aim of a slot that is no longer posted, and moves a packet that was parked there to its place.
+    fn release(&mut self, slot: usize) {
+        let aim = core::mem::take(&mut self.room.aims[slot]);
         if aim & PARKED != 0 {
             let place = self.aimed_at(aim);
-            let parked = &tables.parking[slot * self.schedule.limits().packet..][..place.length];
+            let parked = &self.room.parking[slot * self.schedule.limits.packet..][..place.length];
             // SAFETY: the place is in the buffer, and nothing else is aimed at it.
             unsafe { place.base.copy_from(parked.as_ptr(), parked.len()) };
         }
     }
 
     /// Ends the call on `medium`. Every packet that has come is then in its place.
-    pub fn end(&mut self, medium: &mut (impl Medium + ?Sized), room: &mut [u64]) {
-        if self.has_ended {
-            return;
+    pub fn end(&mut self, medium: &mut dyn Medium) {
+        if !core::mem::take(&mut self.room.queues).is_empty() {
+            medium.end();
+            for slot in 0..self.room.aims.len() {
+                self.release(slot);
+            }
         }
-        medium.end();
-        let tables = self.tables(room);
-        for slot in 0..tables.aims.len() {
-            self.unpark(slot, core::mem::take(&mut tables.aims[slot]), &tables);
-        }
-        tables.queues.iter_mut().for_each(|queue| queue.posted = 0);
-        (self.open, self.has_ended) = (0, true);
     }
 
     /// The next run of one sender's packets that have not come, as a range of the buffer. `cursor`
     /// starts at 0.
-    pub fn next_gap(
-        &self,
-        cursor: &mut u64,
-        room: &mut [u64],
-        is_own: &impl Fn(u32) -> bool,
-    ) -> Option<(u32, Range<usize>)> {
-        let (marks, packets) = (&*self.tables(room).marks, self.schedule.packets());
-        let total = u64::from(self.schedule.senders()) * packets;
-        let first = (*cursor..total)
-            .find(|&number| !is_set(marks, number) && !is_own((number / packets) as u32));
-        *cursor = total;
-        let (first, sender) = first.map(|first| (first, first / packets))?;
-        let block = sender * packets;
-        let end = block + packets;
-        *cursor = (first..end).find(|&number| is_set(marks, number)).unwrap_or(end);
-        let place = |number| self.schedule.place(sender as u32, number - block);
-        Some((sender as u32, place(first).start..place(*cursor - 1).end))
+    pub fn next_gap(&self, cursor: &mut u64) -> Option<(u32, Range<usize>)> {
+        let (packets, total) = (self.schedule.packets(), self.number(self.schedule.senders, 0));
+        let first = (core::mem::replace(cursor, total)..total)
+            .find(|&number| !self.has_come(number) && !self.is_own((number / packets) as u32))?;
+        let sender = (first / packets) as u32;
+        let (block, end) = (self.number(sender, 0), self.number(sender, packets));
+        *cursor = (first..end).find(|&number| self.has_come(number)).unwrap_or(end);
+        let place = |number| self.schedule.place(sender, number - block);
+        Some((sender, place(first).start..place(*cursor - 1).end))
     }
 }

@@ -12,73 +12,43 @@ const READS: usize = 32;
 /// From this length on it pays to ask for a window first, so that a card can do the read.
 const LONG: usize = 32 << 10;
 
-/// A gap in a buffer, and who has its bytes at the same offset.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Gap {
-    pub owner: Peer,
-    pub key: Key,
-    pub offset: u64,
-    pub room: ReceiveBuffer,
+/// The requests in flight. One that asks for a window has the read that is to follow it.
+pub(super) type Repairs = heapless::Vec<(Handle, Option<(Peer, Ask)>), READS>;
+
+/// Starts to fill `gap` from that offset of a peer's region. Returns the entry for [`Repairs`].
+pub(super) fn start<F: Fabric, S: Storage>(
+    engine: &mut Engine<F, S>,
+    (owner, key, offset): (Peer, Key, u64),
+    gap: ReceiveBuffer,
+) -> Result<(Handle, Option<(Peer, Ask)>), Failure> {
+    let read = Ask::Get(key, offset, gap);
+    let (first, next) =
+        if gap.len() >= LONG { (Ask::Describe(key), Some((owner, read))) } else { (read, None) };
+    Ok((engine.ask(owner, first).map_err(|_| Failure::NoRoom(engine.me()))?, next))
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Repairs {
-    /// Each with its gap, for as long as it only asks for a window.
-    pending: heapless::Vec<(Handle, Option<Gap>), READS>,
-}
-
-impl Repairs {
-    pub fn is_idle(&self) -> bool {
-        self.pending.is_empty()
-    }
-
-    pub fn has_room(&self) -> bool {
-        !self.pending.is_full()
-    }
-
-    /// There must be room.
-    pub fn start<F: Fabric, S: Storage>(
-        &mut self,
-        engine: &mut Engine<F, S>,
-        gap: Gap,
-    ) -> Result<(), Failure> {
-        let long = Some(gap).filter(|gap| gap.room.len() >= LONG);
-        let ask = if long.is_some() { Ask::Describe(gap.key) } else { gap.read() };
-        let handle = engine.ask(gap.owner, ask).map_err(|_| Failure::NoRoom(engine.me()))?;
-        let _ = self.pending.push((handle, long));
-        Ok(())
-    }
-
-    /// Takes the reads that have ended, and notes the first `failure`. After one it starts no more.
-    pub fn collect<F: Fabric, S: Storage>(
-        &mut self,
-        engine: &mut Engine<F, S>,
-        failure: &mut Option<Failure>,
-    ) {
-        self.pending.retain_mut(|(handle, gap)| {
-            let Some(completion) = engine.take(*handle) else { return true };
-            match (completion.end, gap.take()) {
-                (End::Done, Some(gap)) if failure.is_none() => {
-                    match engine.ask_through(gap.owner, gap.read(), completion.window()) {
-                        Ok(read) => *handle = read,
-                        Err(_) => *failure = Some(Failure::NoRoom(engine.me())),
-                    }
-                    return failure.is_none();
+/// Takes the reads that have ended, and notes the first `failure`. After one it starts no more.
+pub(super) fn collect<F: Fabric, S: Storage>(
+    repairs: &mut Repairs,
+    engine: &mut Engine<F, S>,
+    failure: &mut Option<Failure>,
+) {
+    repairs.retain_mut(|(handle, next)| {
+        let Some(completion) = engine.take(*handle) else { return true };
+        let reason = match (completion.end, next.take()) {
+            (End::Done, Some((owner, read))) if failure.is_none() => {
+                if let Ok(started) = engine.ask_through(owner, read, completion.window()) {
+                    *handle = started;
+                    return true;
                 }
-                (End::Done, _) => {}
-                (End::Lost(fault), _) => {
-                    _ = failure.get_or_insert(Failure::Lost(completion.peer, fault))
-                }
-                // Its buffer is no longer there to be read.
-                _ => _ = failure.get_or_insert(Failure::Abandoned(completion.peer)),
+                Failure::NoRoom(engine.me())
             }
-            false
-        });
-    }
-}
-
-impl Gap {
-    fn read(&self) -> Ask {
-        Ask::Get(self.key, self.offset, self.room)
-    }
+            (End::Done, _) => return false,
+            (End::Lost(fault), _) => Failure::Lost(completion.peer, fault),
+            // Its buffer is no longer there to be read.
+            _ => Failure::Abandoned(completion.peer),
+        };
+        failure.get_or_insert(reason);
+        false
+    });
 }

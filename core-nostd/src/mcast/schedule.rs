@@ -62,13 +62,13 @@ pub struct Burst {
 /// The steps in which some senders each multicast a block of one length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Schedule {
-    senders: u32,
+    pub(super) senders: u32,
     length: usize,
     packets: u64,
     concurrency: u32,
     bucket: u32,
     is_staged: bool,
-    limits: Limits,
+    pub(super) limits: Limits,
 }
 
 impl Schedule {
@@ -104,16 +104,6 @@ impl Schedule {
     /// Whether it is the form of [`Schedule::staged`].
     pub fn is_staged(&self) -> bool {
         self.is_staged
-    }
-
-    /// How many send in one step. The last round may have fewer.
-    pub fn concurrency(&self) -> u32 {
-        self.concurrency
-    }
-
-    /// How many packets each sends in one step. A block's last bucket may have fewer.
-    pub fn bucket(&self) -> u32 {
-        self.bucket
     }
 
     /// How many packets a block has. The last may be short.
@@ -156,14 +146,6 @@ impl Schedule {
     /// The bytes of all blocks.
     pub fn total(&self) -> usize {
         self.senders as usize * self.length
-    }
-
-    pub(super) fn senders(&self) -> u32 {
-        self.senders
-    }
-
-    pub(super) fn limits(&self) -> Limits {
-        self.limits
     }
 
     fn buckets(&self) -> u64 {

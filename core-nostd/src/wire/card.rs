@@ -107,12 +107,13 @@ impl Prefix {
 }
 
 /// An RC queue pair, or a DC target and its key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
 pub struct Gate {
-    /// Its number.
-    pub qp: u32,
     /// On DC its key, and on RC the sequence number that it expects first.
-    pub key: u64,
+    pub key: U64,
+    /// Its number.
+    pub qp: U32,
     /// Its port.
     pub port: PortAddress,
 }
@@ -149,9 +150,7 @@ pub enum WireUp {
 pub struct Sealed {
     kind: U32,
     argument: U32,
-    key: U64,
-    qp: U32,
-    port: PortAddress,
+    gate: Gate,
     zeros: [u8; 3],
 }
 
@@ -173,18 +172,16 @@ impl WireUp {
             WireUp::CreditUpdate(CreditUpdate::Reclaim) => (7, 0, None),
             WireUp::CreditUpdate(CreditUpdate::Release(count)) => (8, count, None),
         };
-        let Gate { qp, key, port } = gate.unwrap_or_default();
-        let [kind, argument, qp] = [kind, argument, qp].map(U32::new);
-        Sealed { kind, argument, key: key.into(), qp, port, zeros: [0; 3] }
+        let [kind, argument] = [kind, argument].map(U32::new);
+        Sealed { kind, argument, gate: gate.unwrap_or_default(), zeros: [0; 3] }
     }
 
     /// Reads one, which must be all of `bytes`.
     pub fn parse(bytes: &[u8]) -> Result<WireUp, Malformed> {
-        let Sealed { kind, argument, key, qp, port, .. } =
+        let Sealed { kind, argument, gate, .. } =
             Sealed::read_from_bytes(bytes).map_err(|_| Malformed)?;
-        let (argument, gate) = (argument.get(), Gate { qp: qp.get(), key: key.get(), port });
-        let rail =
-            u8::try_from(argument).ok().filter(|&rail| usize::from(rail) < RAILS).ok_or(Malformed);
+        let argument = argument.get();
+        let rail = if argument < RAILS as u32 { Ok(argument as u8) } else { Err(Malformed) };
         Ok(match kind.get() {
             1 => WireUp::Hello(gate, argument),
             2 => WireUp::Open(rail?, gate),

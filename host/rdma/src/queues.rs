@@ -57,23 +57,13 @@ impl Buffers {
         Slice { address, length: length.min(self.size) as u32, key: self.registration.local_key }
     }
 
-    #[inline]
-    fn start(&self, slot: u16) -> *mut u8 {
-        assert!(slot < self.count);
-        self.pages.0.wrapping_add(usize::from(slot) * self.size)
-    }
-
-    /// A buffer that the card does not have.
-    pub fn read(&self, slot: u16) -> &[u8] {
-        // SAFETY: it lies within the pages.
-        unsafe { std::slice::from_raw_parts(self.start(slot), self.size) }
-    }
-
     /// The start of a buffer that the card does not have.
     #[inline]
     pub fn bytes(&mut self, slot: u16, length: usize) -> &mut [u8] {
+        assert!(slot < self.count);
+        let start = self.pages.0.wrapping_add(usize::from(slot) * self.size);
         // SAFETY: it lies within the pages.
-        unsafe { std::slice::from_raw_parts_mut(self.start(slot), length.min(self.size)) }
+        unsafe { std::slice::from_raw_parts_mut(start, length.min(self.size)) }
     }
 }
 

@@ -3,12 +3,12 @@
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use sinew_base::settings::Settings;
-use sinew_base::transport::WorkerContext;
 use sinew_core::wire::{Gate, PortAddress};
-use sinew_core::{Bytes, Peer, config, rc};
+use sinew_core::{Bytes, config, rc};
+use sinew_hw::Destination;
 use sinew_hw::verbs::{
-    Access, AddressHandle, Completions, Device, Domain, Error, GidKind, Mode, Path, Port,
-    PortState, QpAttributes, QueuePair, Receives, Transport,
+    Access, AddressHandle, Completions, Device, Error, GidKind, Mode, Path, Port, PortState,
+    QpAttributes, QueuePair, Receives, Transport,
 };
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
@@ -27,8 +27,6 @@ pub struct Rail {
     skipped: Vec<String>,
     /// One for each other port. They are kept for good, as a card may read one after its peer has gone.
     handles: Mutex<HashMap<Path, Arc<AddressHandle>>>,
-    /// Of the peers outside the job that read or write through this port.
-    domains: Mutex<HashMap<Peer, Arc<Domain>>>,
 }
 
 /// Describes a step that failed, with its fix where that is known.
@@ -71,14 +69,11 @@ impl Rail {
         settings: &Settings,
     ) -> Result<Rail, String> {
         let port = device.port(number).map_err(explain)?;
-        match port.state {
-            PortState::Down => {
-                Err("the port is down; check its cable, and bring its interface up")?
-            }
-            PortState::Unmanaged => {
-                Err("the port has a link but no address; start a subnet manager, such as opensm")?
-            }
-            PortState::Active => {}
+        if port.state != PortState::Active {
+            return Err(String::from(match port.state {
+                PortState::Down => "the port is down; check its cable, and bring its interface up",
+                _ => "the port has a link but no address; start a subnet manager, such as opensm",
+            }));
         }
 
         let wanted = settings.count(&config::IB_GID_INDEX).or((!port.is_ethernet).then_some(0));
@@ -111,10 +106,8 @@ impl Rail {
         let pkeys = (0..port.pkeys).filter_map(|index| Some((index, device.pkey(number, index)?)));
         let partition = rc::choose_partition(pkeys, settings.count(&config::IB_PKEY));
         let Some((pkey_index, pkey)) = partition else {
-            let (setting, fix) = (
-                settings.entry(&config::IB_PKEY),
-                "choose one that the subnet manager has given it",
-            );
+            let setting = settings.entry(&config::IB_PKEY);
+            let fix = "choose one that the subnet manager has given it";
             return Err(format!("it is in no partition under {setting}; {fix}"));
         };
 
@@ -139,8 +132,16 @@ impl Rail {
             ..QpAttributes::default()
         };
         let (card, name, device) = (card.into(), format!("{card}:{number}"), device.clone());
-        let (handles, domains) = Default::default();
-        Ok(Rail { card, name, device, port, address, attributes, skipped, handles, domains })
+        Ok(Rail {
+            card,
+            name,
+            device,
+            port,
+            address,
+            attributes,
+            skipped,
+            handles: Mutex::default(),
+        })
     }
 
     /// For a queue pair that talks to that port.
@@ -155,9 +156,13 @@ impl Rail {
         }
     }
 
-    /// Starts a UD queue pair, and returns its receive queue.
+    /// Starts a queue pair that has no one peer: UD, which returns its receive queue, or either end of DC.
+    pub fn start(&self, qp: &mut QueuePair, rights: Access) -> Result<Option<Receives>, Error> {
+        qp.start(&QpAttributes { rights, ..self.towards(&self.address) })
+    }
+
     pub fn start_ud(&self, qp: &mut QueuePair) -> Result<Receives, Error> {
-        Ok(qp.start(&self.towards(&self.address))?.expect("UD has a receive queue"))
+        Ok(self.start(qp, Access::empty())?.expect("UD has a receive queue"))
     }
 
     /// Connects an RC queue pair, whose peer has been told to start at sequence number `psn`.
@@ -168,30 +173,22 @@ impl Rail {
         psn: u64,
         rights: Access,
     ) -> Result<(), Error> {
-        let first_psns = [to.key as u32, psn as u32];
-        qp.start(&QpAttributes { peer: to.qp, first_psns, rights, ..self.towards(&to.port) })?;
-        Ok(())
+        let (peer, first_psns) = (to.qp.get(), [to.key.get() as u32, psn as u32]);
+        qp.start(&QpAttributes { peer, first_psns, rights, ..self.towards(&to.port) }).and(Ok(()))
     }
 
     pub fn dc_initiator(&self, completions: &Completions, depth: u16) -> Result<QueuePair, Error> {
         let mut qp = QueuePair::new(completions, Transport::Initiator, depth, None)?;
-        qp.start(&self.towards(&self.address)).and(Ok(qp))
-    }
-
-    pub fn dc_target(
-        &self,
-        completions: &Completions,
-        receives: &Receives,
-        key: u64,
-        rights: Access,
-    ) -> Result<QueuePair, Error> {
-        let mut qp = QueuePair::new(completions, Transport::Target(key), 0, Some(receives))?;
-        qp.start(&QpAttributes { rights, ..self.towards(&self.address) }).and(Ok(qp))
+        self.start(&mut qp, Access::empty()).and(Ok(qp))
     }
 
     /// What a peer must know of a queue pair. `key` is a DC target's, or the sequence number that RC expects first.
     pub fn gate(&self, qp: &QueuePair, key: u64) -> Gate {
-        Gate { qp: qp.number(), key, port: self.address }
+        Gate { qp: qp.number().into(), key: key.into(), port: self.address }
+    }
+
+    pub fn dc_destination(&self, to: &Gate) -> Result<Destination, Error> {
+        Ok(self.address_handle(&to.port)?.to_target(to.qp.get(), to.key.get()))
     }
 
     pub fn address_handle(&self, to: &PortAddress) -> Result<Arc<AddressHandle>, Error> {
@@ -199,26 +196,6 @@ impl Rail {
         let new = || AddressHandle::new(&self.device, &path);
         let handle = handles.get(&path).cloned().map_or_else(new, Ok)?;
         Ok(handles.entry(path).or_insert(handle).clone())
-    }
-
-    /// The protection domain of all that `peer` may read or write, or `None` for the job's own. Keys can be
-    /// guessed, so each peer outside the job has one to itself.
-    pub fn domain(
-        &self,
-        context: &WorkerContext,
-        peer: Peer,
-    ) -> Result<Option<Arc<Domain>>, Error> {
-        if context.is_of_job(peer) {
-            return Ok(None);
-        }
-        let mut domains = self.domains.lock();
-        let domain = domains.get(&peer).cloned().map_or_else(|| Domain::new(&self.device), Ok)?;
-        Ok(Some(domains.entry(peer).or_insert(domain).clone()))
-    }
-
-    /// The next peer with this number gets a new domain.
-    pub fn forget(&self, peer: Peer) {
-        self.domains.lock().remove(&peer);
     }
 
     pub fn describe(&self) -> String {

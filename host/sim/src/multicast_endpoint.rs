@@ -1,12 +1,13 @@
 //! What a simulated rank keeps for multicast. Each is a node of its own.
 
+use crate::memory::Metered;
 use crate::nic::SimulatedNic;
 use crate::node::{MTU, Node};
 use crate::options::{Multicast, Options};
 use crate::world::Outcome;
 use sinew_core::access::{Grant, Key, Rights};
 use sinew_core::coll::{Call, Leaders, MAX_RADIX, Run};
-use sinew_core::mcast::{self, Channel, Counts, Exchange, Receiver};
+use sinew_core::mcast::{self, Channel, Counts, Exchange};
 use sinew_core::wire::Label;
 use sinew_core::{Nanos, Peer};
 
@@ -14,15 +15,14 @@ use sinew_core::{Nanos, Peer};
 pub(crate) struct MulticastEndpoint {
     peers: Vec<Peer>,
     regions: Vec<Key>,
-    room: Vec<u64>,
-    exchange: Option<Box<Exchange>>,
-    patience: Nanos,
+    exchange: Option<Box<Exchange<Metered>>>,
+    /// Of the running call.
+    counts: Counts,
 }
 
 impl MulticastEndpoint {
     pub fn deadline(&self) -> Nanos {
-        let deadline = self.exchange.as_ref().and_then(|exchange| exchange.deadline(self.patience));
-        deadline.unwrap_or(Nanos::NEVER)
+        self.exchange.as_ref().and_then(|exchange| exchange.deadline()).unwrap_or(Nanos::NEVER)
     }
 
     /// Works on a call that has been handed over, and returns its counts once it has been given back.
@@ -45,31 +45,20 @@ impl MulticastEndpoint {
             // It is each engine's first, so all have the same key.
             self.regions = vec![region; options.ranks as usize];
             self.peers = (0..options.ranks).map(Peer).collect();
-            self.patience = Nanos(options.network.latency.0.saturating_mul(10));
             node.nic = SimulatedNic::new(limits);
             node.advance(node.now());
         }
-        let exchange = match &mut self.exchange {
-            Some(exchange) => exchange,
-            idle => {
-                let schedule = settings.schedule(&call.shape, limits)?;
-                self.room.resize(Receiver::room(&schedule), 0);
-                idle.insert(Box::new(Exchange::new(schedule)))
-            }
-        };
-        let channel = &mut Channel {
-            medium: Some(&mut node.nic),
-            leaders: Leaders { peers: &self.peers, node: call.shape.rank, breadth: MAX_RADIX },
-            regions: &self.regions,
-            key,
-            patience: self.patience,
-            room: &mut self.room,
-        };
-        // SAFETY: it is boxed until it has ended, and its program outlives the node.
-        let Some(outcome) = (unsafe { exchange.advance(&mut node.engine, call, channel) }) else {
-            return Ok(None);
-        };
+        let patience = Nanos(options.network.latency.0.saturating_mul(10));
+        let new = || Box::new(Exchange::new(settings, limits, key, patience));
+        let exchange = self.exchange.get_or_insert_with(new);
+        exchange.schedule(&call.shape)?;
+        let leaders = Leaders { peers: &self.peers, node: call.shape.rank, breadth: MAX_RADIX };
+        let (engine, regions, counts) = (&mut node.engine, &self.regions, &mut self.counts);
+        let channel =
+            &mut Channel { engine, call, medium: Some(&mut node.nic), leaders, regions, counts };
+        // SAFETY: it is boxed, and its program outlives the node.
+        let Some(outcome) = (unsafe { exchange.advance(channel, None) }) else { return Ok(None) };
         run.take_back(outcome);
-        Ok(self.exchange.take().map(|exchange| exchange.counts()))
+        Ok(Some(std::mem::take(&mut self.counts)))
     }
 }

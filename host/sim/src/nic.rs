@@ -82,14 +82,10 @@ impl Medium for SimulatedNic {
         true
     }
 
-    fn poll(&mut self, group: u32) -> Option<usize> {
+    fn poll(&mut self, group: u32) -> Option<&[u8]> {
         let (slot, length) = self.queues[group as usize].filled.pop_front()?;
         self.lent[slot as usize] = false;
-        Some(length)
-    }
-
-    fn slot(&self, slot: u32) -> &[u8] {
-        &self.slots[slot as usize * self.stride..][..self.stride]
+        Some(&self.slots[slot as usize * self.stride..][..length])
     }
 
     fn end(&mut self) {
@@ -97,7 +93,7 @@ impl Medium for SimulatedNic {
         self.lent.fill(false);
     }
 
-    fn is_broken(&self) -> bool {
-        false
+    fn failure(&self) -> Option<&str> {
+        None
     }
 }

@@ -107,13 +107,13 @@ impl Driver {
     }
 
     fn offload_counters(&self) -> [Counters; 2] {
-        let History { staged, zero_copy, packets, writes, .. } = *self.offloads.borrow();
+        let History { packets, writes, .. } = *self.offloads.borrow();
         let [mut mcast, mut mlx5] =
             ["mcast", "mlx5"].map(|lane| Counters { lane, ..Counters::default() });
         (mcast.messages_sent, mcast.bytes_sent) = (packets.sent, packets.bytes_sent);
         (mcast.messages_received, mcast.accesses) = (packets.received, packets.repairs);
         mcast.bytes_received = packets.bytes_in_place + packets.bytes_copied;
-        tally(&mut mcast.protocols, [("staged", staged), ("zero-copy", zero_copy)]);
+        tally(&mut mcast.protocols, [("staged", packets.staged), ("zero-copy", packets.zero_copy)]);
         let bytes = [packets.bytes_in_place, packets.bytes_copied, packets.bytes_repaired];
         tally(
             &mut mcast.offloaded,

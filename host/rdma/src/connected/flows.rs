@@ -31,6 +31,8 @@ pub enum Owner {
 
 pub struct Flow {
     owner: Owner,
+    /// Its number in the pool of initiators.
+    number: u32,
     /// On RC, the index of its queue, and the sequence number that it expects first.
     queue: Option<usize>,
     psn: u64,
@@ -38,29 +40,10 @@ pub struct Flow {
     target: Option<Destination>,
 }
 
-impl Flow {
-    /// Its number in the pool of initiators.
-    fn number(&self) -> u32 {
-        match self.owner {
-            Owner::Packets(peer) => peer.0 << 1,
-            Owner::Transfers(peer) => peer.0 << 1 | 1,
-        }
-    }
-}
-
 /// What a work entry holds: a send buffer, or a piece of a transfer with the buffer that it is staged in.
 pub enum Held {
     Packet(u16),
     Piece(u64, Option<u16>),
-}
-
-impl Held {
-    pub fn slot(self) -> Option<u16> {
-        match self {
-            Held::Packet(slot) => Some(slot),
-            Held::Piece(_, slot) => slot,
-        }
-    }
 }
 
 struct Dc {
@@ -91,12 +74,14 @@ impl RailQueues {
             RailQueues { rail: rail.clone(), queues, by_qp, dc, halted, completions, outstanding };
         if lane == Lane::DcMlx5 {
             let key = random()?;
-            let _target = rail.dc_target(&new.completions, &receives, key, Access::all())?;
+            let mut _target =
+                QueuePair::new(&new.completions, Transport::Target(key), 0, Some(&receives))?;
+            rail.start(&mut _target, Access::all())?;
             new.dc = Some(Dc { pool: Pool::default(), gate: rail.gate(&_target, key), _target });
             (0..INITIATORS).try_for_each(|index| new.add_initiator(index))?;
         } else {
             // A card that cannot make an RC queue pair is found out now.
-            new.respond(&Gate { qp: 2, key: 0, port: rail.address }, None)?;
+            new.respond(&Gate { qp: 2.into(), key: 0.into(), port: rail.address }, None)?;
         }
         Ok((new, receives))
     }
@@ -119,7 +104,9 @@ impl RailQueues {
         owner: Owner,
         receives: Option<&Receives>,
     ) -> Result<(Flow, Gate), Error> {
-        let flow = Flow { owner, queue: None, psn: 0, target: None };
+        let (Owner::Packets(peer) | Owner::Transfers(peer)) = owner;
+        let number = peer.0 << 1 | u32::from(matches!(owner, Owner::Transfers(_)));
+        let flow = Flow { owner, number, queue: None, psn: 0, target: None };
         if let Some(dc) = &self.dc {
             return Ok((flow, dc.gate));
         }
@@ -127,7 +114,7 @@ impl RailQueues {
         let gate = self.rail.gate(&qp, random_psn()?);
         let index = self.queues.iter().position(Option::is_none).unwrap_or(self.queues.len());
         self.add(index, qp, owner);
-        Ok((Flow { queue: Some(index), psn: gate.key, ..flow }, gate))
+        Ok((Flow { queue: Some(index), psn: gate.key.get(), ..flow }, gate))
     }
 
     /// Joins a flow to the peer's end. On RC it is in the job's protection domain, and gives the peer these
@@ -140,7 +127,7 @@ impl RailQueues {
             }
             return self.rail.start_rc(&mut queue.qp, to, flow.psn, rights);
         }
-        flow.target = Some(self.rail.address_handle(&to.port)?.to_target(to.qp, to.key));
+        flow.target = Some(self.rail.dc_destination(to)?);
         Ok(())
     }
 
@@ -155,7 +142,7 @@ impl RailQueues {
         }
         let mut qp = QueuePair::responder(&self.completions, domain)?;
         let gate = self.rail.gate(&qp, random_psn()?);
-        self.rail.start_rc(&mut qp, to, gate.key, Access::all())?;
+        self.rail.start_rc(&mut qp, to, gate.key.get(), Access::all())?;
         Ok((Some(qp), gate))
     }
 
@@ -167,13 +154,13 @@ impl RailQueues {
     }
 
     fn index(&self, flow: &Flow) -> Option<usize> {
-        flow.queue.or_else(|| self.dc.as_ref()?.pool.initiator_of(flow.number()))
+        flow.queue.or_else(|| self.dc.as_ref()?.pool.initiator_of(flow.number))
     }
 
     /// The queue that the flow may post one entry to now, and the most inline data that it takes.
     #[inline]
     pub fn claim(&mut self, flow: &Flow) -> Option<(usize, usize)> {
-        let index = flow.queue.or_else(|| self.dc.as_mut()?.pool.claim(flow.number()))?;
+        let index = flow.queue.or_else(|| self.dc.as_mut()?.pool.claim(flow.number))?;
         if self.queues[index].is_none() && self.dc.is_some() {
             let _ = self.add_initiator(index);
         }

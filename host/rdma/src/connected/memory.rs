@@ -16,7 +16,7 @@ use sinew_core::rc::RAILS;
 use sinew_core::table::Handle;
 use sinew_core::wire::Region;
 use sinew_hw::Remote;
-use sinew_hw::verbs::{Access, Registration};
+use sinew_hw::verbs::{Access, Domain, Error, Registration};
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, PoisonError, Weak};
 
@@ -43,6 +43,8 @@ pub struct Registrations {
     exposed: Vec<(Peer, Handle, Pinned)>,
     /// By the peer outside the job that has attached them. The job's ranks share theirs, under `None`.
     regions: HashMap<Option<Peer>, HashMap<Key, Pinned>>,
+    /// Of the peers outside the job, by rail.
+    domains: HashMap<Peer, [Option<Arc<Domain>>; RAILS]>,
     has_warned: bool,
 }
 
@@ -70,8 +72,29 @@ impl Registrations {
     pub fn new(context: &Arc<WorkerContext>, rails: &[Arc<Rail>]) -> Registrations {
         let (rails_to_pin, _) = costs::striping(context, rails);
         let (context, rails) = (context.clone(), rails.into());
-        let (blocks, exposed, regions, has_warned) = Default::default();
-        Registrations { context, rails, rails_to_pin, blocks, exposed, regions, has_warned }
+        let (blocks, exposed, regions, domains, has_warned) = Default::default();
+        Registrations {
+            context,
+            rails,
+            rails_to_pin,
+            blocks,
+            exposed,
+            regions,
+            domains,
+            has_warned,
+        }
+    }
+
+    /// The protection domain of all that `peer` may read or write, or `None` for the job's own. Keys can be
+    /// guessed, so each peer outside the job has one to itself.
+    pub fn domain(&mut self, peer: Peer, rail: usize) -> Result<Option<Arc<Domain>>, Error> {
+        if self.context.is_of_job(peer) {
+            return Ok(None);
+        }
+        match &mut self.domains.entry(peer).or_default()[rail] {
+            Some(known) => Ok(Some(known.clone())),
+            none => Ok(Some(none.insert(Domain::new(&self.rails[rail].device)?).clone())),
+        }
     }
 
     /// Peers name the memory by `alias`, if that is given.
@@ -88,10 +111,11 @@ impl Registrations {
     ) -> Option<Pinned> {
         let alias = alias.unwrap_or(base.addr() as u64);
         let is_remote = !Access::LOCAL_WRITE.contains(access);
-        let each = self.rails.iter().take(rails).map(|rail| {
-            let domain = if is_remote { rail.domain(&self.context, peer)? } else { None };
+        let each = (0..rails.min(self.rails.len())).map(|rail| {
+            let domain = if is_remote { self.domain(peer, rail)? } else { None };
+            let device = &self.rails[rail].device;
             // SAFETY: the caller's contract.
-            unsafe { Registration::at(alias, &rail.device, domain.as_ref(), base, length, access) }
+            unsafe { Registration::at(alias, device, domain.as_ref(), base, length, access) }
         });
         let all = each.collect::<Result<_, _>>().map_err(explain);
         if let Err(why) = &all
@@ -178,9 +202,7 @@ impl Registrations {
     pub fn forget(&mut self, peer: Peer) {
         self.exposed.retain(|exposed| exposed.0 != peer);
         self.regions.remove(&Some(peer));
-        for rail in &self.rails {
-            rail.forget(peer);
-        }
+        self.domains.remove(&peer);
     }
 
     /// Registers a region when it is first attached by the job, or by this peer outside it. Its atomics are left

@@ -206,8 +206,10 @@ impl Connected {
         self.wire_ups.retain(|wire_up| wire_up.0 != peer);
         self.failures.retain(|failure| failure.0 != peer);
         let state = self.connections.0.get_mut(peer.index())?.take()??;
-        let held = state.flow.iter().flat_map(|flow| self.rails[0].cancel(flow));
-        self.outgoing.free.extend(held.filter_map(Held::slot));
+        let mut held = state.flow.map(|flow| self.rails[0].cancel(&flow)).unwrap_or_default();
+        while let Some(Held::Packet(slot)) = held.pop() {
+            self.outgoing.free.push(slot);
+        }
         self.credits.close(peer);
         let theirs = self.backlog.iter().filter(|packet| packet.0 == peer);
         self.incoming.buffers.free.extend(theirs.map(|packet| packet.1.slot));

@@ -137,7 +137,9 @@ impl Connected {
     /// A peer's queue pair has refused a packet, so it has failed.
     #[cold]
     fn refused(&mut self, peer: Peer, held: Option<Held>) {
-        self.outgoing.free.extend(held.and_then(Held::slot));
+        if let Some(Held::Packet(slot)) = held {
+            self.outgoing.free.push(slot);
+        }
         self.give_up(peer, 0, Failure::Flushed);
     }
 

@@ -141,13 +141,8 @@ impl Connected {
             for start in (part.start..part.end + usize::from(memory.length == 0)).step_by(longest) {
                 let (address, length) = (base + start, longest.min(part.end - start));
                 let operation = operation(transfer, rail, start).expect("it is as the first");
-                state.paths[rail].waiting.push_back(Piece {
-                    number,
-                    operation,
-                    address,
-                    length,
-                    key,
-                });
+                let piece = Piece { number, operation, address, length, key };
+                state.paths[rail].waiting.push_back(piece);
                 self.transfers.busy.insert((peer, rail));
                 pieces += 1;
             }

@@ -28,7 +28,7 @@ impl Connected {
             let (flow, gate) =
                 self.rails[0].open(Owner::Packets(peer), Some(&self.incoming.receives))?;
             (new.flow, new.wire_up.our_ticket) = (Some(flow), Some(ticket as u32));
-            new.wire_up.our_qp = (self.lane != Lane::DcMlx5).then_some(gate.qp);
+            new.wire_up.our_qp = (self.lane != Lane::DcMlx5).then_some(gate.qp.get());
             self.wire_ups.push_back((peer, WireUp::Hello(gate, ticket as u32)));
             Ok(())
         });
@@ -82,7 +82,7 @@ impl Connected {
             WireUp::Open(rail, theirs) => {
                 let queues = self.rails.get(usize::from(rail)).filter(|_| can_reach(rail, &theirs));
                 let answer = queues.and_then(|queues| {
-                    let domain = queues.rail.domain(&self.context, peer).ok()?;
+                    let domain = self.memory.domain(peer, rail.into()).ok()?;
                     queues.respond(&theirs, domain.as_ref()).ok()
                 });
                 let (responder, gate) = answer.unzip();

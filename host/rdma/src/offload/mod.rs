@@ -6,24 +6,26 @@
 mod alltoall;
 mod multicast;
 mod setup;
-mod step;
 
-pub use setup::{Attempt, Setup, Team};
-pub use step::{History, Worker};
+pub use setup::{Attempt, History, Setup, Team, Worker, Writes};
 
-use alltoall::Alltoall;
+use alltoall::{Alltoall, Stage};
 use multicast::Multicast;
 use setup::Stop;
+use sinew_base::sys;
 use sinew_base::tables::Growing;
 use sinew_base::transport::WorkerContext;
 use sinew_core::coll::{Call, Failure, Leaders, Provider, Run, Shape, Verdict};
 use sinew_core::engine::Engine;
+use sinew_core::mcast::Channel;
 use sinew_core::table::Handle;
-use sinew_core::{Peer, mcast};
+use sinew_core::{Nanos, Peer};
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use step::Step;
+
+/// No descriptor tells of a provider's completions, so a worker that sleeps polls for them this often.
+const POLL_EVERY: Nanos = Nanos::millis(1);
 
 #[allow(clippy::large_enum_variant, reason = "a team has two at most, and they never move")]
 enum Kind {
@@ -47,19 +49,18 @@ pub struct Offload {
 impl<T: Team> Setup<'_, T> {
     /// Every rank must call it.
     pub async fn run(&self, provider: Provider) -> Attempt<Offload> {
-        let kind = match provider {
+        let outcome = match provider {
             Provider::Mcast => self.multicast().await.map(Kind::Multicast),
             _ => self.alltoall().await.map(Kind::Alltoall),
         };
+        let kind = match outcome {
+            Ok(kind) => kind,
+            Err(Stop::GoWithout(why)) => return Ok(Err(why)),
+            Err(Stop::Failed(error)) => return Err(error),
+        };
         let (context, history) = (self.context.clone(), self.history.clone());
         let leaders = (self.leaders(), self.node(), self.layout.breadth);
-        match kind {
-            Ok(kind) => {
-                Ok(Ok(Offload { kind, context, history, leaders, moves: 0, fallback: None }))
-            }
-            Err(Stop::GoWithout(why)) => Ok(Err(why)),
-            Err(Stop::Failed(error)) => Err(error),
-        }
+        Ok(Ok(Offload { kind, context, history, leaders, moves: 0, fallback: None }))
     }
 }
 
@@ -83,21 +84,35 @@ impl Offload {
                 return outcome;
             }
             let (ref peers, node, breadth) = self.leaders;
-            let (leaders, failure) = (Leaders { peers, node, breadth }, run.failure());
-            let mut history = self.history.borrow_mut();
-            let step = Step {
-                engine,
-                call,
-                leaders,
-                failure,
-                history: &mut history,
-                moves: &mut self.moves,
-            };
-            // SAFETY: the caller's contract.
-            let outcome = unsafe {
-                match &mut self.kind {
-                    Kind::Multicast(multicast) => multicast.advance(step)?,
-                    Kind::Alltoall(alltoall) => alltoall.advance(step)?,
+            let (leaders, mut history) =
+                (Leaders { peers, node, breadth }, self.history.borrow_mut());
+            let outcome = match &mut self.kind {
+                Kind::Multicast(Multicast { medium, regions, exchange, .. }) => {
+                    let (medium, counts) = (medium.as_deref_mut(), &mut history.packets);
+                    let channel = &mut Channel { engine, call, medium, leaders, regions, counts };
+                    // SAFETY: the caller's contract.
+                    let outcome = unsafe { exchange.advance(channel, run.failure()) };
+                    if outcome.is_some() || !exchange.is_lent() {
+                        let key = regions[node as usize].varied(call.sequence);
+                        engine.fabric().each_transport(|transport| transport.withdraw(key));
+                    }
+                    self.moves = exchange.moves();
+                    if exchange.deadline().is_some() {
+                        engine.fabric_mut().remind_at(sys::now() + POLL_EVERY);
+                    }
+                    outcome?
+                }
+                Kind::Alltoall(alltoall) => {
+                    let sums = &mut history.writes;
+                    if !alltoall.write(call, &leaders, run.failure(), sums, &mut self.moves) {
+                        engine.fabric_mut().remind_at(sys::now() + POLL_EVERY);
+                        return None;
+                    }
+                    let before = alltoall.vote.run.steps();
+                    // SAFETY: the caller's contract.
+                    let outcome = unsafe { alltoall.vote.advance(engine, call, &leaders) };
+                    self.moves += alltoall.vote.run.steps() - before;
+                    outcome.inspect(|_| alltoall.stage = Stage::Idle)?
                 }
             };
             drop(history);
@@ -108,11 +123,12 @@ impl Offload {
         }
     }
 
+    /// Frees all that it has of the network, and says why.
     #[cold]
     fn fall_back(&mut self, provider: &str, culprit: Peer, is_us: bool) {
         let ours = match &mut self.kind {
-            Kind::Multicast(multicast) => multicast.close(),
-            Kind::Alltoall(alltoall) => alltoall.close(),
+            Kind::Multicast(it) => it.medium.take().and_then(|it| it.failure().map(String::from)),
+            Kind::Alltoall(it) => it.writer.take().and_then(Result::err),
         };
         let why = ours.filter(|_| is_us).unwrap_or("could not go on, and its log says why".into());
         let why = format!("{} {why}", self.context.name(culprit));
@@ -125,24 +141,29 @@ impl Offload {
 
     /// Whether the running call has lent its buffers out.
     pub fn is_busy(&self) -> bool {
-        matches!(&self.kind, Kind::Multicast(Multicast { exchange: Some(it), .. }) if it.is_busy())
+        matches!(&self.kind, Kind::Multicast(multicast) if multicast.exchange.is_busy())
     }
 
     /// The messages that the leaders' vote waits for.
     pub fn pending(&self) -> Vec<Handle> {
-        let vote = match &self.kind {
-            Kind::Multicast(multicast) => multicast.exchange.as_ref().map(mcast::Exchange::vote),
-            Kind::Alltoall(alltoall) => Some(&alltoall.vote),
-        };
-        vote.into_iter().flat_map(|vote| vote.run.pending()).collect()
+        match &self.kind {
+            Kind::Multicast(multicast) => multicast.exchange.vote().run.pending().collect(),
+            Kind::Alltoall(alltoall) => alltoall.vote.run.pending().collect(),
+        }
     }
 
     /// How it runs a call, for the trace.
     pub fn describe(&self, shape: &Shape<'_>) -> String {
         match (&self.fallback, &self.kind) {
             (Some(why), _) => format!("in messages, as {why}"),
-            (None, Kind::Multicast(multicast)) => multicast.describe(shape),
-            (None, Kind::Alltoall(alltoall)) => alltoall.describe(),
+            (_, Kind::Multicast(Multicast { exchange, place, .. })) => {
+                match exchange.schedule(shape) {
+                    Ok(schedule) => format!("{schedule}, on {place}"),
+                    Err(why) => format!("{why}, on {place}"),
+                }
+            }
+            (_, Kind::Alltoall(Alltoall { writer: Some(Ok(writer)), .. })) => writer.describe(),
+            (_, Kind::Alltoall(_)) => "through its leader's card".into(),
         }
     }
 

@@ -1,21 +1,47 @@
-//! What the ranks of a new team do together to set a provider up. If any cannot, all go without.
+//! What the providers are given of a worker and a team, and how the ranks agree on a set-up. If any rank cannot
+//! have a provider, all go without.
 
-use super::step::{History, Worker};
 use sinew_base::sys::mapping::Mapping;
 use sinew_base::tables::Growing;
-use sinew_base::transport::WorkerContext;
+use sinew_base::transport::{Transport, WorkerContext};
 use sinew_base::{Error, Result};
-use sinew_core::Peer;
 use sinew_core::coll::Nodes;
-use sinew_core::engine::Engine;
+use sinew_core::engine::{Engine, Fabric};
 use sinew_core::select::{Layout, Tuning};
+use sinew_core::{Nanos, Peer, mcast};
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The outer error is a failed collective, and the inner one is why the team goes without.
 pub type Attempt<T> = Result<Result<T, String>>;
+
+/// What the providers need of a worker's fabric.
+pub trait Worker: Fabric {
+    /// The worker must not sleep past this time.
+    fn remind_at(&mut self, time: Nanos);
+    /// Visits the transports that are in use.
+    fn each_transport(&self, visit: impl FnMut(&mut dyn Transport));
+}
+
+/// What the providers have done and found in all of a worker's teams.
+#[derive(Default)]
+pub struct History {
+    pub packets: mcast::Counts,
+    pub writes: Writes,
+    /// Whether a team has found that multicast is not delivered.
+    pub(super) lacks_multicast: bool,
+}
+
+/// What a leader has written, with the tiles that its card has transposed and the bytes that its processor has.
+#[derive(Clone, Copy, Default)]
+pub struct Writes {
+    pub count: u64,
+    pub bytes: u64,
+    pub tiles: u64,
+    pub copied: u64,
+}
 
 /// A team that is being set up.
 #[allow(async_fn_in_trait, reason = "a team stays on its thread")]
@@ -69,19 +95,21 @@ impl<T: Team> Setup<'_, T> {
         self.team.agree(ours, words).await.map_err(Stop::Failed)?.map_err(Stop::GoWithout)
     }
 
-    /// The same, for a step that only leaders take.
-    pub(super) async fn agree_on<V>(&self, ours: Option<Result<V, String>>) -> Agreed<Option<V>> {
-        self.agree(ours.transpose(), &mut []).await
-    }
-
-    /// Gives every rank the `length` bytes of each leader, by node.
-    pub(super) async fn gather(&self, ours: Option<&[u8]>, length: usize) -> Agreed<Vec<Vec<u8>>> {
-        let stride = length.div_ceil(8);
+    /// Gives every rank the `count` values of each leader, in the order of their nodes.
+    pub(super) async fn gather<V: FromBytes + IntoBytes + Immutable>(
+        &self,
+        ours: Option<Result<Vec<V>, String>>,
+        count: usize,
+    ) -> Agreed<Vec<V>> {
+        let (length, stride) = (count * size_of::<V>(), (count * size_of::<V>()).div_ceil(8));
         let mut words = vec![0; stride * self.nodes.count() as usize];
-        if let Some(ours) = ours {
-            words[stride * self.node() as usize..].as_mut_bytes()[..length].copy_from_slice(ours);
+        if let Some(Ok(ours)) = &ours {
+            let row = words[stride * self.node() as usize..].as_mut_bytes();
+            row[..length].copy_from_slice(ours.as_bytes());
         }
-        self.agree(Ok(()), &mut words).await?;
-        Ok(words.chunks(stride).map(|row| row.as_bytes()[..length].into()).collect())
+        self.agree(ours.transpose(), &mut words).await?;
+        let all =
+            words.chunks(stride).flat_map(|row| row.as_bytes()[..length].chunks(size_of::<V>()));
+        Ok(all.flat_map(V::read_from_bytes).collect())
     }
 }

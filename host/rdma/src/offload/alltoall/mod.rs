@@ -3,34 +3,30 @@
 mod transposer;
 mod writer;
 
-use super::setup::{Agreed, Setup, Stop, Team};
-use super::step::{Outcome, Step, Worker};
+use super::setup::{Agreed, Setup, Stop, Team, Writes};
 use sinew_base::sys::mapping::Mapping;
 use sinew_core::coll::tiles::LONGEST_BLOCK;
-use sinew_core::coll::{Tiles, Vote};
+use sinew_core::coll::{Call, Failure, Leaders, Tiles, Vote};
 use sinew_core::config;
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::route::Lane;
 use writer::{LeaderAddress, Writer};
-use zerocopy::{FromBytes, IntoBytes};
 
 /// The number of nodes from which a queue pair for each costs too much.
 const DC_FROM: u32 = 128;
 
 #[derive(PartialEq)]
-enum Stage {
+pub(super) enum Stage {
     Idle,
     Writing,
     Voting,
 }
 
 pub(super) struct Alltoall {
-    /// Only a leader has one. It goes before the memory that it has registered.
-    writer: Option<Writer>,
+    /// Only a leader has one, or why it has failed. It goes before the memory that it has registered.
+    pub writer: Option<Result<Writer, String>>,
     memory: Mapping,
-    /// Why the writer has failed.
-    failure: Option<String>,
-    stage: Stage,
+    pub stage: Stage,
     pub vote: Vote,
 }
 
@@ -46,22 +42,20 @@ impl<T: Team> Setup<'_, T> {
             || self.leaders().iter().any(|&peer| self.context.lane(peer) == Some(Lane::DcMlx5));
         let ranks = nodes.members(node).len();
         // SAFETY: it is declared after the memory here, and before it in the result.
-        let open = || unsafe { Writer::new(settings, &memory, node, ranks, wants_dc) };
-        let mut writer = self.agree_on(self.is_leader().then(open)).await?;
-
-        let ours = writer.as_ref().map(|writer| writer.address.as_bytes());
-        let all = self.gather(ours, size_of::<LeaderAddress>()).await?;
-        let all =
-            Vec::from_iter(all.iter().flat_map(|bytes| LeaderAddress::read_from_bytes(bytes)));
-        let qps =
-            self.agree_on(writer.as_mut().map(|writer| writer.make_queue_pairs(&all))).await?;
-        if !LeaderAddress::allow_dc(&all) {
-            let rows = self.gather(qps.as_deref().map(<[u32]>::as_bytes), 4 * all.len()).await?;
-            let for_us = |row: &Vec<u8>| u32::read_from_bytes(&row[4 * node as usize..][..4]).ok();
-            let theirs = rows.iter().filter_map(for_us);
-            self.agree_on(writer.as_mut().map(|writer| writer.connect(theirs))).await?;
+        let open = || unsafe { Writer::new(settings, &memory, ranks, wants_dc) };
+        let writer = self.is_leader().then(open).transpose();
+        let address = writer.as_ref().map(|it| it.as_ref().map(|it| vec![it.address]));
+        let all = self.gather(address.map_err(String::clone).transpose(), 1).await?;
+        let mut writer = writer.ok().flatten();
+        let qps = writer.as_mut().map(|writer| writer.make_queue_pairs(&all, node));
+        if LeaderAddress::allow_dc(&all) {
+            self.agree(qps.transpose(), &mut []).await?;
+        } else {
+            let theirs = self.gather(qps, all.len()).await?;
+            let theirs = theirs.into_iter().skip(node as usize).step_by(all.len());
+            self.agree(writer.as_mut().map(|it| it.connect(theirs)).transpose(), &mut []).await?;
         }
-        Ok(Alltoall { writer, memory, failure: None, stage: Stage::Idle, vote: Vote::default() })
+        Ok(Alltoall { writer: writer.map(Ok), memory, stage: Stage::Idle, vote: Vote::default() })
     }
 }
 
@@ -72,52 +66,37 @@ impl Alltoall {
         unsafe { ReceiveBuffer::new(self.memory.base(), self.memory.len()) }
     }
 
-    /// Writes to every node, and then votes, which tells each that all have.
-    ///
-    /// # Safety
-    /// It must not move or be dropped until it has an outcome.
-    pub unsafe fn advance<F: Worker>(&mut self, mut step: Step<'_, F>) -> Option<Outcome> {
-        let shape = &step.call.shape;
+    /// Writes to every node, and then begins the vote that tells each that all have. Returns whether it is that far.
+    pub fn write(
+        &mut self,
+        call: &Call<'_>,
+        leaders: &Leaders<'_>,
+        failure: Option<Failure>,
+        sums: &mut Writes,
+        moves: &mut usize,
+    ) -> bool {
         // Writes that have begun are seen to their end, so that none lands in a later call.
-        if self.stage == Stage::Idle && step.failure.is_none() {
+        if self.stage == Stage::Idle && failure.is_none() {
             self.stage = Stage::Writing;
         }
-        if let (Stage::Writing, Some(writer), Some(nodes)) =
-            (&self.stage, &mut self.writer, shape.nodes)
+        if self.stage == Stage::Writing
+            && let (Some(Ok(writer)), Some(nodes)) = (&mut self.writer, call.shape.nodes)
         {
-            let tiles = Tiles::padded(nodes, step.leaders.node, shape.bytes());
-            match writer.advance(&tiles, &mut step.history.writes, step.moves) {
+            let tiles = Tiles::padded(nodes, leaders.node, call.shape.bytes());
+            match writer.advance(&tiles, sums, moves) {
                 Ok(true) => {}
-                Ok(false) => {
-                    step.keep_polling();
-                    return None;
-                }
+                Ok(false) => return false,
                 Err(why) => {
-                    self.failure = Some(format!("had {} fail: {why}", writer.rail.name));
-                    self.writer = None;
+                    self.writer = Some(Err(format!("had {} fail: {why}", writer.rail.name)))
                 }
             }
         }
         if std::mem::replace(&mut self.stage, Stage::Voting) != Stage::Voting {
-            self.vote.begin(step.call, &step.leaders, self.writer.is_some());
+            self.vote.begin(call, leaders, matches!(self.writer, Some(Ok(_))));
         }
-        if let Some(failure) = step.failure {
+        if let Some(failure) = failure {
             self.vote.run.fail(failure);
         }
-        let before = self.vote.run.steps();
-        // SAFETY: the caller's contract.
-        let outcome = unsafe { self.vote.advance(step.engine, step.call, &step.leaders) };
-        *step.moves += self.vote.run.steps() - before;
-        outcome.inspect(|_| self.stage = Stage::Idle)
-    }
-
-    /// Frees all that it has of the card, and returns why that failed, if it did.
-    pub fn close(&mut self) -> Option<String> {
-        self.writer = None;
-        self.failure.clone()
-    }
-
-    pub fn describe(&self) -> String {
-        self.writer.as_ref().map_or("through its leader's card".into(), Writer::describe)
+        true
     }
 }

@@ -2,13 +2,13 @@
 
 use super::transposer::{CHUNK, CHUNKS, Transposer};
 use crate::devices::open_rail;
-use crate::offload::step::Writes;
+use crate::offload::setup::Writes;
 use crate::rail::{Rail, explain, mode, random};
 use sinew_base::settings::Settings;
 use sinew_base::sys::mapping::Mapping;
 use sinew_core::coll::tiles::{BAND, Tiles};
 use sinew_core::config;
-use sinew_core::wire::{Gate, PortAddress};
+use sinew_core::wire::Gate;
 use sinew_hw::mlx5::Job;
 use sinew_hw::verbs::{Access, Completions, QueuePair, Receives, Registration, Transport};
 use sinew_hw::{Data, Destination, Operation, Remote, Slice, Work};
@@ -26,41 +26,45 @@ const DEPTH: u16 = (CHUNKS * (TILES + 1)) as u16;
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct LeaderAddress {
-    port: PortAddress,
+    /// Its DC target, or on RC the number 0 with the sequence number that all its queue pairs expect first.
+    gate: Gate,
     /// Its node's shared memory.
     base: U64,
     key: U32,
-    /// Its DC target, or 0.
-    target: U32,
-    /// On DC the key to that, and on RC the sequence number that its queue pairs expect first.
-    secret: U64,
 }
 
 impl LeaderAddress {
     /// A DC initiator has one MTU for all its peers.
     pub fn allow_dc(all: &[LeaderAddress]) -> bool {
-        all.iter().all(|leader| leader.target != 0 && leader.port.mtu == all[0].port.mtu)
+        all.iter().all(|it| it.gate.qp != 0 && it.gate.port.mtu == all[0].gate.port.mtu)
     }
+}
+
+/// The queue pairs to the other leaders, and what the running call has posted to them.
+#[derive(Default)]
+struct Sends {
+    /// One for each node on RC, and one for all on DC.
+    qps: Vec<QueuePair>,
+    /// Every node, and which is this one.
+    nodes: Vec<(LeaderAddress, Option<Destination>)>,
+    own: u32,
+    /// How many nodes, and tiles of the next, this call has posted.
+    cursor: (usize, usize),
+    /// The queue pair and the mark of each write in flight. Its place is that of its chunk.
+    in_flight: [Option<(u32, u16)>; WRITES],
 }
 
 /// Its fields are dropped in order: nothing that a queue pair uses goes before it.
 pub struct Writer {
-    /// One for each node on RC, and one for all on DC.
-    qps: Vec<QueuePair>,
+    sends: Sends,
     target: Option<QueuePair>,
     /// Or why the processor transposes.
     transposer: Result<Transposer, String>,
-    nodes: Vec<(LeaderAddress, Option<Destination>)>,
     completions: Completions,
     registration: Registration,
     base: *mut u8,
     pub address: LeaderAddress,
     pub rail: Arc<Rail>,
-    node: usize,
-    /// How many nodes, and tiles of the next, this call has posted.
-    cursor: (usize, usize),
-    /// The queue pair and the mark of each write in flight. Its place is that of its chunk.
-    in_flight: [Option<(u32, u16)>; WRITES],
 }
 
 impl Writer {
@@ -71,12 +75,11 @@ impl Writer {
     pub unsafe fn new(
         settings: &Settings,
         memory: &Mapping,
-        node: u32,
         ranks: usize,
         wants_dc: bool,
     ) -> Result<Writer, String> {
         let rail = open_rail(settings, &[&config::MLX5_NET_DEVICES])?;
-        let (device, base, node) = (&rail.device, memory.base(), node as usize);
+        let (device, base) = (&rail.device, memory.base());
         // SAFETY: the caller's contract, and no reference is ever made to shared memory.
         let registered = unsafe { Registration::new(device, base, memory.len(), Access::WRITE) };
         let (registration, mode) =
@@ -91,65 +94,59 @@ impl Writer {
                     .map_err(|why| format!("the card does not transpose: {why}"))
             }),
         };
-        let receives = wants_dc.then(|| Receives::shared(&completions, 1).ok()).flatten();
-        let target =
-            receives.and_then(|it| rail.dc_target(&completions, &it, secret, Access::WRITE).ok());
-        let address = LeaderAddress {
-            port: rail.address,
-            base: (base.addr() as u64).into(),
-            key: registration.remote_key.into(),
-            target: target.as_ref().map_or(0, QueuePair::number).into(),
-            secret: secret.into(),
-        };
-        let (qps, nodes, cursor, in_flight) = Default::default();
-        Ok(Writer {
-            qps,
-            target,
-            transposer,
-            nodes,
-            completions,
-            registration,
-            base,
-            address,
-            rail,
-            node,
-            cursor,
-            in_flight,
-        })
+        let target = wants_dc.then(|| {
+            let receives = Receives::shared(&completions, 1)?;
+            let mut qp =
+                QueuePair::new(&completions, Transport::Target(secret), 0, Some(&receives))?;
+            rail.start(&mut qp, Access::WRITE).and(Ok(qp))
+        });
+        let (target, sends) = (target.and_then(Result::ok), Sends::default());
+        let qp = target.as_ref().map_or(0, QueuePair::number).into();
+        let (gate, key) =
+            (Gate { qp, key: secret.into(), port: rail.address }, registration.remote_key);
+        let address = LeaderAddress { gate, base: (base.addr() as u64).into(), key: key.into() };
+        Ok(Writer { sends, target, transposer, completions, registration, base, address, rail })
     }
 
     /// Returns their numbers. On RC they have yet to be connected.
-    pub fn make_queue_pairs(&mut self, all: &[LeaderAddress]) -> Result<Vec<u32>, String> {
-        let (rail, is_dc) = (&self.rail, LeaderAddress::allow_dc(all));
+    pub fn make_queue_pairs(
+        &mut self,
+        all: &[LeaderAddress],
+        own: u32,
+    ) -> Result<Vec<u32>, String> {
+        self.sends.own = own;
+        let Writer { rail, completions, sends: Sends { qps, nodes, .. }, target, .. } = self;
+        let is_dc = LeaderAddress::allow_dc(all);
         for (node, &leader) in all.iter().enumerate() {
             let unreachable =
                 |why| format!("cannot reach node {node} through {}: {why}", rail.name);
-            rail.address.reaches(&leader.port).map_err(unreachable)?;
-            if is_dc {
-                let handle = rail.address_handle(&leader.port).map_err(explain)?;
-                let target = handle.to_target(leader.target.get(), leader.secret.get());
-                self.nodes.push((leader, Some(target)));
-            } else {
-                let qp = QueuePair::new(&self.completions, Transport::Reliable, DEPTH, None);
-                self.qps.push(qp.map_err(explain)?);
-                self.nodes.push((leader, None));
-            }
+            rail.address.reaches(&leader.gate.port).map_err(unreachable)?;
+            let to = is_dc.then(|| rail.dc_destination(&leader.gate));
+            nodes.push((leader, to.transpose().map_err(explain)?));
         }
-        match is_dc {
-            true => self.qps.push(rail.dc_initiator(&self.completions, DEPTH).map_err(explain)?),
-            false => self.target = None,
+        if is_dc {
+            qps.push(rail.dc_initiator(completions, DEPTH).map_err(explain)?);
+        } else {
+            let new = |_| QueuePair::new(completions, Transport::Reliable, DEPTH, None);
+            (*qps, *target) =
+                (all.iter().map(new).collect::<Result<_, _>>().map_err(explain)?, None);
         }
-        Ok(self.qps.iter().map(QueuePair::number).collect())
+        Ok(qps.iter().map(QueuePair::number).collect())
     }
 
     /// `theirs` is the number of each node's RC queue pair for this one.
     pub fn connect(&mut self, theirs: impl Iterator<Item = u32>) -> Result<(), String> {
-        for ((ours, (leader, _)), qp) in self.qps.iter_mut().zip(&self.nodes).zip(theirs) {
-            let gate = Gate { qp, key: leader.secret.get(), port: leader.port };
-            let psn = self.address.secret.get();
+        let (Sends { qps, nodes, .. }, psn) = (&mut self.sends, self.address.gate.key.get());
+        for ((ours, (leader, _)), qp) in qps.iter_mut().zip(nodes).zip(theirs) {
+            let gate = Gate { qp: qp.into(), ..leader.gate };
             self.rail.start_rc(ours, &gate, psn, Access::WRITE).map_err(explain)?;
         }
         Ok(())
+    }
+
+    /// The first byte of the shared memory.
+    fn start(&self) -> Slice {
+        Slice { address: self.address.base.get(), length: 0, key: self.registration.local_key }
     }
 
     pub fn describe(&self) -> String {
@@ -170,52 +167,47 @@ impl Writer {
     ) -> Result<bool, String> {
         while let Some((completion, _)) = self.completions.poll() {
             completion.outcome.map_err(|failure| failure.to_string())?;
-            for write in &mut self.in_flight {
+            for write in &mut self.sends.in_flight {
                 write.take_if(|write| *write == (completion.qp, completion.mark));
             }
-            if let Some(qp) = self.qps.iter_mut().find(|qp| qp.number() == completion.qp) {
+            if let Some(qp) = self.sends.qps.iter_mut().find(|qp| qp.number() == completion.qp) {
                 // SAFETY: a queue pair's completions come in order.
                 unsafe { qp.retire(completion.mark) };
             }
             *moves += 1;
         }
-        let key = self.registration.local_key;
-        let start = Slice { address: self.address.base.get(), length: 0, key };
+        let start = self.start();
         let slots = match &mut self.transposer {
             _ if tiles.block == 0 => return Ok(true),
             Ok(transposer) => CHUNKS * usize::from(transposer.prepare(tiles, start)?),
             Err(_) => WRITES,
         };
-        while self.cursor.0 < self.nodes.len()
-            && let Some(slot) = self.in_flight[..slots].iter().position(Option::is_none)
+        while self.sends.cursor.0 < self.sends.nodes.len()
+            && let Some(slot) = self.sends.in_flight[..slots].iter().position(Option::is_none)
         {
-            let posted = self.write(tiles, start, slot, sums).ok_or("it refused a work entry")?;
-            (self.in_flight[slot], *moves) = (Some(posted), *moves + 1);
+            let posted = self.write(tiles, slot, sums).ok_or("it refused a work entry")?;
+            (self.sends.in_flight[slot], *moves) = (Some(posted), *moves + 1);
         }
-        let is_over = self.cursor.0 == self.nodes.len() && self.in_flight == [None; WRITES];
+        let Sends { nodes, cursor, in_flight, .. } = &mut self.sends;
+        let is_over = cursor.0 == nodes.len() && *in_flight == [None; WRITES];
         if is_over {
-            self.cursor = (0, 0);
+            *cursor = (0, 0);
         }
         Ok(is_over)
     }
 
     /// Posts the next write, after the work that makes its bytes.
-    fn write(
-        &mut self,
-        tiles: &Tiles<'_>,
-        start: Slice,
-        slot: usize,
-        sums: &mut Writes,
-    ) -> Option<(u32, u16)> {
+    fn write(&mut self, tiles: &Tiles<'_>, slot: usize, sums: &mut Writes) -> Option<(u32, u16)> {
+        let (start, Sends { qps, nodes, own, cursor, .. }) = (self.start(), &mut self.sends);
         // Each leader starts with the next node, so that they do not all write to the same.
-        let node = (self.node + 1 + self.cursor.0) % self.nodes.len();
-        let (leader, to) = (self.nodes[node].0, self.nodes[node].1.as_ref());
-        let (qp, node) = (&mut self.qps[if to.is_some() { 0 } else { node }], node as u32);
-        let landing = leader.base.get().wrapping_add(tiles.landing(self.node as u32, node) as u64);
+        let node = (*own as usize + 1 + cursor.0) % nodes.len();
+        let (leader, to) = (nodes[node].0, nodes[node].1.as_ref());
+        let (qp, node) = (&mut qps[if to.is_some() { 0 } else { node }], node as u32);
+        let landing = leader.base.get().wrapping_add(tiles.landing(*own, node) as u64);
         let mut remote = Remote { address: landing, key: leader.key.get() };
-        let next_node = (self.cursor.0 + 1, 0);
+        let next_node = (cursor.0 + 1, 0);
         let (data, mark) = if let Ok(transposer) = &self.transposer {
-            let mut rest = tiles.tiles(node).skip(self.cursor.1).peekable();
+            let mut rest = tiles.tiles(node).skip(cursor.1).peekable();
             remote.address = landing.wrapping_add(rest.peek()?.offset as u64);
             let (mut length, mut taken) = (0, 0);
             while let Some(tile) =
@@ -227,7 +219,7 @@ impl Writer {
                 }?;
                 (length, taken) = (length + tile.gathered.len(), taken + 1);
             }
-            self.cursor = rest.peek().map_or(next_node, |_| (self.cursor.0, self.cursor.1 + taken));
+            *cursor = rest.peek().map_or(next_node, |_| (cursor.0, cursor.1 + taken));
             sums.tiles += taken as u64;
             let data = transposer.chunk(slot * CHUNK, length);
             // SAFETY: as above.
@@ -238,7 +230,7 @@ impl Writer {
                 self.base.add(to).copy_from_nonoverlapping(self.base.add(from), tiles.block)
             });
             let outgoing = tiles.outgoing(node);
-            (self.cursor, sums.copied) = (next_node, sums.copied + outgoing.len() as u64);
+            (*cursor, sums.copied) = (next_node, sums.copied + outgoing.len() as u64);
             let address = start.address + outgoing.start as u64;
             let data = Slice { address, length: outgoing.len() as u32, ..start };
             let work = Work::new(Operation::Write(remote), Data::Registered(data));

@@ -3,8 +3,7 @@
 //! A receive cannot be taken back, so a queue pair that is left with any when a call ends is destroyed
 //! and made anew.
 
-use super::Joined;
-use crate::queues::{Buffers, GLOBAL_HEADER, SendQueue};
+use crate::queues::{Arrival, Buffers, GLOBAL_HEADER, SendQueue};
 use crate::rail::{Rail, explain};
 use sinew_base::settings::Settings;
 use sinew_core::mcast::Medium;
@@ -27,9 +26,9 @@ const HEAD: u32 = (GLOBAL_HEADER + Label::SIZE) as u32;
 struct Attached {
     sends: SendQueue<u16>,
     receives: Receives,
-    /// How many receives have not completed, and the lengths of those that have.
+    /// How many receives have not completed, and those that have.
     posted: usize,
-    filled: VecDeque<usize>,
+    filled: VecDeque<Arrival>,
 }
 
 /// Its fields are dropped in order: nothing that a queue pair uses goes before it.
@@ -44,7 +43,6 @@ pub struct Queues {
     completions: Completions,
     joiner: Joiner,
     rail: Arc<Rail>,
-    mtu: usize,
     failure: Option<String>,
 }
 
@@ -55,7 +53,7 @@ impl Queues {
         rail: Arc<Rail>,
         ours: IpAddr,
         mtu: u16,
-        groups: &[SocketAddr],
+        addresses: &[SocketAddr],
     ) -> Result<Queues, String> {
         let missing =
             |why| format!("cannot load librdmacm: {why}; install librdmacm1, or rdma-core");
@@ -65,21 +63,15 @@ impl Queues {
         joiner.bind(device, ours).map_err(explain)?;
         // Another job's packet may be as long as the port allows.
         let longest = HEAD as usize + usize::from(rail.port.mtu);
-        let mut queues = Queues {
-            qps: Vec::new(),
-            groups: Vec::new(),
-            lent: None,
-            incoming: Buffers::new(device, depth, longest).map_err(explain)?,
-            outgoing: Buffers::new(device, sends, mtu.into()).map_err(explain)?,
-            completions: Completions::new(device, depth + sends, Mode::Verbs).map_err(explain)?,
-            joiner,
-            rail,
-            mtu: mtu.into(),
-            failure: None,
-        };
+        let incoming = Buffers::new(device, depth, longest).map_err(explain)?;
+        let outgoing = Buffers::new(device, sends, mtu.into()).map_err(explain)?;
+        let completions = Completions::new(device, depth + sends, Mode::Verbs).map_err(explain)?;
+        let (qps, groups, lent, failure) = Default::default();
+        let mut new =
+            Queues { qps, groups, lent, incoming, outgoing, completions, joiner, rail, failure };
         let millis = (settings.timeout().0 / 8_000_000).min(5000) as i32;
-        groups.iter().try_for_each(|group| queues.join(group.ip(), millis)).map_err(explain)?;
-        Ok(queues)
+        addresses.iter().try_for_each(|group| new.join(group.ip(), millis)).map_err(explain)?;
+        Ok(new)
     }
 
     fn join(&mut self, address: IpAddr, millis: i32) -> Result<(), Error> {
@@ -111,7 +103,7 @@ impl Queues {
                 self.failure.get_or_insert_with(|| format!("had its multicast queue fail: {why}"));
             } else if completion.is_receive {
                 qp.posted -= 1;
-                qp.filled.push_back((completion.length as usize).saturating_sub(GLOBAL_HEADER));
+                qp.filled.push_back(Arrival { slot: completion.mark, length: completion.length });
             } else {
                 self.outgoing.free.extend(qp.sends.complete(completion.mark));
             }
@@ -130,16 +122,6 @@ impl Queues {
 
     fn refused(&mut self, what: &str) {
         self.failure = Some(format!("had a multicast {what} refused by {}", self.rail.name));
-    }
-}
-
-impl Joined for Queues {
-    fn capacity(&self) -> (usize, u32) {
-        (self.mtu - Label::SIZE, self.incoming.count.into())
-    }
-
-    fn failure(&self) -> Option<String> {
-        self.failure.clone()
     }
 }
 
@@ -193,15 +175,12 @@ impl Medium for Queues {
         self.outgoing.free.len() == self.outgoing.count.into() || self.failure.is_some()
     }
 
-    fn poll(&mut self, group: u32) -> Option<usize> {
+    fn poll(&mut self, group: u32) -> Option<&[u8]> {
         if self.qps[group as usize].as_ref()?.filled.is_empty() {
             self.drain();
         }
-        self.qps[group as usize].as_mut()?.filled.pop_front()
-    }
-
-    fn slot(&self, slot: u32) -> &[u8] {
-        &self.incoming.read(slot as u16)[GLOBAL_HEADER..]
+        let Arrival { slot, length } = self.qps[group as usize].as_mut()?.filled.pop_front()?;
+        Some(self.incoming.bytes(slot, length as usize).get(GLOBAL_HEADER..).unwrap_or_default())
     }
 
     fn end(&mut self) {
@@ -226,7 +205,7 @@ impl Medium for Queues {
         }
     }
 
-    fn is_broken(&self) -> bool {
-        self.failure.is_some()
+    fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
     }
 }

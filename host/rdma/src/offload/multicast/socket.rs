@@ -1,7 +1,6 @@
 //! IP multicast, with a socket for each group. A posted receive is where the kernel is told to put the group's
 //! next datagram.
 
-use super::Joined;
 use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 use sinew_base::sys::datagrams::LONGEST;
 use sinew_base::sys::interfaces::Found;
@@ -27,7 +26,8 @@ struct Group {
     /// Whether the kernel cuts a run of datagrams up for us.
     has_gso: bool,
     posted: VecDeque<[libc::iovec; 3]>,
-    filled: VecDeque<usize>,
+    /// The address of each one's slot, and its length.
+    filled: VecDeque<(usize, usize)>,
 }
 
 impl Group {
@@ -83,15 +83,16 @@ impl Sockets {
         let run = Vec::with_capacity(BATCH);
         Ok(Sockets { groups, stride, slots: Vec::new(), run, run_group: 0, failure: None })
     }
-}
 
-impl Joined for Sockets {
-    fn capacity(&self) -> (usize, u32) {
+    /// The most payload in a packet, and the most receives, that it could take.
+    pub fn capacity(&self) -> (usize, u32) {
         // The kernel counts what it has allocated for a datagram, which is up to twice its length.
         let kept = self.groups.iter().map(Group::capacity).min().unwrap_or(0);
         (self.stride - Label::SIZE, (kept / (2 * self.stride + 512)).max(2) as u32)
     }
+}
 
+impl Medium for Sockets {
     fn set_limits(&mut self, limits: Limits) {
         self.stride = Label::SIZE + limits.packet;
         self.slots = vec![0; self.stride * limits.depth as usize];
@@ -100,12 +101,6 @@ impl Joined for Sockets {
         }
     }
 
-    fn failure(&self) -> Option<String> {
-        self.failure.clone()
-    }
-}
-
-impl Medium for Sockets {
     fn now(&self) -> Nanos {
         sinew_base::sys::now()
     }
@@ -168,7 +163,7 @@ impl Medium for Sockets {
         true
     }
 
-    fn poll(&mut self, group: u32) -> Option<usize> {
+    fn poll(&mut self, group: u32) -> Option<&[u8]> {
         let Group { socket, posted, filled, .. } = &mut self.groups[group as usize];
         if filled.is_empty() && !posted.is_empty() {
             // SAFETY: zeros are a valid header.
@@ -181,14 +176,12 @@ impl Medium for Sockets {
             let taken = unsafe {
                 libc::recvmmsg(file, headers.as_mut_ptr(), count, 0, std::ptr::null_mut())
             };
-            filled.extend(headers[..taken.max(0) as usize].iter().map(|it| it.msg_len as usize));
-            posted.drain(..filled.len());
+            let taken = posted.drain(..taken.max(0) as usize).zip(&headers);
+            filled
+                .extend(taken.map(|(pieces, it)| (pieces[0].iov_base.addr(), it.msg_len as usize)));
         }
-        filled.pop_front()
-    }
-
-    fn slot(&self, slot: u32) -> &[u8] {
-        &self.slots[slot as usize * self.stride..][..self.stride]
+        let (start, length) = filled.pop_front()?;
+        Some(&self.slots[start - self.slots.as_ptr().addr()..][..length])
     }
 
     fn end(&mut self) {
@@ -199,7 +192,7 @@ impl Medium for Sockets {
         }
     }
 
-    fn is_broken(&self) -> bool {
-        self.failure.is_some()
+    fn failure(&self) -> Option<&str> {
+        self.failure.as_deref()
     }
 }
