@@ -6,7 +6,7 @@
 use crate::Peer;
 use crate::engine::{Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
-use crate::wire::{ClosePacket, Frame, Framed, MAX_HEADER, Malformed, piecewise};
+use crate::wire::{ClosePacket, Frame, Framed, MAX_HEADER, piecewise};
 
 const FRAME: usize = size_of::<Frame>();
 
@@ -19,12 +19,6 @@ pub enum Stop {
     End(ClosePacket),
     /// The stream makes no sense.
     Broken,
-}
-
-impl From<Malformed> for Stop {
-    fn from(_: Malformed) -> Stop {
-        Stop::Broken
-    }
 }
 
 /// The position in one peer's stream.
@@ -67,8 +61,9 @@ impl Deframer {
                 continue;
             }
             self.gather(&mut rest, FRAME);
-            let (header, payload) = match Frame::parse(self.header()).transpose()? {
+            let (header, payload) = match Frame::parse(self.header()) {
                 None => return Ok(()),
+                Some(Framed::Broken) => return Err(Stop::Broken),
                 Some(Framed::End(close_packet)) => return Err(Stop::End(close_packet)),
                 Some(Framed::Packet { header, payload }) => (header, payload),
             };
@@ -79,7 +74,7 @@ impl Deframer {
                 (self.filled, rest) = (0, after);
                 continue;
             }
-            let (first, each) = piecewise(header, payload)?;
+            let (first, each) = piecewise(header, payload).or(Err(Stop::Broken))?;
             if let Some(first) = first {
                 deliver(&first, &[], rest.len())?;
             }

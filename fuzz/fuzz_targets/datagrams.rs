@@ -62,14 +62,15 @@ fn forge(
     let (mut header, _) =
         Datagram::parse(genuine, KEY, to).expect("a node sends what it can parse");
     let [source, target, sequence, ack, window, stamp, echo] = nudges;
-    header.kind = kind.map_or(header.kind, |kind| Kind::ALL[usize::from(kind) % Kind::ALL.len()]);
-    header.source = header.source.wrapping_add_signed(source.into());
-    header.target = header.target.wrapping_add_signed(target.into());
+    let kinds = [Kind::Request, Kind::Ack, Kind::Ping, Kind::Data, Kind::Reset];
+    header.kind = kind.map_or(header.kind, |kind| kinds[usize::from(kind) % kinds.len()]);
+    header.source.set(header.source.get().wrapping_add_signed(source.into()));
+    header.target.set(header.target.get().wrapping_add_signed(target.into()));
     (header.sequence, header.ack) =
         (header.sequence.plus(sequence as u32), header.ack.plus(ack as u32));
-    header.window = header.window.wrapping_add_signed(i16::from(window) * 4);
-    header.stamp = header.stamp.wrapping_add_signed(i32::from(stamp).pow(3) << 10);
-    header.echo = header.echo.wrapping_add_signed(i32::from(echo).pow(3) << 10);
+    header.window.set(header.window.get().wrapping_add_signed(i16::from(window) * 4));
+    header.stamp.set(header.stamp.get().wrapping_add_signed(i32::from(stamp).pow(3) << 10));
+    header.echo.set(header.echo.get().wrapping_add_signed(i32::from(echo).pow(3) << 10));
     let (mut forged, start) = (genuine.to_vec(), Datagram::HEADER + at);
     forged.resize(forged.len().max(start + bytes.len()), 0);
     forged[start..][..bytes.len()].copy_from_slice(bytes);

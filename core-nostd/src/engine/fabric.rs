@@ -134,10 +134,12 @@ pub trait Inbox {
 
     /// The user's buffer that a payload under `header` would go into, if it continues a message
     /// that has one. A lane may fill its start, and must then say so before any other call.
-    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer>;
+    fn landing(&mut self, from: Peer, header: &[u8]) -> Option<ReceiveBuffer> {
+        None
+    }
 
     /// Stands for a packet whose `length` bytes of payload are already at their [`Inbox::landing`].
-    fn landed(&mut self, from: Peer, header: &[u8], length: usize);
+    fn landed(&mut self, from: Peer, header: &[u8], length: usize) {}
 
     /// A [`Transfer`] has ended, with a word's earlier value or 0. `None` has it done again in packets,
     /// ahead of all that waits; so report a peer's failed accesses together, the youngest first.

@@ -1,8 +1,8 @@
 //! What a peer's acknowledgement does: frees what has arrived, and finds what has not.
 
-use super::connections::Connections;
-use super::endpoint::{Fate, LATE, Notes, later, stamp};
+use super::endpoint::{Endpoint, Fate, LATE, Notes, later, stamp};
 use super::handshake::Phase;
+use super::local::LocalEnd;
 use super::receive::Arrival;
 use crate::Nanos;
 use crate::engine::Fault;
@@ -12,28 +12,26 @@ use crate::wire::{Kind, Selective};
 /// A datagram is lost once this many later ones have arrived.
 const OVERTAKEN: u32 = 3;
 
-impl<S: Storage> Connections<S> {
+impl<S: Storage> LocalEnd<S> {
     /// `fresh` says that no later datagram of the peer's has been seen.
-    pub fn acknowledged(&mut self, arrival: &Arrival<'_>, fresh: bool) {
-        let Arrival { now, ref datagram, payload } = *arrival;
+    pub fn acknowledged<I>(&mut self, endpoint: &mut Endpoint, arrival: &Arrival<I>, fresh: bool) {
+        let Arrival { now, ref datagram, payload, .. } = *arrival;
         let selective = match datagram.kind {
             Kind::Data => Selective::default(),
             _ => Selective::parse(payload),
         };
-        let live = self.endpoints.get_mut(datagram.from).filter(|endpoint| endpoint.is_live());
-        let Some(endpoint) = live else { return };
+        let (window, echo) = (datagram.window.get(), datagram.echo.get());
         let (progress, flying) =
             (datagram.ack.after(endpoint.oldest), endpoint.next.after(endpoint.oldest));
-        if !(0..=flying).contains(&progress) {
+        if !endpoint.is_live() || !(0..=flying).contains(&progress) {
             return;
         }
-        let reopened =
-            fresh && endpoint.limit == endpoint.oldest && datagram.window > 0 && progress == 0;
+        let reopened = fresh && endpoint.limit == endpoint.oldest && window > 0 && progress == 0;
         if fresh || progress > 0 {
-            endpoint.limit = datagram.ack.plus(datagram.window.into());
+            endpoint.limit = datagram.ack.plus(window.into());
         }
         for _ in 0..progress {
-            self.store.discard(&mut endpoint.outgoing);
+            self.discard(&mut endpoint.outgoing);
             // A window that is not being used has shown nothing about the network.
             if 2 * flying >= endpoint.window.size.into() {
                 endpoint.window.grow();
@@ -44,8 +42,8 @@ impl<S: Storage> Connections<S> {
             endpoint.recovered = endpoint.oldest;
         }
         let first_answer = !endpoint.notes.contains(Notes::CONFIRMED);
-        if let Ok(micros) = later(stamp(now), datagram.echo).try_into()
-            && datagram.echo & LATE == 0
+        if let Ok(micros) = later(stamp(now), echo).try_into()
+            && echo & LATE == 0
             && (progress > 0 || first_answer)
         {
             endpoint.round_trip.sample(micros);
@@ -54,12 +52,12 @@ impl<S: Storage> Connections<S> {
         if progress > 0 {
             (endpoint.retries, endpoint.retry_at) = (0, Nanos::NEVER);
         }
-        if progress > 0 || fresh && datagram.window == 0 {
+        if progress > 0 || fresh && window == 0 {
             endpoint.advanced = now;
         }
         endpoint.notes |= Notes::CONFIRMED;
         if endpoint.phase == Phase::Closing && endpoint.outgoing.is_empty() {
-            return self.end(datagram.from, Fault::Left);
+            return self.end(endpoint, Fault::Left);
         }
 
         let (mut index, mut beyond, mut notes) =
@@ -67,17 +65,16 @@ impl<S: Storage> Connections<S> {
         // No more are repaired at once than could have been sent, or an incast would feed itself.
         let mut budget = endpoint.window.size;
         for place in 0..flying - progress {
-            let next = self.store.segments.link(index).next;
-            let segment = &mut self.store.segments[core::mem::replace(&mut index, next)];
+            let next = self.segments.link(index).next;
+            let segment = &mut self.segments[core::mem::replace(&mut index, next)];
             if selective.has(place) {
                 (segment.fate, beyond) = (Fate::Received, beyond - 1);
                 continue;
             }
             // The peer has seen something that left well after this did.
-            let outrun =
-                later(datagram.echo & !LATE, segment.stamp) > endpoint.round_trip.reordering();
+            let outrun = later(echo & !LATE, segment.stamp) > endpoint.round_trip.reordering();
             // Only a bitmap, or an acknowledgement that ends just before it, shows that it is missing.
-            let missing = (place == 0 || datagram.kind != Kind::Data) && datagram.window > 0;
+            let missing = (place == 0 || datagram.kind != Kind::Data) && window > 0;
             let lost = match segment.fate {
                 Fate::Unknown => outrun || beyond >= OVERTAKEN,
                 Fate::Repeated => outrun,
@@ -95,7 +92,7 @@ impl<S: Storage> Connections<S> {
             }
         }
         if endpoint.outgoing.head != NONE {
-            self.schedule(datagram.from, notes);
+            self.schedule(endpoint, notes);
         }
     }
 }

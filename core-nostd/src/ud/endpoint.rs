@@ -2,11 +2,11 @@
 
 use super::congestion::{RoundTrip, Window};
 use super::handshake::Phase;
-use crate::Nanos;
 use crate::engine::Fault;
 use crate::stream::Deframer;
 use crate::table::{List, NONE, Stashed};
 use crate::wire::{ClosePacket, Psn};
+use crate::{Nanos, Peer};
 
 bitflags::bitflags! {
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -40,6 +40,7 @@ bitflags::bitflags! {
 
 #[derive(Default, Hash)]
 pub(super) struct Endpoint {
+    pub peer: Peer,
     pub phase: Phase,
     pub notes: Notes,
     pub ours: u64,
@@ -92,13 +93,13 @@ pub(super) struct Endpoint {
 /// Where the numbers of the stream from an incarnation start. It is not 0, so that wrapping around
 /// is ordinary.
 pub(super) fn first_number(incarnation: u64) -> Psn {
-    Psn(incarnation as u32)
+    Psn((incarnation as u32).into())
 }
 
 impl Endpoint {
-    pub fn new(ours: u64, now: Nanos) -> Endpoint {
+    pub fn new(peer: Peer, ours: u64, now: Nanos) -> Endpoint {
         let first = first_number(ours);
-        let mut endpoint = Endpoint { ours, unsent: NONE, ..Endpoint::default() };
+        let mut endpoint = Endpoint { peer, ours, unsent: NONE, ..Endpoint::default() };
         [endpoint.oldest, endpoint.next, endpoint.limit, endpoint.recovered] = [first; 4];
         [endpoint.advanced, endpoint.heard, endpoint.pinged] = [now; 3];
         [endpoint.retry_at, endpoint.ack_at] = [Nanos::NEVER; 2];
@@ -108,8 +109,9 @@ impl Endpoint {
     /// Makes the slot of a connection that is over ready for the next.
     pub fn renew(&mut self, ours: u64, now: Nanos) {
         let notes = self.notes & (Notes::SENDING | Notes::READY) | Notes::RETURNED;
-        let Endpoint { theirs, next_sending, next_ready, .. } = *self;
-        *self = Endpoint { notes, theirs, next_sending, next_ready, ..Endpoint::new(ours, now) };
+        let Endpoint { peer, theirs, next_sending, next_ready, .. } = *self;
+        let fresh = Endpoint::new(peer, ours, now);
+        *self = Endpoint { notes, theirs, next_sending, next_ready, ..fresh };
     }
 
     pub fn is_live(&self) -> bool {

@@ -45,8 +45,8 @@ pub fn decide(phase: Phase, ours: u64, theirs: u64, datagram: &Datagram) -> Verd
     use Phase::*;
     let request = datagram.kind == Kind::Request;
     // A request cannot know our incarnation, so it is for whoever is here.
-    let target = if request { Equal } else { datagram.target.cmp(&ours) };
-    match (phase, datagram.kind, target, datagram.source.cmp(&theirs)) {
+    let target = if request { Equal } else { datagram.target.get().cmp(&ours) };
+    match (phase, datagram.kind, target, datagram.source.get().cmp(&theirs)) {
         // A reset counts only for exactly the live connection, and is never answered.
         (Open | Closing, Kind::Reset, Equal, Equal) => Verdict::End,
         (_, Kind::Reset, _, _) => Verdict::Drop,

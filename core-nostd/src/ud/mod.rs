@@ -6,10 +6,10 @@
 
 mod acknowledge;
 mod congestion;
-mod connections;
 mod endpoint;
 mod handshake;
 mod introduce;
+mod local;
 mod receive;
 mod room;
 mod timers;
@@ -21,10 +21,10 @@ use crate::proto::Table;
 use crate::table::{self, NONE, Storage, TooSmall};
 use crate::wire::{ClosePacket, Frame, Header};
 use crate::{Nanos, Peer};
-use connections::{Connections, Store};
 use core::hash::{Hash, Hasher};
-use endpoint::{Notes, Segment};
+use endpoint::{Endpoint, Notes, Segment};
 pub use handshake::Phase;
+use local::{Endpoints, LocalEnd};
 use zerocopy::IntoBytes;
 
 /// Something that carries datagrams, or loses them, and has a clock. No method may block.
@@ -102,11 +102,12 @@ pub struct Counters {
 pub struct Reliable<L, S: Storage> {
     link: L,
     table: Table,
-    connections: Connections<S>,
+    endpoints: Endpoints<S>,
+    local: LocalEnd<S>,
 }
 
 /// The bytes that each connected peer takes while nothing is in flight.
-pub const BYTES_PER_PEER: usize = size_of::<endpoint::Endpoint>() + timers::BYTES_PER_PEER + 4;
+pub const BYTES_PER_PEER: usize = size_of::<Endpoint>() + timers::BYTES_PER_PEER + 4;
 
 impl<L: Link, S: Storage> Reliable<L, S> {
     /// `table` gives the protocols. Its packets need not fit a datagram.
@@ -125,9 +126,10 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     /// going out while a datagram comes in. A peer whose MTU later changes so that they do not is lost.
     pub fn try_new(link: L, table: Table, options: Options) -> Result<Self, TooSmall> {
         let (peers, most) =
-            (options.peers as usize, <S::Peers<endpoint::Endpoint> as table::Table<_>>::LIMIT);
+            (options.peers as usize, <S::Peers<Endpoint> as table::Table<_>>::LIMIT);
         TooSmall::check("peers", (most, peers), (peers, "peers"))?;
-        let mut this = Reliable { link, table, connections: Connections::new(options) };
+        let (endpoints, local) = (Endpoints::default(), LocalEnd::new(options));
+        let mut this = Reliable { link, table, endpoints, local };
         for peer in (0..options.peers).map(Peer).filter(|&peer| peer != options.me) {
             this.fit(peer)?;
         }
@@ -135,8 +137,8 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     }
 
     fn fit(&mut self, peer: Peer) -> Result<(), TooSmall> {
-        if Store::<S>::IS_BOUNDED {
-            self.connections.fit(self.table.profile(), self.link.mtu(peer))?;
+        if LocalEnd::<S>::IS_BOUNDED {
+            self.local.fit(self.table.profile(), self.link.mtu(peer))?;
         }
         Ok(())
     }
@@ -153,55 +155,62 @@ impl<L: Link, S: Storage> Reliable<L, S> {
 
     /// The counts so far.
     pub fn counters(&self) -> &Counters {
-        &self.connections.counters
+        &self.local.counters
     }
 
     /// When a poll is next needed if no datagram comes.
     pub fn deadline(&self) -> Nanos {
-        let connections = &self.connections;
-        if connections.sending.0 == NONE { connections.timers.first().0 } else { Nanos(0) }
+        if self.local.sending == NONE { self.local.timers.first().0 } else { Nanos(0) }
     }
 
     /// As [`Fabric::send`], but the packet waits for the next poll or [`Reliable::flush`], and so
     /// may share its datagram.
     #[must_use]
     pub fn queue<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer) -> bool {
-        let frame = Frame::new::<H>(payload.len());
-        let front = [frame.as_bytes(), header.as_bytes()];
-        self.connections.queue(&mut self.link, to, front, payload)
+        self.append(to, [Frame::new::<H>(payload.len()).as_bytes(), header.as_bytes()], payload)
+    }
+
+    fn append(&mut self, to: Peer, front: [&[u8]; 2], payload: SendBuffer) -> bool {
+        if to == self.local.options.me {
+            return false;
+        }
+        let now = self.link.now();
+        let Ok(endpoint) = self.local.endpoint(&mut self.endpoints, to, now) else { return false };
+        self.local.connect(endpoint, now);
+        self.local.queue(endpoint, self.link.mtu(to), front, payload)
     }
 
     /// Sends what the windows allow.
     pub fn flush(&mut self) {
-        self.connections.transmit(&mut self.link);
+        self.local.transmit(&mut self.endpoints, &mut self.link);
     }
 
     /// Does all that a poll does but deliver: acknowledges, retransmits and answers. Call it while
     /// the engine's owner is busy, and peers will not take it for dead.
     pub fn serve(&mut self) {
-        self.turn(&mut None::<&mut receive::Nobody>);
+        self.turn(None::<&mut receive::Nobody>);
     }
 
-    fn turn<I: Inbox>(&mut self, inbox: &mut Option<&mut I>) {
-        let now = self.link.now();
-        self.link.receive(|bytes| self.connections.handle(now, bytes, inbox));
-        self.connections.expire(now);
+    fn turn(&mut self, mut inbox: Option<&mut impl Inbox>) {
+        let (now, endpoints) = (self.link.now(), &mut self.endpoints);
+        self.link.receive(|bytes| self.local.handle(endpoints, now, bytes, inbox.as_deref_mut()));
+        self.local.expire(endpoints, now);
         self.flush();
     }
 
     /// Whether a poll has something to deliver or report already.
     pub fn has_news(&self) -> bool {
-        self.connections.ready != NONE
+        self.local.ready != NONE
     }
 
     /// How the connection to `peer` stands.
     pub fn phase(&self, peer: Peer) -> Phase {
-        self.connections.endpoints.get(peer).map_or(Phase::Idle, |endpoint| endpoint.phase)
+        self.endpoints.get(peer).map_or(Phase::Idle, |endpoint| endpoint.phase)
     }
 
     /// Why the connection to `peer` has ended, if the next poll has yet to report that.
     pub fn unreported(&self, peer: Peer) -> Option<Fault> {
-        self.connections.endpoints.get(peer)?.unreported
+        self.endpoints.get(peer)?.unreported
     }
 
     /// Whether the connection to `peer` has ended with packets that it had not acknowledged.
@@ -210,51 +219,47 @@ impl<L: Link, S: Storage> Reliable<L, S> {
     }
 
     fn notes(&self, peer: Peer) -> Notes {
-        self.connections.endpoints.get(peer).map_or(Notes::empty(), |endpoint| endpoint.notes)
+        self.endpoints.get(peer).map_or(Notes::empty(), |endpoint| endpoint.notes)
     }
 
     /// What a peer that left said.
     pub fn close_packet(&self, peer: Peer) -> Option<ClosePacket> {
-        self.connections.endpoints.get(peer)?.close_packet
+        self.endpoints.get(peer)?.close_packet
     }
 
     /// Ends a connection for a reason that the link has learnt of. The next poll reports it.
     pub fn abort(&mut self, peer: Peer, fault: Fault) {
-        if !matches!(self.phase(peer), Phase::Idle | Phase::Closed) {
-            self.connections.end(peer, fault);
+        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
+        if !matches!(endpoint.phase, Phase::Idle | Phase::Closed) {
+            self.local.end(endpoint, fault);
         }
     }
 
     /// Sends a close packet to `peer`, after everything that has been sent to it. Poll until the phase is
     /// `Closed`, and then see [`Reliable::has_undelivered`]. Returns `false` if there is no room yet.
     pub fn close(&mut self, peer: Peer, close_packet: ClosePacket) -> bool {
-        let frame = Frame::end(close_packet);
         self.notes(peer).contains(Notes::LEAVING)
             || matches!(self.phase(peer), Phase::Idle | Phase::Closed)
-            || self.connections.queue(
-                &mut self.link,
-                peer,
-                [frame.as_bytes(), &[]],
-                SendBuffer::EMPTY,
-            )
+            || self.append(peer, [Frame::end(close_packet).as_bytes(), &[]], SendBuffer::EMPTY)
     }
 
     /// Starts a new connection to a peer whose loss has been reported, under a new incarnation.
     /// The next poll tells the engine. Returns `false` if the peer is in any other state.
     pub fn reconnect(&mut self, peer: Peer) -> bool {
-        let Some(endpoint) = self.connections.endpoints.get_mut(peer) else { return false };
+        let Some(endpoint) = self.endpoints.get_mut(peer) else { return false };
         if endpoint.phase != Phase::Closed || endpoint.unreported.is_some() {
             return false;
         }
         endpoint.renew(endpoint.ours.saturating_add(1), self.link.now());
-        self.connections.mark_ready(peer);
-        self.connections.connect(self.link.now(), peer).is_ok()
+        self.local.mark_ready(endpoint);
+        self.local.connect(endpoint, self.link.now());
+        true
     }
 
     /// Feeds `hasher` all that is held about `peer`, for tools that explore states.
     pub fn fingerprint(&self, peer: Peer, hasher: &mut impl Hasher) {
-        let Some(endpoint) = self.connections.endpoints.get(peer) else { return };
-        let segments = &self.connections.store.segments;
+        let Some(endpoint) = self.endpoints.get(peer) else { return };
+        let segments = &self.local.segments;
         endpoint.hash(hasher);
         for index in segments.walk(endpoint.outgoing.head).chain(segments.walk(endpoint.held.head))
         {
@@ -275,9 +280,9 @@ unsafe impl<L: Link, S: Storage> Fabric for Reliable<L, S> {
     }
 
     fn poll(&mut self, inbox: &mut impl Inbox) {
-        self.connections.deliver_all(inbox);
-        self.turn(&mut Some(&mut *inbox));
-        self.connections.deliver_all(inbox);
+        self.local.deliver_all(&mut self.endpoints, inbox);
+        self.turn(Some(inbox));
+        self.local.deliver_all(&mut self.endpoints, inbox);
     }
 
     fn table(&mut self, _: Peer, _: &SendBuffer) -> &Table {
@@ -285,9 +290,11 @@ unsafe impl<L: Link, S: Storage> Fabric for Reliable<L, S> {
     }
 
     fn expect(&mut self, from: Peer) {
-        if let Ok(endpoint) = self.connections.connect(self.link.now(), from) {
+        let now = self.link.now();
+        if let Ok(endpoint) = self.local.endpoint(&mut self.endpoints, from, now) {
+            self.local.connect(endpoint, now);
             endpoint.notes |= Notes::WANTED;
-            self.connections.set_alarm(from);
+            self.local.set_alarm(endpoint);
         }
     }
 }

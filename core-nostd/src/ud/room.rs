@@ -3,8 +3,8 @@
 //! A packet is queued whole, and a datagram is taken only if it could be kept. So queued packets leave
 //! room for a datagram, and datagrams that must wait leave room for both.
 
-use super::connections::{Connections, Store};
 use super::endpoint::Segment;
+use super::local::LocalEnd;
 use crate::proto::Profile;
 use crate::table::{CHUNK, Full, NONE, Slab, Stash, Storage, TooSmall};
 use crate::wire::{Datagram, Frame, MAX_HEADER};
@@ -43,10 +43,10 @@ impl Room {
     }
 }
 
-impl<S: Storage> Store<S> {
+impl<S: Storage> LocalEnd<S> {
     const SEGMENTS: usize = Slab::<Segment, S>::LIMIT;
 
-    /// Whether its tables stop short of what memory allows.
+    /// Whether the store's tables stop short of what memory allows.
     pub const IS_BOUNDED: bool = Self::SEGMENTS < NONE as usize || Stash::<S>::IS_BOUNDED;
 
     #[inline]
@@ -55,21 +55,19 @@ impl<S: Storage> Store<S> {
         self.stash.reserve(room.chunks * CHUNK)
     }
 
-    /// Whether it would have `room`, for packets with `payload` bytes, if it were empty.
+    /// Whether the store would have `room`, for packets with `payload` bytes, if it were empty.
     pub fn check(room: Room, payload: usize) -> Result<(), TooSmall> {
         let size = (payload, "bytes in a packet");
         TooSmall::check("chunks", (Stash::<S>::LIMIT, room.chunks), size)?;
         TooSmall::check("requests", (Self::SEGMENTS, room.segments), size)
     }
-}
 
-impl<S: Storage> Connections<S> {
     /// Makes sure that the tables can serve a peer behind this MTU.
     pub fn fit(&mut self, profile: &Profile, mtu: usize) -> Result<(), TooSmall> {
         let longest = profile.max_packet.max(profile.max_whole).max(profile.max_short);
         let framed = longest.saturating_add(size_of::<Frame>() + MAX_HEADER);
         let room = Room::stream(framed, payload_of(mtu)).and(Room::datagram(payload_of(mtu)));
-        Store::<S>::check(room, longest)?;
+        Self::check(room, longest)?;
         self.headroom.segments = self.headroom.segments.max(room.segments);
         self.headroom.chunks = self.headroom.chunks.max(room.chunks);
         Ok(())

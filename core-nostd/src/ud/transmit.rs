@@ -1,9 +1,9 @@
 //! Cuts the outgoing stream into segments, and sends what the windows allow.
 
 use super::congestion::ACK_DELAY;
-use super::connections::{Connections, Store};
 use super::endpoint::{Endpoint, Fate, LATE, Notes, stamp};
 use super::handshake::Phase;
+use super::local::{Endpoints, Extra, LocalEnd};
 use super::room::{Room, payload_of};
 use super::{Link, Options};
 use crate::engine::Fault;
@@ -20,49 +20,45 @@ const LONGEST_RETRY: Nanos = Nanos::millis(1_000);
 impl Endpoint {
     pub fn header(&self, options: &Options, kind: Kind, now: Nanos) -> Datagram {
         let is_full = self.notes.contains(Notes::FULL);
+        let late = if now - self.heard > ACK_DELAY + ACK_DELAY { LATE } else { 0 };
         Datagram {
             kind,
-            from: options.me,
-            source: self.ours,
-            target: if kind == Kind::Request { 0 } else { self.theirs },
+            from: options.me.0.into(),
+            source: self.ours.into(),
+            target: if kind == Kind::Request { 0 } else { self.theirs }.into(),
             sequence: self.next,
             ack: self.expected,
-            window: if is_full { 0 } else { options.window.saturating_sub(self.waiting) },
-            stamp: stamp(now),
-            echo: self.stamp | if now - self.heard > ACK_DELAY + ACK_DELAY { LATE } else { 0 },
+            window: if is_full { 0 } else { options.window.saturating_sub(self.waiting) }.into(),
+            stamp: stamp(now).into(),
+            echo: (self.stamp | late).into(),
         }
     }
 }
 
-impl<S: Storage> Connections<S> {
+impl<S: Storage> LocalEnd<S> {
     /// Appends a whole frame to the stream, or nothing. A frame with no header is the last, and gets
     /// a segment of its own.
     pub fn queue(
         &mut self,
-        wire: &mut impl Link,
-        to: Peer,
+        endpoint: &mut Endpoint,
+        mtu: usize,
         front: [&[u8]; 2],
         mut payload: SendBuffer,
     ) -> bool {
-        let last = front[1].is_empty();
-        if to == self.options.me || self.connect(wire.now(), to).is_err() {
-            return false;
-        }
-        let Some(endpoint) = self.endpoints.get_mut(to) else { return false };
-        let size = payload_of(wire.mtu(to));
+        let (last, size) = (front[1].is_empty(), payload_of(mtu));
         let over = endpoint.phase == Phase::Closed
             || endpoint.notes.intersects(Notes::LEAVING | Notes::RETURNED);
         if over || !last && endpoint.unsent_bytes >= BACKLOG * size {
             return false;
         }
         let total = front[0].len() + front[1].len() + payload.len();
-        let (store, mut room) = (&mut self.store, Room::stream(total, size));
-        if Store::<S>::IS_BOUNDED {
+        let mut room = Room::stream(total, size);
+        if Self::IS_BOUNDED {
             room = room.and(Room::datagram(size));
         }
-        if store.reserve(room).is_err() {
-            if Store::<S>::check(room, total).is_err() {
-                self.end(to, Fault::Unreachable);
+        if self.reserve(room).is_err() {
+            if Self::check(room, total).is_err() {
+                self.end(endpoint, Fault::Unreachable);
             }
             return false;
         }
@@ -70,18 +66,18 @@ impl<S: Storage> Connections<S> {
         let mut append = |mut bytes: Foreign<'_>| {
             while !bytes.is_empty() {
                 let open = endpoint.unsent != NONE
-                    && store.segments[endpoint.outgoing.tail].bytes.len() < size;
+                    && self.segments[endpoint.outgoing.tail].bytes.len() < size;
                 if core::mem::take(&mut fresh) || !open {
-                    let Ok((handle, segment)) = store.segments.take() else { return };
+                    let Ok((handle, segment)) = self.segments.take() else { return };
                     (segment.bytes, segment.fate) = (Stashed::default(), Fate::Unknown);
-                    store.segments.push(&mut endpoint.outgoing, handle.index());
+                    self.segments.push(&mut endpoint.outgoing, handle.index());
                     if endpoint.unsent == NONE {
                         endpoint.unsent = handle.index();
                     }
                 }
-                let stashed = &mut store.segments[endpoint.outgoing.tail].bytes;
+                let stashed = &mut self.segments[endpoint.outgoing.tail].bytes;
                 let room = size - stashed.len();
-                store.stash.append(stashed, bytes.first(room));
+                self.stash.append(stashed, bytes.first(room));
                 bytes = bytes.after(room);
             }
         };
@@ -96,22 +92,24 @@ impl<S: Storage> Connections<S> {
         if last && endpoint.phase == Phase::Open {
             endpoint.phase = Phase::Closing;
         }
-        self.schedule(to, if last { Notes::LEAVING } else { Notes::empty() });
+        self.schedule(endpoint, if last { Notes::LEAVING } else { Notes::empty() });
         true
     }
 
-    pub fn transmit(&mut self, wire: &mut impl Link) {
-        if self.sending.0 == NONE && self.resets.is_empty() {
+    pub fn transmit(&mut self, endpoints: &mut Endpoints<S>, wire: &mut impl Link) {
+        if self.sending == NONE && self.resets.is_empty() {
             return;
         }
-        let now = wire.now();
-        let mut next = core::mem::replace(&mut self.sending, (NONE, NONE)).0;
-        while let Some(endpoint) = self.endpoints.get_mut(Peer(next)) {
-            let (peer, notes) = (Peer(next), endpoint.notes);
-            endpoint.notes -= Notes::SENDING | Notes::ACK | Notes::PROBE | Notes::REPAIR;
+        // Reverses the chain, so that the first to be scheduled is served first.
+        let (now, mut next) = (wire.now(), NONE);
+        while let Some(endpoint) = endpoints.get_mut(Peer(self.sending)) {
+            (self.sending, endpoint.next_sending) = (endpoint.next_sending, next);
+            next = endpoint.peer.0;
+        }
+        while let Some(endpoint) = endpoints.get_mut(Peer(next)) {
             next = endpoint.next_sending;
-            self.serve(wire, now, peer, notes);
-            self.set_alarm(peer);
+            self.serve(endpoint, wire, now);
+            self.set_alarm(endpoint);
         }
         // After the acknowledgements, so that a peer that has left knows that all it sent was taken.
         while let Some((to, reset)) = self.resets.pop_front() {
@@ -127,7 +125,7 @@ impl<S: Storage> Connections<S> {
             }
             return;
         };
-        let header = Datagram { from, ..*header };
+        let header = Datagram { from: from.0.into(), ..*header };
         self.counters.sent += 1;
         wire.send(to, Datagram::HEADER + payload.len(), |bytes| {
             bytes[Datagram::HEADER..].copy_from_slice(payload);
@@ -135,9 +133,17 @@ impl<S: Storage> Connections<S> {
         });
     }
 
-    fn serve(&mut self, wire: &mut impl Link, now: Nanos, to: Peer, notes: Notes) {
-        let carried = self.send_data(wire, now, to, notes.contains(Notes::REPAIR));
-        let Some(endpoint) = self.endpoints.get_mut(to) else { return };
+    fn count_repeat(&mut self, peer: Peer) {
+        self.counters.retransmitted += 1;
+        if let Ok(extra) = self.extras.entry(peer, Extra::default) {
+            extra.retransmitted += 1;
+        }
+    }
+
+    fn serve(&mut self, endpoint: &mut Endpoint, wire: &mut impl Link, now: Nanos) {
+        let notes = endpoint.notes;
+        let carried = endpoint.is_live() && self.send_data(endpoint, wire, now);
+        endpoint.notes -= Notes::SENDING | Notes::ACK | Notes::PROBE | Notes::REPAIR;
         if endpoint.retry_at == Nanos::NEVER
             && (endpoint.phase == Phase::Connecting || endpoint.next != endpoint.oldest)
         {
@@ -151,8 +157,8 @@ impl<S: Storage> Connections<S> {
                 now + Nanos(wait + wait * scatter * u64::from(endpoint.retries > 0) / 512);
         }
         let mut selective = Selective::default();
-        for index in self.store.segments.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
-            selective.set(self.store.segments[index].number.after(endpoint.expected));
+        for index in self.segments.walk(endpoint.held.head).skip(endpoint.waiting.into()) {
+            selective.set(self.segments[index].number.after(endpoint.expected));
         }
         let kind = match (endpoint.phase, notes.contains(Notes::PROBE)) {
             (Phase::Connecting, true) => Kind::Request,
@@ -164,25 +170,24 @@ impl<S: Storage> Connections<S> {
             }
             _ => return,
         };
-        let repeats = u64::from(kind == Kind::Request && endpoint.retries > 0);
+        if kind == Kind::Request && endpoint.retries > 0 {
+            self.count_repeat(endpoint.peer);
+        }
         (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
         let header = endpoint.header(&self.options, kind, now);
-        self.count_repeats(to, repeats);
-        self.emit(wire, to, &header, selective.as_bytes());
+        self.emit(wire, endpoint.peer, &header, selective.as_bytes());
     }
 
     /// Returns whether any went. Repairs wait for no window: it may be closed for want of them.
-    fn send_data(&mut self, wire: &mut impl Link, now: Nanos, to: Peer, repair: bool) -> bool {
+    fn send_data(&mut self, endpoint: &mut Endpoint, wire: &mut impl Link, now: Nanos) -> bool {
+        let (to, repair) = (endpoint.peer, endpoint.notes.contains(Notes::REPAIR));
         let Some((from, key)) = self.identity(to) else { return false };
-        let live = self.endpoints.get_mut(to).filter(|endpoint| endpoint.is_live());
-        let Some(endpoint) = live else { return false };
         let mut index = if repair { endpoint.outgoing.head } else { endpoint.unsent };
         let mut number = if repair { endpoint.oldest } else { endpoint.next };
-        let (before, mut repeats) = (self.counters.sent, 0);
+        let (from, before) = (from.0.into(), self.counters.sent);
         while index != NONE {
             let (this, sequence) = (index, number);
-            (index, number) = (self.store.segments.link(this).next, number.plus(1));
-            let segment = &mut self.store.segments[this];
+            (index, number) = (self.segments.link(this).next, number.plus(1));
             if this == endpoint.unsent {
                 // With nothing in flight one always goes, and so probes a closed window.
                 let flying = sequence.after(endpoint.oldest);
@@ -196,19 +201,20 @@ impl<S: Storage> Connections<S> {
                 }
                 (endpoint.unsent, endpoint.next) = (index, number);
                 endpoint.advanced = if flying == 0 { now } else { endpoint.advanced };
-                endpoint.unsent_bytes -= segment.bytes.len();
-            } else if segment.fate == Fate::Lost {
-                segment.fate = Fate::Repeated;
-                repeats += 1;
+                endpoint.unsent_bytes -= self.segments[this].bytes.len();
+            } else if self.segments[this].fate == Fate::Lost {
+                self.segments[this].fate = Fate::Repeated;
+                self.count_repeat(to);
             } else {
                 continue;
             }
+            let segment = &mut self.segments[this];
             segment.stamp = stamp(now);
             let header =
                 Datagram { from, sequence, ..endpoint.header(&self.options, Kind::Data, now) };
             wire.send(to, Datagram::HEADER + segment.bytes.len(), |bytes| {
                 let rooms = bytes[Datagram::HEADER..].chunks_mut(CHUNK);
-                for (room, piece) in rooms.zip(self.store.stash.pieces(&segment.bytes)) {
+                for (room, piece) in rooms.zip(self.stash.pieces(&segment.bytes)) {
                     room.copy_from_slice(piece);
                 }
                 header.seal(bytes, key, to);
@@ -216,7 +222,6 @@ impl<S: Storage> Connections<S> {
             self.counters.sent += 1;
             (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
         }
-        self.count_repeats(to, repeats);
         self.counters.sent != before
     }
 }

@@ -4,29 +4,31 @@ use super::VERSION;
 use crate::Peer;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 /// A packet sequence number. It wraps around, so it has distances and no order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Psn(pub u32);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
+pub struct Psn(pub U32);
 
 impl Psn {
     /// How far this is after `other`; negative if it is before.
     #[inline]
     pub fn after(self, other: Psn) -> i32 {
-        self.0.wrapping_sub(other.0) as i32
+        self.0.get().wrapping_sub(other.0.get()) as i32
     }
 
     /// The number `count` places on.
     #[inline]
     #[must_use]
     pub fn plus(self, count: u32) -> Psn {
-        Psn(self.0.wrapping_add(count))
+        Psn(self.0.get().wrapping_add(count).into())
     }
 }
 
 /// What a datagram is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+#[repr(u8)]
 pub enum Kind {
     /// Asks for a connection. Any datagram that names the asker's incarnation is a reply.
     Request = 1,
@@ -40,52 +42,35 @@ pub enum Kind {
     Reset = 5,
 }
 
-impl Kind {
-    /// Every kind.
-    pub const ALL: [Kind; 5] = [Kind::Request, Kind::Ack, Kind::Ping, Kind::Data, Kind::Reset];
-}
-
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+/// A datagram's header. On the wire it follows the checksum and the version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Layout {
-    checksum: U64,
-    version: u8,
-    kind: u8,
-    window: U16,
-    from: U32,
-    source: U64,
-    target: U64,
-    sequence: U32,
-    ack: U32,
-    stamp: U32,
-    echo: U32,
-}
-
-static_assertions::const_assert_eq!(size_of::<Layout>(), 48);
-static_assertions::const_assert_eq!(memoffset::offset_of!(Layout, version), 8);
-
-/// A datagram's header.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
     /// What it is.
     pub kind: Kind,
-    /// Who sent it.
-    pub from: Peer,
+    /// How many datagrams from `ack` on the sender has room for.
+    pub window: U16,
+    /// The number of the [`Peer`] that sent it.
+    pub from: U32,
     /// The sender's incarnation, which is never 0.
-    pub source: u64,
+    pub source: U64,
     /// The receiver's incarnation as the sender knows it; 0 in a `Request`.
-    pub target: u64,
+    pub target: U64,
     /// Of `Data`, its number.
     pub sequence: Psn,
     /// The first number that the sender lacks.
     pub ack: Psn,
-    /// How many datagrams from `ack` on the sender has room for.
-    pub window: u16,
     /// The sender's clock, in microseconds.
-    pub stamp: u32,
+    pub stamp: U32,
     /// The latest stamp that the sender has seen. Its lowest bit is set if that was a while ago.
-    pub echo: u32,
+    pub echo: U32,
 }
+
+static_assertions::const_assert_eq!(Datagram::HEADER, 48);
+
+/// The offset of the version, which is that of the first byte that the checksum covers.
+const VERSION_AT: usize = size_of::<U64>();
+const FIELDS_AT: usize = VERSION_AT + 1;
 
 /// Why bytes are not a datagram for us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,64 +84,43 @@ pub enum Alien {
 }
 
 /// Seeding the checksum with the key keeps the key itself off the wire.
-fn checksum(datagram: &[u8], key: u64, to: Peer) -> u64 {
-    xxh3_64_with_seed(&datagram[size_of::<U64>()..], key.wrapping_add(to.0.into()))
+fn checksum(datagram: &[u8], key: u64, to: Peer) -> [u8; VERSION_AT] {
+    xxh3_64_with_seed(&datagram[VERSION_AT..], key.wrapping_add(to.0.into())).to_le_bytes()
 }
 
 impl Datagram {
     /// The bytes before the payload.
-    pub const HEADER: usize = size_of::<Layout>();
+    pub const HEADER: usize = FIELDS_AT + size_of::<Datagram>();
 
     /// Whom a datagram claims to be from, before it has been checked.
     pub fn sender(bytes: &[u8]) -> Option<Peer> {
-        Layout::ref_from_prefix(bytes).ok().map(|(layout, _)| Peer(layout.from.get()))
+        let from = bytes.get(FIELDS_AT + memoffset::offset_of!(Datagram, from)..)?;
+        Some(Peer(u32::from_le_bytes(*from.first_chunk()?)))
     }
 
     /// Checks a datagram that has come to `me`, and splits off its payload.
     pub fn parse(bytes: &[u8], key: u64, me: Peer) -> Result<(Datagram, &[u8]), Alien> {
-        let (layout, payload) = Layout::ref_from_prefix(bytes).map_err(|_| Alien::Malformed)?;
-        if layout.version != VERSION {
+        let (head, payload) = bytes.split_at_checked(Self::HEADER).ok_or(Alien::Malformed)?;
+        if head[VERSION_AT] != VERSION {
             return Err(Alien::Version);
         }
-        if layout.checksum.get() != checksum(bytes, key, me) {
+        if head[..VERSION_AT] != checksum(bytes, key, me) {
             return Err(Alien::Checksum);
         }
         // No incarnation is 0, and only a request may lack its receiver's.
-        let named = |kind| layout.source != 0 && (layout.target != 0 || kind == Kind::Request);
-        let kind = Kind::ALL.into_iter().find(|&kind| kind as u8 == layout.kind && named(kind));
-        let datagram = Datagram {
-            kind: kind.ok_or(Alien::Malformed)?,
-            from: Peer(layout.from.get()),
-            source: layout.source.get(),
-            target: layout.target.get(),
-            sequence: Psn(layout.sequence.get()),
-            ack: Psn(layout.ack.get()),
-            window: layout.window.get(),
-            stamp: layout.stamp.get(),
-            echo: layout.echo.get(),
-        };
-        Ok((datagram, payload))
+        let is_named = |it: &Self| it.source != 0 && (it.target != 0 || it.kind == Kind::Request);
+        let datagram = Datagram::try_read_from_bytes(&head[FIELDS_AT..]).ok().filter(is_named);
+        Ok((datagram.ok_or(Alien::Malformed)?, payload))
     }
 
     /// Writes this header at the start of `bytes`, in front of the payload that is already there.
     /// It does nothing if there is no room.
     pub fn seal(&self, bytes: &mut [u8], key: u64, to: Peer) {
-        let layout = Layout {
-            checksum: U64::ZERO,
-            version: VERSION,
-            kind: self.kind as u8,
-            window: self.window.into(),
-            from: self.from.0.into(),
-            source: self.source.into(),
-            target: self.target.into(),
-            sequence: self.sequence.0.into(),
-            ack: self.ack.0.into(),
-            stamp: self.stamp.into(),
-            echo: self.echo.into(),
-        };
-        if layout.write_to_prefix(bytes).is_ok() {
-            let _ = U64::new(checksum(bytes, key, to)).write_to_prefix(bytes);
-        }
+        let Some(fields) = bytes.get_mut(FIELDS_AT..Self::HEADER) else { return };
+        fields.copy_from_slice(self.as_bytes());
+        bytes[VERSION_AT] = VERSION;
+        let checksum = checksum(bytes, key, to);
+        bytes[..VERSION_AT].copy_from_slice(&checksum);
     }
 }
 

@@ -18,6 +18,7 @@ static_assertions::const_assert_eq!(size_of::<Frame>(), 8);
 pub(crate) enum Framed {
     Packet { header: usize, payload: usize },
     End(ClosePacket),
+    Broken,
 }
 
 /// A copy of a packet's header.
@@ -37,13 +38,13 @@ impl Frame {
 
     /// `None` if there are too few bytes to tell.
     #[inline]
-    pub(crate) fn parse(bytes: &[u8]) -> Option<Result<Framed, Malformed>> {
+    pub(crate) fn parse(bytes: &[u8]) -> Option<Framed> {
         let (frame, _) = Frame::read_from_prefix(bytes).ok()?;
         let word = frame.payload.get();
         Some(match frame.header.get() as usize {
-            0 => ClosePacket::from_word(word).map(Framed::End).ok_or(Malformed),
-            header @ 1..=MAX_HEADER => Ok(Framed::Packet { header, payload: word as usize }),
-            _ => Err(Malformed),
+            0 => ClosePacket::from_word(word).map_or(Framed::Broken, Framed::End),
+            header @ 1..=MAX_HEADER => Framed::Packet { header, payload: word as usize },
+            _ => Framed::Broken,
         })
     }
 }

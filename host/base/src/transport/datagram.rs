@@ -7,7 +7,7 @@ use super::{Loss, WorkerContext};
 use crate::tables::Growing;
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Fabric, Fault, Inbox, Intake};
-use sinew_core::memory::{Foreign, ReceiveBuffer};
+use sinew_core::memory::Foreign;
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::ud::{Counters, Link, Options, Phase, Reliable};
 use sinew_core::wire::{ClosePacket, Greeting, Purpose};
@@ -227,11 +227,4 @@ impl<F: FnMut(Peer, &[u8], Foreign<'_>) -> Intake> Inbox for Recorder<'_, F> {
     fn lost(&mut self, peer: Peer, fault: Fault) {
         self.lost.push((peer, fault));
     }
-
-    /// A datagram is never read straight into a receive's buffer.
-    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
-        None
-    }
-
-    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
 }

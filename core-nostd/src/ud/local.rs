@@ -1,9 +1,8 @@
-//! The table of connections: starting and ending them, and their timers.
+//! What all connections share, and how each is started, timed and ended.
 
 use super::congestion::RoundTrip;
 use super::endpoint::{Endpoint, Fate, Notes, Segment};
 use super::handshake::Phase;
-use super::introduce::Extra;
 use super::room::Room;
 use super::timers::Timers;
 use super::{Counters, Options};
@@ -20,32 +19,28 @@ const CLOSE_PACKET_TRIES: u8 = 8;
 /// Data is repeated at least this often before its path is taken for blocked.
 const DATA_TRIES: u8 = 8;
 
-/// The payloads that are kept, for all peers.
-pub(super) struct Store<S: Storage> {
+pub(super) type Endpoints<S> = PeerMap<Endpoint, S>;
+
+/// What is counted or known of a peer beyond one connection.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extra {
+    /// Of one that has been introduced: its number for us, and the key that we share.
+    pub identity: Option<(Peer, u64)>,
+    pub retransmitted: u64,
+}
+
+/// Our end of every connection. The endpoints are apart from it, so that its methods can be given one.
+pub(super) struct LocalEnd<S: Storage> {
+    pub options: Options,
+    pub extras: PeerMap<Extra, S>,
+    /// The store: the payloads that are kept, for all peers.
     pub segments: Slab<Segment, S>,
     pub stash: Stash<S>,
-}
-
-impl<S: Storage> Store<S> {
-    /// Frees the first segment of a list, and returns whether there was one.
-    pub fn discard(&mut self, list: &mut List) -> bool {
-        let Some(index) = self.segments.pop(list) else { return false };
-        self.stash.release(&mut self.segments[index].bytes);
-        self.segments.free(index);
-        true
-    }
-}
-
-pub(super) struct Connections<S: Storage> {
-    pub options: Options,
-    pub endpoints: PeerMap<Endpoint, S>,
-    pub extras: PeerMap<Extra, S>,
-    pub store: Store<S>,
     /// What a datagram that must wait has to leave free in the store.
     pub headroom: Room,
     pub timers: Timers<S>,
-    /// The chains of endpoints that have something to send, and something for the inbox.
-    pub sending: (u32, u32),
+    /// The chains of endpoints that have something to send, and something for the inbox, newest first.
+    pub sending: u32,
     pub ready: u32,
     /// Answers to datagrams of no connection. More than fit are left to be asked for again.
     pub resets: heapless::Deque<(Peer, Datagram), 8>,
@@ -53,18 +48,18 @@ pub(super) struct Connections<S: Storage> {
     pub counters: Counters,
 }
 
-impl<S: Storage> Connections<S> {
+impl<S: Storage> LocalEnd<S> {
     pub fn new(mut options: Options) -> Self {
         options.incarnation = options.incarnation.max(1);
         options.window = options.window.clamp(1, Selective::SPAN);
-        Connections {
+        LocalEnd {
             options,
-            endpoints: PeerMap::default(),
             extras: PeerMap::default(),
-            store: Store { segments: Slab::new(), stash: Stash::new() },
+            segments: Slab::new(),
+            stash: Stash::new(),
             headroom: Room::default(),
             timers: Timers::new(),
-            sending: (NONE, NONE),
+            sending: NONE,
             ready: NONE,
             resets: heapless::Deque::new(),
             round_trip: RoundTrip::default(),
@@ -72,26 +67,47 @@ impl<S: Storage> Connections<S> {
         }
     }
 
-    pub fn endpoint(&mut self, now: Nanos, peer: Peer) -> Result<&mut Endpoint, Full> {
-        if self.endpoints.get(peer).is_none() {
+    /// Who we are to `peer`, and the key of our datagrams. `None` if we do not know it.
+    #[inline]
+    pub fn identity(&self, peer: Peer) -> Option<(Peer, u64)> {
+        match peer.0 < self.options.peers {
+            // Its own packets are trusted with addresses, so no datagram may pass for one.
+            true => (peer != self.options.me).then_some((self.options.me, self.options.key)),
+            false => self.extras.get(peer)?.identity,
+        }
+    }
+
+    /// The peer's endpoint, which is made if it has none and there is room.
+    pub fn endpoint<'a>(
+        &mut self,
+        all: &'a mut Endpoints<S>,
+        peer: Peer,
+        now: Nanos,
+    ) -> Result<&'a mut Endpoint, Full> {
+        if all.get(peer).is_none() {
             self.timers.add(peer)?;
         }
-        self.endpoints.entry(peer, || Endpoint::new(self.options.incarnation, now))
+        all.entry(peer, || Endpoint::new(peer, self.options.incarnation, now))
     }
 
     /// Starts the handshake, if nothing has been said yet.
-    pub fn connect(&mut self, now: Nanos, peer: Peer) -> Result<&mut Endpoint, Full> {
-        let endpoint = self.endpoint(now, peer)?;
+    pub fn connect(&mut self, endpoint: &mut Endpoint, now: Nanos) {
         if endpoint.phase == Phase::Idle {
             (endpoint.phase, endpoint.heard) = (Phase::Connecting, now);
-            self.schedule(peer, Notes::PROBE);
+            self.schedule(endpoint, Notes::PROBE);
         }
-        self.endpoint(now, peer)
+    }
+
+    /// Frees the first segment of a list, and returns whether there was one.
+    pub fn discard(&mut self, list: &mut List) -> bool {
+        let Some(index) = self.segments.pop(list) else { return false };
+        self.stash.release(&mut self.segments[index].bytes);
+        self.segments.free(index);
+        true
     }
 
     /// Ends a connection. What has come in order is still delivered, and then the loss reported.
-    pub fn end(&mut self, peer: Peer, fault: Fault) {
-        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
+    pub fn end(&mut self, endpoint: &mut Endpoint, fault: Fault) {
         // Once we are leaving, it is no surprise that the peer does not stay for the last word.
         let is_last = endpoint.next.after(endpoint.oldest) <= 1 && endpoint.unsent == NONE;
         let fault = if endpoint.phase == Phase::Closing && is_last { Fault::Left } else { fault };
@@ -102,32 +118,23 @@ impl<S: Storage> Connections<S> {
         endpoint.ours = endpoint.ours.saturating_add((endpoint.phase == Phase::Connecting).into());
         (endpoint.phase, endpoint.unreported) = (Phase::Closed, Some(fault));
         (endpoint.unsent, endpoint.unsent_bytes, endpoint.oldest) = (NONE, 0, endpoint.next);
-        while self.store.discard(&mut endpoint.outgoing) {}
-        self.mark_ready(peer);
+        while self.discard(&mut endpoint.outgoing) {}
+        self.mark_ready(endpoint);
     }
 
     /// Has `transmit` look at the endpoint, and do as `notes` say.
-    pub fn schedule(&mut self, peer: Peer, notes: Notes) {
-        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
-        let chained = endpoint.notes.contains(Notes::SENDING);
+    pub fn schedule(&mut self, endpoint: &mut Endpoint, notes: Notes) {
+        if !endpoint.notes.contains(Notes::SENDING) {
+            endpoint.next_sending = core::mem::replace(&mut self.sending, endpoint.peer.0);
+        }
         endpoint.notes |= notes | Notes::SENDING;
-        if chained {
-            return;
-        }
-        endpoint.next_sending = NONE;
-        match self.endpoints.get_mut(Peer(self.sending.1)) {
-            Some(last) => last.next_sending = peer.0,
-            None => self.sending.0 = peer.0,
-        }
-        self.sending.1 = peer.0;
     }
 
-    pub fn mark_ready(&mut self, peer: Peer) {
-        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
+    pub fn mark_ready(&mut self, endpoint: &mut Endpoint) {
         if !endpoint.notes.contains(Notes::READY) {
-            endpoint.notes |= Notes::READY;
-            endpoint.next_ready = core::mem::replace(&mut self.ready, peer.0);
+            endpoint.next_ready = core::mem::replace(&mut self.ready, endpoint.peer.0);
         }
+        endpoint.notes |= Notes::READY;
     }
 
     /// When the next ping is due. A quiet peer is asked after a quarter of the time-out, sooner if
@@ -152,31 +159,24 @@ impl<S: Storage> Connections<S> {
         }
     }
 
-    pub fn set_alarm(&mut self, peer: Peer) {
-        if let Some(endpoint) = self.endpoints.get(peer) {
-            self.timers.hasten(peer, self.alarm(endpoint));
-        }
+    pub fn set_alarm(&mut self, endpoint: &Endpoint) {
+        self.timers.hasten(endpoint.peer, self.alarm(endpoint));
     }
 
-    pub fn expire(&mut self, now: Nanos) {
+    pub fn expire(&mut self, endpoints: &mut Endpoints<S>, now: Nanos) {
         while let (time, peer) = self.timers.first()
             && time <= now
             && time != Nanos::NEVER
+            && let Some(endpoint) = endpoints.get_mut(peer)
         {
-            self.ring(now, peer);
-            let next =
-                self.endpoints.get(peer).map_or(Nanos::NEVER, |endpoint| self.alarm(endpoint));
-            self.timers.postpone_first(next.max(now + Nanos(1)));
+            if self.alarm(endpoint) <= now {
+                self.ring(endpoint, now);
+            }
+            self.timers.postpone_first(self.alarm(endpoint).max(now + Nanos(1)));
         }
     }
 
-    fn ring(&mut self, now: Nanos, peer: Peer) {
-        let Some(endpoint) = self.endpoints.get(peer) else { return };
-        if self.alarm(endpoint) > now {
-            return;
-        }
-        let ping = endpoint.is_live() && self.ping_at(endpoint) <= now;
-        let Some(endpoint) = self.endpoints.get_mut(peer) else { return };
+    fn ring(&mut self, endpoint: &mut Endpoint, now: Nanos) {
         let (silence, timeout) = (now - endpoint.heard, self.options.timeout);
         let silent = endpoint.unanswered >= LEAST_TRIES && silence >= timeout;
         // A path that carries pings but no data, as when its MTU is less than both ends believe.
@@ -184,13 +184,13 @@ impl<S: Storage> Connections<S> {
         let has_left = endpoint.unanswered >= CLOSE_PACKET_TRIES && silence >= Nanos::millis(2_000);
         if silent || blocked && endpoint.is_live() || has_left && endpoint.is_at_close_packet() {
             let was_open = endpoint.phase != Phase::Connecting;
-            return self.end(peer, if was_open { Fault::Silent } else { Fault::Unreachable });
+            return self.end(endpoint, if was_open { Fault::Silent } else { Fault::Unreachable });
         }
         let mut notes = Notes::empty();
         if endpoint.ack_at <= now {
             (notes, endpoint.ack_at) = (Notes::ACK, Nanos::NEVER);
         }
-        if ping {
+        if endpoint.is_live() && self.ping_at(endpoint) <= now {
             (notes, endpoint.pinged) = (notes | Notes::PROBE, now);
         }
         if endpoint.retry_at <= now {
@@ -198,7 +198,7 @@ impl<S: Storage> Connections<S> {
                 (Nanos::NEVER, endpoint.retries.saturating_add(1));
             // Only the oldest goes again. The answer to it shows which others were lost.
             if endpoint.is_live() && endpoint.next != endpoint.oldest {
-                self.store.segments[endpoint.outgoing.head].fate = Fate::Lost;
+                self.segments[endpoint.outgoing.head].fate = Fate::Lost;
                 notes |= Notes::REPAIR;
             } else if endpoint.phase == Phase::Connecting {
                 notes |= Notes::PROBE;
@@ -211,6 +211,6 @@ impl<S: Storage> Connections<S> {
         if notes.intersects(Notes::PROBE | Notes::REPAIR) {
             endpoint.unanswered = endpoint.unanswered.saturating_add(1);
         }
-        self.schedule(peer, notes);
+        self.schedule(endpoint, notes);
     }
 }
