@@ -84,9 +84,6 @@ impl Pair {
     /// What keeps `lane` from joining the two.
     pub fn obstacle(&self, lane: Lane) -> Option<Obstacle> {
         let Pair { ours, theirs, .. } = *self;
-        let port = |header: AddressHeader| {
-            if lane == Lane::Tcp { header.tcp_port } else { header.udp_port }
-        };
         Some(match lane.facts().medium {
             _ if !(self.allowed | self.opened(ours)).intersects(lane.flags()) => Obstacle::Excluded,
             Medium::Card if lane == Lane::DcMlx5 && !self.is_one_job() => Obstacle::OutsideJob,
@@ -99,7 +96,7 @@ impl Pair {
             Medium::Node if ours.machine != theirs.machine => Obstacle::OtherHost,
             Medium::Node if ours.node != theirs.node => Obstacle::OtherNode,
             Medium::Node if ours.user != theirs.user => Obstacle::OtherUser,
-            Medium::Ip if port(ours) == 0 || port(theirs) == 0 => Obstacle::NoSocket,
+            Medium::Ip if ours.port(lane) == 0 || theirs.port(lane) == 0 => Obstacle::NoSocket,
             Medium::Ip if !(self.has_address || self.is_callable && lane == Lane::Tcp) => {
                 Obstacle::NoAddress
             }

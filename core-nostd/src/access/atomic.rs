@@ -38,26 +38,22 @@ pub struct Update {
 
 const NARROW: u8 = 8;
 
-macro_rules! widths {
-    ($($word:ty, $flag:expr;)*) => {$(
-        impl From<Atomic<$word>> for Update {
-            #[inline]
-            fn from(atomic: Atomic<$word>) -> Update {
-                let (code, operand, expected) = match atomic {
-                    Atomic::Add(operand) => (0, operand, 0),
-                    Atomic::And(operand) => (1, operand, 0),
-                    Atomic::Or(operand) => (2, operand, 0),
-                    Atomic::Xor(operand) => (3, operand, 0),
-                    Atomic::Swap(operand) => (4, operand, 0),
-                    Atomic::CompareSwap { expected, new } => (5, new, expected),
-                };
-                Update { code: code | $flag, operand: operand.into(), expected: expected.into() }
-            }
-        }
-    )*};
+/// The bounds are those of `u32` and `u64`.
+impl<Word: From<u32> + Into<u64>> From<Atomic<Word>> for Update {
+    #[inline]
+    fn from(atomic: Atomic<Word>) -> Update {
+        let (code, operand, expected) = match atomic {
+            Atomic::Add(operand) => (0, operand, 0),
+            Atomic::And(operand) => (1, operand, 0),
+            Atomic::Or(operand) => (2, operand, 0),
+            Atomic::Xor(operand) => (3, operand, 0),
+            Atomic::Swap(operand) => (4, operand, 0),
+            Atomic::CompareSwap { expected, new } => (5, new, expected.into()),
+        };
+        let width = if size_of::<Word>() == 4 { NARROW } else { 0 };
+        Update { code: code | width, operand: operand.into(), expected }
+    }
 }
-
-widths!(u32, NARROW; u64, 0;);
 
 impl Update {
     pub(crate) fn parse(code: u8, operand: u64, expected: u64) -> Result<Update, Malformed> {

@@ -40,17 +40,11 @@ pub enum Heard<'a> {
 #[allow(missing_docs, reason = "each has its sentence")]
 pub enum Violation {
     #[error("it does not speak this version of Sinew")]
-    Malformed,
+    Malformed(#[from] Malformed),
     #[error("it spoke out of turn")]
     OutOfTurn,
     #[error("the secret is not the listener's; both sides must give the same, or none")]
     WrongSecret,
-}
-
-impl From<Malformed> for Violation {
-    fn from(_: Malformed) -> Violation {
-        Violation::Malformed
-    }
 }
 
 impl Handshake {

@@ -19,7 +19,7 @@ use crate::engine::{Carry, Fabric, Fault, Inbox};
 use crate::memory::SendBuffer;
 use crate::proto::Table;
 use crate::table::{self, NONE, Storage, TooSmall};
-use crate::wire::{ClosePacket, Frame, Header};
+use crate::wire::{ClosePacket, Frame, Header, Selective};
 use crate::{Nanos, Peer};
 use core::hash::{Hash, Hasher};
 use endpoint::{Endpoint, Notes, Segment};
@@ -141,6 +141,11 @@ impl<L: Link, S: Storage> Reliable<L, S> {
             self.local.fit(self.table.profile(), self.link.mtu(peer))?;
         }
         Ok(())
+    }
+
+    /// Changes [`Options::window`]. Do so before any peer is connected.
+    pub fn set_window(&mut self, window: u16) {
+        self.local.options.window = window.clamp(1, Selective::SPAN);
     }
 
     /// What carries the datagrams.

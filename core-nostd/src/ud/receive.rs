@@ -9,7 +9,7 @@ use crate::engine::{Fault, Inbox, Intake};
 use crate::memory::Foreign;
 use crate::stream::Stop;
 use crate::table::{NONE, Storage};
-use crate::wire::{Alien, Datagram, Kind, Psn};
+use crate::wire::{Datagram, Kind, Psn, Rejection};
 use crate::{Nanos, Peer};
 
 /// The type of the inbox when there is none.
@@ -46,9 +46,9 @@ impl<S: Storage> LocalEnd<S> {
             Ok((datagram, payload)) if identity.is_some() => {
                 return self.dispatch(endpoints, Arrival { now, datagram, payload, inbox });
             }
-            Ok(_) | Err(Alien::Malformed) => &mut self.counters.malformed,
-            Err(Alien::Version) => &mut self.counters.other_version,
-            Err(Alien::Checksum) => &mut self.counters.bad_checksum,
+            Ok(_) | Err(Rejection::Malformed) => &mut self.counters.malformed,
+            Err(Rejection::Version) => &mut self.counters.other_version,
+            Err(Rejection::Checksum) => &mut self.counters.bad_checksum,
         };
         *counter += 1;
         None

@@ -96,38 +96,38 @@ impl<S: Storage> LocalEnd<S> {
         true
     }
 
-    pub fn transmit(&mut self, endpoints: &mut Endpoints<S>, wire: &mut impl Link) {
+    pub fn transmit(&mut self, endpoints: &mut Endpoints<S>, link: &mut impl Link) {
         if self.sending == NONE && self.resets.is_empty() {
             return;
         }
         // Reverses the chain, so that the first to be scheduled is served first.
-        let (now, mut next) = (wire.now(), NONE);
+        let (now, mut next) = (link.now(), NONE);
         while let Some(endpoint) = endpoints.get_mut(Peer(self.sending)) {
             (self.sending, endpoint.next_sending) = (endpoint.next_sending, next);
             next = endpoint.peer.0;
         }
         while let Some(endpoint) = endpoints.get_mut(Peer(next)) {
             next = endpoint.next_sending;
-            self.serve(endpoint, wire, now);
+            self.serve(endpoint, link, now);
             self.set_alarm(endpoint);
         }
         // After the acknowledgements, so that a peer that has left knows that all it sent was taken.
         while let Some((to, reset)) = self.resets.pop_front() {
-            self.emit(wire, to, &reset, &[]);
+            self.emit(link, to, &reset, &[]);
         }
-        wire.flush();
+        link.flush();
     }
 
-    pub fn emit(&mut self, wire: &mut impl Link, to: Peer, header: &Datagram, payload: &[u8]) {
+    pub fn emit(&mut self, link: &mut impl Link, to: Peer, header: &Datagram, payload: &[u8]) {
         let Some((from, key)) = self.identity(to) else {
             if header.kind == Kind::Request {
-                wire.greet(to);
+                link.greet(to);
             }
             return;
         };
         let header = Datagram { from: from.0.into(), ..*header };
         self.counters.sent += 1;
-        wire.send(to, Datagram::HEADER + payload.len(), |bytes| {
+        link.send(to, Datagram::HEADER + payload.len(), |bytes| {
             bytes[Datagram::HEADER..].copy_from_slice(payload);
             header.seal(bytes, key, to);
         });
@@ -140,9 +140,9 @@ impl<S: Storage> LocalEnd<S> {
         }
     }
 
-    fn serve(&mut self, endpoint: &mut Endpoint, wire: &mut impl Link, now: Nanos) {
+    fn serve(&mut self, endpoint: &mut Endpoint, link: &mut impl Link, now: Nanos) {
         let notes = endpoint.notes;
-        let carried = endpoint.is_live() && self.send_data(endpoint, wire, now);
+        let carried = endpoint.is_live() && self.send_data(endpoint, link, now);
         endpoint.notes -= Notes::SENDING | Notes::ACK | Notes::PROBE | Notes::REPAIR;
         if endpoint.retry_at == Nanos::NEVER
             && (endpoint.phase == Phase::Connecting || endpoint.next != endpoint.oldest)
@@ -175,11 +175,11 @@ impl<S: Storage> LocalEnd<S> {
         }
         (endpoint.unacknowledged, endpoint.ack_at) = (0, Nanos::NEVER);
         let header = endpoint.header(&self.options, kind, now);
-        self.emit(wire, endpoint.peer, &header, selective.as_bytes());
+        self.emit(link, endpoint.peer, &header, selective.as_bytes());
     }
 
     /// Returns whether any went. Repairs wait for no window: it may be closed for want of them.
-    fn send_data(&mut self, endpoint: &mut Endpoint, wire: &mut impl Link, now: Nanos) -> bool {
+    fn send_data(&mut self, endpoint: &mut Endpoint, link: &mut impl Link, now: Nanos) -> bool {
         let (to, repair) = (endpoint.peer, endpoint.notes.contains(Notes::REPAIR));
         let Some((from, key)) = self.identity(to) else { return false };
         let mut index = if repair { endpoint.outgoing.head } else { endpoint.unsent };
@@ -212,7 +212,7 @@ impl<S: Storage> LocalEnd<S> {
             segment.stamp = stamp(now);
             let header =
                 Datagram { from, sequence, ..endpoint.header(&self.options, Kind::Data, now) };
-            wire.send(to, Datagram::HEADER + segment.bytes.len(), |bytes| {
+            link.send(to, Datagram::HEADER + segment.bytes.len(), |bytes| {
                 let rooms = bytes[Datagram::HEADER..].chunks_mut(CHUNK);
                 for (room, piece) in rooms.zip(self.stash.pieces(&segment.bytes)) {
                     room.copy_from_slice(piece);

@@ -1,6 +1,7 @@
 //! What a worker tells the others so that they can reach it.
 
 use super::{CardAddress, Malformed, VERSION};
+use crate::lane::Lane;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -17,10 +18,8 @@ pub struct AddressHeader {
     interfaces: u8,
     /// The lanes that it may use, but for those of cards: the low byte of [`Lanes`](crate::config::Lanes).
     pub lanes: u8,
-    /// Its UDP port, or 0.
-    pub udp_port: U16,
-    /// Its TCP port, or 0.
-    pub tcp_port: U16,
+    /// By lane, the port at which it listens, or 0. A lane that has no ports may publish any 16 bits here.
+    pub ports: [U16; Lane::COUNT],
     /// The user that it runs as.
     pub user: U32,
     /// Equal for workers that share processors.
@@ -49,7 +48,7 @@ pub struct AddressHeader {
     pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 114);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 110 + 2 * Lane::COUNT);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.
@@ -80,6 +79,11 @@ impl Interface {
 }
 
 impl AddressHeader {
+    /// One of its [`ports`](AddressHeader::ports).
+    pub fn port(&self, lane: Lane) -> u16 {
+        self.ports[lane as usize].get()
+    }
+
     /// The bytes of the whole address.
     pub fn length(&self) -> usize {
         size_of::<Self>()

@@ -74,7 +74,7 @@ const FIELDS_AT: usize = VERSION_AT + 1;
 
 /// Why bytes are not a datagram for us.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Alien {
+pub enum Rejection {
     /// It is too short, or has a field that makes no sense.
     Malformed,
     /// It is of another wire version.
@@ -99,18 +99,18 @@ impl Datagram {
     }
 
     /// Checks a datagram that has come to `me`, and splits off its payload.
-    pub fn parse(bytes: &[u8], key: u64, me: Peer) -> Result<(Datagram, &[u8]), Alien> {
-        let (head, payload) = bytes.split_at_checked(Self::HEADER).ok_or(Alien::Malformed)?;
+    pub fn parse(bytes: &[u8], key: u64, me: Peer) -> Result<(Datagram, &[u8]), Rejection> {
+        let (head, payload) = bytes.split_at_checked(Self::HEADER).ok_or(Rejection::Malformed)?;
         if head[VERSION_AT] != VERSION {
-            return Err(Alien::Version);
+            return Err(Rejection::Version);
         }
         if head[..VERSION_AT] != checksum(bytes, key, me) {
-            return Err(Alien::Checksum);
+            return Err(Rejection::Checksum);
         }
         // No incarnation is 0, and only a request may lack its receiver's.
         let is_named = |it: &Self| it.source != 0 && (it.target != 0 || it.kind == Kind::Request);
         let datagram = Datagram::try_read_from_bytes(&head[FIELDS_AT..]).ok().filter(is_named);
-        Ok((datagram.ok_or(Alien::Malformed)?, payload))
+        Ok((datagram.ok_or(Rejection::Malformed)?, payload))
     }
 
     /// Writes this header at the start of `bytes`, in front of the payload that is already there.

@@ -4,7 +4,7 @@ use rustix::process::geteuid;
 use sinew_base::settings::{Settings, decode};
 use sinew_base::{Error, Result, sys};
 use sinew_core::config;
-use sinew_core::wire::{self, Nonce, Purpose, SEALED, Seal};
+use sinew_core::wire::{self, Nonce, Purpose, SEALED};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -49,10 +49,7 @@ impl Key {
 
     /// A name for `thing` that nobody can work out without the key.
     pub fn name(&self, thing: &str) -> String {
-        // No sealed message has this purpose, so a name is never the code of one.
-        let code =
-            Seal::new(&self.secret, [0; 16], [0; 16]).code(Purpose::Challenge, thing.as_bytes());
-        hex::encode(&code[..16])
+        hex::encode(&wire::secret_name(&self.secret, thing.as_bytes())[..16])
     }
 
     pub fn seal(&self, kind: Purpose, challenge: Nonce, body: &[u8]) -> io::Result<Sealed> {

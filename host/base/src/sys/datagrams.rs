@@ -53,6 +53,7 @@ struct Bound {
     ip: IpAddr,
 }
 
+#[derive(Default)]
 pub struct Datagrams {
     sockets: Vec<Bound>,
     /// The socket that leads to each address, where there is a choice.
@@ -78,22 +79,12 @@ impl Bound {
 }
 
 impl Datagrams {
-    pub fn new(socket: Socket) -> Datagrams {
-        let mut datagrams = Datagrams {
-            sockets: Vec::new(),
-            sources: HashMap::new(),
-            segments: true,
-            outgoing: vec![0; 4 * SLOT],
-            runs: Vec::with_capacity(SEND_BATCH),
-            incoming: vec![0; RECEIVE_BATCH * SLOT],
-            has_errors: false,
-        };
-        datagrams.add(socket);
-        datagrams
-    }
-
     /// Each option is a gain where the kernel has it, and no loss where it has not.
     pub fn add(&mut self, socket: Socket) {
+        if self.sockets.is_empty() {
+            (self.outgoing, self.incoming) = (vec![0; 4 * SLOT], vec![0; RECEIVE_BATCH * SLOT]);
+            self.segments = true;
+        }
         let _ = (socket.set_recv_buffer_size(8 << 20), socket.set_send_buffer_size(8 << 20));
         let _ = setsockopt(&socket, sockopt::Ipv4RecvErr, &true);
         let _ = setsockopt(&socket, sockopt::Ipv6RecvErr, &true);
@@ -102,6 +93,10 @@ impl Datagrams {
         let ip = local_address(&socket).map_or([0; 4].into(), |address| address.ip());
         self.sockets.push(Bound { socket, ip });
         self.sources.clear();
+    }
+
+    pub fn is_bound(&self) -> bool {
+        !self.sockets.is_empty()
     }
 
     pub fn is_loopback(&self) -> bool {

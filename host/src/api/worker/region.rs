@@ -4,34 +4,20 @@ use super::Worker;
 use crate::memory::{self, Held, Memory, Owned, Plain, sealed::Sealed};
 use crate::runtime::{DriverRef, Fits, Local, Shared};
 use crate::{Error, Result};
-use sinew_core::access::{Access, Atomic, Grant, Key, Rights, Update};
+use sinew_core::access::{Access, Atomic, Grant, Key, Rights};
 use std::mem::ManuallyDrop;
 
 /// A word that atomic operations work on: `u32` or `u64`.
-pub trait Word: Plain + Sealed {
-    #[doc(hidden)]
-    fn update(atomic: Atomic<Self>) -> Update;
-    #[doc(hidden)]
-    fn narrow(value: u64) -> Self;
+pub trait Word: Plain + Sealed + From<u32> + Into<u64> + TryFrom<u64> {}
+
+impl Word for u32 {}
+impl Word for u64 {}
+
+/// The word in the low bits of `value`.
+#[inline]
+pub(super) fn narrow<W: Word>(value: u64) -> W {
+    W::try_from(value).unwrap_or(W::from(value as u32))
 }
-
-macro_rules! words {
-    ($($word:ty)*) => {$(
-        impl Word for $word {
-            #[inline]
-            fn update(atomic: Atomic<Self>) -> Update {
-                atomic.into()
-            }
-
-            #[inline]
-            fn narrow(value: u64) -> Self {
-                value as Self
-            }
-        }
-    )*};
-}
-
-words!(u32 u64);
 
 /// Registered memory. Peers that have its [`key`](Region::key) may use it until it is dropped.
 ///
@@ -128,7 +114,7 @@ impl<B, M> Region<B, M> {
     /// Changes the word at `offset`, atomically with all peers' operations, and returns its earlier value.
     #[inline]
     pub fn fetch<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W> {
-        self.access(offset, Access::Fetch(W::update(atomic))).map(W::narrow)
+        self.access(offset, Access::Fetch(atomic.into())).map(narrow)
     }
 }
 

@@ -1,5 +1,6 @@
 //! One-sided access to a peer's region.
 
+use super::region::narrow;
 use super::{Endpoint, Promise, Transfer, Word};
 use crate::memory::{self, Held, Plain, RecvData, SendData};
 use crate::runtime::access::RemoteRegion;
@@ -195,13 +196,13 @@ impl<M: 'static> Remote<M> {
     /// Changes a word atomically, and does not wait to hear of it unless a card does it.
     #[inline]
     pub fn update<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<()> {
-        self.run(offset, Access::Update(W::update(atomic))).map(drop)
+        self.run(offset, Access::Update(atomic.into())).map(drop)
     }
 
     /// Changes a word atomically, and returns its earlier value.
     #[inline]
     pub fn fetch<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W> {
-        self.run(offset, Access::Fetch(W::update(atomic))).map(W::narrow)
+        self.run(offset, Access::Fetch(atomic.into())).map(narrow)
     }
 
     /// `finish` makes the value from a word's earlier one.
@@ -244,8 +245,8 @@ impl<M: 'static> Remote<M> {
     /// Starts a [`Remote::fetch`]. If the promise is dropped the word is still changed, and an error
     /// comes from the next [`Endpoint::flush`].
     pub fn start_fetch<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Promise<Result<W>, M> {
-        let begun = self.begin(offset, Access::Fetch(W::update(atomic)));
-        self.promise(begun, |outcome| outcome.map(W::narrow))
+        let begun = self.begin(offset, Access::Fetch(atomic.into()));
+        self.promise(begun, |outcome| outcome.map(narrow))
     }
 }
 

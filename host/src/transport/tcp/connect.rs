@@ -23,10 +23,8 @@ impl Tcp {
     }
 
     fn attempts(&mut self, peer: Peer) -> Option<&mut Attempts> {
-        let Stage::Dialling(attempts) = &mut self.connections.get_mut(&peer)?.stage else {
-            return None;
-        };
-        Some(attempts)
+        let stage = &mut self.connections.get_mut(&peer)?.stage;
+        if let Stage::Dialling(attempts) = stage { Some(attempts) } else { None }
     }
 
     /// Calls each of the peer's addresses whose turn has come, or gives the peer up.
@@ -41,7 +39,7 @@ impl Tcp {
         if attempts.is_gone(candidates.len(), now, timeout) && !is_answering && !may_be_early {
             return self.lose(Loss::on_network(&self.context, peer, Fault::Gone));
         } else if now - attempts.since >= timeout {
-            let tried = devices::tried(&self.context, peer, theirs.tcp_port.get());
+            let tried = devices::tried(&self.context, peer, theirs.port(Lane::Tcp));
             return self.lose(Loss::unanswered(&self.context, peer, &tried));
         }
         self.due = self.due.min(attempts.next_turn(now));
@@ -50,7 +48,7 @@ impl Tcp {
             if is_under_way || !attempts.is_due(place, candidate, now) {
                 continue;
             }
-            let (address, call) = ((candidate.ip, theirs.tcp_port.get()).into(), (peer, place));
+            let (address, call) = ((candidate.ip, theirs.port(Lane::Tcp)).into(), (peer, place));
             let Err(error) = self.handshakes.call(address, &theirs.key.to_bytes(), call) else {
                 continue;
             };

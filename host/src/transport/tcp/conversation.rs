@@ -24,12 +24,6 @@ pub(crate) struct Conversation {
     pub(super) deadline: Nanos,
 }
 
-/// What the other side has said: a challenge, or the number that it names and its offer.
-pub(super) enum Said {
-    Challenge,
-    Offer(Peer, Vec<u8>),
-}
-
 /// Gives the secret that a caller must prove, if it names this number.
 pub(super) type Secrets<'a> = &'a dyn Fn(Peer) -> Vec<u8>;
 
@@ -63,8 +57,9 @@ impl Conversation {
     }
 
     /// Takes the next message, or fails with `WouldBlock`. It reads no further, as packets may follow.
-    pub(super) fn hear(&mut self, secrets: Secrets<'_>) -> io::Result<Said> {
-        let nonsense = |_| io::Error::new(ErrorKind::InvalidData, Violation::Malformed);
+    /// It gives the number that an offer names and that offer, or `None` for a challenge.
+    pub(super) fn hear(&mut self, secrets: Secrets<'_>) -> io::Result<Option<(Peer, Vec<u8>)>> {
+        let nonsense = |error| io::Error::new(ErrorKind::InvalidData, Violation::Malformed(error));
         while let missing @ 1.. = Greeting::missing(&self.input).map_err(nonsense)? {
             if (&*self.socket).take(missing as u64).read_to_end(&mut self.input)? < missing {
                 return Err(io::Error::new(ErrorKind::UnexpectedEof, "it hung up"));
@@ -79,8 +74,8 @@ impl Conversation {
             self.secret.clone()
         };
         match self.state.hear(&mut message, secret).map_err(io::Error::other)? {
-            Heard::Challenge => Ok(Said::Challenge),
-            Heard::Offer(number, offer) => Ok(Said::Offer(number, to_bytes(offer))),
+            Heard::Challenge => Ok(None),
+            Heard::Offer(number, offer) => Ok(Some((number, to_bytes(offer)))),
             Heard::Refusal(why) => {
                 Err(io::Error::new(ErrorKind::PermissionDenied, why.replace(char::is_control, " ")))
             }

@@ -3,7 +3,7 @@
 
 pub(crate) use super::conversation::{Conversation, is_turned_down, to_bytes};
 
-use super::conversation::{Said, Secrets};
+use super::conversation::Secrets;
 use crate::sys::accept::{Acceptor, Step};
 use crate::sys::poller::{Poller, Source, Token};
 use crate::{Error, sys};
@@ -192,11 +192,11 @@ impl<T> Handshakes<T> {
             said = Err(io::Error::new(ErrorKind::TimedOut, why));
         }
         let (mut other, note) = self.table.remove(id)?;
-        other.watched.take_if(|_| !matches!(said, Ok(Said::Challenge)));
+        other.watched.take_if(|_| !matches!(said, Ok(None)));
         match (said, note) {
-            (Ok(Said::Challenge), note) => Some(Outcome::Challenged(note?, other)),
-            (Ok(Said::Offer(_, offer)), Some(note)) => Some(Outcome::Accepted(note, other, offer)),
-            (Ok(Said::Offer(number, offer)), None) => Some(Outcome::Request(other, number, offer)),
+            (Ok(None), note) => Some(Outcome::Challenged(note?, other)),
+            (Ok(Some((_, offer))), Some(note)) => Some(Outcome::Accepted(note, other, offer)),
+            (Ok(Some((number, offer))), None) => Some(Outcome::Request(other, number, offer)),
             (Err(error), Some(note)) => Some(Outcome::Failed(note, other, error)),
             // A peer hangs up unheard when another of its calls has been accepted.
             (Err(error), None) if is_turned_down(&error) && other.input.is_empty() => None,

@@ -46,8 +46,9 @@ pub(super) struct Tcp {
     unflushed: Vec<Peer>,
     readable: Vec<Peer>,
     /// The peer that a receive last waited for. It is read without asking the poller.
-    favourite: Option<Peer>,
-    departing: Vec<Loss>,
+    awaited: Option<Peer>,
+    /// The losses that the next poll reports.
+    unreported: Vec<Loss>,
     spill: Vec<u8>,
     /// When the timers are next checked.
     due: Nanos,
@@ -93,7 +94,7 @@ impl Tcp {
     fn lose(&mut self, loss: Loss) {
         self.handshakes.cancel(|call| call.0 == loss.peer);
         if let Some(connection) = self.connections.get_mut(&loss.peer) {
-            self.departing.push(loss.with_undelivered(connection.has_undelivered()));
+            self.unreported.push(loss.with_undelivered(connection.has_undelivered()));
             connection.end();
         }
     }
@@ -132,8 +133,8 @@ impl Open for Tcp {
             connections: BTreeMap::new(),
             unflushed: Vec::new(),
             readable: Vec::new(),
-            favourite: None,
-            departing: Vec::new(),
+            awaited: None,
+            unreported: Vec::new(),
             spill: vec![0; 16 << 10],
             due: Nanos::NEVER,
         }))
@@ -162,23 +163,21 @@ unsafe impl Transport for Tcp {
         if !self.context.settings.lanes().contains(Lanes::TCP) {
             return;
         }
-        let (port, sockets) = self.bindings.cover(listen, Type::STREAM);
-        header.tcp_port = port.into();
-        for socket in sockets.into_iter().map(Arc::new) {
+        let port = self.bindings.cover(listen, Type::STREAM, |socket| {
             let is_far = accept::local_address(&socket).is_none_or(|at| !at.ip().is_loopback());
-            let listening = match listen.reach {
-                Reach::LoopbackFirst if is_far => reserved::listen_later(&socket),
-                _ => socket.listen(i32::MAX),
-            };
-            if listening.and_then(|()| self.handshakes.listen(&socket)).is_err() {
-                header.tcp_port = 0.into();
+            let socket = Arc::new(socket);
+            match listen.reach {
+                Reach::LoopbackFirst if is_far => reserved::listen_later(&socket)?,
+                _ => socket.listen(i32::MAX)?,
             }
-        }
+            self.handshakes.listen(&socket)
+        });
+        header.ports[Lane::Tcp as usize] = port.into();
     }
 
     fn connect(&mut self, _: Lane, peer: Peer) {
         self.connection(peer);
-        self.favourite = Some(peer);
+        self.awaited = Some(peer);
     }
 
     fn send<H: Header>(&mut self, _: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool {
@@ -198,10 +197,10 @@ unsafe impl Transport for Tcp {
     fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
         self.tend();
         let mut readable = std::mem::take(&mut self.readable);
-        readable.extend(self.favourite.filter(|peer| !readable.contains(peer)));
+        readable.extend(self.awaited.filter(|peer| !readable.contains(peer)));
         readable.retain(|&peer| self.read_from(peer, inbox));
         self.readable = readable;
-        for loss in self.departing.drain(..) {
+        for loss in self.unreported.drain(..) {
             inbox.lost(loss.peer, loss.fault);
             losses.push(loss);
         }
@@ -209,15 +208,15 @@ unsafe impl Transport for Tcp {
 
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
         // A poll must report the loss first, or the close would pass for a success.
-        self.departing.iter().all(|loss| loss.peer != peer)
+        self.unreported.iter().all(|loss| loss.peer != peer)
             && self.connections.get_mut(&peer).is_none_or(|it| it.close(packet, &self.chores))
     }
 
     fn abort(&mut self, peer: Peer) {
         self.handshakes.cancel(|call| call.0 == peer);
         self.connections.remove(&peer);
-        self.departing.retain(|loss| loss.peer != peer);
-        self.favourite.take_if(|favourite| *favourite == peer);
+        self.unreported.retain(|loss| loss.peer != peer);
+        self.awaited.take_if(|awaited| *awaited == peer);
     }
 
     fn event(&mut self, number: u32) {
@@ -229,7 +228,7 @@ unsafe impl Transport for Tcp {
     }
 
     fn needs_events(&self) -> bool {
-        self.connections.len() != 1 || self.favourite.is_none() || !self.handshakes.is_empty()
+        self.connections.len() != 1 || self.awaited.is_none() || !self.handshakes.is_empty()
     }
 
     fn deadline(&self) -> Nanos {
@@ -239,7 +238,7 @@ unsafe impl Transport for Tcp {
     fn serve(&mut self) -> bool {
         self.has_chores = true;
         // Each event is told only once, and may be the room that a send of the engine's waits for.
-        self.tend() || !self.departing.is_empty()
+        self.tend() || !self.unreported.is_empty()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -7,10 +7,10 @@ use sinew_base::transport::WorkerContext;
 use sinew_base::transport::devices::candidates;
 use sinew_core::connection::Attempts;
 use sinew_core::engine::{self, Fault};
+use sinew_core::route::Lane;
 use sinew_core::table::PeerMap;
 use sinew_core::ud::{self, Link};
 use sinew_core::{Nanos, Peer};
-use socket2::Socket;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
@@ -41,7 +41,7 @@ pub(super) struct SocketLink {
 }
 
 pub(super) fn port(context: &WorkerContext, peer: Peer) -> u16 {
-    context.contact(peer).header.udp_port.get()
+    context.contact(peer).header.port(Lane::Udp)
 }
 
 /// With the narrowest of what the kernel knows of the path, and the peer's own interface.
@@ -56,17 +56,17 @@ fn measure(context: &WorkerContext, peer: Peer, address: SocketAddr) -> Path {
 }
 
 impl SocketLink {
-    pub fn new(context: Arc<WorkerContext>, socket: Socket) -> SocketLink {
-        let (socket, paths) = (Datagrams::new(socket), PeerMap::default());
+    pub fn new(context: Arc<WorkerContext>) -> SocketLink {
+        let (socket, paths) = Default::default();
         SocketLink { context, socket, paths, has_heard: false }
     }
 
     /// One sender alone must not overrun the socket, even with the longest datagrams.
-    pub fn window(&self) -> usize {
+    pub fn window(&self) -> u16 {
         let usable = self.context.devices.iter().filter(|device| device.ruled_out.is_none());
         let mtus = usable.map(|device| device.found.mtu as usize).filter(|&mtu| mtu < 65_535);
         let longest = mtus.max().filter(|_| !self.socket.is_loopback());
-        self.socket.capacity() / 2 / longest.unwrap_or(LONGEST).max(SAFE_MTU)
+        (self.socket.capacity() / 2 / longest.unwrap_or(LONGEST).max(SAFE_MTU)).clamp(2, 256) as u16
     }
 
     /// The way to whoever has this number is to be found anew.

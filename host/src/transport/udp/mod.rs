@@ -26,27 +26,31 @@ const PROFILE: Profile = Profile::packets(64 << 10, 5000, 2500);
 pub(super) struct Udp {
     context: Arc<WorkerContext>,
     bindings: Bindings,
-    /// It is made with the first socket.
-    lane: Option<DatagramLane<SocketLink>>,
+    lane: DatagramLane<SocketLink>,
 }
 
-/// Does all that needs no engine. Returns whether the network has said that a peer has ended.
-fn tend(lane: &mut DatagramLane<SocketLink>) -> bool {
-    let is_greeted = !lane.take_greetings().is_empty();
-    let ended = lane.link_mut().read_errors();
-    if !ended.is_empty() {
-        // A peer's last datagrams, with its close packet, come before the news that it has gone.
-        lane.reliable.serve();
+impl Udp {
+    /// Does all that needs no engine. Returns whether a peer has been introduced, or the network has said that one has ended.
+    fn tend(&mut self) -> bool {
+        let is_greeted = !self.lane.take_greetings().is_empty();
+        let ended = self.lane.link_mut().read_errors();
+        if !ended.is_empty() {
+            // A peer's last datagrams, with its close packet, come before the news that it has gone.
+            self.lane.reliable.serve();
+        }
+        for &(peer, fault) in &ended {
+            self.lane.reliable.abort(peer, fault);
+        }
+        is_greeted || !ended.is_empty()
     }
-    for &(peer, fault) in &ended {
-        lane.reliable.abort(peer, fault);
-    }
-    is_greeted || !ended.is_empty()
 }
 
 impl Open for Udp {
     fn open(context: &Arc<WorkerContext>, _: Reach) -> Result<Option<Udp>> {
-        Ok(Some(Udp { context: context.clone(), bindings: Bindings::default(), lane: None }))
+        let link = SocketLink::new(context.clone());
+        // The window is set with the first socket.
+        let lane = DatagramLane::new(context, Lanes::UDP, link, PROFILE, 0);
+        Ok(Some(Udp { context: context.clone(), bindings: Bindings::default(), lane }))
     }
 }
 
@@ -73,110 +77,97 @@ unsafe impl Transport for Udp {
         {
             return;
         }
-        let (port, sockets) = self.bindings.cover(listen, Type::DGRAM);
-        header.udp_port = port.into();
-        for socket in sockets {
-            if self.context.poller.watch(&socket, Token(Source::of(Lane::Udp), 0)).is_err() {
-                header.udp_port = 0.into();
-            } else if let Some(lane) = &mut self.lane {
-                lane.link_mut().socket.add(socket);
-            } else {
-                let link = SocketLink::new(self.context.clone(), socket);
-                let window = link.window();
-                self.lane = Some(DatagramLane::new(context, Lanes::UDP, link, PROFILE, window));
+        let port = self.bindings.cover(listen, Type::DGRAM, |socket| {
+            context.poller.watch(&socket, Token(Source::of(Lane::Udp), 0))?;
+            let is_first = !self.lane.link().socket.is_bound();
+            self.lane.link_mut().socket.add(socket);
+            if is_first {
+                self.lane.reliable.set_window(self.lane.link().window());
             }
-        }
+            Ok(())
+        });
+        header.ports[Lane::Udp as usize] = port.into();
     }
 
     fn connect(&mut self, _: Lane, peer: Peer) {
-        if let Some(lane) = &mut self.lane {
-            lane.reliable.expect(peer);
-        }
+        self.lane.reliable.expect(peer);
     }
 
     fn send<H: Header>(&mut self, _: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool {
-        let Some(lane) = &mut self.lane else { return false };
-        let queued = lane.reliable.queue(packet.to, packet.header, packet.payload);
+        let queued = self.lane.reliable.queue(packet.to, packet.header, packet.payload);
         if !(queued && may_delay) {
-            lane.reliable.flush();
+            self.flush();
         }
         queued
     }
 
     fn flush(&mut self) {
-        if let Some(lane) = &mut self.lane {
-            lane.reliable.flush();
-        }
+        self.lane.reliable.flush();
     }
 
     fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
-        let Some(lane) = &mut self.lane else { return };
         let mut lost = Vec::new();
-        lane.poll(&mut lost, |from, front, back| inbox.packet(from, front, back));
-        if tend(lane) {
-            lane.poll(&mut lost, |from, front, back| inbox.packet(from, front, back));
-            tend(lane);
+        for _ in 0..2 {
+            self.lane.poll(&mut lost, |from, front, back| inbox.packet(from, front, back));
+            if !self.tend() {
+                break;
+            }
         }
         for (peer, fault) in lost {
             inbox.lost(peer, fault);
             if losses.iter().all(|loss| loss.peer != peer) {
                 let tried = || devices::tried(&self.context, peer, link::port(&self.context, peer));
-                let loss = lane.loss(peer, fault, tried);
-                losses.push(loss.with_undelivered(lane.reliable.has_undelivered(peer)));
+                let loss = self.lane.loss(peer, fault, tried);
+                losses.push(loss.with_undelivered(self.lane.reliable.has_undelivered(peer)));
             }
         }
     }
 
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
-        self.lane.as_mut().is_none_or(|lane| lane.close(peer, packet))
+        self.lane.close(peer, packet)
     }
 
     fn abort(&mut self, peer: Peer) {
-        if let Some(lane) = &mut self.lane {
-            lane.abort(peer);
-            lane.link_mut().forget(peer);
-        }
+        self.lane.abort(peer);
+        self.lane.link_mut().forget(peer);
     }
 
     /// The socket is readable. If it has no datagram, that is for an error.
     fn event(&mut self, _: u32) {
-        if let Some(lane) = &mut self.lane {
-            lane.link_mut().socket.has_errors = true;
-        }
+        self.lane.link_mut().socket.has_errors = true;
     }
 
     fn deadline(&self) -> Nanos {
-        self.lane.as_ref().map_or(Nanos::NEVER, DatagramLane::deadline)
+        self.lane.deadline()
     }
 
     fn serve(&mut self) -> bool {
         self.event(0);
-        let Some(lane) = &mut self.lane else { return false };
-        lane.link_mut().has_heard = false;
-        lane.reliable.serve();
-        tend(lane);
+        self.lane.link_mut().has_heard = false;
+        self.lane.reliable.serve();
+        self.tend();
         // An acknowledgement may be the room that a send of the engine's waits for.
-        lane.reliable.has_news() || lane.link().has_heard
+        self.lane.reliable.has_news() || self.lane.link().has_heard
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.lane.iter().flat_map(|lane| lane.link().socket.descriptors()).collect()
+        self.lane.link().socket.descriptors().collect()
     }
 
     fn retransmitted(&self, peer: Peer) -> u64 {
-        self.lane.as_ref().map_or(0, |lane| lane.reliable.retransmitted(peer))
+        self.lane.reliable.retransmitted(peer)
     }
 
     fn drops(&self) -> Vec<(Lane, &'static str, u64)> {
-        let drops = self.lane.iter().flat_map(DatagramLane::drops);
+        let drops = self.lane.drops().into_iter().filter(|_| self.lane.link().socket.is_bound());
         drops.map(|(reason, count)| (Lane::Udp, reason, count)).collect()
     }
 
     fn summary(&self) -> Vec<(Lane, String)> {
-        self.lane.iter().map(|lane| (Lane::Udp, lane.summary())).collect()
+        vec![(Lane::Udp, self.lane.summary())]
     }
 
     fn ip_of(&self, peer: Peer) -> Option<IpAddr> {
-        self.lane.as_ref()?.link().ip_of(peer)
+        self.lane.link().ip_of(peer)
     }
 }
