@@ -9,8 +9,6 @@ pub use header::RegionHeader;
 use crate::direct;
 use crate::format::Malformed;
 use crate::memory::{Foreign, ReceiveBuffer, SendBuffer};
-use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 bitflags::bitflags! {
     /// What peers may do to a region.
@@ -91,20 +89,12 @@ pub struct Key {
     descriptor: u16,
 }
 
-#[derive(FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Packed {
-    magic: [u8; 2],
-    descriptor: U16,
-    index: U32,
-    secret: U64,
-}
-
-const MAGIC: [u8; 2] = [b'K', crate::format::VERSION];
+/// The first two bytes of a packed key. The descriptor, the index and the secret follow.
+const MAGIC: u16 = u16::from_le_bytes([b'K', crate::format::VERSION]);
 
 impl Key {
     /// The bytes of a packed key.
-    pub const SIZE: usize = size_of::<Packed>();
+    pub const SIZE: usize = size_of::<u128>();
 
     pub(crate) const fn new(index: u32, secret: u64) -> Key {
         Key { index, secret, descriptor: 0 }
@@ -112,18 +102,16 @@ impl Key {
 
     /// Packs it, to be sent to a peer by any means.
     pub fn to_bytes(self) -> [u8; Key::SIZE] {
-        let (index, secret) = (self.index.into(), self.secret.into());
-        let descriptor = self.descriptor.into();
-        zerocopy::transmute!(Packed { magic: MAGIC, descriptor, index, secret })
+        let low = u64::from(MAGIC) | u64::from(self.descriptor) << 16 | u64::from(self.index) << 32;
+        (u128::from(low) | u128::from(self.secret) << 64).to_le_bytes()
     }
 
     /// Unpacks one, which must be all of `bytes`.
     pub fn from_bytes(bytes: &[u8]) -> Result<Key, Malformed> {
-        let Ok(Packed { magic: MAGIC, descriptor, index, secret }) = Packed::read_from_bytes(bytes)
-        else {
-            return Err(Malformed);
-        };
-        Ok(Key { index: index.get(), secret: secret.get(), descriptor: descriptor.get() })
+        let word = u128::from_le_bytes(bytes.try_into().map_err(|_| Malformed)?);
+        let (descriptor, index) = ((word >> 16) as u16, (word >> 32) as u32);
+        let key = Key { index, secret: (word >> 64) as u64, descriptor };
+        if word as u16 == MAGIC { Ok(key) } else { Err(Malformed) }
     }
 
     /// The owner's descriptor of the file that has the region, if neighbours may map it.

@@ -51,6 +51,8 @@ pub(super) struct Endpoint {
     pub close_packet: Option<ClosePacket>,
     pub next_sending: u32,
     pub next_ready: u32,
+    /// Its place among the timers.
+    pub alarm: u32,
 
     /// Segments from the oldest that is not acknowledged. Those from `unsent` on have never gone.
     pub outgoing: List,
@@ -99,7 +101,8 @@ pub(super) fn first_number(incarnation: u64) -> Psn {
 impl Endpoint {
     pub fn new(peer: Peer, ours: u64, now: Nanos) -> Endpoint {
         let first = first_number(ours);
-        let mut endpoint = Endpoint { peer, ours, unsent: NONE, ..Endpoint::default() };
+        let mut endpoint =
+            Endpoint { peer, ours, unsent: NONE, alarm: NONE, ..Endpoint::default() };
         [endpoint.oldest, endpoint.next, endpoint.limit, endpoint.recovered] = [first; 4];
         [endpoint.advanced, endpoint.heard, endpoint.pinged] = [now; 3];
         [endpoint.retry_at, endpoint.ack_at] = [Nanos::NEVER; 2];
@@ -109,9 +112,9 @@ impl Endpoint {
     /// Makes the slot of a connection that is over ready for the next.
     pub fn renew(&mut self, ours: u64, now: Nanos) {
         let notes = self.notes & (Notes::SENDING | Notes::READY) | Notes::RETURNED;
-        let Endpoint { peer, theirs, next_sending, next_ready, .. } = *self;
+        let Endpoint { peer, theirs, next_sending, next_ready, alarm, .. } = *self;
         let fresh = Endpoint::new(peer, ours, now);
-        *self = Endpoint { notes, theirs, next_sending, next_ready, ..fresh };
+        *self = Endpoint { notes, theirs, next_sending, next_ready, alarm, ..fresh };
     }
 
     pub fn is_live(&self) -> bool {

@@ -58,7 +58,7 @@ impl<S: Storage> LocalEnd<S> {
             segments: Slab::new(),
             stash: Stash::new(),
             headroom: Room::default(),
-            timers: Timers::new(),
+            timers: Timers(Default::default()),
             sending: NONE,
             ready: NONE,
             resets: heapless::Deque::new(),
@@ -84,10 +84,11 @@ impl<S: Storage> LocalEnd<S> {
         peer: Peer,
         now: Nanos,
     ) -> Result<&'a mut Endpoint, Full> {
-        if all.get(peer).is_none() {
-            self.timers.add(peer)?;
+        let endpoint = all.entry(peer, || Endpoint::new(peer, self.options.incarnation, now))?;
+        if endpoint.alarm == NONE {
+            endpoint.alarm = self.timers.add(peer)?;
         }
-        all.entry(peer, || Endpoint::new(peer, self.options.incarnation, now))
+        Ok(endpoint)
     }
 
     /// Starts the handshake, if nothing has been said yet.
@@ -160,7 +161,7 @@ impl<S: Storage> LocalEnd<S> {
     }
 
     pub fn set_alarm(&mut self, endpoint: &Endpoint) {
-        self.timers.hasten(endpoint.peer, self.alarm(endpoint));
+        self.timers.hasten(endpoint.alarm, self.alarm(endpoint));
     }
 
     pub fn expire(&mut self, endpoints: &mut Endpoints<S>, now: Nanos) {
@@ -172,7 +173,7 @@ impl<S: Storage> LocalEnd<S> {
             if self.alarm(endpoint) <= now {
                 self.ring(endpoint, now);
             }
-            self.timers.postpone_first(self.alarm(endpoint).max(now + Nanos(1)));
+            self.timers.set(endpoint.alarm, self.alarm(endpoint).max(now + Nanos(1)));
         }
     }
 

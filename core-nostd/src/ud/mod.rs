@@ -107,7 +107,7 @@ pub struct Reliable<L, S: Storage> {
 }
 
 /// The bytes that each connected peer takes while nothing is in flight.
-pub const BYTES_PER_PEER: usize = size_of::<Endpoint>() + timers::BYTES_PER_PEER + 4;
+pub const BYTES_PER_PEER: usize = size_of::<Endpoint>() + size_of::<timers::Alarm>() + 4;
 
 impl<L: Link, S: Storage> Reliable<L, S> {
     /// `table` gives the protocols. Its packets need not fit a datagram.

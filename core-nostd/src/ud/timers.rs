@@ -1,66 +1,44 @@
-//! One alarm for each peer, in a binary heap.
+//! One alarm for each peer, in a binary tree whose nodes each know the earliest alarm below them.
 
-use crate::table::{Full, NONE, PeerMap, Storage, Table};
+use crate::table::{Full, Storage, Table};
 use crate::{Nanos, Peer};
 
-pub(super) const BYTES_PER_PEER: usize = size_of::<(Nanos, Peer)>() + 8;
-
-pub(super) struct Timers<S: Storage> {
-    heap: S::Peers<(Nanos, Peer)>,
-    places: PeerMap<u32, S>,
+/// An alarm. Those at `2 * place + 1` and the next are its children.
+pub(super) struct Alarm {
+    time: Nanos,
+    peer: Peer,
+    /// The place of the earliest of it and its descendants.
+    earliest: u32,
 }
 
-impl<S: Storage> Timers<S> {
-    pub fn new() -> Self {
-        Timers { heap: Default::default(), places: PeerMap::default() }
-    }
+pub(super) struct Timers<S: Storage>(pub S::Peers<Alarm>);
 
-    /// Gives `peer` an alarm that is not set, unless it has one.
-    pub fn add(&mut self, peer: Peer) -> Result<(), Full> {
-        let place = self.places.entry(peer, || NONE)?;
-        if *place == NONE {
-            self.heap.append((Nanos::NEVER, peer))?;
-            *place = self.heap.len() as u32 - 1;
-        }
-        Ok(())
+impl<S: Storage> Timers<S> {
+    /// Gives `peer` an alarm that is not set, and returns its place.
+    pub fn add(&mut self, peer: Peer) -> Result<u32, Full> {
+        let place = self.0.len() as u32;
+        self.0.append(Alarm { time: Nanos::NEVER, peer, earliest: place }).map(|()| place)
     }
 
     pub fn first(&self) -> (Nanos, Peer) {
-        self.heap.first().copied().unwrap_or((Nanos::NEVER, Peer(0)))
+        let first = self.0.first().and_then(|root| self.0.get(root.earliest as usize));
+        first.map_or((Nanos::NEVER, Peer(0)), |alarm| (alarm.time, alarm.peer))
     }
 
-    /// Makes the peer's alarm ring at `time` or before. One that rings early is simply set again,
-    /// which is cheaper than moving it for every acknowledgement.
-    pub fn hasten(&mut self, peer: Peer, time: Nanos) {
-        let Some(mut place) = self.places.get(peer).map(|&place| place as usize) else { return };
-        if self.heap.get(place).is_none_or(|alarm| alarm.0 <= time) {
-            return;
-        }
-        while place > 0 && self.heap[(place - 1) / 2].0 > time {
-            self.put(place, self.heap[(place - 1) / 2]);
-            place = (place - 1) / 2;
-        }
-        self.put(place, (time, peer));
-    }
-
-    /// Moves the first alarm to `time`.
-    pub fn postpone_first(&mut self, time: Nanos) {
-        let (peer, mut place) = (self.first().1, 0);
-        loop {
-            let children = 2 * place + 1..(2 * place + 3).min(self.heap.len());
-            let first = children.min_by_key(|&child| self.heap[child].0);
-            let Some(child) = first.filter(|&child| self.heap[child].0 < time) else {
-                return self.put(place, (time, peer));
-            };
-            self.put(place, self.heap[child]);
-            place = child;
+    /// Makes an alarm ring at `time` or before. One that rings early is simply set again, which is
+    /// cheaper than moving it for every acknowledgement.
+    pub fn hasten(&mut self, place: u32, time: Nanos) {
+        if self.0.get(place as usize).is_some_and(|alarm| time < alarm.time) {
+            self.set(place, time);
         }
     }
 
-    fn put(&mut self, place: usize, alarm: (Nanos, Peer)) {
-        self.heap[place] = alarm;
-        if let Some(known) = self.places.get_mut(alarm.1) {
-            *known = place as u32;
+    pub fn set(&mut self, place: u32, time: Nanos) {
+        self.0[place as usize].time = time;
+        for at in core::iter::successors(Some(place as usize), |at| Some(at.checked_sub(1)? / 2)) {
+            let children = self.0.iter().skip(2 * at + 1).take(2).map(|child| child.earliest);
+            let earliest = children.chain([at as u32]).min_by_key(|&of| self.0[of as usize].time);
+            self.0[at].earliest = earliest.unwrap_or(place);
         }
     }
 }
