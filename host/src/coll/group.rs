@@ -71,7 +71,7 @@ impl Group {
         group.shares_profile = other.is_none();
         group.checks = context.settings.is_on(&config::COLL_CHECK);
         let trace = &context.settings.entry(&config::COLL_TRACE).text;
-        group.traces = config::traces(trace, rank as u32) == Some(true);
+        group.traces = config::traces(trace, rank) == Some(true);
         group
     }
 
