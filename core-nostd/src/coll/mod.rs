@@ -9,27 +9,8 @@
 //! - [`segment`] carries out those of the `shm` provider, in memory that the whole team shares.
 //! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
 //! - A [`Scheduler`] says which of the calls in flight are worth polling.
+//! - [`split`] makes teams from a team.
 //! - After a loss, a [`Revocation`] ends the survivors' waits, and an [`Agreement`] finds who is left.
-
-/// An enum whose variants each have a name for reports and settings, and a line of documentation.
-macro_rules! named {
-    ($(#[$about:meta])* $enum:ident: $($variant:ident $name:literal $doc:expr;)*) => {
-        $(#[$about])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
-        pub enum $enum { $(#[doc = $doc] $variant),* }
-
-        impl $enum {
-            /// All of them.
-            pub const ALL: &'static [$enum] = &[$($enum::$variant),*];
-
-            /// The name that reports and settings use. It is UCC's, where UCC has one.
-            pub const fn name(self) -> &'static str {
-                match self { $($enum::$variant => $name),* }
-            }
-        }
-    };
-}
 
 mod agreement;
 mod algorithms;
@@ -45,6 +26,7 @@ mod schedule;
 mod scheduler;
 pub mod segment;
 mod shape;
+pub mod split;
 pub mod tiles;
 mod vote;
 

@@ -1,7 +1,7 @@
 //! Feeds each client, and rank 0, what nobody with the key has said.
 
 use crate::pmi::Pmi;
-use crate::rendezvous::{Answer, Rendezvous};
+use crate::rendezvous::Rendezvous;
 use crate::root::Root;
 use crate::round::Round;
 use crate::socket::{OVERTIME, TimedSocket};
@@ -37,15 +37,15 @@ pub fn fuzz(bytes: &[u8]) {
         }
         1 => {
             let answer = rendezvous.join(TimedSocket::new(ours, OVERTIME), &round);
-            assert!(matches!(answer, Err(_) | Ok(Answer::OtherKey)));
+            assert!(matches!(answer, Err(_) | Ok(None)));
         }
         2 => {
             let found = TorchStore::new(ours, OVERTIME).unwrap().find_root(&rendezvous.key);
             assert!(!matches!(found, Ok((Some(_), _))));
         }
         3 => {
-            let Ok(mut pmi) = Pmi::new(ours, OVERTIME).introduce(0) else { return };
-            let _ = round.exchange_in(&mut pmi).map(check);
+            let Ok((mut pmi, _)) = Pmi::new(ours, OVERTIME).introduce(0) else { return };
+            let _ = round.exchange_in("PMI", &mut pmi).map(check);
         }
         4 => _ = AddressTable::parse(said.into()).map(check),
         _ => _ = crate::slurm::first_host(&String::from_utf8_lossy(said)),

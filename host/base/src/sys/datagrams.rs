@@ -2,9 +2,10 @@
 //! where it can. There is one for each address that is bound, and usually just one.
 
 use super::accept::local_address;
-use nix::sys::socket::{
-    ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, setsockopt, sockopt,
-};
+use super::interfaces::socket_address;
+use nix::sys::socket::ControlMessageOwned::{Ipv4RecvErr, Ipv6RecvErr};
+use nix::sys::socket::{MsgFlags, recvmsg, setsockopt, sockopt};
+use rustix::net::sockopt::{ip_mtu, ipv6_mtu};
 use socket2::{SockAddr, Socket};
 use std::collections::HashMap;
 use std::io::{self, IoSliceMut};
@@ -52,6 +53,7 @@ struct Bound {
     ip: IpAddr,
 }
 
+#[derive(Default)]
 pub struct Datagrams {
     sockets: Vec<Bound>,
     /// The socket that leads to each address, where there is a choice.
@@ -71,32 +73,18 @@ fn canonical(address: SocketAddr) -> SocketAddr {
 
 impl Bound {
     fn name(&self, to: SocketAddr) -> SockAddr {
-        match to.ip() {
-            IpAddr::V4(ip) if self.ip.is_ipv6() => {
-                SocketAddr::new(ip.to_ipv6_mapped().into(), to.port()).into()
-            }
-            _ => to.into(),
-        }
+        let (IpAddr::V4(ip), true) = (to.ip(), self.ip.is_ipv6()) else { return to.into() };
+        SocketAddr::new(ip.to_ipv6_mapped().into(), to.port()).into()
     }
 }
 
 impl Datagrams {
-    pub fn new(socket: Socket) -> Datagrams {
-        let mut datagrams = Datagrams {
-            sockets: Vec::new(),
-            sources: HashMap::new(),
-            segments: true,
-            outgoing: vec![0; 4 * SLOT],
-            runs: Vec::with_capacity(SEND_BATCH),
-            incoming: vec![0; RECEIVE_BATCH * SLOT],
-            has_errors: false,
-        };
-        datagrams.add(socket);
-        datagrams
-    }
-
     /// Each option is a gain where the kernel has it, and no loss where it has not.
     pub fn add(&mut self, socket: Socket) {
+        if self.sockets.is_empty() {
+            (self.outgoing, self.incoming) = (vec![0; 4 * SLOT], vec![0; RECEIVE_BATCH * SLOT]);
+            self.segments = true;
+        }
         let _ = (socket.set_recv_buffer_size(8 << 20), socket.set_send_buffer_size(8 << 20));
         let _ = setsockopt(&socket, sockopt::Ipv4RecvErr, &true);
         let _ = setsockopt(&socket, sockopt::Ipv6RecvErr, &true);
@@ -105,6 +93,10 @@ impl Datagrams {
         let ip = local_address(&socket).map_or([0; 4].into(), |address| address.ip());
         self.sockets.push(Bound { socket, ip });
         self.sources.clear();
+    }
+
+    pub fn is_bound(&self) -> bool {
+        !self.sockets.is_empty()
     }
 
     pub fn is_loopback(&self) -> bool {
@@ -272,23 +264,17 @@ impl Datagrams {
     /// The next error that the network sent back: where the datagram was going, and the error.
     pub fn take_error(&mut self) -> Option<(SocketAddr, i32)> {
         self.has_errors = false;
-        (0..self.sockets.len()).find_map(|place| self.take_error_of(place))
-    }
-
-    fn take_error_of(&mut self, place: usize) -> Option<(SocketAddr, i32)> {
-        let (mut room, mut byte) = (nix::cmsg_space!([u8; 256]), [0]);
-        let mut parts = [IoSliceMut::new(&mut byte)];
-        let (file, flags) = (self.sockets[place].socket.as_raw_fd(), MsgFlags::MSG_ERRQUEUE);
-        let message = recvmsg::<SockaddrStorage>(file, &mut parts, Some(&mut room), flags).ok()?;
-        self.has_errors = true;
-        let error = message.cmsgs().ok()?.find_map(|control| match control {
-            ControlMessageOwned::Ipv4RecvErr(error, _)
-            | ControlMessageOwned::Ipv6RecvErr(error, _) => Some(error.ee_errno as i32),
-            _ => None,
-        })?;
-        let name = message.address?;
-        let v4 = name.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
-        Some((canonical(v4.or(name.as_sockaddr_in6().map(|&v6| v6.into()))?), error))
+        self.sockets.iter().find_map(|Bound { socket, .. }| {
+            let (mut room, mut byte) = (nix::cmsg_space!([u8; 256]), [0]);
+            let (parts, flags) = (&mut [IoSliceMut::new(&mut byte)], MsgFlags::MSG_ERRQUEUE);
+            let message = recvmsg(socket.as_raw_fd(), parts, Some(&mut room), flags).ok()?;
+            self.has_errors = true;
+            let error = message.cmsgs().ok()?.find_map(|control| match control {
+                Ipv4RecvErr(error, _) | Ipv6RecvErr(error, _) => Some(error.ee_errno as i32),
+                _ => None,
+            })?;
+            Some((canonical(socket_address(message.address?)?), error))
+        })
     }
 }
 
@@ -306,10 +292,6 @@ pub fn source_for(ip: IpAddr) -> Option<IpAddr> {
 /// The longest IP packet that the kernel knows to reach `to`.
 pub fn path_mtu(to: SocketAddr) -> Option<usize> {
     let probe = probe(to)?;
-    let mtu = if to.is_ipv4() {
-        rustix::net::sockopt::ip_mtu(&probe)
-    } else {
-        rustix::net::sockopt::ipv6_mtu(&probe)
-    };
+    let mtu = if to.is_ipv4() { ip_mtu(&probe) } else { ipv6_mtu(&probe) };
     mtu.ok().map(|mtu| mtu as usize)
 }

@@ -7,7 +7,7 @@ use super::{Loss, WorkerContext};
 use crate::tables::Growing;
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Fabric, Fault, Inbox, Intake};
-use sinew_core::memory::{Foreign, ReceiveBuffer};
+use sinew_core::memory::Foreign;
 use sinew_core::proto::{Profile, Table, Thresholds};
 use sinew_core::ud::{Counters, Link, Options, Phase, Reliable};
 use sinew_core::wire::{ClosePacket, Greeting, Purpose};
@@ -212,7 +212,7 @@ impl<L: Link> DatagramLane<L> {
     }
 }
 
-/// Gives packets to a closure, and keeps the losses back.
+/// Gives packets to a closure, and keeps the losses back. A lost peer stays so: it would have missed messages.
 struct Recorder<'a, F> {
     deliver: F,
     lost: &'a mut Vec<(Peer, Fault)>,
@@ -227,14 +227,4 @@ impl<F: FnMut(Peer, &[u8], Foreign<'_>) -> Intake> Inbox for Recorder<'_, F> {
     fn lost(&mut self, peer: Peer, fault: Fault) {
         self.lost.push((peer, fault));
     }
-
-    /// A peer that has been lost stays so: it would have missed messages.
-    fn returned(&mut self, _: Peer) {}
-
-    /// A datagram is never read straight into a receive's buffer.
-    fn landing(&mut self, _: Peer, _: &[u8]) -> Option<ReceiveBuffer> {
-        None
-    }
-
-    fn landed(&mut self, _: Peer, _: &[u8], _: usize) {}
 }
