@@ -175,7 +175,9 @@ impl Task {
                 offload.borrow_mut().advance(engine, &mut self.on_messages, call)
             }),
         };
-        self.failure = outcome.and_then(Result::err);
+        if let Some(Err(failure)) = outcome {
+            self.failure = Some(failure);
+        }
         outcome.is_some()
     }
 
@@ -205,7 +207,13 @@ impl Task {
         self.on_segment.fail(failure);
     }
 
+    /// Whether it has neither failed, nor the failure of a dropped task of its team to give.
     #[inline]
+    pub(super) fn is_clean(&self) -> bool {
+        self.failure.is_none()
+            && self.group.as_ref().is_none_or(|it| it.unreported.borrow().is_empty())
+    }
+
     pub(super) fn take_failure(&mut self) -> Option<Failed> {
         let (collective, failure) = (self.call.shape.collective, self.failure?);
         Some(Failed { collective, failure, difference: self.difference.take() })
@@ -245,7 +253,10 @@ impl Task {
         }
         self.call.shape.set_blocks(&[], &[]);
         self.call.shape.nodes = None;
-        (self.call.members, self.group, self.reducer) = (&[], None, None);
+        (self.call.members, self.group) = (&[], None);
+        if self.reducer.is_some() {
+            self.reducer = None;
+        }
         (self.failure, self.owner) = (None, Owner::Caller);
         self.on_segment = segment::Run::default();
         self.on_messages.reset();

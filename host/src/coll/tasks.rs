@@ -135,8 +135,17 @@ impl Tasks {
         }
     }
 
+    /// Frees a task that has ended, if it has nothing to report.
+    #[inline(always)]
+    pub fn take_if_clean(&mut self, id: TaskId) -> bool {
+        let is_clean = self.scheduler.holds(id) && self.all[id.index()].is_clean();
+        if is_clean {
+            self.free(id);
+        }
+        is_clean
+    }
+
     /// Frees a task that has ended. Returns its failure, or else one of a dropped task of its team.
-    #[inline]
     pub fn take(&mut self, id: TaskId) -> Option<Failed> {
         let task = self.all.get_mut(id.index()).filter(|_| self.scheduler.holds(id))?;
         let failed = task.take_failure().or_else(|| {

@@ -13,6 +13,11 @@ impl Driver {
         if self.tasks.is_running(id) {
             self.await_collective(id);
         }
+        if self.tasks.take_if_clean(id) { Ok(()) } else { self.take_failure(id) }
+    }
+
+    #[cold]
+    fn take_failure(&mut self, id: TaskId) -> Result<()> {
         self.tasks.take(id).map_or(Ok(()), |failed| Err(self.error_of(failed)))
     }
 

@@ -143,6 +143,9 @@ impl Team {
     #[inline(always)]
     fn receive_now(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Status> {
         let mut driver = self.driver();
+        if let Some(ended) = driver.try_receive(&pattern, room) {
+            return Ok(self.status(ended.peer, ended.tag, ended.length));
+        }
         let handle = driver.post_receive(pattern, room)?;
         self.finish(&mut driver, handle)
     }
