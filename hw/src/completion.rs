@@ -21,7 +21,6 @@ macro_rules! failures {
     ($($name:ident = $status:ident, $syndrome:ident, $words:literal;)*) => {
         /// Why a card gave up an entry.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-        #[non_exhaustive]
         pub enum Failure {
             $(#[doc = $words] #[error($words)] $name,)*
             /// A code that has no name here.

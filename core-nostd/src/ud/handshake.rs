@@ -34,7 +34,7 @@ pub enum Verdict {
     Accept,
     /// Open a connection with its sender's incarnation, and accept it.
     Open,
-    /// End the connection, as the peer has restarted. Then decide again.
+    /// End the connection, as the peer has restarted, and open one with its new incarnation.
     Replace,
     /// End the connection, as the peer has forgotten it.
     End,

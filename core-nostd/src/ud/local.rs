@@ -29,7 +29,7 @@ pub(super) struct Extra {
     pub retransmitted: u64,
 }
 
-/// Our end of every connection. The endpoints are apart from it, so that its methods can be given one.
+/// Our end of every connection. The endpoints are kept outside it, so that a method can borrow both.
 pub(super) struct LocalEnd<S: Storage> {
     pub options: Options,
     pub extras: PeerMap<Extra, S>,
@@ -109,7 +109,7 @@ impl<S: Storage> LocalEnd<S> {
 
     /// Ends a connection. What has come in order is still delivered, and then the loss reported.
     pub fn end(&mut self, endpoint: &mut Endpoint, fault: Fault) {
-        // Once we are leaving, it is no surprise that the peer does not stay for the last word.
+        // A peer that has our close packet may go without acknowledging it.
         let is_last = endpoint.next.after(endpoint.oldest) <= 1 && endpoint.unsent == NONE;
         let fault = if endpoint.phase == Phase::Closing && is_last { Fault::Left } else { fault };
         if !endpoint.outgoing.is_empty() && !endpoint.is_at_close_packet() {
@@ -123,7 +123,7 @@ impl<S: Storage> LocalEnd<S> {
         self.mark_ready(endpoint);
     }
 
-    /// Has `transmit` look at the endpoint, and do as `notes` say.
+    /// Queues the endpoint for `transmit`, which sends what `notes` ask for.
     pub fn schedule(&mut self, endpoint: &mut Endpoint, notes: Notes) {
         if !endpoint.notes.contains(Notes::SENDING) {
             endpoint.next_sending = core::mem::replace(&mut self.sending, endpoint.peer.0);

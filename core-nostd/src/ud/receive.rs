@@ -81,7 +81,7 @@ impl<S: Storage> LocalEnd<S> {
                 self.deliver(endpoint, *inbox);
             }
             if endpoint.unreported.is_some() {
-                // The old connection's last words come first, and the peer will ask again.
+                // The old connection's packets and its loss are delivered first. The peer will ask again.
                 self.counters.no_room += 1;
                 return None;
             }

@@ -3,11 +3,11 @@
 use crate::table::{Full, Storage, Table};
 use crate::{Nanos, Peer};
 
-/// An alarm. Those at `2 * place + 1` and the next are its children.
+/// A node of the tree. Its children are at `2 * place + 1` and `2 * place + 2`.
 pub(super) struct Alarm {
     time: Nanos,
     peer: Peer,
-    /// The place of the earliest of it and its descendants.
+    /// The place of the earliest alarm in its subtree, which includes itself.
     earliest: u32,
 }
 

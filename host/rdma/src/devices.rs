@@ -35,7 +35,7 @@ pub fn library() -> Result<&'static Library, String> {
 
 fn open_device(name: &str) -> Result<Arc<Device>, String> {
     match Device::open(library()?, name) {
-        Ok(device) if device.limits().is_infiniband => Ok(device),
+        Ok(device) if device.limits.is_infiniband => Ok(device),
         Ok(_) => Err("it is neither InfiniBand nor RoCE; use it as a network interface".into()),
         Err(error) if error.code == libc::ENODEV => Err(format!(
             "libibverbs does not list it; {INSTALL}, load ib_uverbs, and in a container pass /dev/infiniband through"
@@ -74,7 +74,7 @@ impl Ports {
             }
             let opened = open_device(&card).map_err(|why| problems.push((card.clone(), why)));
             let Ok(device) = opened else { continue };
-            for number in 1..=device.limits().ports {
+            for number in 1..=device.limits.ports {
                 let name = format!("{card}:{number}");
                 match allows(&card, &name).then(|| Rail::new(&card, &device, number, settings)) {
                     Some(Ok(rail)) => found.push(Arc::new(rail)),

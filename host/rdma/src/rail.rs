@@ -7,8 +7,8 @@ use sinew_core::wire::{Gate, PortAddress};
 use sinew_core::{Bytes, config, rc};
 use sinew_hw::Destination;
 use sinew_hw::verbs::{
-    Access, AddressHandle, Completions, Device, Error, GidKind, Mode, Path, Port, PortState,
-    QpAttributes, QueuePair, Receives, Transport,
+    Access, AddressHandle, Completions, Device, Error, Gid, Mode, Path, Port, QpAttributes,
+    QueuePair, Receives, Transport,
 };
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
@@ -69,32 +69,23 @@ impl Rail {
         settings: &Settings,
     ) -> Result<Rail, String> {
         let port = device.port(number).map_err(explain)?;
-        if port.state != PortState::Active {
-            return Err(String::from(match port.state {
-                PortState::Down => "the port is down; check its cable, and bring its interface up",
-                _ => "the port has a link but no address; start a subnet manager, such as opensm",
-            }));
+        if !port.has_link {
+            return Err("the port is down; check its cable, and bring its interface up".into());
+        } else if !port.is_active {
+            let why = "the port has a link but no address; start a subnet manager, such as opensm";
+            return Err(why.into());
         }
 
         let wanted = settings.count(&config::IB_GID_INDEX).or((!port.is_ethernet).then_some(0));
         let (mut usable, mut skipped) = (Vec::new(), Vec::new());
         for index in (0..port.gids.min(256)).filter(|&at| wanted.is_none_or(|only| only == at)) {
-            let Some(gid) = device.gid(number, index) else { continue };
-            let roce = match gid.kind {
-                GidKind::InfiniBand => 0,
-                GidKind::RoceV1 => 1,
-                GidKind::RoceV2 => 2,
-                GidKind::Unknown(code) => {
-                    skipped.push(format!("GID {index} is skipped, as its type {code} is unknown"));
-                    continue;
-                }
-            };
-            let ip = Ipv6Addr::from(gid.bytes).to_canonical();
-            match rc::rate_gid(gid.bytes.into(), roce) {
-                Some(rating) => usable.push((rating, index as u8, gid.bytes, roce)),
-                None => {
-                    skipped.push(format!("GID {index} is skipped, as {ip} is no host's address"))
-                }
+            let Some(Gid { bytes, roce }) = device.gid(number, index) else { continue };
+            let ip = Ipv6Addr::from(bytes);
+            let mut skip = |why| skipped.push(format!("GID {index} is skipped, as {why}"));
+            match rc::rate_gid(ip, roce as u8) {
+                _ if roce > 2 => skip(format!("its type {roce} is unknown")),
+                None => skip(format!("{} is no host's address", ip.to_canonical())),
+                Some(rating) => usable.push((rating, index as u8, bytes, roce as u8)),
             }
         }
         let Some((_, gid_index, gid, roce)) = usable.into_iter().min() else {
@@ -118,7 +109,7 @@ impl Rail {
             mtu: port.mtu.into(),
             roce: roce.max(port.is_ethernet.into()),
             needs_gid: port.needs_gid.into(),
-            reads: device.limits().reads,
+            reads: device.limits.reads,
         };
         let [service_level, traffic_class] = [&config::IB_SL, &config::IB_TRAFFIC_CLASS]
             .map(|setting| settings.count(setting).unwrap_or(0) as u8);
@@ -132,16 +123,8 @@ impl Rail {
             ..QpAttributes::default()
         };
         let (card, name, device) = (card.into(), format!("{card}:{number}"), device.clone());
-        Ok(Rail {
-            card,
-            name,
-            device,
-            port,
-            address,
-            attributes,
-            skipped,
-            handles: Mutex::default(),
-        })
+        let handles = Mutex::default();
+        Ok(Rail { card, name, device, port, address, attributes, skipped, handles })
     }
 
     /// For a queue pair that talks to that port.

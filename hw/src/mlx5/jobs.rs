@@ -24,7 +24,6 @@ struct Matrix {
 
 /// One work entry, for an RC queue pair or a DC initiator.
 #[derive(Clone, Copy)]
-#[non_exhaustive]
 pub enum Job<'a> {
     /// Has an indirect key read as the first piece of each row, then the
     /// second of each, and so on. Nothing may use the key until this has completed.

@@ -16,14 +16,14 @@ pub struct Device {
     direct: Result<&'static Direct, String>,
     pub(super) domain: Object<ibv_pd>,
     pub(super) context: Object<ibv_context>,
-    limits: Limits,
+    /// What it can do.
+    pub limits: Limits,
     /// Each register's address, and the turn of its halves.
     registers: [(AtomicUsize, AtomicUsize); REGISTERS],
 }
 
 /// What a card can do.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Limits {
     /// Its ports are numbered from 1 to this.
     pub ports: u8,
@@ -37,23 +37,13 @@ pub struct Limits {
     pub global_atomics: bool,
 }
 
-/// How far a port is from carrying traffic.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PortState {
-    /// It has no link.
-    Down,
-    /// It has a link, and waits for a subnet manager.
-    Unmanaged,
-    /// It can be used.
-    Active,
-}
-
 /// One port.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Port {
-    /// Whether it can be used.
-    pub state: PortState,
+    /// Whether its link is up.
+    pub has_link: bool,
+    /// Whether it can be used. On InfiniBand that takes a subnet manager too.
+    pub is_active: bool,
     /// Whether it runs RoCE.
     pub is_ethernet: bool,
     /// Whether every packet needs a global header.
@@ -72,31 +62,17 @@ pub struct Port {
     pub pkeys: u16,
 }
 
-/// How packets from a GID are framed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GidKind {
-    /// On InfiniBand.
-    InfiniBand,
-    /// Straight in Ethernet.
-    RoceV1,
-    /// In UDP.
-    RoceV2,
-    /// In some other way.
-    Unknown(u32),
-}
-
 /// An address of a port.
 #[derive(Clone, Copy, Debug)]
 pub struct Gid {
     /// Laid out as an IPv6 address.
     pub bytes: [u8; 16],
-    /// How it is used.
-    pub kind: GidKind,
+    /// The version of RoCE, or 0 on InfiniBand. None above 2 is known.
+    pub roce: u32,
 }
 
 /// An asynchronous event of a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Event {
     /// The port with this number has lost its link.
     PortDown(u8),
@@ -149,11 +125,6 @@ impl Device {
         }
     }
 
-    /// What it can do.
-    pub fn limits(&self) -> Limits {
-        self.limits
-    }
-
     /// Whether its queues can be driven directly, and if not, why.
     pub fn allows_direct(&self) -> Result<(), String> {
         self.direct.clone().map(drop)
@@ -194,11 +165,8 @@ impl Device {
         let rate = code(found.active_speed, &[250, 500, 1000, 1250, 1704, 3125, 6250, 12_500]);
         let is_ethernet = found.link_layer == IBV_LINK_LAYER_ETHERNET;
         Ok(Port {
-            state: match found.state {
-                ..=IBV_PORT_DOWN => PortState::Down,
-                IBV_PORT_INIT..IBV_PORT_ACTIVE => PortState::Unmanaged,
-                _ => PortState::Active,
-            },
+            has_link: found.state > IBV_PORT_DOWN,
+            is_active: found.state >= IBV_PORT_ACTIVE,
             is_ethernet,
             needs_gid: is_ethernet || found.flags & IBV_QPF_GRH_REQUIRED != 0,
             lid: found.lid,
@@ -217,13 +185,8 @@ impl Device {
         let status = unsafe {
             query(self.context.raw, port.into(), index, &mut found, 0, size_of_val(&found))
         };
-        let kind = match found.gid_type {
-            IBV_GID_TYPE_IB => GidKind::InfiniBand,
-            IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
-            IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
-            other => GidKind::Unknown(other),
-        };
-        (status == 0).then_some(Gid { bytes: found.gid, kind })
+        const { assert!(IBV_GID_TYPE_ROCE_V1 == 1 && IBV_GID_TYPE_ROCE_V2 == 2) };
+        (status == 0).then_some(Gid { bytes: found.gid, roce: found.gid_type })
     }
 
     /// A partition key of a port, unless that entry is empty. Its top bit is set for a full member.

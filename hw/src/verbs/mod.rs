@@ -19,7 +19,7 @@ mod receives;
 pub use address::{AddressHandle, Path};
 pub use attributes::{QpAttributes, Transport};
 pub use completions::{Completions, Mode};
-pub use device::{Device, Event, Gid, GidKind, Limits, Port, PortState};
+pub use device::{Device, Event, Gid, Limits, Port};
 pub use keys::{DeviceMemory, IndirectKey};
 pub use library::Library;
 pub use memory::{Access, Domain, Registration};

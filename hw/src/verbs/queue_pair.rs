@@ -49,19 +49,11 @@ impl QueuePair {
         depth: u16,
         receives: Option<&Receives>,
     ) -> Result<QueuePair, Error> {
-        QueuePair::create(completions, None, transport, depth, receives)
+        QueuePair::in_domain(completions, None, transport, depth, receives)
     }
 
-    /// An RC queue pair that only answers its peer's reads, writes and atomics. Those reach the memory of
-    /// `domain`, or else of the device's own.
-    pub fn responder(
-        completions: &Completions,
-        domain: Option<&Arc<Domain>>,
-    ) -> Result<QueuePair, Error> {
-        QueuePair::create(completions, domain, Transport::Reliable, 0, None)
-    }
-
-    fn create(
+    /// As [`QueuePair::new`], but its peer reaches the memory of `domain`, if given, and not the device's own.
+    pub fn in_domain(
         completions: &Completions,
         domain: Option<&Arc<Domain>>,
         transport: Transport,
@@ -159,7 +151,7 @@ impl QueuePair {
     /// Takes it from reset to ready. Until then nothing can be posted. UD returns its receive queue.
     pub fn start(&mut self, attributes: &QpAttributes) -> Result<Option<Receives>, Error> {
         let (queue, qp) = (&self.handle.completions, self.handle.qp.raw);
-        let attributes = attributes.to_verbs(self.transport, queue.device.limits().atomics);
+        let attributes = attributes.to_verbs(self.transport, queue.device.limits.atomics);
         let states = [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS];
         for (&mask, state) in self.transport.masks().iter().zip(states) {
             self.modify(state, attributes, mask)?;

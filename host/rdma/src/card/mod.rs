@@ -87,10 +87,8 @@ impl Card {
 
     #[inline]
     fn send_wire_ups(&mut self) {
-        let (Some(Connected { wire_ups, .. }), ud) = (&mut self.connected, &mut self.ud.reliable)
-        else {
-            return;
-        };
+        let Some(Connected { wire_ups, .. }) = &mut self.connected else { return };
+        let ud = &mut self.ud.reliable;
         if !wire_ups.is_empty() {
             // All are of one size, so none overtakes another of its peer's that has been refused.
             wire_ups.retain(|&(to, wire_up)| {
@@ -179,7 +177,7 @@ impl Card {
                     Event::PortDown(port) => log.warn(format_args!("{name}:{port} has gone down; peers that are reached through it will time out")),
                     Event::PortUp(port) => log.info(format_args!("{name}:{port} is up again")),
                     Event::Fatal => log.warn(format_args!("{name} has failed; see the kernel's log")),
-                    _ => {}
+                    Event::Other => {}
                 }
             }
         }

@@ -64,7 +64,7 @@ pub struct RailQueues {
 }
 
 impl RailQueues {
-    /// It comes with a shared receive queue of this `depth`.
+    /// Also returns the rail's shared receive queue, which has room for `depth` buffers.
     pub fn new(rail: &Arc<Rail>, lane: Lane, depth: u16) -> Result<(RailQueues, Receives), Error> {
         let completions =
             Completions::new(&rail.device, MOST_OUTSTANDING + depth, mode(lane.is_direct()))?;
@@ -140,7 +140,7 @@ impl RailQueues {
         if let Some(dc) = &self.dc {
             return Ok((None, dc.gate));
         }
-        let mut qp = QueuePair::responder(&self.completions, domain)?;
+        let mut qp = QueuePair::in_domain(&self.completions, domain, Transport::Reliable, 0, None)?;
         let gate = self.rail.gate(&qp, random_psn()?);
         self.rail.start_rc(&mut qp, to, gate.key.get(), Access::all())?;
         Ok((Some(qp), gate))
@@ -202,7 +202,7 @@ impl RailQueues {
         Some(&self.queues[self.index(flow)?].as_ref()?.0).filter(|queue| queue.outstanding > 0)
     }
 
-    /// Whose a completion is, and what its entry held or its failure. `None` if its queue pair has gone.
+    /// The owner of a completion, and what its entry held or its failure. `None` if its queue pair has gone.
     #[inline]
     pub fn complete(
         &mut self,

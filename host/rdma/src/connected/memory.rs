@@ -73,16 +73,7 @@ impl Registrations {
         let (rails_to_pin, _) = costs::striping(context, rails);
         let (context, rails) = (context.clone(), rails.into());
         let (blocks, exposed, regions, domains, has_warned) = Default::default();
-        Registrations {
-            context,
-            rails,
-            rails_to_pin,
-            blocks,
-            exposed,
-            regions,
-            domains,
-            has_warned,
-        }
+        Self { context, rails, rails_to_pin, blocks, exposed, regions, domains, has_warned }
     }
 
     /// The protection domain of all that `peer` may read or write, or `None` for the job's own. Keys can be
@@ -214,8 +205,7 @@ impl Registrations {
         memory: Segment,
         rights: Rights,
     ) -> Option<Window> {
-        let atomics =
-            rights.contains(Rights::ATOMIC) && self.rails[0].device.limits().global_atomics;
+        let atomics = rights.contains(Rights::ATOMIC) && self.rails[0].device.limits.global_atomics;
         let mut access = Access::empty();
         access.set(Access::READ, rights.contains(Rights::READ));
         access.set(Access::WRITE, rights.contains(Rights::WRITE));

@@ -53,7 +53,7 @@ struct Connection {
     is_awaited: bool,
 }
 
-/// By peer. One that this lane leads to has `Some`, with a connection from its first use on.
+/// By peer: `None` if it is on another lane, and `Some(None)` until its connection is first used.
 #[derive(Default)]
 struct Connections(Vec<Option<Option<Box<Connection>>>>);
 

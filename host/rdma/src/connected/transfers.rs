@@ -104,7 +104,7 @@ impl Connected {
             (_, Some(memory)) => memory,
             (Transfer::Flush, _) if state.wire_up.paths[0] == PathState::Closed => return None,
             (Transfer::Flush, _) => Segment { base: null_mut(), length: 0 },
-            _ if !self.rails[0].rail.device.limits().atomics => return None,
+            _ if !self.rails[0].rail.device.limits.atomics => return None,
             _ => Segment { base: null_mut(), length: 8 },
         };
         let is_staged = memory.length <= BUFFER;
@@ -140,7 +140,7 @@ impl Connected {
             // A transfer of no bytes has one piece too.
             for start in (part.start..part.end + usize::from(memory.length == 0)).step_by(longest) {
                 let (address, length) = (base + start, longest.min(part.end - start));
-                let operation = operation(transfer, rail, start).expect("it is as the first");
+                let operation = operation(transfer, rail, start).expect("checked at offset 0");
                 let piece = Piece { number, operation, address, length, key };
                 state.paths[rail].waiting.push_back(piece);
                 self.transfers.busy.insert((peer, rail));

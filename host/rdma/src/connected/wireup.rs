@@ -104,7 +104,7 @@ impl Connected {
         Ok(())
     }
 
-    /// Asks for a path for reads and writes. There is none.
+    /// Asks the peer for a path for reads and writes, on a rail where ours is closed.
     pub(super) fn open_path(&mut self, peer: Peer, rail: usize) {
         let Some(state) = self.connections.get(peer) else { return };
         let Ok((flow, gate)) = self.rails[rail].open(Owner::Transfers(peer), None) else {
