@@ -100,7 +100,9 @@ impl Builder {
         };
         log.set_rank(rank.unwrap_or(0));
         if rank.unwrap_or(0) == 0 {
-            settings.warnings.iter().for_each(|warning| log.warn(warning));
+            for warning in &settings.warnings {
+                log.warn(warning);
+            }
             report::note_skipped(&settings, &devices, &log);
         }
         let context = Arc::new(WorkerContext::new(me, size, settings, devices, log)?);

@@ -16,4 +16,5 @@ pub(crate) use sinew_core::coll::TaskId;
 pub(crate) use task::{Failed, Order, Task};
 pub(crate) use tasks::{Owner, Tasks};
 
-type Engine = sinew_core::engine::Engine<crate::transport::Lanes, crate::tables::Growing>;
+pub(crate) type Engine =
+    sinew_core::engine::Engine<crate::transport::Lanes, crate::tables::Growing>;

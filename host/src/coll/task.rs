@@ -184,18 +184,16 @@ impl Task {
     /// Returns whether the call is now to be made.
     #[cold]
     fn advance_check(&mut self, engine: &mut Engine) -> bool {
+        let Some(check) = &mut self.check else { return true };
         // SAFETY: it is in a box, which is kept until it has ended.
-        let advance = |check: &mut Box<Check<_>>| unsafe {
-            let found = check.advance(engine, &self.call)?;
-            self.difference = found.ok().flatten().map(|difference| difference.to_string());
-            Some(found.map(|found| matches!(found, Some(Difference::Calls(_)))))
-        };
+        let Some(found) = (unsafe { check.advance(engine, &self.call) }) else { return false };
+        self.difference = found.ok().flatten().map(|difference| difference.to_string());
         let mismatch = Failure::Mismatch(self.call.me());
-        match self.check.as_mut().and_then(advance) {
-            None => return false,
-            Some(Ok(true)) => self.failure = Some(mismatch),
-            Some(Ok(false)) if self.difference.is_none() => {}
-            Some(outcome) => self.fail(outcome.err().unwrap_or(mismatch)),
+        match found {
+            Ok(None) => {}
+            Ok(Some(Difference::Calls(_))) => self.failure = Some(mismatch),
+            Ok(Some(_)) => self.fail(mismatch),
+            Err(failure) => self.fail(failure),
         }
         self.check = None;
         self.failure.is_none()

@@ -13,6 +13,9 @@ use std::rc::Rc;
 /// Use it like any slice. Ranks on the same node copy large messages from and to it with a plain
 /// `memcpy`, which is the fastest way there is and works where cross-memory attach is refused.
 /// An RDMA card registers it once, and not for each message.
+#[derive(derive_more::Debug)]
+#[debug(bound(T: Plain + std::fmt::Debug))]
+#[debug("{:?}", &self[..])]
 pub struct Buffer<T> {
     memory: Mapping,
     length: usize,
@@ -45,12 +48,6 @@ impl<T: Plain> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`. A peer reads it only during a send, which holds a shared borrow.
         unsafe { std::slice::from_raw_parts_mut(self.memory.base().cast(), self.length) }
-    }
-}
-
-impl<T: Plain + std::fmt::Debug> std::fmt::Debug for Buffer<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self[..].fmt(f)
     }
 }
 

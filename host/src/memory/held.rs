@@ -1,6 +1,6 @@
 //! Keeps an operation's data at one address, and out of reach, while the engine uses it.
 
-use super::layout::private::{Direction, Form, Layout};
+use super::layout::{Direction, Form, Layout};
 use crate::{Error, Result};
 use sinew_base::contained;
 use sinew_core::memory::{Cursor, Foreign, PACKED_PIECE, Packer, Segment, SendBuffer};

@@ -1,8 +1,7 @@
 //! Data that an operation owns while it runs: in one piece, in several, strided, or packed by the user.
 
-use super::{Buffer, Plain, sealed::Sealed};
+use super::{Buffer, Plain, Sealed};
 use crate::{Error, Result};
-use private::{Direction, Form, Layout};
 use sinew_core::memory::Segment;
 use std::ops::DerefMut;
 use std::sync::Arc;
@@ -29,32 +28,28 @@ pub trait RecvData: Layout<true> + 'static {}
 impl<B: Layout<false> + 'static> SendData for B {}
 impl<B: Layout<true> + 'static> RecvData for B {}
 
-pub(crate) mod private {
-    use sinew_core::memory::Segment;
+pub enum Form {
+    Whole(Segment),
+    Parts(Vec<Segment>),
+    /// This many bytes go through `convert`.
+    Packed(usize),
+}
 
-    pub enum Form {
-        Whole(Segment),
-        Parts(Vec<Segment>),
-        /// This many bytes go through `convert`.
-        Packed(usize),
-    }
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Pack,
+    Unpack,
+}
 
-    #[derive(Clone, Copy, PartialEq)]
-    pub enum Direction {
-        Pack,
-        Unpack,
-    }
+/// Data to send, or if `WRITABLE`, room to receive into. The memory of its form stays valid for as
+/// long as it is neither moved nor used. It is not exported, which seals the traits above.
+pub trait Layout<const WRITABLE: bool> {
+    fn form(&mut self) -> Result<Form>;
 
-    /// Data to send, or if `WRITABLE`, room to receive into. The memory of its form stays valid for as
-    /// long as it is neither moved nor used.
-    pub trait Layout<const WRITABLE: bool> {
-        fn form(&mut self) -> crate::Result<Form>;
-
-        /// Packs the bytes at an offset into a piece, or unpacks them from it, and returns whether it
-        /// could. A receive's is asked to pack in order to give back bytes that it has taken.
-        fn convert(&mut self, _: Direction, _offset: usize, _piece: &mut [u8]) -> bool {
-            false
-        }
+    /// Packs the bytes at an offset into a piece, or unpacks them from it, and returns whether it
+    /// could. A receive's is asked to pack in order to give back bytes that it has taken.
+    fn convert(&mut self, _: Direction, _offset: usize, _piece: &mut [u8]) -> bool {
+        false
     }
 }
 

@@ -11,7 +11,7 @@ pub use arena::Arena;
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
 pub(crate) use held::Held;
-pub(crate) use layout::private::{Direction, Form, Layout};
+pub(crate) use layout::{Direction, Form, Layout};
 pub use layout::{Owned, Pack, Packed, RecvData, SendData, Strided, Unpack, Vectored};
 pub use region::Memory;
 pub(crate) use region::{Allocation, MappedRegion};
@@ -28,19 +28,18 @@ pub trait Plain: FromBytes + IntoBytes + Immutable + Copy + 'static {}
 
 impl<T: FromBytes + IntoBytes + Immutable + Copy + 'static> Plain for T {}
 
-pub(crate) mod sealed {
-    pub trait Sealed {}
-}
+/// It is not exported, so no other crate can implement a trait that needs it.
+pub trait Sealed {}
 
 /// A type that has built-in reductions.
-pub trait Element: Plain + sealed::Sealed {
+pub trait Element: Plain + Sealed {
     /// The type, as a value.
     const DATATYPE: Datatype;
 }
 
 macro_rules! elements {
     ($($type:ty => $datatype:ident),*) => {$(
-        impl sealed::Sealed for $type {}
+        impl Sealed for $type {}
         impl Element for $type {
             const DATATYPE: Datatype = Datatype::$datatype;
         }

@@ -18,15 +18,13 @@ pub enum Local {}
 pub enum Shared {}
 
 /// What may be handed to a worker of kind `M`: anything if it is [`Local`], and what is `Send` if it is [`Shared`].
-pub trait Fits<M>: sealed::Fits<M> {}
+pub trait Fits<M>: SealedFits<M> {}
 
-mod sealed {
-    pub trait Fits<M> {}
-    impl<T: ?Sized> Fits<super::Local> for T {}
-    impl<T: ?Sized + Send> Fits<super::Shared> for T {}
-}
-
-impl<M, T: ?Sized + sealed::Fits<M>> Fits<M> for T {}
+/// It is not exported, so no other crate can implement [`Fits`].
+pub trait SealedFits<M> {}
+impl<T: ?Sized> SealedFits<Local> for T {}
+impl<T: ?Sized + Send> SealedFits<Shared> for T {}
+impl<M, T: ?Sized + SealedFits<M>> Fits<M> for T {}
 
 /// Owns a driver, as a `RefCell` would, but is given it back while the user's callbacks run. It is
 /// `None` while a call has the driver.

@@ -16,11 +16,6 @@ impl Driver {
         if self.tasks.take_if_clean(id) { Ok(()) } else { self.take_failure(id) }
     }
 
-    #[cold]
-    fn take_failure(&mut self, id: TaskId) -> Result<()> {
-        self.tasks.take(id).map_or(Ok(()), |failed| Err(self.error_of(failed)))
-    }
-
     #[inline(never)]
     pub fn await_collective(&mut self, id: TaskId) {
         let ended = |driver: &mut Driver| (!driver.tasks.is_running(id)).then_some(());
@@ -70,9 +65,12 @@ impl Driver {
     }
 
     #[cold]
-    fn error_of(&self, Failed { collective, failure, difference }: Failed) -> Error {
+    fn take_failure(&mut self, id: TaskId) -> Result<()> {
+        let Some(Failed { collective, failure, difference }) = self.tasks.take(id) else {
+            return Ok(());
+        };
         let (call, name) = (collective.name(), |peer| self.context().name(peer));
-        match (failure, difference) {
+        Err(match (failure, difference) {
             (_, Some(difference)) => Error::Mismatch(difference),
             (Failure::Lost(peer, fault), _) => self.lost(peer, fault),
             (Failure::NoRoom(peer), _) => {
@@ -91,6 +89,6 @@ impl Driver {
                 name(peer)
             )),
             (other, _) => Error::Abandoned(format!("{call}: {other}")),
-        }
+        })
     }
 }

@@ -108,17 +108,14 @@ impl Driver {
 
     fn offload_counters(&self) -> [Counters; 2] {
         let History { packets, writes, .. } = *self.offloads.borrow();
-        let [mut mcast, mut mlx5] =
-            ["mcast", "mlx5"].map(|lane| Counters { lane, ..Counters::default() });
+        let [mut mcast, mut mlx5] = ["mcast", "mlx5"].map(Counters::of);
         (mcast.messages_sent, mcast.bytes_sent) = (packets.sent, packets.bytes_sent);
         (mcast.messages_received, mcast.accesses) = (packets.received, packets.repairs);
         mcast.bytes_received = packets.bytes_in_place + packets.bytes_copied;
         tally(&mut mcast.protocols, [("staged", packets.staged), ("zero-copy", packets.zero_copy)]);
         let bytes = [packets.bytes_in_place, packets.bytes_copied, packets.bytes_repaired];
-        tally(
-            &mut mcast.offloaded,
-            zip(["bytes in place", "bytes copied", "bytes repaired"], bytes),
-        );
+        let names = ["bytes in place", "bytes copied", "bytes repaired"];
+        tally(&mut mcast.offloaded, zip(names, bytes));
         tally(&mut mcast.drops, [("duplicate", packets.duplicates), ("foreign", packets.foreign)]);
         (mlx5.messages_sent, mlx5.bytes_sent) = (writes.count, writes.bytes);
         let transposed = [("tiles by the card", writes.tiles), ("bytes copied", writes.copied)];
@@ -129,16 +126,17 @@ impl Driver {
     pub fn lane_counters(&self) -> Vec<Counters> {
         let mut lanes = self.peers.retired.clone();
         for provider in self.offload_counters() {
-            if provider != (Counters { lane: provider.lane, ..Counters::default() }) {
+            if provider != Counters::of(provider.lane) {
                 provider.add_to(&mut lanes);
             }
         }
-        self.active_peers().for_each(|peer| self.counters(peer).add_to(&mut lanes));
+        for peer in self.active_peers() {
+            self.counters(peer).add_to(&mut lanes);
+        }
         let drops = self.engine.fabric().network.each(|transport| transport.drops());
-        let drops =
-            drops.into_iter().flatten().map(|(lane, reason, count)| (lane.name(), reason, count));
+        let drops = drops.into_iter().flatten().map(|(lane, why, count)| (lane.name(), why, count));
         let own = [
-            ("listener", "caller turned away", self.listeners.turned_away()),
+            ("listener", "caller turned away", self.listeners.turned_away),
             ("self", "callback panicked", self.actives.panics),
         ];
         for (lane, reason, count) in drops.chain(own).filter(|drop| drop.2 > 0) {

@@ -18,15 +18,16 @@ const RETRY: Nanos = Nanos::millis(20);
 
 #[derive(Default)]
 pub(crate) struct Listeners {
-    all: BTreeMap<u32, Listener>,
+    all: BTreeMap<u64, Listener>,
     calls: Option<Handshakes<Call>>,
     /// Our calls that are to be made again, and when.
     retries: Vec<(Nanos, Call)>,
     /// How our calls have ended.
-    outcomes: BTreeMap<u32, Result<Peer>>,
-    last_id: u32,
-    /// The callers that listeners which have been closed had turned away.
-    turned_away: u64,
+    outcomes: BTreeMap<u64, Result<Peer>>,
+    /// Listeners and calls are numbered together.
+    last_id: u64,
+    /// Callers that were dropped for a wrong secret, nonsense or silence.
+    pub turned_away: u64,
 }
 
 struct Listener {
@@ -40,7 +41,7 @@ pub(crate) struct ConnectRequest(pub Conversation, Vec<u8>);
 
 #[derive(Clone)]
 struct Call {
-    id: u32,
+    id: u64,
     secret: Vec<u8>,
     /// Those that are left to try, the next one last.
     addresses: Vec<SocketAddr>,
@@ -49,22 +50,14 @@ struct Call {
     peer: Option<Peer>,
 }
 
-impl Listeners {
-    /// Callers that were dropped for a wrong secret, nonsense or silence.
-    pub fn turned_away(&self) -> u64 {
-        self.turned_away
-            + self.all.values().map(|listener| listener.handshakes.turned_away).sum::<u64>()
-    }
-}
-
 impl Driver {
-    fn next_id(&mut self) -> u32 {
+    fn next_id(&mut self) -> u64 {
         self.disarm();
-        self.listeners.last_id = self.listeners.last_id.wrapping_add(1);
+        self.listeners.last_id += 1;
         self.listeners.last_id
     }
 
-    pub fn listen(&mut self, address: SocketAddr, secret: &[u8]) -> io::Result<(u32, SocketAddr)> {
+    pub fn listen(&mut self, address: SocketAddr, secret: &[u8]) -> io::Result<(u64, SocketAddr)> {
         // The last server's connections may linger, and must not keep the port from this one.
         let socket = accept::bind(address, Type::STREAM, true)?;
         socket.listen(i32::MAX)?;
@@ -76,9 +69,9 @@ impl Driver {
         Ok((id, bound))
     }
 
-    pub fn stop_listening(&mut self, id: u32) {
-        let Some(listener) = self.listeners.all.remove(&id) else { return };
-        self.listeners.turned_away += listener.handshakes.turned_away;
+    /// Closes a listener, or gives up a call whose outcome has not been taken.
+    pub fn hang_up(&mut self, id: u64) {
+        let Some(listener) = self.listeners.all.remove(&id) else { return self.give_up_call(id) };
         listener.handshakes.close("it has stopped listening");
         for request in listener.admitted {
             request.0.refuse("it has stopped listening");
@@ -86,7 +79,7 @@ impl Driver {
     }
 
     /// The next caller that has proved the secret.
-    pub fn next_caller(&mut self, id: u32) -> Option<ConnectRequest> {
+    pub fn next_caller(&mut self, id: u64) -> Option<ConnectRequest> {
         let admitted = &mut self.listeners.all.get_mut(&id)?.admitted;
         std::iter::from_fn(|| admitted.pop_front()).find(|request| !request.0.has_hung_up())
     }
@@ -114,7 +107,7 @@ impl Driver {
     }
 
     /// Calls the addresses in turn. The outcome is had from [`Driver::take_call`].
-    pub fn call(&mut self, mut addresses: Vec<SocketAddr>, secret: &[u8]) -> u32 {
+    pub fn call(&mut self, mut addresses: Vec<SocketAddr>, secret: &[u8]) -> u64 {
         let (id, deadline) = (self.next_id(), sys::now() + self.context.settings.timeout());
         addresses.reverse();
         let call = Call { id, secret: secret.into(), addresses, deadline, peer: None };
@@ -135,11 +128,11 @@ impl Driver {
         self.listeners.outcomes.insert(call.id, Err(failure));
     }
 
-    pub fn take_call(&mut self, id: u32) -> Option<Result<Peer>> {
+    pub fn take_call(&mut self, id: u64) -> Option<Result<Peer>> {
         self.listeners.outcomes.remove(&id)
     }
 
-    pub fn give_up_call(&mut self, id: u32) {
+    fn give_up_call(&mut self, id: u64) {
         let calls = self.listeners.calls.as_mut();
         let cancelled = calls.and_then(|calls| calls.cancel(|call| call.id == id).pop());
         self.listeners.retries.retain(|retry| retry.1.id != id);
@@ -198,7 +191,9 @@ impl Driver {
     pub(super) fn advance_handshakes(&mut self, events: &[Token]) {
         let (now, lanes) = (sys::now(), self.engine.fabric_mut());
         for Listener { handshakes, secret, admitted } in self.listeners.all.values_mut() {
-            events.iter().for_each(|&event| handshakes.event(event));
+            for &event in events {
+                handshakes.event(event);
+            }
             // Without a secret anyone is admitted, so those count against the limit too.
             let (capacity, secret) = (handshakes.capacity(), |_| secret.clone());
             if admitted.len() >= capacity {
@@ -209,11 +204,14 @@ impl Driver {
             {
                 admitted.push_back(ConnectRequest(caller, offer));
             }
+            self.listeners.turned_away += std::mem::take(&mut handshakes.turned_away);
             let is_full = admitted.len() >= capacity;
             lanes.remind_at(if is_full { now + RETRY } else { handshakes.deadline() });
         }
         let Some(calls) = &mut self.listeners.calls else { return };
-        events.iter().for_each(|&event| calls.event(event));
+        for &event in events {
+            calls.event(event);
+        }
         while let Some(next) = self.listeners.calls.as_mut().and_then(|it| it.next(&|_| vec![])) {
             self.advance_call(next);
         }

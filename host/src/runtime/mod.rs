@@ -25,8 +25,7 @@ pub use outcome::Status;
 pub(crate) use outcome::full;
 pub(crate) use stall::{Stall, Subject};
 
-use crate::coll::Tasks;
-use crate::tables::Growing;
+use crate::coll::{Engine, Tasks};
 use crate::transport::{Lanes, WorkerContext};
 use sinew_core::config;
 use sinew_core::engine::{Completion, window_for};
@@ -41,8 +40,6 @@ use std::mem::take;
 use std::ptr::NonNull;
 use std::rc::Rc;
 use std::sync::{self, Arc};
-
-pub(crate) type Engine = sinew_core::engine::Engine<Lanes, Growing>;
 
 #[doc(hidden)]
 pub struct Driver {

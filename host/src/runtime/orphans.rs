@@ -6,8 +6,9 @@ use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fault, GivenUp};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::table::Handle;
-use sinew_core::{Context, Nanos, Peer};
+use sinew_core::{Context, Peer};
 use std::any::Any;
+use std::mem::replace;
 
 /// What an operation counts as besides its data.
 const RECORD: u64 = 256;
@@ -45,9 +46,9 @@ impl Driver {
 
     /// Lets an operation run on, or gives up a receive, so that a message that it has matched goes
     /// to a later one. Returns the completion of a receive that had ended without any.
-    pub fn abandon(&mut self, request: Request, buffer: Box<dyn Any>) -> Option<Completion> {
+    pub fn abandon(&mut self, request: &mut Request, buffer: Box<dyn Any>) -> Option<Completion> {
         let mut unmatched = None;
-        match (request.started, request.receive) {
+        match (replace(&mut request.started, Err(Error::Cancelled)), request.receive) {
             (Err(error), _) => self.keep_error(request.peer, error),
             (Ok(handle), None) if self.engine.is_pending(handle) => {
                 self.adopt(handle, buffer);
@@ -65,7 +66,7 @@ impl Driver {
                     Ok(_) => {}
                     Err(error) => {
                         self.keep_error(self.engine.counterpart(handle), full(error));
-                        let request = Request { started: Ok(handle), receive: None, ..request };
+                        (request.started, request.receive) = (Ok(handle), None);
                         return self.abandon(request, buffer);
                     }
                 }
@@ -92,9 +93,7 @@ impl Driver {
             return Some((peer, bytes));
         }
         // The peer may have kept up, while this side has only been sending.
-        self.disarm();
-        self.lanes().poll_events(Nanos(0));
-        self.engine.progress();
+        self.poll_engine();
         self.settle_ended();
         self.charge(peer, bytes).then_some((peer, bytes))
     }

@@ -2,7 +2,6 @@
 //! covers fails, so that this rank joins in.
 
 use super::Driver;
-use crate::memory;
 use sinew_core::coll::{Failure, Revocation};
 use sinew_core::engine::{Fault, Mode};
 use sinew_core::memory::ReceiveBuffer;
@@ -77,9 +76,8 @@ impl Driver {
         let revocation = Revocation::new(team, loss, self.revocations.unmade.map(|it| (me, it)));
         self.take_revocation(me, revocation.as_bytes());
         for peer in others {
-            if let Ok(bytes) = memory::copy_of(revocation.as_bytes()) {
-                _ = self.send_copy(peer, Context::ACTIVE, ActiveTag::REVOKE, bytes, Mode::Standard);
-            }
+            let bytes = revocation.as_bytes().to_vec();
+            _ = self.send_copy(peer, Context::ACTIVE, ActiveTag::REVOKE, bytes, Mode::Standard);
         }
     }
 

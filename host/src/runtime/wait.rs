@@ -22,6 +22,14 @@ impl Driver {
         progressed
     }
 
+    /// Polls the sockets and the engine once. It runs no handler, and advances no collective.
+    #[cold]
+    pub fn poll_engine(&mut self) {
+        self.disarm();
+        self.lanes().poll_events(Nanos(0));
+        self.engine.progress();
+    }
+
     /// Asks `ready`, and if it has no answer, polls and asks once more.
     pub fn test<T>(&mut self, mut ready: impl FnMut(&mut Driver) -> Option<T>) -> Option<T> {
         ready(self).or_else(|| {

@@ -209,7 +209,7 @@ impl Team {
     /// rank's vector or block had `bytes` bytes.
     pub fn algorithm(&self, collective: Collective, bytes: usize) -> Result<String> {
         let bytes = bytes.min(usize::MAX / self.size());
-        let shape = Shape::new(collective, self.0.rank, self.0.size, bytes, 1);
+        let shape = Shape::new(collective, self.0.rank, self.size() as u32, bytes, 1);
         let algorithm = self.0.group.choose(self.driver().context(), &Query::of(&shape))?.algorithm;
         Ok(format!("{} {}", algorithm.provider().name(), algorithm.name()))
     }

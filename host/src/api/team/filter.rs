@@ -6,19 +6,13 @@ use sinew_core::tag::Pattern;
 use sinew_core::{Context, Peer};
 
 /// Whom a message may come from. A plain rank converts to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, derive_more::From)]
 pub enum Source {
     /// This rank of the team.
+    #[from]
     Rank(usize),
     /// Any rank of the team.
     Any,
-}
-
-impl From<usize> for Source {
-    #[inline]
-    fn from(rank: usize) -> Source {
-        Source::Rank(rank)
-    }
 }
 
 /// Which tags a message may have. A plain `u64` converts to it.

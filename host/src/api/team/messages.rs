@@ -1,9 +1,9 @@
 //! Blocking sends and receives.
 
 use super::{Source, Status, Tag, Team};
+use crate::Result;
 use crate::memory::{self, Plain};
-use crate::runtime::Driver;
-use crate::{Error, Result};
+use crate::runtime::{Driver, full};
 use sinew_core::engine::{Fabric, Mode};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
@@ -58,8 +58,8 @@ impl Team {
 
     /// Receives the oldest message that matches into the start of `room`.
     ///
-    /// A message that is too long gives [`Error::Truncated`]. A receive from [`Source::Any`] fails
-    /// once for each death in the team, and when every other rank has left.
+    /// A message that is too long gives [`Error::Truncated`](crate::Error::Truncated). A receive from
+    /// [`Source::Any`] fails once for each death in the team, and when every other rank has left.
     #[inline]
     pub fn recv<T: Plain>(
         &self,
@@ -129,8 +129,7 @@ impl Team {
         if let Some((lost, fault)) = driver.revocations.of(self.0.context) {
             return Err(driver.lost(lost, fault));
         }
-        let started = driver.engine.send(self.peer(to)?, self.0.context, tag, data, mode);
-        started.map_err(|_| Error::out_of_memory())
+        driver.engine.send(self.peer(to)?, self.0.context, tag, data, mode).map_err(full)
     }
 
     #[inline(always)]

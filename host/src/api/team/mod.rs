@@ -3,7 +3,6 @@
 mod collectives;
 mod filter;
 mod messages;
-mod offload;
 mod outcome;
 mod owned;
 mod persistent;
@@ -33,13 +32,13 @@ const WORLD: Context = Context(0);
 ///
 /// Messages from one rank to another match in the order that they were sent, as in MPI. Every rank
 /// of a team must make the same collective calls in the same order.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Team {{ rank: {}, size: {} }}", self.rank(), self.size())]
 pub struct Team(Rc<TeamState>);
 
 struct TeamState {
     driver: Rc<DriverCell>,
     rank: u32,
-    size: u32,
     /// The peer of each rank.
     members: Rc<[Peer]>,
     /// The ranks that differ from their peers' numbers, in the order of those.
@@ -67,9 +66,9 @@ impl Team {
         let mut ranks =
             Vec::from_iter(members.iter().copied().zip(0..).filter(|it| it.0.0 != it.1));
         ranks.sort_unstable();
-        let (size, (losses_told, watching)) = (members.len() as u32, Default::default());
+        let (losses_told, watching) = Default::default();
         let state =
-            TeamState { driver, rank, size, members, ranks, context, group, losses_told, watching };
+            TeamState { driver, rank, members, ranks, context, group, losses_told, watching };
         Team(state.into())
     }
 
@@ -97,7 +96,7 @@ impl Team {
     /// How many ranks the team has.
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.size as usize
+        self.0.members.len()
     }
 
     #[inline]
@@ -145,11 +144,5 @@ impl Drop for TeamState {
         }
         driver.discard_all(self.context);
         driver.revocations.remove_team(self.context);
-    }
-}
-
-impl std::fmt::Debug for Team {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Team").field("rank", &self.rank()).field("size", &self.size()).finish()
     }
 }

@@ -1,7 +1,8 @@
 //! Waiting for an operation, giving up on one that can never end, and wording its outcome.
 
 use super::{Status, Team};
-use crate::runtime::{Driver, Engine, Stall, Subject};
+use crate::coll::Engine;
+use crate::runtime::{Driver, Stall, Subject};
 use crate::sys;
 use crate::{Error, Result};
 use sinew_core::engine::{Completion, End, Fabric, Fault};

@@ -14,6 +14,8 @@ use std::task::{Context, Poll};
 /// Dropping it loses no message and no error. A send finishes in the background, and if it fails, so
 /// does the next [`flush`](crate::Endpoint::flush) of that rank's endpoint. A receive is given up, and
 /// a message or a death that it had met goes to the next receive.
+#[derive(derive_more::Debug)]
+#[debug("OwnedRequest {{ receiving: {}, .. }}", request.receive.is_some())]
 #[must_use = "the outcome and the buffer come from `wait`"]
 pub struct OwnedRequest<B: 'static> {
     team: Team,
@@ -100,9 +102,6 @@ impl<B> OwnedRequest<B> {
     }
 }
 
-/// Its buffer is behind a pointer.
-impl<B> Unpin for OwnedRequest<B> {}
-
 impl<B> Future for OwnedRequest<B> {
     type Output = (Result<Status>, B);
 
@@ -116,17 +115,9 @@ impl<B> Drop for OwnedRequest<B> {
     fn drop(&mut self) {
         let Some(mut driver) = self.team.0.driver.try_enter() else { return };
         let Some(held) = self.held.take() else { return };
-        let started = std::mem::replace(&mut self.request.started, Err(Error::Cancelled));
-        let ended = driver.abandon(Request { started, ..self.request }, Box::new(held));
+        let ended = driver.abandon(&mut self.request, Box::new(held));
         if let Some(ended) = ended.filter(|it| self.is_wildcard && matches!(it.end, End::Lost(_))) {
             self.team.tell_again(&driver.engine, ended.peer);
         }
-    }
-}
-
-impl<B> std::fmt::Debug for OwnedRequest<B> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let receiving = self.request.receive.is_some();
-        f.debug_struct("OwnedRequest").field("receiving", &receiving).finish_non_exhaustive()
     }
 }

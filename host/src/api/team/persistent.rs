@@ -32,6 +32,8 @@ const UNSHARED: &str = "only consuming it shares the buffers";
 /// }
 /// # Ok::<(), sinew::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Persistent {{ collective: {:?}, started: {}, .. }}", plan.collective, started.is_some())]
 #[must_use = "it does nothing until it is started"]
 pub struct Persistent<B: Owned> {
     team: Team,
@@ -149,9 +151,6 @@ impl<B: Owned> Drop for Persistent<B> {
     }
 }
 
-/// Its elements are behind pointers.
-impl<B: Owned> Unpin for Persistent<B> {}
-
 /// `(&mut persistent).await` is [`Persistent::wait`] for a task. Dropping that future loses nothing:
 /// the collective goes on, and the next wait gives its outcome.
 impl<B: Owned> Future for Persistent<B> {
@@ -160,14 +159,5 @@ impl<B: Owned> Future for Persistent<B> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
         let (request, this) = (self.subject(), &mut *self);
         this.team.poll_end(request, &mut this.stall, context.waker()).map(|()| this.wait())
-    }
-}
-
-impl<B: Owned> std::fmt::Debug for Persistent<B> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Persistent")
-            .field("collective", &self.plan.collective)
-            .field("started", &self.started.is_some())
-            .finish_non_exhaustive()
     }
 }

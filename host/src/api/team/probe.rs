@@ -71,10 +71,7 @@ impl Team {
 
     fn find_message(&self, pattern: Pattern) -> Result<Option<Probed>> {
         let mut driver = self.driver();
-        if driver.engine.probe(&pattern).is_none() {
-            driver.poll();
-        }
-        if let found @ Some(_) = driver.engine.probe(&pattern) {
+        if let found @ Some(_) = driver.test(|driver| driver.engine.probe(&pattern)) {
             return Ok(found);
         }
         let loss = match pattern.source() {

@@ -4,13 +4,14 @@
 //! one that is pending waits for its group's `setup_step`, or else for a little time to pass.
 
 use super::Team;
-use crate::coll::{MappedSegment, Order, Plan, TaskId};
+use crate::coll::{Engine, MappedSegment, Order, Plan, TaskId};
 use crate::memory::Plain;
 use crate::sys::mapping::{self, Mapping};
+use crate::transport::Lanes;
 use crate::{Error, Result};
 use sinew_core::coll::segment::{Geometry, MAX_RANKS, TeamSegment};
-use sinew_core::coll::{Op, Provider};
-use sinew_rdma::offload::Attempt;
+use sinew_core::coll::{Collective, Op, Provider};
+use sinew_rdma::offload::{self, Attempt, Setup, Team as _};
 use std::cell::RefCell;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -52,17 +53,35 @@ impl Team {
         self.set_up_offloads().await
     }
 
+    /// Sets the `mcast` and `mlx5` providers up, if any call would go to them.
+    async fn set_up_offloads(&self) -> Result<()> {
+        let (group, layout) = (&self.0.group, self.0.group.layout());
+        let context = &self.driver().engine.fabric().context.clone();
+        let (history, tuning) = (&self.driver().offloads.clone(), &group.tuning(context, &layout));
+        let (team, rank, members, nodes) =
+            (&NewTeam(self), group.rank, &*group.members, group.nodes());
+        let setup = Setup { team, context, history, rank, members, nodes, layout, tuning };
+        for provider in [Provider::Mcast, Provider::Mlx5] {
+            if layout.nodes > 1 && tuning.would_use(provider, &layout, Collective::ALL) {
+                let offload =
+                    setup.run(provider).await?.inspect_err(|why| self.regret(provider, why));
+                group.offloads(provider).get_or_init(|| offload.map(RefCell::new));
+            }
+        }
+        Ok(())
+    }
+
     async fn map_segment(&self, geometry: Geometry) -> Attempt<MappedSegment> {
         let oversubscribed =
             self.0.group.layout().oversubscribed || self.driver().context().is_oversubscribed();
-        let mapped = self.share("sinew-team", geometry.size()).await?.map(|memory| {
+        let mapped = NewTeam(self).share("sinew-team", geometry.size()).await?.map(|memory| {
             // SAFETY: it is the file that rank 0 has just made for this team, and is kept with the segment.
             let segment =
                 unsafe { TeamSegment::new(memory.base(), geometry, self.0.rank, oversubscribed) };
             MappedSegment(segment, memory)
         });
         let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.is_light())];
-        let mut mapped = self.agree(mapped, &mut is_heavy).await?;
+        let mut mapped = NewTeam(self).agree(mapped, &mut is_heavy).await?;
         match &mut mapped {
             Ok(mapped) => mapped.0.light = is_heavy == [0],
             Err(why) => self.regret(Provider::Shm, why),
@@ -99,51 +118,60 @@ impl Team {
         }
     }
 
-    /// Gives every rank the failure of the lowest that has one, and leaves the highest of each word.
-    pub(super) async fn agree<T>(&self, ours: Result<T, String>, words: &mut [u64]) -> Attempt<T> {
+    /// Says once for the team that it does without a provider.
+    fn regret(&self, provider: Provider, why: &str) {
+        if self.rank() == 0 {
+            let (size, name) = (self.size(), provider.name());
+            let warning = format!("a team of {size} does without the {name} provider: {why}");
+            self.driver().context().log.warn(warning);
+        }
+    }
+}
+
+/// The steps that every provider's set-up is made of.
+struct NewTeam<'a>(&'a Team);
+
+impl offload::Team for NewTeam<'_> {
+    type Fabric = Lanes;
+
+    fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
+        work(&mut self.0.driver().engine)
+    }
+
+    async fn agree<T>(&self, ours: Result<T, String>, words: &mut [u64]) -> Attempt<T> {
+        let NewTeam(team) = self;
         let mut all =
-            [&[if ours.is_err() { !u64::from(self.0.rank) } else { 0 }], &words[..]].concat();
-        self.for_setup(&Plan::allreduce(Op::Max), &mut all).await?;
+            [&[if ours.is_err() { !u64::from(team.0.rank) } else { 0 }], &words[..]].concat();
+        team.for_setup(&Plan::allreduce(Op::Max), &mut all).await?;
         words.copy_from_slice(&all[1..]);
         if all[0] == 0 {
             return Ok(ours);
         }
         let (culprit, mut reason) = (!all[0] as usize, ours.err().unwrap_or_default().into_bytes());
         reason.resize(REASON, b' ');
-        self.for_setup(&Plan::bcast(culprit), &mut reason).await?;
+        team.for_setup(&Plan::bcast(culprit), &mut reason).await?;
         Ok(Err(format!("rank {culprit} {}", String::from_utf8_lossy(&reason).trim_end())))
     }
 
-    /// Has the first rank of this node make `size` bytes, which all its ranks map.
-    pub(super) async fn share(&self, name: &str, size: usize) -> Attempt<Mapping> {
-        let nodes = self.0.group.nodes();
-        let ranks = nodes.members(nodes.of(self.0.rank));
-        let members = Vec::from_iter(ranks.iter().map(|&rank| self.0.members[rank as usize]));
+    async fn share(&self, name: &str, size: usize) -> Attempt<Mapping> {
+        let (team, nodes) = (self.0, self.0.group().nodes());
+        let ranks = nodes.members(nodes.of(team.0.rank));
+        let members = Vec::from_iter(ranks.iter().map(|&rank| team.0.members[rank as usize]));
         // Several teams may be made at once, and the same on all their ranks tells their files apart.
-        let label = u64::from(self.0.context.0) << 32 | u64::from(self.0.group.sequence.get());
+        let label = u64::from(team.0.context.0) << 32 | u64::from(team.0.group.sequence.get());
         let hand_out = || {
             let file = mapping::afford(size).and_then(|()| mapping::create(name, size as u64))?;
-            members[1..].iter().try_for_each(|&peer| {
-                self.driver().engine.fabric_mut().shm.give_segment(peer, label, &file)
-            })?;
+            members[1..]
+                .iter()
+                .try_for_each(|&peer| team.driver().lanes().shm.give_segment(peer, label, &file))?;
             Ok(file)
         };
-        let made = (self.0.rank == ranks[0]).then(hand_out);
+        let made = (team.0.rank == ranks[0]).then(hand_out);
         let handed_out = if nodes.count() == 1 { Plan::fanout(0) } else { Plan::barrier() };
-        self.for_setup(&handed_out, &mut []).await?;
-        let file = made.unwrap_or_else(|| {
-            self.driver().engine.fabric_mut().shm.take_segment(members[0], label)
-        });
+        team.for_setup(&handed_out, &mut []).await?;
+        let file =
+            made.unwrap_or_else(|| team.driver().lanes().shm.take_segment(members[0], label));
         let memory = file.and_then(|file| Mapping::new(file, 0, size));
         Ok(memory.map_err(|error| Error::system("map the team's shared memory", error).to_string()))
-    }
-
-    /// Says once for the team that it does without a provider.
-    pub(super) fn regret(&self, provider: Provider, why: &str) {
-        if self.rank() == 0 {
-            let (size, name) = (self.size(), provider.name());
-            let warning = format!("a team of {size} does without the {name} provider: {why}");
-            self.driver().context().log.warn(warning);
-        }
     }
 }

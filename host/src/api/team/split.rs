@@ -35,15 +35,12 @@ impl Team {
         }
         let digest = crate::sys::machine::digest(&[zerocopy::IntoBytes::as_bytes(ranks)]);
         let (lists, context) = self.gather_wishes(digest, ranks.len() as u64)?;
-        match lists
-            .iter()
-            .position(|list| (list.colour, list.key) != (lists[0].colour, lists[0].key))
-        {
-            Some(rank) => Err(Error::Mismatch(format!(
-                "subset: ranks 0 and {rank} gave different lists; every rank must give the same"
-            ))),
-            None => self.team_of(ranks, context),
-        }
+        let differs = |list: &Wish| (list.colour, list.key) != (lists[0].colour, lists[0].key);
+        let Some(rank) = lists.iter().position(differs) else {
+            return self.team_of(ranks, context);
+        };
+        let why = format!("subset: ranks 0 and {rank} gave different lists");
+        Err(Error::Mismatch(why + "; every rank must give the same"))
     }
 
     /// Makes a team of the same ranks, with tags and collectives of its own. Every rank must call it.

@@ -12,6 +12,8 @@ use zerocopy::IntoBytes;
 
 /// What a handler is given. If it returns without starting to [`receive`](ActiveMessage::receive) a long
 /// payload, the sender gets [`Error::Refused`].
+#[derive(derive_more::Debug)]
+#[debug("ActiveMessage {{ id: {}, from: {}, .. }}", delivery.id, delivery.from.0)]
 pub struct ActiveMessage<'a, M = Local> {
     driver: &'a DriverRef<M>,
     delivery: Delivery<'a>,
@@ -22,7 +24,8 @@ impl<M: 'static> Worker<M> {
     /// polls. Those of one endpoint come in order, and one with no handler is counted and dropped.
     ///
     /// A handler may call anything, and may wait; but no other runs until it returns, so it must not
-    /// wait for one, nor for another thread's call of a shared worker. If it panics, that is counted and logged, and the worker goes on.
+    /// wait for one, nor for another thread's call of a shared worker. If it panics, that is counted
+    /// and logged, and the worker goes on.
     ///
     /// ```
     /// let job = sinew::Job::join()?;
@@ -187,14 +190,5 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
             }
         };
         from.operation(started, false, hand_back(held))
-    }
-}
-
-impl<M> std::fmt::Debug for ActiveMessage<'_, M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("ActiveMessage")
-            .field("id", &self.delivery.id)
-            .field("from", &self.delivery.from.0)
-            .finish_non_exhaustive()
     }
 }

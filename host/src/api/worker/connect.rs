@@ -20,13 +20,16 @@ pub enum Admission<'a> {
 }
 
 /// Takes calls on a socket address, until it is dropped.
+#[derive(derive_more::Debug)]
+#[debug("Listener({address})")]
 pub struct Listener<M = Local> {
-    driver: DriverRef<M>,
-    id: u32,
+    handle: SocketHandle<M>,
     address: SocketAddr,
 }
 
 /// A client that has been admitted, and waits to be accepted. Dropping it rejects it.
+#[derive(derive_more::Debug)]
+#[debug("Caller({address})")]
 pub struct Caller<M = Local> {
     driver: DriverRef<M>,
     /// It is here until it has been answered.
@@ -35,18 +38,20 @@ pub struct Caller<M = Local> {
 }
 
 /// One half of a connection that needs no listener: two workers each make one, and trade its bytes.
+#[derive(derive_more::Debug)]
+#[debug("Invitation {{ .. }}")]
 pub struct Invitation<M = Local> {
     endpoint: Endpoint<M>,
     bytes: Vec<u8>,
 }
 
-/// A call by its number. Dropping it hangs up, unless its outcome has been taken.
-struct Call<M>(DriverRef<M>, u32);
+/// A listener or a call, by its number in the driver. Dropping it hangs up.
+struct SocketHandle<M>(DriverRef<M>, u64);
 
-impl<M> Drop for Call<M> {
+impl<M> Drop for SocketHandle<M> {
     fn drop(&mut self) {
         if let Some(mut driver) = self.0.try_enter() {
-            driver.give_up_call(self.1);
+            driver.hang_up(self.1);
         }
     }
 }
@@ -96,7 +101,7 @@ impl<M: 'static> Worker<M> {
             }
             match self.driver.enter().listen(address, secret) {
                 Ok((id, address)) => {
-                    return Ok(Listener { driver: self.driver.clone(), id, address });
+                    return Ok(Listener { handle: SocketHandle(self.driver.clone(), id), address });
                 }
                 Err(error) => outcome = Err(Error::system(format!("listen on {address}"), error)),
             }
@@ -115,9 +120,9 @@ impl<M: 'static> Worker<M> {
             Ok(addresses) => self.driver.enter().call(addresses, secret.unwrap_or_default()),
             Err(error) => return self.driver.ready(Err(error)),
         };
-        let call = Call(self.driver.clone(), call);
+        let call = SocketHandle(self.driver.clone(), call);
         self.driver.when(Subject::Nothing, move |driver| {
-            let Call(ours, id) = &call;
+            let SocketHandle(ours, id) = &call;
             Some(driver.take_call(*id)?.map(|peer| Endpoint { driver: ours.clone(), peer }))
         })
     }
@@ -157,13 +162,16 @@ impl<M: 'static> Listener<M> {
     /// here. It never ends once the listener has been dropped. If the promise is dropped before it has
     /// ended, the client goes to the next.
     pub fn next_caller(&self) -> Promise<Caller<M>, M> {
-        let (ours, id) = (self.driver.clone(), self.id);
-        self.driver.when(Subject::Nothing, move |it| Some(Caller::new(&ours, it.next_caller(id)?)))
+        let (ours, id) = (self.handle.0.clone(), self.handle.1);
+        self.handle
+            .0
+            .when(Subject::Nothing, move |it| Some(Caller::new(&ours, it.next_caller(id)?)))
     }
 
     /// One that is waiting already. It makes no progress itself.
     pub fn try_next_caller(&self) -> Option<Caller<M>> {
-        self.driver.enter().next_caller(self.id).map(|request| Caller::new(&self.driver, request))
+        let SocketHandle(driver, id) = &self.handle;
+        driver.enter().next_caller(*id).map(|request| Caller::new(driver, request))
     }
 }
 
@@ -191,36 +199,10 @@ impl<M> Caller<M> {
     }
 }
 
-impl<M> Drop for Listener<M> {
-    fn drop(&mut self) {
-        if let Some(mut driver) = self.driver.try_enter() {
-            driver.stop_listening(self.id);
-        }
-    }
-}
-
 impl<M> Drop for Caller<M> {
     fn drop(&mut self) {
         if let Some(request) = &self.request {
             request.0.refuse("it gave no reason");
         }
-    }
-}
-
-impl<M> std::fmt::Debug for Listener<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Listener").field(&self.address).finish()
-    }
-}
-
-impl<M> std::fmt::Debug for Caller<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Caller").field(&self.address).finish()
-    }
-}
-
-impl<M> std::fmt::Debug for Invitation<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Invitation").finish_non_exhaustive()
     }
 }

@@ -17,6 +17,8 @@ use zerocopy::IntoBytes;
 /// It carries tagged messages, active messages, one [`Stream`](crate::Stream) each way, and
 /// one-sided access. Each kind keeps its own order. Dropping the last clone, and all that was made
 /// from it, closes it gracefully in the background.
+#[derive(derive_more::Debug)]
+#[debug("Endpoint({})", self.id())]
 pub struct Endpoint<M = Local> {
     pub(super) driver: DriverRef<M>,
     pub(super) peer: Peer,
@@ -166,11 +168,5 @@ impl<M> Drop for Endpoint<M> {
         if let Some(mut driver) = self.driver.try_enter() {
             driver.release(self.peer);
         }
-    }
-}
-
-impl<M> std::fmt::Debug for Endpoint<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_tuple("Endpoint").field(&self.id()).finish()
     }
 }

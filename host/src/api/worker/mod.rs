@@ -43,6 +43,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 /// std::thread::spawn(move || worker.progress());
 /// # Ok::<(), sinew::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Worker {{ shared: {}, .. }}", driver.is_shared())]
 pub struct Worker<M = Local> {
     driver: DriverRef<M>,
     poller: RawFd,
@@ -191,11 +193,5 @@ impl<M> Drop for Worker<M> {
         if driver.actives.workers == 0 {
             driver.drop_callbacks();
         }
-    }
-}
-
-impl<M> std::fmt::Debug for Worker<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Worker").field("shared", &self.driver.is_shared()).finish_non_exhaustive()
     }
 }

@@ -17,6 +17,8 @@ use std::task::{Context, Poll, ready};
 /// Dropping it, as `select!` does, loses no message and no error. A receive is given up, and a message
 /// that it had matched goes to the next receive. A send or an access runs on, and if it fails, so does
 /// the next [`Endpoint::flush`] or [`Endpoint::close`]. A buffer is freed once nothing uses it.
+#[derive(derive_more::Debug)]
+#[debug("Promise {{ ended: {}, .. }}", source.is_none())]
 #[must_use = "the outcome comes from `wait` or `await`"]
 pub struct Promise<T, M = Local> {
     driver: DriverRef<M>,
@@ -247,16 +249,9 @@ impl<T, M> Drop for Promise<T, M> {
             if let Some(Source::Operation { request, finish, .. }) = &mut source
                 && let Some(finish) = finish.take()
             {
-                let started = replace(&mut request.started, Err(Error::Cancelled));
-                driver.abandon(Request { started, ..*request }, finish);
+                driver.abandon(request, finish);
             }
             drop(driver);
         }
-    }
-}
-
-impl<T, M> std::fmt::Debug for Promise<T, M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Promise").field("ended", &self.source.is_none()).finish_non_exhaustive()
     }
 }

@@ -1,7 +1,7 @@
 //! Memory that peers may read and write. It is reached by copies and atomics, never by reference.
 
 use super::Worker;
-use crate::memory::{self, Held, Memory, Owned, Plain, sealed::Sealed};
+use crate::memory::{self, Held, Memory, Owned, Plain, Sealed};
 use crate::runtime::{DriverRef, Fits, Local, Shared};
 use crate::{Error, Result};
 use sinew_core::access::{Access, Atomic, Grant, Key, Rights};
@@ -37,6 +37,8 @@ pub(super) fn narrow<W: Word>(value: u64) -> W {
 /// drop(table);
 /// # Ok::<(), sinew::Error>(())
 /// ```
+#[derive(derive_more::Debug)]
+#[debug("Region {{ len: {}, .. }}", self.len())]
 pub struct Region<B = (), M = Local> {
     driver: DriverRef<M>,
     key: Key,
@@ -133,11 +135,5 @@ impl<B, M> Drop for Region<B, M> {
             // SAFETY: it is not used again.
             unsafe { ManuallyDrop::drop(&mut self.memory) };
         }
-    }
-}
-
-impl<B, M> std::fmt::Debug for Region<B, M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Region").field("len", &self.len()).finish_non_exhaustive()
     }
 }

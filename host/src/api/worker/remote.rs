@@ -7,7 +7,6 @@ use crate::runtime::access::RemoteRegion;
 use crate::runtime::{Driver, Fits, Local, Shared, Status, full};
 use crate::transport::shm::barrier;
 use crate::{Error, Result};
-use sinew_core::Nanos;
 use sinew_core::access::{self, Access, Atomic, Key};
 use sinew_core::engine::{Ask, Flush};
 use sinew_core::table::Handle;
@@ -20,6 +19,8 @@ use sinew_core::table::Handle;
 ///
 /// Accesses through one `Remote` take effect in order, except that a get which has not ended may see
 /// a later write. [`Endpoint::fence`] orders everything.
+#[derive(derive_more::Debug)]
+#[debug("Remote {{ endpoint: {:?}, len: {}, .. }}", self.endpoint, region.grant.length)]
 pub struct Remote<M = Local> {
     endpoint: Endpoint<M>,
     region: RemoteRegion,
@@ -158,7 +159,8 @@ impl<M: 'static> Remote<M> {
             match gate.and_then(|gate| gate.pass(region.key, self.is_light, directly)) {
                 Some(Some(outcome)) => return outcome.map(Begun::Done).map_err(Error::Denied),
                 Some(None) => {}
-                None => notice_end(&mut driver),
+                // The owner has closed its gate, so the sockets have news of the connection's end.
+                None => driver.poll_engine(),
             }
         }
         let ask = region.ask(offset, access);
@@ -247,21 +249,5 @@ impl<M: 'static> Remote<M> {
     pub fn start_fetch<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Promise<Result<W>, M> {
         let begun = self.begin(offset, Access::Fetch(atomic.into()));
         self.promise(begun, |outcome| outcome.map(narrow))
-    }
-}
-
-/// The owner has closed its gate, so the sockets have news of the connection's end.
-#[cold]
-fn notice_end(driver: &mut Driver) {
-    driver.disarm();
-    driver.lanes().poll_events(Nanos(0));
-    driver.engine.progress();
-}
-
-impl<M> std::fmt::Debug for Remote<M> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let mut fields = f.debug_struct("Remote");
-        fields.field("endpoint", &self.endpoint).field("len", &self.region.grant.length);
-        fields.finish_non_exhaustive()
     }
 }
