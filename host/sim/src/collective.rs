@@ -37,7 +37,8 @@ fn expected(round: u32, shape: &Shape<'_>, at: usize) -> u8 {
 }
 
 impl<'a> Rounds<'a> {
-    pub fn unchecked(options: &'a Options, call: Call<'a>) -> Self {
+    pub fn unchecked(options: &'a Options, mut call: Call<'a>) -> Self {
+        call.context = Context(1);
         Rounds { options, call, run: None, multicast: MulticastEndpoint::default(), memory: None }
     }
 
@@ -55,8 +56,7 @@ impl<'a> Rounds<'a> {
             }
         };
         let kernel = Datatype::Uint8.kernel(Op::Sum);
-        let call =
-            Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
+        let call = Call { algorithm, shape, buffers, kernel, ..Call::default() };
         Rounds { memory: Some(memory), ..Rounds::unchecked(options, call) }
     }
 }
@@ -74,14 +74,13 @@ impl Program for Rounds<'_> {
             }
             let run = self.run.get_or_insert_default();
             let Some(outcome) = run.advance(&mut node.engine, &self.call) else {
-                if !run.has_handed_over() {
-                    return Ok(false);
+                let (options, call, counts) = (self.options, &self.call, &mut report.multicast);
+                if run.has_handed_over()
+                    && self.multicast.advance(options, node, run, call, counts)?
+                {
+                    continue;
                 }
-                match self.multicast.advance(self.options, node, run, &self.call)? {
-                    Some(counts) => report.multicast += counts,
-                    None => return Ok(false),
-                }
-                continue;
+                return Ok(false);
             };
             outcome?;
             let output = self.memory.as_ref().map_or(&[][..], |[_, output, _]| output);

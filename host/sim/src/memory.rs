@@ -1,8 +1,8 @@
 //! Tables that count their bytes.
 
+use derive_more::{Deref, DerefMut};
 use sinew_core::table::{Full, Storage, Table};
 use std::cell::Cell;
-use std::ops::{Deref, DerefMut};
 
 thread_local!(static BYTES: Cell<usize> = const { Cell::new(0) });
 
@@ -20,24 +20,14 @@ impl Storage for Metered {
     type Chunks<T> = Counted<T>;
 }
 
+#[derive(Deref, DerefMut)]
+#[deref(forward)]
+#[deref_mut(forward)]
 pub struct Counted<T>(Vec<T>);
 
 impl<T> Default for Counted<T> {
     fn default() -> Self {
         Counted(Vec::new())
-    }
-}
-
-impl<T> Deref for Counted<T> {
-    type Target = [T];
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Counted<T> {
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
     }
 }
 

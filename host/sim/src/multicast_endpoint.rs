@@ -16,8 +16,6 @@ pub(crate) struct MulticastEndpoint {
     peers: Vec<Peer>,
     regions: Vec<Key>,
     exchange: Option<Box<Exchange<Metered>>>,
-    /// Of the running call.
-    counts: Counts,
 }
 
 impl MulticastEndpoint {
@@ -25,14 +23,15 @@ impl MulticastEndpoint {
         self.exchange.as_ref().and_then(|exchange| exchange.deadline()).unwrap_or(Nanos::NEVER)
     }
 
-    /// Works on a call that has been handed over, and returns its counts once it has been given back.
+    /// Works on a call that has been handed over, and returns whether it has been given back.
     pub fn advance(
         &mut self,
         options: &Options,
         node: &mut Node,
         run: &mut Run,
         call: &Call<'_>,
-    ) -> Outcome<Option<Counts>> {
+        counts: &mut Counts,
+    ) -> Outcome {
         let Multicast { concurrency, bucket, depth, zero_copy_from } = options.multicast;
         let (mut settings, key) = (mcast::Options::default(), options.seed);
         (settings.concurrency, settings.bucket) = (concurrency, bucket);
@@ -53,12 +52,11 @@ impl MulticastEndpoint {
         let exchange = self.exchange.get_or_insert_with(new);
         exchange.schedule(&call.shape)?;
         let leaders = Leaders { peers: &self.peers, node: call.shape.rank, breadth: MAX_RADIX };
-        let (engine, regions, counts) = (&mut node.engine, &self.regions, &mut self.counts);
-        let channel =
-            &mut Channel { engine, call, medium: Some(&mut node.nic), leaders, regions, counts };
+        let (engine, nic, regions) = (&mut node.engine, &mut node.nic, &self.regions);
+        let channel = &mut Channel { engine, call, medium: Some(nic), leaders, regions, counts };
         // SAFETY: it is boxed, and its program outlives the node.
-        let Some(outcome) = (unsafe { exchange.advance(channel, None) }) else { return Ok(None) };
+        let Some(outcome) = (unsafe { exchange.advance(channel, None) }) else { return Ok(false) };
         run.take_back(outcome);
-        Ok(Some(std::mem::take(&mut self.counts)))
+        Ok(true)
     }
 }

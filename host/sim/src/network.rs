@@ -40,7 +40,8 @@ pub(crate) struct Switch {
     network: Network,
     ports: Vec<Port>,
     rng: Rng,
-    pub carried: u64,
+    /// How many datagrams it has carried, which orders those that arrive at one moment.
+    carried: u64,
     pub overflowed: u64,
     /// The bytes on all links, towards the switch and from it.
     pub traffic: [u64; 2],

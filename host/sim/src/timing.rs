@@ -4,11 +4,11 @@
 use crate::collective::Rounds;
 use crate::options::{Network, Options};
 use crate::world::World;
+use sinew_core::Nanos;
 use sinew_core::coll::{Actions, Algorithm, Buffers, Call, Collective, Kernel, Shape, Span};
 use sinew_core::coll::{MAX_RADIX, Provider};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::select::{Choice, Layout, Query, Tuning};
-use sinew_core::{Context, Nanos};
 
 /// The bytes that one rank sends, and those that it receives.
 #[derive(Default)]
@@ -21,9 +21,7 @@ impl Actions for Load {
     fn receive(&mut self, _: u32, room: Span) {
         self.0[1] += room.length;
     }
-    fn publish(&mut self) {}
     fn copy(&mut self, _: Span, _: Span) {}
-    fn trade(&mut self, _: Span, _: Span, _: Span) {}
     fn reduce(&mut self, _: Span, _: Span, _: Span) {}
 }
 
@@ -63,8 +61,7 @@ fn time(options: &Options, shape: Shape, choice: Choice, limits: [Nanos; 2]) -> 
     };
     let mut world = World::new(options, &|rank| {
         let (algorithm, shape, kernel) = (choice.algorithm, of_rank(rank), Some(kernel));
-        let call =
-            Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
+        let call = Call { algorithm, shape, buffers, kernel, ..Call::default() };
         Box::new(Rounds::unchecked(options, call))
     });
     Some([world.round(limits[0]).ok()?, world.round(limits[1]).ok()?])

@@ -34,7 +34,7 @@ pub(crate) trait Program {
 pub(crate) struct Rank<'a> {
     /// It comes before the program, whose buffers it may refer to.
     pub node: Node,
-    pub program: Box<dyn Program + 'a>,
+    program: Box<dyn Program + 'a>,
     finished: bool,
     due: Nanos,
 }

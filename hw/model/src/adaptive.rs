@@ -44,9 +44,8 @@ impl Model {
         let results = vec![Vec::new(); operations.len()];
         let reply = Reply { serial, qp: credentials.from.qp, results, stop: None };
         let mut operations = Vec::from_iter(operations.into_iter().enumerate());
-        for run in
-            operations.chunk_by_mut(|one, next| fetches(one.1.opcode) && fetches(next.1.opcode))
-        {
+        let is_ordered = |(_, operation): &(usize, Operation)| fetches(operation.opcode);
+        for run in operations.chunk_by_mut(|one, next| is_ordered(one) && is_ordered(next)) {
             run.reverse();
         }
         self.count("delayed", operations.len());

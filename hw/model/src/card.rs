@@ -10,7 +10,7 @@ use crate::options::{self, OPTIONS};
 use crate::pairs::Pair;
 use crate::queues::{Completions, Receives};
 use crate::uverbs::Region;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -69,7 +69,8 @@ pub struct Model {
     pub delayed: Option<(Instant, u32, Frame)>,
     pub stragglers: Vec<Straggler>,
     pub guesser: Guesser,
-    pub up: Vec<bool>,
+    /// The cards whose ports were down when last `checked`, which is first done as a context opens.
+    pub down: BTreeSet<u8>,
     checked: Option<Instant>,
     pub ledger: BTreeMap<String, usize>,
 }
@@ -82,11 +83,6 @@ pub fn append(name: &str, text: &str) {
 }
 
 impl Model {
-    pub fn new() -> Model {
-        let up = vec![!OPTIONS.down; OPTIONS.cards.into()];
-        Model { up, checked: Some(Instant::now()), ..Model::default() }
-    }
-
     pub fn pair(&mut self, qp: u32) -> &mut Pair {
         self.pairs.get_mut(&qp).expect("the queue pair exists")
     }
@@ -114,7 +110,8 @@ impl Model {
             let file = options::folder().join(options::state_file(card));
             let state = std::fs::read(file).unwrap_or_default();
             let Some(up) = state.first().map(|&digit| digit == b'4') else { continue };
-            if std::mem::replace(&mut self.up[usize::from(card)], up) != up {
+            let has_changed = if up { self.down.remove(&card) } else { self.down.insert(card) };
+            if has_changed {
                 for (&context, _) in self.contexts.iter().filter(|open| open.1.card == card) {
                     self.raise(context, 1, if up { 9 } else { 10 });
                 }
@@ -139,7 +136,9 @@ impl Model {
             }
         }
         busy |= self.place_stragglers();
-        broken.into_iter().for_each(|slot| self.lose_slot(slot));
+        for slot in broken {
+            self.lose_slot(slot);
+        }
         let mut next = 0;
         while let Some((&number, _)) = self.pairs.range(next..).next() {
             (busy, next) = (busy | self.work(number), number + 1);
@@ -148,7 +147,9 @@ impl Model {
         if let Some((_, slot, frame)) = overdue {
             self.fabric.send(slot, &frame);
         }
-        self.completions.values_mut().for_each(|queue| queue.notify(self.serial));
+        for queue in self.completions.values_mut() {
+            queue.notify(self.serial);
+        }
         self.fabric.flush() | busy
     }
 }

@@ -97,7 +97,7 @@ impl Model {
             QUERY_PORT => {
                 require(body.first() == Some(&1), EINVAL)?;
                 self.check_ports();
-                reply(&identity::port(card, self.up[usize::from(card)]))
+                reply(&identity::port(card, !self.down.contains(&card)))
             }
             ALLOC_PD => reply(&[self.create(file, DEALLOC_PD, &[])?; 2]),
             CREATE_AH => {
@@ -170,10 +170,8 @@ impl Model {
     }
 
     fn destroy(&mut self, command: u32, handle: u32) -> Outcome {
-        require(
-            command != DESTROY_QP || !self.groups.attached.iter().any(|to| to.0 == handle),
-            EBUSY,
-        )?;
+        let is_attached = self.groups.attached.iter().any(|&(qp, _)| qp == handle);
+        require(command != DESTROY_QP || !is_attached, EBUSY)?;
         let mut events = [0; 2];
         // The library waits until as many events as it has read are acknowledged.
         if let (DESTROY_CQ, Some(queue)) = (command, self.completions.get(&handle)) {

@@ -12,21 +12,19 @@ impl Model {
         let to = credentials.to;
         let ends = if to.qp == EVERYONE { self.hearers(gid) } else { vec![to] };
         for to in ends.into_iter().filter(|to| to.card.is_some()) {
-            let (credentials, payload) =
-                (Credentials { to, ..credentials }, operation.payload.clone());
-            self.transmit(to.qp >> SLOT_SHIFT, Frame::Datagram(credentials, payload));
+            let frame =
+                Frame::Datagram(Credentials { to, ..credentials }, operation.payload.clone());
+            self.transmit(to.qp >> SLOT_SHIFT, frame);
         }
     }
 
     /// The members that the next packet to a group reaches.
     fn hearers(&mut self, gid: [u8; 16]) -> Vec<End> {
         let mut members = groups::members(gid);
-        let all = members.len();
         self.groups.sent += 1;
         if self.groups.sent > OPTIONS.spare {
             members.retain(|_| fastrand::f64() >= OPTIONS.multicast_drop);
         }
-        self.count("multicast-dropped", all - members.len());
         self.count("multicast-delivered", members.len());
         members
     }

@@ -69,7 +69,7 @@ impl Model {
     }
 
     pub fn detach(&mut self, wanted: Attach) -> Outcome {
-        self.entry(wanted).map(std::fs::remove_file);
+        let _ = self.entry(wanted).map(std::fs::remove_file);
         self.count("detached", 1);
         require(self.groups.attached.remove(&(wanted.qp, wanted.gid)), EINVAL).and(Ok(Vec::new()))
     }

@@ -22,7 +22,7 @@ pub fn claim(file: c_int) -> c_int {
 
 fn model() -> MutexGuard<'static, Model> {
     let start = || {
-        let model = Model::new();
+        let model = Model::default();
         let poller = model.fabric.poller.as_raw_fd();
         let thread = std::thread::Builder::new().name("mlx5-model".into());
         thread.spawn(move || run(poller)).expect("a thread");

@@ -33,13 +33,13 @@ pub struct Indirect {
 }
 
 /// Takes device memory, unless the processes of the fabric have too much of it.
-fn claim(card: u8, length: usize) -> Option<NamedTempFile> {
+fn claim(card: u8, length: u64) -> Option<NamedTempFile> {
     let folder = options::folder().join(format!("memory/{card}"));
     std::fs::create_dir_all(&folder).ok()?;
     let lock = std::fs::File::open(&folder).ok()?;
     lock.lock().ok()?;
     let claim = NamedTempFile::new_in(&folder).ok()?;
-    claim.as_file().set_len(length as u64).ok()?;
+    claim.as_file().set_len(length).ok()?;
     let files = std::fs::read_dir(&folder).ok()?.flatten();
     let taken: u64 = files.filter_map(|file| Some(file.metadata().ok()?.len())).sum();
     (OPTIONS.memory_taken + taken as usize <= DEVICE_MEMORY).then_some(claim)
@@ -61,12 +61,10 @@ impl Model {
         match u32::from(object) << 16 | u32::from(method) {
             ALLOC_DM => {
                 self.admit()?;
-                let (card, length) =
-                    (self.contexts.get(&context).ok_or(EINVAL)?.card, get(1)? as usize);
-                let memory = (vec![0; length].into(), claim(card, length).ok_or(ENOMEM)?);
+                let (card, length) = (self.contexts.get(&context).ok_or(EINVAL)?.card, get(1)?);
+                let claim = claim(card, length).ok_or(ENOMEM)?;
                 let handle = self.create(context, FREE_DM, &[])?;
-                self.memories.insert(handle, memory);
-                self.count("device-memory", length);
+                self.memories.insert(handle, (vec![0; length as usize].into(), claim));
                 find(0)?.data.set(handle.into());
                 answer(0x1000, &[]).and(answer(0x1001, &[]))
             }
@@ -171,10 +169,8 @@ impl Model {
         let held =
             rows * (columns.next_power_of_two() * element.max(8).next_power_of_two()).max(128);
         let fits = element <= 128 && rows.max(columns) <= 64 && held <= 8192;
-        require(
-            fits && [from.length, to.length] == [element * rows * columns; 2],
-            LOCAL_OPERATION,
-        )?;
+        let is_whole = [from.length, to.length] == [element * rows * columns; 2];
+        require(fits && is_whole, LOCAL_OPERATION)?;
         let matrix = self.load(domain, from)?;
         let cells = (0..rows * columns).map(|at| (at % rows * columns + at / rows) * element);
         let transposed = Vec::from_iter(cells.flat_map(|at| &matrix[at..at + element]).copied());

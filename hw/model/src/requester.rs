@@ -139,7 +139,7 @@ impl Model {
                 return self.send_request(qp);
             }
             let (domain, entry) = (pair.created.domain, self.decode(pair, pair.consumed)?);
-            let is_up = self.up[usize::from(pair.card)];
+            let is_up = !self.down.contains(&pair.card);
             if entry.control.opcode != entry::UMR {
                 self.spoilable += 1;
                 require(self.spoilable != OPTIONS.spoil, LOCAL_OPERATION)?;
@@ -178,7 +178,7 @@ impl Model {
         let (serial, slot) = (fastrand::u32(..), credentials.to.qp >> SLOT_SHIFT);
         let request =
             Frame::Request(Request { serial, credentials, operations: operations.collect() });
-        let is_routed = credentials.to.card.is_some() && self.up[usize::from(pair.card)];
+        let is_routed = credentials.to.card.is_some() && !self.down.contains(&pair.card);
         let flight = &mut self.pair(qp).flight;
         (flight.entries, flight.serial, flight.slot) = (entries, serial, slot);
         if OPTIONS.guess {

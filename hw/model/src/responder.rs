@@ -57,7 +57,7 @@ impl Model {
         };
         let same_partition =
             (pair.pkey() ^ pkey) & 0x7fff == 0 && (pair.pkey() | pkey) & 0x8000 != 0;
-        let is_reached = to.card == Some(pair.card) && self.up[usize::from(pair.card)];
+        let is_reached = to.card == Some(pair.card) && !self.down.contains(&pair.card);
         is_reached
             && pair.is_listening()
             && same_partition
@@ -89,11 +89,8 @@ impl Model {
         outcome.map_err(|ours| if ours == LOCAL_LENGTH { REMOTE_REQUEST } else { REMOTE_OPERATION })
     }
 
-    pub fn take_datagram(
-        &mut self,
-        credentials @ Credentials { from, to, .. }: Credentials,
-        bytes: &[u8],
-    ) {
+    pub fn take_datagram(&mut self, credentials: Credentials, bytes: &[u8]) {
+        let Credentials { from, to, .. } = credentials;
         if self.hears(credentials) && bytes.len() <= OPTIONS.mtu {
             match self.deliver(from, to.qp, &[&[0; GLOBAL_HEADER], bytes].concat()) {
                 Ok(()) => {}

@@ -78,25 +78,24 @@ fn run(options: &Options, job: &Job) -> Result {
     }
 
     let (mut rows, mut over, mut worst) = (Vec::new(), 0, 0f64);
-    for series in &all {
+    for (series, tests) in all.iter().zip(&groups) {
+        let name = if tests.len() > 1 { "messages" } else { tests[0].name() };
+        let setting = if tests[0].is_messages() { "SINEW_PROTO_TUNE" } else { "SINEW_COLL_TUNE" };
         for (row, remedy) in series.rows.iter().zip(series.remedies(0.0)) {
             let size = match options.format {
                 Format::Table => Bytes(row.size as u64).to_string(),
                 _ => row.size.to_string(),
             };
-            let mut cells = vec![series.name().into(), ranks.to_string(), size];
+            let regret = regret(row);
+            let mut cells = vec![name.into(), ranks.to_string(), size];
             for candidate in [0, row.winner(0.0)] {
                 cells.extend([row.name(candidate).into(), figure(row.seconds(candidate) * 1e6)]);
             }
-            let verdict = if regret(row) > bound { "OVER" } else { "ok" };
-            let setting = remedy.map(|entry| format!("{}={entry}", series.setting()));
-            cells.extend([
-                format!("{:.1}%", regret(row)),
-                verdict.into(),
-                setting.unwrap_or_default(),
-            ]);
+            let verdict = if regret > bound { "OVER" } else { "ok" };
+            let remedy = remedy.map(|entry| format!("{setting}={entry}"));
+            cells.extend([format!("{regret:.1}%"), verdict.into(), remedy.unwrap_or_default()]);
             rows.push(cells);
-            (over, worst) = (over + usize::from(regret(row) > bound), worst.max(regret(row)));
+            (over, worst) = (over + usize::from(regret > bound), worst.max(regret));
         }
     }
     let count = rows.len();

@@ -33,10 +33,10 @@ impl Memory {
     }
 
     /// The buffers to send from and to receive into, each aligned to a page.
-    pub fn both(&mut self) -> [&mut [u8]; 2] {
+    pub fn both(&mut self, length: usize) -> [&mut [u8]; 2] {
         self.buffers.each_mut().map(|bytes| {
             let skip = bytes.as_ptr().addr().wrapping_neg() % PAGE;
-            &mut bytes[skip..]
+            &mut bytes[skip..][..length]
         })
     }
 }

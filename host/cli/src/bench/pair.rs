@@ -1,7 +1,7 @@
 //! The tests between ranks 0 and 1.
 
 use super::memory::holds;
-use super::timing::{Measured, Setup};
+use super::timing::{Clock, Measured, Setup};
 use sinew::Result;
 
 /// An echo's payload is never already in the reader's cache, as it has just been written.
@@ -20,8 +20,11 @@ pub fn latency(Setup { team, clock, outgoing, incoming }: Setup, echo: bool) -> 
 
 /// Every receive of the window goes into the same buffer, as is usual for this test.
 pub fn stream(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measured> {
-    let rank = team.rank();
-    let (room, window) = (&raw mut *incoming, clock.window(outgoing.len()));
+    let (rank, room) = (team.rank(), &raw mut *incoming);
+    let window = match clock {
+        Clock::Full => 64,
+        Clock::Brief(_) => ((4 << 20) / outgoing.len().max(1)).clamp(2, 64),
+    };
     let all = clock.time(team, || match rank {
         0 => {
             team.scope(|scope| (0..window).try_for_each(|_| scope.send(1, 2, outgoing).map(drop)))?;

@@ -69,15 +69,6 @@ impl<'a> Series<'a> {
         Ok(series)
     }
 
-    pub fn name(&self) -> &'static str {
-        if self.tests.len() > 1 { "messages" } else { self.test.name() }
-    }
-
-    /// The setting that takes the series' entries.
-    pub fn setting(&self) -> &'static str {
-        if self.test.is_messages() { "SINEW_PROTO_TUNE" } else { "SINEW_COLL_TUNE" }
-    }
-
     /// Its candidates are the automatic choice, and each other that can be forced on rank 0.
     fn row(&self, sizes: &[usize], memory: &mut Memory) -> Result<Row> {
         let size = sizes[sizes.len() - 1];

@@ -99,8 +99,8 @@ impl Test {
         let next = (team.rank() + 1) % team.size();
         Ok(match self {
             Test::Team(collective) => team.algorithm(collective, size),
-            Test::Match => team.route(next, &memory.both()[0][..4]),
-            _ => team.route(next, &memory.both()[0][..size]),
+            Test::Match => team.route(next, memory.both(4)[0]),
+            _ => team.route(next, memory.both(size)[0]),
         }?)
     }
 
@@ -134,8 +134,7 @@ impl Test {
         size: usize,
         memory: &'a mut Memory,
     ) -> [&'a mut [u8]; 2] {
-        let room = self.room(size, team.size());
-        let [outgoing, incoming] = memory.both().map(|buffer| &mut buffer[..room]);
+        let [outgoing, incoming] = memory.both(self.room(size, team.size()));
         if !matches!(self, Test::Team(_) | Test::Match) {
             fill(team.rank(), outgoing, incoming);
         }

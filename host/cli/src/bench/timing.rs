@@ -27,14 +27,6 @@ pub enum Clock {
 }
 
 impl Clock {
-    /// How many messages of a stream are in flight.
-    pub fn window(self, size: usize) -> usize {
-        match self {
-            Clock::Full => 64,
-            Clock::Brief(_) => ((4 << 20) / size.max(1)).clamp(2, 64),
-        }
-    }
-
     /// The seconds that one `step` takes on the slowest rank.
     pub fn time(&mut self, team: &Team, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
         self.batches(&mut |steps| {

@@ -7,11 +7,9 @@ use Reducer::Builtin;
 use sinew::{Datatype, Located, Op, bf16, f16};
 use zerocopy::{Immutable, IntoBytes};
 
+/// A random number that every rank makes alike.
 pub fn scramble(parts: &[usize]) -> u64 {
-    parts.iter().fold(1u64, |state, &part| {
-        let mixed = (state ^ part as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (mixed ^ mixed >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9).rotate_left(32)
-    })
+    xxhash_rust::xxh3::xxh3_64(parts.as_bytes())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -44,7 +44,9 @@ pub fn main(Options { command }: &Options) -> Result {
     if outer.is_none() {
         fs::write(&report, "").map_err(cannot("write", &report))?;
     }
-    let code = crate::run::alone(&mut child)?;
+    let mut supervisor = crate::run::Supervisor::new(None)?;
+    supervisor.start(&mut child, None)?;
+    let code = supervisor.wait()?;
     // Where a launcher has started it for each rank, the first speaks for all.
     let speaks = outer.is_none() && notes::rank().is_none_or(|rank| rank == 0);
     let lines = fs::read(&report).unwrap_or_default();
@@ -60,10 +62,10 @@ fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
     }
     let is_against =
         |value: &str| !value.is_empty() && value.contains("ucx") == value.starts_with('^');
-    let mut choices = Vec::new();
     let is_pml =
-        |words: &&[OsString]| words[0].to_string_lossy().ends_with("mca") && words[1] == "pml";
-    choices.extend(command.windows(3).find(is_pml).map(|it| ("--mca pml ".into(), it[2].clone())));
+        |words: &[OsString]| words[0].to_string_lossy().ends_with("mca") && words[1] == "pml";
+    let argued = command.windows(3).find(|words| is_pml(words));
+    let mut choices = Vec::from_iter(argued.map(|words| ("--mca pml ".into(), words[2].clone())));
     for name in ["OMPI_MCA_pml", "MPIR_CVAR_CH4_NETMOD"] {
         choices.extend(given(name).map(|value| (format!("{name}="), value)));
     }
@@ -84,17 +86,18 @@ fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
 
 /// What `sinew exec` would load and set.
 pub fn describe() -> Report {
-    let row = |file: String, why: String| vec!["LD_PRELOAD".into(), file, why];
-    let loaded =
-        match libraries::find() {
-            Ok(files) => Vec::from_iter(files.iter().zip(libraries::NAMES).map(|(file, name)| {
-                row(file.display().to_string(), format!("stands in for {name}"))
-            })),
-            Err(failure) => vec![row(String::new(), failure.to_string())],
-        };
-    let set = defaults("mpiexec".as_ref()).map(|(name, value, why)| match given(name) {
-        Some(value) => vec![name.into(), value.display().to_string(), "you set it".into()],
-        None => vec![name.into(), value.into(), why.into()],
-    });
-    Report::new(&["variable", "value", "why"], loaded.into_iter().chain(set).collect())
+    let mut report = Report::new(&["variable", "value", "why"], Vec::new());
+    match libraries::find() {
+        Ok(files) => {
+            for (file, name) in files.iter().zip(libraries::NAMES) {
+                report.add(&[&"LD_PRELOAD", &file.display(), &format!("stands in for {name}")]);
+            }
+        }
+        Err(failure) => report.add(&[&"LD_PRELOAD", &"", &failure]),
+    }
+    for (name, value, why) in defaults("mpiexec".as_ref()) {
+        let (value, why) = given(name).map_or((value.into(), why), |own| (own, "you set it"));
+        report.add(&[&name, &value.display(), &why]);
+    }
+    report
 }

@@ -16,8 +16,8 @@ pub struct Options {
     /// What to show [default: everything]
     #[arg(ignore_case = true, value_parser = named(&SECTIONS, |it| PossibleValue::new(it.0).help(it.1)))]
     topic: Option<Section>,
-    #[arg(long, default_value = "table", ignore_case = true)]
     /// How to print it
+    #[arg(long, default_value = "table", ignore_case = true)]
     format: Format,
     #[command(flatten)]
     schedule: schedule::Options,

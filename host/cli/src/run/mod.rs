@@ -4,16 +4,10 @@ mod placement;
 mod supervisor;
 
 use crate::arguments;
-use crate::failure::{Failure, Result, exit, refuse};
-use nix::libc::{EACCES, EMFILE, ENOENT, EPERM};
-use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, getppid};
+use crate::failure::{Result, exit, refuse};
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use supervisor::Supervisor;
+pub use supervisor::Supervisor;
 
 /// Start N ranks of a program on this machine
 ///
@@ -53,6 +47,10 @@ impl Launch {
         if nodes > ranks {
             refuse!("--nodes {nodes} is more than the {ranks} ranks; raise -n");
         }
+        let random = || match sinew_base::sys::random() {
+            Ok(number) => Ok(format!("{number:016x}")),
+            Err(error) => Err(sinew::Error::system("make the job's key", error)),
+        };
         let (root, key) = (format!("@sinew-job-{}", random()?), random()? + &random()?);
         let shares = if self.no_pin { Vec::new() } else { placement::shares(ranks as usize) };
         let mut supervisor = Supervisor::new(Some(self))?;
@@ -65,48 +63,8 @@ impl Launch {
             if nodes > 1 {
                 child.env("SINEW_NODE", (rank * nodes / ranks).to_string());
             }
-            supervisor.adopt(start(&mut child, shares.get(rank as usize).copied())?);
+            supervisor.start(&mut child, shares.get(rank as usize).copied())?;
         }
         exit(supervisor.wait()?)
     }
-}
-
-fn random() -> Result<String> {
-    let number = sinew_base::sys::random().map(|number| format!("{number:016x}"));
-    number.map_err(|error| Failure::Failed(format!("cannot make the job's key: {error}")))
-}
-
-/// Runs one command to its end, passing signals on, and returns its exit code.
-pub fn alone(command: &mut Command) -> Result<u8> {
-    let mut supervisor = Supervisor::new(None)?;
-    supervisor.adopt(start(command, None)?);
-    Ok(supervisor.wait()?)
-}
-
-/// Starts a process that dies with this one, on its share of the processors.
-fn start(child: &mut Command, share: Option<nix::sched::CpuSet>) -> Result<u32> {
-    let launcher = Pid::this();
-    let prepare = move || {
-        prctl::set_pdeathsig(Signal::SIGKILL)?;
-        if getppid() != launcher {
-            return Err(ErrorKind::BrokenPipe.into());
-        }
-        // A rank that cannot be pinned still works.
-        if let Some(share) = &share {
-            let _ = nix::sched::sched_setaffinity(Pid::from_raw(0), share);
-        }
-        Ok(SigSet::empty().thread_set_mask()?)
-    };
-    // SAFETY: `prepare` makes only system calls, and allocates nothing.
-    let error = match unsafe { child.pre_exec(prepare) }.spawn() {
-        Ok(process) => return Ok(process.id()),
-        Err(error) => error,
-    };
-    let problem = format!("cannot start {}: {error}", child.get_program().display());
-    Err(match error.raw_os_error() {
-        Some(ENOENT) => Failure::Usage(problem + "; give its path, such as ./app"),
-        Some(EACCES | EPERM) => Failure::Usage(problem + "; is it executable?"),
-        Some(EMFILE) => Failure::Failed(problem + "; raise the limit on open files (ulimit -n)"),
-        _ => Failure::Failed(problem),
-    })
 }

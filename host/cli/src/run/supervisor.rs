@@ -1,17 +1,19 @@
-//! Watches the ranks: passes signals on, notes the first failure, and leaves no process behind.
+//! Starts and watches ranks: passes signals on, notes the first failure, and leaves no process behind.
 
 use super::Launch;
-use crate::failure::say;
-use nix::libc::{SI_KERNEL, WNOHANG};
+use crate::failure::{Failure, Result, say};
+use nix::libc::{EACCES, EMFILE, ENOENT, EPERM, SI_KERNEL, WNOHANG};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl;
 use nix::sys::signal::Signal::*;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getppid};
 use std::collections::HashMap;
 use std::os::fd::AsFd;
-use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 /// How long ranks get to end by themselves, and then to obey `SIGTERM`.
@@ -36,7 +38,7 @@ pub struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     pub fn new(launch: Option<&'a Launch>) -> nix::Result<Self> {
         // Orphans become our children, so that we can find them.
-        nix::sys::prctl::set_child_subreaper(launch.is_some())?;
+        prctl::set_child_subreaper(launch.is_some())?;
         // SAFETY: no handler is installed. If we inherited "ignore", no exit code would reach us.
         unsafe { signal(SIGCHLD, SigHandler::SigDfl)? };
         let watched: SigSet = PASSED_ON.into_iter().chain([SIGCHLD]).collect();
@@ -47,13 +49,38 @@ impl<'a> Supervisor<'a> {
         Ok(Supervisor { launch, signals, running, failure, next_signal, stopping })
     }
 
-    /// Takes charge of the next rank.
-    pub fn adopt(&mut self, process: u32) {
-        self.running.insert(Pid::from_raw(process as i32), self.running.len());
+    /// Starts the next rank on its share of the processors. It dies with this process.
+    pub fn start(&mut self, child: &mut Command, share: Option<CpuSet>) -> Result {
+        let launcher = Pid::this();
+        let prepare = move || {
+            prctl::set_pdeathsig(SIGKILL)?;
+            if getppid() != launcher {
+                return Err(std::io::ErrorKind::BrokenPipe.into());
+            }
+            // A rank that cannot be pinned still works.
+            if let Some(share) = &share {
+                let _ = sched_setaffinity(Pid::from_raw(0), share);
+            }
+            Ok(SigSet::empty().thread_set_mask()?)
+        };
+        // SAFETY: `prepare` makes only system calls, and allocates nothing.
+        let process = unsafe { child.pre_exec(prepare) }.spawn().map_err(|error| {
+            let problem = format!("cannot start {}: {error}", child.get_program().display());
+            match error.raw_os_error() {
+                Some(ENOENT) => Failure::Usage(problem + "; give its path, such as ./app"),
+                Some(EACCES | EPERM) => Failure::Usage(problem + "; is it executable?"),
+                Some(EMFILE) => {
+                    Failure::Failed(problem + "; raise the limit on open files (ulimit -n)")
+                }
+                _ => Failure::Failed(problem),
+            }
+        })?;
+        self.running.insert(Pid::from_raw(process.id() as i32), self.running.len());
+        Ok(())
     }
 
     /// Returns the exit code of the first rank to fail, or 0.
-    pub fn wait(&mut self) -> nix::Result<u8> {
+    pub fn wait(mut self) -> nix::Result<u8> {
         while !self.running.is_empty() {
             let left = self.next_signal.map(|(_, at)| at.saturating_duration_since(Instant::now()));
             let timeout =
