@@ -61,8 +61,8 @@ static void churn(void) {
     for (int turns = 0; turns < 100; turns++) usleep(1000), ucp_worker_progress(workers[0]);
     holdings late = held();
     printf("%ld descriptors, %ld mappings and %ld bytes more\n", late.descriptors - early.descriptors, late.mappings - early.mappings, late.bytes - early.bytes);
-    /* A reply endpoint stays valid for a while, in a hundred bytes or so. */
-    CHECK(late.descriptors <= early.descriptors && late.mappings <= early.mappings && late.bytes < early.bytes + 150 * 200);
+    /* Each of the 50 reply endpoints stays valid for a while, in a hundred bytes or so. */
+    CHECK(late.descriptors <= early.descriptors && late.mappings <= early.mappings && late.bytes < early.bytes + 50 * 200);
     workers[1] = resident;
 }
 

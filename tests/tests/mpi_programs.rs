@@ -201,9 +201,11 @@ fn a_rank_has_one_worker_for_its_messages_and_its_collectives() {
 #[test]
 #[ignore = "needs UCX's headers and a C compiler"]
 fn libucp_keeps_nothing_for_a_peer_that_has_left_and_notices_an_idle_peers_death() {
+    // The C library counts the blocks in a thread's cache as in use.
+    let exact = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0";
     for lane in ["shm", "tcp", "udp"] {
         let done = run(&format!(
-            "SINEW_TLS={lane} UCX_NET_DEVICES=lo sinew exec run openmpi 0 ucp_peers.c"
+            "{exact} SINEW_TLS={lane} UCX_NET_DEVICES=lo sinew exec run openmpi 0 ucp_peers.c"
         ));
         assert_eq!(done.expect(0).out.matches("passed").count(), 3, "{lane}");
     }
