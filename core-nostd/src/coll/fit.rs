@@ -49,10 +49,8 @@ impl Shape<'_> {
         sorted: &mut [u32],
     ) -> Result<(), Misfit> {
         let (collective, ranks) = (self.collective, self.size as usize);
-        let (source, sink) = match input {
-            Some(input) => (("input", input), ("output", output)),
-            None => (("buffer", output), ("buffer", output)),
-        };
+        let source = input.unwrap_or(output);
+        let for_all = |block: usize| block.saturating_mul(ranks);
         self.in_place = input.is_none();
         self.count = match (collective.scatters(), collective.gathers()) {
             _ if !collective.has_data() => 0,
@@ -61,21 +59,22 @@ impl Shape<'_> {
                 output
             }
             (true, _) if !self.has_all() => output,
-            _ if !self.has_all() => source.1,
-            _ if collective.has_lists() => self.fit_lists(source, sink, sorted)?,
-            (false, false) => require(sink, source.1, "as many as the input")?,
+            _ if !self.has_all() => source,
+            _ if collective.has_lists() => self.fit_lists(source, output, sorted)?,
+            (false, false) => require(("output", output), source, "as many as the input")?,
             (false, true) if !self.in_place => {
-                require(sink, source.1.saturating_mul(ranks), "one input for each rank")?;
-                source.1
+                require(("output", output), for_all(source), "one input for each rank")?;
+                source
             }
             (true, false) if !self.in_place => {
-                require(source, output.saturating_mul(ranks), "one output for each rank")?;
+                require(("input", source), for_all(output), "one output for each rank")?;
                 output
             }
             _ => {
-                let block = source.1.div_ceil(ranks);
-                require(source, block.saturating_mul(ranks), "an equal block for each rank")?;
-                require(sink, source.1, "as many as the input")?;
+                let block = source.div_ceil(ranks);
+                let name = if self.in_place { "buffer" } else { "input" };
+                require((name, source), for_all(block), "an equal block for each rank")?;
+                require(("output", output), source, "as many as the input")?;
                 block
             }
         };
@@ -83,15 +82,17 @@ impl Shape<'_> {
     }
 
     /// Returns the length of this rank's own block.
-    fn fit_lists(&self, source: Named, sink: Named, sorted: &mut [u32]) -> Result<usize, Misfit> {
+    #[inline(never)]
+    fn fit_lists(&self, input: usize, output: usize, sorted: &mut [u32]) -> Result<usize, Misfit> {
         let (sends, receives) = (self.sends, self.receives);
-        let (mut sent, mut received) = (source, sink);
+        let names = if self.in_place { ["buffer"; 2] } else { ["input", "output"] };
+        let (mut sent, mut received) = ((names[0], input), (names[1], output));
         if self.collective.scatters() {
-            self.fit_blocks(sends, source, self.in_place.then_some(&mut *sorted))?;
+            self.fit_blocks(sends, sent, self.in_place.then_some(&mut *sorted))?;
             sent = ("input's block for this rank", sends[self.rank as usize].len());
         }
         if self.collective.gathers() {
-            self.fit_blocks(receives, sink, Some(sorted))?;
+            self.fit_blocks(receives, received, Some(sorted))?;
             received = ("output's block from this rank", receives[self.rank as usize].len());
         }
         match (self.collective.scatters(), self.collective.gathers()) {

@@ -57,16 +57,17 @@ struct Needs {
     room: usize,
     /// How many rounds it has, if it uses banks.
     rounds: usize,
-    /// Whether two ranks pass one pair of slots back and forth.
-    trades: bool,
+    /// How many banks it goes round. With 1, two ranks pass one pair of slots back and forth.
+    depth: usize,
 }
 
-impl Needs {
-    /// How many banks it goes round.
-    #[inline]
-    fn depth(self) -> usize {
-        if self.trades { 1 } else { BANKS }
-    }
+/// Where the ranks' cells of one turn lie.
+#[derive(Clone, Copy)]
+struct Row {
+    start: usize,
+    /// 1 each second time round, when two ranks trade places. So each writes to lines that it has
+    /// just read, and that are therefore in its cache.
+    flip: usize,
 }
 
 /// A team segment's dimensions.
@@ -105,6 +106,11 @@ impl Geometry {
     pub const fn size(self) -> usize {
         self.banks() + BANKS * self.places() * self.slot
     }
+
+    #[inline]
+    fn cell_row(self, turn: usize) -> Row {
+        Row { start: self.cells() + turn % CELLS * self.places() * CELL, flip: turn / CELLS % 2 }
+    }
 }
 
 /// One rank's view of a team segment. It runs one call at a time.
@@ -114,6 +120,8 @@ pub struct TeamSegment {
     rank: u32,
     /// The first round that this rank has not finished.
     at: Position,
+    /// That round's cells.
+    cells: Row,
     /// No rank that is still there is known to be behind this.
     slowest: Position,
     /// The round after the last one that used each cell and each bank.
@@ -148,6 +156,7 @@ impl TeamSegment {
             geometry,
             rank,
             at: start,
+            cells: geometry.cell_row(0),
             slowest: start,
             cell_free: [start; CELLS],
             bank_free: [start; BANKS],
@@ -173,24 +182,22 @@ impl TeamSegment {
         }
     }
 
-    /// # Safety
-    /// A `T` must lie at `offset`, and be nothing but atomics.
-    #[inline]
-    unsafe fn at<T>(&self, offset: usize) -> &T {
-        // SAFETY: the caller's contract, and that of `new`.
-        unsafe { &*self.base.add(offset).cast() }
-    }
-
     #[inline]
     fn sleepers(&self) -> &Sleepers {
-        // SAFETY: the team segment starts with it.
-        unsafe { self.at(0) }
+        // SAFETY: the team segment starts with it, and it is an atomic.
+        unsafe { &*self.base.cast() }
+    }
+
+    /// Keeps a rank within the team segment, whatever size a call says that the team has.
+    #[inline]
+    fn index(&self, rank: u32) -> usize {
+        rank.min(self.geometry.ranks - 1) as usize
     }
 
     #[inline]
     fn control_block(&self, rank: u32) -> &ControlBlock {
-        // SAFETY: the control blocks follow, one for each rank.
-        unsafe { self.at(APART * (1 + rank.min(self.geometry.ranks - 1) as usize)) }
+        // SAFETY: the control blocks follow, one for each rank, and are nothing but atomics.
+        unsafe { &*self.base.add(APART * (1 + self.index(rank))).cast() }
     }
 
     /// Counts rounds as if every call had as many as this one, and at least two. It depends on no
@@ -200,14 +207,6 @@ impl TeamSegment {
         (self.at.call as usize).wrapping_mul(rounds.max(2)).wrapping_add(self.at.round as usize)
     }
 
-    /// The number of a rank's slot, in a ring of `depth` turns. Each time round two ranks trade
-    /// places, so each writes to lines that it has just read, and that are therefore in its cache.
-    #[inline]
-    fn place(&self, rank: u32, turn: usize, depth: usize) -> usize {
-        let rank = rank.min(self.geometry.ranks - 1) as usize;
-        turn % depth * self.geometry.places() + (rank ^ (turn / depth % 2))
-    }
-
     /// Ranks that disagree on a call's length must still find each other's stamps.
     #[inline]
     fn cell_turn(&self) -> usize {
@@ -215,9 +214,8 @@ impl TeamSegment {
     }
 
     #[inline]
-    fn cell(&self, rank: u32, turns_ahead: usize) -> usize {
-        let turn = self.cell_turn().wrapping_add(turns_ahead);
-        self.geometry.cells() + self.place(rank, turn, CELLS) * CELL
+    fn cell(&self, rank: u32) -> *mut u8 {
+        self.base.wrapping_add(self.cells.start + (self.index(rank) ^ self.cells.flip) * CELL)
     }
 
     /// Having filled a cell, takes as much of a later one out of its last readers' caches, so that
@@ -225,38 +223,40 @@ impl TeamSegment {
     #[inline]
     fn own_ahead(&self, needs: Needs) {
         if needs.room <= IN_CELL && self.spins > 0 {
-            let cell = self.cell(self.rank, TURNS_AHEAD);
-            prefetch::<true>(self.base.wrapping_add(cell));
+            let row = self.geometry.cell_row(self.cell_turn().wrapping_add(TURNS_AHEAD));
+            let cell = self.base.wrapping_add(row.start + (self.rank as usize ^ row.flip) * CELL);
+            prefetch::<true>(cell);
             if needs.room > BESIDE_STAMP {
-                prefetch_lines::<true>(self.base.wrapping_add(cell + APART), needs.room);
+                prefetch_lines::<true>(cell.wrapping_add(APART), needs.room);
             }
         }
     }
 
     #[inline]
     fn stamp(&self, rank: u32) -> &Stamp {
-        // SAFETY: each cell starts with one.
-        unsafe { self.at(self.cell(rank, 0)) }
+        // SAFETY: each cell starts with one, and it is nothing but atomics.
+        unsafe { &*self.cell(rank).cast() }
     }
 
     /// A rank's slot in this round. A bank must be able to hold the call's room.
     #[inline]
     fn slot(&self, rank: u32, needs: Needs) -> *mut u8 {
-        self.base.wrapping_add(match needs.room {
-            room if room <= BESIDE_STAMP => self.cell(rank, 0) + size_of::<Stamp>(),
-            ..=IN_CELL => self.cell(rank, 0) + APART,
-            _ => {
-                self.geometry.banks()
-                    + self.place(rank, self.turn(needs.rounds), needs.depth()) * self.geometry.slot
-            }
-        })
+        if needs.room <= IN_CELL {
+            let offset = if needs.room <= BESIDE_STAMP { size_of::<Stamp>() } else { APART };
+            return self.cell(rank).wrapping_add(offset);
+        }
+        // Ranks trade places in the banks as they do in a `Row`.
+        let (geometry, turn) = (self.geometry, self.turn(needs.rounds));
+        let (bank, flip) = (turn % needs.depth, turn / needs.depth % 2);
+        let place = bank * geometry.places() + (self.index(rank) ^ flip);
+        self.base.wrapping_add(geometry.banks() + place * geometry.slot)
     }
 
     /// How far everyone must be before this round's slots are written.
     #[inline]
     fn free_from(&self, needs: Needs) -> Position {
         let cell = self.cell_free[self.cell_turn() % CELLS];
-        let bank = || self.bank_free[self.turn(needs.rounds) % needs.depth()];
+        let bank = || self.bank_free[self.turn(needs.rounds) % needs.depth];
         if needs.room > IN_CELL { cell.max(bank()) } else { cell }
     }
 
@@ -265,9 +265,10 @@ impl TeamSegment {
     fn finish_round(&mut self, needs: Needs, next: Position) {
         self.cell_free[self.cell_turn() % CELLS] = next;
         if needs.room > IN_CELL {
-            self.bank_free[self.turn(needs.rounds) % needs.depth()] = next;
+            self.bank_free[self.turn(needs.rounds) % needs.depth] = next;
         }
         self.at = next;
+        self.cells = self.geometry.cell_row(self.cell_turn());
         self.control_block(self.rank).progress.set(next);
     }
 }

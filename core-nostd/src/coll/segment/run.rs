@@ -67,9 +67,8 @@ impl Run {
             self.fail(Failure::NoRoom(call.me()));
         }
         let rounds = if room > IN_CELL { call.algorithm.steps(&call.shape) } else { 0 };
-        let needs =
-            Needs { room, rounds, trades: rounds > 1 && call.algorithm.trades(&call.shape) };
-        let signature = signature(call);
+        let depth = if rounds > 1 && call.algorithm.trades(&call.shape) { 1 } else { BANKS };
+        let (needs, signature) = (Needs { room, rounds, depth }, signature(call));
         let mut round = Round { run: self, segment, engine, call, needs, signature, counted: 0 };
         loop {
             if let Some(failure) = round.run.failure {
@@ -275,8 +274,9 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 
     #[cold]
     fn ring_bells(&mut self) {
-        for rank in self.call.shape.others() {
-            if self.segment.control_block(rank).bell.must_ring(false) {
+        let segment = &*self.segment;
+        for rank in 0..segment.geometry.ranks {
+            if rank != segment.rank && segment.control_block(rank).bell.must_ring(false) {
                 self.engine.fabric_mut().wake(self.call.peer(rank));
             }
         }
@@ -291,6 +291,10 @@ impl<F: Fabric, S: Storage> Local for Round<'_, F, S> {
                 let own = rank == self.segment.rank;
                 if !self.await_now(if own { Wait::Room } else { Wait::Stamp(rank) }) {
                     return None;
+                }
+                // A signal needs no address.
+                if span.length == 0 {
+                    return Some(core::ptr::dangling_mut());
                 }
                 let inside =
                     span.offset <= self.needs.room && span.length <= self.needs.room - span.offset;
@@ -336,7 +340,7 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
     }
 
     fn trade(&mut self, slot: Span, to: Span, next: Span) {
-        if !self.needs.trades || to.length != slot.length || next.length > slot.length {
+        if self.needs.depth != 1 || to.length != slot.length || next.length > slot.length {
             return self.fail_here(Failure::NoRoom);
         }
         self.act(|round| {
