@@ -8,7 +8,7 @@
 use super::call::{Local, SEQUENCE};
 use super::{Actions, Call, Failure, MAX_TRANSFERS, Span, Verdict};
 use crate::Peer;
-use crate::engine::{Completion, End, Engine, Fabric, Mode};
+use crate::engine::{End, Engine, Fabric, Mode};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::table::{Handle, Storage};
 use crate::tag::Pattern;
@@ -104,38 +104,22 @@ impl Run {
         }
         for place in (0..self.pending.len()).rev() {
             let Some(completion) = engine.take(self.pending[place].0) else { continue };
-            self.settle(engine, call, place, completion);
+            let ((_, expected), peer) = (self.pending.swap_remove(place), completion.peer);
+            match (completion.end, expected) {
+                (End::Done, None) => {}
+                (End::Done, Some(length))
+                    if length == completion.length && completion.tag == call.tag() => {}
+                (End::Lost(fault), None) => {
+                    _ = self.unsent.get_or_insert(Failure::Lost(peer, fault))
+                }
+                (End::Lost(fault), Some(_)) => self.fail(Failure::Lost(peer, fault)),
+                (End::Cancelled, None) => send_failure(engine, call, peer, self.failure),
+                _ => self.fail(call.decode(completion.tag).unwrap_or(Failure::Mismatch(peer))),
+            }
         }
         if self.failure.is_some() {
             self.let_go(engine);
         }
-    }
-
-    #[inline(always)]
-    fn settle<F: Fabric, S: Storage>(
-        &mut self,
-        engine: &mut Engine<F, S>,
-        call: &Call<'_>,
-        place: usize,
-        completion: Completion,
-    ) {
-        let (_, length) = self.pending.swap_remove(place);
-        let failure = match completion.end {
-            End::Lost(fault) if length.is_none() => {
-                self.unsent.get_or_insert(Failure::Lost(completion.peer, fault));
-                return;
-            }
-            End::Cancelled if length.is_none() => {
-                return send_failure(engine, call, completion.peer, self.failure);
-            }
-            End::Lost(fault) => Failure::Lost(completion.peer, fault),
-            End::Done if length.is_none() => return,
-            End::Done if length == Some(completion.length) && completion.tag == call.tag() => {
-                return;
-            }
-            _ => call.decode(completion.tag).unwrap_or(Failure::Mismatch(completion.peer)),
-        };
-        self.fail(failure);
     }
 
     /// Waits no longer for peers that may never make this call.
@@ -241,13 +225,9 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
         }
     }
 
-    /// There is no team segment here.
+    /// There is no team segment here. A schedule that trades slots has published first.
     fn publish(&mut self) {
         self.fail_here(Failure::NoRoom);
-    }
-
-    fn trade(&mut self, _: Span, _: Span, _: Span) {
-        self.publish();
     }
 
     fn hand_over(&mut self) {

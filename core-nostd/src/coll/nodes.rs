@@ -31,9 +31,10 @@ impl<'a> Nodes<'a> {
         }
         sort_ranks(ranks, |rank| of[rank as usize]);
         starts.fill(of.len() as u32);
-        let (mut nodes, mut leader) = (0, None);
+        let mut nodes = 0;
         for (&rank, place) in ranks.iter().zip(0..) {
-            if leader.replace(of[rank as usize]) != Some(of[rank as usize]) {
+            let is_leader = of[rank as usize] == rank;
+            if is_leader {
                 starts[nodes] = place;
                 nodes += 1;
             }

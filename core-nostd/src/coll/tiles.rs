@@ -19,7 +19,8 @@ const WIDEST: usize = 64;
 #[derive(Clone, Copy, Debug)]
 pub struct Tiles<'a> {
     nodes: Nodes<'a>,
-    node: u32,
+    /// Whose view it is.
+    pub node: u32,
     /// The bytes of a block.
     pub block: usize,
     /// The columns of a tile.
@@ -84,9 +85,10 @@ impl<'a> Tiles<'a> {
         self.landing(self.nodes.count(), self.node).saturating_add(place * self.row_length())
     }
 
-    /// The places of the ranks of each band.
-    pub fn bands(&self) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
-        bands(self.rows())
+    /// The places of the ranks of each of a node's bands.
+    pub fn bands(&self, node: u32) -> impl Iterator<Item = Range<usize>> + Clone + use<> {
+        let rows = self.nodes.members(node).len();
+        (0..rows).step_by(BAND).map(move |first| first..rows.min(first + BAND))
     }
 
     /// Where, in the buffer of node `to`, what comes from node `from` starts.
@@ -104,7 +106,7 @@ impl<'a> Tiles<'a> {
     pub fn tiles(&self, to: u32) -> impl Iterator<Item = Tile> + use<> {
         let (first, columns, width, block) =
             (self.first_column(to), self.columns(to), self.width, self.block);
-        self.bands().enumerate().flat_map(move |(band, rows)| {
+        self.bands(self.node).enumerate().flat_map(move |(band, rows)| {
             let (height, top) = (rows.len(), rows.start);
             (0..columns).step_by(width).map(move |column| Tile {
                 band,
@@ -122,7 +124,7 @@ impl<'a> Tiles<'a> {
         let (first, start) =
             (self.row(0) + self.first_column(to) * self.block, self.outgoing(to).start);
         let (columns, length) = (self.columns(to), self.row_length());
-        for rows in self.bands() {
+        for rows in self.bands(self.node) {
             for column in 0..self.nodes.members(to).len() {
                 let at = start + (rows.start * columns + column * rows.len()) * self.block;
                 for (row, down) in rows.clone().zip(0..) {
@@ -144,7 +146,7 @@ impl<'a> Tiles<'a> {
     pub(crate) fn unpack(&self, step: &mut dyn Actions, place: usize, all: Span) {
         for node in 0..self.nodes.count() {
             let ranks = self.nodes.members(node);
-            for rows in bands(ranks.len()) {
+            for rows in self.bands(node) {
                 let within = rows.start * self.columns(self.node) + place * rows.len();
                 let offset = self.landing(node, self.node) + within * self.block;
                 self.runs(&ranks[rows], all, offset, |run, packed| step.copy(packed, run));
@@ -166,8 +168,4 @@ impl<'a> Tiles<'a> {
         let start = self.landing(from, self.node);
         Area::Scratch.span(start, self.landing(from + 1, self.node) - start)
     }
-}
-
-fn bands(rows: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    (0..rows).step_by(BAND).map(move |first| first..rows.min(first + BAND))
 }

@@ -156,9 +156,8 @@ impl<S: Storage> Exchange<S> {
                             if let Ok(Verdict::Unfit(_)) = outcome {
                                 self.room = Default::default();
                             }
-                            return Some(
-                                core::mem::take(&mut self.state).failure.map_or(outcome, Err),
-                            );
+                            let ended = core::mem::take(&mut self.state);
+                            return Some(ended.failure.map_or(outcome, Err));
                         }
                     }
                 }
@@ -207,17 +206,14 @@ impl<S: Storage> Exchange<S> {
     }
 
     fn listen<F: Fabric>(&mut self, channel: &mut Channel<'_, F, S>) {
-        let Progress { receiver: Some(receiver), heard, timeouts, .. } = &mut self.state else {
-            return;
-        };
-        let (Some(medium), before) = (&mut channel.medium, receiver.counts.received) else {
-            return;
-        };
-        if receiver.poll(*medium) {
-            (*heard, self.moves) = (medium.now(), self.moves + 1);
-        }
-        if receiver.counts.received != before {
-            *timeouts = 0;
+        if let (Some(receiver), Some(medium)) = (&mut self.state.receiver, &mut channel.medium) {
+            let before = receiver.counts.received;
+            if receiver.poll(*medium) {
+                (self.state.heard, self.moves) = (medium.now(), self.moves + 1);
+            }
+            if receiver.counts.received != before {
+                self.state.timeouts = 0;
+            }
         }
     }
 
@@ -300,10 +296,10 @@ impl<S: Storage> Exchange<S> {
         self.state.stage = Stage::Voting;
     }
 
-    /// Stops receiving. Unless it must wait for repairs, no peer reads the buffer after this either.
+    /// Stops receiving, and then lets no peer read the buffer. `None` is to wait for the repairs first.
     fn let_go<F: Fabric>(&mut self, channel: &mut Channel<'_, F, S>) -> Option<()> {
-        if let Some((mut receiver, medium)) =
-            self.state.receiver.take().zip(channel.medium.as_mut())
+        if let (Some(mut receiver), Some(medium)) =
+            (self.state.receiver.take(), &mut channel.medium)
         {
             receiver.end(*medium);
             *channel.counts += receiver.counts;

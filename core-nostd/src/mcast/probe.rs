@@ -12,7 +12,6 @@ use crate::wire::Label;
 #[derive(Debug)]
 pub struct Probe {
     label: Label,
-    node: u32,
     share: u32,
     groups: u32,
     /// A bit for each group on which nobody else has been heard.
@@ -29,7 +28,7 @@ impl Probe {
     pub fn new(key: u64, node: u32, ranks: u32, limits: Limits) -> Probe {
         let groups = limits.groups(ranks).min(super::MAX_GROUPS);
         let (label, share) = (Label::new(!key, 0).of(node, 0), limits.depth / groups);
-        Probe { label, node, share, groups, silent: u64::MAX >> (64 - groups) }
+        Probe { label, share, groups, silent: u64::MAX >> (64 - groups) }
     }
 
     /// Begins a round.
@@ -50,7 +49,7 @@ impl Probe {
     /// `filler` must outlive the round.
     pub unsafe fn call(&self, medium: &mut dyn Medium, filler: &[u8]) {
         let payload = Segment { base: filler.as_ptr().cast_mut(), length: filler.len() };
-        for group in (0..self.groups).filter(|_| self.node < 2) {
+        for group in (0..self.groups).filter(|_| self.label.sender < 2) {
             // SAFETY: the caller's contract.
             while !unsafe { medium.send(group, &self.label, payload) } && medium.failure().is_none()
             {
@@ -64,7 +63,7 @@ impl Probe {
     pub fn hear(&mut self, medium: &mut dyn Medium) -> bool {
         for group in 0..self.groups {
             while let Some(packet) = medium.poll(group) {
-                if self.label.find(packet).is_some_and(|label| label.sender != self.node) {
+                if self.label.find(packet).is_some_and(|label| label.sender != self.label.sender) {
                     self.silent &= !(1 << group);
                 }
             }

@@ -26,9 +26,12 @@ struct Queue {
 /// A slot's aim is 0, or one more than the number of a packet. This says that the packet is parked.
 const PARKED: u64 = 1 << 63;
 
-/// The caller's room, in its parts.
+/// The receiving side of one call. Its slices are the parts of the caller's room.
 #[derive(Debug)]
-struct RoomParts<'a> {
+pub struct Receiver<'a> {
+    pub(super) schedule: Schedule,
+    pub(super) label: Label,
+    buffer: *mut u8,
     /// Empty once the call has ended.
     queues: &'a mut [Queue],
     aims: &'a mut [u64],
@@ -37,15 +40,6 @@ struct RoomParts<'a> {
     /// For each sender, 1 if its block is this node's own.
     own: &'a [u64],
     parking: &'a mut [u8],
-}
-
-/// The receiving side of one call.
-#[derive(Debug)]
-pub struct Receiver<'a> {
-    pub(super) schedule: Schedule,
-    pub(super) label: Label,
-    buffer: *mut u8,
-    room: RoomParts<'a>,
     /// How many turns have their receives posted, from the next [`Receiver::poll`] on.
     pub open: u64,
     /// So far.
@@ -92,19 +86,19 @@ impl<'a> Receiver<'a> {
             *word = is_own(sender).into();
         }
         let queues = <[Queue]>::mut_from_bytes(queues.as_mut_bytes()).unwrap_or_default();
-        let room = RoomParts { queues, aims, marks, own, parking: parking.as_mut_bytes() };
+        let (parking, counts) = (parking.as_mut_bytes(), Counts::default());
         let whole = Segment { base: buffer, length: schedule.total() };
         // SAFETY: the caller's contract.
         unsafe { medium.begin(Some(whole).filter(|_| !schedule.is_staged() && whole.length > 0)) };
-        Receiver { schedule, label, buffer, room, open: 0, counts: Counts::default() }
+        Receiver { schedule, label, buffer, queues, aims, marks, own, parking, open: 0, counts }
     }
 
     pub(super) fn is_own(&self, sender: u32) -> bool {
-        self.room.own[sender as usize] == 1
+        self.own[sender as usize] == 1
     }
 
     fn has_come(&self, number: u64) -> bool {
-        self.room.marks[(number / 64) as usize] >> (number % 64) & 1 == 1
+        self.marks[(number / 64) as usize] >> (number % 64) & 1 == 1
     }
 
     fn share(&self) -> u64 {
@@ -133,13 +127,13 @@ impl<'a> Receiver<'a> {
 
     /// Whether nothing of the first `turns` is still expected.
     pub fn is_past(&self, turns: u64) -> bool {
-        let mut queues = self.room.queues.iter().zip(0..);
+        let mut queues = self.queues.iter().zip(0..);
         queues.all(|(queue, group)| queue.expected >= self.schedule.carried(group, turns))
     }
 
     /// Expects no more of the first `turns`. Their receives are left to later packets.
     pub fn skip(&mut self, turns: u64) {
-        for (queue, group) in self.room.queues.iter_mut().zip(0..) {
+        for (queue, group) in self.queues.iter_mut().zip(0..) {
             queue.expected = queue.expected.max(self.schedule.carried(group, turns));
         }
     }
@@ -147,18 +141,18 @@ impl<'a> Receiver<'a> {
     /// Takes what has come, and posts what is due. Returns whether any packet was new.
     pub fn poll(&mut self, medium: &mut dyn Medium) -> bool {
         let mut heard = false;
-        for group in 0..self.room.queues.len() as u32 {
-            let mut queue = self.room.queues[group as usize];
+        for group in 0..self.queues.len() as u32 {
+            let mut queue = self.queues[group as usize];
             while queue.posted > 0
                 && let Some(packet) = medium.poll(group)
             {
                 let slot = self.slot(group, queue.polled);
                 (queue.polled, queue.posted) = (queue.polled + 1, queue.posted - 1);
-                heard |= self.take(group, &mut queue, packet, self.room.aims[slot]);
+                heard |= self.take(group, &mut queue, packet, self.aims[slot]);
                 self.release(slot);
             }
             self.post(group, &mut queue, medium);
-            self.room.queues[group as usize] = queue;
+            self.queues[group as usize] = queue;
         }
         heard
     }
@@ -171,12 +165,12 @@ impl<'a> Receiver<'a> {
             if !self.schedule.is_staged() && position >= queue.fresh {
                 let (sender, index) = self.schedule.at(group, position);
                 let aim = if self.is_own(sender) { 0 } else { self.number(sender, index) + 1 };
-                (self.room.aims[slot], queue.fresh) = (aim, position + 1);
+                (self.aims[slot], queue.fresh) = (aim, position + 1);
             }
             queue.posted += 1;
             // SAFETY: the packet has not come, as it lies past all that have, and no other receive has
             // had this aim. While the aim stands, whatever belongs there is parked.
-            unsafe { medium.post(group, slot as u32, self.aimed_at(self.room.aims[slot])) };
+            unsafe { medium.post(group, slot as u32, self.aimed_at(self.aims[slot])) };
         }
     }
 
@@ -199,7 +193,7 @@ impl<'a> Receiver<'a> {
             self.counts.duplicates += 1;
             return false;
         }
-        self.room.marks[(number / 64) as usize] |= 1 << (number % 64);
+        self.marks[(number / 64) as usize] |= 1 << (number % 64);
         queue.expected = match schedule.is_staged() {
             true => queue.expected + 1,
             false => queue.expected.max(schedule.position(sender, index) + 1),
@@ -217,9 +211,9 @@ impl<'a> Receiver<'a> {
         let waiting = if schedule.is_staged() { 0 } else { queue.posted };
         let mut slots =
             (queue.polled..queue.polled + waiting).map(|number| self.slot(group, number));
-        if let Some(slot) = slots.find(|&slot| self.room.aims[slot] == number + 1) {
-            self.room.aims[slot] |= PARKED;
-            to = self.room.parking[slot * schedule.limits.packet..][..payload.len()].as_mut_ptr();
+        if let Some(slot) = slots.find(|&slot| self.aims[slot] == number + 1) {
+            self.aims[slot] |= PARKED;
+            to = self.parking[slot * schedule.limits.packet..][..payload.len()].as_mut_ptr();
         }
         let front = self.aimed_at(aim);
         let (landed, rest) = payload.split_at(front.length.min(payload.len()));
@@ -233,10 +227,10 @@ impl<'a> Receiver<'a> {
 
     /// Clears the aim of a slot that is no longer posted, and moves a packet that was parked there to its place.
     fn release(&mut self, slot: usize) {
-        let aim = core::mem::take(&mut self.room.aims[slot]);
+        let aim = core::mem::take(&mut self.aims[slot]);
         if aim & PARKED != 0 {
             let place = self.aimed_at(aim);
-            let parked = &self.room.parking[slot * self.schedule.limits.packet..][..place.length];
+            let parked = &self.parking[slot * self.schedule.limits.packet..][..place.length];
             // SAFETY: the place is in the buffer, and nothing else is aimed at it.
             unsafe { place.base.copy_from(parked.as_ptr(), parked.len()) };
         }
@@ -244,9 +238,9 @@ impl<'a> Receiver<'a> {
 
     /// Ends the call on `medium`. Every packet that has come is then in its place.
     pub fn end(&mut self, medium: &mut dyn Medium) {
-        if !core::mem::take(&mut self.room.queues).is_empty() {
+        if !core::mem::take(&mut self.queues).is_empty() {
             medium.end();
-            for slot in 0..self.room.aims.len() {
+            for slot in 0..self.aims.len() {
                 self.release(slot);
             }
         }

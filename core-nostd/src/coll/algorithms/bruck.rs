@@ -38,20 +38,13 @@ pub(super) fn spread(
     });
 }
 
-/// Gathers everyone's block into `all`, end to end.
-fn pack(shape: &Shape<'_>, steps: &mut Steps<'_>, all: Area) {
+/// Gathers everyone's block end to end. Listed blocks are gathered in scratch, and then put in their places.
+pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
+    let all = if shape.collective.has_lists() { Area::Scratch } else { Area::Output };
     let run = |first, end| all.span(shape.before(first), shape.before(end) - shape.before(first));
     steps.once(|step| step.copy(shape.contribution(), run(shape.rank, shape.rank + 1)));
     spread(shape, steps, false, run);
-}
-
-pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    pack(shape, steps, Area::Output);
-}
-
-pub(super) fn allgatherv(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    pack(shape, steps, Area::Scratch);
-    steps.once(|step| {
+    steps.once_if(all == Area::Scratch, |step| {
         (0..shape.size).map(|rank| shape.incoming(rank)).fold(0, |at, block| {
             step.copy(scratch(at, block.length), block);
             at + block.length

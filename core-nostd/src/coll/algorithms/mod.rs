@@ -94,7 +94,7 @@ impl Collective {
                 Mcast "multicast" two_level::multicast_allgather, Shape::total;
             },
             Collective::Allgatherv => list! {
-                P2p "bruck" bruck::allgatherv, Shape::total, RADIX;
+                P2p "bruck" bruck::allgather, Shape::total, RADIX;
                 P2p "ring" ring::allgather, none;
                 P2p "linear" direct::allgather, none, RADIX;
                 Shm "direct" shared::gather, shared::piece, SEGMENT;

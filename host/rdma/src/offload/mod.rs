@@ -9,7 +9,7 @@ mod setup;
 
 pub use setup::{Attempt, History, Setup, Team, Worker, Writes};
 
-use alltoall::{Alltoall, Stage};
+use alltoall::Alltoall;
 use multicast::Multicast;
 use setup::Stop;
 use sinew_base::sys;
@@ -112,7 +112,7 @@ impl Offload {
                     // SAFETY: the caller's contract.
                     let outcome = unsafe { alltoall.vote.advance(engine, call, &leaders) };
                     self.moves += alltoall.vote.run.steps() - before;
-                    outcome.inspect(|_| alltoall.stage = Stage::Idle)?
+                    outcome.inspect(|_| alltoall.is_voting = false)?
                 }
             };
             drop(history);
@@ -156,12 +156,10 @@ impl Offload {
     pub fn describe(&self, shape: &Shape<'_>) -> String {
         match (&self.fallback, &self.kind) {
             (Some(why), _) => format!("in messages, as {why}"),
-            (_, Kind::Multicast(Multicast { exchange, place, .. })) => {
-                match exchange.schedule(shape) {
-                    Ok(schedule) => format!("{schedule}, on {place}"),
-                    Err(why) => format!("{why}, on {place}"),
-                }
-            }
+            (_, Kind::Multicast(multicast)) => match multicast.exchange.schedule(shape) {
+                Ok(schedule) => format!("{schedule}, on {}", multicast.place),
+                Err(why) => format!("{why}, on {}", multicast.place),
+            },
             (_, Kind::Alltoall(Alltoall { writer: Some(Ok(writer)), .. })) => writer.describe(),
             (_, Kind::Alltoall(_)) => "through its leader's card".into(),
         }

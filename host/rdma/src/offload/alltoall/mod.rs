@@ -15,18 +15,12 @@ use writer::{LeaderAddress, Writer};
 /// The number of nodes from which a queue pair for each costs too much.
 const DC_FROM: u32 = 128;
 
-#[derive(PartialEq)]
-pub(super) enum Stage {
-    Idle,
-    Writing,
-    Voting,
-}
-
 pub(super) struct Alltoall {
     /// Only a leader has one, or why it has failed. It goes before the memory that it has registered.
     pub writer: Option<Result<Writer, String>>,
     memory: Mapping,
-    pub stage: Stage,
+    /// Whether the running call has written all, and begun its vote.
+    pub is_voting: bool,
     pub vote: Vote,
 }
 
@@ -47,7 +41,7 @@ impl<T: Team> Setup<'_, T> {
         let address = writer.as_ref().map(|it| it.as_ref().map(|it| vec![it.address]));
         let all = self.gather(address.map_err(String::clone).transpose(), 1).await?;
         let mut writer = writer.ok().flatten();
-        let qps = writer.as_mut().map(|writer| writer.make_queue_pairs(&all, node));
+        let qps = writer.as_mut().map(|writer| writer.make_queue_pairs(&all));
         if LeaderAddress::allow_dc(&all) {
             self.agree(qps.transpose(), &mut []).await?;
         } else {
@@ -55,7 +49,7 @@ impl<T: Team> Setup<'_, T> {
             let theirs = theirs.into_iter().skip(node as usize).step_by(all.len());
             self.agree(writer.as_mut().map(|it| it.connect(theirs)).transpose(), &mut []).await?;
         }
-        Ok(Alltoall { writer: writer.map(Ok), memory, stage: Stage::Idle, vote: Vote::default() })
+        Ok(Alltoall { writer: writer.map(Ok), memory, is_voting: false, vote: Vote::default() })
     }
 }
 
@@ -75,24 +69,22 @@ impl Alltoall {
         sums: &mut Writes,
         moves: &mut usize,
     ) -> bool {
-        // Writes that have begun are seen to their end, so that none lands in a later call.
-        if self.stage == Stage::Idle && failure.is_none() {
-            self.stage = Stage::Writing;
-        }
-        if self.stage == Stage::Writing
-            && let (Some(Ok(writer)), Some(nodes)) = (&mut self.writer, call.shape.nodes)
-        {
-            let tiles = Tiles::padded(nodes, leaders.node, call.shape.bytes());
-            match writer.advance(&tiles, sums, moves) {
-                Ok(true) => {}
-                Ok(false) => return false,
-                Err(why) => {
-                    self.writer = Some(Err(format!("had {} fail: {why}", writer.rail.name)))
+        if !self.is_voting {
+            // Writes that have begun are seen to their end, so that none lands in a later call.
+            if let (Some(Ok(writer)), Some(nodes)) = (&mut self.writer, call.shape.nodes)
+                && (failure.is_none() || writer.has_begun())
+            {
+                let tiles = Tiles::padded(nodes, leaders.node, call.shape.bytes());
+                match writer.advance(&tiles, sums, moves) {
+                    Ok(true) => {}
+                    Ok(false) => return false,
+                    Err(why) => {
+                        self.writer = Some(Err(format!("had {} fail: {why}", writer.rail.name)))
+                    }
                 }
             }
-        }
-        if std::mem::replace(&mut self.stage, Stage::Voting) != Stage::Voting {
             self.vote.begin(call, leaders, matches!(self.writer, Some(Ok(_))));
+            self.is_voting = true;
         }
         if let Some(failure) = failure {
             self.vote.run.fail(failure);

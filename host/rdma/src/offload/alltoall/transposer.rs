@@ -86,15 +86,15 @@ impl Transposer {
         Ok(!self.is_waiting)
     }
 
-    /// Sets the keys for these tiles, and returns whether they are ready. `start` is the shared memory's first byte.
-    pub fn prepare(&mut self, tiles: &Tiles<'_>, start: Slice) -> Result<bool, String> {
+    /// Sets the keys for these tiles, and returns whether they are ready. The shared memory is at `base`, under `key`.
+    pub fn prepare(&mut self, tiles: &Tiles<'_>, base: u64, key: u32) -> Result<bool, String> {
         let (block, piece) = (tiles.block, tiles.block * tiles.width);
         let (length, pieces) = (piece as u32, (tiles.row_length() / piece) as u32);
-        for (band, places) in tiles.bands().enumerate() {
+        for (band, places) in tiles.bands(tiles.node).enumerate() {
             if self.keys[band].1 != block && self.is_idle()? {
-                let address = |row| start.address + tiles.row(places.start + row) as u64;
+                let address = |row| base + tiles.row(places.start + row) as u64;
                 let rows: [_; BAND] =
-                    std::array::from_fn(|row| Slice { address: address(row), length, ..start });
+                    std::array::from_fn(|row| Slice { address: address(row), length, key });
                 let key = self.keys[band].0.local_key();
                 self.post(&Job::Interleave { key, rows: &rows[..places.len()], pieces })?;
                 self.keys[band].1 = block;

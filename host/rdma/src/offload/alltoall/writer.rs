@@ -45,9 +45,8 @@ impl LeaderAddress {
 struct Sends {
     /// One for each node on RC, and one for all on DC.
     qps: Vec<QueuePair>,
-    /// Every node, and which is this one.
+    /// Every node's leader.
     nodes: Vec<(LeaderAddress, Option<Destination>)>,
-    own: u32,
     /// How many nodes, and tiles of the next, this call has posted.
     cursor: (usize, usize),
     /// The queue pair and the mark of each write in flight. Its place is that of its chunk.
@@ -109,12 +108,7 @@ impl Writer {
     }
 
     /// Returns their numbers. On RC they have yet to be connected.
-    pub fn make_queue_pairs(
-        &mut self,
-        all: &[LeaderAddress],
-        own: u32,
-    ) -> Result<Vec<u32>, String> {
-        self.sends.own = own;
+    pub fn make_queue_pairs(&mut self, all: &[LeaderAddress]) -> Result<Vec<u32>, String> {
         let Writer { rail, completions, sends: Sends { qps, nodes, .. }, target, .. } = self;
         let is_dc = LeaderAddress::allow_dc(all);
         for (node, &leader) in all.iter().enumerate() {
@@ -144,9 +138,9 @@ impl Writer {
         Ok(())
     }
 
-    /// The first byte of the shared memory.
-    fn start(&self) -> Slice {
-        Slice { address: self.address.base.get(), length: 0, key: self.registration.local_key }
+    /// Whether the running call has posted a write.
+    pub fn has_begun(&self) -> bool {
+        self.sends.cursor != (0, 0)
     }
 
     pub fn describe(&self) -> String {
@@ -176,10 +170,10 @@ impl Writer {
             }
             *moves += 1;
         }
-        let start = self.start();
+        let (address, key) = (self.address.base.get(), self.registration.local_key);
         let slots = match &mut self.transposer {
             _ if tiles.block == 0 => return Ok(true),
-            Ok(transposer) => CHUNKS * usize::from(transposer.prepare(tiles, start)?),
+            Ok(transposer) => CHUNKS * usize::from(transposer.prepare(tiles, address, key)?),
             Err(_) => WRITES,
         };
         while self.sends.cursor.0 < self.sends.nodes.len()
@@ -198,12 +192,12 @@ impl Writer {
 
     /// Posts the next write, after the work that makes its bytes.
     fn write(&mut self, tiles: &Tiles<'_>, slot: usize, sums: &mut Writes) -> Option<(u32, u16)> {
-        let (start, Sends { qps, nodes, own, cursor, .. }) = (self.start(), &mut self.sends);
+        let Sends { qps, nodes, cursor, .. } = &mut self.sends;
         // Each leader starts with the next node, so that they do not all write to the same.
-        let node = (*own as usize + 1 + cursor.0) % nodes.len();
+        let node = (tiles.node as usize + 1 + cursor.0) % nodes.len();
         let (leader, to) = (nodes[node].0, nodes[node].1.as_ref());
         let (qp, node) = (&mut qps[if to.is_some() { 0 } else { node }], node as u32);
-        let landing = leader.base.get().wrapping_add(tiles.landing(*own, node) as u64);
+        let landing = leader.base.get().wrapping_add(tiles.landing(tiles.node, node) as u64);
         let mut remote = Remote { address: landing, key: leader.key.get() };
         let next_node = (cursor.0 + 1, 0);
         let (data, mark) = if let Ok(transposer) = &self.transposer {
@@ -231,8 +225,9 @@ impl Writer {
             });
             let outgoing = tiles.outgoing(node);
             (*cursor, sums.copied) = (next_node, sums.copied + outgoing.len() as u64);
-            let address = start.address + outgoing.start as u64;
-            let data = Slice { address, length: outgoing.len() as u32, ..start };
+            let address = self.address.base.get() + outgoing.start as u64;
+            let data =
+                Slice { address, length: outgoing.len() as u32, key: self.registration.local_key };
             let work = Work::new(Operation::Write(remote), Data::Registered(data));
             // SAFETY: as above.
             (data, unsafe { qp.post(&Work { to, signal: true, ..work }) }?)

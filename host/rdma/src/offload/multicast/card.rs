@@ -111,13 +111,9 @@ impl Queues {
     }
 
     /// Part of the call's buffer, or nothing if that is not registered.
-    fn slice(&self, bytes: Segment) -> Slice {
+    fn slice(&self, Segment { base, length }: Segment) -> Slice {
         let Some(lent) = &self.lent else { return Slice::default() };
-        Slice {
-            address: bytes.base.addr() as u64,
-            length: bytes.length as u32,
-            key: lent.local_key,
-        }
+        Slice { address: base.addr() as u64, length: length as u32, key: lent.local_key }
     }
 
     fn refused(&mut self, what: &str) {

@@ -190,12 +190,8 @@ impl<T: Team> Setup<'_, T> {
         let groups = groups(ours)?;
         let place = format!("{} through {}", groups[0].ip(), rail.name);
         let medium = Box::new(card::Queues::new(settings, rail, ours, mtu, &groups)?);
-        Ok(Network {
-            medium,
-            capacity: (usize::from(mtu) - Label::SIZE, options.depth),
-            place,
-            kind: 0,
-        })
+        let capacity = (usize::from(mtu) - Label::SIZE, options.depth);
+        Ok(Network { medium, capacity, place, kind: 0 })
     }
 
     fn find_interface(&self, is_it: impl Fn(&Found) -> bool) -> Option<&Found> {
