@@ -1,6 +1,6 @@
 //! What reaches memory through a card, and in which order, on a model that reorders and a peer that guesses.
 
-use sinew::raw::{JobSize, RawWorker};
+use sinew::raw::{JobSize, RawWorker, from_anyone};
 use sinew::{Admission, Atomic, Endpoint, Job, Key, Region, Remote, Result, Rights, Worker};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_tests::{
@@ -283,7 +283,7 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
     let (small, workers) = (open(2)?, [open(1000)?, open(1000)?]);
     let peer = small.learn(open(2)?.address())?;
     small.driver().need_lane(peer)?;
-    assert_eq!(small.lane(peer), "rc_mlx5");
+    assert_eq!(small.driver().lanes().name(peer), "rc_mlx5");
     let peer = workers[0].learn(workers[1].address())?;
     let (data, mut room, token) =
         (named(b"job mail"), named(b"anything"), std::ptr::dangling_mut::<u64>().cast());
@@ -296,7 +296,11 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
             sinew_core::engine::Mode::Standard,
             token,
         );
-        let _ = workers[1].receive(7, !0, ReceiveBuffer::new(room.as_mut_ptr(), room.len()), token);
+        let _ = workers[1].receive(
+            from_anyone(7, !0),
+            ReceiveBuffer::new(room.as_mut_ptr(), room.len()),
+            token,
+        );
     }
     let mut ended = 0;
     eventually("the message", || {
@@ -305,7 +309,7 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
         }
         ended == 2
     });
-    assert_eq!(workers[0].lane(peer), "dc_mlx5");
+    assert_eq!(workers[0].driver().lanes().name(peer), "dc_mlx5");
     assert!(room == data);
     Ok(())
 }

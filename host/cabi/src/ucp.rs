@@ -12,16 +12,8 @@ pub type Callback = Option<unsafe extern "C" fn()>;
 pub type Start = Option<unsafe extern "C" fn(Any, *const c_void, usize) -> Any>;
 pub type OnError = Option<unsafe extern "C" fn(Any, Any, Status)>;
 pub type OnWhole = Option<unsafe extern "C" fn(Any, Any, usize, Any, c_uint) -> Status>;
-pub type OnActive = Option<
-    unsafe extern "C" fn(
-        Any,
-        *const c_void,
-        usize,
-        Any,
-        usize,
-        *const ucp_am_recv_param_t,
-    ) -> Status,
->;
+pub type OnActive =
+    Option<unsafe extern "C" fn(Any, Any, usize, Any, usize, &ucp_am_recv_param_t) -> Status>;
 pub type Name = [c_char; UCP_ENTITY_NAME_MAX];
 
 sinew_hw::layouts! {

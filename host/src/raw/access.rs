@@ -7,7 +7,7 @@ use crate::runtime::access::RemoteRegion;
 use sinew_core::Peer;
 use sinew_core::access::{Access, Grant, Key, Rights};
 use sinew_core::engine::{Ask, Completion, End};
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::ptr::with_exposed_provenance_mut;
 use std::rc::Rc;
 
@@ -18,15 +18,9 @@ pub struct RemoteMemory {
     file_offset: u64,
     is_own: bool,
     region: RefCell<RemoteRegion>,
-    is_settled: Cell<bool>,
 }
 
 impl RemoteMemory {
-    /// Whether it is known by now if [`RemoteMemory::locate`] finds anything.
-    pub fn is_settled(&self) -> bool {
-        self.is_settled.get() || self.region.borrow().key.descriptor().is_none()
-    }
-
     /// Whether accesses are this process's own loads and stores, unless a fence holds them back.
     pub fn is_direct(&self) -> bool {
         self.is_own || self.region.borrow().mapped.is_some()
@@ -44,11 +38,16 @@ impl RemoteMemory {
 }
 
 impl RawWorker {
+    /// Whether it is known by now if [`RemoteMemory::locate`] finds anything.
+    pub fn is_settled(&self, remote: &Rc<RemoteMemory>) -> bool {
+        let is_awaited = self.described.borrow().contains_key(&(Rc::as_ptr(remote).addr() + 1));
+        !is_awaited || remote.region.borrow().key.descriptor().is_none()
+    }
+
     /// Takes an owner's answer. Nobody waits for that.
     #[cold]
     pub(super) fn take_description(&self, driver: &mut Driver, word: usize, answer: &Completion) {
         let Some(remote) = self.described.borrow_mut().remove(&word) else { return };
-        remote.is_settled.set(true);
         if answer.end == End::Done {
             let region = &mut *remote.region.borrow_mut();
             let described = driver.described_region(region.key, remote.file_offset, answer);
@@ -69,16 +68,14 @@ impl RawWorker {
         let grant = Grant { length, rights: Rights::all() };
         let mapped = if is_own { None } else { driver.map_region(owner, key, file_offset) };
         let mapped = mapped.filter(|region| region.grant == grant);
-        let is_settled = Cell::new(is_own || mapped.is_some());
         let region =
             mapped.unwrap_or(RemoteRegion { key, grant, mapped: None, window: None }).into();
-        let remote = Rc::new(RemoteMemory { base, file_offset, is_own, region, is_settled });
-        if !remote.is_settled.get() {
+        let remote = Rc::new(RemoteMemory { base, file_offset, is_own, region });
+        if !remote.is_direct() {
             let started = driver.engine.ask(owner, Ask::Describe(key));
             let word = Rc::as_ptr(&remote).addr() + 1;
-            match follow(driver, started, word) {
-                Some(_) => remote.is_settled.set(true),
-                None => _ = self.described.borrow_mut().insert(word, remote.clone()),
+            if follow(driver, started, word).is_none() {
+                self.described.borrow_mut().insert(word, remote.clone());
             }
         }
         remote

@@ -1,13 +1,17 @@
-//! A raw worker's tagged and active messages. Buffers must be valid until their operations have ended.
+//! A raw worker's tagged messages. Buffers must be valid until their operations have ended.
 
-use super::worker::{Progress, RawWorker, Token, follow, listen_everywhere};
-use sinew_core::active::payload_pattern;
+use super::worker::{Progress, RawWorker, Token, follow};
 use sinew_core::engine::{Completion, End, Mode, Probed};
 use sinew_core::memory::{ReceiveBuffer, SendBuffer};
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
-use sinew_core::wire::RendezvousDescriptor;
 use sinew_core::{Context, Peer};
+
+/// What matches a tagged message from any peer.
+#[inline(always)]
+pub fn from_anyone(tag: u64, mask: u64) -> Pattern {
+    Pattern::new(Context::ENDPOINT, None, tag, mask)
+}
 
 impl RawWorker {
     /// Sends a short message if it can leave at once.
@@ -28,8 +32,9 @@ impl RawWorker {
         follow(driver, started, token.expose_provenance())
     }
 
+    /// Starts a receive. If that has not ended, it gives the handle to cancel it by.
     #[inline(always)]
-    fn post(
+    pub fn receive(
         &self,
         pattern: Pattern,
         room: ReceiveBuffer,
@@ -46,67 +51,14 @@ impl RawWorker {
     /// Receives a short message from anyone, if it is next in its lane.
     #[inline(always)]
     pub fn try_receive(&self, tag: u64, mask: u64, room: ReceiveBuffer) -> Option<Completion> {
-        let pattern = Pattern::new(Context::ENDPOINT, None, tag, mask);
-        self.hold.enter().try_receive(&pattern, room).inspect(|_| self.idle.set(0))
+        self.hold.enter().try_receive(&from_anyone(tag, mask), room).inspect(|_| self.idle.set(0))
     }
 
-    /// Starts a tagged receive from anyone. If that has not ended it gives what [`RawWorker::cancel`] takes.
-    #[inline(always)]
-    pub fn receive(
-        &self,
-        tag: u64,
-        mask: u64,
-        room: ReceiveBuffer,
-        token: Token,
-    ) -> Result<Completion, Handle> {
-        // MPICH's `MPI_Comm_accept`, and so its `MPI_Comm_spawn`, waits for a process whose address it does not have
-        // yet. Its tag has 30 bits of its own, then the number 2, then zeros.
-        if tag >> 30 == 2 && mask == u64::MAX {
-            listen_everywhere();
-        }
-        self.post(Pattern::new(Context::ENDPOINT, None, tag, mask), room, token)
-    }
-
-    /// Returns whether the receive had not been matched. Its token is then never reported.
-    pub fn cancel(&self, receive: Handle) -> bool {
-        self.hold.enter().engine.retract(receive)
-    }
-
-    /// The oldest message that matches. With `claim`, only [`RawWorker::receive_claimed`] can take it.
-    pub fn probe(&self, tag: u64, mask: u64, claim: bool) -> Option<Probed> {
-        let pattern = Pattern::new(Context::ENDPOINT, None, tag, mask);
+    /// The oldest message that matches. With `claim`, only the engine's `receive_claimed` can take it.
+    pub fn probe(&self, pattern: Pattern, claim: bool) -> Option<Probed> {
         let engine = &mut self.driver().engine;
         let found = engine.probe(&pattern).filter(|found| !claim || engine.claim(found.handle));
         self.probing.set(found.is_none().then_some(pattern));
         found
-    }
-
-    /// Whether a message that a probe has found is all here.
-    pub fn has_arrived(&self, message: Handle) -> bool {
-        self.hold.enter().engine.has_arrived(message)
-    }
-
-    /// Starts to receive a claimed message. `None` outside if it is not one.
-    pub fn receive_claimed(
-        &self,
-        message: Handle,
-        room: ReceiveBuffer,
-        token: Token,
-    ) -> Option<Progress> {
-        let driver = &mut *self.hold.enter();
-        driver.disarm();
-        let is_claimed = driver.engine.receive_claimed(message, room);
-        is_claimed.then(|| follow(driver, Ok(message), token.expose_provenance()))
-    }
-
-    /// Starts to receive a payload that waits at its sender.
-    pub fn fetch(
-        &self,
-        from: Peer,
-        payload: RendezvousDescriptor,
-        room: ReceiveBuffer,
-        token: Token,
-    ) -> Progress {
-        self.post(payload_pattern(from, payload), room, token).ok()
     }
 }

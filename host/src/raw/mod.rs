@@ -13,5 +13,6 @@ pub use crate::launch::{foreign_size, is_mpi_on_one_node, notes, ranks_on_node, 
 pub use crate::memory::{Arena, Memory};
 pub use crate::runtime::{Driver, DriverCell, DriverGuard};
 pub use access::RemoteMemory;
+pub use messages::from_anyone;
 pub use sinew_base::transport::{JobSize, Loss};
-pub use worker::{Progress, RawWorker, Token, follow};
+pub use worker::{Progress, RawWorker, Token, follow, listen_everywhere};

@@ -1,4 +1,4 @@
-//! A worker that others reach by its address alone, and whose operations end as their callers' words in a queue.
+//! A worker that others reach by its address alone, and which reports each operation that ends by its caller's token.
 
 use super::access::RemoteMemory;
 use crate::api::builder::{Builder, Origin};
@@ -9,7 +9,6 @@ use crate::{Error, Result};
 use sinew_base::transport::JobSize;
 use sinew_core::engine::{Completion, End};
 use sinew_core::route::Lane;
-use sinew_core::stall::TagLayout;
 use sinew_core::table::{Full, Handle};
 use sinew_core::tag::Pattern;
 use sinew_core::wire::Address;
@@ -53,28 +52,13 @@ pub fn follow(driver: &mut Driver, started: Result<Handle, Full>, word: usize) -
 }
 
 impl RawWorker {
-    /// Opens its transports for `libucp`. `size` is that of its job, if the caller knows.
-    pub fn open(builder: Builder, size: JobSize, tags: Option<TagLayout>) -> Result<RawWorker> {
-        let is_spread = !launch::is_mpi_on_one_node();
-        let worker = RawWorker::new(builder, "libucp", size, None, is_spread)?;
-        worker.driver().tag_layout = tags;
-        Ok(worker)
-    }
-
-    /// The same for `libucc`, as one of `ranks` that will each [learn](RawWorker::learn) every other's address.
-    pub fn open_rank(builder: Builder, rank: u32, ranks: usize) -> Result<RawWorker> {
-        let is_spread = launch::is_spread(&builder.load()?);
-        let size = JobSize { ranks, local_ranks: launch::ranks_on_node() };
-        RawWorker::new(builder, "libucc", size, Some(rank), is_spread)
-    }
-
-    fn new(
-        builder: Builder,
-        library: &str,
-        size: JobSize,
-        rank: Option<u32>,
-        is_spread: bool,
-    ) -> Result<RawWorker> {
+    /// Opens its transports, for a job of that `size`. `libucc` gives a `rank`, and has each rank
+    /// [learn](RawWorker::learn) every other's address. `libucp` gives none.
+    pub fn open(builder: Builder, size: JobSize, rank: Option<u32>) -> Result<RawWorker> {
+        let (library, is_spread) = match rank {
+            Some(_) => ("libucc", launch::is_spread(&builder.load()?)),
+            None => ("libucp", !launch::is_mpi_on_one_node()),
+        };
         let reach = if is_spread { Reach::Anywhere } else { Reach::LoopbackFirst };
         let mut driver = builder.driver(Origin::Address(size, notes::rank().or(rank), reach))?;
         let context = driver.lanes().context.clone();
@@ -113,12 +97,7 @@ impl RawWorker {
         Ok(peer)
     }
 
-    /// The name of a peer's lane.
-    pub fn lane(&self, peer: Peer) -> &'static str {
-        self.hold.enter().engine.fabric().name(peer)
-    }
-
-    /// Tells `sinew exec`, once, that this process has turned to another.
+    /// Tells `sinew exec`, once, that this process communicates with another.
     #[inline]
     pub fn note_use(&self, peer: Peer) {
         if !self.is_used.get() && peer != self.context.me {
@@ -173,20 +152,6 @@ impl RawWorker {
             }
         }
     }
-
-    /// Has [`RawWorker::progress`] report an operation that has ended already, in its turn.
-    #[inline]
-    pub fn report_later(&self, token: Token, ended: Completion) {
-        let driver = &mut *self.hold.enter();
-        driver.disarm();
-        let queued = driver.engine.report_ended(ended, token.expose_provenance());
-        queued.expect("there is memory for one more request");
-    }
-
-    /// Whether something short would go straight into the lane to `peer`.
-    pub fn is_clear(&self, peer: Peer) -> bool {
-        self.hold.enter().engine.is_clear(peer)
-    }
 }
 
 /// Logs the lanes, once in a process. Fails if the settings ask for cards and leave no lane at all: an MPI then uses a
@@ -209,8 +174,9 @@ fn announce_lanes(context: &WorkerContext, library: &str) -> Result<()> {
     Ok(())
 }
 
+/// Lets processes on other hosts connect from now on.
 #[cold]
-pub(super) fn listen_everywhere() {
+pub fn listen_everywhere() {
     if let Err(error) = tcp::listen_everywhere() {
         notes::warn(Error::system("listen for processes on other hosts", error));
     }

@@ -149,12 +149,9 @@ export! {
         UCC_OK
     };
     fn ucc_collective_init_and_post(args: *const ucc_coll_args_t, made: *mut *mut Request, team: *const Team) -> Status, else INVALID => {
-        let mut status = ucc_collective_init(args, made, team);
-        if status == UCC_OK {
-            status = ucc_collective_post(*made);
-            if status != UCC_OK {
-                ucc_collective_finalize(*made);
-            }
+        let status = match ucc_collective_init(args, made, team) { UCC_OK => ucc_collective_post(*made), failed => return failed };
+        if status != UCC_OK {
+            ucc_collective_finalize(*made);
         }
         status
     };

@@ -7,7 +7,7 @@ use crate::oob::exchange;
 use crate::open_mpi::OpenMpi;
 use crate::team::Team;
 use crate::{INVALID, attempt, only, tell, unsynchronised};
-use sinew::raw::{DriverCell, RawWorker};
+use sinew::raw::{DriverCell, JobSize, RawWorker, ranks_on_node};
 use sinew::{Builder, Error};
 use sinew_base::{AddressTable, sys};
 use sinew_cabi::ucc::*;
@@ -193,7 +193,7 @@ export! {
         let may_share = open_mpi.is_some() && (*config).is_default();
         let join = |worker: &RawWorker, lock: &Lock| Context::join(oob, kind, worker, lock);
         let shared = if may_share { sinew_ucp::share_worker(needs_lock, join) } else { None };
-        let open = || RawWorker::open_rank((*config).clone(), oob.oob_ep, oob.n_oob_eps as usize);
+        let open = || RawWorker::open((*config).clone(), JobSize { ranks: oob.n_oob_eps as usize, local_ranks: ranks_on_node() }, Some(oob.oob_ep));
         let mut context = shared.unwrap_or_else(|| join(&open()?, &Lock::new(needs_lock))).map_err(tell)?;
         context.open_mpi = open_mpi;
         *made = Box::into_raw(context);

@@ -36,23 +36,19 @@ pub struct Team {
 }
 
 unsafe fn members(map: ucc_ep_map_t) -> Option<Vec<u32>> {
-    type Mapper = unsafe extern "C" fn(u64, usize) -> u64;
+    type Mapper = unsafe extern "C" fn(usize, usize) -> usize;
     let ucc_ep_map_t { kind, ep_num, first, second } = map;
     let array = std::ptr::with_exposed_provenance::<u8>(first);
-    let member = |index: u64| match (kind, second) {
+    let member = |index: usize| match (kind, second) {
         (UCC_EP_MAP_FULL, _) => Some(index),
-        (UCC_EP_MAP_STRIDED, stride) => {
-            Some((first as u64).wrapping_add(index.wrapping_mul(stride as u64)))
-        }
+        (UCC_EP_MAP_STRIDED, stride) => Some(first.wrapping_add(index.wrapping_mul(stride))),
         _ if first == 0 => None,
-        (UCC_EP_MAP_ARRAY, 4) => {
-            Some(array.cast::<u32>().add(index as usize).read_unaligned().into())
-        }
-        (UCC_EP_MAP_ARRAY, 8) => Some(array.cast::<u64>().add(index as usize).read_unaligned()),
+        (UCC_EP_MAP_ARRAY, 4) => Some(array.cast::<u32>().add(index).read_unaligned() as usize),
+        (UCC_EP_MAP_ARRAY, 8) => Some(array.cast::<usize>().add(index).read_unaligned()),
         (UCC_EP_MAP_CB, argument) => Some(transmute::<*const u8, Mapper>(array)(index, argument)),
         _ => None,
     };
-    (0..u32::try_from(ep_num).ok()?).map(|index| member(index.into())?.try_into().ok()).collect()
+    (0..u32::try_from(ep_num).ok()?).map(|index| member(index as usize)?.try_into().ok()).collect()
 }
 
 /// Checks the fields that say again what a team's size and this member's rank are.
@@ -120,11 +116,9 @@ impl Team {
         }
     }
 
-    /// The next state, once the caller's allgather has ended.
-    unsafe fn advance(&mut self) -> Result<Option<State>, Status> {
-        let State::Gathering(gathering, id, overdue) = &mut self.state else {
-            return Ok(None);
-        };
+    /// Becomes ready once the caller's allgather has ended.
+    unsafe fn advance(&mut self) -> Result<(), Status> {
+        let State::Gathering(gathering, id, overdue) = &mut self.state else { return Ok(()) };
         // It makes progress of its own, which may take the lock on another thread.
         if !gathering.test()? {
             if overdue.take_if(|time| *time <= Instant::now()).is_some() {
@@ -132,11 +126,12 @@ impl Team {
                     "after SINEW_STALL_WARN a new team still waits for its out-of-band allgather; every member must call ucc_team_create_post",
                 );
             }
-            return Ok(None);
+            return Ok(());
         }
         let (context, members) = (&*self.context, Vec::from_iter(numbers(&gathering.all)));
         let _held = context.lock.hold();
-        Ok(Some(State::Ready(Communicator::new(context, &members, *id).map_err(tell)?)))
+        self.state = State::Ready(Communicator::new(context, &members, *id).map_err(tell)?);
+        Ok(())
     }
 }
 
@@ -170,8 +165,8 @@ export! {
         Ok(())
     });
     fn ucc_team_create_test(team: *mut Team) -> Status, needs(team), else INVALID => {
-        if let Some(next) = (*team).advance().unwrap_or_else(|status| Some(State::Failed(status))) {
-            (*team).state = next;
+        if let Err(status) = (*team).advance() {
+            (*team).state = State::Failed(status);
         }
         match (*team).state {
             State::Ready(_) | State::SeveralJobs => UCC_OK,

@@ -1,15 +1,17 @@
 //! Puts, gets and atomics.
 
-use crate::data::{BYTES, Data, Stage, contiguous};
+use crate::data::{BYTES, Data, contiguous};
 use crate::endpoint::Endpoint;
 use crate::memory::RemoteKey;
-use crate::request::{self, Params, Request, detach, older};
-use crate::status::{INVALID, NO_REQUEST, attempt_start};
+use crate::params::{Params, older};
+use crate::request::{self, Kind, Request, detach};
+use crate::status::{INVALID, NO_REQUEST, pointer};
 use crate::worker::Worker;
 use sinew::raw::{Progress, Token};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
 use sinew_core::access::{Access, Atomic, Update};
+use sinew_core::memory::Cursor;
 
 type Ep = *const Endpoint;
 type Key = *const RemoteKey;
@@ -38,15 +40,18 @@ impl Target {
     ) -> StatusPtr {
         let (endpoint, worker) = (&*self.endpoint, &*(*self.endpoint).worker);
         let _held = worker.lock.hold();
-        attempt_start(|| {
-            request::start_on(
-                endpoint,
-                params,
-                || (*self.key).memory.is_direct() && worker.raw.is_clear(endpoint.peer.get()),
-                #[inline(always)]
-                |request, token| Ok(self.begin(worker, describe(request)?, token)),
-            )
-        })
+        let is_clear = || worker.raw.driver().engine.is_clear(endpoint.peer.get());
+        request::start(
+            worker,
+            params,
+            Kind::Plain,
+            || (*self.key).memory.is_direct() && is_clear(),
+            #[inline(always)]
+            |request, token| {
+                request.bind(endpoint);
+                Ok(self.begin(worker, describe(request)?, token))
+            },
+        )
     }
 
     /// A put, or else an `update`, that must end at once, though it may have to go as a packet.
@@ -56,17 +61,16 @@ impl Target {
         let _held = worker.lock.hold();
         let access = |data| update.map_or(Access::Put(data), Access::Update);
         let begin = |data, token| self.begin(worker, access(data), token);
-        attempt_start(|| request::send(&*self.endpoint, params, data, begin))
+        request::send(&*self.endpoint, params, data, begin)
     }
 
     #[inline(always)]
     unsafe fn put(self, buffer: Any, count: usize, params: Params) -> StatusPtr {
         if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !(*self.key).memory.is_direct() {
             let at_once = |data| self.at_once(params, data, None);
-            return attempt_start(|| params.data(buffer, count).map(at_once));
+            return params.data(buffer, count).map_or_else(pointer, at_once);
         }
-        let source = |stage: &mut _| params.data(buffer, count)?.source(stage);
-        self.access(params, |_| unstaged(source).map(Access::Put))
+        self.access(params, |_| unstaged(params.data(buffer, count)?).map(Access::Put))
     }
 
     #[inline(always)]
@@ -115,9 +119,10 @@ impl Target {
 
 /// The header allows no generic datatype here.
 #[inline(always)]
-fn unstaged<T>(buffer: impl FnOnce(&mut Stage) -> Result<T, Status>) -> Result<T, Status> {
+unsafe fn unstaged<const MUT: bool>(data: Data) -> Result<Cursor<MUT>, Status> {
     let mut stage = None;
-    buffer(&mut stage).and_then(|buffer| stage.map_or(Ok(buffer), |_| Err(UCS_ERR_UNSUPPORTED)))
+    let cursor = data.cursor(&mut stage)?;
+    stage.map_or(Ok(cursor), |_| Err(UCS_ERR_UNSUPPORTED))
 }
 
 /// A compare-and-swap finds its new value in `reply`.
@@ -144,7 +149,7 @@ export! {
     fn ucp_put_nbx(endpoint: Ep, buffer: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, key, params), else NO_REQUEST =>
         Target { endpoint, address, key }.put(buffer, count, Params(params));
     fn ucp_get_nbx(endpoint: Ep, buffer: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, key, params), else NO_REQUEST =>
-        Target { endpoint, address, key }.access(Params(params), |_| unstaged(|stage| Params(params).data(buffer, count)?.room(stage)).map(Access::Get));
+        Target { endpoint, address, key }.access(Params(params), |_| unstaged(Params(params).data(buffer, count)?).map(Access::Get));
     fn ucp_put_nb(endpoint: Ep, buffer: Any, length: usize, address: u64, key: Key, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_put_nbx(endpoint, buffer, length, address, key, &older(BYTES, callback, 0));
     fn ucp_get_nb(endpoint: Ep, buffer: Any, length: usize, address: u64, key: Key, callback: Callback) -> StatusPtr, else NO_REQUEST =>
@@ -158,7 +163,7 @@ export! {
 
     fn ucp_atomic_op_nbx(endpoint: Ep, opcode: u32, operand: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr,
         needs(endpoint, operand, key, params), else NO_REQUEST =>
-        attempt_start(|| Target { endpoint, address, key }.atomic(opcode, Params(params).data(operand, count)?, Params(params)));
+        Params(params).data(operand, count).and_then(|word| Target { endpoint, address, key }.atomic(opcode, word, Params(params))).unwrap_or_else(pointer);
     fn ucp_atomic_post(endpoint: Ep, opcode: u32, value: u64, size: usize, address: u64, key: Key) -> Status, else INVALID => {
         let opcode = match opcode {
             UCP_ATOMIC_POST_OP_ADD => UCP_ATOMIC_OP_ADD,

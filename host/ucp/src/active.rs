@@ -1,14 +1,15 @@
 //! Active messages.
 
 use crate::endpoint::Endpoint;
-use crate::request::{self, Kind, Params, older};
-use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start};
+use crate::params::{Params, older};
+use crate::request::{self, Kind};
+use crate::status::{self, INVALID, NO_REQUEST, attempt, pointer};
 use crate::worker::Worker;
 use sinew::raw::{Progress, Token, follow, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
 use sinew_core::Peer;
-use sinew_core::active::{Delivery, Payload};
+use sinew_core::active::{Delivery, Payload, payload_pattern};
 use sinew_core::engine::{Completion, End};
 use sinew_core::memory::SendBuffer;
 use sinew_core::route::Lane;
@@ -85,7 +86,7 @@ fn set_handler(worker: &Worker, id: u16, handler: Option<impl Fn(Delivery<'_>) +
     worker.raw.driver().set_handler(id, handler);
 }
 
-/// The header is copied. Unless the caller says whether the payload `is_eager`, and so travels with that, its length does.
+/// The header is copied. A payload that `is_eager` travels with it. Given `None`, the length decides.
 #[inline]
 fn send(
     worker: &Worker,
@@ -129,7 +130,7 @@ export! {
             let reply_ep = (*worker).endpoints.for_reply(&*worker, from) as Any;
             lend(&*worker, (from, payload), may_keep, |data, length, flag| {
                 let about = ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP | flag, reply_ep };
-                call(argument, header.as_ptr().cast(), header.len(), data, length, &about)
+                call(argument, header.as_ptr() as Any, header.len(), data, length, &about)
             });
         }));
         Ok(())
@@ -149,21 +150,22 @@ export! {
     };
 
     fn ucp_am_send_nbx(endpoint: *const Endpoint, id: c_uint, header: Any, header_length: usize, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr,
-        needs(endpoint, params), else NO_REQUEST => attempt_start(|| {
+        needs(endpoint, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
         let header = crate::data::Data { buffer: header, count: header_length, datatype: crate::data::BYTES }.as_slice();
-        let front = u16::try_from(id).ok().zip(header).ok_or(INVALID)?;
+        let Some(front) = u16::try_from(id).ok().zip(header) else { return NO_REQUEST };
         // The header is always copied, and the handler always gets an endpoint to reply on.
         let is_eager = match params.flags() & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
             0 if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => Some(true),
             0 => None,
             UCP_AM_SEND_FLAG_EAGER => Some(true),
-            UCP_AM_SEND_FLAG_RNDV if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => return Err(UCS_ERR_NO_RESOURCE),
+            UCP_AM_SEND_FLAG_RNDV if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) => return pointer(UCS_ERR_NO_RESOURCE),
             UCP_AM_SEND_FLAG_RNDV => Some(false),
-            _ => return Err(INVALID),
+            _ => return NO_REQUEST,
         };
-        request::send(&*endpoint, params, params.data(buffer, count)?, |payload, token| send(worker, (*endpoint).peer.get(), front, payload, is_eager, token))
-    });
+        let begin = |payload, token| send(worker, (*endpoint).peer.get(), front, payload, is_eager, token);
+        params.data(buffer, count).map_or_else(pointer, |data| request::send(&*endpoint, params, data, begin))
+    };
     fn ucp_am_send_nb(endpoint: *const Endpoint, id: u16, buffer: Any, count: usize, datatype: u64, callback: Callback, flags: c_uint) -> StatusPtr, else NO_REQUEST => {
         let params = ucp_request_param_t { flags: flags | UCP_AM_SEND_FLAG_EAGER, ..older(datatype, callback, UCP_OP_ATTR_FIELD_FLAGS) };
         ucp_am_send_nbx(endpoint, id.into(), std::ptr::null_mut(), 0, buffer, count, &params)
@@ -171,19 +173,17 @@ export! {
 
     fn ucp_am_recv_data_nbx(worker: *const Worker, data: *mut u8, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, data, params), else NO_REQUEST => {
         let (worker, params, kept, _held) = (&*worker, Params(params), data.cast::<Kept>().sub(1), (*worker).lock.hold());
-        let started = attempt_start(|| request::start(worker, params, Kind::Payload, || (*kept).descriptor.is_none(), |request, token| {
-            let (room, length) = (params.data(buffer, count)?.room(&mut request.stage)?, (*kept).length);
-            let progress = (*kept).descriptor.take().map_or_else(|| {
-                let end = if length <= room.len() { End::Done } else { End::Truncated };
-                SendBuffer::new(data, length).deliver(room);
-                Some(Completion::new(end, 0, length as u64))
-            }, |(from, descriptor)| {
-                let progress = worker.raw.fetch(from, descriptor, room, token);
+        let started = request::start(worker, params, Kind::Payload, || (*kept).descriptor.is_none(), |request, token| {
+            let (room, length) = (params.data(buffer, count)?.cursor(&mut request.stage)?, (*kept).length);
+            if let Some((from, descriptor)) = (*kept).descriptor.take() {
+                let progress = worker.raw.receive(payload_pattern(from, descriptor), room, token).ok();
                 worker.raw.driver().release(from);
-                progress
-            });
-            Ok(progress)
-        }));
+                return Ok(progress);
+            }
+            let end = if length <= room.len() { End::Done } else { End::Truncated };
+            SendBuffer::new(data, length).deliver(room);
+            Ok(Some(Completion::new(end, 0, length as u64)))
+        });
         // The descriptor is ours even if that has failed.
         release(worker, kept, status::of_pointer(started).unwrap_or(UCS_OK));
         started

@@ -1,5 +1,6 @@
 //! Settings, versions, and the context that workers are made from.
 
+use crate::pool::Annex;
 use crate::request::Request;
 use crate::status::{INVALID, attempt, tell, unsupported};
 use crate::worker::Worker;
@@ -12,14 +13,6 @@ use sinew_cabi::{answer, config, export, given, print, text};
 use sinew_core::stall::TagLayout;
 use std::ffi::{c_char, c_uint};
 use std::sync::Arc;
-
-/// What the caller keeps behind each request.
-#[derive(Clone, Copy)]
-pub struct Annex {
-    pub size: usize,
-    pub init: Hook,
-    pub cleanup: Hook,
-}
 
 pub struct Context {
     pub builder: Builder,

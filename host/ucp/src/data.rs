@@ -1,9 +1,9 @@
 //! Buffers, by their datatypes.
 
-use crate::generic::{Generic, Staged};
+use crate::generic::{self, Staged};
 use crate::status::{INVALID, unsupported};
 use sinew_cabi::ucp::*;
-use sinew_core::memory::{Cursor, ReceiveBuffer, Segment, SendBuffer};
+use sinew_core::memory::{Cursor, Segment};
 use std::rc::Rc;
 
 pub const BYTES: u64 = contiguous(1);
@@ -25,7 +25,7 @@ pub type Stage = Option<Rc<Staged>>;
 const _: () = assert!(size_of::<Segment>() == size_of::<ucp_dt_iov_t>());
 
 impl Data {
-    /// Its bytes, if they are in one piece.
+    /// Its length in bytes, if it is valid and in one piece.
     #[inline(always)]
     pub fn length(self) -> Option<usize> {
         let length = match self.datatype {
@@ -44,18 +44,9 @@ impl Data {
         })
     }
 
+    /// A buffer to send from or receive into, which is good for as long as `stage` is kept.
     #[inline(always)]
-    pub unsafe fn source(self, stage: &mut Stage) -> Result<SendBuffer, Status> {
-        self.cursor(stage)
-    }
-
-    #[inline(always)]
-    pub unsafe fn room(self, stage: &mut Stage) -> Result<ReceiveBuffer, Status> {
-        self.cursor(stage)
-    }
-
-    #[inline(always)]
-    unsafe fn cursor<const WRITE: bool>(self, stage: &mut Stage) -> Result<Cursor<WRITE>, Status> {
+    pub unsafe fn cursor<const MUT: bool>(self, stage: &mut Stage) -> Result<Cursor<MUT>, Status> {
         match self.length() {
             Some(length) => Ok(Cursor::new(self.buffer.cast(), length)),
             None => self.gapped(stage),
@@ -63,15 +54,12 @@ impl Data {
     }
 
     #[inline(never)]
-    unsafe fn gapped<const WRITE: bool>(self, stage: &mut Stage) -> Result<Cursor<WRITE>, Status> {
+    unsafe fn gapped<const MUT: bool>(self, stage: &mut Stage) -> Result<Cursor<MUT>, Status> {
         let list = || std::slice::from_raw_parts(self.buffer.cast(), self.count);
         match self.datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_IOV if self.count == 0 => Cursor::vectored(&[]).ok_or(INVALID),
             UCP_DATATYPE_IOV if !self.buffer.is_null() => Cursor::vectored(list()).ok_or(INVALID),
-            UCP_DATATYPE_GENERIC => {
-                let generic = Generic::of(self.datatype).as_ref().ok_or(INVALID)?;
-                generic.start(self.buffer, self.count, stage)
-            }
+            UCP_DATATYPE_GENERIC => generic::start(self, stage),
             UCP_DATATYPE_SGL => Err(unsupported("a scatter-gather list")),
             _ => Err(INVALID),
         }

@@ -2,8 +2,9 @@
 
 use crate::context::name;
 use crate::data::BYTES;
-use crate::request::{self, Kind, Params, older};
-use crate::status::{self, INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
+use crate::params::{Params, older};
+use crate::request::{self, Kind, Request};
+use crate::status::{self, INVALID, NO_REQUEST, attempt, tell, unsupported};
 use crate::worker::{MAGIC, Worker, operations};
 use libc::FILE;
 use sinew::raw::{Driver, Loss, RawWorker};
@@ -85,12 +86,8 @@ impl Endpoints {
         let known = self.all.borrow().get(&peer).and_then(|all| all.last()).map(Rc::as_ptr);
         let endpoint = known.unwrap_or_else(|| {
             worker.raw.driver().retain(peer);
-            self.add(Endpoint {
-                worker,
-                peer: peer.into(),
-                is_implicit: true,
-                ..Default::default()
-            })
+            let (peer, is_implicit) = (Cell::new(peer), true);
+            self.add(Endpoint { worker, peer, is_implicit, ..Default::default() })
         });
         self.recent.set(Some((peer, endpoint)));
         endpoint
@@ -135,11 +132,12 @@ unsafe fn address_at<'a>(address: *const u8) -> &'a [u8] {
 unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr {
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
     let is_immediate = || worker.raw.driver().engine.is_flushed(endpoint.peer.get(), Flush::Sends);
-    let begin = |_: &mut _, token| Ok(worker.flush_peer(endpoint.peer.get(), flush, token));
-    attempt_start(|| match flush {
-        // The endpoint is about to be freed, and another may get its address.
-        Flush::Departure => request::start(worker, params, Kind::Plain, is_immediate, begin),
-        _ => request::start_on(endpoint, params, is_immediate, begin),
+    request::start(worker, params, Kind::Plain, is_immediate, |request, token| {
+        // A closing endpoint is about to be freed, and another may get its address.
+        if flush != Flush::Departure {
+            request.bind(endpoint);
+        }
+        Ok(worker.flush_peer(endpoint.peer.get(), flush, token))
     })
 }
 
@@ -147,7 +145,7 @@ unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr 
 /// the connection stops it, and those of other endpoints fail too.
 unsafe fn abort(driver: &mut Driver, endpoint: *const Endpoint) {
     let (mut started, peer) = (operations(driver), (*endpoint).peer.get());
-    started.retain(|&(_, with, token)| with == peer && request::is_on(token, endpoint));
+    started.retain(|&(_, with, it)| with == peer && (*it.cast::<Request>()).is_bound(endpoint));
     for &(handle, ..) in &started {
         driver.cancel(handle);
     }
@@ -162,8 +160,7 @@ unsafe fn close(endpoint: *const Endpoint, params: Params, is_forced: bool) -> S
     (*endpoint).on_error.set(None);
     let closing = if is_forced {
         abort(&mut worker.raw.driver(), endpoint);
-        let done = |_: &mut _, _| Ok(Some(Completion::DONE));
-        attempt_start(|| request::start(worker, params, Kind::Plain, || true, done))
+        request::start(worker, params, Kind::Plain, || true, |_, _| Ok(Some(Completion::DONE)))
     } else {
         flush(&*endpoint, params, Flush::Departure)
     };
@@ -210,7 +207,7 @@ export! {
         if (*attr).field_mask & UCP_EP_ATTR_FIELD_TRANSPORTS != 0 {
             (*attr).num_entries = (*attr).num_entries.min(((*attr).entry_size >= size_of::<ucp_transport_entry_t>()).into());
             if (*attr).num_entries > 0 {
-                let name = || CString::new((*endpoint.worker).raw.lane(endpoint.peer.get())).unwrap_or_default();
+                let name = || CString::new((*endpoint.worker).raw.driver().lanes().name(endpoint.peer.get())).unwrap_or_default();
                 let lane = endpoint.lane.get_or_init(name);
                 *(*attr).entries = ucp_transport_entry_t { transport_name: lane.as_ptr(), device_name: c"sinew".as_ptr() };
             }
@@ -221,7 +218,7 @@ export! {
     };
     fn ucp_ep_print_info(endpoint: *const Endpoint, stream: *mut FILE), needs(endpoint), else () => {
         let (worker, _held) = (&*(*endpoint).worker, (*(*endpoint).worker).lock.hold());
-        print(stream, &format!("an endpoint on lane {}", worker.raw.lane((*endpoint).peer.get())));
+        print(stream, &format!("an endpoint on lane {}", worker.raw.driver().lanes().name((*endpoint).peer.get())));
     };
 
     fn ucp_ep_flush_nbx(endpoint: *const Endpoint, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST =>

@@ -5,6 +5,7 @@
 //! also unpack only whole elements, and say no more than `UCS_ERR_MESSAGE_TRUNCATED` of a piece that ends
 //! within one. So the bytes between the two cuts are carried over to the next piece.
 
+use crate::data::{Data, Stage};
 use crate::status::INVALID;
 use sinew_cabi::export;
 use sinew_cabi::ucp::*;
@@ -17,7 +18,7 @@ const LEAST_ROOM: usize = 8 << 10;
 /// The longest element that MPI does not split: a complex `long double`.
 const LONGEST_ELEMENT: usize = 32;
 
-pub struct Generic {
+struct Generic {
     ops: ucp_generic_dt_ops_t,
     context: Any,
 }
@@ -58,30 +59,24 @@ impl Piece {
     }
 }
 
-impl Generic {
-    pub fn of(datatype: u64) -> *mut Generic {
-        std::ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize)
-    }
+fn generic_of(datatype: u64) -> *mut Generic {
+    std::ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize)
+}
 
-    /// Starts to pack, or if `WRITABLE` to unpack. The cursor is good for as long as `stage` is kept.
-    pub unsafe fn start<const WRITABLE: bool>(
-        &self,
-        buffer: Any,
-        count: usize,
-        stage: &mut Option<Rc<Staged>>,
-    ) -> Result<Cursor<WRITABLE>, Status> {
-        let start = if WRITABLE { self.ops.start_unpack } else { self.ops.start_pack };
-        let (start, packed_size) = start.zip(self.ops.packed_size).ok_or(INVALID)?;
-        let state = start(self.context, buffer, count);
-        let staged = stage.insert(Staged::new(Some((self.ops, state)), packed_size(state)));
-        if WRITABLE || staged.length > PACKED_PIECE {
-            return Ok(Cursor::packed(&staged.itself, staged.length));
-        }
-        // A single piece is packed now, and can then go by any protocol.
-        let piece = staged.pack(0, staged.length).and_then(|piece| piece.contiguous());
-        staged.finish();
-        Ok(Cursor::new(piece.ok_or(INVALID)?, staged.length))
+/// Starts to pack, or if `MUT` to unpack. The cursor is good for as long as `stage` is kept.
+pub unsafe fn start<const MUT: bool>(data: Data, stage: &mut Stage) -> Result<Cursor<MUT>, Status> {
+    let &Generic { ops, context } = generic_of(data.datatype).as_ref().ok_or(INVALID)?;
+    let start = if MUT { ops.start_unpack } else { ops.start_pack };
+    let (start, packed_size) = start.zip(ops.packed_size).ok_or(INVALID)?;
+    let state = start(context, data.buffer, data.count);
+    let staged = stage.insert(Staged::new(Some((ops, state)), packed_size(state)));
+    if MUT || staged.length > PACKED_PIECE {
+        return Ok(Cursor::packed(&staged.itself, staged.length));
     }
+    // A single piece is packed now, and can then go by any protocol.
+    let piece = staged.pack(0, staged.length).and_then(|piece| piece.contiguous());
+    staged.finish();
+    Ok(Cursor::new(piece.ok_or(INVALID)?, staged.length))
 }
 
 impl Staged {
@@ -91,7 +86,7 @@ impl Staged {
     }
 
     /// Keeps a copy of `bytes` in `stage`, and returns that.
-    pub unsafe fn copy(bytes: &[u8], stage: &mut Option<Rc<Staged>>) -> SendBuffer {
+    pub unsafe fn copy(bytes: &[u8], stage: &mut Stage) -> SendBuffer {
         let mut piece = stage.insert(Staged::new(None, bytes.len())).piece.borrow_mut();
         piece.bytes = bytes.into();
         SendBuffer::new(piece.bytes.as_ptr(), bytes.len())
@@ -182,7 +177,7 @@ export! {
         *datatype = Box::into_raw(Box::new(Generic { ops: *ops, context })).expose_provenance() as u64 | UCP_DATATYPE_GENERIC;
         UCS_OK
     };
-    fn ucp_dt_destroy(datatype: u64), else () => if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC && !Generic::of(datatype).is_null() {
-        drop(Box::from_raw(Generic::of(datatype)));
+    fn ucp_dt_destroy(datatype: u64), else () => if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC && !generic_of(datatype).is_null() {
+        drop(Box::from_raw(generic_of(datatype)));
     };
 }

@@ -12,6 +12,8 @@ mod data;
 mod endpoint;
 mod generic;
 mod memory;
+mod params;
+mod pool;
 mod request;
 mod status;
 mod tagged;

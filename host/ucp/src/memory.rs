@@ -144,7 +144,7 @@ export! {
 
     fn ucp_ep_rkey_unpack(endpoint: *const Endpoint, packed: *const u8, made: *mut *mut RemoteKey) -> Status, needs(endpoint, packed, made), else INVALID => attempt(|| {
         let (worker, peer, _held) = (&*(*endpoint).worker, (*endpoint).peer.get(), (*(*endpoint).worker).lock.hold());
-        let head = (packed.cast::<[u8; 3]>().read() == MAGIC).then(|| &*packed.cast::<Head>()).ok_or(INVALID)?;
+        let head = if packed.cast::<[u8; 3]>().read() == MAGIC { &*packed.cast::<Head>() } else { return Err(INVALID) };
         let entries = std::slice::from_raw_parts(packed.add(size_of::<Head>()).cast::<Entry>(), head.entries.get().into());
         let entry = entries.iter().find(|entry| entry.worker == worker.raw.context.contact(peer).header.id).ok_or(UCS_ERR_UNREACHABLE)?;
         let memory = worker.raw.attach(peer, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.place.map(U64::get));
@@ -154,7 +154,7 @@ export! {
     fn ucp_rkey_ptr(key: *const RemoteKey, address: u64, here: *mut *mut u8) -> Status, needs(key, here), else INVALID => attempt(|| {
         let (key, worker) = (&*key, (*key).worker.upgrade().ok_or(INVALID)?);
         let _held = worker.lock.hold();
-        while !key.memory.is_settled() {
+        while !worker.raw.is_settled(&key.memory) {
             worker.progress();
         }
         key.memory.locate(address).map(|found| *here = found).ok_or(UCS_ERR_UNREACHABLE)

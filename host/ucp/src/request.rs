@@ -1,10 +1,10 @@
 //! Requests. The caller's pointer is to the byte after one, where its own annex begins.
 
-use crate::context::Annex;
 use crate::data::{BYTES, Data, Stage};
 use crate::endpoint::Endpoint;
 use crate::generic::Staged;
-use crate::status::{self, INVALID, host_only, pointer, unsupported};
+use crate::params::{Params, REMOTE_FIELDS, older};
+use crate::status::{self, INVALID, NO_REQUEST, pointer};
 use crate::worker::Worker;
 use sinew::raw::{Progress, Token};
 use sinew_cabi::ucp::*;
@@ -13,7 +13,6 @@ use sinew_core::engine::{Completion, End};
 use sinew_core::handoff::Verdict;
 use sinew_core::memory::SendBuffer;
 use sinew_core::table::Handle;
-use std::cell::UnsafeCell;
 use std::mem::transmute;
 use std::ptr::null_mut;
 
@@ -25,9 +24,13 @@ pub enum Kind {
     Payload,
 }
 
+type Untyped = unsafe extern "C" fn();
+type OnEnd = unsafe extern "C" fn(Any, Status, Any);
+type OnReceived<Info> = unsafe extern "C" fn(Any, Status, Info, Any);
+
 /// Who has a request.
 #[derive(Clone, Copy, PartialEq)]
-enum Owner {
+pub enum Owner {
     /// The caller, in memory of its own.
     Outside,
     /// The caller, until it frees it.
@@ -39,9 +42,6 @@ enum Owner {
 
 /// The longest data that is copied, so that its operation can end at once.
 const LONGEST_COPIED: usize = 8 << 10;
-/// The parts of a scatter-gather list.
-const REMOTE_FIELDS: u32 =
-    UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT;
 
 #[repr(C)]
 pub struct Request {
@@ -50,7 +50,7 @@ pub struct Request {
     user_data: Any,
     info: ucp_tag_recv_info_t,
     pub stage: Stage,
-    /// Where a word's earlier value goes, and below, its bytes.
+    /// Where an atomic's earlier value goes. It is `width` bytes long.
     pub reply: Any,
     /// What cancelling it goes by: a tagged receive's handle, or the address of an operation's endpoint, or 0.
     pub subject: u64,
@@ -58,7 +58,7 @@ pub struct Request {
     pub parts: u32,
     pub width: u8,
     kind: Kind,
-    owner: Owner,
+    pub owner: Owner,
     /// Whether its operation or its callback has yet to end.
     is_busy: bool,
     pub worst: Status,
@@ -69,100 +69,9 @@ pub struct Request {
 // The annex is then aligned as `malloc` would have it.
 const _: () = assert!(size_of::<Request>().is_multiple_of(16));
 
-/// An operation's parameters. Only those in the mask are read.
-#[derive(Clone, Copy)]
-pub struct Params(pub *const ucp_request_param_t);
-
-/// Those that an older call stands for.
 #[inline(always)]
-pub fn older(datatype: u64, cb: Callback, more: u32) -> ucp_request_param_t {
-    let (op_attr_mask, none) =
-        (UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_CALLBACK | more, null_mut());
-    ucp_request_param_t {
-        op_attr_mask,
-        flags: 0,
-        request: none,
-        cb,
-        datatype,
-        user_data: none,
-        reply_buffer: none,
-        memory_type: 0,
-        recv_info: none,
-    }
-}
-
-impl Params {
-    #[inline(always)]
-    pub unsafe fn has(self, bits: u32) -> bool {
-        (*self.0).op_attr_mask & bits != 0
-    }
-
-    /// Whether they are plain, and let an operation end within its call.
-    #[inline(always)]
-    pub unsafe fn may_end_at_once(self) -> bool {
-        !self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE | REMOTE_FIELDS)
-            && !(self.has(UCP_OP_ATTR_FIELD_REQUEST) && (*self.0).request.is_null())
-    }
-
-    pub unsafe fn flags(self) -> u32 {
-        if self.has(UCP_OP_ATTR_FIELD_FLAGS) { (*self.0).flags } else { 0 }
-    }
-
-    #[inline(always)]
-    pub unsafe fn data(self, buffer: Any, count: usize) -> Result<Data, Status> {
-        let Params(params) = self;
-        host_only(given!(params.op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE => memory_type))?;
-        Ok(Data { buffer, count, datatype: self.datatype() })
-    }
-
-    #[inline(always)]
-    pub unsafe fn datatype(self) -> u64 {
-        if self.has(UCP_OP_ATTR_FIELD_DATATYPE) { (*self.0).datatype } else { BYTES }
-    }
-}
-
-/// A worker's requests. The caller's hooks see each once, however often it is used.
-pub struct Pool {
-    annex: Annex,
-    free: UnsafeCell<Vec<*mut Request>>,
-    all: UnsafeCell<Vec<*mut Request>>,
-}
-
-impl Pool {
-    pub fn new(annex: Annex) -> Pool {
-        Pool { annex, free: Default::default(), all: Default::default() }
-    }
-
-    #[cold]
-    unsafe fn grow(&self) -> Result<*mut Request, Status> {
-        let request =
-            libc::calloc(1, size_of::<Request>().saturating_add(self.annex.size)).cast::<Request>();
-        if request.is_null() {
-            return Err(UCS_ERR_NO_MEMORY);
-        }
-        (*self.all.get()).push(request);
-        self.annex.init.inspect(|init| init(request.add(1).cast()));
-        Ok(request)
-    }
-
-    #[inline(always)]
-    unsafe fn put(&self, request: *mut Request) {
-        (*request).owner = Owner::Pool;
-        (*self.free.get()).push(request);
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        for &request in self.all.get_mut().iter() {
-            // SAFETY: `grow` made it, and the worker's port has gone.
-            unsafe {
-                self.annex.cleanup.inspect(|cleanup| cleanup(request.add(1).cast()));
-                (*request).stage.take().into_iter().for_each(|staged| staged.abandon());
-                libc::free(request.cast());
-            }
-        }
-    }
+fn info_of(ended: Completion) -> ucp_tag_recv_info_t {
+    ucp_tag_recv_info_t { sender_tag: ended.tag, length: ended.length as usize }
 }
 
 /// Makes a request, has `begin` start its operation, and returns what the C function does.
@@ -176,17 +85,21 @@ pub unsafe fn start(
     kind: Kind,
     is_immediate: impl FnOnce() -> bool,
     begin: impl FnOnce(&mut Request, Token) -> Result<Progress, Status>,
-) -> Result<StatusPtr, Status> {
+) -> StatusPtr {
     if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | REMOTE_FIELDS) {
-        check_unusual(params)?;
-        if !is_immediate() {
-            return Err(UCS_ERR_NO_RESOURCE);
+        if let Some(status) = params.refusal() {
+            return pointer(status);
+        } else if !is_immediate() {
+            return pointer(UCS_ERR_NO_RESOURCE);
         }
     }
     let (Params(given), is_pooled) = (params, !params.has(UCP_OP_ATTR_FIELD_REQUEST));
     let request = match is_pooled {
-        true => (*worker.pool.free.get()).pop().map_or_else(|| worker.pool.grow(), Ok)?,
-        false if (*given).request.is_null() => return Err(INVALID),
+        true => match worker.pool.take() {
+            Some(request) => request,
+            None => return pointer(UCS_ERR_NO_MEMORY),
+        },
+        false if (*given).request.is_null() => return NO_REQUEST,
         false => of((*given).request),
     };
     request.write(Request {
@@ -194,7 +107,7 @@ pub unsafe fn start(
         callback: given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_CALLBACK => cb).flatten(),
         user_data: given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_USER_DATA => user_data)
             .unwrap_or(null_mut()),
-        info: ucp_tag_recv_info_t { sender_tag: 0, length: 0 },
+        info: Default::default(),
         stage: None,
         reply: null_mut(),
         subject: 0,
@@ -207,25 +120,26 @@ pub unsafe fn start(
         status: Verdict::new(UCS_INPROGRESS as u32),
     });
     let status = match begin(&mut *request, request.cast()) {
-        Ok(None) => return Ok(request.add(1).cast()),
+        Ok(None) => return request.add(1).cast(),
         Ok(Some(outcome)) if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
             if (*request).callback.is_some() {
                 // MPICH finishes setting a receive up after this call, and its callback needs that.
                 (*request).settle(outcome);
-                worker.raw.report_later(request.cast(), outcome);
+                let driver = &mut *worker.raw.driver();
+                driver.disarm();
+                let queued = driver.engine.report_ended(outcome, request.expose_provenance());
+                queued.expect("there is memory for one more request");
             } else {
                 complete(request, outcome);
             }
-            return Ok(request.add(1).cast());
+            return request.add(1).cast();
         }
         Ok(Some(outcome)) => (*request).settle(outcome),
         Err(status) => status,
     };
-    let (info, wanted) =
-        ((*request).info, given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO => recv_info));
-    match (kind, wanted.filter(|wanted| !wanted.is_null())) {
-        (Kind::Tagged, Some(wanted)) => *wanted.cast() = info,
-        (Kind::Payload, Some(wanted)) => *wanted.cast() = info.length,
+    match (kind, params.recv_info()) {
+        (Kind::Tagged, Some(wanted)) => *wanted.cast() = (*request).info,
+        (Kind::Payload, Some(wanted)) => *wanted.cast() = (*request).info.length,
         _ => {}
     }
     // Open MPI tests a request of its own without a look at what the call returned.
@@ -233,109 +147,76 @@ pub unsafe fn start(
     if is_pooled {
         worker.pool.put(request);
     }
-    Ok(pointer(status))
+    pointer(status)
 }
 
 /// As [`start`], for a tagged receive that has ended well. A request of the caller's gets only what a test reads.
 #[inline(always)]
-pub unsafe fn received_at_once(worker: &Worker, Params(given): Params, ended: Completion) {
-    let info = ucp_tag_recv_info_t { sender_tag: ended.tag, length: ended.length as usize };
+pub unsafe fn received_at_once(worker: &Worker, params: Params, ended: Completion) {
+    let (Params(given), info) = (params, info_of(ended));
     if let Some(own) = given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_REQUEST => request) {
         let request = of(own);
         ((*request).worker, (*request).info, (*request).subject) = (worker, info, 0);
         ((*request).kind, (*request).owner) = (Kind::Tagged, Owner::Outside);
         (*request).status = Verdict::new(UCS_OK as u32);
     }
-    let wanted = given!(given.op_attr_mask & UCP_OP_ATTR_FIELD_RECV_INFO => recv_info);
-    if let Some(wanted) = wanted.filter(|wanted| !wanted.is_null()) {
+    if let Some(wanted) = params.recv_info() {
         *wanted.cast() = info;
     }
 }
 
-#[cold]
-unsafe fn check_unusual(params: Params) -> Result<(), Status> {
-    if params.has(REMOTE_FIELDS) {
-        Err(unsupported("a scatter-gather list"))
-    } else if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-        Err(INVALID)
-    } else {
-        Ok(())
-    }
-}
-
-/// As [`start`], for an operation of an endpoint's, which a forced close cancels.
-#[inline(always)]
-pub unsafe fn start_on(
-    endpoint: &Endpoint,
-    params: Params,
-    is_immediate: impl FnOnce() -> bool,
-    begin: impl FnOnce(&mut Request, Token) -> Result<Progress, Status>,
-) -> Result<StatusPtr, Status> {
-    start(
-        &*endpoint.worker,
-        params,
-        Kind::Plain,
-        is_immediate,
-        #[inline(always)]
-        |request, token| {
-            request.subject = std::ptr::from_ref(endpoint).addr() as u64;
-            begin(request, token)
-        },
-    )
-}
-
-/// Whether a request that has yet to end is one of those.
-pub unsafe fn is_on(token: Token, endpoint: *const Endpoint) -> bool {
-    let request = token.cast::<Request>();
-    (*request).kind == Kind::Plain && (*request).subject == endpoint.addr() as u64
-}
-
-/// As [`start_on`], for an operation that ends when `data` has left. If the caller insists that it end
-/// at once, short data is copied, and the operation goes on unwatched.
+/// As [`start`], for an operation of an endpoint's that ends when `data` has left. If the caller insists that it
+/// end at once, short data is copied, and the operation goes on unwatched.
 #[inline(always)]
 pub unsafe fn send(
     endpoint: &Endpoint,
     params: Params,
     data: Data,
     begin: impl FnOnce(SendBuffer, Token) -> Progress,
-) -> Result<StatusPtr, Status> {
+) -> StatusPtr {
+    let worker = &*endpoint.worker;
     if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
-        check_unusual(params)?;
+        if let Some(status) = params.refusal() {
+            return pointer(status);
+        }
         let bytes = data.as_slice().filter(|bytes| bytes.len() < LONGEST_COPIED);
-        let bytes = bytes.filter(|_| (*endpoint.worker).raw.is_clear(endpoint.peer.get()));
-        let (bytes, unwatched) = (bytes.ok_or(UCS_ERR_NO_RESOURCE)?, older(BYTES, None, 0));
-        let started = start_on(
-            endpoint,
-            Params(&unwatched),
-            || false,
-            |request, token| Ok(begin(Staged::copy(bytes, &mut request.stage), token)),
-        );
-        return Ok(pointer(detach(started?).min(UCS_OK)));
+        let is_clear = || worker.raw.driver().engine.is_clear(endpoint.peer.get());
+        let Some(bytes) = bytes.filter(|_| is_clear()) else { return pointer(UCS_ERR_NO_RESOURCE) };
+        let begin = |request: &mut Request, token| {
+            request.bind(endpoint);
+            Ok(begin(Staged::copy(bytes, &mut request.stage), token))
+        };
+        let started = start(worker, Params(&older(BYTES, None, 0)), Kind::Plain, || false, begin);
+        return pointer(detach(started).min(UCS_OK));
     }
-    start_on(
-        endpoint,
-        params,
-        || false,
-        |request, token| Ok(begin(data.source(&mut request.stage)?, token)),
-    )
+    let begin = |request: &mut Request, token| {
+        request.bind(endpoint);
+        Ok(begin(data.cursor(&mut request.stage)?, token))
+    };
+    start(worker, params, Kind::Plain, || false, begin)
 }
 
 impl Request {
+    /// Has a forced close of `endpoint` cancel its operation.
     #[inline(always)]
-    unsafe fn settle(&mut self, Completion { end, tag, length, .. }: Completion) -> Status {
-        if end == End::Done && self.width == 0 && self.stage.is_none() {
-            (self.info, self.subject) =
-                (ucp_tag_recv_info_t { sender_tag: tag, length: length as usize }, 0);
-            return self.worst;
-        }
-        self.settle_otherwise(end, tag, length)
+    pub fn bind(&mut self, endpoint: *const Endpoint) {
+        self.subject = endpoint.addr() as u64;
+    }
+
+    pub fn is_bound(&self, endpoint: *const Endpoint) -> bool {
+        self.kind == Kind::Plain && self.subject == endpoint.addr() as u64
+    }
+
+    #[inline(always)]
+    unsafe fn settle(&mut self, ended: Completion) -> Status {
+        (self.info, self.subject) = (info_of(ended), 0);
+        let is_simple = ended.end == End::Done && self.width == 0 && self.stage.is_none();
+        if is_simple { self.worst } else { self.settle_otherwise(ended.end, ended.tag) }
     }
 
     #[inline(never)]
-    unsafe fn settle_otherwise(&mut self, end: End, tag: u64, length: u64) -> Status {
+    unsafe fn settle_otherwise(&mut self, end: End, tag: u64) -> Status {
         let mut status = status::of(end);
-        (self.info, self.subject) =
-            (ucp_tag_recv_info_t { sender_tag: tag, length: length as usize }, 0);
         match self.width {
             _ if status != UCS_OK => {}
             4 => self.reply.cast::<u32>().write_unaligned(tag as u32),
@@ -355,26 +236,19 @@ impl Request {
 pub unsafe fn complete(request: *mut Request, outcome: Completion) {
     let status = (*request).settle(outcome);
     (*request).parts -= 1;
-    let Request { worker, callback, user_data, parts: 0, kind, owner, .. } = *request else {
+    let Request { worker, callback, user_data: user, parts: 0, kind, owner, .. } = *request else {
         return;
     };
     (*request).status.give(status as u32);
-    let info = ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length as usize };
-    let (handle, user) = (request.add(1).cast(), user_data);
-    type Function = unsafe extern "C" fn();
-    match (callback, kind) {
-        (None, _) => {}
-        (Some(call), Kind::Plain) => transmute::<Function, unsafe extern "C" fn(Any, Status, Any)>(
-            call,
-        )(handle, status, user),
-        (Some(call), Kind::Tagged) => transmute::<
-            Function,
-            unsafe extern "C" fn(Any, Status, &ucp_tag_recv_info_t, Any),
-        >(call)(handle, status, &info, user),
-        (Some(call), Kind::Payload) => transmute::<
-            Function,
-            unsafe extern "C" fn(Any, Status, usize, Any),
-        >(call)(handle, status, info.length, user),
+    if let Some(call) = callback {
+        let (handle, info) = (request.add(1).cast(), info_of(outcome));
+        match kind {
+            Kind::Plain => transmute::<Untyped, OnEnd>(call)(handle, status, user),
+            Kind::Tagged => transmute::<Untyped, OnReceived<_>>(call)(handle, status, &info, user),
+            Kind::Payload => {
+                transmute::<Untyped, OnReceived<_>>(call)(handle, status, info.length, user)
+            }
+        }
     }
     // One of the caller's own may be gone by now. One of ours cannot be, as freeing takes the lock.
     if owner != Owner::Outside {
@@ -427,7 +301,7 @@ pub unsafe fn wait(worker: &Worker, started: StatusPtr) -> Status {
     })
 }
 
-/// Lets it go on unwatched, and says whether it does.
+/// Lets an operation go on unwatched. Returns its status, which may be `UCS_INPROGRESS`.
 #[inline(always)]
 pub unsafe fn detach(started: StatusPtr) -> Status {
     release(started, false);
@@ -443,7 +317,7 @@ export! {
     fn ucp_request_release(request: Any), else () => release(request, true);
     fn ucp_request_cancel(worker: *const Worker, request: Any), needs(worker, request), else () => {
         let (_held, request) = ((*worker).lock.hold(), of(request));
-        if (*request).kind == Kind::Tagged && (*worker).raw.cancel(Handle::from_bits((*request).subject)) {
+        if (*request).kind == Kind::Tagged && (*worker).raw.driver().engine.retract(Handle::from_bits((*request).subject)) {
             complete(request, Completion::bare(End::Cancelled));
         }
     };

@@ -28,21 +28,18 @@ pub fn of_pointer(pointer: StatusPtr) -> Option<Status> {
 #[inline]
 pub fn of(end: End) -> Status {
     match end {
-        End::Done => UCS_OK,
-        End::Truncated => UCS_ERR_MESSAGE_TRUNCATED,
+        // `ucp.h` counts a payload that its receiver lets go as sent.
+        End::Done | End::Refused(Refusal::DECLINED) => UCS_OK,
+        End::Truncated | End::Refused(Refusal::TOO_LONG) => UCS_ERR_MESSAGE_TRUNCATED,
         End::Cancelled | End::Lost(Fault::Closed) => UCS_ERR_CANCELED,
-        // The header has a payload that is let go count as sent.
-        End::Refused(Refusal::DECLINED) => UCS_OK,
-        End::Refused(Refusal::TOO_LONG) => UCS_ERR_MESSAGE_TRUNCATED,
         End::Refused(Refusal(code)) if (UCS_ERR_LAST..UCS_OK).contains(&(code as Status)) => {
             code as Status
         }
-        End::Refused(_) => INVALID,
         End::Lost(Fault::Unreachable | Fault::Gone) => UCS_ERR_UNREACHABLE,
         End::Lost(Fault::Silent) => UCS_ERR_ENDPOINT_TIMEOUT,
         End::Lost(_) => UCS_ERR_CONNECTION_RESET,
         End::Denied(Denial::Bounds) => UCS_ERR_INVALID_ADDR,
-        End::Denied(_) => INVALID,
+        End::Denied(_) | End::Refused(_) => INVALID,
         _ => UCS_ERR_NO_MEMORY,
     }
 }
@@ -69,20 +66,12 @@ pub fn unsupported(what: &str) -> Status {
     UCS_ERR_UNSUPPORTED
 }
 
-/// As [`attempt`], for a body that starts an operation.
-#[inline(always)]
-pub fn attempt_start(body: impl FnOnce() -> Result<StatusPtr, Status>) -> StatusPtr {
-    body().unwrap_or_else(pointer)
-}
-
 #[inline]
 pub fn host_only(memory_type: Option<u32>) -> Result<(), Status> {
-    match memory_type {
+    match memory_type.unwrap_or(UCS_MEMORY_TYPE_HOST) {
         // To a program built against UCX 1.13, the code of the second means "unknown".
-        None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_RDMA | UCS_MEMORY_TYPE_UNKNOWN) => {
-            Ok(())
-        }
-        Some(_) => Err(unsupported("device memory")),
+        UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_RDMA | UCS_MEMORY_TYPE_UNKNOWN => Ok(()),
+        _ => Err(unsupported("device memory")),
     }
 }
 

@@ -2,12 +2,14 @@
 
 use crate::data::Data;
 use crate::endpoint::Endpoint;
-use crate::request::{self, Kind, Params, older};
-use crate::status::{self, INVALID, NO_REQUEST, attempt_start};
+use crate::params::{Params, older};
+use crate::request::{self, Kind};
+use crate::status::{self, INVALID, NO_REQUEST, pointer};
 use crate::worker::Worker;
+use sinew::raw::{follow, from_anyone, listen_everywhere};
 use sinew_cabi::export;
 use sinew_cabi::ucp::*;
-use sinew_core::engine::Mode;
+use sinew_core::engine::{Mode, Probed};
 use sinew_core::memory::Cursor;
 use sinew_core::table::Handle;
 use std::ptr::null_mut;
@@ -59,11 +61,10 @@ unsafe fn send_otherwise(
     if !is_usual(worker, buffer) && try_send(endpoint, buffer, count, tag, params) {
         return null_mut();
     }
-    attempt_start(|| {
-        request::send(endpoint, params, params.data(buffer, count)?, |data, token| {
-            worker.raw.send(endpoint.peer.get(), tag, data, Mode::Standard, token)
-        })
-    })
+    let begin =
+        |data, token| worker.raw.send(endpoint.peer.get(), tag, data, Mode::Standard, token);
+    let data = params.data(buffer, count);
+    data.map_or_else(pointer, |data| request::send(endpoint, params, data, begin))
 }
 
 #[inline(always)]
@@ -96,29 +97,22 @@ unsafe fn receive_otherwise(
     params: Params,
 ) -> StatusPtr {
     let _held = worker.lock.hold();
-    attempt_start(
+    let has_arrived = |found: Probed| worker.raw.driver().engine.has_arrived(found.handle);
+    request::start(
+        worker,
+        params,
+        Kind::Tagged,
+        || worker.raw.probe(from_anyone(tag, mask), false).is_some_and(has_arrived),
         #[inline(always)]
-        || {
-            request::start(
-                worker,
-                params,
-                Kind::Tagged,
-                || {
-                    worker
-                        .raw
-                        .probe(tag, mask, false)
-                        .is_some_and(|found| worker.raw.has_arrived(found.handle))
-                },
-                #[inline(always)]
-                |request, token| {
-                    let room = params.data(buffer, count)?.room(&mut request.stage)?;
-                    Ok(worker
-                        .raw
-                        .receive(tag, mask, room, token)
-                        .map_err(|handle| request.subject = handle.to_bits())
-                        .ok())
-                },
-            )
+        |request, token| {
+            let room = params.data(buffer, count)?.cursor(&mut request.stage)?;
+            // MPICH's `MPI_Comm_accept`, and so its `MPI_Comm_spawn`, waits for a process whose address it does not
+            // have yet. Its tag has 30 bits of its own, then the number 2, then zeros.
+            if tag >> 30 == 2 && mask == u64::MAX {
+                listen_everywhere();
+            }
+            let ended = worker.raw.receive(from_anyone(tag, mask), room, token);
+            Ok(ended.map_err(|handle| request.subject = handle.to_bits()).ok())
         },
     )
 }
@@ -136,9 +130,10 @@ export! {
         status::of_pointer(ucp_tag_send_nbx(endpoint, buffer, count, tag, &with_request(datatype, request, 0))).unwrap_or(UCS_INPROGRESS);
     fn ucp_tag_send_sync_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
-        attempt_start(|| request::start_on(&*endpoint, params, || false, |request, token| {
-            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data(buffer, count)?.source(&mut request.stage)?, Mode::Synchronous, token))
-        }))
+        request::start(worker, params, Kind::Plain, || false, |request, token| {
+            request.bind(endpoint);
+            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data(buffer, count)?.cursor(&mut request.stage)?, Mode::Synchronous, token))
+        })
     };
     fn ucp_tag_send_sync_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_tag_send_sync_nbx(endpoint, buffer, count, tag, &older(datatype, callback, 0));
@@ -152,16 +147,19 @@ export! {
 
     fn ucp_tag_probe_nb(worker: *const Worker, tag: u64, mask: u64, remove: i32, info: *mut ucp_tag_recv_info_t) -> u64, needs(worker, info), else 0 => {
         let _held = (*worker).lock.hold();
-        (*worker).raw.probe(tag, mask, remove != 0).map_or(0, |found| {
+        (*worker).raw.probe(from_anyone(tag, mask), remove != 0).map_or(0, |found| {
             *info = ucp_tag_recv_info_t { sender_tag: found.tag, length: found.length as usize };
             found.handle.to_bits()
         })
     };
     fn ucp_tag_msg_recv_nbx(worker: *const Worker, buffer: Any, count: usize, message: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*worker, Params(params), (*worker).lock.hold());
-        attempt_start(|| request::start(worker, params, Kind::Tagged, || worker.raw.has_arrived(Handle::from_bits(message)), |request, token| {
-            worker.raw.receive_claimed(Handle::from_bits(message), params.data(buffer, count)?.room(&mut request.stage)?, token).ok_or(INVALID)
-        }))
+        let message = Handle::from_bits(message);
+        request::start(worker, params, Kind::Tagged, || worker.raw.driver().engine.has_arrived(message), |request, token| {
+            let (room, driver) = (params.data(buffer, count)?.cursor(&mut request.stage)?, &mut *worker.raw.driver());
+            driver.disarm();
+            if driver.engine.receive_claimed(message, room) { Ok(follow(driver, Ok(message), token.expose_provenance())) } else { Err(INVALID) }
+        })
     };
     fn ucp_tag_msg_recv_nb(worker: *const Worker, buffer: Any, count: usize, datatype: u64, message: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_tag_msg_recv_nbx(worker, buffer, count, message, &older(datatype, callback, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));

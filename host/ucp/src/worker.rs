@@ -3,8 +3,10 @@
 use crate::context::{Context, OPEN_MPI, name};
 use crate::data::BYTES;
 use crate::endpoint::Endpoints;
-use crate::request::{self, Kind, Params, Pool, Request, older};
-use crate::status::{INVALID, NO_REQUEST, attempt, attempt_start, tell, unsupported};
+use crate::params::{Params, older};
+use crate::pool::Pool;
+use crate::request::{self, Kind, Request};
+use crate::status::{INVALID, NO_REQUEST, attempt, tell, unsupported};
 use libc::FILE;
 use sinew::raw::{Driver, Progress, RawWorker, Token, follow};
 use sinew_cabi::ucp::*;
@@ -97,8 +99,7 @@ impl Worker {
             (request.parts, request.worst) = (pending.max(1), crate::status::of(worst.end));
             Ok((pending == 0).then_some(worst))
         };
-        let is_immediate = || self.unflushed().is_empty();
-        attempt_start(|| request::start(self, params, Kind::Plain, is_immediate, begin))
+        request::start(self, params, Kind::Plain, || self.unflushed().is_empty(), begin)
     }
 
     /// The caller frees it.
@@ -126,7 +127,7 @@ impl Worker {
     }
 }
 
-/// The caller's operations that have yet to end, and have a peer. An odd word is not a request's.
+/// The caller's operations that have yet to end, and have a peer. Odd tokens are the raw worker's own.
 pub fn operations(driver: &Driver) -> Vec<(Handle, Peer, Token)> {
     let pending = driver.engine.pending_reports().filter(|pending| pending.1 % 2 == 0);
     Vec::from_iter(pending.filter_map(|(handle, word)| {
@@ -137,8 +138,8 @@ pub fn operations(driver: &Driver) -> Vec<(Handle, Peer, Token)> {
 /// The worker of Open MPI's messages, until libucc takes it.
 static OF_OPEN_MPI: parking_lot::Mutex<Weak<Worker>> = parking_lot::Mutex::new(Weak::new());
 
-/// Has `join` run collectives on the worker of Open MPI's messages, with its lock. That is offered once, and only if
-/// it has a lock where one `is_needed`.
+/// Calls `join` with the worker of Open MPI's messages and its lock, so that collectives can share them. The worker
+/// is offered once, and only if it has a lock where one `is_needed`.
 pub fn share_worker<T>(is_needed: bool, join: impl FnOnce(&RawWorker, &Lock) -> T) -> Option<T> {
     let worker = std::mem::take(&mut *OF_OPEN_MPI.lock()).upgrade();
     let worker = worker.filter(|worker| worker.lock.is_shared() || !is_needed)?;
@@ -185,7 +186,8 @@ export! {
         if given!(params.field_mask & UCP_WORKER_PARAM_FIELD_EVENTS => events).is_some_and(|events| events & UCP_WAKEUP_EDGE != 0) {
             return Err(unsupported("UCP_WAKEUP_EDGE"));
         }
-        let raw = RawWorker::open((*context).builder.clone(), (*context).size, (*context).tag_layout).map_err(tell)?;
+        let raw = RawWorker::open((*context).builder.clone(), (*context).size, None).map_err(tell)?;
+        raw.driver().tag_layout = (*context).tag_layout;
         let threshold = |within_node| raw.context.settings.thresholds(within_node).rendezvous;
         let eager_below = [true, false].map(|near| threshold(near).unwrap_or(sinew_core::active::INLINE as u64));
         let worker = Arc::new_cyclic(|itself| Worker {
