@@ -78,23 +78,23 @@ fn reader_sleeps(light: bool, looks_again: bool) {
     model.preemption_bound.get_or_insert(5);
     model.check(move || {
         let ((mut writer, mut reader), socket) = (ends(), Arc::new(Notify::new()));
-        reader.control().reader_bell().disarm(light);
+        reader.control().reader_bell.disarm(light);
         let line = socket.clone();
         let writing = thread::spawn(move || {
             for number in 1..=2 {
                 assert!(push(&mut writer, number));
-                if writer.control().reader_bell().must_ring(light) {
+                if writer.control().reader_bell.must_ring(light) {
                     line.notify();
                 }
             }
         });
         for number in 1..=2 {
             while !pop(&mut reader, number) {
-                reader.control().reader_bell().arm();
+                reader.control().reader_bell.arm();
                 if !(looks_again && reader.is_ready()) {
                     socket.wait();
                 }
-                reader.control().reader_bell().disarm(light);
+                reader.control().reader_bell.disarm(light);
             }
         }
         writing.join().unwrap();
@@ -117,22 +117,22 @@ fn the_model_catches_a_reader_that_does_not_look_again() {
 fn a_writer_asleep_on_a_full_ring_is_woken() {
     loom::model(|| {
         let ((mut writer, mut reader), socket) = (ends(), Arc::new(Notify::new()));
-        writer.control().writer_bell().disarm(false);
+        writer.control().writer_bell.disarm(false);
         assert!(push(&mut writer, 1) && push(&mut writer, 2));
         let line = socket.clone();
         let reading = thread::spawn(move || {
             assert!(pop(&mut reader, 1));
-            if reader.release() && reader.control().writer_bell().must_ring(false) {
+            if reader.release() && reader.control().writer_bell.must_ring(false) {
                 line.notify();
             }
         });
         while !push(&mut writer, 3) {
-            writer.control().writer_bell().arm();
+            writer.control().writer_bell.arm();
             if push(&mut writer, 3) {
                 break;
             }
             socket.wait();
-            writer.control().writer_bell().disarm(false);
+            writer.control().writer_bell.disarm(false);
         }
         reading.join().unwrap();
     });

@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, u16, u64)>| {
                     assert!(back.read(&mut bytes) == back.len() && !bytes.contains(&GUARD));
                     true
                 });
-                let _ = reader.release() && reader.control().writer_bell().must_ring(false);
+                let _ = reader.release() && reader.control().writer_bell.must_ring(false);
             }
             2 => {
                 _ = (

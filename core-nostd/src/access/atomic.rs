@@ -43,12 +43,12 @@ impl<Word: From<u32> + Into<u64>> From<Atomic<Word>> for Update {
     #[inline]
     fn from(atomic: Atomic<Word>) -> Update {
         let (code, operand, expected) = match atomic {
-            Atomic::Add(operand) => (0, operand, 0),
+            Atomic::Add(operand) => (Update::ADD, operand, 0),
             Atomic::And(operand) => (1, operand, 0),
             Atomic::Or(operand) => (2, operand, 0),
             Atomic::Xor(operand) => (3, operand, 0),
             Atomic::Swap(operand) => (4, operand, 0),
-            Atomic::CompareSwap { expected, new } => (5, new, expected.into()),
+            Atomic::CompareSwap { expected, new } => (Update::COMPARE_SWAP, new, expected.into()),
         };
         let width = if size_of::<Word>() == 4 { NARROW } else { 0 };
         Update { code: code | width, operand: operand.into(), expected }
@@ -56,18 +56,12 @@ impl<Word: From<u32> + Into<u64>> From<Atomic<Word>> for Update {
 }
 
 impl Update {
+    /// The codes of the two that a card can do, on a word of 64 bits.
+    pub(crate) const ADD: u8 = 0;
+    pub(crate) const COMPARE_SWAP: u8 = 5;
+
     pub(crate) fn parse(code: u8, operand: u64, expected: u64) -> Result<Update, Malformed> {
         (code & !NARROW <= 5).then_some(Update { code, operand, expected }).ok_or(Malformed)
-    }
-
-    /// What it is, if its word has 64 bits.
-    pub fn wide(self) -> Option<Atomic<u64>> {
-        let Update { operand, expected, .. } = self;
-        let all = [Atomic::Add, Atomic::And, Atomic::Or, Atomic::Xor, Atomic::Swap]
-            .map(|kind| kind(operand));
-        all.into_iter()
-            .chain([Atomic::CompareSwap { expected, new: operand }])
-            .nth(self.code.into())
     }
 
     /// The bytes of its word.

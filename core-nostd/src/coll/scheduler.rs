@@ -53,7 +53,8 @@ pub struct Scheduler<S: Storage> {
 
 impl<S: Storage> Default for Scheduler<S> {
     fn default() -> Self {
-        Scheduler { tasks: Slab::new(), polled: List::EMPTY, running: 0, waiters: <_>::default() }
+        let (tasks, polled, running, waiters) = Default::default();
+        Scheduler { tasks, polled, running, waiters }
     }
 }
 

@@ -90,7 +90,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             let chunks = (Stash::<S>::LIMIT, longest.div_ceil(CHUNK) + 1);
             TooSmall::check("chunks", chunks, (longest, "bytes in an eager message"))?;
         }
-        Ok(Engine { fabric, state: State::new(me, window) })
+        let mut state = State::default();
+        (state.me, state.window) = (me, window);
+        Ok(Engine { fabric, state })
     }
 
     /// Which peer this is.

@@ -7,7 +7,7 @@ use super::origin::Verb;
 use super::request::{Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric, Transfer};
-use crate::access::{Atomic, Window};
+use crate::access::{Update, Window};
 use crate::memory::{ReceiveBuffer, Segment};
 use crate::table::{Handle, NONE, Storage};
 
@@ -81,15 +81,14 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let window =
             Window { address: region.address.get().wrapping_add(offset), key: region.key.get() };
         let memory = whole(buffer).filter(|memory| memory.length > 0);
-        let transfer = match (verb, request.update().wide()) {
+        let Update { code, operand, expected } = request.update();
+        let transfer = match (verb, code) {
             (Verb::Put, _) => memory.map(|memory| Transfer::Put(window, memory)),
             (Verb::Get, _) => memory.map(|memory| Transfer::Get(window, memory)),
             (Verb::Flush, _) => Some(Transfer::Flush),
             (Verb::Describe, _) => None,
-            (_, Some(Atomic::Add(addend))) => Some(Transfer::Add(window, addend)),
-            (_, Some(Atomic::CompareSwap { expected, new })) => {
-                Some(Transfer::CompareSwap(window, expected, new))
-            }
+            (_, Update::ADD) => Some(Transfer::Add(window, operand)),
+            (_, Update::COMPARE_SWAP) => Some(Transfer::CompareSwap(window, expected, operand)),
             _ => None,
         };
         let taken = self.hand_to_card(index, transfer);

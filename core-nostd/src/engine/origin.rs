@@ -96,15 +96,6 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         if self.offload_access(index) {
             return true;
         }
-        let Request { verb, peer, .. } = self.state.requests[index];
-        let sent = self.send_packet_of(index);
-        if sent && let Some(peer) = self.state.peers.get_mut(peer) {
-            peer.packeted.note(verb);
-        }
-        sent
-    }
-
-    fn send_packet_of(&mut self, index: u32) -> bool {
         let handle = self.state.requests.handle(index);
         let request = self.state.requests[index];
         let Request { verb, peer, ticket: key, tag: secret, offset, length, .. } = request;
@@ -113,21 +104,27 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             Modify::new(key, secret, offset, operand, expected, answered)
                 .with(Flags::from_bits_retain(code))
         };
-        let get = Get::new(key, secret, offset, length, handle);
-        let (sent, next) = match verb {
-            Verb::Put => return self.fragment(index, &Put::new(key, secret, offset, length)),
-            Verb::Get => (self.control(peer, &get), Stage::Pulled),
-            Verb::Update => (self.control(peer, &modify(Handle::NONE)), Stage::Ended),
-            Verb::Fetch => (self.control(peer, &modify(handle)), Stage::Asked),
-            Verb::Describe => {
-                (self.control(peer, &Describe::new(key, secret, handle)), Stage::Asked)
-            }
-            Verb::Flush => (self.control(peer, &Flush::new(0, handle)), Stage::Asked),
+        let sent = match verb {
+            Verb::Put => self.fragment(index, &Put::new(key, secret, offset, length)),
+            Verb::Get => self.control(peer, &Get::new(key, secret, offset, length, handle)),
+            Verb::Update => self.control(peer, &modify(Handle::NONE)),
+            Verb::Fetch => self.control(peer, &modify(handle)),
+            Verb::Describe => self.control(peer, &Describe::new(key, secret, handle)),
+            Verb::Flush => self.control(peer, &Flush::new(0, handle)),
         };
-        if sent && next != Stage::Ended {
-            self.fabric.expect(peer);
+        let (true, Some(state)) = (sent, self.state.peers.get_mut(peer)) else { return false };
+        state.packeted.note(verb);
+        match verb {
+            // `fragment` has moved it on.
+            Verb::Put => {}
+            Verb::Update => self.state.finish(index),
+            _ => {
+                self.fabric.expect(peer);
+                self.state
+                    .shift(index, if verb == Verb::Get { Stage::Pulled } else { Stage::Asked });
+            }
         }
-        self.move_on(index, sent, next)
+        true
     }
 }
 

@@ -100,8 +100,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Sets a probed message aside, so that only [`Engine::receive_claimed`] can take it. Returns
     /// `false` if it has been received or claimed since.
     pub fn claim(&mut self, message: Handle) -> bool {
-        let free =
-            self.state.unreceived(message).is_some_and(|marks| !marks.contains(Marks::CLAIMED));
+        let free = self.state.is_claimed(message) == Some(false);
         if free {
             self.state.unexpected.remove(message.index());
             self.state.requests[message.index()].marks |= Marks::CLAIMED;
@@ -112,8 +111,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     /// Starts receiving a claimed message. Its handle then names the receive. Returns `false` if
     /// it is not a claimed message.
     pub fn receive_claimed(&mut self, message: Handle, buffer: ReceiveBuffer) -> bool {
-        let claimed =
-            self.state.unreceived(message).is_some_and(|marks| marks.contains(Marks::CLAIMED));
+        let claimed = self.state.is_claimed(message) == Some(true);
         if claimed {
             self.state.accept(message.index(), buffer);
         }
@@ -122,9 +120,10 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 }
 
 impl<S: Storage> State<S> {
-    fn unreceived(&self, message: Handle) -> Option<Marks> {
+    /// `None` unless it is a message without a receive.
+    fn is_claimed(&self, message: Handle) -> Option<bool> {
         let request = self.requests.get(message)?;
-        request.stage.is_unexpected().then_some(request.marks)
+        request.stage.is_unexpected().then_some(request.marks.contains(Marks::CLAIMED))
     }
 
     /// Turns the record of an unexpected message into its receive.

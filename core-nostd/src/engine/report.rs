@@ -1,4 +1,4 @@
-//! A queue of the operations that have ended, for an owner that has too many to ask after each.
+//! A queue of the operations that have ended, for an owner that has too many to test each.
 
 use super::request::{End, Marks, Stage};
 use super::{Completion, Engine, Fabric};

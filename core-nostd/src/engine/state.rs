@@ -12,6 +12,7 @@ use crate::access::Denial;
 use crate::table::{CHUNK, Full, Handle, List, NONE, PeerMap, Slab, Stash, Storage};
 use crate::tag::{Posted, Unexpected};
 use crate::{Nanos, Peer};
+use smart_default::SmartDefault;
 
 #[derive(Default)]
 pub(super) struct PeerState {
@@ -47,7 +48,7 @@ pub(super) struct PeerState {
     /// We have read the rest of a pipeline of theirs, so its packets may come late.
     pub is_overtaken: bool,
     pub fault: Option<Fault>,
-    /// The first of their accesses that was refused unheard since their last flush.
+    /// The first refusal of a put or an update of theirs, which their next flush reports.
     pub denied: Option<Denial>,
     pub packeted: Packeted,
     pub counters: Traffic,
@@ -79,12 +80,13 @@ pub(super) struct Queues {
     pub awaiting: List,
     pub watching: List,
     pub following: List,
-    /// Since the sender of the oldest of `watching` was heard.
+    /// How many polls have passed with no packet from the sender of the oldest of `watching`.
     pub silent_polls: usize,
     /// One bit for each offer slot in use.
     pub offers: u32,
 }
 
+#[derive(SmartDefault)]
 pub(super) struct State<S: Storage> {
     pub me: Peer,
     pub window: u32,
@@ -92,6 +94,7 @@ pub(super) struct State<S: Storage> {
     pub progressed: bool,
     pub closing: bool,
     /// The first of the peers that we have something to send to.
+    #[default(NONE)]
     pub busy: u32,
     pub requests: Slab<Request, S>,
     pub peers: PeerMap<PeerState, S>,
@@ -118,30 +121,6 @@ pub(super) fn charge(length: u64) -> i64 {
 }
 
 impl<S: Storage> State<S> {
-    pub fn new(me: Peer, window: u32) -> Self {
-        State {
-            me,
-            window,
-            progressed: false,
-            closing: false,
-            busy: NONE,
-            requests: Slab::new(),
-            peers: PeerMap::default(),
-            posted: Posted::default(),
-            unexpected: Unexpected::default(),
-            stash: Stash::new(),
-            queues: Queues::default(),
-            dropped: 0,
-            regions: Slab::new(),
-            actives: Actives::default(),
-            reports: Reports::default(),
-            stalled: List::EMPTY,
-            idle: Idle::default(),
-            held: 0,
-            limit: u64::MAX,
-        }
-    }
-
     #[inline]
     pub fn peer(&mut self, peer: Peer) -> Result<&mut PeerState, Full> {
         self.peers.entry(peer, || PeerState::new(self.window))

@@ -123,13 +123,11 @@ pub(crate) fn prefetch<const WRITE: bool>(address: *const u8) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch never faults and changes nothing that the program can see.
     unsafe {
-        match WRITE {
-            true => {
-                core::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
-            }
-            false => {
-                core::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
-            }
+        use core::arch::asm;
+        if WRITE {
+            asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        } else {
+            asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     }
     let _ = address;

@@ -2,6 +2,7 @@
 
 use super::copy::{Foreign, copy};
 use core::ptr::{self, NonNull};
+use smart_default::SmartDefault;
 
 /// One piece of a vectored buffer, laid out as POSIX's `iovec`.
 #[derive(Clone, Copy, Debug)]
@@ -28,9 +29,10 @@ pub const PACKED_PIECE: usize = 32 << 10;
 
 /// The part of a buffer that has not been consumed yet. `WRITABLE` tells a receive's buffer from
 /// a send's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, SmartDefault)]
 pub struct Cursor<const WRITABLE: bool> {
     /// For a packer, the offset.
+    #[default(NonNull::dangling().as_ptr())]
     at: *mut u8,
     /// Bytes left in the piece that `at` points into; never more than `left`.
     run: usize,
@@ -43,12 +45,6 @@ pub struct Cursor<const WRITABLE: bool> {
 pub type SendBuffer = Cursor<false>;
 /// Room to receive into.
 pub type ReceiveBuffer = Cursor<true>;
-
-impl<const WRITABLE: bool> Default for Cursor<WRITABLE> {
-    fn default() -> Self {
-        Self::EMPTY
-    }
-}
 
 impl<const WRITABLE: bool> Cursor<WRITABLE> {
     /// No bytes.

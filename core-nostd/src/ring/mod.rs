@@ -32,10 +32,10 @@ pub const INLINE: usize = 56;
 pub const CLAIMS: usize = if cfg!(loom) { 1 } else { 16 };
 const LINE: u32 = 64;
 
-/// Two cache lines, as processors fetch them in pairs.
-#[derive(Default)]
+/// A value that has two cache lines to itself, as processors fetch them in pairs.
+#[derive(Default, derive_more::Deref)]
 #[repr(C, align(128))]
-struct Apart<T>(T);
+pub struct Apart<T>(T);
 
 /// The words that the two sides share besides packets. All zeros is the starting state.
 #[derive(Default)]
@@ -43,36 +43,21 @@ struct Apart<T>(T);
 pub struct Control {
     /// The reader's progress: cells in the low half, data bytes in the high half.
     consumed: Apart<AtomicU64>,
-    reader_bell: Apart<Bell>,
-    writer_bell: Apart<Bell>,
+    /// Rung for the reader when a packet is written or a claim is settled.
+    pub reader_bell: Apart<Bell>,
+    /// Rung for the writer when room is made.
+    pub writer_bell: Apart<Bell>,
     close_packet: Apart<AtomicU32>,
     claims: [Apart<Claim>; CLAIMS],
-    gate: Apart<Gate>,
+    /// Guards the writer's direct accesses to the reader's regions.
+    pub gate: Apart<Gate>,
 }
 
 impl Control {
-    /// Rung for the reader when a packet is written or a claim is settled.
-    #[inline]
-    pub fn reader_bell(&self) -> &Bell {
-        &self.reader_bell.0
-    }
-
-    /// Rung for the writer when room is made.
-    #[inline]
-    pub fn writer_bell(&self) -> &Bell {
-        &self.writer_bell.0
-    }
-
     /// The claim that `ticket` refers to.
     #[inline]
     pub fn claim(&self, ticket: u32) -> &Claim {
         &self.claims[ticket as usize % CLAIMS].0
-    }
-
-    /// Guards the reader's direct accesses to the writer's regions.
-    #[inline]
-    pub fn gate(&self) -> &Gate {
-        &self.gate.0
     }
 
     /// Records that this side is leaving on purpose.
@@ -237,17 +222,13 @@ impl<'a> Ring<'a> {
 }
 
 /// A ring's memory as an ordinary value, for two ends in one address space.
+#[derive(smart_default::SmartDefault)]
 pub struct Inline<const CELLS: usize, const DATA: usize> {
     control: Control,
+    #[default(core::array::from_fn(|_| Cell::default()))]
     cells: [Cell; CELLS],
+    #[default(UnsafeCell::new([0; DATA]))]
     data: UnsafeCell<[u8; DATA]>,
-}
-
-impl<const CELLS: usize, const DATA: usize> Default for Inline<CELLS, DATA> {
-    fn default() -> Self {
-        let cells = core::array::from_fn(|_| Cell::default());
-        Inline { control: Control::default(), cells, data: UnsafeCell::new([0; DATA]) }
-    }
 }
 
 impl<const CELLS: usize, const DATA: usize> Inline<CELLS, DATA> {

@@ -1,8 +1,8 @@
-//! Which of a reader's rings are put to rest, so that a poll costs in proportion to the peers that are talking.
+//! Which of a reader's rings stop being polled, so that a poll costs in proportion to the peers that are talking.
 
 use crate::Nanos;
 
-/// A ring that brings nothing for this long is put to rest.
+/// A ring that brings nothing for this long is no longer polled: its writer wakes the reader.
 const IDLE: Nanos = Nanos::millis(50);
 /// So few rings cost less to poll than to wake.
 const ALWAYS_POLLED: usize = 2;

@@ -1,6 +1,6 @@
 //! The end of a ring that packets go into.
 
-use super::{Control, Geometry, INLINE, LINE, Mark, Ring};
+use super::{Control, INLINE, LINE, Mark, Ring};
 use crate::memory::{ReceiveBuffer, SendBuffer, prefetch};
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
@@ -38,11 +38,6 @@ impl<'a> Writer<'a> {
         self.ring.control
     }
 
-    /// The ring's dimensions.
-    pub fn geometry(&self) -> Geometry {
-        self.ring.geometry
-    }
-
     /// Writes one packet, with its payload in the cell if `inline` and it fits. Returns `false`,
     /// having written nothing, if there is no room for it.
     #[inline(always)]
@@ -66,7 +61,7 @@ impl<'a> Writer<'a> {
     /// As [`Writer::push`], for a payload that may be in pieces.
     ///
     /// # Panics
-    /// If it is longer than [`Geometry::max_payload`]. An engine would offer it again for ever.
+    /// If it is longer than [`max_payload`](super::Geometry::max_payload). An engine would offer it again for ever.
     #[inline]
     #[must_use]
     pub fn push_gathered<H: Header>(

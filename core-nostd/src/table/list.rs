@@ -1,5 +1,7 @@
 //! Doubly linked lists threaded through a table by index, so that the table may move.
 
+use smart_default::SmartDefault;
+
 /// The index of no entry.
 pub(crate) const NONE: u32 = u32::MAX;
 
@@ -13,21 +15,15 @@ pub(crate) struct Links {
 type LinksOf<T> = fn(&mut T) -> &mut Links;
 
 /// The two ends of a list. `link` picks which of an entry's links this list uses.
-#[derive(Clone, Copy, Debug, Hash)]
+#[derive(Clone, Copy, Debug, Hash, SmartDefault)]
 pub(crate) struct List {
+    #[default(NONE)]
     pub head: u32,
+    #[default(NONE)]
     pub tail: u32,
 }
 
-impl Default for List {
-    fn default() -> List {
-        List::EMPTY
-    }
-}
-
 impl List {
-    pub const EMPTY: List = List { head: NONE, tail: NONE };
-
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.head == NONE

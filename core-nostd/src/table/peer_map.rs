@@ -2,17 +2,13 @@
 
 use super::{Full, NONE, Storage, Table};
 use crate::Peer;
+use smart_default::SmartDefault;
 
 /// A map from peer to `T`, with constant-time lookup and no removal.
+#[derive(SmartDefault)]
 pub struct PeerMap<T, S: Storage> {
     places: S::Peers<u32>,
     values: S::Peers<T>,
-}
-
-impl<T, S: Storage> Default for PeerMap<T, S> {
-    fn default() -> Self {
-        PeerMap { places: Default::default(), values: Default::default() }
-    }
 }
 
 impl<T, S: Storage> PeerMap<T, S> {

@@ -1,6 +1,7 @@
 //! Reusable slots, named by handles that go stale when the slot is freed.
 
 use super::{Full, Links, List, NONE, Storage, Table, walk};
+use smart_default::SmartDefault;
 
 /// Names an operation: a slot's index and its generation. Once the operation's outcome has been
 /// taken the handle is stale, and never reaches the slot's next owner.
@@ -37,17 +38,15 @@ struct Slot<T> {
 }
 
 /// Each slot can be in one [`List`] at a time.
+#[derive(SmartDefault)]
 pub(crate) struct Slab<T, S: Storage> {
     slots: S::Requests<Slot<T>>,
+    #[default(NONE)]
     free: u32,
 }
 
 impl<T: Default, S: Storage> Slab<T, S> {
     pub const LIMIT: usize = <S::Requests<Slot<T>>>::LIMIT;
-
-    pub fn new() -> Self {
-        Slab { slots: Default::default(), free: NONE }
-    }
 
     /// Takes a slot. It keeps the contents that its last owner left.
     #[inline]
@@ -169,7 +168,7 @@ impl<T, S: Storage> core::ops::IndexMut<u32> for Slab<T, S> {
 
 #[test]
 fn generations_wrap_around() {
-    let (mut slab, mut stale) = (Slab::<(), super::Fixed<0, 1, 0>>::new(), [Handle::NONE; 9]);
+    let (mut slab, mut stale) = (Slab::<(), super::Fixed<0, 1, 0>>::default(), [Handle::NONE; 9]);
     slab.reserve(1).unwrap();
     slab.slots[0].generation = u32::MAX - 7;
     for turn in 1..9 {

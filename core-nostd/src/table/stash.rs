@@ -2,6 +2,7 @@
 
 use crate::memory::Foreign;
 use crate::table::{Full, List, NONE, Storage, Table};
+use smart_default::SmartDefault;
 
 pub(crate) const CHUNK: usize = 256;
 
@@ -23,8 +24,10 @@ impl Stashed {
     }
 }
 
+#[derive(SmartDefault)]
 pub(crate) struct Stash<S: Storage> {
     chunks: S::Chunks<Chunk>,
+    #[default(NONE)]
     free: u32,
     spare: usize,
 }
@@ -34,10 +37,6 @@ impl<S: Storage> Stash<S> {
     pub const LIMIT: usize = <S::Chunks<Chunk>>::LIMIT;
     /// Whether its table stops short of what memory allows.
     pub const IS_BOUNDED: bool = Self::LIMIT < NONE as usize;
-
-    pub fn new() -> Self {
-        Stash { chunks: Default::default(), free: NONE, spare: 0 }
-    }
 
     /// Makes sure that the next `append` can take `length` bytes.
     pub fn reserve(&mut self, length: usize) -> Result<(), Full> {
@@ -82,7 +81,7 @@ impl<S: Storage> Stash<S> {
     /// Gives a table that grows back to its lender, if no chunk is in use.
     pub fn trim(&mut self) {
         if !Self::IS_BOUNDED && self.spare == self.chunks.len() {
-            *self = Stash::new();
+            *self = Stash::default();
         }
     }
 

@@ -104,15 +104,13 @@ impl Pattern {
 
 /// The parts of an envelope that a pattern looks at. Within a class, a message matches just one
 /// pattern, which is what makes hashing possible.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Class {
     mask: u64,
     any_source: bool,
 }
 
 impl Class {
-    const EXACT: Class = Class { mask: u64::MAX, any_source: false };
-
     #[inline]
     fn pattern_for(self, envelope: &Envelope) -> Pattern {
         let source = (!self.any_source).then_some(envelope.source);
@@ -121,8 +119,8 @@ impl Class {
 }
 
 /// Grows `buckets` towards one per entry, and returns how many to use: a power of two.
-fn widen<T: Copy, B: Table<T>>(buckets: &mut B, entries: usize, empty: T) -> Result<usize, Full> {
+fn widen<T: Default, B: Table<T>>(buckets: &mut B, entries: usize) -> Result<usize, Full> {
     // Fewer buckets than entries is slower, never wrong.
-    let _ = buckets.reach(entries.next_power_of_two().min(B::LIMIT), || empty);
+    let _ = buckets.reach(entries.next_power_of_two().min(B::LIMIT), T::default);
     buckets.len().checked_ilog2().map(|bits| 1 << bits).ok_or(Full)
 }

@@ -2,6 +2,7 @@
 
 use super::{Class, Envelope, Pattern, SHALLOW, widen};
 use crate::table::{Full, Links, List, NONE, Storage, Table};
+use smart_default::SmartDefault;
 
 /// How many classes are hashed at once. Receives of any further class are scanned.
 const CLASSES: usize = 8;
@@ -20,6 +21,7 @@ struct Entry {
 }
 
 /// The queue of posted receives.
+#[derive(SmartDefault)]
 pub struct Posted<S: Storage> {
     entries: S::Requests<Entry>,
     by_age: List,
@@ -31,24 +33,9 @@ pub struct Posted<S: Storage> {
     classes_used: usize,
     scanned: List,
     /// The oldest entry that is not filed. No younger one is.
+    #[default(NONE)]
     unfiled: u32,
     next_order: u64,
-}
-
-impl<S: Storage> Default for Posted<S> {
-    fn default() -> Self {
-        Posted {
-            entries: Default::default(),
-            by_age: List::EMPTY,
-            buckets: Default::default(),
-            width: 0,
-            classes: [(Class::EXACT, 0); CLASSES],
-            classes_used: 0,
-            scanned: List::EMPTY,
-            unfiled: NONE,
-            next_order: 0,
-        }
-    }
 }
 
 impl<S: Storage> Posted<S> {
@@ -75,13 +62,13 @@ impl<S: Storage> Posted<S> {
 
     #[cold]
     fn grow(&mut self, index: u32) -> Result<(), Full> {
-        let width = widen(&mut self.buckets, index as usize + 1, List::EMPTY)?;
+        let width = widen(&mut self.buckets, index as usize + 1)?;
         if width != self.width {
             self.width = width;
-            self.buckets.fill(List::EMPTY);
+            self.buckets.fill(List::default());
             self.entries.iter_mut().for_each(|entry| entry.class = UNFILED);
-            (self.classes, self.classes_used) = ([(Class::EXACT, 0); CLASSES], 0);
-            (self.scanned, self.unfiled) = (List::EMPTY, self.by_age.head);
+            (self.classes, self.classes_used, self.scanned) = Default::default();
+            self.unfiled = self.by_age.head;
         }
         self.entries.reach(index as usize + 1, Entry::default)
     }

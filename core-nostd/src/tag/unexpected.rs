@@ -2,6 +2,7 @@
 
 use super::{Class, Envelope, Pattern, SHALLOW, widen};
 use crate::table::{Full, Links, List, NONE, Storage, Table, walk};
+use smart_default::SmartDefault;
 
 /// How many classes have an index at once. A further class takes over the least recently used.
 const VIEWS: usize = 4;
@@ -16,15 +17,17 @@ struct Entry {
 }
 
 /// The messages, hashed as receives of one class see them.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, SmartDefault)]
 struct View {
     class: Class,
     /// The youngest entry that is filed. Every older one is too.
+    #[default(NONE)]
     youngest: u32,
     last_used: u64,
 }
 
 /// The queue of unexpected messages.
+#[derive(SmartDefault)]
 pub struct Unexpected<S: Storage> {
     entries: S::Requests<Entry>,
     by_age: List,
@@ -33,20 +36,6 @@ pub struct Unexpected<S: Storage> {
     width: usize,
     views: [View; VIEWS],
     searches: u64,
-}
-
-impl<S: Storage> Default for Unexpected<S> {
-    fn default() -> Self {
-        Unexpected {
-            entries: Default::default(),
-            by_age: List::EMPTY,
-            length: 0,
-            buckets: Default::default(),
-            width: 0,
-            views: [View { class: Class::EXACT, youngest: NONE, last_used: 0 }; VIEWS],
-            searches: 0,
-        }
-    }
 }
 
 impl<S: Storage> Unexpected<S> {
@@ -65,7 +54,7 @@ impl<S: Storage> Unexpected<S> {
     /// Adds the youngest message, under an `index` that is not in the queue.
     pub fn insert(&mut self, index: u32, envelope: Envelope) -> Result<(), Full> {
         if self.width == 0 {
-            self.width = widen(&mut self.buckets, 1, [List::EMPTY; VIEWS])?;
+            self.width = widen(&mut self.buckets, 1)?;
         }
         self.entries.reach(index as usize + 1, Entry::default)?;
         let entry = &mut self.entries[index as usize];
@@ -134,7 +123,7 @@ impl<S: Storage> Unexpected<S> {
     /// Brings the view of `class` up to date, and returns its number.
     fn view_for(&mut self, class: Class) -> usize {
         if self.length > self.width {
-            let width = widen(&mut self.buckets, self.length, [List::EMPTY; VIEWS]);
+            let width = widen(&mut self.buckets, self.length);
             if let Some(width) = width.ok().filter(|&width| width != self.width) {
                 (0..VIEWS).for_each(|view| self.clear(view));
                 self.width = width;

@@ -55,8 +55,8 @@ impl<S: Storage> LocalEnd<S> {
         LocalEnd {
             options,
             extras: PeerMap::default(),
-            segments: Slab::new(),
-            stash: Stash::new(),
+            segments: Slab::default(),
+            stash: Stash::default(),
             headroom: Room::default(),
             timers: Timers(Default::default()),
             sending: NONE,

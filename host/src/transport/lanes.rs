@@ -123,13 +123,13 @@ impl Lanes {
         self.ready_lane(peer).or_else(|| self.context.state(peer)?.lane)
     }
 
-    /// The same, if it has been used too.
+    /// The lane to `peer`, if it has been used.
     #[inline(always)]
     pub(super) fn ready_lane(&self, peer: Peer) -> Option<Lane> {
         self.routes.get(peer.index()).copied().flatten()
     }
 
-    /// Its name.
+    /// The name of the lane to `peer`.
     pub fn name(&self, peer: Peer) -> &'static str {
         if peer == self.context.me { "self" } else { self.lane(peer).map_or("none", Lane::name) }
     }

@@ -80,7 +80,7 @@ impl Team {
                 unsafe { TeamSegment::new(memory.base(), geometry, self.0.rank, oversubscribed) };
             MappedSegment(segment, memory)
         });
-        let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.is_light())];
+        let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.light)];
         let mut mapped = NewTeam(self).agree(mapped, &mut is_heavy).await?;
         match &mut mapped {
             Ok(mapped) => mapped.0.light = is_heavy == [0],

@@ -125,14 +125,14 @@ impl Outbound {
         // SAFETY: the writer is stored with its mapping, and never moved out.
         let (ring, _memory) = unsafe { map(file, geometry)? };
         let (writer, link) = (Writer::new(ring), LocalSocket::default());
-        writer.control().writer_bell().disarm(light);
+        writer.control().writer_bell.disarm(light);
         Ok(Outbound { writer, link, shares_heap: false, _memory })
     }
 
     /// Wakes the reader if it is asleep. Call it after publishing a packet or settling a claim.
     #[inline(always)]
     pub fn notify(&self, light: bool) {
-        if self.writer.control().reader_bell().must_ring(light) {
+        if self.writer.control().reader_bell.must_ring(light) {
             self.link.wake();
         }
     }
@@ -163,7 +163,7 @@ impl Inbound {
             #[inline(always)]
             |front, back| take(self.peer, front, back),
         );
-        if self.reader.release() && self.reader.control().writer_bell().must_ring(light) {
+        if self.reader.release() && self.reader.control().writer_bell.must_ring(light) {
             self.link.wake();
         }
         popped.is_ok()

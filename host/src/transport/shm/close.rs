@@ -8,7 +8,7 @@ use sinew_core::engine::{Fault, Inbox};
 use sinew_core::wire::ClosePacket;
 use sinew_core::{Nanos, Peer};
 
-/// How often the peers' processes are asked after.
+/// How often the peers' processes are checked for having ended.
 const ASK_EVERY: Nanos = Nanos::millis(1000);
 
 impl Shm {
@@ -23,7 +23,7 @@ impl Shm {
         }
     }
 
-    /// A child that a peer has forked keeps its sockets open, so its process is asked after too.
+    /// A child that a peer has forked keeps its sockets open, so its process is checked too.
     pub fn notice_hidden_deaths(&mut self, now: Nanos) {
         if now - self.asked < ASK_EVERY {
             return;

@@ -74,14 +74,14 @@ pub(crate) struct Shm {
     /// Whether a connection has to be tried again, for which no event will come.
     retrying: bool,
     /// Whether we use the process-wide barrier, in place of a fence for each packet.
-    light: bool,
+    pub light: bool,
     listener: Arc<Socket>,
     /// Connections of our user that have not said who they are.
     callers: Acceptor<LocalSocket>,
     /// The memory of the regions that neighbours may map.
     pub regions: HashMap<Key, Arc<Allocation>>,
     sweep: Sweep,
-    /// When the peers' processes were last asked after.
+    /// When the peers' processes were last checked for having ended.
     asked: Nanos,
     next_ticket: u32,
     pub tables: ShmTables,
@@ -131,11 +131,6 @@ impl Shm {
     /// Works the protocol tables out anew.
     pub fn remake_tables(&mut self) {
         self.tables = ShmTables::new(&self.context, self.tables.geometry);
-    }
-
-    /// Whether this rank's sleep begins with a process-wide barrier.
-    pub fn is_light(&self) -> bool {
-        self.light
     }
 
     #[inline]
@@ -306,11 +301,8 @@ unsafe impl Transport for Shm {
             bell.arm();
         }
         let is_fenced = !self.light || barrier::issue();
-        if !std::mem::take(&mut self.retrying) && is_fenced {
-            Nanos::NEVER
-        } else {
-            Nanos::millis(1)
-        }
+        let must_retry = std::mem::take(&mut self.retrying) || !is_fenced;
+        if must_retry { Nanos::millis(1) } else { Nanos::NEVER }
     }
 
     /// Passes a region's file to a peer that has asked. If it does not get there, the peer goes on in

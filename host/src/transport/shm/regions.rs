@@ -53,14 +53,14 @@ impl Shm {
     /// The gate that our accesses to the regions of `owner` pass.
     #[inline(always)]
     pub fn gate_to(&self, owner: Peer) -> Option<&Gate> {
-        Some(self.outbound(owner)?.writer.control().gate())
+        Some(&self.outbound(owner)?.writer.control().gate)
     }
 
     /// Ends the direct accesses of `peer`. Returns the region that it may yet write to, if it stands
     /// still in the middle of one.
     pub fn revoke(&mut self, peer: Peer) -> Option<Key> {
         let inbound = self.inbound.get(self.place(peer))?;
-        let gate = inbound.reader.control().gate();
+        let gate = &inbound.reader.control().gate;
         let was_open = gate.is_open();
         gate.close();
         if !was_open || self.regions.is_empty() {
@@ -80,7 +80,7 @@ impl Shm {
         // A rank that has opened the file itself has queued its ring before that.
         self.accept_all();
         let timeout = self.context.settings.timeout();
-        let open = self.inbound.iter().filter(|inbound| inbound.reader.control().gate().is_open());
+        let open = self.inbound.iter().filter(|inbound| inbound.reader.control().gate.is_open());
         let stuck = open.filter(|inbound| !inbound.await_exit(key, timeout));
         for peer in Vec::from_iter(stuck.map(|inbound| inbound.peer)) {
             let why = "it stood still in the middle of an access for longer than SINEW_TIMEOUT";
@@ -97,7 +97,7 @@ impl Inbound {
     fn await_exit(&self, key: Key, patience: Nanos) -> bool {
         let deadline = sys::now() + patience;
         let has_ended = || self.link.socket.is_none() || local::has_ended(self.link.process);
-        while self.reader.control().gate().is_inside(key) && !has_ended() {
+        while self.reader.control().gate.is_inside(key) && !has_ended() {
             if sys::now() >= deadline {
                 return false;
             }

@@ -20,7 +20,7 @@ impl Shm {
     pub(super) fn rouse(&mut self, peer: Peer) {
         let place = self.place(peer);
         let Some(inbound) = self.inbound.get_mut(place).filter(|it| !it.broken) else { return };
-        inbound.reader.control().reader_bell().disarm(self.light);
+        inbound.reader.control().reader_bell.disarm(self.light);
         if place >= self.polled {
             inbound.swept_at = inbound.reader.count().wrapping_sub(1);
             self.swap(place, self.polled);
@@ -46,7 +46,7 @@ impl Shm {
             let is_idle = std::mem::replace(&mut inbound.swept_at, count) == count;
             // Our ring to ourselves has no socket to be woken through.
             if is_idle && inbound.link.socket.is_some() {
-                inbound.reader.control().reader_bell().arm();
+                inbound.reader.control().reader_bell.arm();
                 self.rest(peer);
             }
         }
@@ -67,9 +67,9 @@ impl Shm {
 
     /// Those of the rings that we poll, and of those that we wait for room in.
     pub(super) fn bells(&self) -> impl Iterator<Item = &Bell> {
-        let polled = self.inbound[..self.polled].iter().map(|it| it.reader.control().reader_bell());
+        let polled = self.inbound[..self.polled].iter().map(|it| &*it.reader.control().reader_bell);
         let blocked = self.blocked.iter().filter_map(|&peer| self.outbound(peer));
-        polled.chain(blocked.map(|outbound| outbound.writer.control().writer_bell()))
+        polled.chain(blocked.map(|outbound| &*outbound.writer.control().writer_bell))
     }
 
     pub fn disarm(&mut self) {

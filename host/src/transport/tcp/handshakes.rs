@@ -37,7 +37,7 @@ pub(crate) struct Handshakes<T> {
     context: Arc<WorkerContext>,
     poller: Poller,
     /// The first is the next to time out. Our own calls have their notes.
-    table: Acceptor<(Conversation, Option<T>)>,
+    pub(super) table: Acceptor<(Conversation, Option<T>)>,
     ready: VecDeque<u32>,
     is_starved: bool,
     /// Callers that were dropped for a wrong secret, nonsense or silence.
@@ -59,10 +59,6 @@ impl<T> Handshakes<T> {
     /// How many callers may wait at once.
     pub fn capacity(&self) -> usize {
         self.table.capacity()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.table.connections.is_empty()
     }
 
     /// Our calls, with their notes.

@@ -228,7 +228,8 @@ unsafe impl Transport for Tcp {
     }
 
     fn needs_events(&self) -> bool {
-        self.connections.len() != 1 || self.awaited.is_none() || !self.handshakes.is_empty()
+        let has_handshakes = !self.handshakes.table.connections.is_empty();
+        self.connections.len() != 1 || self.awaited.is_none() || has_handshakes
     }
 
     fn deadline(&self) -> Nanos {
