@@ -2,7 +2,7 @@
 
 use sinew_hw::mlx5::Job;
 use sinew_hw::verbs::{Access, Event, IndirectKey, Mode, Path, QpAttributes, Registration};
-use sinew_hw::{Data, Failure, Operation, Remote, Slice};
+use sinew_hw::{Data, Failure, Operation, Order, Remote, Slice, Work};
 use sinew_tests::queues::{BASE, KEY, LENGTH, Loop, peek};
 use sinew_tests::{Model, compile, eventually, finish, is_on_model, system};
 
@@ -293,18 +293,18 @@ fn a_umr_entry_and_the_write_behind_it_equal_those_of_libmlx5() {
         let mut queues = Loop::new("rc", Mode::Direct, 1, 1024);
         let indirect = IndirectKey::new(&queues.device, 8).unwrap();
         let (key, rows) =
-            (indirect.local_key(), Vec::from_iter((0..8).map(|row| queues.slice(100 * row, 5))));
+            (indirect.local_key, Vec::from_iter((0..8).map(|row| queues.slice(100 * row, 5))));
         for count in 1..=8 {
             let (data, remote) =
                 (Slice { address: 0, length: 15 * count as u32, key }, queues.remote(2048));
-            for job in [
-                Job::Interleave { key, rows: &rows[..count], pieces: 3 },
-                Job::Forward { data, remote, to: None },
-            ] {
-                // SAFETY: the memory is never freed.
-                unsafe { queues.qp.post_job(&job, true) }.unwrap();
-                queues.next(false).outcome.unwrap();
-            }
+            let job = Job::Interleave { key, rows: &rows[..count], pieces: 3 };
+            let write = Work::new(Operation::Write(remote), Data::Registered(data));
+            // SAFETY: the memory is never freed.
+            unsafe { queues.qp.post_job(&job, true) }.unwrap();
+            queues.next(false).outcome.unwrap();
+            // SAFETY: as above.
+            unsafe { queues.qp.post(&Work { signal: true, order: Order::Jobs, ..write }) }.unwrap();
+            queues.next(false).outcome.unwrap();
         }
         return;
     }

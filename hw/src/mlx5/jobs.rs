@@ -1,8 +1,8 @@
 //! Work entries that have the card rearrange memory.
 
 use super::SendRing;
+use crate::Slice;
 use crate::abi::*;
-use crate::{Data, Destination, Operation, Order, Remote, Slice, Work};
 use zerocopy::big_endian::{U16, U32};
 use zerocopy::{Immutable, IntoBytes};
 
@@ -22,7 +22,7 @@ struct Matrix {
     padding: [u8; 8],
 }
 
-/// One work entry, for an RC queue pair or a DC initiator.
+/// One work entry, for an RC queue pair or a DC initiator. Work that uses its result needs [`Order::Jobs`](crate::Order::Jobs).
 #[derive(Clone, Copy)]
 pub enum Job<'a> {
     /// Has an indirect key read as the first piece of each row, then the
@@ -46,15 +46,6 @@ pub enum Job<'a> {
         /// How many columns: 64 at most.
         columns: u16,
     },
-    /// Writes to a peer's memory, once the jobs before it are done.
-    Forward {
-        /// Bytes that those may have made.
-        data: Slice,
-        /// Where they go.
-        remote: Remote,
-        /// To whom, unless the queue pair is connected.
-        to: Option<&'a Destination>,
-    },
 }
 
 impl SendRing {
@@ -75,12 +66,6 @@ impl SendRing {
                 self.put(at, &mlx5_wqe_data_seg::from(from));
                 self.put(at, &mlx5_wqe_data_seg::from(to));
                 Some(self.ring(4))
-            }
-            Job::Forward { data, .. } if data.length == 0 => None,
-            Job::Forward { data, remote, to } => {
-                let (operation, data) = (Operation::Write(remote), Data::Registered(data));
-                // SAFETY: the caller's contract.
-                unsafe { self.post(&Work { operation, data, to, signal, order: Order::Jobs }) }
             }
         }
     }

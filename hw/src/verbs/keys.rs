@@ -6,7 +6,9 @@ use alloc::sync::Arc;
 
 /// A key that [`Job::Interleave`](crate::mlx5::Job::Interleave) gives its meaning.
 pub struct IndirectKey {
-    key: Object<mlx5dv_mkey>,
+    /// For our own work entries. Its first byte has the address 0.
+    pub local_key: u32,
+    _key: Object<mlx5dv_mkey>,
     _device: Arc<Device>,
 }
 
@@ -20,21 +22,17 @@ impl IndirectKey {
         // SAFETY: the domain is valid, and is kept.
         unsafe {
             let raw = (direct.mlx5dv_create_mkey)(&mut wanted);
-            let key = Object::new("create an indirect key", raw, direct.mlx5dv_destroy_mkey)?;
-            Ok(IndirectKey { key, _device: device.clone() })
+            let _key = Object::new("create an indirect key", raw, direct.mlx5dv_destroy_mkey)?;
+            Ok(IndirectKey { local_key: (*raw).lkey, _key, _device: device.clone() })
         }
-    }
-
-    /// For our own work entries. Its first byte has the address 0.
-    pub fn local_key(&self) -> u32 {
-        // SAFETY: it is valid.
-        unsafe { (*self.key.raw).lkey }
     }
 }
 
 /// Memory on the card itself. There is little of it, and all processes draw on the same.
 pub struct DeviceMemory {
-    region: Object<ibv_mr>,
+    /// For our own work entries. Its first byte has the address 0.
+    pub local_key: u32,
+    _region: Object<ibv_mr>,
     _memory: Object<ibv_dm>,
     _device: Arc<Device>,
 }
@@ -55,17 +53,11 @@ impl DeviceMemory {
             let calls = &*context.byte_sub(before).cast::<verbs_context>();
             let (register, free) = calls.reg_dm_mr.zip(calls.free_dm).ok_or(refusal)?;
             let raw = (direct.mlx5dv_alloc_dm)(context, &mut wanted, &mut kind);
-            let memory = Object::new(step, raw, free)?;
+            let _memory = Object::new(step, raw, free)?;
             let rights = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ZERO_BASED;
             let raw = register(device.domain.raw, raw, 0, length, rights);
-            let region = Object::new("register device memory", raw, device.verbs.ibv_dereg_mr)?;
-            Ok(DeviceMemory { region, _memory: memory, _device: device.clone() })
+            let _region = Object::new("register device memory", raw, device.verbs.ibv_dereg_mr)?;
+            Ok(DeviceMemory { local_key: (*raw).lkey, _region, _memory, _device: device.clone() })
         }
-    }
-
-    /// For our own work entries. Its first byte has the address 0.
-    pub fn local_key(&self) -> u32 {
-        // SAFETY: it is valid.
-        unsafe { (*self.region.raw).lkey }
     }
 }

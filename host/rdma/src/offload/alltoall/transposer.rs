@@ -6,7 +6,7 @@ use sinew_core::Nanos;
 use sinew_core::coll::tiles::{BAND, LARGEST_TILE, Tile, Tiles};
 use sinew_hw::mlx5::Job;
 use sinew_hw::verbs::{Access, Completions, DeviceMemory, IndirectKey, Mode, QueuePair, Transport};
-use sinew_hw::{Remote, Slice};
+use sinew_hw::{Data, Operation, Order, Remote, Slice, Work};
 
 /// The device memory is used in this many chunks, each for one write. Most is left to others.
 pub const CHUNKS: usize = 4;
@@ -44,29 +44,38 @@ impl Transposer {
     /// # Safety
     /// `base` must have 32 bytes that nobody uses, with this local and this remote key.
     pub unsafe fn test(mut self, base: *mut u8, keys: [u32; 2]) -> Result<Transposer, String> {
-        let (address, key) = (base.addr() as u64, self.keys[0].0.local_key());
+        let (address, key) = (base.addr() as u64, self.keys[0].0.local_key);
         let row = |offset| Slice { address: address + offset, length: 3, key: keys[0] };
         let (from, to) = (Slice { address: 0, length: 6, key }, self.chunk(0, 6));
         let remote = Remote { address: address + 16, key: keys[1] };
         // SAFETY: the caller's contract.
         unsafe { base.cast::<[u8; 11]>().write_volatile(*b"abc-----def") };
-        let deadline = sys::now() + TEST_TIMEOUT;
         for job in [
             Job::Interleave { key, rows: &[row(0), row(8)], pieces: 1 },
             Job::Transpose { from, to, rows: 2, columns: 3 },
-            Job::Forward { data: to, remote, to: None },
         ] {
             self.post(&job)?;
-            while !self.is_idle()? {
-                if sys::now() >= deadline {
-                    return Err("it gave no answer".into());
-                }
-                std::thread::yield_now();
-            }
+            self.wait()?;
         }
+        let work = Work::new(Operation::Write(remote), Data::Registered(to));
+        // SAFETY: as above.
+        let posted = unsafe { self.qp.post(&Work { signal: true, order: Order::Jobs, ..work }) };
+        self.is_waiting = posted.is_some();
+        self.wait()?;
         // SAFETY: as above.
         let result = unsafe { base.add(16).cast::<[u8; 6]>().read_volatile() };
         if result == *b"adbecf" { Ok(self) } else { Err("its result was wrong".into()) }
+    }
+
+    fn wait(&mut self) -> Result<(), String> {
+        let deadline = sys::now() + TEST_TIMEOUT;
+        while !self.is_idle()? {
+            if sys::now() >= deadline {
+                return Err("it gave no answer".into());
+            }
+            std::thread::yield_now();
+        }
+        Ok(())
     }
 
     fn post(&mut self, job: &Job<'_>) -> Result<(), String> {
@@ -95,7 +104,7 @@ impl Transposer {
                 let address = |row| base + tiles.row(places.start + row) as u64;
                 let rows: [_; BAND] =
                     std::array::from_fn(|row| Slice { address: address(row), length, key });
-                let key = self.keys[band].0.local_key();
+                let key = self.keys[band].0.local_key;
                 self.post(&Job::Interleave { key, rows: &rows[..places.len()], pieces })?;
                 self.keys[band].1 = block;
             }
@@ -105,13 +114,12 @@ impl Transposer {
 
     /// `length` bytes of the device memory.
     pub fn chunk(&self, offset: usize, length: usize) -> Slice {
-        Slice { address: offset as u64, length: length as u32, key: self.memory.local_key() }
+        Slice { address: offset as u64, length: length as u32, key: self.memory.local_key }
     }
 
     /// The entry that transposes a tile to `offset` in the device memory.
     pub fn job(&self, tiles: &Tiles<'_>, tile: &Tile, offset: usize) -> Job<'static> {
-        let (to, key) =
-            (self.chunk(offset, tile.gathered.len()), self.keys[tile.band].0.local_key());
+        let (to, key) = (self.chunk(offset, tile.gathered.len()), self.keys[tile.band].0.local_key);
         let from = Slice { address: tile.gathered.start as u64, key, ..to };
         Job::Transpose { from, to, rows: tile.height as u16, columns: tiles.width as u16 }
     }

@@ -9,9 +9,8 @@ use sinew_base::sys::mapping::Mapping;
 use sinew_core::coll::tiles::{BAND, Tiles};
 use sinew_core::config;
 use sinew_core::wire::Gate;
-use sinew_hw::mlx5::Job;
 use sinew_hw::verbs::{Access, Completions, QueuePair, Receives, Registration, Transport};
-use sinew_hw::{Data, Destination, Operation, Remote, Slice, Work};
+use sinew_hw::{Data, Destination, Operation, Order, Remote, Slice, Work};
 use std::sync::Arc;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -200,7 +199,7 @@ impl Writer {
         let landing = leader.base.get().wrapping_add(tiles.landing(tiles.node, node) as u64);
         let mut remote = Remote { address: landing, key: leader.key.get() };
         let next_node = (cursor.0 + 1, 0);
-        let (data, mark) = if let Ok(transposer) = &self.transposer {
+        let (data, order) = if let Ok(transposer) = &self.transposer {
             let mut rest = tiles.tiles(node).skip(cursor.1).peekable();
             remote.address = landing.wrapping_add(rest.peek()?.offset as u64);
             let (mut length, mut taken) = (0, 0);
@@ -215,9 +214,7 @@ impl Writer {
             }
             *cursor = rest.peek().map_or(next_node, |_| (cursor.0, cursor.1 + taken));
             sums.tiles += taken as u64;
-            let data = transposer.chunk(slot * CHUNK, length);
-            // SAFETY: as above.
-            (data, unsafe { qp.post_job(&Job::Forward { data, remote, to }, true) }?)
+            (transposer.chunk(slot * CHUNK, length), Order::Jobs)
         } else {
             // SAFETY: both lie in the shared memory, in parts that are this rank's until the call ends.
             tiles.transpose(node, |from, to| unsafe {
@@ -226,12 +223,12 @@ impl Writer {
             let outgoing = tiles.outgoing(node);
             (*cursor, sums.copied) = (next_node, sums.copied + outgoing.len() as u64);
             let address = self.address.base.get() + outgoing.start as u64;
-            let data =
-                Slice { address, length: outgoing.len() as u32, key: self.registration.local_key };
-            let work = Work::new(Operation::Write(remote), Data::Registered(data));
-            // SAFETY: as above.
-            (data, unsafe { qp.post(&Work { to, signal: true, ..work }) }?)
+            let (length, key) = (outgoing.len() as u32, self.registration.local_key);
+            (Slice { address, length, key }, Order::Relaxed)
         };
+        let work = Work::new(Operation::Write(remote), Data::Registered(data));
+        // SAFETY: as above.
+        let mark = unsafe { qp.post(&Work { to, signal: true, order, ..work }) }?;
         (sums.count, sums.bytes) = (sums.count + 1, sums.bytes + u64::from(data.length));
         Some((qp.number(), mark))
     }
