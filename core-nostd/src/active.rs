@@ -5,12 +5,14 @@
 //! is sent, so the handler can take or refuse it at once.
 
 use crate::tag::Pattern;
-use crate::wire::{ActiveTag, RendezvousDescriptor};
+use crate::wire::RendezvousDescriptor;
 use crate::{Context, Peer};
 use zerocopy::FromBytes;
 
 /// A payload travels behind its header if the two together are shorter than this.
 pub const INLINE: usize = 8 << 10;
+/// No header is so long, so this tag is left for a [`Revocation`](crate::coll::Revocation).
+pub const REVOKE: u64 = u64::MAX;
 
 /// A payload has come with its header, or waits at its sender.
 #[derive(Clone, Copy)]
@@ -32,7 +34,7 @@ impl<'a> Delivery<'a> {
     /// `None` if the bytes are not what the tag says.
     #[inline(always)]
     pub fn parse(from: Peer, tag: u64, bytes: &'a [u8]) -> Option<Self> {
-        let ActiveTag { id, header, is_rendezvous } = ActiveTag::from_word(tag);
+        let (id, is_rendezvous, header) = (tag as u16, tag >> 16 & 1 == 1, tag >> 17);
         let (header, rest) = bytes.split_at_checked(usize::try_from(header).ok()?)?;
         let payload = match is_rendezvous {
             true => Payload::Waiting(RendezvousDescriptor::read_from_bytes(rest).ok()?),
@@ -42,10 +44,11 @@ impl<'a> Delivery<'a> {
     }
 }
 
-/// The tag of an active message.
+/// The tag of an active message: the handler's id in the low 16 bits, then whether a rendezvous descriptor
+/// stands in for the payload, then the header's length.
 #[inline]
 pub fn tag(id: u16, header: &[u8], is_rendezvous: bool) -> u64 {
-    ActiveTag { id, header: header.len() as u64, is_rendezvous }.to_word()
+    u64::from(id) | u64::from(is_rendezvous) << 16 | (header.len() as u64) << 17
 }
 
 /// What receives a payload that waits at its sender.

@@ -3,14 +3,13 @@
 //! Only requests that were sealed with the job's key come this far.
 
 use crate::Peer;
-use crate::wire::Join;
-use xxhash_rust::xxh3::xxh3_64;
+use crate::wire::AddressHeader;
 
 /// The process that holds a rank.
 #[derive(Clone, Copy)]
 pub struct Member {
     connection: u32,
-    /// A digest of its address, which is random and so tells processes apart.
+    /// The id in its address, which is random and so tells processes apart.
     identity: u64,
 }
 
@@ -42,19 +41,23 @@ impl<'a> Members<'a> {
         Some(self.table.get(rank.index())?.as_ref()?.connection)
     }
 
-    /// Gives a process its rank. One that has not heard from us in time calls again, and then this
-    /// returns its earlier connection.
-    pub fn admit(&mut self, join: &Join<'_>, connection: u32) -> Result<Option<u32>, Refusal> {
-        if join.size as usize != self.table.len() {
-            return Err(Refusal::Size(join.rank, join.size, self.table.len()));
+    /// Gives a process the rank that its address claims. One that has not heard from us in time calls again,
+    /// and then this returns its earlier connection.
+    pub fn admit(
+        &mut self,
+        claim: &AddressHeader,
+        connection: u32,
+    ) -> Result<Option<u32>, Refusal> {
+        let (rank, size, identity) = (Peer(claim.rank.get()), claim.ranks.get(), claim.id.get());
+        if size as usize != self.table.len() {
+            return Err(Refusal::Size(rank, size, self.table.len()));
         }
-        let identity = xxh3_64(join.address);
-        match self.table.get_mut(join.rank.index()) {
-            Some(entry) if join.rank.0 != 0 && entry.is_none_or(|old| old.identity == identity) => {
+        match self.table.get_mut(rank.index()) {
+            Some(entry) if rank.0 != 0 && entry.is_none_or(|old| old.identity == identity) => {
                 self.missing -= usize::from(entry.is_none());
                 Ok(entry.replace(Member { connection, identity }).map(|old| old.connection))
             }
-            _ => Err(Refusal::Taken(join.rank)),
+            _ => Err(Refusal::Taken(rank)),
         }
     }
 

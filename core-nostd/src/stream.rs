@@ -6,7 +6,8 @@
 use crate::Peer;
 use crate::engine::{Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
-use crate::wire::{ClosePacket, Frame, Framed, MAX_HEADER, piecewise};
+use crate::wire::{ClosePacket, Frame, MAX_HEADER, piecewise};
+use zerocopy::FromBytes;
 
 const FRAME: usize = size_of::<Frame>();
 
@@ -40,13 +41,14 @@ impl Default for Deframer {
 impl Deframer {
     /// Delivers the packets in the next `bytes` of the stream.
     pub fn feed(&mut self, from: Peer, bytes: &[u8], inbox: &mut impl Inbox) -> Result<(), Stop> {
-        let mut deliver = |header: &[u8], payload: &[u8], left: usize| {
-            let payload = Foreign::from(payload);
-            match inbox.packet(from, header, payload) {
-                Intake::Taken | Intake::Enough => Ok(()),
-                Intake::Later => Err(Stop::Later(bytes.len() - left)),
-                Intake::Broken => Err(Stop::Broken),
-            }
+        let mut deliver = |header: &[u8], payload: &[u8], left: usize| match inbox.packet(
+            from,
+            header,
+            Foreign::from(payload),
+        ) {
+            Intake::Taken | Intake::Enough => Ok(()),
+            Intake::Later => Err(Stop::Later(bytes.len() - left)),
+            Intake::Broken => Err(Stop::Broken),
         };
         let mut rest = bytes;
         loop {
@@ -61,12 +63,9 @@ impl Deframer {
                 continue;
             }
             self.gather(&mut rest, FRAME);
-            let (header, payload) = match Frame::parse(self.header()) {
-                None => return Ok(()),
-                Some(Framed::Broken) => return Err(Stop::Broken),
-                Some(Framed::End(close_packet)) => return Err(Stop::End(close_packet)),
-                Some(Framed::Packet { header, payload }) => (header, payload),
-            };
+            let Ok((frame, _)) = Frame::read_from_prefix(self.header()) else { return Ok(()) };
+            let (header, payload) =
+                frame.lengths().map_err(|end| end.map_or(Stop::Broken, Stop::End))?;
             self.gather(&mut rest, FRAME + header);
             let Some(header) = self.header().get(FRAME..FRAME + header) else { return Ok(()) };
             if let Some((payload, after)) = rest.split_at_checked(payload) {

@@ -3,7 +3,9 @@
 use core::fmt;
 
 /// One engine among those that can talk to each other. In a job it is the world rank.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, derive_more::Display,
+)]
 pub struct Peer(pub u32);
 
 impl Peer {
@@ -14,12 +16,6 @@ impl Peer {
     #[inline]
     pub const fn index(self) -> usize {
         self.0 as usize
-    }
-}
-
-impl fmt::Display for Peer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

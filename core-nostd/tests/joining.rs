@@ -2,10 +2,13 @@
 
 use sinew_core::Peer;
 use sinew_core::join::{Members, Refusal};
-use sinew_core::wire::Join;
+use sinew_core::wire::AddressHeader;
 
-fn join(rank: u32, size: u32, address: &str) -> Join<'_> {
-    Join { rank: Peer(rank), size, address: address.as_bytes() }
+fn join(rank: u32, size: u32, process: &str) -> AddressHeader {
+    let mut header = AddressHeader::default();
+    (header.rank, header.ranks) = (rank.into(), size.into());
+    header.id = u64::from(process.as_bytes()[0]).into();
+    header
 }
 
 #[test]

@@ -166,3 +166,26 @@ fn untuned_every_call_has_an_algorithm_that_can_take_it() {
         }
     }
 }
+
+#[test]
+fn a_digest_goes_by_what_the_entries_mean() {
+    use sinew_core::config::{Tune, digest};
+    let of = |text| Tune::parse(text, sinew_core::coll::Provider::ALL).unwrap().digest();
+    let usual = of("allreduce,bcast:p2p:0-8k:[4]:@knomial");
+    assert_eq!(usual, of(" [4-4] : @0 : 0-8192 : UCP : Bcast,allreduce : host # cuda:0"));
+    for other in [
+        "",
+        "allreduce:p2p:0-8k:[4]:@knomial",
+        "allreduce,bcast:p2p:0-8193:[4]:@knomial",
+        "allreduce,bcast:p2p:0-8k:[5]:@knomial",
+        "allreduce,bcast:p2p:0-8k:[4]:@pipelined",
+        "allreduce,bcast:p2p:0-8k:[4]:@knomial:7",
+    ] {
+        assert_ne!(usual, of(other), "{other}");
+    }
+    // A profile's entry counts only if it starts with its collective.
+    let measured = Tune::measured_digest;
+    assert_eq!(measured("bcast:0-8k:@knomial"), measured("bcast:@knomial:0-8192"));
+    assert_ne!(measured("bcast:0-8k:@knomial"), measured("0-8k:bcast:@knomial"));
+    assert_ne!(digest([1, 2]), digest([2, 1]));
+}

@@ -3,15 +3,15 @@
 
 use sinew_core::access::Key;
 use sinew_core::connection::{Handshake, Heard};
-use sinew_core::wire::{Greeting, Join, MAX_HANDSHAKE, Offer, Purpose, SEALED, seal, unseal};
+use sinew_core::wire::{Address, Greeting, MAX_HANDSHAKE, Offer, Purpose, SEALED, seal, unseal};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(key) = Key::from_bytes(bytes) {
         assert_eq!(key.to_bytes(), bytes);
     }
-    if let Ok(join) = Join::parse(bytes) {
+    if let Ok(address) = Address::parse(bytes) {
         let mut again = Vec::new();
-        join.write(&mut again);
+        address.write(&mut again);
         assert_eq!(again, bytes);
     }
     assert!(unseal(b"secret", Purpose::Join, [1; 16], &mut bytes.to_vec()).is_none());

@@ -49,8 +49,9 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 7], bool, Vec<Event>)| {
     let (nic, room) =
         (&mut SimulatedNic::new(limits), &mut vec![u64::MAX; Receiver::room(&schedule)]);
     // SAFETY: the buffer is left alone until the receiver has ended.
-    let mut receiver =
-        unsafe { Receiver::begin(schedule, label, buffer.as_mut_ptr().add(GUARD), nic, room, is_own) };
+    let mut receiver = unsafe {
+        Receiver::begin(schedule, label, buffer.as_mut_ptr().add(GUARD), nic, room, is_own)
+    };
     let (groups, mut turns, mut next) = (schedule.groups(), 0u64, [0; 4]);
     let arrive = |nic: &mut SimulatedNic, sender: u32, index: u64| {
         let payload = Vec::from_iter(schedule.place(sender, index).map(truth));

@@ -2,9 +2,9 @@
 #![no_main]
 
 use sinew_core::coll::{Collective, Provider};
-use sinew_core::select::{Layout, Query, Tuning};
 use sinew_core::config::{self, Tune};
 use sinew_core::proto::{Picks, Profile, Reason, Table, Thresholds};
+use sinew_core::select::{Layout, Query, Tuning};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = (config::find(text), config::List::new(text).allows("eth0"));

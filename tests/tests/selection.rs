@@ -149,6 +149,7 @@ fn ranks_whose_tuning_differs_get_an_error_when_they_join() {
         assert_eq!(refused.err.matches("have different settings for collectives").count(), 3);
     }
     with("SINEW_COLL_TUNE=' Bcast : @KNOMIAL' UCC_TLS=all SINEW_COLL_TRACE=y").expect(0);
+    with("SINEW_COLL_TUNE=@knomial:0k-inf:bcast SINEW_MCAST_ZCOPY_THRESH=16384").expect(0);
     assert!(Job::builder().alone().set("COLL_TUNE", "0").join().unwrap().world().barrier().is_ok());
 }
 

@@ -5,7 +5,7 @@ use crate::{Context, Peer};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The payload of an active message with the tag [`REVOKE`](crate::wire::ActiveTag::REVOKE). Peers are
+/// The payload of an active message with the tag [`REVOKE`](crate::active::REVOKE). Peers are
 /// ranks of the job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

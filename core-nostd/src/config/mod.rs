@@ -1,14 +1,17 @@
 //! Settings. Each is declared once, in [`ALL`]; the parser, `sinew info config` and the reference
 //! page all read that table.
 
+mod digest;
 mod providers;
 mod tune;
 mod value;
 
+use crate::coll::Provider;
 pub use crate::lane::Lanes;
 pub use crate::lane_names::{List, skipped_lanes};
 pub use crate::text::parse_size;
 use crate::text::{one_of, range, size_range, unless_inf};
+pub use digest::digest;
 pub use providers::{Layers, Providers};
 pub(crate) use tune::Entry;
 pub use tune::{Mistake, Tune};
@@ -84,7 +87,7 @@ settings! {
         "Messages from this size on are copied straight between buffers where the lane can, which makes them wait for their receives; smaller ones never are.";
     RNDV_THRESH: THRESHOLD = "auto", ["UCX_RNDV_THRESH"], Rank,
         "Messages from this size on wait at the sender until they are matched; smaller ones go at once. It overrides the other two thresholds.";
-    PROTO_TUNE: PICKS = "", [], Rank,
+    PROTO_TUNE: Protocols = "", [], Rank,
         "Protocols for ranges of sizes, such as shm:16K-128K:@eager-multi#tcp:1M-inf:@rndv-pipeline. An entry may also say heap or buffer. It overrides the thresholds wherever the lane can carry those sizes so.";
     PROTO_INFO: SWITCH = "n", ["UCX_PROTO_INFO"], Rank,
         "Rank 0 prints each size range, its protocol and its lane when it joins the job.";
@@ -94,11 +97,11 @@ settings! {
         "The providers that collectives may use, or after ^ those that they may not: shm, p2p (or ucp), mcast, and mlx5, which as in UCC covers mcast too. If mcast or mlx5 is listed, p2p still takes the calls that no other can. Making a team never depends on it.";
     COLL_LAYERS: LAYERS = "auto", ["UCC_CLS"], Job,
         "When collectives use their node-aware two-level forms: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
-    COLL_TUNE: TUNE = "", [], Job,
+    COLL_TUNE: Scores(Provider::ALL) = "", [], Job,
         "Scores and algorithms for collectives, in UCC's grammar, such as allreduce:0-4k:@ring#shm:alltoall:0. An entry may name a provider.";
-    COLL_P2P_TUNE: P2P_TUNE = "", ["UCC_TL_UCP_TUNE"], Job,
+    COLL_P2P_TUNE: Scores(&[Provider::P2p]) = "", ["UCC_TL_UCP_TUNE"], Job,
         "The same for the p2p provider alone. SINEW_COLL_TUNE overrides it.";
-    COLL_MLX5_TUNE: MLX5_TUNE = "", ["UCC_TL_MLX5_TUNE"], Job,
+    COLL_MLX5_TUNE: Scores(&[Provider::Mlx5, Provider::Mcast]) = "", ["UCC_TL_MLX5_TUNE"], Job,
         "The same for the mlx5 provider, and for mcast too if SINEW_MCAST is y.";
     COLL_RADIX: Between(2, crate::coll::MAX_RADIX) = "auto", [], Job,
         "The radix of every algorithm that has one.";

@@ -144,6 +144,11 @@ impl<'a> Entry<'a> {
     pub fn sizes(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
         items(self.sizes.unwrap_or("0-inf")).filter_map(size_range)
     }
+
+    /// Its ranges of team sizes.
+    pub fn teams(&self) -> impl Iterator<Item = (u64, u64)> + use<'a> {
+        items(self.teams.unwrap_or("0-inf")).filter_map(team_range)
+    }
 }
 
 impl<'a> Tune<'a> {
@@ -177,19 +182,24 @@ impl<'a> Tune<'a> {
         texts.flat_map(move |text| Tune(text).entries(collective, provider, 0))
     }
 
-    /// The entries for a provider's part in a collective on a team of `ranks`.
+    /// The entries for a provider's part in a collective.
+    pub(super) fn concerning(
+        self,
+        call: Collective,
+        by: Provider,
+    ) -> impl Iterator<Item = Entry<'a>> {
+        let entries = self.texts().filter_map(|text| Entry::parse(text).ok());
+        entries.filter(move |entry| entry.concerns(call, by) && entry.host != Some(false))
+    }
+
+    /// Those of them that are for a team of `ranks`.
     pub(crate) fn entries(
         self,
-        collective: Collective,
-        provider: Provider,
+        call: Collective,
+        by: Provider,
         ranks: u32,
     ) -> impl Iterator<Item = Entry<'a>> {
         let covers = move |(first, last)| (first..=last).contains(&u64::from(ranks));
-        let fits = move |teams| items(teams).filter_map(team_range).any(covers);
-        self.texts().filter_map(|text| Entry::parse(text).ok()).filter(move |entry| {
-            entry.concerns(collective, provider)
-                && entry.host != Some(false)
-                && entry.teams.is_none_or(fits)
-        })
+        self.concerning(call, by).filter(move |entry| entry.teams().any(covers))
     }
 }

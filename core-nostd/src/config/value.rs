@@ -5,8 +5,8 @@ use crate::Nanos;
 use crate::coll::Provider;
 use crate::proto::{self, Picks};
 use crate::text::{one_of, parse_size, scaled};
-pub(super) use Kind::Between;
 use Kind::Plain;
+pub(super) use Kind::{Between, Protocols, Scores};
 use core::net::SocketAddr;
 
 /// The values that a setting takes.
@@ -51,8 +51,8 @@ impl Kind {
                 Some(number) if (least..=most).contains(&number) => Ok(()),
                 _ => is_auto(text).then_some(()).ok_or(Invalid::Range(least, most)),
             },
-            Kind::Scores(only) => Tune::parse(text, only).map(drop).map_err(Invalid::Tune),
-            Kind::Protocols => Picks::parse(text).map(drop).map_err(Invalid::Picks),
+            Scores(only) => Tune::parse(text, only).map(drop).map_err(Invalid::Tune),
+            Protocols => Picks::parse(text).map(drop).map_err(Invalid::Picks),
         }
     }
 }
@@ -94,10 +94,6 @@ pub(super) const PROVIDERS: Kind = Plain(
 );
 pub(super) const LAYERS: Kind =
     Plain(|text| Layers::parse(text).is_some(), "auto, or a list of basic and hier");
-pub(super) const PICKS: Kind = Kind::Protocols;
-pub(super) const TUNE: Kind = Kind::Scores(Provider::ALL);
-pub(super) const P2P_TUNE: Kind = Kind::Scores(&[Provider::P2p]);
-pub(super) const MLX5_TUNE: Kind = Kind::Scores(&[Provider::Mlx5, Provider::Mcast]);
 
 const NEVER: &[&str] = &["inf", "infinity", "never"];
 

@@ -15,8 +15,3 @@ pub const BATCH: usize = 16_384;
 pub fn capacity(descriptor_limit: u64, listeners: usize) -> usize {
     (descriptor_limit / 4 / listeners.max(1) as u64).clamp(1, 1024) as usize
 }
-
-/// When the oldest unauthenticated connection must make room. `None` if that is now.
-pub fn protected_until(accepted: Nanos, grace: Nanos, now: Nanos) -> Option<Nanos> {
-    Some(accepted + grace).filter(|&end| now < end)
-}

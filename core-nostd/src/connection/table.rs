@@ -3,10 +3,7 @@
 use super::{Connection, Origin, Phase};
 use crate::Peer;
 use crate::table::{Full, NONE, PeerMap, Storage, Table};
-use crate::wire::{Address, Greeting, HandshakeMessage, Nonce, Offer, unseal};
-
-/// A message that answers no challenge is sealed for this one.
-const NO_CHALLENGE: Nonce = [0; 16];
+use crate::wire::{Address, Greeting, HandshakeMessage, NO_CHALLENGE, Nonce, Offer, unseal};
 
 /// One peer. `A` holds the bytes of an address that has been checked.
 #[derive(Clone)]

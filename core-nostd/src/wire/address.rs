@@ -124,6 +124,15 @@ impl<'a> Address<'a> {
         Ok(Address { header, interfaces, host: core::str::from_utf8(host).map_err(|_| Malformed)? })
     }
 
+    /// Splits an address table, in which one address follows another. Each part has yet to be parsed.
+    pub fn split(mut table: &[u8]) -> impl Iterator<Item = &[u8]> {
+        core::iter::from_fn(move || {
+            let length =
+                AddressHeader::read_from_prefix(table).map_or(usize::MAX, |it| it.0.length());
+            table.split_off(..length.min(table.len())).filter(|part| !part.is_empty())
+        })
+    }
+
     /// Appends the address to `out`. A host's name is cut to 255 bytes.
     pub fn write(&self, out: &mut impl Extend<u8>) {
         let length = (0..=255).rev().find(|&at| self.host.is_char_boundary(at)).unwrap_or(0);

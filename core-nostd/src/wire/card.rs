@@ -147,22 +147,22 @@ pub enum WireUp {
 /// A [`WireUp`] as it travels.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Sealed {
+pub struct WireUpHeader {
     kind: U32,
     argument: U32,
     gate: Gate,
     zeros: [u8; 3],
 }
 
-impl Header for Sealed {}
+impl Header for WireUpHeader {}
 
 const_assert_eq!(size_of::<CardAddress>(), 32);
 const_assert_eq!(size_of::<Prefix>(), 8);
-const_assert_eq!(size_of::<Sealed>(), 48);
+const_assert_eq!(size_of::<WireUpHeader>(), 48);
 
 impl WireUp {
     /// To be sent as a header with no payload.
-    pub fn seal(self) -> Sealed {
+    pub fn seal(self) -> WireUpHeader {
         let (kind, argument, gate) = match self {
             WireUp::Hello(gate, ticket) => (1, ticket, Some(gate)),
             WireUp::Open(rail, gate) => (2, rail.into(), Some(gate)),
@@ -173,13 +173,13 @@ impl WireUp {
             WireUp::CreditUpdate(CreditUpdate::Release(count)) => (8, count, None),
         };
         let [kind, argument] = [kind, argument].map(U32::new);
-        Sealed { kind, argument, gate: gate.unwrap_or_default(), zeros: [0; 3] }
+        WireUpHeader { kind, argument, gate: gate.unwrap_or_default(), zeros: [0; 3] }
     }
 
     /// Reads one, which must be all of `bytes`.
     pub fn parse(bytes: &[u8]) -> Result<WireUp, Malformed> {
-        let Sealed { kind, argument, gate, .. } =
-            Sealed::read_from_bytes(bytes).map_err(|_| Malformed)?;
+        let WireUpHeader { kind, argument, gate, .. } =
+            WireUpHeader::read_from_bytes(bytes).map_err(|_| Malformed)?;
         let argument = argument.get();
         let rail = if argument < RAILS as u32 { Ok(argument as u8) } else { Err(Malformed) };
         Ok(match kind.get() {

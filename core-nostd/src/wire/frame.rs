@@ -5,7 +5,7 @@ use crate::memory::Foreign;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// What goes before each packet. With no header it is the stream's last word, a close packet.
+/// What goes before each packet. One with no header is a close packet, and ends the stream.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Frame {
@@ -14,12 +14,6 @@ pub struct Frame {
 }
 
 static_assertions::const_assert_eq!(size_of::<Frame>(), 8);
-
-pub(crate) enum Framed {
-    Packet { header: usize, payload: usize },
-    End(ClosePacket),
-    Broken,
-}
 
 /// A copy of a packet's header.
 pub(crate) type Held = heapless::Vec<u8, MAX_HEADER>;
@@ -36,16 +30,15 @@ impl Frame {
         Frame { header: U32::ZERO, payload: close_packet.to_word().into() }
     }
 
-    /// `None` if there are too few bytes to tell.
+    /// The lengths of the packet's header and payload. With no packet the stream is over: it has ended with a
+    /// close packet, or else is broken.
     #[inline]
-    pub(crate) fn parse(bytes: &[u8]) -> Option<Framed> {
-        let (frame, _) = Frame::read_from_prefix(bytes).ok()?;
-        let word = frame.payload.get();
-        Some(match frame.header.get() as usize {
-            0 => ClosePacket::from_word(word).map_or(Framed::Broken, Framed::End),
-            header @ 1..=MAX_HEADER => Framed::Packet { header, payload: word as usize },
-            _ => Framed::Broken,
-        })
+    pub(crate) fn lengths(self) -> Result<(usize, usize), Option<ClosePacket>> {
+        match self.header.get() as usize {
+            0 => Err(ClosePacket::from_word(self.payload.get())),
+            header @ 1..=MAX_HEADER => Ok((header, self.payload.get() as usize)),
+            _ => Err(None),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Malformed, VERSION};
 use crate::Peer;
 use zerocopy::little_endian::{U16, U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
+use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 const MAGIC: [u8; 4] = *b"SINW";
 
@@ -16,9 +16,9 @@ pub enum Purpose {
     Ring = 1,
     /// To tell a peer that we never talked to that we are leaving on purpose.
     ClosePacket = 2,
-    /// To join a job: a sealed [`Join`](super::Join) follows.
+    /// To join a job: the rank's sealed [`Address`](super::Address) follows.
     Join = 3,
-    /// The answer to `Join`: every rank's address follows, each after its length, and all sealed.
+    /// The answer to `Join`: every rank's address follows, all sealed as one.
     AddressTable = 4,
     /// The answer to `Join` or `Request`: the reason follows, as text.
     Refusal = 5,
@@ -114,15 +114,4 @@ impl ClosePacket {
     pub fn from_word(word: u32) -> Option<ClosePacket> {
         (word != 0).then(|| ClosePacket { after_losing: word.checked_sub(2).map(Peer) })
     }
-}
-
-/// Appends one address to an address table.
-pub fn write_entry(address: &[u8], address_table: &mut impl Extend<u8>) {
-    address_table.extend(U16::new(address.len() as u16).as_bytes().iter().chain(address).copied());
-}
-
-/// Splits the first address off an address table.
-pub fn split_entry(address_table: &[u8]) -> Result<(&[u8], &[u8]), Malformed> {
-    let (length, rest) = U16::read_from_prefix(address_table).map_err(|_| Malformed)?;
-    rest.split_at_checked(length.get().into()).ok_or(Malformed)
 }

@@ -7,6 +7,9 @@ use sha2::Sha256;
 /// A random number that is used once.
 pub type Nonce = [u8; 16];
 
+/// A message that answers no challenge is sealed for this one.
+pub const NO_CHALLENGE: Nonce = [0; 16];
+
 const CODE: usize = 32;
 
 /// The bytes of a sealed message in front of what it says.

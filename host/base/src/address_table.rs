@@ -2,37 +2,30 @@
 
 use crate::{Error, Result};
 use sinew_core::Peer;
-use sinew_core::wire::{self, Address};
+use sinew_core::wire::Address;
 use std::collections::HashMap;
 
 pub struct AddressTable {
     bytes: Vec<u8>,
-    starts: Vec<usize>,
+    ranges: Vec<std::ops::Range<usize>>,
 }
 
 impl AddressTable {
     pub fn of<'a>(addresses: impl IntoIterator<Item = &'a [u8]>) -> Result<AddressTable> {
-        let mut bytes = Vec::new();
-        for address in addresses {
-            wire::write_entry(address, &mut bytes);
+        let (mut bytes, mut ranges) = (Vec::new(), Vec::new());
+        for (rank, address) in addresses.into_iter().enumerate() {
+            let advice = "run the same version of Sinew on every rank";
+            Address::parse(address).map_err(|_| {
+                Error::Join(format!("the address of rank {rank} cannot be read; {advice}"))
+            })?;
+            ranges.push(bytes.len()..bytes.len() + address.len());
+            bytes.extend(address);
         }
-        AddressTable::parse(bytes)
+        Ok(AddressTable { bytes, ranges })
     }
 
-    pub fn parse(bytes: Vec<u8>) -> Result<AddressTable> {
-        let (mut starts, mut rest) = (Vec::new(), bytes.as_slice());
-        while !rest.is_empty() {
-            let entry = wire::split_entry(rest).ok();
-            let Some((_, after)) = entry.filter(|entry| Address::parse(entry.0).is_ok()) else {
-                let (rank, advice) = (starts.len(), "run the same version of Sinew on every rank");
-                return Err(Error::Join(format!(
-                    "the address of rank {rank} cannot be read; {advice}"
-                )));
-            };
-            starts.push(bytes.len() - rest.len());
-            rest = after;
-        }
-        Ok(AddressTable { bytes, starts })
+    pub fn parse(bytes: &[u8]) -> Result<AddressTable> {
+        AddressTable::of(Address::split(bytes))
     }
 
     pub fn as_bytes(&self) -> &[u8] {
@@ -41,7 +34,7 @@ impl AddressTable {
 
     #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
     pub fn len(&self) -> usize {
-        self.starts.len()
+        self.ranges.len()
     }
 
     pub fn peers(&self) -> impl Iterator<Item = Peer> + use<> {
@@ -49,8 +42,7 @@ impl AddressTable {
     }
 
     pub fn bytes_of(&self, peer: Peer) -> &[u8] {
-        let entry = wire::split_entry(&self.bytes[self.starts[peer.index()]..]);
-        entry.expect("every entry was checked").0
+        &self.bytes[self.ranges[peer.index()].clone()]
     }
 
     pub fn get(&self, peer: Peer) -> Address<'_> {

@@ -1,7 +1,6 @@
 //! The tables that the host lends the core. They grow until memory runs out, and never abort.
 
 use sinew_core::table::{Full, Storage, Table};
-use std::ops::{Deref, DerefMut};
 
 pub struct Growing;
 
@@ -11,26 +10,14 @@ impl Storage for Growing {
     type Chunks<T> = Fallible<T>;
 }
 
+#[derive(derive_more::Deref, derive_more::DerefMut)]
+#[deref(forward)]
+#[deref_mut(forward)]
 pub struct Fallible<T>(Vec<T>);
 
 impl<T> Default for Fallible<T> {
     fn default() -> Self {
         Fallible(Vec::new())
-    }
-}
-
-impl<T> Deref for Fallible<T> {
-    type Target = [T];
-    #[inline]
-    fn deref(&self) -> &[T] {
-        &self.0
-    }
-}
-
-impl<T> DerefMut for Fallible<T> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.0
     }
 }
 

@@ -47,7 +47,7 @@ pub fn fuzz(bytes: &[u8]) {
             let Ok((mut pmi, _)) = Pmi::new(ours, OVERTIME).introduce(0) else { return };
             let _ = round.exchange_in("PMI", &mut pmi).map(check);
         }
-        4 => _ = AddressTable::parse(said.into()).map(check),
+        4 => _ = AddressTable::parse(said).map(check),
         _ => _ = crate::slurm::first_host(&String::from_utf8_lossy(said)),
     }
 }

@@ -146,7 +146,8 @@ impl Place {
         Ok(Place { meeting: Meeting::InStore(name, Box::new(store)), ..Place::given(rank, size)? })
     }
 
-    /// Gives everyone our address, and returns everyone's. All ranks may do so again.
+    /// Gives everyone our address, which has this rank and size in it, and returns everyone's.
+    /// All ranks may do so again.
     pub fn exchange(
         &mut self,
         address: &[u8],

@@ -3,12 +3,12 @@
 use crate::key::Key;
 use crate::root;
 use crate::round::{Round, patience};
-use crate::socket::{NO_CHALLENGE, OVERTIME, TimedSocket, receive, resolve, send};
+use crate::socket::{OVERTIME, TimedSocket, receive, resolve, send};
 use crate::torch::TorchStore;
 use sinew_base::settings::Settings;
 use sinew_base::sys::{accept, local};
 use sinew_base::{AddressTable, Error, Result};
-use sinew_core::wire::{Address, Join, Purpose, unseal};
+use sinew_core::wire::{Address, MAX_HANDSHAKE, NO_CHALLENGE, Purpose, unseal};
 use sinew_core::{Peer, config};
 use socket2::{SockAddr, Socket, Type};
 use std::io::{self, ErrorKind};
@@ -118,11 +118,9 @@ impl Rendezvous {
         let (purpose, nonce) = receive(&mut root, 16)?;
         let challenge = nonce.try_into().ok().filter(|_| purpose == Purpose::Challenge);
         let challenge = challenge.ok_or(ErrorKind::InvalidData)?;
-        let (rank, mut request) = (Peer(round.rank), Vec::new());
-        Join { rank, size: round.size, address: round.address }.write(&mut request);
-        let (nonce, request) = self.key.seal(Purpose::Join, challenge, &request)?;
+        let (nonce, request) = self.key.seal(Purpose::Join, challenge, round.address)?;
         send(&root.socket, Purpose::Join, &request)?;
-        let mut longest = Join::MAX;
+        let (rank, mut longest) = (Peer(round.rank), MAX_HANDSHAKE);
         loop {
             let (purpose, mut sealed) = receive(&mut root, longest)?;
             let challenge = if purpose == Purpose::AddressTable { NO_CHALLENGE } else { nonce };
@@ -134,7 +132,7 @@ impl Rendezvous {
                     return Ok(Some(Err(Error::Join(String::from_utf8_lossy(body).into()))));
                 }
                 Purpose::AddressTable => {
-                    let table = AddressTable::parse(body.into()).map_err(io::Error::other)?;
+                    let table = AddressTable::parse(body).map_err(io::Error::other)?;
                     // Our address is random, so a table that has it is no replay.
                     if table.len() != round.size as usize || table.bytes_of(rank) != round.address {
                         return Err(ErrorKind::InvalidData.into());

@@ -1,18 +1,18 @@
 //! Rank 0's side of the rendezvous: it collects every address, and sends back the table.
 //!
-//! It sends each caller a challenge, and the caller answers with its sealed request. Neither side
+//! It sends each caller a challenge, and the caller answers with its sealed address. Neither side
 //! acts on anything that is not sealed with the job's key.
 
 use crate::key::Key;
 use crate::round::Round;
-use crate::socket::{NO_CHALLENGE, OVERTIME, receive, resolve, send};
+use crate::socket::{OVERTIME, receive, resolve, send};
 use sinew_base::sys::accept::{self, Acceptor, Step};
 use sinew_base::sys::poller::{Poller, Source, Token, Watched};
 use sinew_base::sys::{self, local, now};
 use sinew_base::{AddressTable, Error, Result};
 use sinew_core::connection::accept::GRACE;
 use sinew_core::join::Members;
-use sinew_core::wire::{Greeting, Join, Nonce, Purpose, unseal};
+use sinew_core::wire::{Address, MAX_HANDSHAKE, NO_CHALLENGE, Nonce, Purpose, unseal};
 use sinew_core::{Nanos, Peer};
 use socket2::{SockAddr, Socket, Type};
 use std::io::{self, ErrorKind, Read};
@@ -161,14 +161,15 @@ impl<'a> Root<'a> {
             send(&caller.stream.socket, Purpose::Refusal, &[])?;
             return Err(ErrorKind::PermissionDenied.into());
         };
-        let join = Join::parse(body).map_err(io::Error::other)?;
-        (caller.nonce, caller.bytes, caller.rank) = (nonce, join.address.into(), Some(join.rank));
+        let claim = Address::parse(body).map_err(io::Error::other)?.header;
+        let rank = Peer(claim.rank.get());
+        (caller.nonce, caller.bytes, caller.rank) = (nonce, body.into(), Some(rank));
         self.callers.authenticate(descriptor);
         // Whoever holds the rank may have hung up.
-        if let Some(holder) = self.members.connection(join.rank) {
+        if let Some(holder) = self.members.connection(rank) {
             self.serve(holder);
         }
-        match self.members.admit(&join, descriptor) {
+        match self.members.admit(&claim, descriptor) {
             Ok(Some(earlier)) => self.close(earlier),
             Ok(None) => {}
             Err(why) => {
@@ -194,12 +195,12 @@ impl Connection {
 
     /// Gives the sealed request once it is whole. It fails if the caller hangs up, or says too much.
     fn read_request(&mut self) -> io::Result<Option<Vec<u8>>> {
-        let room = self.rank.map_or(Greeting::SIZE + Join::MAX - self.bytes.len(), |_| 0);
+        let room = self.rank.map_or(MAX_HANDSHAKE - self.bytes.len(), |_| 0);
         let read = (&*self.stream.socket).take(room as u64 + 1).read_to_end(&mut self.bytes);
         if !read.is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
             return Err(ErrorKind::ConnectionAborted.into());
         }
-        match receive(&self.bytes[..], Join::MAX) {
+        match receive(&self.bytes[..], MAX_HANDSHAKE) {
             _ if self.rank.is_some() => Ok(None),
             Ok((Purpose::Join, request)) => Ok(Some(request)),
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => Ok(None),

@@ -3,7 +3,7 @@
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, SendFlags};
-use sinew_core::wire::{Greeting, Nonce, Purpose};
+use sinew_core::wire::{Greeting, Purpose};
 use socket2::{SockAddr, Socket};
 use std::io::{self, ErrorKind, Read};
 use std::net::ToSocketAddrs;
@@ -11,9 +11,6 @@ use std::time::{Duration, Instant};
 
 /// The other ranks wait this much longer than rank 0, so that they hear from it who is missing.
 pub const OVERTIME: Duration = Duration::from_secs(2);
-
-/// The challenge of a sealed message that serves all ranks.
-pub const NO_CHALLENGE: Nonce = [0; 16];
 
 /// A socket whose reads fail with [`ErrorKind::TimedOut`] at a deadline. A socket's own time-out
 /// would start afresh with each signal and each byte.

@@ -6,9 +6,9 @@
 
 use crate::environment::{required, variable};
 use crate::key::Key;
-use crate::socket::{NO_CHALLENGE, TimedSocket};
+use crate::socket::TimedSocket;
 use sinew_base::{Error, Result};
-use sinew_core::wire::{Purpose, unseal};
+use sinew_core::wire::{NO_CHALLENGE, Purpose, unseal};
 use socket2::Socket;
 use std::io::{self, Read};
 use std::net::{IpAddr, SocketAddr, TcpStream};

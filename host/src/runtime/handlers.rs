@@ -4,10 +4,10 @@ use super::Driver;
 use crate::memory;
 use crate::sys::mapping::afford;
 use sinew_core::Peer;
-use sinew_core::active::{Delivery, INLINE, Payload, payload_pattern};
+use sinew_core::active::{Delivery, INLINE, Payload, REVOKE, payload_pattern};
 use sinew_core::engine::{Active, End, Probed};
 use sinew_core::table::Handle;
-use sinew_core::wire::{ActiveTag, Refusal, RendezvousDescriptor};
+use sinew_core::wire::{Refusal, RendezvousDescriptor};
 use std::collections::VecDeque;
 use std::mem::{replace, take};
 
@@ -219,7 +219,7 @@ impl Driver {
     #[inline(always)]
     fn deliver(&mut self, from: Peer, tag: u64, bytes: &[u8]) {
         let Some(delivery) = Delivery::parse(from, tag, bytes) else {
-            if tag != ActiveTag::REVOKE || !self.take_revocation(from, bytes) {
+            if tag != REVOKE || !self.take_revocation(from, bytes) {
                 self.peers.of(from).unhandled += 1;
             }
             return;

@@ -2,11 +2,11 @@
 //! covers fails, so that this rank joins in.
 
 use super::Driver;
+use sinew_core::active::REVOKE;
 use sinew_core::coll::{Failure, Revocation};
 use sinew_core::engine::{Fault, Mode};
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::tag::Pattern;
-use sinew_core::wire::ActiveTag;
 use sinew_core::{Context, Peer};
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -77,7 +77,7 @@ impl Driver {
         self.take_revocation(me, revocation.as_bytes());
         for peer in others {
             let bytes = revocation.as_bytes().to_vec();
-            _ = self.send_copy(peer, Context::ACTIVE, ActiveTag::REVOKE, bytes, Mode::Standard);
+            _ = self.send_copy(peer, Context::ACTIVE, REVOKE, bytes, Mode::Standard);
         }
     }
 

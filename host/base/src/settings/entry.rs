@@ -4,12 +4,14 @@ use crate::Error;
 use sinew_core::config::Setting;
 
 /// What gave a setting its value.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, derive_more::Display)]
 pub enum Origin {
+    #[display("code")]
     Code,
     Variable(&'static str),
     /// With its path and line.
     File(String),
+    #[display("default")]
     Default,
 }
 
@@ -28,15 +30,6 @@ impl Entry {
 
     pub fn is_given(&self) -> bool {
         self.origin != Origin::Default
-    }
-
-    pub fn origin(&self) -> &str {
-        match &self.origin {
-            Origin::Code => "code",
-            Origin::Variable(name) => name,
-            Origin::File(place) => place,
-            Origin::Default => "default",
-        }
     }
 
     pub fn refuse(&self, problem: impl ToString) -> Error {

@@ -7,12 +7,11 @@ pub mod profile;
 pub use document::decode;
 pub use entry::{Entry, Origin};
 
-use crate::sys::machine::digest;
 use crate::{AddressTable, Error, Report, Result};
 use document::Document;
-use profile::{Profile, normalize};
+use profile::Profile;
 use sinew_core::coll::Provider;
-use sinew_core::config::{self, Scope, Setting};
+use sinew_core::config::{self, Scope, Setting, Tune};
 use sinew_core::proto::Thresholds;
 use sinew_core::select::Tuning;
 use sinew_core::{Nanos, Peer};
@@ -137,7 +136,7 @@ impl Settings {
             let Setting { name, default, aliases, help, .. } = entry.setting;
             let is_secret = entry.setting == &config::JOB_KEY && !entry.text.is_empty();
             let value = if is_secret { "(hidden)" } else { &entry.text };
-            report.add(&[name, &value, &entry.origin(), default, &aliases.join(", "), help]);
+            report.add(&[name, &value, &entry.origin, default, &aliases.join(", "), help]);
         }
         report
     }
@@ -194,15 +193,19 @@ impl Settings {
         Tuning::read(|setting| &self.entry(setting).text)
     }
 
-    /// Equal for ranks that choose their collectives alike. Letter case and spaces do not count.
+    /// Equal for ranks that choose their collectives alike, however their settings are spelt.
     pub fn shared_digest(&self) -> u64 {
-        let Tuning { providers, layers, mcast, radix, segment, .. } = self.tuning();
-        let allowed = Vec::from_iter(Provider::ALL.iter().map(|&each| providers.allows(each)));
-        let switches = [providers.names_offload(), self.is_on(&config::COLL_CHECK)];
-        let tunes = [&config::COLL_TUNE, &config::COLL_P2P_TUNE, &config::COLL_MLX5_TUNE];
-        let tunes = tunes.map(|setting| normalize(&self.entry(setting).text));
-        let values = (allowed, switches, layers, mcast, radix, segment, tunes);
-        digest(&[format!("{values:?}").as_bytes()])
+        let Tuning { providers, layers, all, p2p, mlx5, mcast, radix, segment, .. } = self.tuning();
+        let mut switches = vec![providers.names_offload(), self.is_on(&config::COLL_CHECK)];
+        switches.extend(Provider::ALL.iter().map(|&provider| providers.allows(provider)));
+        switches.extend([mcast.allowed, mcast.zero_copy].concat());
+        // None of the optional counts can be set to 0.
+        let counts =
+            [radix.unwrap_or(0), mcast.bucket.unwrap_or(0), mcast.concurrency, mcast.depth];
+        let mut numbers = vec![layers as u64, mcast.wanted.map_or(2, u64::from)];
+        numbers.extend([segment.unwrap_or(0) as u64, mcast.zero_copy_from]);
+        numbers.extend(counts.map(u64::from).into_iter().chain([all, p2p, mlx5].map(Tune::digest)));
+        config::digest(switches.into_iter().map(u64::from).chain(numbers))
     }
 
     /// Ranks that chose different algorithms would wait for each other for ever.

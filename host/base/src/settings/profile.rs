@@ -4,7 +4,7 @@ use super::Entry;
 use super::document::{self, Document, Node, VERSION};
 use crate::sys::machine;
 use crate::{Error, Report, Result};
-use sinew_core::config::{COLL_TUNE, PROTO_TUNE};
+use sinew_core::config::{self, COLL_TUNE, PROTO_TUNE, Tune};
 use sinew_core::select::Layout;
 use std::path::{Path, PathBuf};
 use toml::de::DeValue;
@@ -40,7 +40,7 @@ pub fn hardware() -> String {
 }
 
 /// Tuning entries in one spelling.
-pub(super) fn normalize(entries: &str) -> String {
+fn normalize(entries: &str) -> String {
     entries.to_ascii_lowercase().replace(char::is_whitespace, "")
 }
 
@@ -149,10 +149,11 @@ impl Profile {
 
     /// Equal for profiles that choose collectives alike.
     pub fn digest(&self) -> u64 {
-        self.0.iter().fold(0, |digest, section| {
-            let values = (digest, section.shape(), section.partial, &section.collectives);
-            machine::digest(&[format!("{values:?}").as_bytes()])
-        })
+        config::digest(self.0.iter().flat_map(|section| {
+            let [nodes, ranks, oversubscribed] = section.shape().map(u64::from);
+            let entries = Tune::measured_digest(&section.collectives);
+            [nodes, ranks, oversubscribed, section.partial.into(), entries]
+        }))
     }
 
     /// The file that `sinew tune` writes, and what is in it.

@@ -169,8 +169,8 @@ impl<T> Acceptor<T> {
     }
 
     fn evict(&mut self) -> Option<Step> {
-        let accepted = self.unauthenticated.front()?.1;
-        if let Some(end) = accept::protected_until(accepted, self.grace, now()) {
+        let end = self.unauthenticated.front()?.1 + self.grace;
+        if now() < end {
             self.deadline = end;
             return None;
         }

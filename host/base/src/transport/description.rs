@@ -24,7 +24,7 @@ impl Description<'_> {
         self.rows.push((lane, device.into(), verdict));
     }
 
-    /// A row, in which `SINEW_TLS` has the first word.
+    /// A row for a lane. If `SINEW_TLS` excludes the lane, the row says that instead.
     pub fn lane(&mut self, lane: Lane, device: &str, verdict: Verdict) {
         self.row(lane.name(), device, self.if_allowed(lane, verdict));
     }

@@ -53,7 +53,7 @@ impl Loss {
         self
     }
 
-    /// A peer whose worker has closed its sockets, with or without a word.
+    /// A peer whose worker has closed its sockets, with or without a close packet.
     pub fn ended(peer: Peer, close_packet: Option<ClosePacket>) -> Loss {
         let Some(ClosePacket { after_losing: cause, .. }) = close_packet else {
             let why =
@@ -69,8 +69,8 @@ impl Loss {
     /// A peer that has answered on its lane at none of the addresses that were `tried`.
     pub fn unanswered(context: &WorkerContext, peer: Peer, tried: &str) -> Loss {
         let timeout = context.settings.entry(&config::TIMEOUT);
-        let story = |lane| (lane, format!("no answer from {tried} within {timeout}"));
-        let why = route::explain(context, peer, context.lane(peer).map(story));
+        let failed = |lane| (lane, format!("no answer from {tried} within {timeout}"));
+        let why = route::explain(context, peer, context.lane(peer).map(failed));
         Loss::new(peer, Fault::Unreachable, why)
     }
 

@@ -10,7 +10,7 @@ pub mod devices;
 mod loss;
 pub mod route;
 
-pub use context::{Contact, JobSize, PeerTable, WorkerContext};
+pub use context::{Contact, JobSize, WorkerContext};
 pub use description::Description;
 pub use loss::Loss;
 

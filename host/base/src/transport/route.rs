@@ -28,8 +28,8 @@ pub(super) fn choose(context: &WorkerContext, peer: Peer, by: Option<Lanes>) -> 
     if peer == context.me { Some(Lane::Shm) } else { pair(context, peer).choose(by) }
 }
 
-/// Every lane and why it does not lead to `peer`, and what to do. `failed` is the story of the
-/// lane that was chosen, if one was.
+/// Every lane and why it does not lead to `peer`, and what to do. `failed` is the lane that
+/// was chosen, if one was, and why it failed.
 pub fn explain(context: &WorkerContext, peer: Peer, failed: Option<(Lane, String)>) -> String {
     let (tls, allowed) = (context.settings.entry(&config::TLS), context.settings.lanes());
     let pair = pair(context, peer);
@@ -58,7 +58,7 @@ pub fn explain(context: &WorkerContext, peer: Peer, failed: Option<(Lane, String
         (Some(Obstacle::OtherUser), _) => "it runs as another user".into(),
         (Some(Obstacle::NoSocket), _) => "one of the two could not open a socket".into(),
         (Some(Obstacle::NoAddress), _) => "it offers no address that leads there from here".into(),
-        (None, Some((chosen, story))) if *chosen == lane => story.clone(),
+        (None, Some((chosen, why))) if *chosen == lane => why.clone(),
         (None, _) => "not tried, as another lane ranks higher".into(),
     };
     let advice = match Vec::from_iter(lanes.iter().copied().map(obstacle)) {
