@@ -18,12 +18,11 @@ pub(crate) enum Medium {
 }
 
 pub(crate) struct Facts {
-    /// What stands for it in an address. Only a card's lane may have a bit above the low byte.
+    /// What stands for it in an address.
     flags: Lanes,
     /// What `SINEW_TLS` may call it. Reports use the first.
     pub names: &'static [&'static str],
     pub medium: Medium,
-    /// Its place in the order of preference, lowest first: in a job of up to so many ranks, and in a larger one.
     places: (usize, u8, u8),
 }
 
@@ -49,6 +48,15 @@ macro_rules! lanes {
             }
         }
 
+        const _: () = {
+            assert!(4 $(+ ($bits))* == 4 $(| ($bits))*, "two lanes share a bit, or one has CMA's");
+            $(assert!(matches!(Medium::$medium, Medium::Card) == ($bits > 255), "only a card's bit is above 7");)*
+        };
+
+        /// Their names, as text for users.
+        macro_rules! lane_names { () => { concat!($($name, ", "),*) } }
+        pub(crate) use lane_names as names;
+
         /// A way to a peer.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(missing_docs, reason = "each is the lane of its name")]
@@ -72,6 +80,8 @@ macro_rules! lanes {
     };
 }
 
+// A row has a lane's bit, its names in `SINEW_TLS`, its medium, and (N, its place in jobs of up to N ranks, its place in
+// larger ones). The lowest place is preferred, and every lane is allowed by default. Bits 5 to 7 are free.
 lanes! {
     Shm: SHM = 1 | 2, ["shm"], Node, (usize::MAX, 0, 0);
     Tcp: TCP = 1 << 4, ["tcp"], Ip, (MOST_ON_TCP, 80, 100);

@@ -96,7 +96,9 @@ impl Pair {
             Medium::Node if ours.machine != theirs.machine => Obstacle::OtherHost,
             Medium::Node if ours.node != theirs.node => Obstacle::OtherNode,
             Medium::Node if ours.user != theirs.user => Obstacle::OtherUser,
-            Medium::Ip if ours.port(lane) == 0 || theirs.port(lane) == 0 => Obstacle::NoSocket,
+            _ if lane != Lane::Shm && ours.port(lane).min(theirs.port(lane)) == 0 => {
+                Obstacle::NoSocket
+            }
             Medium::Ip if !(self.has_address || self.is_callable && lane == Lane::Tcp) => {
                 Obstacle::NoAddress
             }

@@ -47,7 +47,7 @@ pub enum Scope {
 }
 
 macro_rules! settings {
-    ($($id:ident: $kind:ident $(($($bound:expr),*))? = $default:literal, [$($alias:literal),*], $scope:ident, $help:literal;)*) => {
+    ($($id:ident: $kind:ident $(($($bound:expr),*))? = $default:literal, [$($alias:literal),*], $scope:ident, $help:expr;)*) => {
         $(
             #[doc = $help]
             pub static $id: Setting = Setting {
@@ -66,7 +66,7 @@ macro_rules! settings {
 
 settings! {
     TLS: LANES = "all", ["UCX_TLS"], Rank,
-        "The lanes that may be used, or after ^ those that may not: shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5, or UCX's names for them. A rank can always reach itself.";
+        concat!("The lanes that may be used, or after ^ those that may not: ", crate::lane::names!(), "or UCX's names for them. A rank can always reach itself.");
     NET_DEVICES: TEXT = "all", ["UCX_NET_DEVICES"], Rank,
         "The network interfaces and RDMA ports (such as mlx5_0:1) that peers may reach this rank on, or after ^ those that they may not.";
     IB_RAILS: Between(1, 64) = "auto", ["UCX_MAX_RNDV_RAILS"], Rank,

@@ -86,7 +86,11 @@ pub(super) const ADDRESS: Kind = Plain(
 );
 pub(super) const LANES: Kind = Plain(
     |text| Lanes::parse(text).is_some(),
-    "all, or a list such as shm,tcp or ^udp, of self, shm, tcp, udp, ud_verbs, rc_verbs, ud_mlx5, rc_mlx5, dc_mlx5 and UCX's names (sm, posix, sysv, cma, ib, ud, rc, dc and others)",
+    concat!(
+        "all, or a list such as shm,tcp or ^udp, of self, ",
+        crate::lane::names!(),
+        "and UCX's names (sm, posix, sysv, cma, ib, ud, rc, dc and others)"
+    ),
 );
 pub(super) const PROVIDERS: Kind = Plain(
     |text| Providers::parse(text).is_some(),

@@ -79,7 +79,7 @@ pub enum Unavailable {
 }
 
 impl Profile {
-    /// A lane that only carries packets of up to `max_packet` bytes of payload.
+    /// A lane that only carries packets of up to `max_packet` bytes of payload, with a latency in ns and a bandwidth in MB/s.
     pub const fn packets(max_packet: usize, latency: u32, bandwidth: u32) -> Profile {
         Profile {
             max_short: if max_packet < 40 { max_packet } else { 40 },

@@ -18,8 +18,8 @@ pub struct AddressHeader {
     interfaces: u8,
     /// The lanes that it may use, but for those of cards: the low byte of [`Lanes`](crate::config::Lanes).
     pub lanes: u8,
-    /// By lane, the port at which it listens, or 0. A lane that has no ports may publish any 16 bits here.
-    pub ports: [U16; Lane::COUNT],
+    /// For the lanes of bits 3 to 7.
+    ports: [U16; 5],
     /// The user that it runs as.
     pub user: U32,
     /// Equal for workers that share processors.
@@ -48,7 +48,7 @@ pub struct AddressHeader {
     pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 110 + 2 * Lane::COUNT);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 120);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.
@@ -79,9 +79,14 @@ impl Interface {
 }
 
 impl AddressHeader {
-    /// One of its [`ports`](AddressHeader::ports).
+    /// The port at which it listens on a lane other than `shm` or a card's, or 0 if it does not listen.
     pub fn port(&self, lane: Lane) -> u16 {
-        self.ports[lane as usize].get()
+        self.ports[lane.flags().bits().ilog2() as usize - 3].get()
+    }
+
+    /// Sets that. A lane that has no ports gives any number but 0.
+    pub fn set_port(&mut self, lane: Lane, port: u16) {
+        self.ports[lane.flags().bits().ilog2() as usize - 3] = port.into();
     }
 
     /// The bytes of the whole address.

@@ -6,7 +6,7 @@ use crate::logging::Log;
 use crate::runtime::Driver;
 use crate::settings::Settings;
 use crate::sys::mapping;
-use crate::transport::{Lanes, Opened, Reach, WorkerContext, devices};
+use crate::transport::{Opened, Reach, Transports, WorkerContext, devices};
 use crate::{Error, Result};
 use sinew_base::AddressTable;
 use sinew_base::transport::JobSize;
@@ -32,7 +32,7 @@ impl std::fmt::Debug for Builder {
 }
 
 /// Gives everyone our address, and returns everyone's in rank order.
-pub(crate) type Exchange<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>;
+pub(crate) type Exchange<'a> = &'a mut dyn FnMut(&[u8]) -> Result<AddressTable>;
 
 /// Where a driver gets its place from.
 pub(crate) enum Origin<'a> {
@@ -110,9 +110,7 @@ impl Builder {
         let (opened, address_table) = loop {
             let opened = Opened::new(&context, reach, rank)?;
             let address_table = match &mut origin {
-                Origin::Again(.., exchange) => {
-                    AddressTable::of(exchange(&opened.address)?.iter().map(Vec::as_slice))?
-                }
+                Origin::Again(.., exchange) => exchange(&opened.address)?,
                 _ => place.exchange(&opened.address, &context.settings, &context.log)?,
             };
             if !address_table.needs_wider_reach() {
@@ -123,7 +121,7 @@ impl Builder {
         place.finish()?;
         context.settings.require_shared(&address_table, me)?;
         context.set_address_table(address_table);
-        let lanes = Lanes::new(context, opened)?;
+        let lanes = Transports::new(context, opened)?;
         report::at_start(&lanes, is_stand_in)?;
         Ok(Driver::new(lanes))
     }

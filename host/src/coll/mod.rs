@@ -17,4 +17,4 @@ pub(crate) use task::{Failed, Order, Task};
 pub(crate) use tasks::{Owner, Tasks};
 
 pub(crate) type Engine =
-    sinew_core::engine::Engine<crate::transport::Lanes, crate::tables::Growing>;
+    sinew_core::engine::Engine<crate::transport::Transports, crate::tables::Growing>;

@@ -2,8 +2,10 @@
 
 use crate::api::builder::Origin;
 use crate::transport::Reach;
-use crate::{Builder, Op, Result, Team};
+use crate::{Builder, Op, Plan, Result, Team};
+use sinew_base::AddressTable;
 use sinew_core::config::Lanes;
+use sinew_core::route::Lane;
 use sinew_core::select::Layout;
 use sinew_core::wire::Address;
 
@@ -62,8 +64,9 @@ pub fn lanes(
     if crate::sys::cards::cards().is_empty() {
         allowed.remove(Lanes::CARD);
     }
-    let lanes = [Lanes::TCP, Lanes::UDP, Lanes::UD, Lanes::RC | Lanes::DC];
-    for (names, lanes) in ["tcp", "udp", "ud", "rc,dc"].into_iter().zip(lanes) {
+    let alone = Lane::ALL.into_iter().filter(|&lane| lane != Lane::Shm && !lane.is_card());
+    let cards = [("ud", Lanes::UD), ("rc,dc", Lanes::RC | Lanes::DC)];
+    for (names, lanes) in alone.map(|lane| (lane.name(), lane.flags())).chain(cards) {
         if !on_all(world, allowed.intersects(lanes))? {
             continue;
         }
@@ -89,13 +92,10 @@ fn again(world: &Team, builder: Builder) -> Result<Team> {
     let is_spread = table.peers().any(|peer| table.get(peer).header.network != network);
     let reach = if is_spread { Reach::Anywhere } else { Reach::Loopback };
     let mut exchange = |ours: &[u8]| {
-        let (mut lengths, mut padded) = (vec![0; world.size()], [0; Address::MAX]);
-        let mut all = vec![padded; world.size()];
-        padded[..ours.len()].copy_from_slice(ours);
-        world.allgather(&[ours.len()], &mut lengths)?;
-        world.allgather(&[padded], &mut all)?;
-        let unpad = |(bytes, length): (&[u8; _], usize)| bytes[..length.min(Address::MAX)].to_vec();
-        Ok(all.iter().zip(lengths).map(unpad).collect())
+        let mut all = vec![[0; Address::MAX]; world.size()];
+        all[world.rank()][..ours.len()].copy_from_slice(ours);
+        world.collective_in_place(&Plan::allgather(), &mut all)?;
+        AddressTable::of(all.iter().filter_map(|padded| Address::split(padded).next()))
     };
     let origin = Origin::Again(world.rank() as u32, world.size() as u32, reach, &mut exchange);
     Team::world(builder.driver(origin)?)

@@ -159,9 +159,9 @@ impl RawWorker {
 fn announce_lanes(context: &WorkerContext, library: &str) -> Result<()> {
     static SAID: Once = Once::new();
     let is_allowed = |lane: Lane| context.settings.lanes().intersects(lane.flags());
-    let is_open = |&lane: &Lane| match lane {
-        Lane::Shm | Lane::Tcp | Lane::Udp => is_allowed(lane),
-        _ => context.own().header.card.lanes.get() & lane.flags().bits() != 0,
+    let is_open = |&lane: &Lane| match lane.is_card() {
+        false => is_allowed(lane),
+        true => context.own().header.card.lanes.get() & lane.flags().bits() != 0,
     };
     let lanes = Lane::by_preference(context.address_table().len()).into_iter();
     let open = Vec::from_iter(lanes.filter(is_open).map(Lane::name)).join(", ");

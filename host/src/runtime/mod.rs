@@ -26,7 +26,7 @@ pub(crate) use outcome::full;
 pub(crate) use stall::{Stall, Subject};
 
 use crate::coll::{Engine, Tasks};
-use crate::transport::{Lanes, WorkerContext};
+use crate::transport::{Transports, WorkerContext};
 use sinew_core::config;
 use sinew_core::engine::{Completion, window_for};
 use sinew_core::memory::ReceiveBuffer;
@@ -68,7 +68,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(lanes: Lanes) -> Driver {
+    pub fn new(lanes: Transports) -> Driver {
         let context = lanes.context.clone();
         Driver {
             engine: Engine::new(context.me, lanes, window_for(context.size.ranks)),
@@ -102,7 +102,7 @@ impl Driver {
     }
 
     #[inline(always)]
-    pub fn lanes(&mut self) -> &mut Lanes {
+    pub fn lanes(&mut self) -> &mut Transports {
         self.engine.fabric_mut()
     }
 

@@ -2,7 +2,7 @@
 
 use super::stream::StreamState;
 use super::{Counters, Driver, Subject, full};
-use crate::transport::{Lanes, Loss, route};
+use crate::transport::{Loss, Transports, route};
 use crate::{Error, Result, sys};
 use sinew_core::connection::{Connection, Event, Origin, Phase, Step};
 use sinew_core::engine::{Fabric, Fault};
@@ -48,7 +48,7 @@ impl Peers {
     }
 
     #[inline(always)]
-    pub fn have_work(&self, lanes: &Lanes) -> bool {
+    pub fn have_work(&self, lanes: &Transports) -> bool {
         self.is_any_leaving | (lanes.losses.len() != self.losses_seen)
     }
 }
@@ -238,7 +238,7 @@ impl Driver {
             Some(fault) => self.handle(peer, Event::Lost(fault)),
             None => {}
         }
-        let close = |lanes: &mut Lanes| {
+        let close = |lanes: &mut Transports| {
             lanes.with(peer, |lane| lane.close(peer, ClosePacket::default())) != Some(false)
         };
         while let Some(step) = self.update(peer, |state| state.step(sys::now())) {

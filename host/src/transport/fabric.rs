@@ -1,6 +1,6 @@
 //! Takes each call of the engine's to the transport of its peer.
 
-use super::Lanes;
+use super::Transports;
 use sinew_base::transport::{Loss, Packet, Transport, route};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part, Transfer};
@@ -12,7 +12,7 @@ use sinew_core::table::Handle;
 use sinew_core::wire::{Header, Region};
 use sinew_core::{Nanos, Peer};
 
-impl Lanes {
+impl Transports {
     #[inline(always)]
     fn is_on_shm(&self, peer: Peer) -> bool {
         matches!(self.routes.get(peer.index()), Some(Some(Lane::Shm)))
@@ -105,7 +105,7 @@ impl Lanes {
 }
 
 // SAFETY: each transport promises the same.
-unsafe impl Fabric for Lanes {
+unsafe impl Fabric for Transports {
     #[inline]
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         match self.is_on_shm(to) {
@@ -205,9 +205,9 @@ unsafe impl Fabric for Lanes {
     }
 }
 
-impl sinew_rdma::offload::Worker for Lanes {
+impl sinew_rdma::offload::Worker for Transports {
     fn remind_at(&mut self, time: Nanos) {
-        Lanes::remind_at(self, time);
+        Transports::remind_at(self, time);
     }
 
     fn each_transport(&self, visit: impl FnMut(&mut dyn Transport)) {

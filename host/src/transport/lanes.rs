@@ -20,7 +20,7 @@ const EVENTS_EVERY: Nanos = Nanos::millis(10);
 const EVENTS_WHEN_IDLE: Nanos = Nanos::micros(10);
 
 #[doc(hidden)]
-pub struct Lanes {
+pub struct Transports {
     pub context: Arc<WorkerContext>,
     /// The lane to each peer that has been used, and to each rank.
     pub routes: Vec<Option<Lane>>,
@@ -49,12 +49,12 @@ pub struct Lanes {
     pub event_count: u64,
 }
 
-impl Lanes {
+impl Transports {
     /// The context must have its address table.
-    pub fn new(context: Arc<WorkerContext>, opened: Opened) -> Result<Lanes> {
+    pub fn new(context: Arc<WorkerContext>, opened: Opened) -> Result<Transports> {
         let routes = Vec::from_iter(context.address_table().peers().map(|peer| context.lane(peer)));
         let on_shm = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
-        let mut lanes = Lanes {
+        let mut lanes = Transports {
             shm: Shm::new(context.clone(), opened.listener, on_shm)?,
             network: opened.network,
             tables: Default::default(),
@@ -223,7 +223,7 @@ impl Lanes {
     }
 
     /// Asks every peer to wake us, and returns how long it is safe to sleep. Poll once more before sleeping, and call
-    /// [`Lanes::disarm`] after. Unless the sleep is `inside` a call of ours, the application may stay away, so the
+    /// [`Transports::disarm`] after. Unless the sleep is `inside` a call of ours, the application may stay away, so the
     /// progress thread goes on serving.
     pub fn arm(&mut self, inside: bool) -> Nanos {
         // No event says that a peer's kernel has had our last bytes.

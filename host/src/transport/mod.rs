@@ -12,6 +12,6 @@ pub(crate) mod shm;
 pub(crate) mod tcp;
 mod udp;
 
-pub(crate) use lanes::Lanes;
+pub(crate) use lanes::Transports;
 pub(crate) use opened::Opened;
 pub(crate) use sinew_base::transport::{Loss, Reach, WorkerContext, devices, route};

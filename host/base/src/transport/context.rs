@@ -196,7 +196,8 @@ impl WorkerContext {
         Some(*self.entry(peer)?.state.lane.get_or_insert(lane))
     }
 
-    /// Our first message to `peer`, of `room` bytes at most. It has our address, and proves the peer's key.
+    /// Our first message to `peer`, of `room` bytes at most. It has our address, and proves the peer's key. A caller's
+    /// purpose is `Request`, and `MAX_HANDSHAKE` is always room enough. If both call at once, the transport settles that.
     pub fn greet(&self, peer: Peer, greeting: Greeting, room: usize) -> Option<HandshakeMessage> {
         let nonce = sys::nonce().ok()?;
         self.entry(peer)?.greet(peer, greeting, nonce, room)

@@ -74,7 +74,8 @@ pub type Holder = Option<Arc<Block>>;
 
 /// How a transport of the worker's list is made.
 pub trait Open: Transport + Send + Sized {
-    /// No address is known yet. `None` if this machine cannot have the transport.
+    /// It is called even if `SINEW_TLS` excludes its lanes, so that `sinew info` can say so. No address is known yet, not
+    /// even our own. `None` if this machine cannot have the transport, which must then [say why](Open::describe_unopened).
     fn open(context: &Arc<WorkerContext>, reach: Reach) -> Result<Option<Self>>;
 
     /// Stands in for [`Transport::describe`] where `open` gave `None`. It says why, or what it would find.
@@ -83,8 +84,9 @@ pub trait Open: Transport + Send + Sized {
 
 /// Carries packets between workers. No method may block.
 ///
-/// The methods up to `abort` make a working transport. A peer is [`WorkerContext::contact`]; a caller becomes
-/// one through [`WorkerContext::hear`], given the bytes of its [`WorkerContext::greet`].
+/// It is [opened](Open), and then [advertises](Transport::advertise) itself: once, and again for each invitation. After that
+/// it connects, sends and is polled. A connection ends by `close` or `abort`, and then `forget`. Polls stop soon after a
+/// transport was last of use, so it must have `context.poller` watch its descriptors, as `Token(Source::of(lane), number)`.
 ///
 /// # Safety
 /// As [`Fabric`](sinew_core::engine::Fabric): it keeps no buffer beyond a call, except as `expose`, `share` and
@@ -100,19 +102,20 @@ pub unsafe trait Transport: Any {
     fn connect(&mut self, lane: Lane, peer: Peer);
 
     /// Sends one packet, connecting first if need be. After `false` the engine polls, and offers it again. If it
-    /// `may_delay`, it can wait for [`Transport::flush`], so that several share a system call.
+    /// `may_delay`, it can wait for [`Transport::flush`], so that several share a system call. The header has at most
+    /// `MAX_HEADER` bytes, and the payload, which [`SendBuffer::read`] copies, at most the table's `max_packet`.
     fn send<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H>, may_delay: bool) -> bool
     where
         Self: Sized;
 
     /// Gives `inbox` the packets that have come. A peer that is lost goes to [`Inbox::lost`] after its last
-    /// packet, and into `losses`.
+    /// packet, and into `losses`. A packet that [`Inbox::packet`] leaves for `Later` must be kept, and offered again.
     fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>)
     where
         Self: Sized;
 
-    /// Sends `peer` the close packet, behind all its others. Returns whether it has had them, or has no
-    /// connection. It is called again, between polls, until then.
+    /// Sends `peer` the close packet, behind all its others. Returns whether the peer's kernel has them, or there is
+    /// no connection. It is called again, between polls, until then. The peer reports the packet with [`Loss::ended`].
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool;
 
     /// Ends the connection at once, and reports nothing more of it. Its number may then go to another peer.
@@ -121,7 +124,7 @@ pub unsafe trait Transport: Any {
     /// The engine has forgotten a peer that was aborted, and asks nothing more about it.
     fn forget(&mut self, _peer: Peer) {}
 
-    /// Listens as asked, and writes what a caller needs to know into an address.
+    /// Listens as asked, if `SINEW_TLS` allows it, and calls [`AddressHeader::set_port`]. Without that no peer chooses the lane.
     fn advertise(&mut self, _listen: &Listen<'_>, _header: &mut AddressHeader) {}
 
     /// A quicker [`Transport::send`]. It may refuse for any reason.
@@ -135,9 +138,7 @@ pub unsafe trait Transport: Any {
     /// Sends the packets that were delayed.
     fn flush(&mut self) {}
 
-    // Waiting. A transport has `context.poller` watch its descriptors, under `Token(Source::of(lane), number)`.
-
-    /// One of those descriptors is ready. A poll follows.
+    /// One of its descriptors is ready. A poll follows.
     fn event(&mut self, _number: u32) {}
 
     /// Whether a poll finds only what [`Transport::event`] has been told of.
@@ -160,9 +161,7 @@ pub unsafe trait Transport: Any {
         Nanos::NEVER
     }
 
-    // The progress thread, which stands in for an application that is computing.
-
-    /// Does what needs no engine, such as accepting and acknowledging. Returns whether a poll has work.
+    /// On the progress thread, while the application computes: accepts and acknowledges. Returns whether a poll has work.
     fn serve(&mut self) -> bool {
         false
     }

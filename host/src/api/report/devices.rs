@@ -3,7 +3,7 @@
 use super::Report;
 use crate::settings::Settings;
 use crate::sys::cards;
-use crate::transport::Lanes;
+use crate::transport::Transports;
 use sinew_base::transport::devices::Device;
 use sinew_base::transport::route;
 use sinew_core::config;
@@ -21,7 +21,7 @@ pub(super) fn unknown<'a>(settings: &'a Settings, devices: &[Device]) -> Vec<&'a
     list.names().filter(|&name| !list.excludes && !is_known(name)).collect()
 }
 
-pub(super) fn report(lanes: &Lanes) -> Report {
+pub(super) fn report(lanes: &Transports) -> Report {
     let (context, settings) = (&lanes.context, &lanes.context.settings);
     let mut report = Report::new(&["lane", "device", "usable", "detail"], Vec::new());
     let mut row = |lane: &str, device: &str, verdict: Result<String, String>| match verdict {

@@ -9,7 +9,7 @@ use crate::coll::Group;
 use crate::logging::Log;
 use crate::runtime::Driver;
 use crate::settings::Settings;
-use crate::transport::Lanes;
+use crate::transport::Transports;
 use crate::transport::devices::Device;
 pub use sinew_base::Report;
 use sinew_core::config;
@@ -68,7 +68,7 @@ pub(crate) fn note_skipped(settings: &Settings, devices: &[Device], log: &Log) {
 }
 
 /// Prints and writes what the settings ask for when a job is joined.
-pub(crate) fn at_start(lanes: &Lanes, is_stand_in: bool) -> Result<()> {
+pub(crate) fn at_start(lanes: &Transports, is_stand_in: bool) -> Result<()> {
     let (context, settings) = (&lanes.context, &lanes.context.settings);
     if !is_stand_in {
         let (version, size) = (env!("CARGO_PKG_VERSION"), context.address_table().len());

@@ -1,7 +1,7 @@
 //! The protocol tables, in words and as a graph.
 
 use super::Report;
-use crate::transport::Lanes;
+use crate::transport::Transports;
 use sinew_core::proto::{Cost, Protocol, Range, Reason, Unavailable};
 use sinew_core::{Bytes, config};
 
@@ -9,7 +9,7 @@ fn formula(cost: Cost) -> String {
     format!("{} ns + n / {:.1} GB/s", cost.overhead, cost.bandwidth as f64 / 1000.0)
 }
 
-fn reason(lanes: &Lanes, range: &Range) -> String {
+fn reason(lanes: &Transports, range: &Range) -> String {
     let setting = match range.reason {
         Reason::CopyThreshold => &config::BCOPY_THRESH,
         Reason::ZeroCopyThreshold => &config::ZCOPY_THRESH,
@@ -21,7 +21,7 @@ fn reason(lanes: &Lanes, range: &Range) -> String {
     lanes.context.settings.entry(setting).to_string()
 }
 
-pub(super) fn report(lanes: &Lanes) -> Report {
+pub(super) fn report(lanes: &Transports) -> Report {
     let columns = ["lane", "memory", "from", "to", "protocol", "cost", "why"];
     let mut report = Report::new(&columns, Vec::new());
     for (lane, memory, table) in lanes.describe().tables {
@@ -36,7 +36,7 @@ pub(super) fn report(lanes: &Lanes) -> Report {
 
 /// The whole decision in Graphviz's language: each lane, every candidate with its cost or the reason
 /// that it is out, and the ranges that it won.
-pub(super) fn graph(lanes: &Lanes) -> String {
+pub(super) fn graph(lanes: &Transports) -> String {
     let node = |name: &str, label: String, style: &str| {
         let label = label.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
         format!("  {name} [label=\"{label}\", style={style}];\n")

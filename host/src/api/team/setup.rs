@@ -7,7 +7,7 @@ use super::Team;
 use crate::coll::{Engine, MappedSegment, Order, Plan, TaskId};
 use crate::memory::Plain;
 use crate::sys::mapping::{self, Mapping};
-use crate::transport::Lanes;
+use crate::transport::Transports;
 use crate::{Error, Result};
 use sinew_core::coll::segment::{Geometry, MAX_RANKS, TeamSegment};
 use sinew_core::coll::{Collective, Op, Provider};
@@ -132,7 +132,7 @@ impl Team {
 struct NewTeam<'a>(&'a Team);
 
 impl offload::Team for NewTeam<'_> {
-    type Fabric = Lanes;
+    type Fabric = Transports;
 
     fn with_engine<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {
         work(&mut self.0.driver().engine)

@@ -172,7 +172,7 @@ unsafe impl Transport for Tcp {
             }
             self.handshakes.listen(&socket)
         });
-        header.ports[Lane::Tcp as usize] = port.into();
+        header.set_port(Lane::Tcp, port);
     }
 
     fn connect(&mut self, _: Lane, peer: Peer) {

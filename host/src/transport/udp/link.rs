@@ -143,6 +143,7 @@ impl Link for SocketLink {
             self.has_heard = true;
             if let Some(peer) = each(datagram)
                 && let Ok((_, path)) = self.paths.entry(peer, || (peer, Path::Unused))
+                && !matches!(*path, Path::Found(known, _) if known == from)
             {
                 *path = measure(&self.context, peer, from);
             }

@@ -86,7 +86,7 @@ unsafe impl Transport for Udp {
             }
             Ok(())
         });
-        header.ports[Lane::Udp as usize] = port.into();
+        header.set_port(Lane::Udp, port);
     }
 
     fn connect(&mut self, _: Lane, peer: Peer) {
