@@ -48,6 +48,9 @@ fn a_message_is_taken_straight_from_its_lane_only_if_no_other_comes_first() {
         let ended = cluster.0[1].try_receive(&exactly(0, tag), common::room(length));
         ended.map(|ended| (ended.end, ended.peer, ended.tag, ended.length))
     };
+    // A peer's first message is left to a poll, unless the engine has talked to it before.
+    cluster.send(1, 0, 0, bytes(0, 8), Mode::Standard);
+    cluster.settle();
     for (tag, length) in [(1, 8), (2, 9), (2, 10), (3, 11)] {
         cluster.send(0, 1, tag, bytes(tag, length), Mode::Standard);
     }
