@@ -15,11 +15,10 @@ pub struct Member {
 
 /// Why a process gets no rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Refusal {
-    /// The rank, its size of the job, and rank 0's.
     #[error("rank {0} says that the job has {1} ranks, and rank 0 says {2}")]
     Size(Peer, u32, usize),
-    /// The rank is not free.
     #[error("two processes claim rank {0}; give each its own SINEW_RANK")]
     Taken(Peer),
 }

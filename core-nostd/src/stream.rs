@@ -23,19 +23,14 @@ pub enum Stop {
 }
 
 /// The position in one peer's stream.
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug, Hash, smart_default::SmartDefault)]
 pub struct Deframer {
     /// The frame and header so far; or, while `owed` is not zero, the header for the next piece.
+    #[default([0; FRAME + MAX_HEADER])]
     held: [u8; FRAME + MAX_HEADER],
     filled: u8,
     /// Payload bytes still to come.
     owed: u32,
-}
-
-impl Default for Deframer {
-    fn default() -> Self {
-        Deframer { held: [0; FRAME + MAX_HEADER], filled: 0, owed: 0 }
-    }
 }
 
 impl Deframer {

@@ -7,23 +7,18 @@ use core::ops::Range;
 /// Why a call's buffers and lists do not fit together. The first field names the buffer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Misfit {
-    /// The elements that it has, those that it needs, and why.
     #[error("the {0} has {1} elements, but needs {2}: {3}")]
     Length(&'static str, usize, usize, &'static str),
-    /// The blocks in its list, and the ranks in the team.
     #[error("the {0} has {1} blocks listed, but needs {2}: one for each rank")]
     List(&'static str, usize, usize),
-    /// Its elements, a rank, and that rank's block.
     #[error("rank {2}'s block {3:?} is not within the {0}, which has {1} elements")]
     Outside(&'static str, usize, usize, Range<usize>),
-    /// Two ranks, each with its block.
     #[error("rank {1}'s block {2:?} overlaps rank {3}'s {4:?} in the {0}, which is written to")]
     Overlap(&'static str, u32, Range<usize>, u32, Range<usize>),
-    /// Its blocks have too many bytes.
     #[error("the blocks of the {0} add up to more than 63 bits hold")]
     TooLong(&'static str),
-    /// An alltoallv in place has two different lists.
     #[error("in place, the blocks to send must be those to receive")]
     InPlace,
 }

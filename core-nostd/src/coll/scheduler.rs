@@ -43,19 +43,13 @@ struct Entry {
 }
 
 /// The states of one engine's collectives. Its owner keeps the calls, and advances them.
+#[derive(smart_default::SmartDefault)]
 pub struct Scheduler<S: Storage> {
     tasks: Slab<Entry, S>,
     polled: List,
     running: usize,
     /// The task that each transfer wakes, by the index of its handle.
     waiters: S::Requests<u32>,
-}
-
-impl<S: Storage> Default for Scheduler<S> {
-    fn default() -> Self {
-        let (tasks, polled, running, waiters) = Default::default();
-        Scheduler { tasks, polled, running, waiters }
-    }
 }
 
 impl<S: Storage> Scheduler<S> {

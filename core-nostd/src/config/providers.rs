@@ -46,14 +46,8 @@ pub(super) fn algorithm(call: Collective, by: Provider, name: &str) -> Option<&'
 }
 
 /// The value of `SINEW_COLL_PROVIDERS`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Providers<'a>(List<'a>);
-
-impl Default for Providers<'_> {
-    fn default() -> Self {
-        Providers(List::new("all"))
-    }
-}
+#[derive(Clone, Copy, Debug, PartialEq, Eq, smart_default::SmartDefault)]
+pub struct Providers<'a>(#[default(List::new("all"))] List<'a>);
 
 impl<'a> Providers<'a> {
     /// `None` if the list is empty, or has a name that nobody uses.

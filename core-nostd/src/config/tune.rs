@@ -7,22 +7,18 @@ use core::fmt;
 /// What is wrong with a tuning text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Mistake<'a> {
-    /// A qualifier is none of the kinds.
     #[error(
         "{0:?} is not a list of collectives (allreduce,bcast), of sizes (0-4k,1M-inf) or of team sizes ([2-8,64]), a provider (p2p, shm, mcast, mlx5), a memory type (host), a score (0 to inf) or an @algorithm"
     )]
     Unknown(&'a str),
-    /// An entry has two qualifiers of one kind.
     #[error("{0:?} is the second qualifier of its kind in its entry; put # between entries")]
     Repeated(&'a str),
-    /// An entry would do nothing.
     #[error("{0:?} has neither a score nor an @algorithm")]
     NoEffect(&'a str),
-    /// An entry of one provider's own setting names another.
     #[error("{0:?} is about another provider; put it in SINEW_COLL_TUNE")]
     OtherProvider(&'a str),
-    /// The entry's collectives lack the algorithm.
     #[error(fmt = lacking)]
     NoAlgorithm(Option<Collective>, &'a str),
 }

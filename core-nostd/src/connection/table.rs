@@ -78,14 +78,12 @@ impl<A: AsRef<[u8]>> Entry<A> {
 
 /// Why a first message opens no connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Denied {
-    /// It does not prove our key, or is not from the peer that it names.
     #[error("it is not from the worker that was expected")]
     Unauthenticated,
-    /// It is of a connection that is over.
     #[error("its connection has ended")]
     Stale,
-    /// The table is full.
     #[error("there is no room for another peer")]
     Full,
 }

@@ -4,37 +4,28 @@ use super::{Limits, Nonsense, Schedule};
 use crate::coll::{Collective, Shape};
 
 /// The `SINEW_MCAST*` settings that every rank must have alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, smart_default::SmartDefault)]
 #[non_exhaustive]
 pub struct Options {
     /// Whether it is asked for, or ruled out. With `None` it is used where it should win.
     pub wanted: Option<bool>,
     /// Whether it may run allgather, and bcast.
+    #[default([true; 2])]
     pub allowed: [bool; 2],
     /// Whether those may take the zero-copy path.
+    #[default([true; 2])]
     pub zero_copy: [bool; 2],
     /// The shortest block that does.
+    #[default(16 << 10)]
     pub zero_copy_from: u64,
     /// For [`Limits::concurrency`].
+    #[default(4)]
     pub concurrency: u32,
     /// For [`Limits::bucket`].
     pub bucket: Option<u32>,
     /// For [`Limits::depth`], unless a medium has less.
+    #[default(384)]
     pub depth: u32,
-}
-
-impl Default for Options {
-    fn default() -> Options {
-        Options {
-            wanted: None,
-            allowed: [true; 2],
-            zero_copy: [true; 2],
-            zero_copy_from: 16 << 10,
-            concurrency: 4,
-            bucket: None,
-            depth: 384,
-        }
-    }
 }
 
 impl Options {

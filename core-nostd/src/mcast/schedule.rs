@@ -35,14 +35,12 @@ impl Limits {
 /// What no schedule can be made with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Nonsense {
-    /// The thing of this name is 0.
     #[error("the {0} is 0, and must be 1 at least")]
     Zero(&'static str),
-    /// The queue cannot hold two steps.
     #[error("the depth must be 2 at least, to hold the receives of two steps")]
     Shallow,
-    /// The blocks together are longer than any buffer.
     #[error("the blocks together are longer than any buffer")]
     Long,
 }

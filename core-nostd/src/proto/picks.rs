@@ -9,16 +9,14 @@ use crate::text::{one_of, size_range};
 /// What is wrong with a text of [`Picks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Mistake<'a> {
-    /// A qualifier is none of the kinds.
     #[error(
         "{0:?} is not a list of lanes (shm,tcp), a range of sizes (8K-64K, 1M-inf), heap, buffer, or one of @eager-short, @eager-copy, @eager-multi, @rndv-pipeline, @rndv-get and @rndv-split"
     )]
     Unknown(&'a str),
-    /// An entry has two qualifiers of one kind.
     #[error("{0:?} is the second qualifier of its kind in its entry; put # between entries")]
     Repeated(&'a str),
-    /// An entry would do nothing.
     #[error("{0:?} names no @protocol")]
     NoEffect(&'a str),
 }

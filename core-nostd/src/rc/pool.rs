@@ -32,17 +32,12 @@ impl Queue<Place> {
 }
 
 /// Who has which initiator, and who waits for one. A flow is any small number.
+#[derive(smart_default::SmartDefault)]
 pub struct Pool<S: Storage> {
     initiators: [Initiator; INITIATORS],
     places: PeerMap<Place, S>,
+    #[default(Queue::new(|place| place))]
     waiting: Queue<Place>,
-}
-
-impl<S: Storage> Default for Pool<S> {
-    fn default() -> Self {
-        let (initiators, places) = Default::default();
-        Pool { initiators, places, waiting: Queue::new(|place| place) }
-    }
 }
 
 impl<S: Storage> Pool<S> {

@@ -72,29 +72,22 @@ impl fmt::Display for Choice {
 /// Why a candidate cannot take a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
+#[allow(missing_docs, reason = "its message describes each")]
 pub enum Obstacle {
-    /// This setting excludes its provider, or gives it a score of 0.
     #[error("ruled out by {}", .0.name)]
     Setting(&'static Setting),
-    /// Its provider does not have the collective.
     #[error("it has no {}", .0.name())]
     Unsupported(Collective),
-    /// An element is longer than its part of a slot.
     #[error("an element of {0} bytes is too long for its slots")]
     LongElement(usize),
-    /// It would take the operands out of order.
     #[error("it needs an operation that commutes")]
     Order,
-    /// It works among nodes.
     #[error("the team has one node")]
     OneNode,
-    /// It works within nodes too.
     #[error("the team has one rank per node")]
     OneRankEach,
-    /// A block does not fit a card's tile.
     #[error("its blocks are over {LONGEST_BLOCK} bytes")]
     LongBlock,
-    /// Its provider has not been set up for the team.
     #[error("it is not set up")]
     NotSetUp,
 }

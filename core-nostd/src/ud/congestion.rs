@@ -44,17 +44,13 @@ impl RoundTrip {
 
 /// The congestion window, in datagrams: doubling at first, then additive increase and
 /// multiplicative decrease.
-#[derive(Clone, Copy, Debug, Hash)]
+#[derive(Clone, Copy, Debug, Hash, smart_default::SmartDefault)]
 pub(super) struct Window {
+    #[default(8)]
     pub size: u16,
+    #[default(Window::MOST)]
     threshold: u16,
     acknowledged: u16,
-}
-
-impl Default for Window {
-    fn default() -> Window {
-        Window { size: 8, threshold: Window::MOST, acknowledged: 0 }
-    }
 }
 
 impl Window {

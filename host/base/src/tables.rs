@@ -10,16 +10,10 @@ impl Storage for Growing {
     type Chunks<T> = Fallible<T>;
 }
 
-#[derive(derive_more::Deref, derive_more::DerefMut)]
+#[derive(derive_more::Deref, derive_more::DerefMut, smart_default::SmartDefault)]
 #[deref(forward)]
 #[deref_mut(forward)]
 pub struct Fallible<T>(Vec<T>);
-
-impl<T> Default for Fallible<T> {
-    fn default() -> Self {
-        Fallible(Vec::new())
-    }
-}
 
 // SAFETY: it is a `Vec`.
 unsafe impl<T> Table<T> for Fallible<T> {

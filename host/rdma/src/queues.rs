@@ -1,6 +1,7 @@
 //! Pinned buffers, a receive queue that is kept filled with them, and a send queue that asks for few completions.
 
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{Advice, ProtFlags, madvise};
+use sinew_base::sys::mapping::{Mapping, leave_room};
 use sinew_hw::verbs::{Access, Device, Error, QueuePair, Receives, Registration};
 use sinew_hw::{Completion, Slice, Work};
 use std::collections::VecDeque;
@@ -13,22 +14,10 @@ const BATCH: usize = 16;
 /// At least one work entry in this many is signalled.
 const SIGNAL_EVERY: u16 = 16;
 
-struct Pages(*mut u8, usize);
-
-// SAFETY: it is plain memory, owned by this value.
-unsafe impl Send for Pages {}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: they were mapped for this value, and are no longer registered.
-        let _ = unsafe { munmap(self.0.cast(), self.1) };
-    }
-}
-
 /// Buffers of one size, each known by its number, its slot. No peer can reach them but by sending.
 pub struct Buffers {
     registration: Registration,
-    pages: Pages,
+    pages: Mapping,
     size: usize,
     pub count: u16,
     /// The slots that neither the card nor a caller has.
@@ -39,21 +28,21 @@ impl Buffers {
     pub fn new(device: &Arc<Device>, count: u16, size: usize) -> Result<Buffers, Error> {
         let (length, rights) = (usize::from(count) * size, ProtFlags::READ | ProtFlags::WRITE);
         let refused = |code| Error { step: "map buffers", code };
-        sinew_base::sys::mapping::leave_room(length).map_err(|_| refused(libc::ENOMEM))?;
+        leave_room(length).map_err(|_| refused(libc::ENOMEM))?;
+        let pages = Mapping::private(length, rights).map_err(|it| refused(it.raw_os_error()))?;
         // SAFETY: the pages are new, and outlive their registration.
         unsafe {
-            let base = mmap_anonymous(std::ptr::null_mut(), length, rights, MapFlags::PRIVATE);
-            let pages = Pages(base.map_err(|error| refused(error.raw_os_error()))?.cast(), length);
             // Before Linux 5.12 a child could be left with the pinned page, and we with a copy.
-            let _ = madvise(pages.0.cast(), length, Advice::LinuxDontFork);
-            let registration = Registration::new(device, pages.0, length, Access::LOCAL_WRITE)?;
+            let _ = madvise(pages.base().cast(), length, Advice::LinuxDontFork);
+            let registration =
+                Registration::new(device, pages.base(), length, Access::LOCAL_WRITE)?;
             Ok(Buffers { registration, pages, size, count, free: (0..count).rev().collect() })
         }
     }
 
     #[inline]
     pub fn slice(&self, slot: u16, length: usize) -> Slice {
-        let address = (self.pages.0.addr() + usize::from(slot) * self.size) as u64;
+        let address = (self.pages.base().addr() + usize::from(slot) * self.size) as u64;
         Slice { address, length: length.min(self.size) as u32, key: self.registration.local_key }
     }
 
@@ -61,7 +50,7 @@ impl Buffers {
     #[inline]
     pub fn bytes(&mut self, slot: u16, length: usize) -> &mut [u8] {
         assert!(slot < self.count);
-        let start = self.pages.0.wrapping_add(usize::from(slot) * self.size);
+        let start = self.pages.base().wrapping_add(usize::from(slot) * self.size);
         // SAFETY: it lies within the pages.
         unsafe { std::slice::from_raw_parts_mut(start, length.min(self.size)) }
     }

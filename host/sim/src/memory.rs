@@ -20,16 +20,10 @@ impl Storage for Metered {
     type Chunks<T> = Counted<T>;
 }
 
-#[derive(Deref, DerefMut)]
+#[derive(Deref, DerefMut, smart_default::SmartDefault)]
 #[deref(forward)]
 #[deref_mut(forward)]
 pub struct Counted<T>(Vec<T>);
-
-impl<T> Default for Counted<T> {
-    fn default() -> Self {
-        Counted(Vec::new())
-    }
-}
 
 // SAFETY: it is a `Vec`.
 unsafe impl<T> Table<T> for Counted<T> {

@@ -38,14 +38,7 @@ impl Transports {
     }
 
     #[inline(never)]
-    fn send_otherwise<H: Header>(
-        &mut self,
-        to: Peer,
-        header: &H,
-        payload: SendBuffer,
-        carry: Carry,
-    ) -> bool {
-        let packet = Packet { to, header, payload, carry };
+    fn send_otherwise<H: Header>(&mut self, packet @ Packet { to, .. }: Packet<'_, H>) -> bool {
         let lane = match self.lane_or_lose(to) {
             None => return false,
             Some(Lane::Shm) => return self.shm.send(Lane::Shm, packet, false),
@@ -58,7 +51,13 @@ impl Transports {
             self.release();
         }
         self.is_batching = may_delay;
-        self.network.activate(lane).is_some_and(|mut it| it.send(lane, packet, may_delay))
+        let Some(mut transport) = self.network.activate(lane) else { return false };
+        // An MPI hears that a peer is unreachable only from a send that fails, so that must not have ended by then.
+        if !self.context.is_rank(to) && !transport.has_answered(to) && self.context.is_of_job(to) {
+            transport.connect(lane, to);
+            return false;
+        }
+        transport.send(lane, packet, may_delay)
     }
 
     #[inline(never)]
@@ -110,7 +109,7 @@ unsafe impl Fabric for Transports {
     fn send<H: Header>(&mut self, to: Peer, header: &H, payload: SendBuffer, carry: Carry) -> bool {
         match self.is_on_shm(to) {
             true => self.shm.send(Lane::Shm, Packet { to, header, payload, carry }, false),
-            false => self.send_otherwise(to, header, payload, carry),
+            false => self.send_otherwise(Packet { to, header, payload, carry }),
         }
     }
 

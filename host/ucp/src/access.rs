@@ -68,9 +68,9 @@ impl Target {
     unsafe fn put(self, buffer: Any, count: usize, params: Params) -> StatusPtr {
         if params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) && !(*self.key).memory.is_direct() {
             let at_once = |data| self.at_once(params, data, None);
-            return params.data(buffer, count).map_or_else(pointer, at_once);
+            return params.data((buffer, count)).map_or_else(pointer, at_once);
         }
-        self.access(params, |_| unstaged(params.data(buffer, count)?).map(Access::Put))
+        self.access(params, |_| unstaged(params.data((buffer, count))?).map(Access::Put))
     }
 
     #[inline(always)]
@@ -149,7 +149,7 @@ export! {
     fn ucp_put_nbx(endpoint: Ep, buffer: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, key, params), else NO_REQUEST =>
         Target { endpoint, address, key }.put(buffer, count, Params(params));
     fn ucp_get_nbx(endpoint: Ep, buffer: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, key, params), else NO_REQUEST =>
-        Target { endpoint, address, key }.access(Params(params), |_| unstaged(Params(params).data(buffer, count)?).map(Access::Get));
+        Target { endpoint, address, key }.access(Params(params), |_| unstaged(Params(params).data((buffer, count))?).map(Access::Get));
     fn ucp_put_nb(endpoint: Ep, buffer: Any, length: usize, address: u64, key: Key, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_put_nbx(endpoint, buffer, length, address, key, &older(BYTES, callback, 0));
     fn ucp_get_nb(endpoint: Ep, buffer: Any, length: usize, address: u64, key: Key, callback: Callback) -> StatusPtr, else NO_REQUEST =>
@@ -163,7 +163,7 @@ export! {
 
     fn ucp_atomic_op_nbx(endpoint: Ep, opcode: u32, operand: Any, count: usize, address: u64, key: Key, params: *const ucp_request_param_t) -> StatusPtr,
         needs(endpoint, operand, key, params), else NO_REQUEST =>
-        Params(params).data(operand, count).and_then(|word| Target { endpoint, address, key }.atomic(opcode, word, Params(params))).unwrap_or_else(pointer);
+        Params(params).data((operand, count)).and_then(|word| Target { endpoint, address, key }.atomic(opcode, word, Params(params))).unwrap_or_else(pointer);
     fn ucp_atomic_post(endpoint: Ep, opcode: u32, value: u64, size: usize, address: u64, key: Key) -> Status, else INVALID => {
         let opcode = match opcode {
             UCP_ATOMIC_POST_OP_ADD => UCP_ATOMIC_OP_ADD,

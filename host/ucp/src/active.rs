@@ -164,7 +164,7 @@ export! {
             _ => return NO_REQUEST,
         };
         let begin = |payload, token| send(worker, (*endpoint).peer.get(), front, payload, is_eager, token);
-        params.data(buffer, count).map_or_else(pointer, |data| request::send(&*endpoint, params, data, begin))
+        params.data((buffer, count)).map_or_else(pointer, |data| request::send(&*endpoint, params, data, begin))
     };
     fn ucp_am_send_nb(endpoint: *const Endpoint, id: u16, buffer: Any, count: usize, datatype: u64, callback: Callback, flags: c_uint) -> StatusPtr, else NO_REQUEST => {
         let params = ucp_request_param_t { flags: flags | UCP_AM_SEND_FLAG_EAGER, ..older(datatype, callback, UCP_OP_ATTR_FIELD_FLAGS) };
@@ -174,7 +174,7 @@ export! {
     fn ucp_am_recv_data_nbx(worker: *const Worker, data: *mut u8, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, data, params), else NO_REQUEST => {
         let (worker, params, kept, _held) = (&*worker, Params(params), data.cast::<Kept>().sub(1), (*worker).lock.hold());
         let started = request::start(worker, params, Kind::Payload, || (*kept).descriptor.is_none(), |request, token| {
-            let (room, length) = (params.data(buffer, count)?.cursor(&mut request.stage)?, (*kept).length);
+            let (room, length) = (params.data((buffer, count))?.cursor(&mut request.stage)?, (*kept).length);
             if let Some((from, descriptor)) = (*kept).descriptor.take() {
                 let progress = worker.raw.receive(payload_pattern(from, descriptor), room, token).ok();
                 worker.raw.driver().release(from);

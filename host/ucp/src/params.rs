@@ -9,6 +9,9 @@ use sinew_cabi::ucp::*;
 pub const REMOTE_FIELDS: u32 =
     UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT;
 
+/// A buffer, and its count of elements.
+pub type Span = (Any, usize);
+
 #[derive(Clone, Copy)]
 pub struct Params(pub *const ucp_request_param_t);
 
@@ -37,15 +40,18 @@ impl Params {
     }
 
     #[inline(always)]
-    pub unsafe fn data(self, buffer: Any, count: usize) -> Result<Data, Status> {
+    pub unsafe fn data(self, span: Span) -> Result<Data, Status> {
         let Params(params) = self;
         host_only(given!(params.op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE => memory_type))?;
-        Ok(Data { buffer, count, datatype: self.datatype() })
+        Ok(self.unchecked(span))
     }
 
+    /// The same, whatever the type of memory.
     #[inline(always)]
-    pub unsafe fn datatype(self) -> u64 {
-        if self.has(UCP_OP_ATTR_FIELD_DATATYPE) { (*self.0).datatype } else { BYTES }
+    pub unsafe fn unchecked(self, (buffer, count): Span) -> Data {
+        let datatype =
+            if self.has(UCP_OP_ATTR_FIELD_DATATYPE) { (*self.0).datatype } else { BYTES };
+        Data { buffer, count, datatype }
     }
 
     /// Where to describe a message that is received within the call.

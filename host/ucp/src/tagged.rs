@@ -1,8 +1,7 @@
 //! Tagged sends, receives and probes.
 
-use crate::data::Data;
 use crate::endpoint::Endpoint;
-use crate::params::{Params, older};
+use crate::params::{Params, Span, older};
 use crate::request::{self, Kind};
 use crate::status::{self, INVALID, NO_REQUEST, pointer};
 use crate::worker::Worker;
@@ -16,82 +15,56 @@ use std::ptr::null_mut;
 
 /// Whether a short operation is tried first, with no lock and no request.
 #[inline(always)]
-fn is_usual(worker: &Worker, buffer: Any) -> bool {
+fn is_usual(worker: &Worker, (buffer, _): Span) -> bool {
     !worker.lock.is_shared() && !buffer.is_null()
 }
 
 /// Sends a short message at once, if it can.
 #[inline(always)]
-unsafe fn try_send(
-    endpoint: &Endpoint,
-    buffer: Any,
-    count: usize,
-    tag: u64,
-    params: Params,
-) -> bool {
+unsafe fn try_send(endpoint: &Endpoint, span: Span, tag: u64, params: Params) -> bool {
     let is_plain = !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE);
-    let bytes = Data { buffer, count, datatype: params.datatype() }.as_slice().filter(|_| is_plain);
+    let bytes = params.unchecked(span).as_slice().filter(|_| is_plain);
     bytes.is_some_and(|bytes| (*endpoint.worker).raw.try_send(endpoint.peer.get(), tag, bytes))
 }
 
 /// Nothing on its way to the lane leaves the registers: a reload would wait for the last packet's stores.
 #[inline(always)]
-unsafe fn send(
-    endpoint: &Endpoint,
-    buffer: Any,
-    count: usize,
-    tag: u64,
-    params: Params,
-) -> StatusPtr {
-    if is_usual(&*endpoint.worker, buffer) && try_send(endpoint, buffer, count, tag, params) {
+unsafe fn send(endpoint: &Endpoint, span: Span, tag: u64, params: Params) -> StatusPtr {
+    if is_usual(&*endpoint.worker, span) && try_send(endpoint, span, tag, params) {
         return null_mut();
     }
-    send_otherwise(endpoint, buffer, count, tag, params)
+    send_otherwise(endpoint, span, tag, params)
 }
 
 #[inline(never)]
-unsafe fn send_otherwise(
-    endpoint: &Endpoint,
-    buffer: Any,
-    count: usize,
-    tag: u64,
-    params: Params,
-) -> StatusPtr {
+unsafe fn send_otherwise(endpoint: &Endpoint, span: Span, tag: u64, params: Params) -> StatusPtr {
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
-    if !is_usual(worker, buffer) && try_send(endpoint, buffer, count, tag, params) {
+    if !is_usual(worker, span) && try_send(endpoint, span, tag, params) {
         return null_mut();
     }
     let begin =
         |data, token| worker.raw.send(endpoint.peer.get(), tag, data, Mode::Standard, token);
-    let data = params.data(buffer, count);
+    let data = params.data(span);
     data.map_or_else(pointer, |data| request::send(endpoint, params, data, begin))
 }
 
 #[inline(always)]
-unsafe fn receive(
-    worker: &Worker,
-    buffer: Any,
-    count: usize,
-    tag: u64,
-    mask: u64,
-    params: Params,
-) -> StatusPtr {
-    if is_usual(worker, buffer)
+unsafe fn receive(worker: &Worker, span: Span, tag: u64, mask: u64, params: Params) -> StatusPtr {
+    if is_usual(worker, span)
         && params.may_end_at_once()
-        && let Some(length) = (Data { buffer, count, datatype: params.datatype() }).length()
-        && let Some(ended) = worker.raw.try_receive(tag, mask, Cursor::new(buffer.cast(), length))
+        && let Some(length) = params.unchecked(span).length()
+        && let Some(ended) = worker.raw.try_receive(tag, mask, Cursor::new(span.0.cast(), length))
     {
         request::received_at_once(worker, params, ended);
         return null_mut();
     }
-    receive_otherwise(worker, buffer, count, tag, mask, params)
+    receive_otherwise(worker, span, tag, mask, params)
 }
 
 #[inline(never)]
 unsafe fn receive_otherwise(
     worker: &Worker,
-    buffer: Any,
-    count: usize,
+    span: Span,
     tag: u64,
     mask: u64,
     params: Params,
@@ -105,7 +78,7 @@ unsafe fn receive_otherwise(
         || worker.raw.probe(from_anyone(tag, mask), false).is_some_and(has_arrived),
         #[inline(always)]
         |request, token| {
-            let room = params.data(buffer, count)?.cursor(&mut request.stage)?;
+            let room = params.data(span)?.cursor(&mut request.stage)?;
             // MPICH's `MPI_Comm_accept`, and so its `MPI_Comm_spawn`, waits for a process whose address it does not
             // have yet. Its tag has 30 bits of its own, then the number 2, then zeros.
             if tag >> 30 == 2 && mask == u64::MAX {
@@ -123,23 +96,23 @@ fn with_request(datatype: u64, request: Any, more: u32) -> ucp_request_param_t {
 
 export! {
     fn ucp_tag_send_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST =>
-        send(&*endpoint, buffer, count, tag, Params(params));
+        send(&*endpoint, (buffer, count), tag, Params(params));
     fn ucp_tag_send_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, needs(endpoint), else NO_REQUEST =>
-        send(&*endpoint, buffer, count, tag, Params(&older(datatype, callback, 0)));
+        send(&*endpoint, (buffer, count), tag, Params(&older(datatype, callback, 0)));
     fn ucp_tag_send_nbr(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, request: Any) -> Status, else INVALID =>
         status::of_pointer(ucp_tag_send_nbx(endpoint, buffer, count, tag, &with_request(datatype, request, 0))).unwrap_or(UCS_INPROGRESS);
     fn ucp_tag_send_sync_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
         request::start(worker, params, Kind::Plain, || false, |request, token| {
             request.bind(endpoint);
-            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data(buffer, count)?.cursor(&mut request.stage)?, Mode::Synchronous, token))
+            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data((buffer, count))?.cursor(&mut request.stage)?, Mode::Synchronous, token))
         })
     };
     fn ucp_tag_send_sync_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_tag_send_sync_nbx(endpoint, buffer, count, tag, &older(datatype, callback, 0));
 
     fn ucp_tag_recv_nbx(worker: *const Worker, buffer: Any, count: usize, tag: u64, mask: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST =>
-        receive(&*worker, buffer, count, tag, mask, Params(params));
+        receive(&*worker, (buffer, count), tag, mask, Params(params));
     fn ucp_tag_recv_nb(worker: *const Worker, buffer: Any, count: usize, datatype: u64, tag: u64, mask: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>
         ucp_tag_recv_nbx(worker, buffer, count, tag, mask, &older(datatype, callback, UCP_OP_ATTR_FLAG_NO_IMM_CMPL));
     fn ucp_tag_recv_nbr(worker: *const Worker, buffer: Any, count: usize, datatype: u64, tag: u64, mask: u64, request: Any) -> Status, else INVALID =>
@@ -156,7 +129,7 @@ export! {
         let (worker, params, _held) = (&*worker, Params(params), (*worker).lock.hold());
         let message = Handle::from_bits(message);
         request::start(worker, params, Kind::Tagged, || worker.raw.driver().engine.has_arrived(message), |request, token| {
-            let (room, driver) = (params.data(buffer, count)?.cursor(&mut request.stage)?, &mut *worker.raw.driver());
+            let (room, driver) = (params.data((buffer, count))?.cursor(&mut request.stage)?, &mut *worker.raw.driver());
             driver.disarm();
             if driver.engine.receive_claimed(message, room) { Ok(follow(driver, Ok(message), token.expose_provenance())) } else { Err(INVALID) }
         })

@@ -4,6 +4,7 @@ use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::ptr::null_mut;
 
 /// A file of `size` zero bytes that can grow and never shrink.
 pub fn create(name: &str, size: u64) -> io::Result<OwnedFd> {
@@ -62,12 +63,7 @@ pub fn leave_room(size: usize) -> io::Result<()> {
     // What glibc maps at a time, once it cannot move the break.
     const HEAP: usize = 1 << 20;
     if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
-        let length = size.saturating_add(HEAP);
-        // SAFETY: the kernel picks an address that nothing else uses.
-        let base = unsafe {
-            mm::mmap_anonymous(std::ptr::null_mut(), length, ProtFlags::empty(), MapFlags::PRIVATE)?
-        };
-        drop(Mapping { base: base.cast(), length });
+        Mapping::private(size.saturating_add(HEAP), ProtFlags::empty())?;
     }
     Ok(())
 }
@@ -83,11 +79,21 @@ pub struct Mapping {
     length: usize,
 }
 
+// SAFETY: it is plain memory, owned by this value.
+unsafe impl Send for Mapping {}
+
 impl Mapping {
     /// For reading and writing.
     pub fn new(file: impl AsFd, offset: u64, length: usize) -> io::Result<Mapping> {
         // SAFETY: the kernel picks an address that nothing else uses.
         unsafe { Mapping::at(None, file, offset, length, true) }
+    }
+
+    /// Pages of no file, for this process alone.
+    pub fn private(length: usize, access: ProtFlags) -> rustix::io::Result<Mapping> {
+        // SAFETY: the kernel picks an address that nothing else uses.
+        let base = unsafe { mm::mmap_anonymous(null_mut(), length, access, MapFlags::PRIVATE)? };
+        Ok(Mapping { base: base.cast(), length })
     }
 
     /// Maps it at `place`, if that is given. Refuses a file that is too short or could be made so, as

@@ -121,6 +121,11 @@ pub unsafe trait Transport: Any {
     /// Ends the connection at once, and reports nothing more of it. Its number may then go to another peer.
     fn abort(&mut self, peer: Peer);
 
+    /// Whether `peer` has answered. Implement it if `send` takes packets before that.
+    fn has_answered(&self, _peer: Peer) -> bool {
+        true
+    }
+
     /// The engine has forgotten a peer that was aborted, and asks nothing more about it.
     fn forget(&mut self, _peer: Peer) {}
 

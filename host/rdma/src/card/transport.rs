@@ -13,6 +13,7 @@ use sinew_core::memory::{Kind, Segment, SendBuffer};
 use sinew_core::proto::Table;
 use sinew_core::route::Lane;
 use sinew_core::table::Handle;
+use sinew_core::ud::Phase;
 use sinew_core::wire::{AddressHeader, CardAddress, ClosePacket, Header, Region};
 use sinew_core::{Nanos, Peer};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -96,6 +97,10 @@ unsafe impl Transport for Card {
                 connected.memory.sweep(inbox);
             }
         }
+    }
+
+    fn has_answered(&self, peer: Peer) -> bool {
+        self.ud.reliable.phase(peer) == Phase::Open
     }
 
     /// The close packet follows the last packet on RC or DC.

@@ -189,6 +189,10 @@ unsafe impl Transport for Tcp {
         taken
     }
 
+    fn has_answered(&self, peer: Peer) -> bool {
+        self.connections.get(&peer).is_some_and(|it| it.socket().is_some())
+    }
+
     fn flush(&mut self) {
         let (connections, chores) = (&mut self.connections, &self.chores);
         self.unflushed.retain(|peer| connections.get_mut(peer).is_some_and(|it| !it.flush(chores)));

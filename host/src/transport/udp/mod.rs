@@ -14,6 +14,7 @@ use sinew_core::engine::{Fabric, Inbox};
 use sinew_core::memory::Kind;
 use sinew_core::proto::{Profile, Table};
 use sinew_core::route::Lane;
+use sinew_core::ud::Phase;
 use sinew_core::wire::{AddressHeader, ClosePacket, Header};
 use sinew_core::{Nanos, Peer};
 use socket2::Type;
@@ -99,6 +100,10 @@ unsafe impl Transport for Udp {
             self.flush();
         }
         queued
+    }
+
+    fn has_answered(&self, peer: Peer) -> bool {
+        self.lane.reliable.phase(peer) == Phase::Open
     }
 
     fn flush(&mut self) {
