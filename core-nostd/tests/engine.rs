@@ -129,7 +129,7 @@ fn a_lane_may_stop_at_the_packet_that_fills_the_last_receive() {
 #[test]
 fn whoever_leads_copies_the_first_half_whatever_the_two_are_numbered() {
     let mut profile = Profile::packets(64, 100, 1000);
-    profile.zero_copy = Some(ZeroCopy::new(10, 10_000, true));
+    profile.zero_copy = Some(ZeroCopy { setup: 10, bandwidth: 10_000, parallel: true });
     for (at, leads) in [(0, true), (0, false), (1, true), (1, false)] {
         let mut cluster = Cluster::<Heap>::with(profile, 2, 64, 1 << 20);
         cluster.0[at].fabric_mut().leads = Some(leads);
@@ -145,7 +145,7 @@ fn whoever_leads_copies_the_first_half_whatever_the_two_are_numbered() {
 #[test]
 fn a_pipeline_ends_whole_wherever_its_sender_goes_away() {
     let mut profile = Profile::packets(64, 100, 1000);
-    profile.zero_copy = Some(ZeroCopy::new(1000, 10, true));
+    profile.zero_copy = Some(ZeroCopy { setup: 1000, bandwidth: 10, parallel: true });
     let mut unread = 0;
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -170,7 +170,7 @@ fn a_pipeline_ends_whole_wherever_its_sender_goes_away() {
             assert_eq!(cluster.take(&receipt).unwrap().1, data, "{seed}");
         }
         assert!(cluster.0.iter().all(|engine| engine.any_pending(None).is_none()), "{seed}");
-        assert_eq!(cluster.0[1].dropped(), 0);
+        assert_eq!(cluster.0[1].fault(Peer(0)), None, "{seed}");
         unread += usize::from(cluster.0[1].fabric().reads.is_empty());
     }
     assert!((30..270).contains(&unread), "{unread} runs needed no read");
@@ -204,7 +204,7 @@ fn nonsense_fails_its_sender_and_nobody_else() {
         bytes(1, 8),
         "what came before is still delivered"
     );
-    assert_eq!(cluster.0[0].dropped(), 1);
+    assert_eq!(cluster.0[0].fault(Peer(1)), Some(Fault::Malformed));
 }
 
 #[test]

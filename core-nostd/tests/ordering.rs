@@ -150,7 +150,7 @@ fn cancelling_a_later_fence_does_not_lift_an_earlier_one() {
     pair.fence();
     pair.fence();
     let first = pair.cluster.0[0].any_pending(None).unwrap();
-    let next = Handle::from_bits(first.to_bits() + 1);
+    let next = Handle(first.0 + 1);
     let second = pair.cluster.0[0].any_pending(Some(next)).unwrap();
     pair.cluster.0[0].cancel(second);
     assert!(!pair.cluster.0[0].holds(second) && pair.cluster.0[0].is_fenced(TARGET));

@@ -8,8 +8,11 @@ fn profile(rng: &mut fastrand::Rng) -> Profile {
     let mut profile = Profile::packets(rng.usize(64..9000), rng.u32(10..3000), rng.u32(100..9000));
     profile.packet_overhead = rng.u32(..300);
     profile.stream_bandwidth += rng.u32(..9000);
-    profile.zero_copy =
-        rng.bool().then(|| ZeroCopy::new(rng.u32(..3000), rng.u32(100..20_000), rng.bool()));
+    profile.zero_copy = rng.bool().then(|| ZeroCopy {
+        setup: rng.u32(..3000),
+        bandwidth: rng.u32(100..20_000),
+        parallel: rng.bool(),
+    });
     profile
 }
 

@@ -19,7 +19,6 @@ static_assertions::const_assert!(super::Collective::ALL.len() <= 1 << COLLECTIVE
 
 /// Why a collective failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Failure {
     /// A peer that this rank depends on, directly or not, was lost.
     #[error("peer {0} {1}")]

@@ -6,7 +6,6 @@ use core::ops::Range;
 
 /// Why a call's buffers and lists do not fit together. The first field names the buffer.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "its message describes each")]
 pub enum Misfit {
     #[error("the {0} has {1} elements, but needs {2}: {3}")]

@@ -26,7 +26,6 @@ impl Provider {
 
 /// One of a collective's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Area {
     /// The caller's data. It is only read.
     Input,

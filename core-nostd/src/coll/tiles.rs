@@ -31,7 +31,6 @@ pub struct Tiles<'a> {
 
 /// One band's columns for some ranks of one node.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Tile {
     /// Which band.
     pub band: usize,

@@ -19,7 +19,6 @@ pub use value::*;
 
 /// One setting.
 #[derive(Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Setting {
     /// The environment variable.
     pub name: &'static str,

@@ -80,7 +80,6 @@ impl<'a> Providers<'a> {
 
 /// When the two-level algorithms are used: the value of `SINEW_COLL_LAYERS`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Layers {
     /// Where they are expected to be faster.
     #[default]

@@ -6,7 +6,6 @@ use core::fmt;
 
 /// What is wrong with a tuning text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "its message describes each")]
 pub enum Mistake<'a> {
     #[error(

@@ -25,7 +25,6 @@ pub enum Kind {
 
 /// The text is not a value of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Invalid<'a> {
     /// It is wrong as a whole, and this is allowed.
     #[error("expected {0}")]

@@ -139,7 +139,8 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
         if address.header.id == parse(&self.own).header.id {
             return Ok(self.me);
         }
-        let Some(peer) = self.find(address) else { return self.add_listed(address) };
+        let open = self.find(address).filter(|found| found.1.phase == Phase::Open);
+        let Some((peer, _)) = open else { return self.add_listed(address) };
         // Its first message may have had a shortened one.
         self.get_mut(peer).ok_or(Full)?.theirs = Some(keep(address));
         Ok(peer)
@@ -184,13 +185,13 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
 
     /// The connection that an offer is for, if its maker has no number here to name.
     fn place(&mut self, offer: Offer<'_>) -> Result<Peer, Denied> {
-        let open = self.find(offer.address);
-        let heard = open.and_then(|peer| self.get(peer)?.state.remote);
-        match (open, heard) {
+        // One that is closing still needs its answer, to deliver what has been sent.
+        let live = self.find(offer.address).filter(|found| !found.1.is_closed());
+        match (live, live.and_then(|found| found.1.remote)) {
             // It has ended that connection, and called again. The old one's transport will find that out.
             (Some(_), Some((_, serial))) if offer.serial > serial && offer.answers == 0 => {}
             // Both have called at once, or it repeats itself, or `admit` finds it stale.
-            (Some(peer), _) => return Ok(peer),
+            (Some((peer, _)), _) => return Ok(peer),
             // It answers a connection that we have ended.
             (None, _) if offer.answers != 0 => return Err(Denied::Stale),
             (None, _) if offer.address.header.id == parse(&self.own).header.id => {
@@ -248,9 +249,9 @@ impl<A: AsRef<[u8]> + Clone + FromIterator<u8>, S: Storage> Connections<A, S> {
         self.by_id[..self.listed].binary_search_by_key(&address.header.id.get(), |listed| listed.0)
     }
 
-    fn find(&self, address: Address<'_>) -> Option<Peer> {
+    fn find(&self, address: Address<'_>) -> Option<(Peer, Connection)> {
         let (_, peer) = self.by_id[self.position(address).ok()?];
-        (self.get(peer)?.state.phase == Phase::Open).then_some(peer)
+        Some((peer, self.get(peer)?.state))
     }
 }
 

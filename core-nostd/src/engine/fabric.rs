@@ -93,7 +93,6 @@ pub struct Part<Buffer> {
 /// Work that a card does while both processors do something else. Each buffer is in one piece, and
 /// each window starts where the access does.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub enum Transfer {
     /// Reads a message that its sender has [exposed](Fabric::expose).
     Pull(Region, Segment),

@@ -122,7 +122,6 @@ impl<S: Storage> State<S> {
             Err(Untaken::Malformed(_)) => Fault::Malformed,
             Err(Untaken::Fault(fault)) => fault,
         };
-        self.dropped += 1;
         self.lose(from, fault);
         Intake::Broken
     }
@@ -173,7 +172,6 @@ impl<S: Storage> State<S> {
             Packet::Describe(header) => self.serve_describe(from, header)?,
             Packet::Flush(header) => self.serve_flush(from, header.request.get())?,
             Packet::Answer(header) => self.take_answer(from, header)?,
-            Packet::Described(header) => self.take_description(from, header)?,
             Packet::Credit(header) => {
                 let peer = self.peer(from)?;
                 peer.credit = peer.credit.saturating_add_unsigned(header.bytes.get());

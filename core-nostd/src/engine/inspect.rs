@@ -42,7 +42,6 @@ impl Traffic {
 
 /// Why an operation has not ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Waiting {
     /// No message has matched this receive.
     Message(Pattern),

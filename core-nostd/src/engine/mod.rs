@@ -157,9 +157,4 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub fn fault(&self, peer: Peer) -> Option<Fault> {
         self.state.peers.get(peer)?.fault
     }
-
-    /// How many packets were dropped because they were malformed or came from a lost peer.
-    pub fn dropped(&self) -> u64 {
-        self.state.dropped
-    }
 }

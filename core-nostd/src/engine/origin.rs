@@ -9,7 +9,7 @@ use crate::Peer;
 use crate::access::{Denial, Key, Update, Window};
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::table::{Full, Handle, NONE, Storage};
-use crate::wire::{Answer, Describe, Described, Flags, Flush, Get, Malformed, Modify, Put, Region};
+use crate::wire::{Answer, Describe, Flags, Flush, Get, Malformed, Modify, Put, Region};
 
 /// What to do to a peer's memory. A value that comes back is in [`Completion::tag`](super::Completion::tag).
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +82,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         request.marks.set(Marks::WINDOW, window.is_some());
         (request.part, request.end) = (0, End::Done);
         if let Some(Window { address, key }) = window {
-            request.region = Region { address: address.into(), key: key.into(), ..Region::NONE };
+            request.region =
+                Region { address: address.into(), key: key.into(), ..Region::default() };
         }
         if let Some(update) = update {
             (request.slot, request.part, request.remote) =
@@ -135,20 +136,6 @@ impl Request {
 }
 
 impl<S: Storage> State<S> {
-    pub(super) fn take_description(
-        &mut self,
-        from: Peer,
-        header: &Described,
-    ) -> Result<(), Malformed> {
-        let index = self.owned(from, header.request.get()).ok_or(Malformed)?;
-        let request = &mut self.requests[index];
-        require((request.stage, request.verb) == (Stage::Asked, Verb::Describe))?;
-        (request.tag, request.length, request.part) =
-            (header.value.get(), header.address.get(), header.key.get());
-        self.finish_as(index, End::Done);
-        Ok(())
-    }
-
     /// An answer ends an access, or cuts short the data of a get, a message or a put.
     pub(super) fn take_answer(&mut self, from: Peer, header: &Answer) -> Result<(), Malformed> {
         let end = match header.lead.argument() {
@@ -175,6 +162,9 @@ impl<S: Storage> State<S> {
             Stage::Assembling if is_cut_short => {}
             Stage::Asked => {
                 request.tag = header.value.get();
+                if request.verb == Verb::Describe {
+                    (request.length, request.part) = (header.address.get(), header.key.get());
+                }
                 self.peers.get_mut(from).ok_or(Malformed)?.packeted.note_answer(request.verb);
             }
             Stage::Pulled if end != End::Done || request.buffer.is_empty() => {}

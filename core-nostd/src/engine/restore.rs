@@ -14,7 +14,6 @@ use crate::tag::Envelope;
 
 /// What became of a receive that was given up. Its own handle must not be used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum GivenUp {
     /// Its buffer is free, and any message that it had matched can be received again.
     Released,

@@ -102,7 +102,6 @@ pub(super) struct State<S: Storage> {
     pub unexpected: Unexpected<S>,
     pub stash: Stash<S>,
     pub queues: Queues,
-    pub dropped: u64,
     pub regions: Slab<Option<Exposed>, S>,
     pub actives: Actives,
     pub reports: Reports,

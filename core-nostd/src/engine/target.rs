@@ -9,7 +9,7 @@ use crate::Peer;
 use crate::access::{Denial, Grant, Key, Rights};
 use crate::memory::{ReceiveBuffer, Segment};
 use crate::table::{Full, Handle, Storage};
-use crate::wire::{Answer, Describe, Described, Get, Modify, Put};
+use crate::wire::{Answer, Describe, Get, Modify, Put};
 
 pub(super) struct Exposed {
     base: *mut u8,
@@ -79,25 +79,24 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// Sends the answer that a request holds. Returns `false` if the lane has no room.
     pub(super) fn send_answer(&mut self, index: u32) -> bool {
-        let Request { peer, marks, ticket, tag, remote, part, .. } = self.state.requests[index];
-        let key = Key::new(ticket, tag);
+        let Request { peer, marks, end, ticket, tag, remote, part, .. } =
+            self.state.requests[index];
+        let (key, mut window) = (Key::new(ticket, tag), None);
         if marks.contains(Marks::OFFERED)
             && let Ok(&Exposed { base, grant, .. }) = self.state.region(key)
-            && let memory = (Segment { base, length: grant.length as usize })
-            && let Some(window) = self.fabric.share(peer, key, memory, grant.rights)
         {
-            let described = Described::new(0, remote, part, window.address, window.key);
-            let sent = self.control(peer, &described);
-            return self.move_on(index, sent, Stage::Ended);
+            let memory = Segment { base, length: grant.length as usize };
+            window = self.fabric.share(peer, key, memory, grant.rights);
         }
-        let request = &mut self.state.requests[index];
-        request.marks -= Marks::OFFERED;
-        let code = match request.end {
+        // A file is passed only once, even if the lane has no room for the answer.
+        self.state.requests[index].marks.set(Marks::OFFERED, window.is_some());
+        let code = match end {
             End::Done => 0,
             End::Denied(denial) => denial as u32,
             _ => u32::MAX,
         };
-        let sent = self.control(peer, &Answer::new(code, remote, part));
+        let (address, key) = window.map_or((0, 0), |window| (window.address, window.key));
+        let sent = self.control(peer, &Answer::new(code, remote, part, address, key));
         self.move_on(index, sent, Stage::Ended)
     }
 }

@@ -75,7 +75,6 @@ pub trait Medium {
 
 /// What has become of the packets of one call, or of several.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Counts {
     /// Calls that were staged.
     pub staged: u64,

@@ -5,7 +5,6 @@ use crate::coll::{Collective, Shape};
 
 /// The `SINEW_MCAST*` settings that every rank must have alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, smart_default::SmartDefault)]
-#[non_exhaustive]
 pub struct Options {
     /// Whether it is asked for, or ruled out. With `None` it is used where it should win.
     pub wanted: Option<bool>,

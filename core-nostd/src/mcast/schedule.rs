@@ -8,7 +8,6 @@ use core::ops::Range;
 
 /// What a schedule must keep within.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Limits {
     /// The most payload in a packet.
     pub packet: usize,
@@ -34,7 +33,6 @@ impl Limits {
 
 /// What no schedule can be made with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "its message describes each")]
 pub enum Nonsense {
     #[error("the {0} is 0, and must be 1 at least")]
@@ -47,7 +45,6 @@ pub enum Nonsense {
 
 /// What one sender multicasts in one step.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Burst {
     /// Whose block it is from.
     pub sender: u32,

@@ -195,11 +195,6 @@ impl SendBuffer {
     /// Copies as many bytes as both have into `room`, and consumes them on both sides.
     #[inline]
     pub fn copy_to(&mut self, room: &mut ReceiveBuffer) {
-        if self.run == self.left && self.left <= room.run {
-            // SAFETY: the bytes are readable by the cursor's contract.
-            room.fill(unsafe { Foreign::new(self.at, self.left) });
-            *self = Self::EMPTY;
-        }
         while !self.is_empty() && !room.is_empty() {
             let piece = self.piece(room.len());
             // SAFETY: the piece is readable by the cursor's contract.

@@ -30,7 +30,6 @@ pub struct Profile {
 
 /// The price of copying straight between two processes' buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct ZeroCopy {
     /// Per copy, in nanoseconds: the system call, the registration.
     pub setup: u32,
@@ -38,13 +37,6 @@ pub struct ZeroCopy {
     pub bandwidth: u32,
     /// Whether two sides that each copy half are faster than one.
     pub parallel: bool,
-}
-
-impl ZeroCopy {
-    /// With these fields.
-    pub const fn new(setup: u32, bandwidth: u32, parallel: bool) -> ZeroCopy {
-        ZeroCopy { setup, bandwidth, parallel }
-    }
 }
 
 /// The time of a message of `n` bytes is `overhead + n / bandwidth`, up to `longest` bytes.
@@ -68,7 +60,6 @@ impl Cost {
 
 /// Why a lane cannot run a protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Unavailable {
     /// The profile has no [`ZeroCopy`].
     #[error("the lane cannot copy straight between buffers")]

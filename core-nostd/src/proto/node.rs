@@ -43,10 +43,13 @@ impl NodeCosts {
         ring.max_eager = (geometry.data() as usize / 2).min(128 << 10);
         // When many such ranks send at once, their rings outgrow the cache.
         ring.stream_bandwidth = if sharers >= Some(8) { 4_000 } else { 9_000 };
-        let mut own = Profile { zero_copy: Some(ZeroCopy::new(500, 15_000, false)), ..ring };
+        let mut own = Profile {
+            zero_copy: Some(ZeroCopy { setup: 500, bandwidth: 15_000, parallel: false }),
+            ..ring
+        };
         (own.latency, own.packet_overhead, own.stream_bandwidth) = (50, 10, own.packet_bandwidth);
-        let mut attached = ZeroCopy::new(1700, 10_000, parallel);
-        let mut mapped = ZeroCopy::new(300, 13_000, parallel);
+        let mut attached = ZeroCopy { setup: 1700, bandwidth: 10_000, parallel };
+        let mut mapped = ZeroCopy { setup: 300, bandwidth: 13_000, parallel };
         match make {
             Make::Zen5 if parallel => {
                 (ring.packet_bandwidth, ring.stream_bandwidth) = (30_000, 30_000);

@@ -8,7 +8,6 @@ use crate::text::{one_of, size_range};
 
 /// What is wrong with a text of [`Picks`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "its message describes each")]
 pub enum Mistake<'a> {
     #[error(

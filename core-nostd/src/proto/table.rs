@@ -6,7 +6,6 @@ use crate::memory::Kind;
 /// Sizes at which the user has fixed a change of protocol. `None` leaves it to the cost model,
 /// and `u64::MAX` means never. Where two disagree, `rendezvous` wins, then `zero_copy`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Thresholds {
     /// Messages from this size on do not use `eager-short`, and smaller ones do if they fit.
     pub copy: Option<u64>,
@@ -18,7 +17,6 @@ pub struct Thresholds {
 
 /// Why a range has its protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Reason {
     /// Nothing is cheaper.
     Cheapest,
@@ -36,7 +34,6 @@ pub enum Reason {
 
 /// A run of sizes with one protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Range {
     /// The smallest size.
     pub first: u64,
@@ -60,22 +57,14 @@ pub struct Table {
 }
 
 /// A transport's table for each kind of memory.
-#[derive(Clone, Debug)]
-pub struct KindTables([Table; Kind::ALL.len()]);
-
-impl KindTables {
-    /// Has `table` make each.
-    pub fn new(table: impl FnMut(Kind) -> Table) -> KindTables {
-        KindTables(Kind::ALL.map(table))
-    }
-}
+pub type KindTables = [Table; Kind::ALL.len()];
 
 impl core::ops::Index<Kind> for KindTables {
     type Output = Table;
 
     #[inline]
     fn index(&self, kind: Kind) -> &Table {
-        &self.0[kind as usize]
+        &self.as_slice()[kind as usize]
     }
 }
 

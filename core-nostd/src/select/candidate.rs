@@ -9,7 +9,6 @@ use core::fmt;
 
 /// What the choice depends on in a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Query {
     /// What is asked.
     pub collective: Collective,
@@ -38,7 +37,6 @@ impl Query {
 
 /// An algorithm and its parameters.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Choice {
     /// What runs.
     pub algorithm: &'static Algorithm,
@@ -71,7 +69,6 @@ impl fmt::Display for Choice {
 
 /// Why a candidate cannot take a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "its message describes each")]
 pub enum Obstacle {
     #[error("ruled out by {}", .0.name)]
@@ -94,7 +91,6 @@ pub enum Obstacle {
 
 /// One way that a call might be done.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Candidate {
     /// Whose it is.
     pub provider: Provider,

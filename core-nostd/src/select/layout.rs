@@ -7,7 +7,6 @@ use crate::wire::AddressHeader;
 
 /// What a team is like.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Layout {
     /// How many ranks it has.
     pub ranks: u32,

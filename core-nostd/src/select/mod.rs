@@ -27,7 +27,6 @@ const NAMED: u32 = 50;
 
 /// What the settings say. Every rank of a team must have the same.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Tuning<'a> {
     /// [`config::COLL_PROVIDERS`].
     pub providers: Providers<'a>,

@@ -81,6 +81,12 @@ pub fn compiler_fence(ordering: Ordering) {
 }
 
 macro_rules! atomics {
+    (@update $word:ty: $($method:ident)*) => {$(
+        #[track_caller]
+        pub fn $method(&self, value: $word, ordering: Ordering) -> $word {
+            self.0.$method(value, weakened(ordering, false))
+        }
+    )*};
     ($($name:ident: $word:ty),*) => {$(
         #[derive(Default)]
         pub struct $name(loom::sync::atomic::$name);
@@ -100,20 +106,7 @@ macro_rules! atomics {
                 self.0.store(value, weakened(ordering, false))
             }
 
-            #[track_caller]
-            pub fn fetch_add(&self, value: $word, ordering: Ordering) -> $word {
-                self.0.fetch_add(value, weakened(ordering, false))
-            }
-
-            #[track_caller]
-            pub fn swap(&self, value: $word, ordering: Ordering) -> $word {
-                self.0.swap(value, weakened(ordering, false))
-            }
-
-            #[track_caller]
-            pub fn fetch_sub(&self, value: $word, ordering: Ordering) -> $word {
-                self.0.fetch_sub(value, weakened(ordering, false))
-            }
+            atomics!(@update $word: fetch_add fetch_sub swap);
 
             #[track_caller]
             pub fn compare_exchange(&self, old: $word, new: $word, done: Ordering, failed: Ordering) -> Result<$word, $word> {

@@ -4,9 +4,9 @@ use super::{Full, Links, List, NONE, Storage, Table, walk};
 use smart_default::SmartDefault;
 
 /// Names an operation: a slot's index and its generation. Once the operation's outcome has been
-/// taken the handle is stale, and never reaches the slot's next owner.
+/// taken the handle is stale, and never reaches the slot's next owner. Its number is never 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Handle(pub(crate) u64);
+pub struct Handle(pub u64);
 
 impl Handle {
     /// No operation has it.
@@ -16,16 +16,6 @@ impl Handle {
     #[inline]
     pub fn index(self) -> u32 {
         self.0 as u32
-    }
-
-    /// As a number that is not 0, for a C caller to hold.
-    pub fn to_bits(self) -> u64 {
-        self.0
-    }
-
-    /// Back from that. Any other number is a stale handle.
-    pub fn from_bits(bits: u64) -> Handle {
-        Handle(bits)
     }
 }
 

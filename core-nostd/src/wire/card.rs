@@ -32,7 +32,6 @@ pub struct PortAddress {
 
 /// Why two ports cannot talk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Mismatch {
     #[error("the two ports are not both InfiniBand, or both the same version of RoCE")]

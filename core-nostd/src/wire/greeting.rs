@@ -10,7 +10,6 @@ const MAGIC: [u8; 4] = *b"SINW";
 /// What a connection is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
-#[non_exhaustive]
 pub enum Purpose {
     /// To hand over a shared-memory ring.
     Ring = 1,

@@ -66,11 +66,6 @@ pub struct Region {
     pub segments: U64,
 }
 
-impl Region {
-    /// No memory.
-    pub const NONE: Region = Region { address: U64::ZERO, key: U64::ZERO, segments: U64::ZERO };
-}
-
 macro_rules! packets {
     ($($(#[$doc:meta])* $name:ident = $kind:literal, $size:literal { $($field:ident: $type:ty),* })*) => {
         $(
@@ -153,9 +148,8 @@ packets! {
     Flush = 15, 16 { request: U64 }
     /// Ends a request of the receiver's, or with `request` 0 the sender's put. The argument is 0,
     /// the code of a denial, or any other to say that the data could not be had.
-    Answer = 16, 24 { request: U64, value: U64 }
-    /// Answers a `Describe` of a region that the lane's card can reach.
-    Described = 17, 40 { request: U64, value: U64, address: U64, key: U64 }
+    /// To a `Describe` of a region that the lane's card can reach, it gives the address and the key for that.
+    Answer = 16, 40 { request: U64, value: U64, address: U64, key: U64 }
 }
 
 const_assert_eq!(memoffset::offset_of!(Announce, region), 32);

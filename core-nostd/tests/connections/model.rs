@@ -3,6 +3,7 @@
 
 use sinew_core::connection::{Connections, Event, Handshake, Heard, Step, accepts_call};
 use sinew_core::engine::Fault;
+use sinew_core::route::Lane;
 use sinew_core::table::Fixed;
 use sinew_core::wire::{Address, AddressHeader, Greeting, Purpose};
 use sinew_core::{Nanos, Peer};
@@ -130,6 +131,12 @@ pub fn datagrams(steps: usize, choose: Choose<'_>) {
     }
     let pairs = [(0, 1), (1, 0), (1, 2), (2, 0)];
     let peers = pairs.map(|(from, to)| world.call(from, to));
+    // A caller that begins to close at once still has messages to deliver.
+    for ((from, _), peer) in pairs.into_iter().zip(peers).filter(|_| choose(2) == 0) {
+        let state = &mut world.tables[from].get_mut(peer).unwrap().state;
+        state.lane = Some(Lane::Udp);
+        state.handle(Event::Close(Nanos::NEVER));
+    }
     while let Some(message) = world.flying.pop() {
         world.deliver(message);
     }

@@ -47,6 +47,6 @@ pub fn table(context: &WorkerContext, rails: &[Arc<Rail>], lane: Lane, kind: Kin
         Kind::Ordinary => striping(context, rails),
     };
     let overhead = LATENCY + 2 * pinned as u32 * PINNING.0;
-    profile.zero_copy = Some(ZeroCopy::new(overhead, bandwidth, false));
+    profile.zero_copy = Some(ZeroCopy { setup: overhead, bandwidth, parallel: false });
     context.table(profile, Lanes::RC | Lanes::DC, kind)
 }

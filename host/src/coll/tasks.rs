@@ -21,8 +21,9 @@ pub(crate) enum Owner {
     Nobody,
 }
 
-#[derive(Default)]
+#[derive(Default, derive_more::Deref)]
 pub(crate) struct Tasks {
+    #[deref]
     pub scheduler: Scheduler<Growing>,
     all: Vec<Task>,
     /// Those with a token that have ended, in that order.
@@ -32,16 +33,6 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
-    #[inline]
-    pub fn is_idle(&self) -> bool {
-        self.scheduler.is_idle()
-    }
-
-    #[inline]
-    pub fn is_running(&self, id: TaskId) -> bool {
-        self.scheduler.is_running(id)
-    }
-
     /// A task that is running.
     pub fn running(&self, id: TaskId) -> Option<&Task> {
         self.all.get(id.index()).filter(|_| self.is_running(id))

@@ -37,8 +37,6 @@ pub(crate) struct Allocation {
 }
 
 // SAFETY: it gives out no reference but to the header, which is atomic.
-unsafe impl Send for Allocation {}
-// SAFETY: as above.
 unsafe impl Sync for Allocation {}
 
 fn header(pages: &Mapping) -> &RegionHeader {

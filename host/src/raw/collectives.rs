@@ -57,12 +57,12 @@ impl Call {
         // SAFETY: only the lengths of the buffers are read.
         let query = unsafe { self.with_order(|order| Task::default().measure(group, &order))? };
         if !awaits_setup {
-            return group.choose(team.driver().context(), &query).map(drop);
+            return group.choose(&team.driver().context, &query).map(drop);
         }
         let mut hoped = group.layout();
         hoped.segment = Geometry::new(hoped.ranks).filter(|_| hoped.nodes == 1);
         (hoped.has_mcast, hoped.has_mlx5) = (true, true);
-        group.choose_in(team.driver().context(), &hoped, &query).map(drop)
+        group.choose_in(&team.driver().context, &hoped, &query).map(drop)
     }
 
     /// Gives its outcome if it ends at once. Otherwise [`Driver::next_ended_call`] will, with `token`.
@@ -125,7 +125,7 @@ impl Driver {
 
     /// Reports a call that has stalled.
     pub fn review_calls(&mut self, now: Nanos) {
-        let limit = self.context().settings.duration(&config::STALL_WARN);
+        let limit = self.context.settings.duration(&config::STALL_WARN);
         let stalled = self.tasks.scheduler.review(now, limit);
         if let Some(awaited) = stalled.and_then(|id| self.describe(Subject::Collective(id))) {
             self.report_stall(&awaited);

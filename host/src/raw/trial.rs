@@ -35,10 +35,7 @@ pub fn layout(team: &Team) -> Layout {
 
 /// Whether this is the first of the team's ranks on its machine.
 pub fn is_first_here(world: &Team) -> bool {
-    let driver = world.driver();
-    let (context, table) = (driver.context(), driver.context().address_table());
-    let is_here = |&peer: &_| table.get(peer).header.machine == context.own().header.machine;
-    table.peers().find(is_here) == Some(context.me)
+    world.driver().context.is_first_here()
 }
 
 /// Each group of lanes that has one table, and a team whose ranks 0 and 1 it joins, for the ranks that
@@ -60,7 +57,7 @@ pub fn lanes(
         return Ok(found);
     }
     let order = [&near[..1], &far, &near[1..]].concat();
-    let mut allowed = world.driver().context().settings.lanes();
+    let mut allowed = world.driver().context.settings.lanes();
     if crate::sys::cards::cards().is_empty() {
         allowed.remove(Lanes::CARD);
     }
@@ -87,7 +84,7 @@ fn on_all(world: &Team, holds: bool) -> Result<bool> {
 
 /// The same ranks, with other settings.
 fn again(world: &Team, builder: Builder) -> Result<Team> {
-    let context = world.driver().engine.fabric().context.clone();
+    let context = world.driver().context.clone();
     let (table, network) = (context.address_table(), context.own().header.network);
     let is_spread = table.peers().any(|peer| table.get(peer).header.network != network);
     let reach = if is_spread { Reach::Anywhere } else { Reach::Loopback };

@@ -51,7 +51,7 @@ impl Driver {
         let transfers = task.messages().pending().chain(votes);
         let mut peers = BTreeSet::from_iter(transfers.filter_map(|it| self.engine.counterpart(it)));
         peers.extend(task.on_segment.awaited().map(|rank| call.peer(rank)));
-        let names = Vec::from_iter(peers.into_iter().map(|peer| self.context().name(peer)));
+        let names = Vec::from_iter(peers.into_iter().map(|peer| self.context.name(peer)));
         let names = if names.is_empty() { "other ranks".into() } else { names.join(", ") };
         if task.is_setup {
             return Some(format!("{names} to take part in making a team of {}", call.shape.size));
@@ -69,7 +69,7 @@ impl Driver {
         let Some(Failed { collective, failure, difference }) = self.tasks.take(id) else {
             return Ok(());
         };
-        let (call, name) = (collective.name(), |peer| self.context().name(peer));
+        let (call, name) = (collective.name(), |peer| self.context.name(peer));
         Err(match (failure, difference) {
             (_, Some(difference)) => Error::Mismatch(difference),
             (Failure::Lost(peer, fault), _) => self.lost(peer, fault),
@@ -88,7 +88,6 @@ impl Driver {
                 "{call}: {} gave it up, because of an error there or because it left the job",
                 name(peer)
             )),
-            (other, _) => Error::Abandoned(format!("{call}: {other}")),
         })
     }
 }

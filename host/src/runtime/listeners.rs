@@ -195,7 +195,7 @@ impl Driver {
                 handshakes.event(event);
             }
             // Without a secret anyone is admitted, so those count against the limit too.
-            let (capacity, secret) = (handshakes.capacity(), |_| secret.clone());
+            let (capacity, secret) = (handshakes.table.capacity(), |_| secret.clone());
             if admitted.len() >= capacity {
                 admitted.retain(|request| !request.0.has_hung_up());
             }

@@ -44,7 +44,7 @@ use std::sync::{self, Arc};
 #[doc(hidden)]
 pub struct Driver {
     pub engine: Engine,
-    context: Arc<WorkerContext>,
+    pub context: Arc<WorkerContext>,
     orphans: Vec<orphans::Orphan>,
     /// Emptied lists for scopes to use again, so that a scope allocates nothing.
     pub spare_lists: Vec<Vec<Handle>>,
@@ -95,10 +95,6 @@ impl Driver {
     pub fn set_oversubscribed(&mut self) {
         self.context.set_oversubscribed();
         self.polls_per_pause = polls_per_pause(true);
-    }
-
-    pub fn context(&self) -> &WorkerContext {
-        &self.context
     }
 
     #[inline(always)]

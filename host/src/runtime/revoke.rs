@@ -85,7 +85,7 @@ impl Driver {
     #[cold]
     pub(super) fn take_revocation(&mut self, from: Peer, bytes: &[u8]) -> bool {
         let Ok(revocation) = Revocation::read_from_bytes(bytes) else { return false };
-        let is_sound = self.context().is_rank(from) && self.context().is_rank(revocation.loss().0);
+        let is_sound = self.context.is_rank(from) && self.context.is_rank(revocation.loss().0);
         let received = &mut self.revocations.received;
         if is_sound && !received.contains(&revocation) {
             received.push(revocation);

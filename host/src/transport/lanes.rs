@@ -8,6 +8,7 @@ use crate::sys::poller::{Source, Token};
 use crate::sys::signal::Nudge;
 use crate::{Result, sys};
 use sinew_base::transport::{Description, Loss, Transport, WorkerContext};
+use sinew_core::memory::Kind;
 use sinew_core::proto::KindTables;
 use sinew_core::route::Lane;
 use sinew_core::wire::ClosePacket;
@@ -84,7 +85,7 @@ impl Transports {
     pub fn make_tables(&mut self) {
         self.tables = Lane::ALL.map(|lane| {
             let transport = self.network.get(lane)?;
-            Some(Box::new(KindTables::new(|kind| transport.table(lane, kind))))
+            Some(Box::new(Kind::ALL.map(|kind| transport.table(lane, kind))))
         });
     }
 
@@ -95,11 +96,8 @@ impl Transports {
         drop(self.network.activate(lane));
         if !lane.is_connected() && !std::mem::replace(&mut self.has_warned_of_card, true) {
             let (context, trouble) = (&self.context, self.context.unopened.lock().1.clone());
-            // Of the ranks of one machine only the first does.
-            let is_here =
-                |rank: &Peer| context.contact(*rank).header.machine == context.own().header.machine;
-            let is_first = || context.address_table().peers().find(is_here) == Some(context.me);
-            if let Some(trouble) = trouble.filter(|_| !context.is_rank(peer) || is_first()) {
+            let speaks = |_: &_| !context.is_rank(peer) || context.is_first_here();
+            if let Some(trouble) = trouble.filter(speaks) {
                 context.log.warn(format_args!("falling back to {}: {trouble}", lane.name()));
             }
         }

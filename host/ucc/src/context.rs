@@ -152,7 +152,7 @@ impl Context {
 
     #[inline(never)]
     unsafe fn advance(&self) {
-        let is_oversubscribed = self.hold.enter().context().is_oversubscribed();
+        let is_oversubscribed = self.hold.enter().context.is_oversubscribed();
         for _ in 0..if is_oversubscribed { 1 } else { BUSY_POLLS } {
             self.poll();
             let mut any = false;

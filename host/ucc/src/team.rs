@@ -155,7 +155,7 @@ export! {
             check_numbering(params, oob.oob_ep as usize, oob.n_oob_eps as usize)?;
             let gathering = Gathering::begin(oob, context.rank.to_le_bytes().into())?;
             let _held = context.lock.hold();
-            let limit = context.hold.enter().context().settings.duration(&sinew_core::config::STALL_WARN);
+            let limit = context.hold.enter().context.settings.duration(&sinew_core::config::STALL_WARN);
             State::Gathering(gathering, id, Instant::now().checked_add(Duration::from_nanos(limit.0)))
         };
         notes::record_use();

@@ -317,7 +317,7 @@ export! {
     fn ucp_request_release(request: Any), else () => release(request, true);
     fn ucp_request_cancel(worker: *const Worker, request: Any), needs(worker, request), else () => {
         let (_held, request) = ((*worker).lock.hold(), of(request));
-        if (*request).kind == Kind::Tagged && (*worker).raw.driver().engine.retract(Handle::from_bits((*request).subject)) {
+        if (*request).kind == Kind::Tagged && (*worker).raw.driver().engine.retract(Handle((*request).subject)) {
             complete(request, Completion::bare(End::Cancelled));
         }
     };

@@ -85,7 +85,7 @@ unsafe fn receive_otherwise(
                 listen_everywhere();
             }
             let ended = worker.raw.receive(from_anyone(tag, mask), room, token);
-            Ok(ended.map_err(|handle| request.subject = handle.to_bits()).ok())
+            Ok(ended.map_err(|handle| request.subject = handle.0).ok())
         },
     )
 }
@@ -122,12 +122,12 @@ export! {
         let _held = (*worker).lock.hold();
         (*worker).raw.probe(from_anyone(tag, mask), remove != 0).map_or(0, |found| {
             *info = ucp_tag_recv_info_t { sender_tag: found.tag, length: found.length as usize };
-            found.handle.to_bits()
+            found.handle.0
         })
     };
     fn ucp_tag_msg_recv_nbx(worker: *const Worker, buffer: Any, count: usize, message: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(worker, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*worker, Params(params), (*worker).lock.hold());
-        let message = Handle::from_bits(message);
+        let message = Handle(message);
         request::start(worker, params, Kind::Tagged, || worker.raw.driver().engine.has_arrived(message), |request, token| {
             let (room, driver) = (params.data((buffer, count))?.cursor(&mut request.stage)?, &mut *worker.raw.driver());
             driver.disarm();

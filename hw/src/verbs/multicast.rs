@@ -11,7 +11,6 @@ use core::ptr::null_mut;
 
 /// A group that has been joined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Group {
     /// The path to it.
     pub path: Path,

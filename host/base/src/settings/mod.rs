@@ -182,11 +182,8 @@ impl Settings {
     /// The thresholds for lanes within a node, or between nodes.
     pub fn thresholds(&self, within_node: bool) -> Thresholds {
         let read = |setting| config::thresholds(self.text(setting)?)?[usize::from(!within_node)];
-        let mut thresholds = Thresholds::default();
-        thresholds.copy = read(&config::BCOPY_THRESH);
-        thresholds.zero_copy = read(&config::ZCOPY_THRESH);
-        thresholds.rendezvous = read(&config::RNDV_THRESH);
-        thresholds
+        let [copy, zero_copy] = [&config::BCOPY_THRESH, &config::ZCOPY_THRESH].map(read);
+        Thresholds { copy, zero_copy, rendezvous: read(&config::RNDV_THRESH) }
     }
 
     pub fn tuning(&self) -> Tuning<'_> {

@@ -149,6 +149,12 @@ impl WorkerContext {
         self.is_rank(peer) || self.state(peer).is_some_and(|state| state.origin == Origin::Address)
     }
 
+    /// Whether this is the first of its job's ranks on this machine.
+    pub fn is_first_here(&self) -> bool {
+        let (table, machine) = (self.address_table(), self.own().header.machine);
+        table.peers().find(|&rank| table.get(rank).header.machine == machine) == Some(self.me)
+    }
+
     /// The table of peers, with `peer` in it if that is a rank. No other method may be called while it is held.
     pub fn connections(&self, peer: Peer) -> MutexGuard<'_, PeerTable> {
         let mut connections = self.peers().connections.lock();

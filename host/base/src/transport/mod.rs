@@ -176,8 +176,6 @@ pub unsafe trait Transport: Any {
         Vec::new()
     }
 
-    // Reports.
-
     /// Says which devices and protocols its lanes have.
     fn describe(&self, description: &mut Description<'_>) {
         for lane in Lane::ALL.into_iter().filter(|lane| self.lanes().intersects(lane.flags())) {

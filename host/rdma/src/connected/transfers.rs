@@ -83,7 +83,6 @@ fn operation(transfer: Transfer, rail: usize, offset: usize) -> Option<Operation
             Operation::CompareSwap(in_window(window, true)?, expected, new)
         }
         Transfer::Flush => Operation::Write(Remote::default()),
-        _ => return None,
     })
 }
 

@@ -16,7 +16,7 @@ fn reason(lanes: &Transports, range: &Range) -> String {
         Reason::RendezvousThreshold => &config::RNDV_THRESH,
         Reason::Measured => &config::PROFILE,
         Reason::Named => &config::PROTO_TUNE,
-        _ => return "cheapest".into(),
+        Reason::Cheapest => return "cheapest".into(),
     };
     lanes.context.settings.entry(setting).to_string()
 }

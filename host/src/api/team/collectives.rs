@@ -210,7 +210,7 @@ impl Team {
     pub fn algorithm(&self, collective: Collective, bytes: usize) -> Result<String> {
         let bytes = bytes.min(usize::MAX / self.size());
         let shape = Shape::new(collective, self.0.rank, self.size() as u32, bytes, 1);
-        let algorithm = self.0.group.choose(self.driver().context(), &Query::of(&shape))?.algorithm;
+        let algorithm = self.0.group.choose(&self.driver().context, &Query::of(&shape))?.algorithm;
         Ok(format!("{} {}", algorithm.provider().name(), algorithm.name()))
     }
 

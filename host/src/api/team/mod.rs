@@ -61,7 +61,7 @@ impl Team {
         context: Context,
     ) -> Team {
         let collectives = Context(context.0 + 1);
-        let group = Group::new(driver.enter().context(), rank, members.clone(), collectives).into();
+        let group = Group::new(&driver.enter().context, rank, members.clone(), collectives).into();
         driver.enter().revocations.add_team(context, members.clone());
         let mut ranks =
             Vec::from_iter(members.iter().copied().zip(0..).filter(|it| it.0.0 != it.1));
@@ -73,8 +73,7 @@ impl Team {
     }
 
     pub(crate) fn world(driver: Driver) -> Result<Team> {
-        let (me, members) =
-            (driver.context().me, driver.context().address_table().peers().collect());
+        let (me, members) = (driver.context.me, driver.context.address_table().peers().collect());
         let world = Team::bare(DriverCell::local(driver), me.0, members, WORLD);
         world.block_on(world.set_up()).map(|()| world)
     }

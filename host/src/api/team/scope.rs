@@ -195,7 +195,7 @@ impl<'env> Scope<'env> {
         }
         // SAFETY: the caller's contract, and the scope waits for it or abandons it.
         let id = unsafe { team.start(order)? };
-        push(&self.collectives, id, |&id| team.driver().tasks.scheduler.holds(id));
+        push(&self.collectives, id, |&id| team.driver().tasks.holds(id));
         Ok(Pending { team: self.team, id })
     }
 

@@ -29,7 +29,7 @@ impl Drop for Step<'_> {
         let Step(team, id) = *self;
         team.group().setup_step.set(None);
         let driver = &mut *team.driver();
-        if driver.tasks.scheduler.holds(id) {
+        if driver.tasks.holds(id) {
             driver.abandon_collectives(&[id]);
         }
     }
@@ -39,7 +39,7 @@ impl Team {
     /// Adds the providers other than `p2p`, before any of the user's collectives. Every member must call it.
     pub(crate) async fn set_up(&self) -> Result<()> {
         let layout = self.0.group.layout();
-        let allowed = self.driver().context().settings.tuning().providers.allows(Provider::Shm);
+        let allowed = self.driver().context.settings.tuning().providers.allows(Provider::Shm);
         let segment = match (Geometry::new(layout.ranks), layout.nodes) {
             _ if layout.ranks == 1 => Err("a team of one has nothing to share".into()),
             (_, nodes @ 2..) => {
@@ -56,7 +56,7 @@ impl Team {
     /// Sets the `mcast` and `mlx5` providers up, if any call would go to them.
     async fn set_up_offloads(&self) -> Result<()> {
         let (group, layout) = (&self.0.group, self.0.group.layout());
-        let context = &self.driver().engine.fabric().context.clone();
+        let context = &self.driver().context.clone();
         let (history, tuning) = (&self.driver().offloads.clone(), &group.tuning(context, &layout));
         let (team, rank, members, nodes) =
             (&NewTeam(self), group.rank, &*group.members, group.nodes());
@@ -73,7 +73,7 @@ impl Team {
 
     async fn map_segment(&self, geometry: Geometry) -> Attempt<MappedSegment> {
         let oversubscribed =
-            self.0.group.layout().oversubscribed || self.driver().context().is_oversubscribed();
+            self.0.group.layout().oversubscribed || self.driver().context.is_oversubscribed();
         let mapped = NewTeam(self).share("sinew-team", geometry.size()).await?.map(|memory| {
             // SAFETY: it is the file that rank 0 has just made for this team, and is kept with the segment.
             let segment =
@@ -123,7 +123,7 @@ impl Team {
         if self.rank() == 0 {
             let (size, name) = (self.size(), provider.name());
             let warning = format!("a team of {size} does without the {name} provider: {why}");
-            self.driver().context().log.warn(warning);
+            self.driver().context.log.warn(warning);
         }
     }
 }

@@ -185,7 +185,7 @@ impl<'a, M: 'static> ActiveMessage<'a, M> {
                 if bytes <= capacity {
                     return self.driver.ready(held.release(Ok(Status { source, tag, bytes })));
                 }
-                let sender = self.driver.enter().context().role(from.peer);
+                let sender = self.driver.enter().context.role(from.peer);
                 Err(Error::truncated(sender, source, tag, bytes, capacity))
             }
         };

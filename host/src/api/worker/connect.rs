@@ -132,7 +132,7 @@ impl<M: 'static> Worker<M> {
     pub fn invite(&self) -> Result<Invitation<M>> {
         let mut driver = self.driver.enter();
         let peer = driver.invite(None)?;
-        let bytes = driver.context().entry(peer).map_or(Vec::new(), |it| to_bytes(it.offer(peer)));
+        let bytes = driver.context.entry(peer).map_or(Vec::new(), |it| to_bytes(it.offer(peer)));
         Ok(Invitation { endpoint: Endpoint { driver: self.driver.clone(), peer }, bytes })
     }
 }

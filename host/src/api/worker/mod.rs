@@ -86,7 +86,7 @@ impl Builder {
 impl<M: 'static> Worker<M> {
     pub(crate) fn of(driver: DriverRef<M>) -> Worker<M> {
         driver.enter().actives.workers += 1;
-        let poller = driver.enter().context().poller.as_fd().as_raw_fd();
+        let poller = driver.enter().context.poller.as_fd().as_raw_fd();
         Worker { driver, poller }
     }
 

@@ -60,7 +60,7 @@ impl<M: 'static> Endpoint<M> {
     pub fn attach(&self, key: Key) -> Promise<Result<Remote<M>>, M> {
         let mut driver = self.driver.enter();
         // Any other peer may have cut us off before it has seen our ring, whose gate it could then not close.
-        let may_map = driver.context().is_rank(self.peer) && driver.check_open(self.peer).is_ok();
+        let may_map = driver.context.is_rank(self.peer) && driver.check_open(self.peer).is_ok();
         if may_map && let Some(region) = driver.map_region(self.peer, key, 0) {
             drop(driver);
             return self.driver.ready(Ok(Remote::new(self.clone(), region)));

@@ -28,7 +28,7 @@ impl ShmTables {
         };
         let sharers = context.is_oversubscribed().then_some(context.size.ranks);
         let costs = NodeCosts::new(geometry, machine::make(), sharers, attach.is_ok());
-        let neighbour = KindTables::new(|kind| match kind {
+        let neighbour = Kind::ALL.map(|kind| match kind {
             Kind::Ordinary => context.table(costs.ordinary, config::Lanes::SHM, kind),
             Kind::Shared => context.table(costs.shared, config::Lanes::SHM, kind),
         });

@@ -37,7 +37,7 @@ pub(crate) struct Handshakes<T> {
     context: Arc<WorkerContext>,
     poller: Poller,
     /// The first is the next to time out. Our own calls have their notes.
-    pub(super) table: Acceptor<(Conversation, Option<T>)>,
+    pub table: Acceptor<(Conversation, Option<T>)>,
     ready: VecDeque<u32>,
     is_starved: bool,
     /// Callers that were dropped for a wrong secret, nonsense or silence.
@@ -54,11 +54,6 @@ impl<T> Handshakes<T> {
     pub fn listen(&mut self, socket: &Arc<Socket>) -> io::Result<()> {
         self.table.listen(self.poller.watch_changes(socket, Token(Source::LISTENER, 0))?);
         Ok(())
-    }
-
-    /// How many callers may wait at once.
-    pub fn capacity(&self) -> usize {
-        self.table.capacity()
     }
 
     /// Our calls, with their notes.
