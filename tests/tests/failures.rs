@@ -271,6 +271,7 @@ fn a_flood_is_held_back_and_both_sides_stay_small() {
         .run(|_, world| {
             let length: usize = std::env::var("LENGTH").unwrap().parse().unwrap();
             let (count, mut data) = (200_000_000 / (length + 256), vec![0usize; length / 8]);
+            let before = peak_mebibytes();
             if world.rank() == 1 {
                 // It keeps polling, for a message that does not come, while the flood runs.
                 let until = std::time::Instant::now() + Duration::from_secs(1);
@@ -287,7 +288,9 @@ fn a_flood_is_held_back_and_both_sides_stay_small() {
                     assert_eq!(data[0], number);
                 }
             }
-            assert!(peak_mebibytes() < 16, "{} MiB", peak_mebibytes());
+            // A second earns the sender a loan of 4 MiB, which costs twice that in small messages.
+            let grown = peak_mebibytes() - before;
+            assert!(grown < 13, "{grown} MiB");
             Ok(())
         });
 }
