@@ -50,7 +50,7 @@ macro_rules! lanes {
 
         const _: () = {
             assert!(4 $(+ ($bits))* == 4 $(| ($bits))*, "two lanes share a bit, or one has CMA's");
-            $(assert!(matches!(Medium::$medium, Medium::Card) == ($bits > 255), "only a card's bit is above 7");)*
+            $(assert!(matches!(Medium::$medium, Medium::Card) == (Lanes::$flag.bits() > 255), "only a card's bit is above 7");)*
         };
 
         /// Their names, as text for users.

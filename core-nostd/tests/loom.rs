@@ -7,7 +7,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::Notify;
 use loom::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use loom::thread;
-use sinew_core::access::Key;
+use sinew_core::access::{Grant, Key, RegionHeader, Rights};
 use sinew_core::coll::segment::{Position, Progress, Sleepers, Stamp};
 use sinew_core::direct;
 use sinew_core::handoff::{Signal, Verdict};
@@ -185,6 +185,17 @@ fn no_access_passes_a_gate_that_is_closed_and_clear() {
     }
 }
 
+#[test]
+fn a_region_that_is_seen_open_shows_its_grant() {
+    loom::model(|| {
+        let header = Arc::new(RegionHeader::default());
+        let (theirs, grant) = (header.clone(), Grant { length: 64, rights: Rights::READ });
+        let owner = thread::spawn(move || theirs.open(7, grant, true));
+        assert!(header.describe(7).is_none_or(|found| found == (grant, true)));
+        owner.join().unwrap();
+    });
+}
+
 /// One slot serves three rounds, of which two have the same number within their calls.
 #[test]
 fn a_slot_is_read_only_when_stamped_and_written_only_when_free() {
@@ -340,7 +351,7 @@ fn weakening_any_ordering_fails_a_model() {
             r"^ *[^/ ].*[( ](Acquire|Release|AcqRel|SeqCst)[,)]",
             "src",
             "--exclude=model.rs",
-            "--exclude=access.rs",
+            "--exclude=atomic.rs",
             "--exclude=card.rs",
         ])
         .output()

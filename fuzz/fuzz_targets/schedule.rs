@@ -15,9 +15,6 @@ libfuzzer_sys::fuzz_target!(|input: (u32, usize, usize, u32, Option<u32>, u32, b
         return;
     };
     let (steps, _) = (schedule.steps(), schedule.to_string());
-    assert!(
-        2 * u64::from(schedule.concurrency()) * u64::from(schedule.bucket()) <= limits.depth.into()
-    );
     assert!(schedule.sends(0).next().is_none() && schedule.posts(steps - 1).next().is_none());
     for step in
         [0, step % steps, steps.saturating_sub(2)].into_iter().filter(|step| step + 1 < steps)
@@ -26,6 +23,8 @@ libfuzzer_sys::fuzz_target!(|input: (u32, usize, usize, u32, Option<u32>, u32, b
             schedule.posts(step).next().is_some()
                 && schedule.posts(step).take(99).eq(schedule.sends(step + 1).take(99))
         );
+        let posted = schedule.posts(step).take(99).map(|it| it.packets.end - it.packets.start);
+        assert!(2 * posted.sum::<u64>() <= limits.depth.into());
         for burst in schedule.posts(step).take(99) {
             let last = schedule.place(burst.sender, burst.packets.end - 1);
             assert!(

@@ -53,6 +53,29 @@ static void stale_key(void) {
     ucp_rkey_destroy(first.key), release(second);
 }
 
+/* Its owner's address is asked for only after the key has been packed. */
+static void early_key(void) {
+    ucp_worker_h late;
+    ucp_mem_h memory;
+    ucp_address_t *address;
+    ucp_rkey_h key;
+    void *packed;
+    size_t size;
+    long word = 42, target = 0;
+    OK(ucp_worker_create(context, &(ucp_worker_params_t){0}, &late));
+    OK(ucp_mem_map(context, &(ucp_mem_map_params_t){3, &target, sizeof target}, &memory));
+    CHECK(ucp_rkey_pack(context, memory, &packed, &size) == UCS_OK && ucp_worker_get_address(late, &address, &size) == UCS_OK);
+    ucp_ep_h endpoint = connect_to(workers[0], address, (ucp_err_handler_t){0});
+    OK(ucp_ep_rkey_unpack(endpoint, packed, &key));
+    void *put = ucp_put_nbx(endpoint, &word, sizeof word, (uintptr_t)&target, key, &plain);
+    while (target != word) ucp_worker_progress(late), turn();
+    OK(end(put));
+    ucp_rkey_destroy(key), ucp_rkey_buffer_release(packed), ucp_worker_release_address(late, address);
+    OK(ucp_mem_unmap(context, memory));
+    end(ucp_ep_close_nbx(endpoint, &(ucp_request_param_t){UCP_OP_ATTR_FIELD_FLAGS, UCP_EP_CLOSE_FLAG_FORCE}));
+    ucp_worker_destroy(late);
+}
+
 /* A generic datatype that makes its bytes up, seven at a time. */
 static size_t most_asked;
 static void *begin(void *context, const void *buffer, size_t count) { return (void *)count; }
@@ -82,6 +105,6 @@ static void eager_gaps(void) {
 }
 
 int main(int count, char **words) {
-    const part parts[] = {{"busy-owner", busy_owner}, {"stale-key", stale_key}, {"eager-gaps", eager_gaps}};
+    const part parts[] = {{"busy-owner", busy_owner}, {"stale-key", stale_key}, {"early-key", early_key}, {"eager-gaps", eager_gaps}};
     run_parts(parts, sizeof parts / sizeof *parts, count > 1 ? words[1] : NULL);
 }

@@ -108,7 +108,34 @@ static void late_receive(void) {
     exchange(to[1], workers[1]);
 }
 
+static const ucp_request_param_t force = {UCP_OP_ATTR_FIELD_FLAGS, UCP_EP_CLOSE_FLAG_FORCE};
+static char long_data[1 << 20], long_room[1 << 20];
+
+/* The second endpoint is likely to have the first one's address, and must not cancel its send. */
+static void successor(void) {
+    ucp_ep_h first = dial(workers[0], workers[1], (ucp_err_handler_t){0});
+    exchange(first, workers[1]);
+    void *send = ucp_tag_send_nbx(first, long_data, sizeof long_data, 9, &plain), *closing = ucp_ep_close_nbx(first, &plain);
+    OK(end(ucp_ep_close_nbx(dial(workers[0], workers[1], (ucp_err_handler_t){0}), &force)));
+    OK(end(ucp_tag_recv_nbx(workers[1], long_room, sizeof long_room, 9, ALL, &plain)));
+    CHECK(end(send) == UCS_OK && end(closing) == UCS_OK);
+}
+
+/* The second worker has made no progress since the first cut their connection. */
+static void reconnect(void) {
+    exchange(to[1], workers[1]), exchange(to[0], workers[0]);
+    void *send = ucp_tag_send_nbx(to[1], long_data, sizeof long_data, 9, &plain);
+    while (!ucp_tag_probe_nb(workers[1], 9, ALL, 0, &(ucp_tag_recv_info_t){0})) turn();
+    ucp_ep_close_nbx(to[1], &force), to[1] = NULL;
+    while (ucp_request_check_status(send) == UCS_INPROGRESS) ucp_worker_progress(workers[0]);
+    CHECK(end(send) != UCS_OK), usleep(200000);
+    ucp_ep_h old = to[0];
+    exchange(to[0] = dial(workers[1], workers[0], (ucp_err_handler_t){0}), workers[0]);
+    end(ucp_ep_close_nbx(old, &force));
+}
+
 int main(int count, char **arguments) {
-    static const part parts[] = {{"idle-death", idle_death}, {"churn", churn}, {"late-receive", late_receive}};
+    static const part parts[] = {{"idle-death", idle_death}, {"churn", churn}, {"late-receive", late_receive},
+        {"successor", successor}, {"reconnect", reconnect}};
     run_parts(parts, sizeof parts / sizeof *parts, arguments[1]);
 }

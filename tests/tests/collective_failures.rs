@@ -85,10 +85,10 @@ fn bad_arguments_are_refused_before_anything_is_sent() {
             let mut short = world.persistent(&Plan::alltoall(), vec![1u8; 2], vec![]);
             assert_says(short.start(), "the output has 0 elements");
             assert_eq!(short.finish().1, Some(vec![1, 1]));
-            let stranger = Job::builder().alone().join()?.world();
+            let outsider = Job::builder().alone().join()?.world();
             assert_says(
                 world.scope(|scope| {
-                    scope.collective(&stranger, &Plan::barrier(), &[], &mut []).map(drop)
+                    scope.collective(&outsider, &Plan::barrier(), &[], &mut []).map(drop)
                 }),
                 "not of the job",
             );

@@ -231,6 +231,24 @@ fn a_dropped_request_of_a_team_loses_neither_its_message_nor_a_death() {
 }
 
 #[test]
+fn a_dropped_send_that_a_revoked_team_refused_fails_the_next_flush() {
+    ranks(3).losing(2).run(|_, world| {
+        world.barrier()?;
+        if world.rank() == 2 {
+            die();
+        } else if world.rank() == 1 {
+            assert!(world.recv::<u8>(2, 1, &mut []).is_err());
+        } else {
+            // Only rank 1's shrink ends this wait.
+            assert!(world.recv::<u8>(1, 1, &mut []).is_err());
+            drop(world.start_send(1, 1, vec![0u8; 8]));
+            sinew_tests::assert_lost(world.endpoint(1)?.flush().wait(), 2, Fault::Died);
+        }
+        world.shrink()?.barrier()
+    });
+}
+
+#[test]
 fn a_close_reports_a_dropped_send_that_the_peer_never_received() {
     for (lanes, _) in lanes() {
         let pair = Pair::new(&on(lanes));

@@ -167,6 +167,7 @@ fn types_with_gaps_move_a_piece_at_a_time_and_windows_take_no_descriptors() {
             run(&format!("{settings} sinew exec run {stack} 2 memory.c gaps records windows"));
         assert_eq!(done.expect(0).out.matches("passed").count(), 3, "{settings} {stack}");
     }
+    run("OMPI_MCA_osc=ucx sinew exec run openmpi 2 memory.c windows").expect(0).says("passed");
 }
 
 #[test]
@@ -179,7 +180,7 @@ fn an_openshmem_target_need_not_make_progress() {
 #[ignore = "needs UCX's headers and a C compiler"]
 fn libucp_reaches_a_busy_owners_memory_refuses_stale_keys_and_packs_in_pieces() {
     let done = run("sinew exec run openmpi 0 ucp_memory.c").expect(0);
-    assert_eq!(done.out.matches("passed").count(), 3, "{}", done.out);
+    assert_eq!(done.out.matches("passed").count(), 4, "{}", done.out);
 }
 
 #[test]
@@ -207,6 +208,6 @@ fn libucp_keeps_nothing_for_a_peer_that_has_left_and_notices_an_idle_peers_death
         let done = run(&format!(
             "{exact} SINEW_TLS={lane} UCX_NET_DEVICES=lo sinew exec run openmpi 0 ucp_peers.c"
         ));
-        assert_eq!(done.expect(0).out.matches("passed").count(), 3, "{lane}");
+        assert_eq!(done.expect(0).out.matches("passed").count(), 5, "{lane}");
     }
 }

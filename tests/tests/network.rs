@@ -134,7 +134,7 @@ fn own_port(protocol: &str) -> u16 {
 }
 
 #[test]
-fn strangers_are_counted_and_dropped_and_leave_nothing_behind() {
+fn outsiders_are_counted_and_dropped_and_leave_nothing_behind() {
     ranks(2).under(LANES).run(|job, world| {
         let limit = rustix::process::Rlimit { current: Some(512), maximum: Some(512) };
         rustix::process::setrlimit(rustix::process::Resource::Nofile, limit).unwrap();

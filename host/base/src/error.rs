@@ -92,7 +92,7 @@ pub enum Error {
     #[error("endpoint {endpoint} ({host}, lane {lane}) {story}")]
     #[non_exhaustive]
     Disconnected {
-        /// Its [`id`](crate::Endpoint::id).
+        /// Its endpoint's `id`.
         endpoint: usize,
         /// The host at its other end.
         host: String,

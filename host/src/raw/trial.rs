@@ -1,7 +1,7 @@
 //! What `sinew tune` and the audit need of a running job: forcing a choice, and a team on each lane.
 
 use crate::api::builder::Origin;
-use crate::transport::Reach;
+use crate::transport::{Reach, shm::ShmTables};
 use crate::{Builder, Op, Plan, Result, Team};
 use sinew_base::AddressTable;
 use sinew_core::config::Lanes;
@@ -15,7 +15,7 @@ pub fn force_protocols(team: &Team, entries: &str) {
     let context = engine.fabric().context.clone();
     if std::mem::replace(&mut *context.trial.lock(), entries.into()) != entries {
         let lanes = engine.fabric_mut();
-        lanes.shm.remake_tables();
+        lanes.shm.tables = ShmTables::new(&context, lanes.shm.tables.geometry);
         lanes.make_tables();
         for peer in context.address_table().peers() {
             engine.forget_table(peer);

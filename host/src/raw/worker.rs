@@ -3,7 +3,7 @@
 use super::access::RemoteMemory;
 use crate::api::builder::{Builder, Origin};
 use crate::launch::{self, notes};
-use crate::runtime::{Driver, DriverCell, DriverGuard, Stall, Subject};
+use crate::runtime::{Driver, DriverCell, DriverGuard, Stall, Subject, full};
 use crate::transport::{Reach, WorkerContext, tcp};
 use crate::{Error, Result};
 use sinew_base::transport::JobSize;
@@ -91,8 +91,14 @@ impl RawWorker {
             listen_everywhere();
         }
         let driver = &mut *self.hold.enter();
-        let learnt = self.context.connections(Peer::UNKNOWN).learn(address);
-        let peer = learnt.map_err(|_| Error::out_of_memory())?;
+        let learn = || self.context.connections(Peer::UNKNOWN).learn(address).map_err(full);
+        let mut peer = learn()?;
+        // The other side may have cut a connection that has been used, and then this starts a new one.
+        if driver.lanes().lane(peer).is_some() {
+            driver.poll_engine();
+            driver.advance_connections();
+            peer = learn()?;
+        }
         driver.retain(peer);
         Ok(peer)
     }

@@ -214,7 +214,7 @@ impl Driver {
 
     /// Goes on with the connections that are closing or lost. Returns whether any has moved on.
     #[cold]
-    pub(super) fn advance_connections(&mut self) -> bool {
+    pub(crate) fn advance_connections(&mut self) -> bool {
         let mut peers = Vec::from_iter(self.lanes().losses.iter().map(|loss| loss.peer));
         peers.extend(&self.peers.closing);
         self.peers.is_any_leaving = false;

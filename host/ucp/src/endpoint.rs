@@ -26,6 +26,8 @@ const MOST_RETIRED: usize = 1024;
 pub struct Endpoint {
     pub worker: *const Worker,
     pub peer: Cell<Peer>,
+    /// What its operations are known by. They may outlive it, and another may get its address.
+    pub serial: u64,
     /// Whether it was made for a reply, and not by the caller.
     is_implicit: bool,
     /// It is called once.
@@ -39,6 +41,7 @@ pub struct Endpoint {
 #[derive(Default)]
 pub struct Endpoints {
     all: RefCell<HashMap<Peer, Vec<Rc<Endpoint>>>>,
+    made: Cell<u64>,
     /// The last that a message came by.
     recent: Cell<Option<(Peer, *const Endpoint)>>,
     retired: RefCell<VecDeque<Rc<Endpoint>>>,
@@ -49,7 +52,8 @@ pub struct Endpoints {
 impl Endpoints {
     /// The driver must have counted it.
     fn add(&self, endpoint: Endpoint) -> *const Endpoint {
-        let endpoint = Rc::new(endpoint);
+        self.made.update(|made| made + 1);
+        let endpoint = Rc::new(Endpoint { serial: self.made.get(), ..endpoint });
         self.recent.set(None);
         self.all.borrow_mut().entry(endpoint.peer.get()).or_default().push(endpoint.clone());
         Rc::as_ptr(&endpoint)
@@ -133,18 +137,15 @@ unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr 
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
     let is_immediate = || worker.raw.driver().engine.is_flushed(endpoint.peer.get(), Flush::Sends);
     request::start(worker, params, Kind::Plain, is_immediate, |request, token| {
-        // A closing endpoint is about to be freed, and another may get its address.
-        if flush != Flush::Departure {
-            request.bind(endpoint);
-        }
+        request.bind(endpoint);
         Ok(worker.flush_peer(endpoint.peer.get(), flush, token))
     })
 }
 
 /// Cancels an endpoint's operations without its peer's help. If that may be using the buffer of any, only the end of
 /// the connection stops it, and those of other endpoints fail too.
-unsafe fn abort(driver: &mut Driver, endpoint: *const Endpoint) {
-    let (mut started, peer) = (operations(driver), (*endpoint).peer.get());
+unsafe fn abort(driver: &mut Driver, endpoint: &Endpoint) {
+    let (mut started, peer) = (operations(driver), endpoint.peer.get());
     started.retain(|&(_, with, it)| with == peer && (*it.cast::<Request>()).is_bound(endpoint));
     for &(handle, ..) in &started {
         driver.cancel(handle);
@@ -159,7 +160,7 @@ unsafe fn close(endpoint: *const Endpoint, params: Params, is_forced: bool) -> S
     let _held = worker.lock.hold();
     (*endpoint).on_error.set(None);
     let closing = if is_forced {
-        abort(&mut worker.raw.driver(), endpoint);
+        abort(&mut worker.raw.driver(), &*endpoint);
         request::start(worker, params, Kind::Plain, || true, |_, _| Ok(Some(Completion::DONE)))
     } else {
         flush(&*endpoint, params, Flush::Departure)

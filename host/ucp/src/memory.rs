@@ -45,15 +45,17 @@ struct Entry {
 }
 
 const MAGIC: [u8; 3] = *b"SRK";
+/// How many workers that have yet to give out an address a key serves, beside those that have. Open MPI has a worker
+/// for each window and thread, and 1,024 bytes for a key.
+const MOST_UNKNOWN: usize = 8;
 
 impl Mapped {
     unsafe fn pack(&self) -> Result<(Any, usize), Status> {
-        let (mut workers, memory) = ((*self.context).workers.lock().clone(), &self.memory);
-        // Open MPI has a worker for each window and thread, and 1,024 bytes for a key.
-        let is_known = |worker: &Arc<Worker>| worker.is_known.load(Ordering::Relaxed);
-        if workers.iter().any(is_known) {
-            workers.retain(is_known);
-        }
+        let (all, memory) = ((*self.context).workers.lock().clone(), &self.memory);
+        let (mut workers, others): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|worker| worker.is_known.load(Ordering::Relaxed));
+        let room = if workers.is_empty() { others.len() } else { MOST_UNKNOWN };
+        workers.extend(others.into_iter().take(room));
         let entries = u16::try_from(workers.len()).map_err(|_| UCS_ERR_NO_RESOURCE)?.into();
         let base = memory.base.expose_provenance() as u64;
         let place = [base, memory.grant.length, memory.file_offset()].map(U64::new);
@@ -146,7 +148,9 @@ export! {
         let (worker, peer, _held) = (&*(*endpoint).worker, (*endpoint).peer.get(), (*(*endpoint).worker).lock.hold());
         let head = if packed.cast::<[u8; 3]>().read() == MAGIC { &*packed.cast::<Head>() } else { return Err(INVALID) };
         let entries = std::slice::from_raw_parts(packed.add(size_of::<Head>()).cast::<Entry>(), head.entries.get().into());
-        let entry = entries.iter().find(|entry| entry.worker == worker.raw.context.contact(peer).header.id).ok_or(UCS_ERR_UNREACHABLE)?;
+        let entry = entries.iter().find(|entry| entry.worker == worker.raw.context.contact(peer).header.id);
+        let why = "a key is not for this endpoint's worker; pack it after that worker's address has been asked for";
+        let entry = entry.ok_or(UCS_ERR_UNREACHABLE).inspect_err(|_| notes::warn(why))?;
         let memory = worker.raw.attach(peer, Key::from_bytes(&entry.key).map_err(|_| INVALID)?, head.place.map(U64::get));
         *made = Box::into_raw(RemoteKey { memory, worker: worker.itself.clone() }.into());
         Ok(())

@@ -52,7 +52,7 @@ pub struct Request {
     pub stage: Stage,
     /// Where an atomic's earlier value goes. It is `width` bytes long.
     pub reply: Any,
-    /// What cancelling it goes by: a tagged receive's handle, or the address of an operation's endpoint, or 0.
+    /// What cancelling it goes by: a tagged receive's handle, or the serial number of an operation's endpoint, or 0.
     pub subject: u64,
     /// How many operations it stands for.
     pub parts: u32,
@@ -199,12 +199,12 @@ pub unsafe fn send(
 impl Request {
     /// Has a forced close of `endpoint` cancel its operation.
     #[inline(always)]
-    pub fn bind(&mut self, endpoint: *const Endpoint) {
-        self.subject = endpoint.addr() as u64;
+    pub fn bind(&mut self, endpoint: &Endpoint) {
+        self.subject = endpoint.serial;
     }
 
-    pub fn is_bound(&self, endpoint: *const Endpoint) -> bool {
-        self.kind == Kind::Plain && self.subject == endpoint.addr() as u64
+    pub fn is_bound(&self, endpoint: &Endpoint) -> bool {
+        self.kind == Kind::Plain && self.subject == endpoint.serial
     }
 
     #[inline(always)]

@@ -104,7 +104,7 @@ export! {
     fn ucp_tag_send_sync_nbx(endpoint: *const Endpoint, buffer: Any, count: usize, tag: u64, params: *const ucp_request_param_t) -> StatusPtr, needs(endpoint, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
         request::start(worker, params, Kind::Plain, || false, |request, token| {
-            request.bind(endpoint);
+            request.bind(&*endpoint);
             Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data((buffer, count))?.cursor(&mut request.stage)?, Mode::Synchronous, token))
         })
     };

@@ -120,11 +120,6 @@ impl Worker {
             if is_busy { UCS_ERR_BUSY } else { UCS_OK }
         })
     }
-
-    /// What to sleep on once it is armed.
-    fn descriptor(&self) -> c_int {
-        self.raw.context.poller.as_fd().as_raw_fd()
-    }
 }
 
 /// The caller's operations that have yet to end, and have a peer. Odd tokens are the raw worker's own.
@@ -250,13 +245,14 @@ export! {
     };
 
     fn ucp_worker_get_efd(worker: *const Worker, fd: *mut c_int) -> Status, needs(worker, fd), else INVALID => {
-        *fd = (*worker).descriptor();
+        *fd = (&*worker).raw.context.poller.as_fd().as_raw_fd();
         UCS_OK
     };
     fn ucp_worker_arm(worker: *const Worker) -> Status, needs(worker), else INVALID => (*worker).arm();
     fn ucp_worker_wait(worker: *const Worker) -> Status, needs(worker), else INVALID => match (*worker).arm() {
         UCS_OK => {
-            libc::poll(&mut libc::pollfd { fd: (*worker).descriptor(), events: libc::POLLIN, revents: 0 }, 1, -1);
+            let fd = (&*worker).raw.context.poller.as_fd().as_raw_fd();
+            libc::poll(&mut libc::pollfd { fd, events: libc::POLLIN, revents: 0 }, 1, -1);
             UCS_OK
         }
         UCS_ERR_BUSY => UCS_OK,

@@ -18,11 +18,7 @@ const DEFAULTS: [Variable; 13] = [
     ("OMPI_MCA_pml_ucx_tls", "any", "or else it wants a card"),
     ("OMPI_MCA_pml_ucx_devices", "any", "or else it wants a card"),
     ("OMPI_MCA_osc", "", "its windows may use any component"),
-    (
-        "OMPI_MCA_osc_ucx_priority",
-        "1",
-        "libucp only if no other will do, as that one accumulates derived types wrongly",
-    ),
+    ("OMPI_MCA_osc_ucx_priority", "1", "libucp last, as that accumulates derived types wrongly"),
     ("OMPI_MCA_osc_ucx_tls", "any", "or else it wants a card"),
     ("OMPI_MCA_osc_ucx_devices", "any", "or else it wants a card"),
     ("OMPI_MCA_coll_ucc_enable", "1", "its collectives go through libucc"),
@@ -33,11 +29,7 @@ const DEFAULTS: [Variable; 13] = [
         "barrier,allreduce,reduce,ibarrier,iallreduce,ireduce",
         "those whose ranks must all name one type; in others some ranks may pass libucc by",
     ),
-    (
-        "UCX_ERROR_SIGNALS",
-        "",
-        "the real libucs, which is still loaded, installs no signal handlers",
-    ),
+    ("UCX_ERROR_SIGNALS", "", "the real libucs, still loaded, installs no signal handlers"),
     ("UCX_DEBUG_SIGNO", "0", "nor its debugging one"),
 ];
 

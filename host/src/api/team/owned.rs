@@ -65,7 +65,8 @@ impl Team {
     fn send_owned<B: SendData>(&self, to: usize, tag: u64, data: B, mode: Mode) -> OwnedRequest<B> {
         let (held, data) = Held::new(data);
         let started = data.and_then(|data| self.post_lazily(to, tag, data, mode));
-        OwnedRequest::new(self, held, Request { started, receive: None, peer: None }, false)
+        let request = Request { started, receive: None, peer: self.peer_of(to) };
+        OwnedRequest::new(self, held, request, false)
     }
 }
 

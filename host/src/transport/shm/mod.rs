@@ -17,7 +17,7 @@ use crate::memory::{Allocation, Heap};
 use crate::sys::accept::Acceptor;
 use crate::{Error, Result, sys};
 use channel::{Inbound, LocalSocket, Outbound, Passed};
-use profile::ShmTables;
+pub(crate) use profile::ShmTables;
 use sinew_base::transport::{Description, Holder, Loss, Packet, Transport, WorkerContext};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::Lanes;
@@ -126,11 +126,6 @@ impl Shm {
             *self.standing(peer) = Standing::Present;
             let _ = self.listen();
         }
-    }
-
-    /// Works the protocol tables out anew.
-    pub fn remake_tables(&mut self) {
-        self.tables = ShmTables::new(&self.context, self.tables.geometry);
     }
 
     #[inline]

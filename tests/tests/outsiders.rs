@@ -123,12 +123,12 @@ fn a_process_of_another_user_gets_no_rank() {
     fs::set_permissions(theirs.path(), Permissions::from_mode(0o777)).unwrap();
     let (honest, copy) = (rank(1, 2, port, home.path()), theirs.path().join("sinew"));
     assert!(Command::new("cp").arg(honest.get_program()).arg(&copy).status().unwrap().success());
-    let mut stranger = Command::new(copy);
-    stranger.args(honest.get_args()).env_clear();
-    stranger.envs(honest.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    stranger.env("TMPDIR", theirs.path()).env("SINEW_TIMEOUT", "2s").uid(65534);
+    let mut outsider = Command::new(copy);
+    outsider.args(honest.get_args()).env_clear();
+    outsider.envs(honest.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    outsider.env("TMPDIR", theirs.path()).env("SINEW_TIMEOUT", "2s").uid(65534);
     drop(call(port));
-    finish(&mut stranger).expect(1).says("key");
+    finish(&mut outsider).expect(1).says("key");
     assert_all_pass([honest]);
     root.join().unwrap().expect(0);
 }
