@@ -125,8 +125,6 @@ unsafe fn feed(pair: &mut Pair, (kind, offset, changes): (u8, i16, Vec<(u8, u8)>
     unsafe {
         let Some(real) = pair.keys.get(usize::from(kind % 3)) else {
             forge(&mut pair.padded, &pair.address, &changes);
-            // The highest bytes of its length, which must stay within the padding.
-            (pair.padded[6], pair.padded[7]) = (0, 0);
             assert!(
                 endpoint(pair.listener.1, pair.padded.as_ptr()).is_some() || !changes.is_empty()
             );
@@ -141,7 +139,7 @@ unsafe fn feed(pair: &mut Pair, (kind, offset, changes): (u8, i16, Vec<(u8, u8)>
         if ucp_ep_rkey_unpack(pair.endpoint, pair.padded.as_ptr(), &mut key) != UCS_OK {
             return assert!(!changes.is_empty());
         }
-        let base = u64::from_le_bytes(pair.padded[6..14].try_into().unwrap());
+        let base = u64::from_le_bytes(pair.padded[5..13].try_into().unwrap());
         // The second goes straight to the memory, if the first has had it mapped.
         for _ in 0..2 {
             ucp_put_nbi(
