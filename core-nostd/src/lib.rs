@@ -11,6 +11,7 @@
 //! - [`connection`]: who a worker's peers are, and how their connections open and close.
 //! - [`tag`]: matching, in MPI's order.
 //! - [`proto`]: which protocol carries which size.
+//! - [`measure`]: choices that follow the times of the job's own traffic.
 //! - [`access`]: keys, rights and atomic operations.
 //! - [`engine`]: tagged and active messages and one-sided access, over any [`Fabric`](engine::Fabric).
 //! - [`coll`]: collectives, as pure schedules and one executor.
@@ -43,6 +44,7 @@ pub mod join;
 mod lane;
 mod lane_names;
 pub mod mcast;
+pub mod measure;
 pub mod memory;
 pub mod proto;
 pub mod rc;

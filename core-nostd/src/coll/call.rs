@@ -67,6 +67,8 @@ pub struct Call<'a> {
     pub context: Context,
     /// Tells this call from the team's others that are in flight.
     pub sequence: u32,
+    /// Whether a block whose length only its two ends know may have more room than data.
+    pub takes_short: bool,
 }
 
 /// The barrier of a team of one.
@@ -75,7 +77,17 @@ impl Default for Call<'_> {
         let barrier = super::Collective::Barrier;
         let (algorithm, shape) = (&barrier.algorithms()[0], Shape::new(barrier, 0, 1, 0, 1));
         let (buffers, kernel, members, whole_team, context, sequence) = Default::default();
-        Call { algorithm, shape, buffers, kernel, members, whole_team, context, sequence }
+        Call {
+            algorithm,
+            shape,
+            buffers,
+            kernel,
+            members,
+            whole_team,
+            context,
+            sequence,
+            takes_short: false,
+        }
     }
 }
 

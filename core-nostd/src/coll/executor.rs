@@ -109,6 +109,10 @@ impl Run {
                 (End::Done, None) => {}
                 (End::Done, Some(length))
                     if length == completion.length && completion.tag == call.tag() => {}
+                (End::Done, Some(_))
+                    if call.takes_short
+                        && call.shape.collective.is_asymmetric()
+                        && completion.tag == call.tag() => {}
                 (End::Lost(fault), None) => {
                     _ = self.unsent.get_or_insert(Failure::Lost(peer, fault))
                 }

@@ -222,6 +222,7 @@ bitflags::bitflags! {
         const RADIX = 4;
         const SEGMENT = 8;
         const TRADES = 16;
+        const STREAMS = 32;
     }
 }
 
@@ -271,6 +272,12 @@ impl Algorithm {
     #[inline]
     pub fn room(&self, shape: &Shape<'_>) -> usize {
         (self.room)(shape)
+    }
+
+    /// Whether it fills its slots with stores that bypass the cache.
+    #[inline]
+    pub fn streams(&self) -> bool {
+        self.uses.contains(Uses::STREAMS)
     }
 
     /// Whether it uses [`Actions::trade`], if it has several steps.

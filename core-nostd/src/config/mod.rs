@@ -88,6 +88,8 @@ settings! {
         "Messages from this size on wait at the sender until they are matched; smaller ones go at once. It overrides the other two thresholds.";
     PROTO_TUNE: Protocols = "", [], Rank,
         "Protocols for ranges of sizes, such as shm:16K-128K:@eager-multi#tcp:1M-inf:@rndv-pipeline. An entry may also say heap or buffer. It overrides the thresholds wherever the lane can carry those sizes so.";
+    MEASURE: SWITCH = "y", [], Job,
+        "Pairs and teams on a node time their own traffic, and keep the fastest protocol or algorithm for each class of size. With n they keep the one that they start with.";
     PROTO_INFO: SWITCH = "n", ["UCX_PROTO_INFO"], Rank,
         "Rank 0 prints each size range, its protocol and its lane when it joins the job.";
     PROTO_INFO_DIR: TEXT = "", ["UCX_PROTO_INFO_DIR"], Rank,
@@ -142,6 +144,8 @@ settings! {
         "The RDMA port or the network interface to multicast on, if not the one that messages use.";
     MCAST_ADDRESS: ADDRESS = "auto", [], Rank,
         "The first of a team's multicast groups. The others count up from it. With auto each team draws its own, in 239.192.0.0/14 or ff15::/16.";
+    MPI_COLLECTIVES: SWITCH = "y", [], Rank,
+        "Under `sinew exec`, MPI's collectives run on Sinew. If any rank of a communicator has n, they are left to the MPI.";
     LOG_LEVEL: LEVEL = "warn", ["UCX_LOG_LEVEL"], Rank,
         "How much is logged.";
     LOG_FILE: TEXT = "", ["UCX_LOG_FILE"], Rank,

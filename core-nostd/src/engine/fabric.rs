@@ -2,8 +2,9 @@
 
 use crate::Peer;
 use crate::access::{Key, Rights, Window};
+use crate::measure::Pace;
 use crate::memory::{Foreign, ReceiveBuffer, Segment, SendBuffer};
-use crate::proto::Table;
+use crate::proto::{Protocol, Table};
 use crate::ring::ClaimState;
 use crate::table::Handle;
 use crate::wire::{Header, Region};
@@ -57,6 +58,8 @@ pub enum Carry {
     Inline,
     /// Through the lane's buffer.
     Copied,
+    /// The same, with stores that bypass the cache.
+    Streamed,
     /// From the user's buffer. The lane may send a part and refuse the packet: the engine offers the
     /// same packet again, for as long as it takes. Until then the lane must refuse any other.
     InPlace,
@@ -169,6 +172,12 @@ pub unsafe trait Fabric {
 
     /// The protocols by which `data` would go to `to`.
     fn table(&mut self, to: Peer, data: &SendBuffer) -> &Table;
+
+    /// The protocol of a message that is about to begin, of a size that its table [measures](Table::is_measured).
+    /// It is asked once for each. After `None` the table's is used.
+    fn choose(&mut self, to: Peer, data: &SendBuffer, pace: Pace) -> Option<Protocol> {
+        None
+    }
 
     /// A quicker [`Fabric::send`] of a payload in one piece. It may refuse for any reason: `send` is tried next.
     #[inline]

@@ -125,6 +125,12 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         self.state.progressed
     }
 
+    /// Whether it has anything left to send or to copy.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.state.has_work()
+    }
+
     fn work(&mut self) {
         if self.state.queues.copying != 0 {
             self.copy();

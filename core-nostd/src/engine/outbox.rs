@@ -5,6 +5,7 @@ use super::request::{End, Marks, Request, Stage};
 use super::state::charge;
 use super::{Carry, Engine, Fabric};
 use crate::Peer;
+use crate::measure::Pace;
 use crate::memory::{PACKED_PIECE, SendBuffer};
 use crate::proto::Protocol;
 use crate::table::{Handle, NONE, Storage};
@@ -105,16 +106,22 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let has_credit = self.state.peers.get(to).is_some_and(|peer| {
             peer.credit > 0 && !(peer.is_limited && length > self.state.window.into())
         });
-        let table = self.fabric.table(to, &data);
-        let usual = table.protocol(data.len());
+        let mut table = self.fabric.table(to, &data);
+        let (mut usual, is_measured) = (table.protocol(data.len()), table.is_measured(data.len()));
+        if is_measured && data.packer().is_none() {
+            usual = self.measured(index).unwrap_or(usual);
+            table = self.fabric.table(to, &data);
+        }
+        let must_wait = marks.contains(Marks::SYNCHRONOUS) || !has_credit;
         let protocol = match usual {
             _ if marks.contains(Marks::BUFFERED) && usual.is_rendezvous() => Protocol::EagerMulti,
-            protocol if marks.contains(Marks::BUFFERED) => protocol,
-            _ if marks.contains(Marks::SYNCHRONOUS) || !has_credit => table.rendezvous(data.len()),
-            protocol => protocol,
+            _ if marks.contains(Marks::BUFFERED) || !must_wait || usual.is_rendezvous() => usual,
+            Protocol::EagerStreamed => Protocol::RndvStreamed,
+            _ if is_measured => Protocol::RndvPipeline,
+            _ => table.rendezvous(data.len()),
         };
-        let watched =
-            protocol == Protocol::RndvPipeline && table.watches() && data.packer().is_none();
+        let is_pipeline = matches!(protocol, Protocol::RndvPipeline | Protocol::RndvStreamed);
+        let watched = is_pipeline && table.watches() && data.packer().is_none();
         let protocol = match protocol {
             // A list of segments can be read only from its start.
             _ if watched && data.contiguous().is_none() => Protocol::RndvGet,
@@ -123,6 +130,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             // Only a message that has its receive can be cut short if its packer fails.
             _ => Protocol::RndvPipeline,
         };
+        self.state.requests[index].marks.set(Marks::STREAMED, protocol.is_streamed());
         let sent = match protocol {
             Protocol::EagerShort | Protocol::EagerCopy => {
                 let carry =
@@ -131,13 +139,20 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
                 let sent = self.fabric.send(to, &Whole::new(context.0, tag), data, carry);
                 self.move_on(index, sent, Stage::Ended)
             }
-            Protocol::EagerMulti => self.fragment(index, &First::new(context.0, tag, length)),
+            // In one piece it can take the receiver's quickest path.
+            Protocol::EagerStreamed if data.len() <= table.fragment(data.len()) => {
+                let sent = self.fabric.send(to, &Whole::new(context.0, tag), data, Carry::Streamed);
+                self.move_on(index, sent, Stage::Ended)
+            }
+            Protocol::EagerMulti | Protocol::EagerStreamed => {
+                self.fragment(index, &First::new(context.0, tag, length))
+            }
             _ => {
                 let is_standard = !marks.contains(Marks::SYNCHRONOUS);
                 let is_starved = is_standard && !has_credit && !usual.is_rendezvous();
                 let is_short = length <= LONGEST_EARLY && !table.is_made_to_wait(data.len());
                 let mut flags = Flags::empty();
-                flags.set(Flags::WATCHED, watched && protocol == Protocol::RndvPipeline);
+                flags.set(Flags::WATCHED, watched && !protocol.is_zero_copy());
                 flags.set(Flags::EARLY, is_starved || is_standard && is_short);
                 let sent = self.announce(index, protocol, flags);
                 if sent
@@ -159,6 +174,20 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             peer.counters.count_sent(protocol, length);
         }
         sent
+    }
+
+    /// The protocol that the fabric has measured for a send. It is kept while the lane has no room.
+    #[inline]
+    fn measured(&mut self, index: u32) -> Option<Protocol> {
+        let request = &mut self.state.requests[index];
+        if !request.marks.contains(Marks::MEASURED) {
+            let peer = self.state.peers.get(request.peer)?;
+            let is_drained = peer.announced == 0 && peer.outbox.tail == index;
+            let pace = Pace { received: peer.counters.received, is_drained };
+            let protocol = self.fabric.choose(request.peer, &request.buffer.as_source(), pace)?;
+            (request.marks, request.slot) = (request.marks | Marks::MEASURED, protocol as u32);
+        }
+        Protocol::ALL.get(request.slot as usize).copied()
     }
 
     fn announce(&mut self, index: u32, protocol: Protocol, mut flags: Flags) -> bool {
@@ -200,8 +229,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         // its first packet has gone, a send can still be cancelled.
         let steady = matches!(request.stage, Stage::Fragmenting | Stage::Streaming)
             && data.first(size).contiguous().is_some();
-        let (carry, size) =
-            if steady { (Carry::InPlace, size) } else { (Carry::Copied, size.min(MOST_COPIED)) };
+        let (carry, size) = match steady {
+            _ if request.marks.contains(Marks::STREAMED) => (Carry::Streamed, size),
+            true => (Carry::InPlace, size),
+            false => (Carry::Copied, size.min(MOST_COPIED)),
+        };
         let Some(piece) = data.staged(size) else { return self.abort(index) };
         if !self.fabric.send(request.peer, header, piece, carry) {
             return false;

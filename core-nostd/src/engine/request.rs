@@ -205,6 +205,10 @@ bitflags::bitflags! {
         /// A request of [`Engine::flush`](super::Engine::flush) or [`Engine::fence`](super::Engine::fence).
         const FLUSH = 1 << 16;
         const FENCE = 1 << 17;
+        /// A send whose protocol has been measured, and is at place `slot` of [`Protocol::ALL`](crate::proto::Protocol::ALL).
+        const MEASURED = 1 << 18;
+        /// A send whose packets are written with stores that bypass the cache.
+        const STREAMED = 1 << 19;
     }
 }
 

@@ -32,6 +32,49 @@ pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, length: usize) {
     }
 }
 
+/// Whether this processor has stores that bypass its cache. Without them a streamed copy is an ordinary one.
+pub const CAN_STREAM: bool = cfg!(all(target_arch = "x86_64", not(miri)));
+
+/// Copies with stores that bypass the cache, so that a distant reader fetches the lines from memory, and not from
+/// this core. They are ordered as ordinary stores are by the time that it returns.
+///
+/// # Safety
+/// As [`ptr::copy_nonoverlapping`].
+#[inline]
+pub(crate) unsafe fn stream(from: *const u8, to: *mut u8, length: usize) {
+    // A line that is streamed only in part has to be read first.
+    let start = (to.addr().wrapping_neg() % 64).min(length);
+    let end = if CAN_STREAM { length - (length - start) % 64 } else { start };
+    // SAFETY: the caller's contract. The three parts make up the length, and the middle one is aligned.
+    unsafe {
+        copy(from, to, start);
+        copy(from.add(end), to.add(end), length - end);
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        if start < end {
+            // In assembly, as the bytes may be uninitialised, and as no other store may come before the fence.
+            core::arch::asm!(
+                "2:",
+                "movups {a}, [{from} + {at}]",
+                "movups {b}, [{from} + {at} + 16]",
+                "movups {c}, [{from} + {at} + 32]",
+                "movups {d}, [{from} + {at} + 48]",
+                "movntps [{to} + {at}], {a}",
+                "movntps [{to} + {at} + 16], {b}",
+                "movntps [{to} + {at} + 32], {c}",
+                "movntps [{to} + {at} + 48], {d}",
+                "add {at}, 64",
+                "cmp {at}, {end}",
+                "jb 2b",
+                // A release store does not order streamed ones.
+                "sfence",
+                from = in(reg) from, to = in(reg) to, end = in(reg) end, at = inout(reg) start => _,
+                a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+                options(nostack),
+            );
+        }
+    }
+}
+
 /// Copies `shared` out to `to` and refills it from `next`, a cache line at a time, so that each line
 /// crosses between two cores once and not twice. Each of the two has its address and its length.
 ///

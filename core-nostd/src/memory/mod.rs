@@ -7,8 +7,8 @@
 mod copy;
 mod cursor;
 
-pub use copy::Foreign;
-pub(crate) use copy::{MOST_WATCHED, copy, prefetch, prefetch_lines, trade};
+pub use copy::{CAN_STREAM, Foreign};
+pub(crate) use copy::{MOST_WATCHED, copy, prefetch, prefetch_lines, stream, trade};
 pub use cursor::{Cursor, PACKED_PIECE, Packer, ReceiveBuffer, Segment, SendBuffer};
 
 /// Whose memory a buffer is in. Each transport has a protocol table for each kind.

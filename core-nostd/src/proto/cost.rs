@@ -26,6 +26,10 @@ pub struct Profile {
     pub stream_bandwidth: u32,
     /// Copies straight between the two sides' buffers, if the lane can make them.
     pub zero_copy: Option<ZeroCopy>,
+    /// Whether it can write packets with stores that bypass the cache.
+    pub streams: bool,
+    /// Whether each pair [measures](crate::measure) its own protocols, where no setting fixes them.
+    pub measures: bool,
 }
 
 /// The price of copying straight between two processes' buffers.
@@ -67,6 +71,9 @@ pub enum Unavailable {
     /// Its [`ZeroCopy`] is not `parallel`.
     #[error("the two sides cannot copy at the same time")]
     NotParallel,
+    /// It does not [stream](Profile::streams).
+    #[error("the lane has no stores that bypass the cache")]
+    NoStreaming,
 }
 
 impl Profile {
@@ -83,6 +90,8 @@ impl Profile {
             packet_bandwidth: bandwidth,
             stream_bandwidth: bandwidth,
             zero_copy: None,
+            streams: false,
+            measures: false,
         }
     }
 
@@ -101,6 +110,14 @@ impl Profile {
             Protocol::EagerCopy => (packet, serial, self.max_whole as u64),
             Protocol::EagerMulti => (filled + 1, streamed, self.max_eager as u64),
             Protocol::RndvPipeline => (2 * latency + filled, streamed, u64::MAX),
+            _ if protocol.is_streamed() && !self.streams => return Err(Unavailable::NoStreaming),
+            // Only a measurement shows where the trip through memory pays.
+            Protocol::EagerStreamed => {
+                (filled + 2 * packet, serial.min(streamed), self.max_eager as u64)
+            }
+            Protocol::RndvStreamed => {
+                (2 * latency + filled + 2 * packet, serial.min(streamed), u64::MAX)
+            }
             Protocol::RndvGet => {
                 (2 * latency + u64::from(direct?.setup), direct?.bandwidth.into(), u64::MAX)
             }

@@ -2,6 +2,7 @@
 //!
 //! A lane describes itself in a [`Profile`]. From that each [`Protocol`] states a [`Cost`], and a
 //! [`Table`] is the lower envelope of those costs, bent by the user's [`Thresholds`] and by [`Picks`].
+//! Within a node that is only where a pair starts from: see [`measure`](crate::measure).
 
 mod cost;
 mod node;
@@ -9,7 +10,7 @@ mod picks;
 mod table;
 
 pub use cost::{Cost, Profile, Unavailable, ZeroCopy};
-pub use node::{Make, NodeCosts};
+pub use node::NodeCosts;
 pub use picks::{Mistake, Picks};
 pub use table::{KindTables, Range, Reason, Table, Thresholds};
 
@@ -19,7 +20,9 @@ crate::text::named! {
     EagerShort "eager-short" "Header and payload are written as one unit: on shared memory, one cache line.";
     EagerCopy "eager-copy" "One packet, copied through the lane's buffer.";
     EagerMulti "eager-multi" "Several packets, so that the receiver copies one out while the sender copies the next in.";
+    EagerStreamed "eager-streamed" "As `EagerMulti`, with stores that bypass the sender's cache.";
     RndvPipeline "rndv-pipeline" "After the receive is matched, the data follows in packets.";
+    RndvStreamed "rndv-streamed" "As `RndvPipeline`, with stores that bypass the sender's cache.";
     RndvGet "rndv-get" "After the receive is matched, the receiver copies straight from the sender's buffer.";
     RndvSplit "rndv-split" "As `RndvGet`, but the sender puts one half while the receiver gets the other.";
 }
@@ -27,7 +30,12 @@ crate::text::named! {
 impl Protocol {
     /// Whether the data waits at the sender until its receive is matched.
     pub const fn is_rendezvous(self) -> bool {
-        matches!(self, Protocol::RndvPipeline | Protocol::RndvGet | Protocol::RndvSplit)
+        self as u8 >= Protocol::RndvPipeline as u8
+    }
+
+    /// Whether the sender's stores bypass its cache.
+    pub const fn is_streamed(self) -> bool {
+        matches!(self, Protocol::EagerStreamed | Protocol::RndvStreamed)
     }
 
     /// Whether the data moves without passing through the lane's buffer.

@@ -11,7 +11,7 @@ use crate::text::{one_of, size_range};
 #[allow(missing_docs, reason = "its message describes each")]
 pub enum Mistake<'a> {
     #[error(
-        "{0:?} is not a list of lanes (shm,tcp), a range of sizes (8K-64K, 1M-inf), heap, buffer, or one of @eager-short, @eager-copy, @eager-multi, @rndv-pipeline, @rndv-get and @rndv-split"
+        "{0:?} is not a list of lanes (shm,tcp), a range of sizes (8K-64K, 1M-inf), heap, buffer, or one of @eager-short, @eager-copy, @eager-multi, @eager-streamed, @rndv-pipeline, @rndv-streamed, @rndv-get and @rndv-split"
     )]
     Unknown(&'a str),
     #[error("{0:?} is the second qualifier of its kind in its entry; put # between entries")]

@@ -1,6 +1,7 @@
 //! The protocol for every size: the cheapest that the thresholds allow.
 
 use super::{Profile, Protocol};
+use crate::measure::{UNMEASURED, sizes_of};
 use crate::memory::Kind;
 
 /// Sizes at which the user has fixed a change of protocol. `None` leaves it to the cost model,
@@ -45,6 +46,8 @@ pub struct Range {
     pub reason: Reason,
 }
 
+/// No message this short is made to wait for its receive because of a measurement.
+const ALWAYS_EAGER: u64 = 8 << 10;
 /// The most ranges in a table.
 const RANGES: usize = 32;
 
@@ -188,6 +191,32 @@ impl Table {
         range.map_or(Protocol::RndvPipeline, |range| range.protocol)
     }
 
+    /// Whether each pair measures the protocols of this range, as far as its sizes are above [`UNMEASURED`].
+    #[inline]
+    pub fn measures(&self, range: &Range) -> bool {
+        let is_free = range.reason == Reason::Cheapest && self.thresholds == Thresholds::default();
+        self.profile.measures && range.last > UNMEASURED && is_free
+    }
+
+    /// Whether each pair measures the protocol of a message of `size` bytes.
+    #[inline]
+    pub fn is_measured(&self, size: usize) -> bool {
+        let range = || self.ranges.iter().find(|range| size as u64 <= range.last);
+        size as u64 > UNMEASURED && range().is_some_and(|range| self.measures(range))
+    }
+
+    /// A bit for each protocol that is worth timing in a [class](crate::measure::class_of) of size.
+    pub(crate) fn rivals(&self, class: usize) -> u8 {
+        let (first, last) = sizes_of(class);
+        let fits = |protocol| self.profile.cost(protocol).is_ok_and(|cost| last <= cost.longest);
+        let is_worth = |protocol| match protocol {
+            Protocol::EagerMulti => last > self.fragment(first as usize) as u64,
+            Protocol::RndvPipeline | Protocol::RndvStreamed => !fits(Protocol::EagerMulti),
+            _ => first > ALWAYS_EAGER || !protocol.is_rendezvous(),
+        };
+        Protocol::ALL.iter().map(|&it| u8::from(fits(it) && is_worth(it)) << it as u8).sum()
+    }
+
     /// Whether a threshold makes a message of `size` bytes wait for its receive.
     pub fn is_made_to_wait(&self, size: usize) -> bool {
         self.thresholds.rendezvous.is_some_and(|at| size as u64 >= at)
@@ -214,10 +243,16 @@ impl Table {
             && self.profile.zero_copy.is_some_and(|direct| direct.parallel)
     }
 
-    /// Messages shorter than this use `last`, or a protocol before it in [`Protocol::ALL`].
+    /// Messages shorter than this always use `last`, or a protocol before it in [`Protocol::ALL`].
     pub fn all_below(&self, last: Protocol) -> u64 {
-        let ranges = self.ranges.iter().take_while(|range| range.protocol as u8 <= last as u8);
-        ranges.last().map_or(0, |range| range.last.saturating_add(1))
+        let mut below = 0;
+        for range in self.ranges.iter().take_while(|range| range.protocol as u8 <= last as u8) {
+            if self.measures(range) {
+                return below.max(UNMEASURED + 1);
+            }
+            below = range.last.saturating_add(1);
+        }
+        below
     }
 
     /// The size of the pieces that a message of `size` bytes is cut into.

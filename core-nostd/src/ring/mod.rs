@@ -21,6 +21,7 @@ pub use reader::{Corrupt, Reader};
 pub use sweep::Sweep;
 pub use writer::Writer;
 
+use crate::measure::Advice;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::{AtomicU32, AtomicU64, fence};
 use crate::wire::ClosePacket;
@@ -51,6 +52,8 @@ pub struct Control {
     claims: [Apart<Claim>; CLAIMS],
     /// Guards the writer's direct accesses to the reader's regions.
     pub gate: Apart<Gate>,
+    /// The writer's protocols, if it leads its pair.
+    pub advice: Apart<Advice>,
 }
 
 impl Control {
@@ -90,7 +93,7 @@ mod layout {
     const_assert_eq!(size_of::<Cell>(), 64);
     const_assert_eq!(memoffset::offset_of!(Cell, words), 8);
     const_assert_eq!(memoffset::offset_of!(Control, claims), 512);
-    const_assert_eq!(size_of::<Control>(), 2688);
+    const_assert_eq!(size_of::<Control>(), 2816);
 }
 
 /// What a cell's first word says: which packet it holds, and where that packet's bytes are.

@@ -1,7 +1,7 @@
 //! The end of a ring that packets go into.
 
 use super::{Control, INLINE, LINE, Mark, Ring};
-use crate::memory::{ReceiveBuffer, SendBuffer, prefetch};
+use crate::memory::{ReceiveBuffer, SendBuffer, prefetch, stream};
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::wire::Header;
@@ -81,6 +81,24 @@ impl<'a> Writer<'a> {
         // SAFETY: `reserve` gave room for it.
         payload.copy_to(&mut unsafe { ReceiveBuffer::new(room, length) });
         self.publish(header, &[], length as u32);
+        true
+    }
+
+    /// As [`Writer::push_gathered`], with stores that bypass this core's cache. That is faster if the reader's core
+    /// is far away, and slower if it is near.
+    #[inline(never)]
+    #[must_use]
+    pub fn push_streamed<H: Header>(&mut self, header: &H, payload: SendBuffer) -> bool {
+        let Some(base) = payload.contiguous() else {
+            return self.push_gathered(header, payload, false);
+        };
+        let has_cell = self.has_cell() || self.refresh() && self.has_cell();
+        let Some(room) = has_cell.then(|| self.reserve(payload.len())).flatten() else {
+            return self.refuse(payload.len());
+        };
+        // SAFETY: `reserve` gave room for it, and it is readable by the cursor's contract.
+        unsafe { stream(base, room, payload.len()) };
+        self.publish(header, &[], payload.len() as u32);
         true
     }
 

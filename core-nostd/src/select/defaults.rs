@@ -128,29 +128,7 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
         (Alltoall, 3..) => block > 64 * K,
         (Gather | Scatter, 3..) => block > 128 * K,
         (Bcast, 2) if layout.oversubscribed => block > 128 * K,
-        (_, 3..) => false,
-        _ if layout.oversubscribed => false,
-        _ => {
-            let (above, most) = sent_by_pair(collective, layout.pulls_faster);
-            above < block && block <= most
-        }
-    }
-}
-
-/// Two ranks with a processor each send the blocks that are over the first size, up to the second.
-pub(super) fn sent_by_pair(collective: Collective, pulls_faster: bool) -> (u64, u64) {
-    /// Above this a Rapids Xeon sends from the heap by rendezvous, which holds up a rank that could run ahead.
-    const EAGER: u64 = 13_810;
-    match (collective, pulls_faster) {
-        (Bcast | Gather, true) => (4 * K, ANY),
-        (Scatter | Exscan, true) => (4 * K, EAGER),
-        (Bcast, false) => (4 * K, 16 * K),
-        (Gather | Scatter, false) => (4 * K, 64 * K),
-        (Scan, false) => (2 * K, 128 * K),
-        (Exscan, false) => (4 * K, 12 * K),
-        (Scan, true) => (32, EAGER),
-        (Alltoall | Allgather | Allgatherv, true) => (40 * K, ANY),
-        _ => (0, 0),
+        _ => false,
     }
 }
 

@@ -14,8 +14,6 @@ pub struct Layout {
     pub nodes: u32,
     /// Whether ranks share processors, so that the number of messages matters more than their depth.
     pub oversubscribed: bool,
-    /// Whether a long block is faster copied once by the kernel than twice through a team segment.
-    pub pulls_faster: bool,
     /// The highest radix that pays: about how many messages a rank can send in the time that one
     /// takes to arrive.
     pub breadth: u32,
@@ -50,7 +48,6 @@ impl Layout {
         });
         Layout {
             oversubscribed,
-            pulls_faster: members.iter().all(|member| member.pulls_faster != 0),
             has_cards: members.iter().all(|member| member.card.lanes != 0),
             // On rings and sockets alike, a send takes a good part of a message's whole time.
             breadth: 4,

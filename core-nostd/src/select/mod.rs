@@ -6,9 +6,11 @@
 mod candidate;
 mod defaults;
 mod layout;
+mod ways;
 
 pub use candidate::{Candidate, Candidates, Choice, Obstacle, Query};
 pub use layout::Layout;
+pub use ways::Ways;
 
 use crate::coll::segment::Geometry;
 use crate::coll::{Algorithm, Collective, MAX_RADIX, Provider};
@@ -44,6 +46,8 @@ pub struct Tuning<'a> {
     pub radix: Option<u32>,
     /// [`config::COLL_SEGMENT`].
     pub segment: Option<usize>,
+    /// [`config::MEASURE`].
+    pub measures: bool,
     /// What [`config::PROFILE`] has for the team: entries that each start with one collective. They
     /// count for a collective that the settings say nothing about.
     pub measured: &'a str,
@@ -74,6 +78,7 @@ impl<'a> Tuning<'a> {
             },
             radix: number(&config::COLL_RADIX),
             segment: config::parse_size(text(&config::COLL_SEGMENT)).map(|bytes| bytes as usize),
+            measures: is_on(&config::MEASURE),
             measured: "",
         }
     }
@@ -134,8 +139,7 @@ impl Tuning<'_> {
                 each(last.saturating_add(1));
             }
         }
-        let (above, most) = defaults::sent_by_pair(collective, layout.pulls_faster);
-        let edges = (0..32).map(|bits| 1 << bits).chain([above, most]);
+        let edges = (0..32).map(|bits| 1u64 << bits);
         for blocks in [1, defaults::blocks(collective, layout)] {
             edges.clone().for_each(|edge| each(edge.saturating_mul(blocks).saturating_add(1)));
         }

@@ -36,8 +36,6 @@ pub struct AddressHeader {
     pub tuning: U64,
     /// A digest of what its profile says about collectives.
     pub profile: U64,
-    /// Not zero if it may attach, and its processor [pulls faster](crate::select::Layout::pulls_faster).
-    pub pulls_faster: u8,
     /// Not zero if it listens only where peers in its own network namespace call, for now.
     pub is_local: u8,
     /// How many ranks its job has, or 0 in an address for a peer outside the job.
@@ -48,7 +46,7 @@ pub struct AddressHeader {
     pub card: CardAddress,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 120);
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 119);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.

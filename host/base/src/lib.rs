@@ -11,6 +11,7 @@ compile_error!("the host crates run on 64-bit Linux; sinew-core runs anywhere");
 mod address_table;
 mod error;
 pub mod logging;
+mod measurement;
 mod report;
 pub mod settings;
 pub mod sys;
@@ -19,6 +20,7 @@ pub mod transport;
 
 pub use address_table::AddressTable;
 pub use error::{Error, Result};
+pub use measurement::Measurement;
 pub use report::Report;
 
 /// Runs the user's code while other operations hold borrowed buffers, so it must not unwind.

@@ -5,7 +5,7 @@ use crate::failure::{Failure, Result, cannot, refuse};
 use crate::run::Launch;
 use sinew::{Builder, Job, Team};
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct Ranks {
     /// How many ranks to start [default: 2, or those of the launcher that started this command]
     #[arg(short = 'n', long = "ranks", value_name = "N", value_parser = arguments::ranks)]

@@ -3,7 +3,7 @@
 use super::Group;
 use crate::transport::WorkerContext;
 use sinew_core::coll::Shape;
-use sinew_core::select::{Candidate, Obstacle, Query};
+use sinew_core::select::{Candidate, Choice, Obstacle, Query};
 
 pub(crate) fn score(candidate: &Candidate) -> String {
     if candidate.score == u32::MAX { "inf".into() } else { candidate.score.to_string() }
@@ -34,11 +34,14 @@ pub(super) fn subject(group: &Group, query: &Query) -> String {
 
 /// Logs a line of `SINEW_COLL_TRACE`.
 #[cold]
-pub(super) fn trace(context: &WorkerContext, group: &Group, shape: &Shape<'_>) {
+pub(super) fn trace(context: &WorkerContext, group: &Group, shape: &Shape<'_>, choice: Choice) {
     let (query, layout) = (&Query::of(shape), &group.layout());
     let all = group.tuning(context, layout).candidates(layout, query);
     let Some(place) = all.iter().position(|candidate| candidate.obstacle.is_none()) else { return };
-    let (chosen, mut details) = (&all[place], vec![format!("score {}", score(&all[place]))]);
+    let provider = choice.algorithm.provider();
+    let chosen = &Candidate { provider, choice: Some(choice), ..all[place] };
+    let mut details =
+        vec![group.grounds(context, query).unwrap_or(format!("score {}", score(chosen)))];
     details.extend(chosen.tuned_by.map(|name| format!("by {}", context.settings.entry(name))));
     if chosen.is_last_resort {
         details.push("as no provider that is allowed can take it".into());

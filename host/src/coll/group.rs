@@ -1,5 +1,6 @@
 //! What a team's collectives share, and may go on using after the team is dropped.
 
+use super::measured::Classes;
 use super::{Failed, TaskId, explain};
 use crate::sys::mapping::Mapping;
 use crate::transport::WorkerContext;
@@ -17,7 +18,17 @@ use std::rc::Rc;
 /// How many recent choices are remembered.
 const REMEMBERED: usize = 64;
 /// Half of them: no longer array has a default.
-type Choices = [Cell<Option<(Query, Choice)>>; REMEMBERED / 2];
+type Choices = [Cell<Option<(Query, Chosen)>>; REMEMBERED / 2];
+
+/// A choice, and if the team measures, its number among the call's ways and a bit for each of those.
+#[derive(Clone, Copy)]
+pub(super) struct Chosen {
+    pub choice: Choice,
+    /// The way that was asked for, if not the usual one.
+    asked: Option<u8>,
+    pub way: u8,
+    pub ways: u8,
+}
 
 /// What a provider needs, or why the team does without it. It is set as the team is set up.
 type Provided<T> = OnceCell<Result<RefCell<T>, String>>;
@@ -41,6 +52,9 @@ pub(crate) struct Group {
     /// The last running task of each provider that takes one call at a time.
     pub queues: [Cell<Option<TaskId>>; Provider::ALL.len()],
     choices: [Choices; 2],
+    /// How many of the user's calls it has made, and what it has measured of them.
+    pub(super) calls: Cell<u64>,
+    pub(super) classes: RefCell<Classes>,
     /// The failures of dropped collectives. Each later collective that succeeds gives one.
     pub unreported: RefCell<VecDeque<Failed>>,
     is_retired: Cell<bool>,
@@ -50,8 +64,8 @@ pub(crate) struct Group {
     trial: RefCell<String>,
     /// The collective that making this team, or one from it, waits for.
     pub setup_step: Cell<Option<TaskId>>,
-    /// Whether ranks may differ on the signedness of the integers that they reduce.
-    pub mixes_signs: Cell<bool>,
+    /// Whether it lets pass what the MPIs do: see [`team`](crate::raw::collectives::team).
+    pub is_lenient: Cell<bool>,
     pub checks: bool,
     pub traces: bool,
 }
@@ -146,40 +160,58 @@ impl Group {
         if self.is_retired.get() { Err(Error::Argument(refusal.into())) } else { Ok(()) }
     }
 
+    /// The choice for a call in one of its ways, or else the usual one.
     #[inline]
-    pub fn choose(&self, context: &WorkerContext, query: &Query) -> Result<Choice> {
-        let mixed =
-            (query.bytes ^ (query.collective as u64) << 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let entry = &self.choices.as_flattened()[(mixed >> (64 - REMEMBERED.ilog2())) as usize];
-        if let Some((known, choice)) = entry.get()
+    pub(super) fn look_up(
+        &self,
+        context: &WorkerContext,
+        query: &Query,
+        way: Option<u8>,
+    ) -> Result<Chosen> {
+        let key = query.bytes
+            ^ (query.collective as u64) << 32
+            ^ way.map_or(0, |way| u64::from(way + 1) << 40);
+        let place = key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - REMEMBERED.ilog2());
+        let entry = &self.choices.as_flattened()[place as usize];
+        if let Some((known, chosen)) = entry.get()
             && known == *query
+            && chosen.asked == way
         {
-            return Ok(choice);
+            return Ok(chosen);
         }
-        let choice = self.choose_in(context, &self.layout(), query)?;
-        entry.set(Some((*query, choice)));
-        Ok(choice)
+        let chosen = self.work_out(context, &self.layout(), query, way)?;
+        entry.set(Some((*query, chosen)));
+        Ok(chosen)
     }
 
-    /// What would run if the team had this layout.
+    /// Fails if no provider could run a call on a team of this layout.
+    pub fn check(&self, context: &WorkerContext, layout: &Layout, query: &Query) -> Result<()> {
+        self.work_out(context, layout, query, None).map(drop)
+    }
+
     #[cold]
-    pub fn choose_in(
+    fn work_out(
         &self,
         context: &WorkerContext,
         layout: &Layout,
         query: &Query,
-    ) -> Result<Choice> {
+        asked: Option<u8>,
+    ) -> Result<Chosen> {
         self.check_in_use()?;
         let (trial, mut tuning) = (self.trial.borrow(), self.tuning(context, layout));
         if !trial.is_empty() {
             tuning.all = Tune::parse(&trial, Provider::ALL).unwrap_or_default();
         }
-        tuning.choose(layout, query).ok_or_else(|| {
+        let usual = tuning.choose(layout, query).ok_or_else(|| {
             let reasons = explain::obstacles(context, self, &tuning.candidates(layout, query));
             let (call, advice) =
                 (explain::subject(self, query), "Allow p2p, which has every collective");
             Error::Unsupported(format!("no provider may run {call}: {reasons}. {advice}"))
-        })
+        })?;
+        let all = tuning.ways(layout, query).unwrap_or_default();
+        let choice = asked.and_then(|way| all[way as usize]).unwrap_or(usual);
+        let ways = all.iter().rfold(0, |bits, way| bits << 1 | u8::from(way.is_some()));
+        Ok(Chosen { choice, asked, way: choice.algorithm.way_in(query.collective), ways })
     }
 
     /// For Sinew's own traffic, which no setting can rule out.

@@ -3,6 +3,7 @@
 
 pub(crate) mod explain;
 mod group;
+mod measured;
 pub(crate) mod plan;
 mod reduction;
 mod task;

@@ -115,7 +115,7 @@ impl Task {
             // SAFETY: the task keeps a clone of a function.
             let kernel = unsafe { reducer.kernel()? };
             call.kernel =
-                Some(if group.mixes_signs.get() { kernel.of_either_sign() } else { kernel });
+                Some(if group.is_lenient.get() { kernel.of_either_sign() } else { kernel });
             if let Reducer::Function { .. } = reducer {
                 self.reducer = Some(reducer.clone());
             }
@@ -126,7 +126,7 @@ impl Task {
         };
         choice.apply(&mut call.shape);
         if group.traces && !order.is_setup {
-            explain::trace(context, group, &call.shape);
+            explain::trace(context, group, &call.shape, choice);
         }
         if group.checks {
             self.check = Some(new_check(&call.shape, order)?);
@@ -136,7 +136,7 @@ impl Task {
         let group = unsafe { &*Rc::as_ptr(self.group.insert(group.clone())) };
         (call.algorithm, call.members) = (choice.algorithm, &group.members);
         (call.context, call.sequence) = (group.context, group.next_sequence());
-        call.shape.nodes = Some(group.nodes());
+        (call.shape.nodes, call.takes_short) = (Some(group.nodes()), group.is_lenient.get());
         call.buffers.input = order.input.map_or(SendBuffer::EMPTY, |input| input.0);
         call.buffers.output = order.output.0;
         let room = match choice.algorithm.provider() {

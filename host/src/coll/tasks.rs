@@ -26,8 +26,8 @@ pub(crate) struct Tasks {
     #[deref]
     pub scheduler: Scheduler<Growing>,
     all: Vec<Task>,
-    /// Those with a token that have ended, in that order.
-    pub ended: VecDeque<(TaskId, usize)>,
+    /// Those with a token that have ended, in that order: the even tokens, and the odd ones.
+    pub ended: [VecDeque<(TaskId, usize)>; 2],
     /// How many the user has started.
     pub started: u64,
 }
@@ -113,7 +113,7 @@ impl Tasks {
         let task = &mut self.all[id.index()];
         match task.owner {
             Owner::Caller => {}
-            Owner::Token(token) => self.ended.push_back((id, token)),
+            Owner::Token(token) => self.ended[token % 2].push_back((id, token)),
             Owner::Dropped(_) | Owner::Nobody => {
                 if let (Some(failed), Owner::Dropped(_), Some(group)) =
                     (task.take_failure(), &task.owner, &task.group)

@@ -12,6 +12,15 @@ use sinew_core::{Context, Nanos, Peer, config};
 use std::ops::Range;
 use std::rc::Rc;
 
+/// Who makes a call. Two may share a driver, so the lowest bit of a token says whose it is.
+#[derive(Clone, Copy)]
+pub enum Caller {
+    /// Its tokens are even.
+    Ucc,
+    /// Its tokens are odd.
+    Mpi,
+}
+
 /// A collective, as [`Plan`] describes it. Lists are in elements of the reduction, or else in bytes.
 #[derive(Clone)]
 pub struct Call {
@@ -57,12 +66,12 @@ impl Call {
         // SAFETY: only the lengths of the buffers are read.
         let query = unsafe { self.with_order(|order| Task::default().measure(group, &order))? };
         if !awaits_setup {
-            return group.choose(&team.driver().context, &query).map(drop);
+            return group.kept(&team.driver().context, &query).map(drop);
         }
         let mut hoped = group.layout();
         hoped.segment = Geometry::new(hoped.ranks).filter(|_| hoped.nodes == 1);
         (hoped.has_mcast, hoped.has_mlx5) = (true, true);
-        group.choose_in(&team.driver().context, &hoped, &query).map(drop)
+        group.check(&team.driver().context, &hoped, &query)
     }
 
     /// Gives its outcome if it ends at once. Otherwise [`Driver::next_ended_call`] will, with `token`.
@@ -85,16 +94,17 @@ impl Call {
 }
 
 /// Makes a team with only the `p2p` provider, which takes no traffic. It uses `context` and the one after it.
-/// With `mixes_signs`, ranks may differ on the signedness of the integers that they reduce.
+/// If it `is_lenient`, it lets pass what the MPIs do: ranks may differ on the signedness of the integers that they
+/// reduce, and a listed block may have more room than its sender has data.
 pub fn team(
     hold: &Rc<DriverCell>,
     rank: u32,
     members: &Rc<[Peer]>,
     context: Context,
-    mixes_signs: bool,
+    is_lenient: bool,
 ) -> Team {
     let team = Team::bare(hold.clone(), rank, members.clone(), context);
-    team.group().mixes_signs.set(mixes_signs);
+    team.group().is_lenient.set(is_lenient);
     team
 }
 
@@ -118,9 +128,16 @@ pub async fn set_up(team: &Team, is_busy: bool) -> Result<()> {
 impl Driver {
     /// The token and the outcome of a call that has ended.
     #[inline]
-    pub fn next_ended_call(&mut self) -> Option<(usize, Result<()>)> {
-        let (id, token) = self.tasks.ended.pop_front()?;
+    pub fn next_ended_call(&mut self, caller: Caller) -> Option<(usize, Result<()>)> {
+        let (id, token) = self.tasks.ended[caller as usize].pop_front()?;
         Some((token, self.finish_collective(id)))
+    }
+
+    /// Whether one that is polled only for its collectives may be left alone: it has nothing to send, or else has
+    /// another collective that will be waited for.
+    #[inline]
+    pub fn may_rest(&self) -> bool {
+        !self.engine.has_work() || !self.tasks.is_idle()
     }
 
     /// Reports a call that has stalled.
@@ -135,6 +152,6 @@ impl Driver {
     /// Gives the caller the buffers of all its calls back.
     pub fn abandon_calls(&mut self) {
         self.abandon_collectives(&self.tasks.select(|task| !task.is_setup));
-        self.tasks.ended.clear();
+        self.tasks.ended = Default::default();
     }
 }

@@ -22,14 +22,33 @@ impl RawWorker {
         driver.engine.try_send(to, Context::ENDPOINT, tag, data)
     }
 
-    /// Starts a tagged send.
+    /// Starts a tagged send. If the caller `will_wait` for it, a lane may delay it to share a system call with those
+    /// behind it. It then ends only in the progress that sends it.
     #[inline]
-    pub fn send(&self, to: Peer, tag: u64, data: SendBuffer, mode: Mode, token: Token) -> Progress {
+    pub fn send(
+        &self,
+        to: Peer,
+        tag: u64,
+        data: SendBuffer,
+        mode: Mode,
+        token: Token,
+        will_wait: bool,
+    ) -> Progress {
         self.note_use(to);
-        let driver = &mut *self.hold.enter();
+        let (driver, word) = (&mut *self.hold.enter(), token.expose_provenance());
         driver.disarm();
+        driver.lanes().may_hold = will_wait;
         let started = driver.engine.send(to, Context::ENDPOINT, tag, data, mode);
-        follow(driver, started, token.expose_provenance())
+        driver.lanes().may_hold = false;
+        let ended = follow(driver, started, word)?;
+        if driver.lanes().is_batching
+            && will_wait
+            && driver.engine.report_ended(ended, word).is_ok()
+        {
+            return None;
+        }
+        driver.lanes().release();
+        Some(ended)
     }
 
     /// Starts a receive. If that has not ended, it gives the handle to cancel it by.

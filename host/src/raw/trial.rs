@@ -4,9 +4,11 @@ use crate::api::builder::Origin;
 use crate::transport::{Reach, shm::ShmTables};
 use crate::{Builder, Op, Plan, Result, Team};
 use sinew_base::AddressTable;
+use sinew_core::coll::{Collective, Shape};
 use sinew_core::config::Lanes;
+use sinew_core::engine::Fabric;
 use sinew_core::route::Lane;
-use sinew_core::select::Layout;
+use sinew_core::select::{Layout, Query};
 use sinew_core::wire::Address;
 
 /// Has these entries of `SINEW_PROTO_TUNE` override all others.
@@ -26,6 +28,22 @@ pub fn force_protocols(team: &Team, entries: &str) {
 /// Has these entries stand in for `SINEW_COLL_TUNE`, unless there are none. Every rank must do the same.
 pub fn force_algorithms(team: &Team, entries: &str) {
     team.group().set_trial(entries);
+}
+
+/// Whether the protocol of `data` to the next rank follows its pair's measurements.
+pub fn measures_protocol(team: &Team, data: &[u8]) -> bool {
+    let next = team.group().members[(team.rank() + 1) % team.size()];
+    // SAFETY: the cursor is dropped before the borrow ends.
+    team.driver()
+        .lanes()
+        .table(next, &unsafe { crate::memory::source(data) })
+        .is_measured(data.len())
+}
+
+/// Whether the algorithm of a collective with blocks of `bytes` follows the team's measurements.
+pub fn measures_algorithm(team: &Team, collective: Collective, bytes: usize) -> bool {
+    let shape = Shape::new(collective, team.rank() as u32, team.size() as u32, bytes, 1);
+    team.group().is_measured(&team.driver().context, &Query::of(&shape))
 }
 
 /// The team's ranks and nodes, by which a section of the profile is chosen.

@@ -6,6 +6,7 @@ use crate::launch::{self, notes};
 use crate::runtime::{Driver, DriverCell, DriverGuard, Stall, Subject, full};
 use crate::transport::{Reach, WorkerContext, tcp};
 use crate::{Error, Result};
+use sinew_base::AddressTable;
 use sinew_base::transport::JobSize;
 use sinew_core::engine::{Completion, End};
 use sinew_core::route::Lane;
@@ -52,12 +53,17 @@ pub fn follow(driver: &mut Driver, started: Result<Handle, Full>, word: usize) -
 }
 
 impl RawWorker {
-    /// Opens its transports, for a job of that `size`. `libucc` gives a `rank`, and has each rank
-    /// [learn](RawWorker::learn) every other's address. `libucp` gives none.
-    pub fn open(builder: Builder, size: JobSize, rank: Option<u32>) -> Result<RawWorker> {
-        let (library, is_spread) = match rank {
-            Some(_) => ("libucc", launch::is_spread(&builder.load()?)),
-            None => ("libucp", !launch::is_mpi_on_one_node()),
+    /// Opens its transports, for a job of that `size`, to stand in for a `library`. One that has each rank
+    /// [join](RawWorker::join) the others gives a `rank`.
+    pub fn open(
+        builder: Builder,
+        size: JobSize,
+        rank: Option<u32>,
+        library: &str,
+    ) -> Result<RawWorker> {
+        let is_spread = match rank {
+            Some(_) => launch::is_spread(&builder.load()?),
+            None => !launch::is_mpi_on_one_node(),
         };
         let reach = if is_spread { Reach::Anywhere } else { Reach::LoopbackFirst };
         let mut driver = builder.driver(Origin::Address(size, notes::rank().or(rank), reach))?;
@@ -66,9 +72,28 @@ impl RawWorker {
         // A peer may connect at any time, and must not find that nobody answers.
         driver.lanes().network.start_thread()?;
         driver.actives.is_manual = true;
-        let hold = DriverCell::local(driver);
+        Ok(RawWorker::over(DriverCell::local(driver), context))
+    }
+
+    fn over(hold: Rc<DriverCell>, context: Arc<WorkerContext>) -> RawWorker {
         let (described, probing, is_used, idle, stall) = Default::default();
-        Ok(RawWorker { hold, context, described, probing, is_used, idle, stall })
+        RawWorker { hold, context, described, probing, is_used, idle, stall }
+    }
+
+    /// The same worker, for collectives. Only the first may call [`RawWorker::progress`].
+    pub fn share(&self) -> RawWorker {
+        RawWorker::over(self.hold.clone(), self.context.clone())
+    }
+
+    /// The peers that have these addresses, of which ours is at `rank`. All must have the same shared settings.
+    pub fn join(&self, addresses: &[&[u8]], rank: u32) -> Result<Vec<Peer>> {
+        let table = AddressTable::of(addresses.iter().copied())?;
+        self.context.settings.require_shared(&table, Peer(rank))?;
+        // The addresses say more than the launcher did: which processors each rank may use.
+        if table.oversubscribed()[rank as usize] {
+            self.driver().set_oversubscribed();
+        }
+        addresses.iter().map(|address| self.learn(address)).collect()
     }
 
     /// No other method may be called until the guard is dropped.

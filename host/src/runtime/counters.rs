@@ -1,6 +1,7 @@
 //! What has been sent, received and dropped, for each peer and each lane.
 
 use super::Driver;
+use crate::coll::Group;
 use sinew_base::Report;
 use sinew_core::Peer;
 use sinew_core::engine::Fault;
@@ -143,6 +144,14 @@ impl Driver {
             Counters { drops: [(reason, count)].into(), ..Counters::of(lane) }.add_to(&mut lanes);
         }
         lanes.into_values().collect()
+    }
+
+    /// What each pair, and a team, have measured.
+    pub fn report_measured(&self, team: Option<&Group>) -> Report {
+        let columns = ["traffic", "from", "to", "chosen", "changes", "ns per KiB"];
+        let pairs = self.engine.fabric().shm.measurements();
+        let rows = pairs.into_iter().chain(team.into_iter().flat_map(Group::measurements));
+        Report::new(&columns, rows.map(|row| row.cells()).collect())
     }
 
     pub fn report_counters(&self) -> Report {

@@ -178,6 +178,10 @@ impl Drop for Driver {
         if self.context.settings.is_on(&config::STATS) {
             let (table, started) = (self.report_counters(), self.tasks.started);
             self.context.log.tell(format_args!("counters\n{table}collectives {started}"));
+            let measured = self.report_measured(None);
+            if !measured.rows.is_empty() {
+                self.context.log.tell(format_args!("measured\n{measured}"));
+            }
         }
     }
 }

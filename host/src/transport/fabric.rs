@@ -4,8 +4,9 @@ use super::Transports;
 use sinew_base::transport::{Loss, Packet, Transport, route};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Part, Transfer};
+use sinew_core::measure::Pace;
 use sinew_core::memory::{Foreign, ReceiveBuffer, Segment, SendBuffer};
-use sinew_core::proto::Table;
+use sinew_core::proto::{Protocol, Table};
 use sinew_core::ring::ClaimState;
 use sinew_core::route::Lane;
 use sinew_core::table::Handle;
@@ -149,6 +150,11 @@ unsafe impl Fabric for Transports {
         }
     }
 
+    #[inline]
+    fn choose(&mut self, to: Peer, data: &SendBuffer, pace: Pace) -> Option<Protocol> {
+        self.shm.choose(to, data, pace)
+    }
+
     #[inline(always)]
     fn expect(&mut self, from: Peer) {
         match self.is_on_shm(from) {
@@ -192,7 +198,7 @@ unsafe impl Fabric for Transports {
     }
 
     fn leads(&self, peer: Peer) -> Option<bool> {
-        if self.context.is_rank(peer) { None } else { Some(self.context.entry(peer)?.leads()) }
+        Some(self.shm.leads(peer))
     }
 
     fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {

@@ -43,7 +43,7 @@ pub struct Transports {
     pub may_hold: bool,
     /// The peer of the last network packet, if there has been no poll since, and whether any packet is delayed.
     pub(super) burst: Option<Peer>,
-    pub(super) is_batching: bool,
+    pub is_batching: bool,
     pub(super) polls: u8,
     events_polled_at: Nanos,
     /// How often there has been an event.

@@ -1,13 +1,11 @@
 //! Opening a worker's transports, and making the addresses at which they listen.
 
 use super::network::Network;
-use super::shm::attach;
 use crate::sys::{self, machine};
 use crate::{Error, Result};
 use sinew_base::transport::{Listen, Reach, WorkerContext, devices};
 use sinew_core::Peer;
-use sinew_core::config::{self, Lanes};
-use sinew_core::proto::Make;
+use sinew_core::config;
 use sinew_core::wire::{Address, AddressHeader, Interface};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
@@ -38,9 +36,6 @@ impl Opened {
         header.lanes = settings.lanes().bits() as u8;
         header.is_local = matches!(reach, Reach::Loopback | Reach::LoopbackFirst).into();
         header.user = rustix::process::geteuid().as_raw().into();
-        let may_attach = || settings.lanes().contains(Lanes::CMA) && attach::probe().is_ok();
-        let is_intel = matches!(machine::make(), Make::Intel | Make::Rapids);
-        header.pulls_faster = (is_intel && may_attach()).into();
         let listener = sys::local::listen(header.id.get())
             .map_err(|error| Error::system("listen for peers on this machine", error))?;
         let interfaces = devices::advertised(&context.devices, reach, None);

@@ -60,11 +60,11 @@ impl Communicator {
         let given = id.filter(|&id| id < IDS.into());
         let number = given.map_or(IDS + unique as u32 % IDS, |id| id as u32);
         // MPI forbids mixed signs, but Open MPI's own collectives let them pass.
-        let (hold, mixes_signs) = (context.hold.clone(), context.open_mpi.is_some());
+        let (hold, is_lenient) = (context.hold.clone(), context.open_mpi.is_some());
         let make = move |offset| {
             // Matching context 0 is that of a job's world.
             let matching = sinew_core::Context(CONTEXTS * (number + 1) + offset);
-            collectives::team(&hold, rank as u32, &members, matching, mixes_signs)
+            collectives::team(&hold, rank as u32, &members, matching, is_lenient)
         };
         let (team, first, (setup, queued)) = (make(0), (unique >> 32) as u32, Default::default());
         collectives::set_sequence(&team, first);

@@ -7,9 +7,10 @@ use crate::oob::exchange;
 use crate::open_mpi::OpenMpi;
 use crate::team::Team;
 use crate::{INVALID, attempt, only, tell, unsynchronised};
+use sinew::raw::collectives::Caller;
 use sinew::raw::{DriverCell, JobSize, RawWorker, ranks_on_node};
 use sinew::{Builder, Error};
-use sinew_base::{AddressTable, sys};
+use sinew_base::sys;
 use sinew_cabi::ucc::*;
 use sinew_cabi::{Lock, answer, export, given};
 use sinew_core::{Nanos, Peer, config};
@@ -17,6 +18,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::pin::Pin;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{self, Poll, Waker};
 use std::time::Instant;
 
@@ -27,6 +29,9 @@ const BUSY_POLLS: u32 = 64;
 /// The clock is read once in this many polls, and stalls are looked for once in this long.
 const POLLS_PER_REVIEW: u32 = 64;
 const REVIEW_EVERY: Nanos = Nanos::millis(50);
+
+/// Teams of two contexts could have the same numbers, so only one context may share a worker.
+static HAS_SHARED: AtomicBool = AtomicBool::new(false);
 
 type Setup = Pin<Box<dyn Future<Output = Vec<Ended>>>>;
 
@@ -75,20 +80,16 @@ impl Context {
     unsafe fn join(
         oob: ucc_oob_coll_t,
         kind: u32,
-        worker: &RawWorker,
+        worker: RawWorker,
         lock: &Lock,
     ) -> sinew::Result<Box<Context>> {
         let addresses = exchange(oob, worker.address()).map_err(|status| {
             Error::Join(format!("the caller's allgather failed with status {status}"))
         })?;
-        let (rank, settings, _held) = (oob.oob_ep, &worker.context.settings, lock.hold());
-        let table = AddressTable::of(addresses.iter().map(Vec::as_slice))?;
-        settings.require_shared(&table, Peer(rank))?;
-        let peers = addresses.iter().map(|it| worker.learn(it)).collect::<sinew::Result<_>>()?;
-        // The addresses say more than the launcher did: which processors each rank may use.
-        if table.oversubscribed()[rank as usize] {
-            worker.driver().set_oversubscribed();
-        }
+        // Declared after the guard, it is dropped under the lock.
+        let (_held, worker) = (lock.hold(), worker);
+        let (rank, settings) = (oob.oob_ep, &worker.context.settings);
+        let peers = worker.join(&Vec::from_iter(addresses.iter().map(Vec::as_slice)), rank)?;
         Ok(Box::new(Context {
             lock: lock.clone(),
             hold: worker.hold.clone(),
@@ -135,7 +136,11 @@ impl Context {
 
     #[inline]
     fn next_ended(&self) -> Option<Ended> {
-        self.requests.ended.borrow_mut().pop_front().or_else(|| self.hold.enter().next_ended_call())
+        self.requests
+            .ended
+            .borrow_mut()
+            .pop_front()
+            .or_else(|| self.hold.enter().next_ended_call(Caller::Ucc))
     }
 
     #[inline(always)]
@@ -190,11 +195,11 @@ export! {
         oob.allgather.and(oob.req_test).filter(|_| oob.oob_ep < oob.n_oob_eps).ok_or(INVALID)?;
         let (needs_lock, open_mpi) = ((*library).thread_mode == UCC_THREAD_MULTIPLE, OpenMpi::find(&oob));
         // Settings that were given to libucc alone need a worker of their own.
-        let may_share = open_mpi.is_some() && (*config).is_default();
-        let join = |worker: &RawWorker, lock: &Lock| Context::join(oob, kind, worker, lock);
-        let shared = if may_share { sinew_ucp::share_worker(needs_lock, join) } else { None };
-        let open = || RawWorker::open((*config).clone(), JobSize { ranks: oob.n_oob_eps as usize, local_ranks: ranks_on_node() }, Some(oob.oob_ep));
-        let mut context = shared.unwrap_or_else(|| join(&open()?, &Lock::new(needs_lock))).map_err(tell)?;
+        let may_share = open_mpi.is_some() && (*config).is_default() && !HAS_SHARED.swap(true, Ordering::Relaxed);
+        let join = |worker: RawWorker, lock: &Lock| Context::join(oob, kind, worker, lock);
+        let shared = if may_share { sinew_ucp::worker_of_open_mpi(needs_lock) } else { None };
+        let open = || RawWorker::open((*config).clone(), JobSize { ranks: oob.n_oob_eps as usize, local_ranks: ranks_on_node() }, Some(oob.oob_ep), "libucc");
+        let mut context = shared.map_or_else(|| join(open()?, &Lock::new(needs_lock)), |(worker, lock)| join(worker, &lock)).map_err(tell)?;
         context.open_mpi = open_mpi;
         *made = Box::into_raw(context);
         Ok(())

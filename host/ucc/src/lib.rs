@@ -1,5 +1,5 @@
 //! The binary interface of `libucc.so.1`, on Sinew. `docs/mpi.md` is its manual. The library that this crate
-//! builds also exports `sinew-ucp`, so that a process has one copy of Sinew under both.
+//! builds also exports `sinew-ucp` and `sinew-mpi`, so that a process has one copy of Sinew under all.
 //!
 //! A handle is a pointer to one of the types here. Every `unsafe` function asks for what `ucc.h` does of
 //! the arguments that it is passed.
@@ -19,6 +19,7 @@ mod timeout;
 use sinew::Error;
 use sinew::raw::notes;
 use sinew_cabi::{attempt, ucc::*};
+use sinew_mpi as _;
 
 const INVALID: Status = UCC_ERR_INVALID_PARAM;
 

@@ -19,7 +19,7 @@ mod status;
 mod tagged;
 mod worker;
 
-pub use worker::share_worker;
+pub use worker::worker_of_open_mpi;
 
 use sinew_cabi::ucp::*;
 

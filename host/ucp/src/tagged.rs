@@ -42,8 +42,8 @@ unsafe fn send_otherwise(endpoint: &Endpoint, span: Span, tag: u64, params: Para
     if !is_usual(worker, span) && try_send(endpoint, span, tag, params) {
         return null_mut();
     }
-    let begin =
-        |data, token| worker.raw.send(endpoint.peer.get(), tag, data, Mode::Standard, token);
+    let (peer, will_wait) = (endpoint.peer.get(), !params.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL));
+    let begin = |data, token| worker.raw.send(peer, tag, data, Mode::Standard, token, will_wait);
     let data = params.data(span);
     data.map_or_else(pointer, |data| request::send(endpoint, params, data, begin))
 }
@@ -105,7 +105,7 @@ export! {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
         request::start(worker, params, Kind::Plain, || false, |request, token| {
             request.bind(&*endpoint);
-            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data((buffer, count))?.cursor(&mut request.stage)?, Mode::Synchronous, token))
+            Ok(worker.raw.send((*endpoint).peer.get(), tag, params.data((buffer, count))?.cursor(&mut request.stage)?, Mode::Synchronous, token, false))
         })
     };
     fn ucp_tag_send_sync_nb(endpoint: *const Endpoint, buffer: Any, count: usize, datatype: u64, tag: u64, callback: Callback) -> StatusPtr, else NO_REQUEST =>

@@ -130,15 +130,13 @@ pub fn operations(driver: &Driver) -> Vec<(Handle, Peer, Token)> {
     }))
 }
 
-/// The worker of Open MPI's messages, until libucc takes it.
 static OF_OPEN_MPI: parking_lot::Mutex<Weak<Worker>> = parking_lot::Mutex::new(Weak::new());
 
-/// Calls `join` with the worker of Open MPI's messages and its lock, so that collectives can share them. The worker
-/// is offered once, and only if it has a lock where one `is_needed`.
-pub fn share_worker<T>(is_needed: bool, join: impl FnOnce(&RawWorker, &Lock) -> T) -> Option<T> {
-    let worker = std::mem::take(&mut *OF_OPEN_MPI.lock()).upgrade();
-    let worker = worker.filter(|worker| worker.lock.is_shared() || !is_needed)?;
-    Some(join(&worker.raw, &worker.lock))
+/// The worker of Open MPI's messages and its lock, for collectives to share. It must have a lock if one `is_needed`.
+pub fn worker_of_open_mpi(is_needed: bool) -> Option<(RawWorker, Lock)> {
+    let worker = OF_OPEN_MPI.lock().upgrade().filter(|it| it.lock.is_shared() || !is_needed)?;
+    let _held = worker.lock.hold();
+    Some((worker.raw.share(), worker.lock.clone()))
 }
 
 /// Ends the connections that the caller's operations are on. Nothing will be reported any more, so no peer is waited
@@ -181,7 +179,7 @@ export! {
         if given!(params.field_mask & UCP_WORKER_PARAM_FIELD_EVENTS => events).is_some_and(|events| events & UCP_WAKEUP_EDGE != 0) {
             return Err(unsupported("UCP_WAKEUP_EDGE"));
         }
-        let raw = RawWorker::open((*context).builder.clone(), (*context).size, None).map_err(tell)?;
+        let raw = RawWorker::open((*context).builder.clone(), (*context).size, None, "libucp").map_err(tell)?;
         raw.driver().tag_layout = (*context).tag_layout;
         let threshold = |within_node| raw.context.settings.thresholds(within_node).rendezvous;
         let eager_below = [true, false].map(|near| threshold(near).unwrap_or(sinew_core::active::INLINE as u64));

@@ -51,6 +51,7 @@ impl Collective {
                 P2p "pipelined" pipeline::bcast, none, RADIX, SEGMENT;
                 P2p "two_level" two_level::bcast, none, RADIX, NODES;
                 Shm "direct" shared::bcast, shared::piece, SEGMENT;
+                Shm "streamed" shared::bcast, shared::piece, SEGMENT, STREAMS;
                 Mcast "multicast" two_level::multicast_bcast, none;
             },
             Collective::Reduce => list! {
@@ -59,6 +60,7 @@ impl Collective {
                 P2p "pipelined" pipeline::reduce, pipeline::room, RADIX, SEGMENT, COMMUTING;
                 P2p "two_level" two_level::reduce, vectors, RADIX, NODES, COMMUTING;
                 Shm "direct" shared::reduce, shared::piece, SEGMENT;
+                Shm "streamed" shared::reduce, shared::piece, SEGMENT, STREAMS;
             },
             Collective::Allreduce => list! {
                 P2p "knomial" cube::exchange, vectors, RADIX;
@@ -70,16 +72,20 @@ impl Collective {
                 P2p "two_level" two_level::allreduce, two_level::room, RADIX, NODES, COMMUTING;
                 Shm "direct" shared::reduce, shared::piece, SEGMENT;
                 Shm "split" shared::split, shared::piece, SEGMENT;
+                Shm "streamed" shared::reduce, shared::piece, SEGMENT, STREAMS;
+                Shm "split_streamed" shared::split, shared::piece, SEGMENT, STREAMS;
             },
             Collective::Gather => list! {
                 P2p "knomial" tree::rooted, tree::subtree_room, RADIX;
                 P2p "linear" direct::rooted, none, RADIX;
                 Shm "direct" shared::gather, shared::piece, SEGMENT;
+                Shm "streamed" shared::gather, shared::piece, SEGMENT, STREAMS;
             },
             Collective::Scatter => list! {
                 P2p "knomial" tree::rooted, tree::subtree_room, RADIX;
                 P2p "linear" direct::rooted, none, RADIX;
                 Shm "direct" shared::scatter, shared::row, SEGMENT;
+                Shm "streamed" shared::scatter, shared::row, SEGMENT, STREAMS;
             },
             Collective::Gatherv | Collective::Scatterv => list! {
                 P2p "linear" direct::rooted, none, RADIX;
@@ -91,6 +97,7 @@ impl Collective {
                 P2p "tree" tree::allgather, none, RADIX;
                 P2p "two_level" two_level::allgather, Shape::total, RADIX, NODES;
                 Shm "direct" shared::allgather, shared::piece, SEGMENT, TRADES;
+                Shm "streamed" shared::gather, shared::piece, SEGMENT, STREAMS;
                 Mcast "multicast" two_level::multicast_allgather, Shape::total;
             },
             Collective::Allgatherv => list! {
@@ -98,12 +105,14 @@ impl Collective {
                 P2p "ring" ring::allgather, none;
                 P2p "linear" direct::allgather, none, RADIX;
                 Shm "direct" shared::gather, shared::piece, SEGMENT;
+                Shm "streamed" shared::gather, shared::piece, SEGMENT, STREAMS;
             },
             Collective::Alltoall => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;
                 P2p "bruck" bruck::alltoall, bruck::alltoall_room, RADIX;
                 P2p "two_level" aggregated::alltoall, aggregated::room, NODES;
                 Shm "direct" shared::alltoall, shared::row, SEGMENT, TRADES;
+                Shm "streamed" shared::exchange, shared::row, SEGMENT, STREAMS;
                 Mlx5 "transpose" aggregated::shared, aggregated::shared_room, RADIX, NODES;
             },
             Collective::Alltoallv => list! {
@@ -114,11 +123,13 @@ impl Collective {
                 P2p "knomial" cube::reduce_scatter, cube::reduce_scatter_room, RADIX, COMMUTING;
                 P2p "ring" ring::reduce_scatter, ring::room, COMMUTING;
                 Shm "direct" shared::reduce_scatter, shared::row, SEGMENT;
+                Shm "streamed" shared::reduce_scatter, shared::row, SEGMENT, STREAMS;
             },
             Collective::Scan | Collective::Exscan => list! {
                 P2p "knomial" scan::knomial, vectors, RADIX;
                 P2p "pipelined" scan::chain, pipeline::room, SEGMENT;
                 Shm "direct" shared::reduce, shared::piece, SEGMENT;
+                Shm "streamed" shared::reduce, shared::piece, SEGMENT, STREAMS;
             },
         }
     }

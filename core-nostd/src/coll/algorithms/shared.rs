@@ -194,9 +194,14 @@ pub(super) fn scatter(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 }
 
 pub(super) fn alltoall(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    if shape.size == 2 {
-        return swap(shape, steps, shape.outgoing(shape.rank), shape.outgoing(shape.ahead(1)));
+    match shape.size {
+        2 => swap(shape, steps, shape.outgoing(shape.rank), shape.outgoing(shape.ahead(1))),
+        _ => exchange(shape, steps),
     }
+}
+
+/// An alltoall in which no slot is traded.
+pub(super) fn exchange(shape: &Shape<'_>, steps: &mut Steps<'_>) {
     let column = column(shape);
     steps.phase(pieces(shape.bytes(), column), |number, step| {
         let home = |rank| shape.incoming(rank).piece(column, number);

@@ -13,6 +13,8 @@ mod run;
 pub use marks::{Position, Progress, Sleepers, Stamp};
 pub use run::Run;
 
+use super::Collective;
+use crate::measure::{CLASSES, Decision, class_of};
 use crate::memory::{prefetch, prefetch_lines};
 use crate::ring::Bell;
 use crate::sync::AtomicU64;
@@ -94,8 +96,13 @@ impl Geometry {
         self.ranks.next_multiple_of(2) as usize
     }
 
-    const fn cells(self) -> usize {
+    const fn decisions(self) -> usize {
         APART * (1 + self.ranks as usize)
+    }
+
+    const fn cells(self) -> usize {
+        let decisions = Collective::ALL.len() * CLASSES * size_of::<Decision>();
+        self.decisions() + decisions.next_multiple_of(APART)
     }
 
     const fn banks(self) -> usize {
@@ -180,6 +187,14 @@ impl TeamSegment {
         if core::mem::take(&mut self.armed) {
             self.sleepers().leave(&self.control_block(self.rank).bell);
         }
+    }
+
+    /// Where the team settles the algorithm for a collective of this message size.
+    #[inline]
+    pub fn decision(&self, collective: Collective, bytes: u64) -> &Decision {
+        let place = collective as usize * CLASSES + class_of(bytes);
+        // SAFETY: they follow the control blocks, one for each class of each collective, and are nothing but atomics.
+        unsafe { &*self.base.add(self.geometry.decisions()).cast::<Decision>().add(place) }
     }
 
     #[inline]

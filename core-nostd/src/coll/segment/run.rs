@@ -265,6 +265,19 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         failure
     }
 
+    /// Fills a part of this rank's slot from one of its buffers.
+    #[inline(never)]
+    fn stream(&mut self, from: Span, to: Span) {
+        self.act(|round| match (round.call.locate(from, false), round.locate(to, true)) {
+            // SAFETY: `locate` vouches for both, and no buffer lies in the team segment.
+            (Some(source), Some(slot)) => unsafe {
+                memory::stream(source, slot, from.length.min(to.length));
+            },
+            (None, _) => round.fail_here(Failure::NoRoom),
+            (_, None) => {}
+        });
+    }
+
     #[inline(always)]
     fn wake_sleepers(&mut self) {
         if self.segment.sleepers().any(self.segment.light) {
@@ -330,12 +343,17 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
             if round.await_now(Wait::Room) {
                 round.segment.stamp(round.segment.rank).set(round.segment.at, round.signature);
                 round.wake_sleepers();
-                round.segment.own_ahead(round.needs);
+                if !round.call.algorithm.streams() {
+                    round.segment.own_ahead(round.needs);
+                }
             }
         });
     }
 
     fn copy(&mut self, from: Span, to: Span) {
+        if self.call.algorithm.streams() && matches!(to.area, Area::Slot(_)) {
+            return self.stream(from, to);
+        }
         self.act(|round| round.copy_spans(from, to));
     }
 

@@ -1,7 +1,6 @@
 //! Facts about where this process runs.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
-use sinew_core::proto::Make;
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
@@ -43,26 +42,6 @@ pub fn network() -> u64 {
 pub fn online() -> usize {
     // SAFETY: it takes no pointers.
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
-}
-
-pub fn make() -> Make {
-    #[cfg(target_arch = "x86_64")]
-    {
-        #[allow(unused_unsafe, reason = "older compilers need it")]
-        // SAFETY: every x86-64 processor has these leaves.
-        let [vendor, version] = [0, 1].map(|leaf| unsafe { std::arch::x86_64::__cpuid(leaf) });
-        let family = (version.eax >> 8 & 0xf) + (version.eax >> 20 & 0xff);
-        let model = (version.eax >> 4 & 0xf) | (version.eax >> 12 & 0xf0);
-        let is_rapids = matches!((family, model), (6, 0x8f | 0xcf | 0xad | 0xae) | (19, _));
-        match &vendor.ebx.to_le_bytes() {
-            b"Genu" if is_rapids => return Make::Rapids,
-            b"Genu" => return Make::Intel,
-            b"Auth" if family >= 26 => return Make::Zen5,
-            b"Auth" if family == 23 => return Make::EarlyZen,
-            _ => {}
-        }
-    }
-    Make::Other
 }
 
 /// The make, the model and the cache of the first processor. Saved profiles are matched by this text.

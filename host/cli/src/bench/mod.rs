@@ -2,6 +2,7 @@
 
 mod audit;
 mod chart;
+pub mod measured;
 mod memory;
 mod one_sided;
 mod pair;
@@ -10,6 +11,7 @@ mod row;
 mod series;
 mod team;
 mod test;
+mod threads;
 mod timing;
 pub mod tune;
 
@@ -114,13 +116,13 @@ fn run(options: &Options, job: &Job) -> Result {
     let mut plot = if world.rank() == 0 { options.plot(&rows)? } else { None };
     let mut printer = (world.rank() == 0).then(|| Printer::new(options.format));
     for (test, size) in rows {
-        let (route, clock) = (test.route(&world, size, &mut memory)?, &mut Clock::Full);
         let [outgoing, incoming] = test.buffers(&world, size, &mut memory);
-        let setup = Setup { team: &world, clock, outgoing, incoming };
+        let setup = Setup { team: &world, clock: &mut Clock::Full, outgoing, incoming };
         let (measured, route) = match test {
             Test::Put | Test::Get | Test::Atomic => one_sided::access(setup, &job.worker(), test)?,
             Test::Active => one_sided::active(setup, &job.worker())?,
-            _ => (test.measure(setup, size)?, route),
+            Test::Threads => threads::exchange(setup)?,
+            _ => (test.measure(setup, size)?, test.route(&world, size, &mut memory)?),
         };
         let micros = test.verify(&world, size, measured)? * 1e6;
         if let Some(plot) = &mut plot {

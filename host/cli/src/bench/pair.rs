@@ -23,7 +23,7 @@ pub fn stream(Setup { team, clock, outgoing, incoming }: Setup) -> Result<Measur
     let (rank, room) = (team.rank(), &raw mut *incoming);
     let window = match clock {
         Clock::Full => 64,
-        Clock::Brief(_) => ((4 << 20) / outgoing.len().max(1)).clamp(2, 64),
+        _ => ((4 << 20) / outgoing.len().max(1)).clamp(2, 64),
     };
     let all = clock.time(team, || match rank {
         0 => {

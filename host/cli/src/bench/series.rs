@@ -17,6 +17,9 @@ use std::time::Instant;
 /// The sizes of the extra jobs, which measure only short all-to-all traffic.
 pub const OVERSUBSCRIBED: [u32; 2] = [8, 32];
 
+/// The name of an automatic choice that follows its own measurements.
+const MEASURED: &str = "measured";
+
 /// The tests of each series that a job measures, with messages first, and its longest size.
 pub fn workload(oversubscribed: bool) -> (Vec<Vec<Test>>, usize) {
     if oversubscribed {
@@ -73,12 +76,19 @@ impl<'a> Series<'a> {
     fn row(&self, sizes: &[usize], memory: &mut Memory) -> Result<Row> {
         let size = sizes[sizes.len() - 1];
         let mut names = vec![self.test.route(self.team, size, memory)?];
-        let lane = names[0].split(' ').next().unwrap_or_default();
+        let lane = &names[0].split(' ').next().unwrap_or_default().to_owned();
+        let is_measured = match self.test.collective() {
+            Some(collective) => trial::measures_algorithm(self.team, collective, size),
+            None => trial::measures_protocol(self.team, memory.both(size)[0]),
+        };
+        if is_measured {
+            names[0] = MEASURED.into();
+        }
         let all: Vec<_> = match self.test.collective().map(Collective::algorithms) {
             Some(all) => {
                 all.iter().map(|one| [one.provider().name(), one.name()].join(" ")).collect()
             }
-            None => Protocol::ALL.iter().map(|one| [lane, one.name()].join(" ")).collect(),
+            None => Protocol::ALL.iter().map(|one| [lane.as_str(), one.name()].join(" ")).collect(),
         };
         for name in all {
             self.force(Some(&name));
@@ -90,7 +100,8 @@ impl<'a> Series<'a> {
         let cases = self.tests.iter().flat_map(|&test| sizes.iter().map(move |&size| (test, size)));
         let mut row = Row { size, cases: cases.collect(), candidates: Vec::new() };
         for name in bcast_text(self.team, names.join(","))?.split(',') {
-            let clocks = vec![Clock::Brief(0); row.cases.len()];
+            let clock = if name == MEASURED { Clock::Settled(0) } else { Clock::Brief(0) };
+            let clocks = vec![clock; row.cases.len()];
             row.candidates.push(Candidate { name: name.into(), clocks, seconds: Vec::new() });
         }
         Ok(row)

@@ -14,6 +14,7 @@ pub enum Test {
     Stream,
     Exchange,
     Match,
+    Threads,
     Put,
     Get,
     Atomic,
@@ -24,7 +25,7 @@ pub enum Test {
 impl Test {
     pub fn all() -> Vec<Test> {
         use Test::*;
-        let messages = [Latency, Echo, Stream, Exchange, Match, Put, Get, Atomic, Active];
+        let messages = [Latency, Echo, Stream, Exchange, Match, Threads, Put, Get, Atomic, Active];
         messages.into_iter().chain(Collective::ALL.iter().copied().map(Team)).collect()
     }
 
@@ -35,6 +36,10 @@ impl Test {
             Test::Stream => ("stream", "One of 64 messages in flight"),
             Test::Exchange => ("exchange", "Every rank sends to every other, all at once"),
             Test::Match => ("match", "One message into a queue of receives, matched in reverse"),
+            Test::Threads => (
+                "threads",
+                "One message, as four threads of each rank send and receive 64 at a time",
+            ),
             Test::Put => ("put", "Half of a round trip of puts, each side watching its own memory"),
             Test::Get => ("get", "One get"),
             Test::Atomic => ("atomic", "One fetch-and-add of 64 bits"),
@@ -69,6 +74,7 @@ impl Test {
                 &[8, 128, 1 << 10, 8 << 10, 64 << 10, 1 << 20, 4 << 20]
             }
             Test::Match => &[16, 512, 16 << 10],
+            Test::Threads => &[8, 1 << 10],
             _ => &[8, 1 << 10, 64 << 10, 1 << 20],
         }
     }

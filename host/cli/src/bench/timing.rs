@@ -6,6 +6,7 @@ use std::time::Instant;
 const BATCHES: usize = 7;
 const FULL_BATCH: f64 = 0.01;
 const BRIEF_BATCH: f64 = 0.0007;
+const SETTLING: u64 = 8;
 
 /// What a test runs on. Its buffers have just the length that it needs.
 pub struct Setup<'a> {
@@ -24,6 +25,8 @@ pub enum Clock {
     Full,
     /// One short batch, for a caller that takes many. It holds the steps that fill one, or 0 at first.
     Brief(u64),
+    /// The same, after several that are not timed, in which a measured choice follows the change of traffic.
+    Settled(u64),
 }
 
 impl Clock {
@@ -42,12 +45,16 @@ impl Clock {
     }
 
     /// Only the timed loop is compiled for each test. `batch` gives the seconds of so many steps.
-    fn batches(&mut self, batch: &mut dyn FnMut(u64) -> Result<f64>) -> Result<f64> {
-        if let Clock::Brief(steps) = self {
+    pub fn batches(&mut self, batch: &mut dyn FnMut(u64) -> Result<f64>) -> Result<f64> {
+        let is_settling = matches!(self, Clock::Settled(_));
+        if let Clock::Brief(steps) | Clock::Settled(steps) = self {
             let filling = |each: f64| ((BRIEF_BATCH / each) as u64).clamp(2, 1 << 16);
             batch(*steps / 4 + 1)?;
             if *steps == 0 {
                 *steps = filling(batch(2)? / 2.0);
+            }
+            if is_settling {
+                batch(*steps * SETTLING)?;
             }
             let each = batch(*steps)? / *steps as f64;
             *steps = filling(each);

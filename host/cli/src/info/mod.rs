@@ -13,8 +13,8 @@ use sinew::Topic::{self, *};
 /// Show what was found, what was chosen, and why
 #[derive(clap::Args)]
 pub struct Options {
-    /// What to show [default: everything]
-    #[arg(ignore_case = true, value_parser = named(&SECTIONS, |it| PossibleValue::new(it.0).help(it.1)))]
+    /// What to show [default: all but `measured`]
+    #[arg(ignore_case = true, value_parser = named(&TOPICS, |it| PossibleValue::new(it.0).help(it.1)))]
     topic: Option<Section>,
     /// How to print it
     #[arg(long, default_value = "table", ignore_case = true)]
@@ -26,7 +26,7 @@ pub struct Options {
 /// A name, what it shows, and the library's topic if it is one of those.
 type Section = (&'static str, &'static str, Option<Topic>);
 
-const SECTIONS: [Section; 8] = [
+const TOPICS: [Section; 9] = [
     ("devices", "The lanes, and what each can do here", Some(Devices)),
     ("config", "Every setting, its value, and where that came from", Some(Config)),
     ("protocols", "The protocol for each range of message sizes", Some(Protocols)),
@@ -35,9 +35,15 @@ const SECTIONS: [Section; 8] = [
     ("counters", "What each lane and peer has carried so far", Some(Counters)),
     ("profile", "What `sinew tune` has found for this hardware", Some(Profile)),
     ("mpi", "What `sinew exec` loads and sets", None),
+    ("measured", "What two ranks time and choose, in a second of traffic", Some(Measured)),
 ];
 
 pub fn main(Options { topic, format, schedule }: Options) -> Result {
+    if let Some((.., Some(Measured))) = topic {
+        return crate::bench::measured::main(format);
+    }
+    // The last takes a job, so it is shown only when it is asked for.
+    let [sections @ .., _] = TOPICS;
     // Under a launcher it describes the real job. The table is ours to print, and only once.
     let job = match topic {
         Some((.., Some(Protocols))) => Job::builder().set("PROTO_INFO", "n").join()?,
@@ -51,12 +57,12 @@ pub fn main(Options { topic, format, schedule }: Options) -> Result {
         (Some(collective), _) => schedule::describe(collective, &schedule, format)?,
         (None, Some((.., topic))) => render(report(topic), format),
         (None, None) if format == Format::Json => {
-            let sections = SECTIONS.map(|(name, _, topic)| (name, json(&report(topic))));
+            let sections = sections.map(|(name, _, topic)| (name, json(&report(topic))));
             format!("{:#}\n", serde_json::Value::from_iter(sections))
         }
         (None, None) => {
             let text = |(name, _, topic)| format!("# {name}\n{}", render(report(topic), format));
-            SECTIONS.map(text).join("\n")
+            sections.map(text).join("\n")
         }
     })?)
 }

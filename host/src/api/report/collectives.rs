@@ -14,7 +14,7 @@ pub(super) fn map(context: &WorkerContext, group: &Group) -> Report {
     let mut layout = group.layout();
     if layout.ranks == 1 {
         layout = Layout::new(2, 1);
-        (layout.segment, layout.pulls_faster) = (Geometry::new(2), group.layout().pulls_faster);
+        layout.segment = Geometry::new(2);
     }
     let tuning = group.tuning(context, &layout);
     let range = ["collective", "from", "to"];
@@ -31,6 +31,9 @@ pub(super) fn map(context: &WorkerContext, group: &Group) -> Report {
             let all = tuning.candidates(&layout, &query);
             let none = ["none", "", "", "", "", ""].map(String::from);
             let mut cells = Vec::from(describe(context, &all).unwrap_or(none));
+            if tuning.ways(&layout, &query).is_some() {
+                cells[4] = "measuring".into();
+            }
             cells.push(explain::obstacles(context, group, &all));
             ranges.push((first, cells));
         }

@@ -33,6 +33,8 @@ pub enum Topic {
     Counters,
     /// What the profile has for this hardware.
     Profile,
+    /// What this rank's pairs, and the team of all ranks, have timed and chosen so far.
+    Measured,
 }
 
 pub(crate) fn make(topic: Topic, driver: &Driver, world: Option<&Group>) -> Report {
@@ -47,6 +49,7 @@ pub(crate) fn make(topic: Topic, driver: &Driver, world: Option<&Group>) -> Repo
         },
         Topic::Counters => driver.report_counters(),
         Topic::Profile => lanes.context.settings.profile.report(),
+        Topic::Measured => driver.report_measured(world),
         Topic::Algorithms => collectives::algorithms(),
     }
 }

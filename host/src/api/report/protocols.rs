@@ -2,20 +2,27 @@
 
 use super::Report;
 use crate::transport::Transports;
-use sinew_core::proto::{Cost, Protocol, Range, Reason, Unavailable};
+use sinew_core::measure::UNMEASURED;
+use sinew_core::proto::{Cost, Protocol, Range, Reason, Table, Unavailable};
 use sinew_core::{Bytes, config};
 
 fn formula(cost: Cost) -> String {
     format!("{} ns + n / {:.1} GB/s", cost.overhead, cost.bandwidth as f64 / 1000.0)
 }
 
-fn reason(lanes: &Transports, range: &Range) -> String {
+fn reason(lanes: &Transports, table: &Table, range: &Range) -> String {
     let setting = match range.reason {
         Reason::CopyThreshold => &config::BCOPY_THRESH,
         Reason::ZeroCopyThreshold => &config::ZCOPY_THRESH,
         Reason::RendezvousThreshold => &config::RNDV_THRESH,
         Reason::Measured => &config::PROFILE,
         Reason::Named => &config::PROTO_TUNE,
+        Reason::Cheapest if table.measures(range) => {
+            return format!(
+                "cheapest, until each pair has measured its sizes over {}",
+                Bytes(UNMEASURED)
+            );
+        }
         Reason::Cheapest => return "cheapest".into(),
     };
     lanes.context.settings.entry(setting).to_string()
@@ -27,7 +34,8 @@ pub(super) fn report(lanes: &Transports) -> Report {
     for (lane, memory, table) in lanes.describe().tables {
         for range in table.ranges() {
             let cost = table.profile().cost(range.protocol).map(formula).unwrap_or_default();
-            let (from, to, why) = (Bytes(range.first), Bytes(range.last), reason(lanes, range));
+            let (from, to, why) =
+                (Bytes(range.first), Bytes(range.last), reason(lanes, &table, range));
             report.add(&[&lane, &memory, &from, &to, &range.protocol.name(), &cost, &why]);
         }
     }
@@ -63,7 +71,8 @@ pub(super) fn graph(lanes: &Transports) -> String {
             graph += &node(&name, format!("{}\n{cost}", protocol.name()), style);
             graph += &format!("  lane{number} -> {name};\n");
             for range in won {
-                let (from, to, why) = (Bytes(range.first), Bytes(range.last), reason(lanes, range));
+                let (from, to, why) =
+                    (Bytes(range.first), Bytes(range.last), reason(lanes, &table, range));
                 let leaf = format!("{name}_{}", range.first);
                 graph += &node(&leaf, format!("{from} to {to} bytes\n{why}"), "filled");
                 graph += &format!("  {name} -> {leaf};\n");

@@ -206,11 +206,12 @@ impl Team {
     }
 
     /// The provider and the algorithm that a collective would use, such as `p2p knomial`, if each
-    /// rank's vector or block had `bytes` bytes.
+    /// rank's vector or block had `bytes` bytes. On one node it follows what has been
+    /// [measured](crate::Topic::Measured).
     pub fn algorithm(&self, collective: Collective, bytes: usize) -> Result<String> {
         let bytes = bytes.min(usize::MAX / self.size());
         let shape = Shape::new(collective, self.0.rank, self.size() as u32, bytes, 1);
-        let algorithm = self.0.group.choose(&self.driver().context, &Query::of(&shape))?.algorithm;
+        let algorithm = self.0.group.kept(&self.driver().context, &Query::of(&shape))?.algorithm;
         Ok(format!("{} {}", algorithm.provider().name(), algorithm.name()))
     }
 

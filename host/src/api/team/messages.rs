@@ -86,13 +86,15 @@ impl Team {
         self.receive_now(self.pattern(from, tag)?, unsafe { memory::scatter(parts)? })
     }
 
-    /// The lane and the protocol that `data` would take to rank `to`, such as `shm eager-short`.
+    /// The lane and the protocol that `data` would take to rank `to`, such as `shm eager-short`. Within a node
+    /// the protocol of a long message follows what has been [measured](crate::Topic::Measured).
     pub fn route<T: Plain>(&self, to: usize, data: &[T]) -> Result<String> {
         let (peer, mut driver) = (self.peer(to)?, self.driver());
         let lanes = driver.engine.fabric_mut();
         // SAFETY: the cursor is dropped before the borrow ends.
-        let protocol =
-            lanes.table(peer, &unsafe { memory::source(data) }).protocol(size_of_val(data));
+        let data = unsafe { memory::source(data) };
+        let usual = lanes.table(peer, &data).protocol(data.len());
+        let protocol = lanes.shm.measured(peer, &data).unwrap_or(usual);
         Ok(format!("{} {}", lanes.name(peer), protocol.name()))
     }
 

@@ -6,6 +6,7 @@ use crate::sys::poller::{Poller, Source, Token, Watched};
 use rustix::io::Errno;
 use sinew_core::Peer;
 use sinew_core::engine::{Inbox, Intake};
+use sinew_core::measure::PairChoices;
 use sinew_core::memory::Foreign;
 use sinew_core::ring::{Geometry, Reader, Ring, Writer};
 use sinew_core::route::Lane;
@@ -93,6 +94,8 @@ pub(super) struct Outbound {
     pub link: LocalSocket,
     /// Whether the peer has been sent our heap.
     pub shares_heap: bool,
+    /// What has been measured, once there is anything, and whether this side leads.
+    pub choices: Option<Box<(PairChoices, bool)>>,
     _memory: Mapping,
 }
 
@@ -126,7 +129,7 @@ impl Outbound {
         let (ring, _memory) = unsafe { map(file, geometry)? };
         let (writer, link) = (Writer::new(ring), LocalSocket::default());
         writer.control().writer_bell.disarm(light);
-        Ok(Outbound { writer, link, shares_heap: false, _memory })
+        Ok(Outbound { writer, link, shares_heap: false, choices: None, _memory })
     }
 
     /// Wakes the reader if it is asleep. Call it after publishing a packet or settling a claim.

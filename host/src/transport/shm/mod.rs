@@ -6,6 +6,7 @@
 pub(crate) mod attach;
 pub(crate) mod barrier;
 mod channel;
+mod choices;
 mod close;
 mod connect;
 mod direct;
@@ -226,7 +227,11 @@ unsafe impl Transport for Shm {
             self.ensure_ring(to);
         }
         let Some(outbound) = &mut self.neighbours[to.index()].outbound else { return false };
-        if !outbound.writer.push_gathered(header, payload, carry == Carry::Inline) {
+        let is_sent = match carry {
+            Carry::Streamed => outbound.writer.push_streamed(header, payload),
+            _ => outbound.writer.push_gathered(header, payload, carry == Carry::Inline),
+        };
+        if !is_sent {
             self.note_blocked(to);
             return false;
         }

@@ -1,7 +1,6 @@
 //! The protocol tables of shared memory.
 
 use super::attach;
-use crate::sys::machine;
 use sinew_base::transport::{Description, WorkerContext};
 use sinew_core::memory::Kind;
 use sinew_core::proto::{KindTables, NodeCosts, Table};
@@ -21,13 +20,16 @@ pub(crate) struct ShmTables {
 impl ShmTables {
     pub fn new(context: &WorkerContext, geometry: Geometry) -> ShmTables {
         let attach = match context.settings.lanes().contains(config::Lanes::CMA) {
-            // Its address says that it has probed already.
-            true if context.own().header.pulls_faster != 0 => Ok(()),
             true => attach::probe(),
             false => Err(format!("excluded by {}", context.settings.entry(&config::TLS))),
         };
         let sharers = context.is_oversubscribed().then_some(context.size.ranks);
-        let costs = NodeCosts::new(geometry, machine::make(), sharers, attach.is_ok());
+        let costs = NodeCosts::new(
+            geometry,
+            sharers,
+            attach.is_ok(),
+            context.settings.is_on(&config::MEASURE),
+        );
         let neighbour = Kind::ALL.map(|kind| match kind {
             Kind::Ordinary => context.table(costs.ordinary, config::Lanes::SHM, kind),
             Kind::Shared => context.table(costs.shared, config::Lanes::SHM, kind),

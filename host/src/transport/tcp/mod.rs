@@ -186,6 +186,10 @@ unsafe impl Transport for Tcp {
         if connection.is_blocked() && !self.unflushed.contains(&to) {
             self.unflushed.push(to);
         }
+        // An MPI's receives are from anyone, but with one connection they can only be from there.
+        if self.connections.len() == 1 {
+            self.awaited = Some(to);
+        }
         taken
     }
 

@@ -30,7 +30,7 @@ enum Path {
 }
 
 const _: () =
-    assert!(ud::BYTES_PER_PEER + size_of::<(Peer, Path)>() + 4 + engine::BYTES_PER_PEER <= 512);
+    assert!(ud::BYTES_PER_PEER + size_of::<(Peer, Path)>() + 4 + engine::BYTES_PER_PEER <= 528);
 
 pub(super) struct SocketLink {
     context: Arc<WorkerContext>,
