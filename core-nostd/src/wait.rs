@@ -5,6 +5,9 @@ use crate::Nanos;
 /// The longest sleep. A waiter then reconsiders whether its wait can ever end.
 pub const LONGEST_SLEEP: Nanos = Nanos::millis(100);
 
+/// How often a blocking receive of a short message looks for it before it takes a request. That outlasts a round trip.
+pub const LOOKS_FOR_REPLY: u32 = 512;
+
 /// How many empty polls pass between reads of the clock.
 pub fn polls_per_pause(is_oversubscribed: bool) -> u32 {
     if is_oversubscribed { 1 } else { 128 }

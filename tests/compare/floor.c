@@ -1,12 +1,17 @@
 /* What this machine allows between two pinned processes, with no library in between.
- * Prints "test<TAB>bytes<TAB>value<TAB>unit": one-way time of 8 bytes, or of 1 MiB, that are echoed back.
+ * Prints "test<TAB>bytes<TAB>value<TAB>unit": one-way time of 8 bytes, or of 8 KiB to 4 MiB, that are echoed back.
  *   line          one cache line bounced between the cores
  *   ring          one line each way, in two rings: the floor for a small message
  *   pipeline      two copies through shared fragments, sender and receiver overlapping
+ *   streamed      the same, but the sender's stores bypass its cache; an ordinary copy where there are no such
+ *   cma           the receiver reads the sender's memory
  *   cma-split     the receiver reads one half while the sender writes the other
  *   shared-split  both buffers are shared memory, and each side copies one half
  * usage: floor TEST... */
 #define _GNU_SOURCE
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -18,7 +23,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { REPS = 7, MAX = 1 << 20, SLOTS = 256, FRAGMENTS = 8, FRAGMENT = 32 << 10 };
+enum { REPS = 7, MAX = 4 << 20, SLOTS = 256, FRAGMENTS = 8, FRAGMENT = 32 << 10 };
 enum { MEET, FILLED = 2, DRAINED = 4, RINGS = 6 }; /* indices of counters, one per side each */
 static struct { _Alignas(128) atomic_long n; } *counter;
 static char *private, *shared[2], *staging;
@@ -51,15 +56,29 @@ static void ring(int from, size_t n) {
     int slot = RINGS + from * SLOTS + ++turn[from] % SLOTS;
     (void)n, from == me ? post(slot, turn[from]) : await(slot, turn[from]);
 }
-static void pipeline(int from, size_t n) {
+static void *bypass(void *to, const void *from, size_t n) {
+#ifdef __SSE2__
+    for (size_t i = 0; i < n / 16; i++) _mm_stream_si128((__m128i *)to + i, _mm_load_si128((const __m128i *)from + i));
+    return _mm_sfence(), to;
+#else
+    return memcpy(to, from, n);
+#endif
+}
+static void fragments(int from, size_t n, void *(*fill)(void *, const void *, size_t)) {
     static long sent[2];
     size_t step = n / 4 < FRAGMENT ? n / 4 : FRAGMENT;
     for (size_t at = 0; at < n; at += step) {
         long k = ++sent[from];
         char *fragment = staging + (from * FRAGMENTS + k % FRAGMENTS) * FRAGMENT;
-        if (from == me) await(DRAINED + from, k - FRAGMENTS), memcpy(fragment, private + at, step), post(FILLED + from, k);
+        if (from == me) await(DRAINED + from, k - FRAGMENTS), fill(fragment, private + at, step), post(FILLED + from, k);
         else await(FILLED + from, k), memcpy(private + at, fragment, step), post(DRAINED + from, k);
     }
+}
+static void pipeline(int from, size_t n) { fragments(from, n, memcpy); }
+static void streamed(int from, size_t n) { fragments(from, n, bypass); }
+static void cma(int from, size_t n) {
+    if (from != me) cross(0, 0, n);
+    meet();
 }
 /* The halves go by role, not by side, so that the data really changes cores on every leg. */
 static size_t half(int from, size_t n) { return from == me ? n / 2 : 0; }
@@ -98,9 +117,15 @@ int main(int argc, char **argv) {
     for (char **name = argv + 1; name < argv + argc; name++) {
         if (!strcmp(*name, "line")) run(*name, line, 8, 10000);
         if (!strcmp(*name, "ring")) run(*name, ring, 8, 50000);
-        if (!strcmp(*name, "pipeline")) run(*name, pipeline, MAX, 100);
-        if (!strcmp(*name, "cma-split")) run(*name, cma_split, MAX, 100);
-        if (!strcmp(*name, "shared-split")) run(*name, shared_split, MAX, 100);
+        const size_t sizes[] = {8 << 10, 32 << 10, 64 << 10, 1 << 20, MAX};
+        for (const size_t *n = sizes; n < sizes + sizeof sizes / sizeof *sizes; n++) {
+            long iters = 4 + (16 << 20) / *n;
+            if (!strcmp(*name, "pipeline")) run(*name, pipeline, *n, iters);
+            if (!strcmp(*name, "streamed")) run(*name, streamed, *n, iters);
+            if (!strcmp(*name, "cma")) run(*name, cma, *n, iters);
+            if (!strcmp(*name, "cma-split")) run(*name, cma_split, *n, iters);
+            if (!strcmp(*name, "shared-split")) run(*name, shared_split, *n, iters);
+        }
     }
     meet();
     if (!me) wait(0);

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Races Sinew, natively and under Open MPI, against UCX with UCC, Open MPI's own transports and Intel MPI.
+"""Races Sinew, natively and under each MPI, against UCX with UCC, Open MPI's own transports, Intel MPI and MPICH.
 
 It builds Sinew, installs the peers from conda-forge, and prints the tables of docs/performance.md.
 Nothing else should run meanwhile. It needs two processors, a C compiler and micromamba.
@@ -7,6 +7,7 @@ Nothing else should run meanwhile. It needs two processors, a C compiler and mic
 
 import argparse
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -18,8 +19,8 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[1]
 K, M = 1 << 10, 1 << 20
 PAIR, TEAM = [8, 128, K, 8 * K, 64 * K, M, 4 * M], [8, K, 64 * K, M]
-SHARED = {"latency": PAIR, "echo": PAIR, "stream": PAIR, "match": [16, 512, 16 * K], "barrier": [0]}
-SHARED |= dict.fromkeys(["allreduce", "bcast", "allgather", "alltoall"], TEAM)
+COLLECTIVES = {"barrier": [0]} | dict.fromkeys(["allreduce", "bcast", "allgather", "alltoall"], TEAM)
+SHARED = {"latency": PAIR, "echo": PAIR, "stream": PAIR, "match": [16, 512, 16 * K], "threads": [8, K]} | COLLECTIVES
 NETWORK = dict.fromkeys(["latency", "stream"], [8, 64 * K, M])
 # A run counts if a cache line took within this factor of its usual time, both before and after.
 STEADY = 1.5
@@ -47,7 +48,7 @@ def runs_at(runs: dict[str, list[Run]], distance: float) -> dict[str, list[Run]]
 
 def timed(command: Command) -> Times:
     # Every contender has its defaults.
-    prefixes = ("SINEW_", "UCX_", "UCC_", "OMPI_", "I_MPI_")
+    prefixes = ("SINEW_", "UCX_", "UCC_", "OMPI_", "I_MPI_", "MPIR_CVAR_")
     clean = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
     clean |= {"SINEW_PROFILE": "none", "SINEW_CONFIG_FILE": "none"}
     done = subprocess.run(command, capture_output=True, text=True, env=clean, stdin=subprocess.DEVNULL)
@@ -58,7 +59,17 @@ def timed(command: Command) -> Times:
 
 
 def label(size: int) -> str:
-    return f"{size // M}M" if size >= M else f"{size // K}K" if size >= K else str(size)
+    return str(size) if size % K or not size else f"{size // K}K" if size % M else f"{size // M}M"
+
+
+def with_odd_sizes(rows: dict[str, list[int]], seed: int) -> dict[str, list[int]]:
+    """Adds two odd numbers of elements to each test of several sizes, one from each half of its range of powers."""
+    def draw(test: str, longest: int) -> list[int]:
+        dice, unit, middle = random.Random(f"{seed} {test}"), 4 if test == "allreduce" else 1, 8 * K
+        spans = [(16, middle), (middle, longest - 8)]
+        return [(int(low * (high / low) ** dice.random()) // unit | 1) * unit for low, high in spans]
+
+    return {test: sorted({*sizes, *(draw(test, sizes[-1]) if sizes[-1] >= M else [])}) for test, sizes in rows.items()}
 
 
 class Track:
@@ -115,40 +126,63 @@ def verdict(share: float, target: float) -> str:
     return f"{share:.2f}" if round(share, 2) <= target else f"**{share:.2f}**"
 
 
-def table(track: Track, rows: dict[str, list[int]], peers: dict[str, Command],
-          ours: dict[str, tuple[Command, float]], saved: Path | None) -> None:
-    """Each of ours has a target for the geometric mean of its shares. A share that misses is bold."""
+@dataclass
+class Entrant:
+    """One of ours, with the peers that it is to beat, and its target for the geometric mean of its shares."""
+
+    command: Command
+    rivals: list[str]
+    target: float
+
+
+def table(results: dict[str, tuple[dict[str, Times], float]], rows: dict[str, list[int]],
+          ours: dict[str, Entrant]) -> None:
+    """A share that misses its target is bold."""
+    peers = list(dict.fromkeys(rival for entrant in ours.values() for rival in entrant.rivals))
     heading("test", "size", "line", *peers, *(cell for name in ours for cell in (name, "share")))
     shares: dict[str, list[float]] = defaultdict(list)
-    entrants, lines = peers | {name: entrant[0] for name, entrant in ours.items()}, defaultdict(list)
     for test, sizes in rows.items():
-        times, distance = track.race({name: [*command, test] for name, command in entrants.items()}, sizes)
+        times, distance = results[test]
         for size in sizes:
             cells: list[object] = [times[name][test, size] for name in peers]
-            best = min(times[name][test, size] for name in peers)
-            for name in ours:
-                shares[name].append(times[name][test, size] / best)
+            for name, entrant in ours.items():
+                shares[name].append(times[name][test, size] / min(times[peer][test, size] for peer in entrant.rivals))
                 cells += [times[name][test, size], verdict(shares[name][-1], 1.05)]
             line(test, label(size), f"{distance:.2f}", *cells)
-            for name in entrants:
-                lines[name].append(f"{test}\t{size}\t{times[name][test, size]:.4g}\tus\n")
-    means = (verdict(statistics.geometric_mean(shares[name]), target) for name, (_, target) in ours.items())
+    means = (verdict(statistics.geometric_mean(shares[name]), entrant.target) for name, entrant in ours.items())
     line("geometric mean", "", "", *("" for _ in peers), *(cell for mean in means for cell in ("", mean)))
-    for name in entrants if saved else ():
+
+
+def contest(track: Track, rows: dict[str, list[int]], peers: dict[str, Command], ours: dict[str, Entrant],
+            in_collectives: dict[str, Entrant], saved: Path | None) -> None:
+    """Those that differ from their rivals only `in_collectives` run only those, and have a table of their own."""
+    results, lines = {}, defaultdict(list)
+    for test, sizes in rows.items():
+        own = ours | (in_collectives if test in COLLECTIVES else {})
+        entrants = peers | {name: entrant.command for name, entrant in own.items()}
+        results[test] = track.race({name: [*command, test] for name, command in entrants.items()}, sizes)
+        for name, times in results[test][0].items():
+            lines[name] += [f"{test}\t{size}\t{times[test, size]:.4g}\tus\n" for size in sizes]
+    table(results, rows, ours)
+    collectives = {test: sizes for test, sizes in rows.items() if test in COLLECTIVES}
+    if collectives and in_collectives:
+        table(results, collectives, in_collectives)
+    for name in lines if saved else ():
         Path(f"{saved}/{name}.tsv").write_text("".join(lines[name]))
 
 
 def floors(track: Track, bench: Command) -> None:
     heading("row", "line", "floor", "its time", "Sinew", "share", "target")
-    for name, arguments, bare, target in [
-        ("latency 8", "latency --sizes 8", ["ring"], 1.3),
-        ("echo 1M", "echo --sizes 1M", ["pipeline", "cma-split"], 1.1),
-        ("echo 1M from a `Buffer`", "echo --sizes 1M --memory buffer", ["shared-split"], 1.15),
+    for arguments, bare, target in [
+        ("latency --sizes 8", ["ring"], 1.3),
+        ("echo --sizes 8K,32K,64K,1M,4M", ["pipeline", "streamed", "cma", "cma-split"], 1.15),
+        ("echo --sizes 1M --memory buffer", ["shared-split"], 1.15),
     ]:
         times, distance = track.race({"floor": [track.floor, *bare], "ours": bench + arguments.split()}, [])
-        floor, best = min(times["floor"].items(), key=lambda item: item[1])
-        (time,) = times["ours"].values()
-        line(name, f"{distance:.2f}", floor[0], best, time, verdict(time / best, target), target)
+        for (test, size), time in times["ours"].items():
+            best, way = min((time, row[0]) for row, time in times["floor"].items() if row[1] == size)
+            name = f"{test} {label(size)}" + " from a `Buffer`" * ("buffer" in arguments)
+            line(name, f"{distance:.2f}", way, best, time, verdict(time / best, target), target)
 
 
 def main() -> None:
@@ -156,6 +190,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
     parser.add_argument("--part", action="append", choices=["shm", "tcp", "floor"], help="default: all")
     parser.add_argument("--only", action="append", choices=SHARED, help="one test; may be repeated")
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="for the odd sizes")
     parser.add_argument("--sinew", help="a command that is built already")
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="for each contender's TSV, to plot against")
     options = parser.parse_args()
@@ -172,8 +207,13 @@ def main() -> None:
         return ["env", *settings, f"{TESTS}/mpi/run", stack, "2", f"{TESTS}/mpi/yardstick.c"]
 
     def chosen(rows: dict[str, list[int]]) -> dict[str, list[int]]:
-        return {test: sizes for test, sizes in rows.items() if test in (options.only or rows)}
+        wanted = {test: sizes for test, sizes in rows.items() if test in (options.only or rows)}
+        return with_odd_sizes(wanted, options.seed)
 
+    def under(command: Command) -> Command:
+        return [sinew, "exec", *command]
+
+    print(f"seed {options.seed}")
     parts = options.part or ["shm", "tcp", "floor"]
     with tempfile.TemporaryDirectory() as folder:
         track = Track(folder, options.rounds)
@@ -182,9 +222,15 @@ def main() -> None:
                 "UCX": [on_ucx, *mpi("openmpi")],
                 "Open MPI": mpi("openmpi", "OMPI_MCA_pml=ob1"),
                 "Intel MPI": mpi("intel", "I_MPI_FABRICS=shm"),
+                "MPICH": mpi("mpich"),
             }
-            ours = {"Sinew": (bench, 0.7), "under Open MPI": ([sinew, "exec", *mpi("openmpi")], 0.85)}
-            table(track, chosen(SHARED), peers, ours, options.save)
+            ours = {
+                "Sinew": Entrant(bench, list(peers), 0.55),
+                "under Open MPI": Entrant(under(mpi("openmpi")), list(peers), 0.65),
+            }
+            others = {f"under {name}": Entrant(under(peers[name]), [name], target)
+                      for name, target in [("MPICH", 0.5), ("Intel MPI", 0.7)]}
+            contest(track, chosen(SHARED), peers, ours, others, options.save)
         if "tcp" in parts and chosen(NETWORK):
             own = "LAUNCHER_FLAGS=--mca btl self,tcp --mca btl_tcp_if_include lo"
             peers = {
@@ -192,7 +238,11 @@ def main() -> None:
                 "Open MPI on TCP": mpi("openmpi", "OMPI_MCA_pml=ob1", own),
             }
             native = ["env", "SINEW_NET_DEVICES=lo", *bench, "--nodes", "2"]
-            table(track, chosen(NETWORK), peers, {"Sinew on TCP": (native, 0.8)}, options.save)
+            ours = {
+                "Sinew on TCP": Entrant(native, list(peers), 0.7),
+                "under Open MPI on TCP": Entrant(under(mpi("openmpi", "SINEW_TLS=tcp")), list(peers), 0.7),
+            }
+            contest(track, chosen(NETWORK), peers, ours, {}, options.save)
         if "floor" in parts:
             floors(track, bench)
 

@@ -224,7 +224,9 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub(super) fn fragment(&mut self, index: u32, header: &impl Header) -> bool {
         let request = &mut self.state.requests[index];
         let data = request.buffer.as_source();
-        let size = self.fabric.table(request.peer, &data).fragment(request.length as usize);
+        // Each streamed piece ends with a fence, so those are twice as long.
+        let length = (request.length as usize) << u8::from(request.marks.contains(Marks::STREAMED));
+        let size = self.fabric.table(request.peer, &data).fragment(length);
         // The lane may keep only part of a packet whose bytes are sure to stay as they are. Until
         // its first packet has gone, a send can still be cancelled.
         let steady = matches!(request.stage, Stage::Fragmenting | Stage::Streaming)

@@ -25,14 +25,21 @@ pub struct Probed {
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
+    /// Whether it has no receive, no message that waits for one, and nothing to send.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        let state = &self.state;
+        state.posted.is_empty() && state.unexpected.is_empty() && !state.has_work()
+    }
+
     /// Receives a message of one packet straight from its lane, if the engine has nothing else to do.
     /// It takes no request. After `None`, nothing has been received: use [`Engine::receive`].
     #[inline(always)]
     pub fn try_receive(&mut self, pattern: &Pattern, room: ReceiveBuffer) -> Option<Completion> {
-        let (state, mut ended) = (&mut self.state, None);
-        if !state.posted.is_empty() || !state.unexpected.is_empty() || state.has_work() {
+        if !self.is_idle() {
             return None;
         }
+        let (state, mut ended) = (&mut self.state, None);
         self.fabric.peek(
             #[inline(always)]
             |from, front, back| {

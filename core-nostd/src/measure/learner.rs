@@ -10,8 +10,8 @@ pub const WAYS: usize = 8;
 
 /// A run has this many samples, after one that warms the caches.
 const RUN: usize = 5;
-/// It is over with three once it has taken the first of these times, and with one once it has taken the second.
-const LONG: [Nanos; 2] = [Nanos::micros(500), Nanos::millis(2)];
+/// It is over with three once it has moved the first of these many bytes, and with one once it has moved the second.
+const LONG: [u64; 2] = [6 << 20, 32 << 20];
 /// How many runs of the best pass between trials, at least and at most, while its time holds steady.
 const FEWEST_BETWEEN: u16 = 24;
 const MOST_BETWEEN: u16 = 512;
@@ -36,7 +36,7 @@ struct Run {
     costs: [u32; RUN],
     count: u8,
     is_warm: bool,
-    time: Nanos,
+    bytes: u64,
 }
 
 /// The choice for one class of size.
@@ -107,15 +107,15 @@ impl Learner {
             None => (time.0 / THRIFT) as i64,
         };
         self.savings = self.savings.saturating_add(saved).min(SAVINGS);
-        if !core::mem::replace(&mut run.is_warm, true) && time < LONG[1] {
+        if !core::mem::replace(&mut run.is_warm, true) && bytes < LONG[1] {
             return;
         }
         run.costs[run.count as usize] = cost;
-        (run.count, run.time) = (run.count + 1, run.time + time);
+        (run.count, run.bytes) = (run.count + 1, run.bytes.saturating_add(bytes));
         let costs = &mut run.costs[..run.count.into()];
         costs.sort_unstable();
         let is_hopeless = self.trying.is_some() && costs[0] / 3 > best / 2;
-        let is_long = run.time >= LONG[usize::from(costs.len() < 3)];
+        let is_long = run.bytes >= LONG[usize::from(costs.len() < 3)];
         if costs.len() == RUN || is_long || is_hopeless {
             let (lowest, median) = (costs[0], costs[costs.len() / 2]);
             *run = Run { is_warm: true, ..Run::default() };

@@ -29,11 +29,12 @@ use crate::coll::{Engine, Tasks};
 use crate::transport::{Transports, WorkerContext};
 use sinew_core::config;
 use sinew_core::engine::{Completion, window_for};
+use sinew_core::measure::UNMEASURED;
 use sinew_core::memory::ReceiveBuffer;
 use sinew_core::stall::TagLayout;
 use sinew_core::table::Handle;
 use sinew_core::tag::Pattern;
-use sinew_core::wait::polls_per_pause;
+use sinew_core::wait::{LOOKS_FOR_REPLY, polls_per_pause};
 use sinew_core::wire::ClosePacket;
 use std::cell::RefCell;
 use std::mem::take;
@@ -134,10 +135,30 @@ impl Driver {
 
     /// Receives a short message straight from its lane, unless a collective needs progress.
     #[inline(always)]
-    pub fn try_receive(&mut self, pattern: &Pattern, room: ReceiveBuffer) -> Option<Completion> {
+    fn try_receive(&mut self, pattern: &Pattern, room: ReceiveBuffer) -> Option<Completion> {
         self.disarm();
         let is_free = self.tasks.is_idle() && self.revocations.is_empty();
         if is_free { self.engine.try_receive(pattern, room) } else { None }
+    }
+
+    /// The same. If the caller `will_wait`, it looks for a packet for a moment.
+    #[inline(always)]
+    pub fn receive_soon(&mut self, pattern: &Pattern, room: ReceiveBuffer, will_wait: bool) -> Option<Completion> {
+        let mut has_looked = !will_wait;
+        loop {
+            let ended = self.try_receive(pattern, room);
+            if ended.is_some() || std::mem::replace(&mut has_looked, true) || !self.look_for_packet(room.len()) {
+                return ended;
+            }
+        }
+    }
+
+    /// Returns whether one has come.
+    #[inline(never)]
+    fn look_for_packet(&self, room: usize) -> bool {
+        let lanes = self.engine.fabric();
+        let is_free = self.polls_per_pause > 1 && self.tasks.is_idle() && self.engine.is_idle();
+        is_free && room as u64 <= UNMEASURED && !lanes.network.is_hot && lanes.shm.has_packet_within(LOOKS_FOR_REPLY)
     }
 
     #[inline(always)]

@@ -163,6 +163,9 @@ impl<M> DriverRef<M> {
     /// The lock is held for one poll at a time.
     #[inline(never)]
     fn wait_shared<T>(&self, on: Subject, mut ready: impl FnMut(&mut Driver) -> Option<T>) -> T {
+        if let Some(answer) = self.enter().test(&mut ready) {
+            return answer;
+        }
         let (began, mut stall) = (sys::now(), Stall::default());
         while Pause::after(sys::now() - began, false) == Pause::Spin {
             if let Some(answer) = self.enter().test(&mut ready) {

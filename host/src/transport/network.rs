@@ -56,7 +56,7 @@ pub(crate) struct Network {
     common: Arc<Common>,
     thread: Option<JoinHandle<()>>,
     /// Whether any transport is to be polled at the next turn.
-    pub(super) is_hot: bool,
+    pub is_hot: bool,
     /// Whether any transport on sockets is in use.
     pub(super) has_sockets: bool,
     /// The lanes that bypass the kernel.

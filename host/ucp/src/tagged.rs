@@ -53,7 +53,9 @@ unsafe fn receive(worker: &Worker, span: Span, tag: u64, mask: u64, params: Para
     if is_usual(worker, span)
         && params.may_end_at_once()
         && let Some(length) = params.unchecked(span).length()
-        && let Some(ended) = worker.raw.try_receive(tag, mask, Cursor::new(span.0.cast(), length))
+        // Open MPI brings a request of its own only to a blocking receive.
+        && let will_wait = worker.is_of_open_mpi && params.has(UCP_OP_ATTR_FIELD_REQUEST)
+        && let Some(ended) = worker.raw.try_receive(tag, mask, Cursor::new(span.0.cast(), length), will_wait)
     {
         request::received_at_once(worker, params, ended);
         return null_mut();

@@ -16,6 +16,7 @@ use sinew_core::engine::{Completion, Flush};
 use sinew_core::handoff::Signal;
 use sinew_core::table::Handle;
 use sinew_core::wire::VERSION;
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::with_exposed_provenance_mut;
@@ -24,6 +25,9 @@ use std::sync::{Arc, Weak};
 
 /// Sinew has no such limit. Callers size buffers by it.
 const LONGEST_HEADER: usize = 8000;
+
+/// How many idle polls yield, after one by another thread.
+const YIELDS: u32 = 4096;
 
 /// What an address starts with, so that one of the real UCX is not read beyond its end.
 pub const MAGIC: [u8; 4] = [b'S', b'N', b'P', VERSION];
@@ -39,6 +43,9 @@ pub struct Worker {
     pub aligns: bool,
     /// The longest header and payload that travel together, within a node and between nodes.
     pub eager_below: [u64; 2],
+    pub is_of_open_mpi: bool,
+    /// The thread that last found nothing to do, and how many more such polls offer their processor to the others.
+    waiter: Cell<(libc::pthread_t, u32)>,
     context: *const Context,
     thread_mode: u32,
     name: Name,
@@ -56,13 +63,27 @@ impl Worker {
     /// It takes the lock.
     #[inline(always)]
     pub unsafe fn progress(&self) -> c_uint {
-        let _held = self.lock.hold();
+        let held = self.lock.hold();
         let (progressed, has_losses) = self.raw.progress(
             #[inline(always)]
             |token, ended| request::complete(token.cast(), ended),
         );
-        c_uint::from(progressed)
-            + if has_losses { self.endpoints.report_losses(&self.raw) } else { 0 }
+        let reported = if has_losses { self.endpoints.report_losses(&self.raw) } else { 0 };
+        if held.is_some() && !progressed && self.has_other_waiters() {
+            drop(held);
+            std::thread::yield_now();
+        }
+        c_uint::from(progressed) + reported
+    }
+
+    /// Whether another thread has polled lately. It may share this one's processor, and have the work that our peer
+    /// waits for.
+    #[inline(never)]
+    unsafe fn has_other_waiters(&self) -> bool {
+        let (me, (last, left)) = (libc::pthread_self(), self.waiter.get());
+        let left = if last == me || last == 0 { left.saturating_sub(1) } else { YIELDS };
+        self.waiter.set((me, left));
+        left > 0
     }
 
     /// The peers whose flush would not end at once.
@@ -191,6 +212,8 @@ export! {
             itself: itself.clone(),
             eager_below,
             aligns: alignment > 1,
+            is_of_open_mpi: (*context).tag_layout == Some(OPEN_MPI),
+            waiter: Cell::default(),
             context,
             thread_mode,
             name,

@@ -144,7 +144,7 @@ impl Team {
     #[inline(always)]
     fn receive_now(&self, pattern: Pattern, room: ReceiveBuffer) -> Result<Status> {
         let mut driver = self.driver();
-        if let Some(ended) = driver.try_receive(&pattern, room) {
+        if let Some(ended) = driver.receive_soon(&pattern, room, true) {
             return Ok(self.status(ended.peer, ended.tag, ended.length));
         }
         let handle = driver.post_receive(pattern, room)?;

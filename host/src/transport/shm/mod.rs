@@ -146,6 +146,13 @@ impl Shm {
         }
     }
 
+    /// Whether any ring has a packet, by the time that so many have been looked at.
+    #[inline]
+    pub fn has_packet_within(&self, looks: u32) -> bool {
+        let rings = self.inbound[..self.polled].iter().cycle();
+        rings.take(looks as usize).any(|inbound| inbound.reader.is_ready())
+    }
+
     /// See [`Fabric::peek`](sinew_core::engine::Fabric::peek).
     #[inline(always)]
     pub fn peek(&mut self, take: impl FnOnce(Peer, &[u8], Foreign<'_>) -> bool) {
