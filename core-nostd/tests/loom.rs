@@ -11,6 +11,7 @@ use sinew_core::access::{Grant, Key, RegionHeader, Rights};
 use sinew_core::coll::segment::{Position, Progress, Sleepers, Stamp};
 use sinew_core::direct;
 use sinew_core::handoff::{Signal, Verdict};
+use sinew_core::measure::{Decision, TeamCall, TeamClass};
 use sinew_core::ring::{Bell, Claim, ClaimState, Gate, Inline, Reader, Writer};
 use sinew_core::sync::model::{LIGHT, weaken_each};
 use sinew_core::wire::{ClosePacket, Header};
@@ -193,6 +194,27 @@ fn a_region_that_is_seen_open_shows_its_grant() {
         let owner = thread::spawn(move || theirs.open(7, grant, true));
         assert!(header.describe(7).is_none_or(|found| found == (grant, true)));
         owner.join().unwrap();
+    });
+}
+
+/// Rank 0's made-up times make it try another way as soon as it can.
+#[test]
+fn two_ranks_take_a_change_of_algorithm_at_the_same_call() {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(2);
+    model.check(|| {
+        let shared = Arc::new(Decision::default());
+        let run = |rank, shared: &Decision| {
+            let mut class = TeamClass::default();
+            Vec::from_iter([0, 2, 4].map(|number| {
+                let call =
+                    TeamCall { number, bytes: 64 << 20, usual: 0, allowed: 3, rank, ranks: 2 };
+                class.choose(shared, call, || sinew_core::Nanos::millis(number))
+            }))
+        };
+        let theirs = shared.clone();
+        let other = thread::spawn(move || run(1, &theirs));
+        assert_eq!(run(0, &shared), other.join().unwrap());
     });
 }
 

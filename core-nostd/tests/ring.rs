@@ -1,7 +1,7 @@
 //! The ring, on one thread. `loom.rs` has the orderings.
 #![cfg(not(loom))]
 
-use sinew_core::memory::Foreign;
+use sinew_core::memory::{Foreign, SendBuffer};
 use sinew_core::ring::{Geometry, Inline, Reader, Ring};
 use sinew_core::wire::Header;
 use std::collections::VecDeque;
@@ -27,7 +27,13 @@ fn packets_of_every_length_come_out_as_they_went_in() {
     for number in 0..200_000u64 {
         let mut payload = vec![0; rng.usize(..=256) >> rng.u8(..4)];
         rng.fill(&mut payload);
-        if writer.push(&Number(number), &payload, rng.bool()) {
+        // SAFETY: it outlives the push.
+        let cursor = unsafe { SendBuffer::new(payload.as_ptr(), payload.len()) };
+        let is_pushed = match number % 3 {
+            0 => writer.push_streamed(&Number(number), cursor),
+            _ => writer.push(&Number(number), &payload, rng.bool()),
+        };
+        if is_pushed {
             expected.push_back([number.as_bytes(), &payload].concat());
         } else {
             assert!(!expected.is_empty(), "a drained ring takes any packet");

@@ -57,36 +57,45 @@ fn the_names_and_numbers_of_ucc_lead_to_the_nearest_algorithm() {
 }
 
 #[test]
-fn a_pair_pulls_long_blocks_only_where_that_is_faster() {
-    let provider = |collective, bytes, pulls_faster| {
-        let mut layout = Layout::new(2, 1);
-        (layout.segment, layout.pulls_faster) = (Geometry::new(2), pulls_faster);
-        let choice = Tuning::default().choose(&layout, &Query::new(collective, bytes));
-        choice.unwrap().algorithm.provider()
-    };
-    use Collective::{Allgather, Allgatherv, Alltoall, Bcast, Exscan, Gather, Scan, Scatter};
-    for collective in [Alltoall, Allgather, Allgatherv, Gather, Bcast] {
-        assert_eq!(provider(collective, 2 << 20, true), Provider::P2p);
-        assert_eq!(provider(collective, 2 << 20, false), Provider::Shm);
-        assert_eq!(provider(collective, 128 << 10, true), Provider::P2p);
-        assert_eq!(provider(collective, 4 << 10, true), Provider::Shm);
-    }
-    assert_eq!(provider(Scatter, 2 << 20, true), Provider::Shm);
-    for collective in [Bcast, Gather, Scatter] {
-        assert_eq!(provider(collective, 16 << 10, false), Provider::P2p);
-    }
-    assert_eq!(provider(Scatter, 128 << 10, false), Provider::P2p);
-    assert_eq!(provider(Scatter, 128 << 10, true), Provider::Shm);
-    for (collective, blocks, short) in [(Scatter, 2, 4 << 10), (Scan, 1, 32), (Exscan, 1, 4 << 10)]
-    {
-        let found = [short, short + 4, 13_808, 13_812]
-            .map(|block| provider(collective, blocks * block, true));
-        assert_eq!(found, [Provider::Shm, Provider::P2p, Provider::P2p, Provider::Shm]);
+fn the_ways_of_a_reduction_all_combine_in_one_order() {
+    let tuning = Tuning { measures: true, ..Tuning::default() };
+    for (ranks, &collective) in (2..9).flat_map(|it| Collective::ALL.iter().map(move |c| (it, c))) {
+        let layout = Layout { segment: Geometry::new(ranks), ..Layout::new(ranks, 1) };
+        let Some(ways) = tuning.ways(&layout, &Query::new(collective, 1 << 20)) else {
+            assert!(
+                collective.is_asymmetric() || !collective.has_data(),
+                "{collective:?} on {ranks}"
+            );
+            continue;
+        };
+        assert_eq!(
+            ways[0].is_none(),
+            collective.reduces() && ranks > 2,
+            "{collective:?} on {ranks}"
+        );
+        assert!(
+            ways.iter().flatten().all(|it| it.algorithm.keeps_order() || !collective.reduces())
+        );
     }
 }
 
 #[test]
-fn a_crowd_sends_the_blocks_of_an_alltoall_sooner() {
+fn a_setting_a_profile_or_a_shared_processor_leaves_nothing_to_measure() {
+    let layout = Layout { segment: Geometry::new(2), ..Layout::new(2, 1) };
+    let (free, query) =
+        (Tuning { measures: true, ..Tuning::default() }, Query::new(Collective::Bcast, 1 << 16));
+    let all = sinew_core::config::Tune::parse("bcast:shm:@direct", Provider::ALL).unwrap();
+    assert!(free.ways(&layout, &query).is_some());
+    assert!(Tuning { all, ..free }.ways(&layout, &query).is_none());
+    assert!(
+        Tuning { measured: "bcast:0-inf:p2p:inf:@knomial", ..free }.ways(&layout, &query).is_none()
+    );
+    assert!(Tuning { measures: false, ..free }.ways(&layout, &query).is_none());
+    assert!(free.ways(&Layout { oversubscribed: true, ..layout }, &query).is_none());
+}
+
+#[test]
+fn an_oversubscribed_team_sends_the_blocks_of_an_alltoall_sooner() {
     for (oversubscribed, provider) in [(false, Provider::Shm), (true, Provider::P2p)] {
         let mut layout = Layout::new(8, 1);
         (layout.segment, layout.oversubscribed) = (Geometry::new(8), oversubscribed);
@@ -99,16 +108,11 @@ fn a_crowd_sends_the_blocks_of_an_alltoall_sooner() {
 #[test]
 fn a_default_changes_only_at_a_boundary() {
     let tuning = Tuning::default();
-    for (ranks, nodes, pulls_faster, oversubscribed) in [
-        (2, 1, false, false),
-        (2, 1, true, false),
-        (2, 1, true, true),
-        (3, 1, true, true),
-        (6, 2, false, false),
-    ] {
+    for (ranks, nodes, oversubscribed) in [(2, 1, false), (2, 1, true), (3, 1, true), (6, 2, false)]
+    {
         let mut layout = Layout::new(ranks, nodes);
         layout.segment = Geometry::new(ranks).filter(|_| nodes == 1);
-        (layout.pulls_faster, layout.oversubscribed) = (pulls_faster, oversubscribed);
+        layout.oversubscribed = oversubscribed;
         for &collective in Collective::ALL {
             let mut starts = std::collections::BTreeSet::from([0]);
             tuning.boundaries(&layout, collective, |first| _ = starts.insert(first));
@@ -117,7 +121,7 @@ fn a_default_changes_only_at_a_boundary() {
                 (choice.algorithm.provider(), choice.algorithm.name(), choice.radix, choice.segment)
             };
             for (&first, &next) in starts.iter().zip(starts.iter().skip(1)) {
-                let case = (collective, ranks, pulls_faster, first);
+                let case = (collective, ranks, first);
                 assert_eq!(chosen(first), chosen(next - 1), "{case:?}");
             }
         }

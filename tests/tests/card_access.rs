@@ -279,7 +279,9 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
         assert_eq!(model.ledger()("dc-read"), 1);
         return Ok(());
     }
-    let open = |ranks| RawWorker::open(on("^shm"), JobSize { ranks, local_ranks: Some(1) }, None);
+    let open = |ranks| {
+        RawWorker::open(on("^shm"), JobSize { ranks, local_ranks: Some(1) }, None, "a test")
+    };
     let (small, workers) = (open(2)?, [open(1000)?, open(1000)?]);
     let peer = small.learn(open(2)?.address())?;
     small.driver().need_lane(peer)?;
@@ -295,6 +297,7 @@ fn the_ranks_of_a_large_mpi_job_choose_dc_and_read_through_it() -> Result<()> {
             SendBuffer::new(data.as_ptr(), data.len()),
             sinew_core::engine::Mode::Standard,
             token,
+            false,
         );
         let _ = workers[1].receive(
             from_anyone(7, !0),

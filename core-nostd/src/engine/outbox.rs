@@ -5,7 +5,6 @@ use super::request::{End, Marks, Request, Stage};
 use super::state::charge;
 use super::{Carry, Engine, Fabric};
 use crate::Peer;
-use crate::measure::Pace;
 use crate::memory::{PACKED_PIECE, SendBuffer};
 use crate::proto::Protocol;
 use crate::table::{Handle, NONE, Storage};
@@ -181,10 +180,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     fn measured(&mut self, index: u32) -> Option<Protocol> {
         let request = &mut self.state.requests[index];
         if !request.marks.contains(Marks::MEASURED) {
-            let peer = self.state.peers.get(request.peer)?;
-            let is_drained = peer.announced == 0 && peer.outbox.tail == index;
-            let pace = Pace { received: peer.counters.received, is_drained };
-            let protocol = self.fabric.choose(request.peer, &request.buffer.as_source(), pace)?;
+            let (to, data) = (request.peer, request.buffer.as_source());
+            let left = self.state.chosen.take().filter(|it| (it.0, it.1) == (to, data.len()));
+            let peer = self.state.peers.get(to)?;
+            let pace = peer.pace(peer.outbox.tail == index);
+            let protocol = left.map(|it| it.2).or_else(|| self.fabric.choose(to, &data, pace))?;
             (request.marks, request.slot) = (request.marks | Marks::MEASURED, protocol as u32);
         }
         Protocol::ALL.get(request.slot as usize).copied()
@@ -224,9 +224,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     pub(super) fn fragment(&mut self, index: u32, header: &impl Header) -> bool {
         let request = &mut self.state.requests[index];
         let data = request.buffer.as_source();
-        // Each streamed piece ends with a fence, so those are twice as long.
-        let length = (request.length as usize) << u8::from(request.marks.contains(Marks::STREAMED));
-        let size = self.fabric.table(request.peer, &data).fragment(length);
+        let size = self.fabric.table(request.peer, &data).fragment(request.length as usize);
         // The lane may keep only part of a packet whose bytes are sure to stay as they are. Until
         // its first packet has gone, a send can still be cancelled.
         let steady = matches!(request.stage, Stage::Fragmenting | Stage::Streaming)

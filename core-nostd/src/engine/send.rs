@@ -1,8 +1,9 @@
 //! Starting a send.
 
 use super::request::{End, Marks, Stage};
-use super::state::charge;
+use super::state::{PeerState, charge};
 use super::{Carry, Engine, Fabric};
+use crate::measure::UNMEASURED;
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::proto::Protocol;
 use crate::table::{Full, Handle, Storage};
@@ -31,8 +32,11 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let Some(peer) = self.state.peers.get_mut(to) else { return false };
         let carry =
             if data.len() < peer.short_below.into() { Carry::Inline } else { Carry::Copied };
-        let sent = data.len() < peer.whole_below.into()
-            && peer.credit > 0
+        if data.len() >= peer.whole_below.into() {
+            return data.len() as u64 > UNMEASURED
+                && self.try_send_measured(to, context, tag, data);
+        }
+        let sent = peer.credit > 0
             && peer.outbox.is_empty()
             && self.fabric.send_bytes(to, &Whole::new(context.0, tag), data, carry);
         if sent {
@@ -44,10 +48,42 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         sent
     }
 
+    /// The same, if its protocol is measured, and turns out to take one packet.
+    #[inline(never)]
+    fn try_send_measured(&mut self, to: Peer, context: Context, tag: u64, bytes: &[u8]) -> bool {
+        let is_clear = |peer: &&mut PeerState| {
+            peer.whole_below > 0 && peer.credit > 0 && peer.outbox.is_empty()
+        };
+        let Some(peer) = self.state.peers.get_mut(to).filter(is_clear) else { return false };
+        // SAFETY: the fabric does not use it once `send` has returned.
+        let data = unsafe { SendBuffer::new(bytes.as_ptr(), bytes.len()) };
+        let table = self.fabric.table(to, &data);
+        if !table.is_measured(data.len()) || data.len() > table.profile().max_whole {
+            return false;
+        }
+        let is_one_piece = data.len() <= table.fragment(data.len());
+        let Some(protocol) = self.fabric.choose(to, &data, peer.pace(true)) else { return false };
+        let header = Whole::new(context.0, tag);
+        let sent = match protocol {
+            Protocol::EagerCopy => self.fabric.send_bytes(to, &header, bytes, Carry::Copied),
+            Protocol::EagerStreamed if is_one_piece => {
+                self.fabric.send(to, &header, data, Carry::Streamed)
+            }
+            _ => false,
+        };
+        if sent {
+            peer.credit -= charge(data.len() as u64);
+            peer.counters.count_sent(protocol, data.len() as u64);
+        } else {
+            self.state.chosen = Some((to, data.len(), protocol));
+        }
+        sent
+    }
+
     /// The fabric's table for `to` has changed.
     pub fn forget_table(&mut self, to: Peer) {
         if let Some(peer) = self.state.peers.get_mut(to) {
-            peer.whole_below = 0;
+            (peer.whole_below, self.state.chosen) = (0, None);
         }
     }
 

@@ -9,6 +9,8 @@ use super::request::{End, Marks, Request, Stage};
 use super::target::Exposed;
 use super::{Fault, Traffic};
 use crate::access::Denial;
+use crate::measure::Pace;
+use crate::proto::Protocol;
 use crate::table::{CHUNK, Full, Handle, List, NONE, PeerMap, Slab, Stash, Storage};
 use crate::tag::{Posted, Unexpected};
 use crate::{Nanos, Peer};
@@ -60,6 +62,12 @@ impl PeerState {
         PeerState { credit, due, neglected_since, assembling: NONE, ..Default::default() }
     }
 
+    /// How its traffic stands for a send that `is_alone` in the outbox.
+    #[inline]
+    pub fn pace(&self, is_alone: bool) -> Pace {
+        Pace { received: self.counters.received, is_drained: is_alone && self.announced == 0 }
+    }
+
     /// Notes that an eager message of theirs no longer takes up our memory. Returns whether credit is due.
     #[inline(always)]
     pub fn refund(&mut self, length: u64) -> bool {
@@ -108,6 +116,8 @@ pub(super) struct State<S: Storage> {
     /// Announcements whose senders a loan would let go on, oldest first.
     pub stalled: List,
     pub idle: Idle,
+    /// The peer, the length and the measured protocol of a message that `try_send` has left to `send`.
+    pub chosen: Option<(Peer, usize, Protocol)>,
     /// The bytes held for all peers, and the most for one that is not trusted.
     pub held: u64,
     pub limit: u64,

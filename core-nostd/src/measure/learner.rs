@@ -16,7 +16,7 @@ const LONG: [u64; 2] = [6 << 20, 32 << 20];
 const FEWEST_BETWEEN: u16 = 24;
 const MOST_BETWEEN: u16 = 512;
 /// Trials may lose one part in this many of the time, and save up to so many nanoseconds.
-const THRIFT: u64 = 64;
+const THRIFT: i64 = 64;
 const SAVINGS: i64 = 1_000_000;
 
 /// How long some bytes took.
@@ -31,12 +31,15 @@ pub struct Sample {
 }
 
 /// The samples of one way. A cost is in picoseconds for a byte.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, smart_default::SmartDefault)]
 struct Run {
     costs: [u32; RUN],
     count: u8,
     is_warm: bool,
     bytes: u64,
+    /// The lowest cost, with that of the sample that warmed it. A pause in the traffic does not raise it.
+    #[default(u32::MAX)]
+    floor: u32,
 }
 
 /// The choice for one class of size.
@@ -101,26 +104,26 @@ impl Learner {
         }
         let cost = (time.0.saturating_mul(1000) / bytes.max(1)).clamp(1, u32::MAX.into()) as u32;
         let (best, run) = (self.costs[self.best as usize], &mut self.run);
-        let saved = match self.trying {
-            // Among other delays a loss may not show, so a part of any trial counts as one.
-            Some(_) => -((time.0 / 16).max(time.0.saturating_sub(expected(best, bytes))) as i64),
-            None => (time.0 / THRIFT) as i64,
-        };
-        self.savings = self.savings.saturating_add(saved).min(SAVINGS);
+        (run.floor, run.bytes) = (run.floor.min(cost), run.bytes.saturating_add(bytes));
         if !core::mem::replace(&mut run.is_warm, true) && bytes < LONG[1] {
             return;
         }
         run.costs[run.count as usize] = cost;
-        (run.count, run.bytes) = (run.count + 1, run.bytes.saturating_add(bytes));
+        run.count += 1;
         let costs = &mut run.costs[..run.count.into()];
         costs.sort_unstable();
-        let is_hopeless = self.trying.is_some() && costs[0] / 3 > best / 2;
+        let is_hopeless = self.trying.is_some() && run.floor / 3 > best / 2;
         let is_long = run.bytes >= LONG[usize::from(costs.len() < 3)];
         if costs.len() == RUN || is_long || is_hopeless {
+            let saved = match self.trying {
+                // Among other delays a loss may not show, so a part of any trial counts as one.
+                Some(_) => -nanoseconds(run.floor.saturating_sub(best).max(best / 16), run.bytes),
+                None => nanoseconds(run.floor, run.bytes) / THRIFT,
+            };
+            self.savings = self.savings.saturating_add(saved).min(SAVINGS);
             let (lowest, median) = (costs[0], costs[costs.len() / 2]);
-            *run = Run { is_warm: true, ..Run::default() };
             self.end_run(lowest, median, allowed);
-            self.run.is_warm = self.way() == way;
+            self.run = Run { is_warm: self.way() == way, ..Run::default() };
         }
     }
 
@@ -164,9 +167,9 @@ impl Learner {
     }
 }
 
-/// The nanoseconds that `bytes` take at this cost.
-fn expected(cost: u32, bytes: u64) -> u64 {
-    bytes.saturating_mul(cost.into()) / 1000
+/// How long `bytes` take at this cost.
+fn nanoseconds(cost: u32, bytes: u64) -> i64 {
+    (bytes.saturating_mul(cost.into()) / 1000) as i64
 }
 
 /// A smaller lead is not worth a change.

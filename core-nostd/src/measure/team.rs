@@ -9,9 +9,10 @@ use crate::Nanos;
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
 
-/// An epoch has the calls that move about this many bytes, within these bounds. It is even, as roots often alternate.
-const EPOCH_BYTES: u64 = 512 << 10;
-const EPOCH_CALLS: (u64, u64) = (2, 128);
+/// An epoch has the calls that move about this many bytes, within these bounds. That is more than a root can
+/// run ahead by, and an even number, as roots often alternate.
+const EPOCH_BYTES: u64 = 2 << 20;
+const EPOCH_CALLS: (u64, u64) = (2, 512);
 
 /// The words that a team shares for one class. All zeros is the start.
 #[derive(Default)]

@@ -258,7 +258,7 @@ impl Table {
     /// The size of the pieces that a message of `size` bytes is cut into.
     #[inline]
     pub fn fragment(&self, size: usize) -> usize {
-        let piece = (size / 8).next_power_of_two().max(self.profile.min_fragment);
+        let piece = (size / 4).next_power_of_two().max(self.profile.min_fragment);
         piece.min(self.profile.max_packet).max(1)
     }
 }

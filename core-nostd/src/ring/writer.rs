@@ -163,9 +163,13 @@ impl<'a> Writer<'a> {
         let end = self.data.wrapping_add((2 * length.next_multiple_of(LINE)).max(DATA_AHEAD));
         if length <= MOST_OWNED && end.wrapping_sub(self.data_freed) <= self.ring.geometry.data {
             let start = end.wrapping_sub(length.next_multiple_of(LINE));
-            (0..length)
-                .step_by(LINE as usize)
-                .for_each(|at| prefetch::<true>(self.ring.data(start.wrapping_add(at))));
+            // Past the area's end a prefetch is wasted, and harmless.
+            let (first, lines) = (self.ring.data(start), length.div_ceil(LINE) as usize);
+            let line = |at: usize| prefetch::<true>(first.wrapping_add(at * LINE as usize));
+            for four in 0..lines / 4 {
+                (4 * four..4 * four + 4).for_each(line);
+            }
+            (lines - lines % 4..lines).for_each(line);
         }
     }
 

@@ -31,7 +31,7 @@ impl Tuning<'_> {
     pub fn ways(&self, layout: &Layout, query: &Query) -> Option<Ways> {
         // Among ranks that share processors, times tell only of the scheduler.
         let is_timed = self.measures && layout.segment.is_some() && !layout.oversubscribed;
-        if !is_timed || query.bytes <= UNMEASURED {
+        if !is_timed || query.bytes <= UNMEASURED || !query.collective.has_data() {
             return None;
         }
         let all = self.candidates(layout, query);

@@ -22,6 +22,3 @@ mod operation;
 mod process;
 mod request;
 mod stage;
-
-#[doc(hidden)]
-pub use datatype::PREDEFINED;

@@ -69,8 +69,17 @@ impl RawWorker {
 
     /// Receives a short message from anyone, if it is next in its lane.
     #[inline(always)]
-    pub fn try_receive(&self, tag: u64, mask: u64, room: ReceiveBuffer, will_wait: bool) -> Option<Completion> {
-        self.hold.enter().receive_soon(&from_anyone(tag, mask), room, will_wait).inspect(|_| self.idle.set(0))
+    pub fn try_receive(
+        &self,
+        tag: u64,
+        mask: u64,
+        room: ReceiveBuffer,
+        will_wait: bool,
+    ) -> Option<Completion> {
+        self.hold
+            .enter()
+            .receive_soon(&from_anyone(tag, mask), room, will_wait)
+            .inspect(|_| self.idle.set(0))
     }
 
     /// The oldest message that matches. With `claim`, only the engine's `receive_claimed` can take it.

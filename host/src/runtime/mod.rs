@@ -143,11 +143,19 @@ impl Driver {
 
     /// The same. If the caller `will_wait`, it looks for a packet for a moment.
     #[inline(always)]
-    pub fn receive_soon(&mut self, pattern: &Pattern, room: ReceiveBuffer, will_wait: bool) -> Option<Completion> {
+    pub fn receive_soon(
+        &mut self,
+        pattern: &Pattern,
+        room: ReceiveBuffer,
+        will_wait: bool,
+    ) -> Option<Completion> {
         let mut has_looked = !will_wait;
         loop {
             let ended = self.try_receive(pattern, room);
-            if ended.is_some() || std::mem::replace(&mut has_looked, true) || !self.look_for_packet(room.len()) {
+            if ended.is_some()
+                || std::mem::replace(&mut has_looked, true)
+                || !self.look_for_packet(room.len())
+            {
                 return ended;
             }
         }
@@ -158,7 +166,10 @@ impl Driver {
     fn look_for_packet(&self, room: usize) -> bool {
         let lanes = self.engine.fabric();
         let is_free = self.polls_per_pause > 1 && self.tasks.is_idle() && self.engine.is_idle();
-        is_free && room as u64 <= UNMEASURED && !lanes.network.is_hot && lanes.shm.has_packet_within(LOOKS_FOR_REPLY)
+        is_free
+            && room as u64 <= UNMEASURED
+            && !lanes.network.is_hot
+            && lanes.shm.has_packet_within(LOOKS_FOR_REPLY)
     }
 
     #[inline(always)]

@@ -66,17 +66,22 @@ impl<M> Endpoint<M> {
         driver.engine.send(self.peer, Context::ENDPOINT, tag, data, mode).map_err(full)
     }
 
+    #[inline]
+    fn try_send(&self, tag: u64, bytes: &[u8]) -> bool {
+        let mut driver = self.driver.enter();
+        driver.disarm();
+        driver.check_open(self.peer).is_ok()
+            && driver.engine.try_send(self.peer, Context::ENDPOINT, tag, bytes)
+    }
+
     /// Sends `data`, and returns once it may be changed. A long message waits for its receive.
     #[inline]
     pub fn send<T: Plain>(&self, tag: u64, data: &[T]) -> Result<()> {
-        let mut driver = self.driver.enter();
-        driver.disarm();
-        driver.check_open(self.peer)?;
-        if driver.engine.try_send(self.peer, Context::ENDPOINT, tag, data.as_bytes()) {
+        if self.try_send(tag, data.as_bytes()) {
             return Ok(());
         }
-        let mode = if self.peer == driver.engine.me() { Mode::Buffered } else { Mode::Standard };
-        drop(driver);
+        let is_own = self.peer == self.driver.enter().engine.me();
+        let mode = if is_own { Mode::Buffered } else { Mode::Standard };
         // SAFETY: `data` is borrowed until the send has ended.
         self.driver.finish(self.post(tag, unsafe { memory::source(data) }, mode)?).map(drop)
     }
@@ -87,7 +92,12 @@ impl<M> Endpoint<M> {
     pub fn recv<T: Plain>(&self, tag: impl Into<Tag>, room: &mut [T]) -> Result<Status> {
         let pattern = tag.into().pattern(Context::ENDPOINT, Some(self.peer));
         // SAFETY: `room` is borrowed until the receive has ended.
-        let handle = self.driver.enter().post_receive(pattern, unsafe { memory::sink(room) })?;
+        let (room, mut driver) = (unsafe { memory::sink(room) }, self.driver.enter());
+        let handle = driver.post_receive(pattern, room)?;
+        if let Some(ended) = driver.engine.take(handle) {
+            return driver.status(&ended);
+        }
+        drop(driver);
         self.driver.finish(handle)
     }
 }
@@ -97,6 +107,12 @@ impl<M: 'static> Endpoint<M> {
     /// it comes from the next [`Endpoint::flush`] or [`Endpoint::close`].
     pub fn start_send<B: SendData + Fits<M>>(&self, tag: u64, data: B) -> Transfer<B, M> {
         let (held, data) = Held::new(data);
+        if let Ok(Some(bytes)) = data.as_ref().map(SendBuffer::as_slice)
+            && self.try_send(tag, bytes)
+        {
+            let status = Status { source: self.id(), tag, bytes: bytes.len() };
+            return self.driver.ready(held.release(Ok(status)));
+        }
         let started = data.and_then(|data| self.post(tag, data, Mode::Standard));
         self.operation(started, true, hand_back(held))
     }

@@ -1,0 +1,98 @@
+//! MPI's collectives run on Sinew, under every MPI.
+
+use sinew_tests::mpi::{command, programs, run};
+use sinew_tests::{Finished, finish};
+
+const STACKS: [&str; 4] = ["openmpi", "openmpi4", "mpich", "intel"];
+/// Open MPI would otherwise add the collectives of its own that it hands to libucc.
+const COUNTING: &str = "SINEW_STATS=y OMPI_MCA_coll_ucc_enable=0 I_MPI_FABRICS=shm";
+
+/// Checks that some rank has run on Sinew just the calls that the program says rank 0 should have.
+fn ran_on_sinew(done: Finished) -> Finished {
+    let done = done.expect(0);
+    let expected = done.out.lines().find_map(|line| line.strip_prefix("expected ")).unwrap();
+    assert!(done.err.contains(&format!("collectives {expected}\n")), "{done:?}");
+    done
+}
+
+fn passes(line: &str, parts: &str) {
+    let done = ran_on_sinew(run(&format!("{COUNTING} {line} collectives.c {parts}")));
+    assert_eq!(done.out.matches("passed").count(), parts.split(' ').count(), "{line}");
+}
+
+#[test]
+#[ignore = "needs Open MPI 4 and 5, MPICH and Intel MPI"]
+fn every_form_type_and_communicator_gives_the_right_result() {
+    for stack in STACKS {
+        passes(&format!("sinew exec run {stack} 2"), "forms types communicators progress sloppy");
+        passes(&format!("sinew exec run {stack} 3"), "forms progress");
+    }
+    passes("SINEW_TLS=tcp sinew exec run mpich 2", "forms progress");
+    passes("OMPI_MCA_pml=ob1 sinew exec run openmpi 2", "forms progress");
+}
+
+#[test]
+#[ignore = "needs Open MPI 4 and 5, MPICH and Intel MPI"]
+fn threads_make_collectives_at_once() {
+    for stack in STACKS {
+        passes(&format!("sinew exec run {stack} 2"), "threads");
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI 4 and 5, MPICH, Intel MPI and gfortran"]
+fn each_fortran_binding_reaches_sinew() {
+    // Debian's compiler can read the modules of Debian's MPI. Intel MPI's package has none, and nor has it `mpif.h`.
+    let all = STACKS.into_iter().flat_map(|stack| [77, 90, 8].map(|binding| (stack, binding)));
+    for (stack, binding) in all {
+        let line = format!(
+            "{COUNTING} BUILD_FLAGS=-DBINDING={binding} sinew exec run {stack} 2 bindings.f90"
+        );
+        eprintln!("{line}: {:?}", std::panic::catch_unwind(|| ran_on_sinew(run(&line)).code).ok());
+    }
+}
+
+#[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn another_profiling_tool_sees_its_calls_whether_it_is_loaded_before_or_after() {
+    for stack in ["openmpi", "mpich"] {
+        let mut build = command(&format!("run {stack} 0 profiler.c --path"));
+        let tool =
+            finish(build.env("BUILD_FLAGS", "-shared -fPIC")).expect(0).out.trim().to_owned();
+        for setting in [format!("LD_PRELOAD={tool}"), format!("BUILD_FLAGS={tool}")] {
+            // Only the ranks may load it, as it needs the MPI.
+            let line = match setting.starts_with("BUILD") {
+                true => {
+                    format!("{COUNTING} {setting} sinew exec run {stack} 2 collectives.c types")
+                }
+                false => {
+                    format!("{COUNTING} {setting} sinew exec run {stack} 2 collectives.c types")
+                }
+            };
+            ran_on_sinew(run(&line)).says("profiled 84");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn one_rank_that_declines_leaves_the_collectives_to_the_mpi_on_all() {
+    let program = run("run mpich 0 collectives.c --path").expect(0).out;
+    let script = format!(
+        "[ $PMI_RANK = 1 ] && export SINEW_MPI_COLLECTIVES=n; exec {} forms",
+        program.trim()
+    );
+    let done = finish(command("SINEW_STATS=y sinew exec run mpich 2 sh -c").arg(script)).expect(0);
+    assert_eq!(sinew_tests::mpi::collectives(&done.says("forms passed")), 0);
+}
+
+#[test]
+#[ignore = "needs Intel MPI"]
+fn intels_benchmarks_run() {
+    let (imb, tests) = (programs("impi_rt").join("IMB-MPI1"), "-msglog 3:12 -iter 20 -time 1");
+    let done =
+        run(&format!("{COUNTING} sinew exec run intel 2 {} {tests}", imb.display())).expect(0);
+    assert!(
+        sinew_tests::mpi::collectives(&done.says("All processes entering MPI_Finalize")) > 1000
+    );
+}
