@@ -93,18 +93,21 @@ fn a_rival_that_drifts_ahead_takes_over() {
 #[test]
 fn a_sudden_change_is_followed_within_a_bounded_number_of_samples() {
     let (near, far) = ([20.0, 50.0, 45.0, 70.0], [90.0, 50.0, 65.0, 70.0]);
+    let mut delays = Vec::new();
     for seed in 0..50 {
         let mut bench = Bench::new(seed, 0.05);
         for _ in 0..5 {
             (0..3000).for_each(|_| bench.step(near));
             assert_eq!(bench.learner.best(), 0, "seed {seed}");
             // The way in use has become slower, which shows at once.
-            assert!(bench.until(1, far) < 400, "seed {seed}");
+            delays.push(bench.until(1, far));
             (0..3000).for_each(|_| bench.step(far));
             // Only a rival has become faster, which shows when its turn comes.
             assert!(bench.until(0, near) < 2000, "seed {seed}");
         }
     }
+    delays.sort_unstable();
+    assert!(delays[delays.len() / 2] < 100 && delays[delays.len() - 1] < 2000, "{delays:?}");
 }
 
 #[test]

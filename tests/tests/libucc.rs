@@ -12,8 +12,9 @@ fn direct(settings: &str, ranks: usize, part: &str) -> Finished {
 
 /// A part of `communicators.c`, whose collectives must have been Sinew's, with no complaint.
 fn under_open_mpi(settings: &str, ranks: usize, part: &str) -> Finished {
-    let line =
-        format!("SINEW_STATS=y {settings} sinew exec run openmpi {ranks} communicators.c {part}");
+    let line = format!(
+        "SINEW_MPI_COLLECTIVES=n SINEW_STATS=y {settings} sinew exec run openmpi {ranks} communicators.c {part}"
+    );
     let done = run(&line).expect(0).says("communicators passed");
     assert!(collectives(&done) > 0, "{}", done.err);
     assert!(!done.err.contains("Error") && !done.err.contains("] WARN "), "{}", done.err);

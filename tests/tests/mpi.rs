@@ -27,7 +27,7 @@ fn the_yardstick_passes_under_each_mpi_on_each_lane() {
                     "{}",
                     done.err
                 );
-                assert_eq!(collectives > 100, stack == "openmpi", "{}", done.err);
+                assert!(collectives > 100, "{}", done.err);
             }
         }
     }
@@ -138,7 +138,7 @@ fn the_launchers_carry_it_to_other_nodes() {
 
 #[test]
 #[ignore = "needs Open MPI"]
-fn a_crowd_of_mpi_ranks_pulls_what_is_longer_than_a_packet() {
+fn oversubscribed_mpi_ranks_pull_what_is_longer_than_a_packet() {
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap();
     let ranks =
         (processors.lines().filter(|line| line.starts_with("processor")).count() + 1).max(8);
@@ -172,7 +172,7 @@ fn the_settings_of_job_scripts_work_or_are_noted() {
     run("sinew exec run openmpi 1 ordinary.c node")
         .expect(0)
         .says("nothing used Sinew: it was opened");
-    let own = "OMPI_MCA_pml=ob1 OMPI_MCA_coll_ucc_enable=0";
+    let own = "OMPI_MCA_pml=ob1 OMPI_MCA_coll_ucc_enable=0 SINEW_MPI_COLLECTIVES=n";
     run(&format!("{own} {barrier}"))
         .expect(0)
         .says("nothing used Sinew: `OMPI_MCA_pml=ob1` chooses another layer");

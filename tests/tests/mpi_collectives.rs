@@ -40,15 +40,25 @@ fn threads_make_collectives_at_once() {
 }
 
 #[test]
+#[ignore = "needs Open MPI 4 and 5, MPICH and Intel MPI"]
+fn communicators_are_made_by_threads_without_blocking_and_again_and_again() {
+    for (stack, part) in
+        STACKS.into_iter().flat_map(|it| ["threads", "idup", "reuse"].map(|part| (it, part)))
+    {
+        let done =
+            run(&format!("{COUNTING} sinew exec run {stack} 3 communicators.c {part}")).expect(0);
+        assert!(sinew_tests::mpi::collectives(&done) > 0, "{stack} {part}: {done:?}");
+    }
+}
+
+#[test]
 #[ignore = "needs Open MPI 4 and 5, MPICH, Intel MPI and gfortran"]
 fn each_fortran_binding_reaches_sinew() {
-    // Debian's compiler can read the modules of Debian's MPI. Intel MPI's package has none, and nor has it `mpif.h`.
+    // Intel MPI's package has no modules. MPICH's serve for it, but for that of Fortran 2008.
     let all = STACKS.into_iter().flat_map(|stack| [77, 90, 8].map(|binding| (stack, binding)));
-    for (stack, binding) in all {
-        let line = format!(
-            "{COUNTING} BUILD_FLAGS=-DBINDING={binding} sinew exec run {stack} 2 bindings.f90"
-        );
-        eprintln!("{line}: {:?}", std::panic::catch_unwind(|| ran_on_sinew(run(&line)).code).ok());
+    for (stack, binding) in all.filter(|&it| it != ("intel", 8)) {
+        let build = format!("BUILD_FLAGS=-DBINDING={binding}");
+        ran_on_sinew(run(&format!("{COUNTING} {build} sinew exec run {stack} 2 bindings.f90")));
     }
 }
 
@@ -60,15 +70,7 @@ fn another_profiling_tool_sees_its_calls_whether_it_is_loaded_before_or_after() 
         let tool =
             finish(build.env("BUILD_FLAGS", "-shared -fPIC")).expect(0).out.trim().to_owned();
         for setting in [format!("LD_PRELOAD={tool}"), format!("BUILD_FLAGS={tool}")] {
-            // Only the ranks may load it, as it needs the MPI.
-            let line = match setting.starts_with("BUILD") {
-                true => {
-                    format!("{COUNTING} {setting} sinew exec run {stack} 2 collectives.c types")
-                }
-                false => {
-                    format!("{COUNTING} {setting} sinew exec run {stack} 2 collectives.c types")
-                }
-            };
+            let line = format!("{COUNTING} {setting} sinew exec run {stack} 2 collectives.c types");
             ran_on_sinew(run(&line)).says("profiled 84");
         }
     }
@@ -79,11 +81,11 @@ fn another_profiling_tool_sees_its_calls_whether_it_is_loaded_before_or_after() 
 fn one_rank_that_declines_leaves_the_collectives_to_the_mpi_on_all() {
     let program = run("run mpich 0 collectives.c --path").expect(0).out;
     let script = format!(
-        "[ $PMI_RANK = 1 ] && export SINEW_MPI_COLLECTIVES=n; exec {} forms",
+        "[ $PMI_RANK = 1 ] && export SINEW_MPI_COLLECTIVES=n; exec {} types",
         program.trim()
     );
     let done = finish(command("SINEW_STATS=y sinew exec run mpich 2 sh -c").arg(script)).expect(0);
-    assert_eq!(sinew_tests::mpi::collectives(&done.says("forms passed")), 0);
+    assert_eq!(sinew_tests::mpi::collectives(&done.says("types passed")), 0);
 }
 
 #[test]

@@ -20,6 +20,7 @@ fn mixed_types_wildcards_graphs_and_accumulates_give_the_right_results() {
         let line = format!("{settings} sinew exec run {stack} 3");
         passes(&line, "types wildcards graph accumulate fetch");
     }
+    passes("I_MPI_FABRICS=shm sinew exec run intel 3", "types wildcards graph accumulate fetch");
     passes("MPIR_CVAR_NOLOCAL=1 SINEW_TLS=tcp sinew exec run mpich 2", "wildcards accumulate");
 }
 
@@ -57,7 +58,7 @@ fn settings_that_leave_no_lane_have_open_mpi_use_its_own_layer() {
 #[test]
 #[ignore = "needs Open MPI, MPICH and gfortran"]
 fn a_fortran_program_gives_the_right_results() {
-    for (settings, stack) in STACKS {
+    for (settings, stack) in STACKS.into_iter().chain([("I_MPI_FABRICS=shm", "intel")]) {
         run(&format!("{settings} sinew exec run {stack} 2 ordinary.f90")).expect(0).says("passed");
     }
 }
@@ -91,7 +92,10 @@ fn spawned_ranks_join_and_leave() {
 fn mpich_keeps_its_shared_memory_and_that_is_said_once() {
     let said = "nothing used Sinew: MPICH sends within a node through its own shared memory";
     for line in ["sinew exec run mpich 2", "sinew exec env sinew exec run mpich 2"] {
-        assert_eq!(passes(line, "node").err.matches(said).count(), 1);
+        assert_eq!(
+            passes(&format!("SINEW_MPI_COLLECTIVES=n {line}"), "node").err.matches(said).count(),
+            1
+        );
     }
 }
 
@@ -106,10 +110,13 @@ fn an_mpi_that_does_not_use_ucx_runs_as_it_is() {
         }
     }
     let path = format!("OMPI_MCA_mca_base_component_path={}", components.path().display());
-    passes(&format!("{path} sinew exec run openmpi4 2"), "types accumulate")
-        .says("nothing used Sinew: no process opened libucp");
     passes(
-        "MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo sinew exec run mpich 2",
+        &format!("{path} SINEW_MPI_COLLECTIVES=n sinew exec run openmpi4 2"),
+        "types accumulate",
+    )
+    .says("nothing used Sinew: no process opened libucp");
+    passes(
+        "SINEW_MPI_COLLECTIVES=n MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo sinew exec run mpich 2",
         "types",
     )
     .says("`MPIR_CVAR_CH4_NETMOD=ofi` chooses another layer");

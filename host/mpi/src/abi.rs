@@ -36,6 +36,7 @@ macro_rules! functions {
 functions! {
     /// What every MPI has.
     Functions {
+        finalized "PMPI_Finalized" (*mut c_int);
         query_thread "PMPI_Query_thread" (*mut c_int);
         comm_rank "PMPI_Comm_rank" (Handle, *mut c_int);
         comm_size "PMPI_Comm_size" (Handle, *mut c_int);

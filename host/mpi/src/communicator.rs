@@ -10,7 +10,7 @@ use sinew_base::sys;
 use sinew_core::{Context, Peer, config};
 use std::ffi::c_int;
 use std::rc::Rc;
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 use std::task::{self, Poll, Waker};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -91,7 +91,8 @@ impl Process {
         collectives::set_sequence(&team, (offers[0].random >> 32) as u32);
         let outcome = is_agreed.then(|| self.block_on(collectives::set_up(&team, is_busy)));
         if let Some(Ok(())) = outcome {
-            notes::record_use();
+            static SAID: Once = Once::new();
+            SAID.call_once(|| notes::record("collectives"));
             return Ok(Some((team, context).into()));
         }
         self.release(Some((team, context).into()));

@@ -79,6 +79,7 @@ impl Process {
     }
 
     unsafe fn new(mpi: &'static Mpi) -> Process {
+        libc::atexit(end_if_finalized);
         let is_multiple = answer(|level| (mpi.call.query_thread)(level)) == Ok(THREAD_MULTIPLE);
         let shared = sinew_ucp::worker_of_open_mpi(is_multiple)
             .filter(|_| matches!(mpi.family, Family::OpenMpi(_)));
@@ -123,6 +124,16 @@ pub fn end() {
     process.has_ended.store(true, Relaxed);
     state.communicators.take();
     state.worker.take();
+}
+
+/// OpenSHMEM finalises Open MPI with no call of `MPI_Finalize`.
+extern "C" fn end_if_finalized() {
+    // SAFETY: this may be asked at any time.
+    let is_finalized =
+        |it: &Process| answer(|flag| unsafe { (it.mpi.call.finalized)(flag) }) == Ok(1);
+    if Process::get().is_some_and(is_finalized) {
+        sinew_cabi::guarded((), end);
+    }
 }
 
 unsafe fn open(mpi: &Mpi) -> Option<RawWorker> {

@@ -17,8 +17,8 @@ use std::process::Command;
 
 /// Run an unmodified MPI program on Sinew, as in `sinew exec mpirun -n 4 ./app`
 ///
-/// It loads Sinew in place of libucp and libucc, and tells Open MPI and MPICH to use them, unless you
-/// have set otherwise; `sinew info mpi` lists what it sets. Signals are passed on, and the exit code
+/// It runs the MPI's collectives on Sinew, loads Sinew in place of libucp and libucc, and tells Open MPI and MPICH
+/// to use those, unless you have set otherwise; `sinew info mpi` lists what it sets. Signals are passed on, and the exit code
 /// is the command's. If nothing has used Sinew when the command ends, it says so.
 #[derive(clap::Args)]
 pub struct Options {
@@ -51,7 +51,7 @@ pub fn main(Options { command }: &Options) -> Result {
     let speaks = outer.is_none() && notes::rank().is_none_or(|rank| rank == 0);
     let lines = fs::read(&report).unwrap_or_default();
     if speaks && let Some(why) = why_unused(&String::from_utf8_lossy(&lines), command) {
-        say(format_args!("nothing used Sinew: {why}"));
+        say(why);
     }
     exit(code)
 }
@@ -59,6 +59,10 @@ pub fn main(Options { command }: &Options) -> Result {
 fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
     if report.lines().any(|line| line == "used") {
         return None;
+    }
+    let failure = report.lines().find_map(|line| line.strip_prefix("failed "));
+    if report.lines().any(|line| line == "collectives") {
+        return failure.map(|error| format!("only collectives used Sinew: {error}"));
     }
     let is_against =
         |value: &str| !value.is_empty() && value.contains("ucx") == value.starts_with('^');
@@ -70,7 +74,7 @@ fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
         choices.extend(given(name).map(|value| (format!("{name}="), value)));
     }
     let against = choices.iter().find(|(_, value)| value.to_str().is_some_and(is_against));
-    Some(if let Some(error) = report.lines().find_map(|line| line.strip_prefix("failed ")) {
+    let why = if let Some(error) = failure {
         format!("it could not start: {error}")
     } else if let Some((name, value)) = against {
         format!("`{name}{}` chooses another layer; remove it", value.display())
@@ -78,10 +82,11 @@ fn why_unused(report: &str, command: &[OsString]) -> Option<String> {
         "no process opened libucp or libucc. The command may have started no MPI program, or one whose MPI lacks UCX (see `ompi_info` or \
          `mpichversion`) or is linked statically. Other nodes must share the files that `sinew info mpi` names".into()
     } else if report.lines().any(|line| line == "mpich") {
-        "MPICH sends within a node through its own shared memory, and through Sinew only between nodes. With MPIR_CVAR_NOLOCAL=1 it takes each rank for a node".into()
+        "MPICH sends within a node through its own shared memory, and through Sinew only between nodes, and no collective ran on Sinew. With MPIR_CVAR_NOLOCAL=1 it takes each rank for a node".into()
     } else {
         "it was opened, but no rank addressed another; the job had one rank, or its MPI preferred a layer of its own".into()
-    })
+    };
+    Some(format!("nothing used Sinew: {why}"))
 }
 
 /// What `sinew exec` would load and set.
