@@ -196,6 +196,35 @@ static void threads(void) {
     for (int i = 0; i < 3; i++) pthread_join(all[i], NULL), MPI_Comm_free(own + i);
 }
 
+static int on_free(MPI_Comm freed, int key, void *value, void *unused) { return MPI_Barrier(freed); }
+static void corners(void) {
+    int words[4] = {rank, GAP, rank, GAP}, key, flag = 0;
+    MPI_Aint address;
+    MPI_Datatype one, absolute, real, pair;
+    barrier(), MPI_Get_address(words, &address), MPI_Type_create_hindexed(1, (int[]){1}, &address, MPI_INT, &one);
+    MPI_Type_create_resized(one, address, 2 * sizeof(int), &absolute), MPI_Type_commit(&absolute);
+    CALL(Bcast, Ibcast, MPI_BOTTOM, 2, absolute, 1);
+    CHECK(words[0] == 1 && words[1] == GAP && words[2] == 1);
+
+    /* The inner type is predefined, and must not be freed. */
+    float two[2] = {rank, rank};
+    MPI_Request request;
+    MPI_Type_create_f90_real(5, MPI_UNDEFINED, &real), MPI_Type_contiguous(2, real, &pair), MPI_Type_commit(&pair);
+    MPI_Ibcast(two, 1, pair, 1, comm, &request), expected++;
+    while (!flag) MPI_Request_get_status(request, &flag, MPI_STATUS_IGNORE);
+    CHECK(two[1] == 1), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    MPI_Type_free(&one), MPI_Type_free(&absolute), MPI_Type_free(&pair);
+
+    /* A callback makes a collective call on what is being freed, and the next communicator has its handle. */
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_free, &key, NULL);
+    for (int turn = 0; turn < 6; turn++) {
+        MPI_Comm_split(MPI_COMM_WORLD, 0, turn % 2 ? rank : -rank, &comm), MPI_Comm_set_attr(comm, key, NULL);
+        if (turn % 3) every(2);
+        MPI_Comm_free(&comm);
+    }
+    MPI_Comm_free_keyval(&key);
+}
+
 /* What the standard forbids and the MPIs let pass, and then what they refuse too. */
 static void sloppy(void) {
     int counts[MOST], places[MOST], got[3 * MOST], mine = 10 + rank, class;
@@ -216,7 +245,8 @@ static void sloppy(void) {
 
 int main(int count, char **words) {
     const struct { const char *name; void (*run)(void); } parts[] = {
-        {"forms", forms}, {"types", types}, {"communicators", communicators}, {"progress", progress}, {"threads", threads}, {"sloppy", sloppy}};
+        {"forms", forms}, {"types", types}, {"communicators", communicators}, {"progress", progress}, {"threads", threads}, {"sloppy", sloppy},
+        {"corners", corners}};
     int level = MPI_THREAD_SINGLE, provided;
     for (int i = 1; i < count; i++) if (!strcmp(words[i], "threads")) level = MPI_THREAD_MULTIPLE;
     MPI_Init_thread(&count, &words, level, &provided);

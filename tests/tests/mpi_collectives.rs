@@ -24,7 +24,10 @@ fn passes(line: &str, parts: &str) {
 #[ignore = "needs Open MPI 4 and 5, MPICH and Intel MPI"]
 fn every_form_type_and_communicator_gives_the_right_result() {
     for stack in STACKS {
-        passes(&format!("sinew exec run {stack} 2"), "forms types communicators progress sloppy");
+        passes(
+            &format!("sinew exec run {stack} 2"),
+            "forms types communicators progress corners sloppy",
+        );
         passes(&format!("sinew exec run {stack} 3"), "forms progress");
     }
     passes("SINEW_TLS=tcp sinew exec run mpich 2", "forms progress");

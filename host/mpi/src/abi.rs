@@ -88,6 +88,7 @@ functions! {
     /// MPICH polls such a request while it is waited for or tested.
     Mpich {
         grequest_start "PMPIX_Grequest_start" (Query, Free, Cancel, Query, Wait, Any, *mut Handle);
+        iprobe "PMPI_Iprobe" (c_int, c_int, Handle, *mut c_int, Any);
     }
 }
 
@@ -190,6 +191,16 @@ impl Mpi {
 
     pub fn no_status(&self) -> Any {
         std::ptr::without_provenance_mut(self.status_ignore)
+    }
+
+    /// Programs count on a barrier to take in what was sent before it, since MPICH's is made of messages. Its
+    /// `MPI_Win_test` would otherwise say no. A probe that finds nothing is the cheapest way to have it poll.
+    #[inline]
+    pub unsafe fn take_arrivals(&self) {
+        const UNLIKELY_TAG: c_int = 32_749;
+        if let Family::Mpich(mpich) = &self.family {
+            (mpich.iprobe)(0, UNLIKELY_TAG, self.alone, &mut 0, self.no_status());
+        }
     }
 
     /// Lets the MPI go on with its own messages. Testing any request that has not ended does that.

@@ -8,6 +8,7 @@ use sinew::Error;
 use sinew::raw::{RawWorker, collectives, notes};
 use sinew_base::sys;
 use sinew_core::{Context, Peer, config};
+use std::cell::RefCell;
 use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::{Once, OnceLock};
@@ -33,10 +34,34 @@ struct Offer {
     random: u64,
 }
 
+thread_local! {
+    /// The communicators that this thread is freeing.
+    static FREEING: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Has the MPI `free` a communicator. The program's callbacks may make collective calls on it meanwhile, before or after
+/// [`forget`], in an order that ranks need not share. So those are all left to the MPI.
+pub unsafe fn freeing(communicator: Any, free: impl FnOnce() -> c_int) -> c_int {
+    // Until an MPI has been initialised, or if it is not one that we know, no collective is ours.
+    let Some(mpi) = crate::process::initialized().filter(|_| !communicator.is_null()) else {
+        return free();
+    };
+    let communicator = mpi.handle_at(communicator, 0);
+    forget(communicator, 0, std::ptr::null_mut(), std::ptr::null_mut());
+    // A thread that is ending may have lost its list.
+    let _ = FREEING.try_with(|all| all.borrow_mut().push(communicator));
+    let code = free();
+    let _ = FREEING.try_with(|all| all.borrow_mut().pop());
+    code
+}
+
 impl Process {
     /// Sets a communicator up, and remembers how that went until it is freed.
     #[cold]
     pub unsafe fn meet(&self, communicator: Handle) -> Result<(), c_int> {
+        if FREEING.try_with(|all| all.borrow().contains(&communicator)) == Ok(true) {
+            return Ok(());
+        }
         static KEY: OnceLock<Result<c_int, c_int>> = OnceLock::new();
         let (call, nothing) = (&self.mpi.call, std::ptr::null_mut());
         let key = (*KEY.get_or_init(|| {
@@ -186,7 +211,7 @@ unsafe extern "C" fn pass_over(
     SUCCESS
 }
 
-/// The MPI calls it as a communicator is freed, before its handle can be used again.
+/// The MPI calls it as any communicator with a team is freed, by whatever means, before its handle can be used again.
 unsafe extern "C" fn forget(communicator: Handle, _: c_int, _: Any, _: Any) -> c_int {
     sinew_cabi::guarded((), || {
         let Some(process) = Process::get() else { return };

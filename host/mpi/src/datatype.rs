@@ -140,8 +140,11 @@ impl Mpi {
             Some(call) => (call.type_get_envelope)(datatype, d, e, f, g, combiner),
             None => (self.call.type_get_envelope)(datatype, a, b, c, combiner),
         })?;
+        // Fortran's parameterised types are predefined too, and likewise made of no other.
+        if *c == 0 && *g == 0 {
+            return Ok(true);
+        }
         let is_in_order = match combiner - self.named {
-            0 => return Ok(true),
             1 | 2 => {
                 let inner = answer(|inner| match &self.large_counts {
                     Some(call) => (call.type_get_contents)(

@@ -3,6 +3,7 @@
 use crate::abi::{Any, Handle};
 use crate::arguments::Side::{Even, Listed, Typed};
 use crate::arguments::{Arguments, List};
+use crate::communicator::freeing;
 use crate::loader::{Hidden, Symbol};
 use crate::operation::run;
 use sinew::Collective::*;
@@ -130,4 +131,13 @@ define!("Finalize", (), |hidden| {
     let code = hidden();
     sinew_cabi::guarded((), crate::process::end);
     code
+});
+
+define!("Comm_free", (communicator: Any), |hidden| freeing(communicator, hidden));
+define!("Comm_disconnect", (communicator: Any), |hidden| freeing(communicator, hidden));
+
+// An older MPICH does not poll the request that it is asked about.
+define!("Request_get_status", (request: Handle, flag: Any, status: Any), |hidden| {
+    crate::request::progress();
+    hidden()
 });

@@ -1,11 +1,11 @@
 //! Starting a collective, and waiting while both Sinew and the MPI make progress.
 
-use crate::abi::{Family, Handle, SUCCESS};
+use crate::abi::{Handle, SUCCESS};
 use crate::arguments::{Arguments, Declined, Prepared, Reader};
 use crate::process::{Process, State};
 use sinew::raw::collectives::Caller;
 use sinew::raw::notes;
-use sinew::{Error, Team};
+use sinew::{Collective, Error, Team};
 use sinew_base::sys;
 use sinew_core::Nanos;
 use std::cell::{Cell, UnsafeCell};
@@ -84,6 +84,9 @@ impl Process {
         let (team, operation) = (&*team.ok_or(Declined::ForMpi)?, Operation::new(given));
         self.start(team, given, &operation, |_| Ok(()))?;
         let code = self.wait(|state| operation.outcome.get().filter(|_| self.is_settled(state)));
+        if given.collective == Collective::Barrier {
+            self.mpi.take_arrivals();
+        }
         operation.unpack(self, code).map_err(Declined::Failed)
     }
 
@@ -103,25 +106,32 @@ impl Process {
         loop {
             reader.read(given, ready)?;
             before(ready).map_err(Declined::Failed)?;
-            let _entered = self.enter();
-            match ready.call.start(team, token) {
-                Some(Err(Error::Argument(_)))
+            let entered = self.enter();
+            let refusal = match ready.call.start(team, token) {
+                Some(Err(error @ Error::Unsupported(_))) => error,
+                Some(Err(error @ Error::Argument(_)))
                     if given.collective.has_lists() && !reader.stages_lists =>
                 {
-                    (*ready, reader.stages_lists) = (Prepared::new(given.collective), true);
-                }
-                // The settings leave no provider for it, on any rank.
-                Some(Err(Error::Unsupported(why))) => {
-                    notes::info(why);
-                    return Err(Declined::ForMpi);
+                    error
                 }
                 started => {
-                    operation.outcome.set(
-                        started.map(|it| it.map_or_else(|error| self.code_of(error), |()| SUCCESS)),
-                    );
+                    let code = |outcome: sinew::Result<()>| {
+                        outcome.map_or_else(|it| self.code_of(it), |()| SUCCESS)
+                    };
+                    operation.outcome.set(started.map(code));
                     return Ok(());
                 }
+            };
+            drop(entered);
+            if let Some(stage) = &mut ready.output {
+                stage.free_types(self.mpi);
             }
+            // The settings leave no provider for it, on any rank.
+            if let Error::Unsupported(why) = refusal {
+                notes::info(why);
+                return Err(Declined::ForMpi);
+            }
+            (*ready, reader.stages_lists) = (Prepared::new(given.collective), true);
         }
     }
 
@@ -158,7 +168,7 @@ impl Process {
             (*operation)
                 .outcome
                 .set(Some(outcome.map_or_else(|error| self.code_of(error), |()| SUCCESS)));
-            if let (Some(_), Family::OpenMpi(_)) = ((*operation).request.get(), &self.mpi.family) {
+            if (*operation).request.get().is_some() {
                 Arc::increment_strong_count(operation);
                 state.ended.borrow_mut().push(Arc::from_raw(operation));
             }

@@ -41,7 +41,7 @@ pub struct State {
     pub communicators: RefCell<BTreeMap<Handle, Served>>,
     /// The matching contexts in use.
     pub contexts: RefCell<BTreeSet<u32>>,
-    /// Non-blocking calls that have ended, for Open MPI's progress to complete.
+    /// Non-blocking calls that have ended, and whose requests have yet to be completed.
     pub ended: RefCell<Vec<Arc<Operation>>>,
     /// The polls that have found nothing, and the polls and calls since the MPI last had a turn.
     pub idle: Cell<u32>,
@@ -65,15 +65,7 @@ impl Process {
     /// `None` before `MPI_Init`, and in a program that has only sessions.
     #[cold]
     pub unsafe fn begin() -> Option<&'static Process> {
-        type Initialized = unsafe extern "C" fn(*mut i32) -> i32;
-        static ASK: OnceLock<Option<Initialized>> = OnceLock::new();
-        let find = || {
-            loader::next("PMPI_Initialized")
-                .map(|it| std::mem::transmute::<Symbol, Initialized>(it))
-        };
-        let is_initialized =
-            ASK.get_or_init(find).is_some_and(|ask| answer(|flag| ask(flag)) == Ok(1));
-        let mpi = (is_initialized && !IS_FINALIZED.load(Relaxed)).then(Mpi::get)??;
+        let mpi = initialized()?;
         PROCESS.get_or_init(|| Process::new(mpi));
         Process::get()
     }
@@ -112,6 +104,17 @@ impl Process {
     pub fn enter_locked(&self) -> Entered<'_> {
         Entered(&self.state, self.lock.hold())
     }
+}
+
+/// The MPI, from `MPI_Init` until it has been finalised.
+pub unsafe fn initialized() -> Option<&'static Mpi> {
+    type Initialized = unsafe extern "C" fn(*mut i32) -> i32;
+    static ASK: OnceLock<Option<Initialized>> = OnceLock::new();
+    let find = || {
+        loader::next("PMPI_Initialized").map(|it| std::mem::transmute::<Symbol, Initialized>(it))
+    };
+    let is_initialized = ASK.get_or_init(find).is_some_and(|ask| answer(|flag| ask(flag)) == Ok(1));
+    (is_initialized && !IS_FINALIZED.load(Relaxed)).then(Mpi::get)?
 }
 
 static IS_FINALIZED: AtomicBool = AtomicBool::new(false);

@@ -64,7 +64,7 @@ impl Process {
         }
         operation.request.set(Some(handle));
         self.outstanding.fetch_add(1, SeqCst);
-        if let (Some(_), Family::OpenMpi(_)) = (operation.outcome.get(), &self.mpi.family) {
+        if operation.outcome.get().is_some() {
             Arc::increment_strong_count(operation);
             state.ended.borrow_mut().push(Arc::from_raw(operation));
         }
@@ -146,8 +146,8 @@ impl Process {
     }
 }
 
-/// Open MPI's progress calls it. It returns how many requests it has completed.
-unsafe extern "C" fn progress() -> c_int {
+/// Completes the requests of the calls that have ended, and counts them. Open MPI's progress calls it.
+pub unsafe extern "C" fn progress() -> c_int {
     let Some(process) = Process::get().filter(|it| it.outstanding.load(Relaxed) > 0) else {
         return 0;
     };
@@ -170,14 +170,15 @@ unsafe extern "C" fn progress() -> c_int {
 unsafe fn advance(operation: Any) -> bool {
     let Some(process) = Process::get() else { return true };
     guarded(true, || {
-        let state = process.enter_locked();
-        process.poll(&state);
-        let is_mpis_turn = take_turn(&state);
+        progress();
+        let state = process.enter();
+        let (is_mpis_turn, request) =
+            (take_turn(&state), (*operation.cast::<Operation>()).request.get());
         drop(state);
         if is_mpis_turn {
             process.mpi.make_progress();
         }
-        process.try_complete(&*operation.cast())
+        request.is_none()
     })
 }
 

@@ -74,7 +74,9 @@ impl Stage {
         for block in self.blocks.iter().filter(|block| block.bytes() > 0) {
             let (mut rest, each) = (*block, (MOST / block.layout.size).max(1));
             while rest.count > 0 {
-                let part = Block { count: rest.count.min(each), ..rest };
+                // MPICH packs only one element at `MPI_BOTTOM`.
+                let count = if rest.address.is_null() { 1 } else { rest.count.min(each) };
+                let part = Block { count, ..rest };
                 copy(mpi, part, here, packs)?;
                 here = here.add(part.bytes());
                 rest.address =
