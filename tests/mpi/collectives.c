@@ -196,6 +196,8 @@ static void threads(void) {
     for (int i = 0; i < 3; i++) pthread_join(all[i], NULL), MPI_Comm_free(own + i);
 }
 
+/* Open MPI has no such function, so this finds Sinew's, which must work on any communicator. */
+int MPI_Allgatherv_c(const void *, MPI_Count, MPI_Datatype, void *, const MPI_Count *, const MPI_Aint *, MPI_Datatype, MPI_Comm) __attribute__((weak));
 static int on_free(MPI_Comm freed, int key, void *value, void *unused) { return MPI_Barrier(freed); }
 static void corners(void) {
     int words[4] = {rank, GAP, rank, GAP}, key, flag = 0;
@@ -206,6 +208,12 @@ static void corners(void) {
     CALL(Bcast, Ibcast, MPI_BOTTOM, 2, absolute, 1);
     CHECK(words[0] == 1 && words[1] == GAP && words[2] == 1);
 
+    MPI_Count ones[MOST] = {1, 1, 1, 1, 1, 1, 1, 1};
+    MPI_Aint steps[MOST] = {1, 0, 2, 3, 4, 5, 6, 7};
+    int all[MOST];
+    CHECK(!MPI_Allgatherv_c(&rank, 1, MPI_INT, all, ones, steps, MPI_INT, MPI_COMM_SELF) && all[1] == rank);
+    CHECK(!MPI_Allgatherv_c(&rank, 1, MPI_INT, all, ones, steps, MPI_INT, comm) && all[0] == 1 && all[1] == 0), expected++;
+
     /* The inner type is predefined, and must not be freed. */
     float two[2] = {rank, rank};
     MPI_Request request;
@@ -214,6 +222,14 @@ static void corners(void) {
     while (!flag) MPI_Request_get_status(request, &flag, MPI_STATUS_IGNORE);
     CHECK(two[1] == 1), MPI_Wait(&request, MPI_STATUS_IGNORE);
     MPI_Type_free(&one), MPI_Type_free(&absolute), MPI_Type_free(&pair);
+
+    /* Ranks put a blocking call and a non-blocking one in different orders, which the MPIs allow. */
+    int first = 1, second = 100;
+    if (rank % 2) MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_SUM, comm);
+    MPI_Iallreduce(MPI_IN_PLACE, &second, 1, MPI_INT, MPI_SUM, comm, &request);
+    if (rank % 2 == 0) MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_SUM, comm);
+    MPI_Wait(&request, MPI_STATUS_IGNORE), expected += 2;
+    CHECK(first == ranks && second == 100 * ranks);
 
     /* A callback makes a collective call on what is being freed, and the next communicator has its handle. */
     MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_free, &key, NULL);

@@ -40,6 +40,7 @@ functions! {
         query_thread "PMPI_Query_thread" (*mut c_int);
         comm_rank "PMPI_Comm_rank" (Handle, *mut c_int);
         comm_size "PMPI_Comm_size" (Handle, *mut c_int);
+        comm_remote_size "PMPI_Comm_remote_size" (Handle, *mut c_int);
         comm_test_inter "PMPI_Comm_test_inter" (Handle, *mut c_int);
         comm_group "PMPI_Comm_group" (Handle, *mut Handle);
         comm_dup "PMPI_Comm_dup" (Handle, *mut Handle);

@@ -3,7 +3,7 @@
 
 use crate::abi::{Any, Handle, Mpi, SUCCESS, UNDEFINED, answer, checked};
 use crate::loader;
-use crate::process::{Process, Served};
+use crate::process::{Process, Served, Teams};
 use sinew::Error;
 use sinew::raw::{RawWorker, collectives, notes};
 use sinew_base::sys;
@@ -11,14 +11,14 @@ use sinew_core::{Context, Peer, config};
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::rc::Rc;
-use std::sync::{Once, OnceLock};
+use std::sync::{LazyLock, Once, OnceLock};
 use std::task::{self, Poll, Waker};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// Its teams' matching contexts lie above those of libucc's. Each takes two.
+/// Its teams' matching contexts lie above those of libucc's. Each of a communicator's two teams takes two.
 const FIRST_CONTEXT: u32 = 5 << 29;
-const TEAMS: u64 = 1 << 28;
-const _: () = assert!(FIRST_CONTEXT + 2 * TEAMS as u32 <= Context::SHRINK.0);
+const COMMUNICATORS: u64 = 1 << 27;
+const _: () = assert!(FIRST_CONTEXT + 4 * COMMUNICATORS as u32 <= Context::SHRINK.0);
 /// Further teams do without a team segment, as a process may have only so many mappings.
 const MOST_SEGMENTS: usize = 1024;
 /// An MPI may be given pointers to these drivers' memory, which Sinew cannot read.
@@ -90,8 +90,8 @@ impl Process {
                 .zip(&offers)
                 .map(|(it, offer)| &it[..offer.length as usize]),
         );
-        let context = FIRST_CONTEXT + 2 * (offers[0].random % TEAMS) as u32;
-        let (team, is_busy) = {
+        let context = FIRST_CONTEXT + 4 * (offers[0].random % COMMUNICATORS) as u32;
+        let (teams, is_busy) = {
             let state = self.enter();
             let (worker, mut contexts) = (state.worker.borrow(), state.contexts.borrow_mut());
             let members =
@@ -103,24 +103,35 @@ impl Process {
                     };
                     Some((worker, learn(worker, &addresses, rank as u32).inspect_err(regret).ok()?))
                 });
-            let team = members.map(|(worker, members)| {
-                collectives::team(&worker.hold, rank as u32, &members, Context(context), true)
+            let teams = members.map(|(worker, members)| {
+                let [blocking, nonblocking] = [context, context + 2].map(|context| {
+                    let team = collectives::team(
+                        &worker.hold,
+                        rank as u32,
+                        &members,
+                        Context(context),
+                        true,
+                    );
+                    collectives::set_sequence(&team, (offers[0].random >> 32) as u32);
+                    team
+                });
+                Box::new(Teams { blocking, nonblocking, context })
             });
-            contexts.extend(team.as_ref().map(|_| context));
-            (team, contexts.len() > MOST_SEGMENTS)
+            contexts.extend(teams.as_ref().map(|_| context));
+            (teams, contexts.len() > MOST_SEGMENTS)
         };
         let is_agreed = self
-            .gather(communicator, &[u8::from(team.is_some())])
+            .gather(communicator, &[u8::from(teams.is_some())])
             .is_ok_and(|all| !all.contains(&0));
-        let Some(team) = team else { return Ok(None) };
-        collectives::set_sequence(&team, (offers[0].random >> 32) as u32);
-        let outcome = is_agreed.then(|| self.block_on(collectives::set_up(&team, is_busy)));
+        let Some(teams) = teams else { return Ok(None) };
+        let outcome =
+            is_agreed.then(|| self.block_on(collectives::set_up(&teams.blocking, is_busy)));
         if let Some(Ok(())) = outcome {
             static SAID: Once = Once::new();
             SAID.call_once(|| notes::record("collectives"));
-            return Ok(Some((team, context).into()));
+            return Ok(Some(teams));
         }
-        self.release(Some((team, context).into()));
+        self.release(Some(teams));
         // A peer has been lost, and some ranks may have finished their set-up.
         outcome.transpose().map(|_| None).map_err(|error| self.code_of(error))
     }
@@ -132,6 +143,14 @@ impl Process {
         };
         if loader::loaded().iter().any(is_driver) {
             notes::info("a GPU's driver is loaded, so the MPI keeps its collectives");
+            return Vec::new();
+        }
+        static MAY_REVOKE: LazyLock<bool> = LazyLock::new(|| {
+            // SAFETY: Open MPI declares it as a `bool`, and sets it in `MPI_Init`.
+            loader::next("ompi_ftmpi_enabled").is_some_and(|it| unsafe { it.cast::<bool>().read() })
+        });
+        if *MAY_REVOKE {
+            notes::info("communicators may be revoked, so the MPI keeps its collectives");
             return Vec::new();
         }
         let state = self.enter();
@@ -167,7 +186,7 @@ impl Process {
     fn release(&self, served: Served) {
         let state = self.enter();
         if let Some(served) = served {
-            state.contexts.borrow_mut().remove(&served.1);
+            state.contexts.borrow_mut().remove(&served.context);
         }
     }
 }

@@ -5,6 +5,7 @@ use crate::arguments::Side::{Even, Listed, Typed};
 use crate::arguments::{Arguments, List};
 use crate::communicator::freeing;
 use crate::loader::{Hidden, Symbol};
+use crate::narrow::{Narrow, Narrower, TOO_MANY};
 use crate::operation::run;
 use sinew::Collective::*;
 use std::ffi::c_int;
@@ -13,7 +14,7 @@ use std::sync::OnceLock;
 /// What a call returns if nothing else defines it, or if it panics. It is an error in every MPI.
 const FAILED: c_int = 15;
 
-/// Defines a function under both its names. `$hidden` makes the call that it hides.
+/// Defines a function under both its names. `$hidden` makes the call that it hides, if there is one.
 macro_rules! define {
     ($name:expr, ($($argument:ident: $type:ty),*), |$hidden:ident| $body:expr) => {
         const _: () = {
@@ -30,7 +31,7 @@ macro_rules! define {
 
             #[unsafe(export_name = concat!("PMPI_", $name))]
             unsafe extern "C" fn profiled($($argument: $type),*) -> c_int {
-                let $hidden = || hidden().own.map_or(FAILED, |own| call(own, $($argument),*));
+                let $hidden = || hidden().own.map(|own| call(own, $($argument),*));
                 $body
             }
 
@@ -43,6 +44,19 @@ macro_rules! define {
             }
         };
     };
+}
+
+/// Makes a call in the MPI's form with `int`s.
+macro_rules! narrowed {
+    ($name:literal, $communicator:ident, $meaning:expr, $($argument:ident: $type:ty),*) => {{
+        static HIDDEN: OnceLock<Hidden> = OnceLock::new();
+        type Narrowed = unsafe extern "C" fn($(<$type as Narrow>::Narrowed),*) -> c_int;
+        HIDDEN.get_or_init(|| Hidden::find(concat!("PMPI_", $name))).own.map_or(FAILED, |own| {
+            let narrower = &mut Narrower::new($communicator, &$meaning);
+            let mut call = || Some(std::mem::transmute::<Symbol, Narrowed>(own)($($argument.narrow(narrower)?),*));
+            call().unwrap_or(TOO_MANY)
+        })
+    }};
 }
 
 /// Each line has a collective's blocking name and its non-blocking one, its arguments before the communicator, and what
@@ -58,10 +72,12 @@ macro_rules! collectives {
             #[allow(dead_code, reason = "a barrier has no count")]
             type Count = $count;
             define!(concat!($blocking, $suffix), ($($argument: $type,)* communicator: Handle), |hidden| {
-                sinew_cabi::guarded(Some(FAILED), || run(communicator, &$meaning, None)).unwrap_or_else(hidden)
+                sinew_cabi::guarded(Some(FAILED), || run(communicator, &$meaning, None)).or_else(hidden)
+                    .unwrap_or_else(|| narrowed!($blocking, communicator, $meaning, $($argument: $type,)* communicator: Handle))
             });
             define!(concat!($nonblocking, $suffix), ($($argument: $type,)* communicator: Handle, request: *mut Handle), |hidden| {
-                sinew_cabi::guarded(Some(FAILED), || run(communicator, &$meaning, Some(request))).unwrap_or_else(hidden)
+                sinew_cabi::guarded(Some(FAILED), || run(communicator, &$meaning, Some(request))).or_else(hidden)
+                    .unwrap_or_else(|| narrowed!($nonblocking, communicator, $meaning, $($argument: $type,)* communicator: Handle, request: *mut Handle))
             });
         };
     };
@@ -128,16 +144,16 @@ collectives! {
 
 // The program's callbacks may make collective calls within it, so our teams outlast it.
 define!("Finalize", (), |hidden| {
-    let code = hidden();
+    let code = hidden().unwrap_or(FAILED);
     sinew_cabi::guarded((), crate::process::end);
     code
 });
 
-define!("Comm_free", (communicator: Any), |hidden| freeing(communicator, hidden));
-define!("Comm_disconnect", (communicator: Any), |hidden| freeing(communicator, hidden));
+define!("Comm_free", (communicator: Any), |hidden| freeing(communicator, || hidden().unwrap_or(FAILED)));
+define!("Comm_disconnect", (communicator: Any), |hidden| freeing(communicator, || hidden().unwrap_or(FAILED)));
 
 // An older MPICH does not poll the request that it is asked about.
 define!("Request_get_status", (request: Handle, flag: Any, status: Any), |hidden| {
     crate::request::progress();
-    hidden()
+    hidden().unwrap_or(FAILED)
 });

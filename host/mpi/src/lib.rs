@@ -18,6 +18,7 @@ mod communicator;
 mod datatype;
 mod exports;
 mod loader;
+mod narrow;
 mod operation;
 mod process;
 mod request;

@@ -2,7 +2,7 @@
 
 use crate::abi::{Handle, SUCCESS};
 use crate::arguments::{Arguments, Declined, Prepared, Reader};
-use crate::process::{Process, State};
+use crate::process::{Process, State, Teams};
 use sinew::raw::collectives::Caller;
 use sinew::raw::notes;
 use sinew::{Collective, Error, Team};
@@ -63,25 +63,26 @@ impl Operation {
 }
 
 impl Process {
-    /// A communicator's team, unless it has yet to be set up. That stays where it is while a call uses it.
+    /// A communicator's teams, unless it has yet to be set up. They stay where they are while a call uses them.
     #[inline(always)]
-    pub fn team(&self, communicator: Handle) -> Option<Option<*const Team>> {
+    pub fn teams(&self, communicator: Handle) -> Option<Option<*const Teams>> {
         let state = self.enter();
         let communicators = state.communicators.borrow();
-        Some(communicators.get(&communicator)?.as_deref().map(|served| &raw const served.0))
+        Some(communicators.get(&communicator)?.as_deref().map(std::ptr::from_ref))
     }
 
     #[inline(never)]
     unsafe fn run_blocking(&self, communicator: Handle, given: &Arguments) -> Result<(), Declined> {
-        let team = match self.team(communicator) {
-            Some(team) => team,
+        let teams = match self.teams(communicator) {
+            Some(teams) => teams,
             None if communicator == self.mpi.no_communicator || communicator == 0 => None,
             None => self
                 .meet(communicator)
-                .map(|()| self.team(communicator).flatten())
+                .map(|()| self.teams(communicator).flatten())
                 .map_err(Declined::Failed)?,
         };
-        let (team, operation) = (&*team.ok_or(Declined::ForMpi)?, Operation::new(given));
+        let (team, operation) =
+            (&(*teams.ok_or(Declined::ForMpi)?).blocking, Operation::new(given));
         self.start(team, given, &operation, |_| Ok(()))?;
         let code = self.wait(|state| operation.outcome.get().filter(|_| self.is_settled(state)));
         if given.collective == Collective::Barrier {

@@ -14,7 +14,17 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 /// A communicator's team and matching context, unless it is left to the MPI.
-pub type Served = Option<Box<(Team, u32)>>;
+pub type Served = Option<Box<Teams>>;
+
+/// The standard has all ranks make their calls in one order. The MPIs ask that only among the blocking calls and among
+/// the non-blocking ones, and programs rely on it, as mpi4py's `Iagree` does. So each kind has a team.
+pub struct Teams {
+    pub blocking: Team,
+    /// It has no team segment, which would double a communicator's memory.
+    pub nonblocking: Team,
+    /// The first of their matching contexts.
+    pub context: u32,
+}
 
 pub struct Process {
     pub mpi: &'static Mpi,

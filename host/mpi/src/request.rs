@@ -34,8 +34,9 @@ impl Process {
         request: *mut Handle,
     ) -> Result<(), Declined> {
         let team = self
-            .team(communicator)
+            .teams(communicator)
             .flatten()
+            .map(|teams| &raw const (*teams).nonblocking)
             .filter(|_| !request.is_null())
             .ok_or(Declined::ForMpi)?;
         #[allow(clippy::arc_with_non_send_sync, reason = "any thread may end it, under the lock")]

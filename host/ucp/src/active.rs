@@ -1,19 +1,19 @@
 //! Active messages.
 
 use crate::endpoint::Endpoint;
-use crate::params::{Params, older};
+use crate::params::{Params, Span, older};
 use crate::request::{self, Kind};
 use crate::status::{self, INVALID, NO_REQUEST, attempt, pointer};
 use crate::worker::Worker;
 use sinew::raw::{Progress, Token, follow, notes};
 use sinew_cabi::ucp::*;
 use sinew_cabi::{export, given};
-use sinew_core::Peer;
-use sinew_core::active::{Delivery, Payload, payload_pattern};
+use sinew_core::active::{Delivery, Payload, payload_pattern, tag};
 use sinew_core::engine::{Completion, End};
 use sinew_core::memory::SendBuffer;
 use sinew_core::route::Lane;
 use sinew_core::wire::{Refusal, RendezvousDescriptor};
+use sinew_core::{Context, Peer};
 use std::ffi::c_uint;
 
 /// What is in front of a payload that a handler may keep. A rendezvous descriptor has no bytes behind it.
@@ -120,6 +120,22 @@ fn send(
     }
 }
 
+/// Sends a short payload with no header at once and with no request, if it can.
+#[inline(always)]
+unsafe fn try_send(endpoint: &Endpoint, id: u16, span: Span, params: Params) -> bool {
+    let (worker, to) = (&*endpoint.worker, endpoint.peer.get());
+    let is_plain = !params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_MEMORY_TYPE);
+    let is_short = |bytes: &&[u8]| worker.eager_below.iter().all(|&it| (bytes.len() as u64) < it);
+    is_plain
+        && !span.0.is_null()
+        && params.unchecked(span).as_slice().filter(is_short).is_some_and(|bytes| {
+            worker.raw.note_use(to);
+            let driver = &mut *worker.raw.driver();
+            driver.disarm();
+            driver.engine.try_send(to, Context::ACTIVE, tag(id, &[], false), bytes)
+        })
+}
+
 export! {
     fn ucp_worker_set_am_recv_handler(worker: *const Worker, params: *const ucp_am_handler_param_t) -> Status, needs(worker, params), else INVALID => attempt(|| {
         let id = given!(params.field_mask & UCP_AM_HANDLER_PARAM_FIELD_ID => id).and_then(|id| u16::try_from(id).ok()).ok_or(INVALID)?;
@@ -152,6 +168,9 @@ export! {
     fn ucp_am_send_nbx(endpoint: *const Endpoint, id: c_uint, header: Any, header_length: usize, buffer: Any, count: usize, params: *const ucp_request_param_t) -> StatusPtr,
         needs(endpoint, params), else NO_REQUEST => {
         let (worker, params, _held) = (&*(*endpoint).worker, Params(params), (*(*endpoint).worker).lock.hold());
+        if header_length == 0 && params.flags() & UCP_AM_SEND_FLAG_RNDV == 0 && u16::try_from(id).is_ok_and(|id| try_send(&*endpoint, id, (buffer, count), params)) {
+            return std::ptr::null_mut();
+        }
         let header = crate::data::Data { buffer: header, count: header_length, datatype: crate::data::BYTES }.as_slice();
         let Some(front) = u16::try_from(id).ok().zip(header) else { return NO_REQUEST };
         // The header is always copied, and the handler always gets an endpoint to reply on.
