@@ -2,10 +2,10 @@
 #![cfg(not(loom))]
 
 use sinew_core::Nanos;
-use sinew_core::measure::{Advice, Decision, Learner, Pace, Pair, PairChoices, Sample};
+use sinew_core::measure::{Advice, Decision, Learner, Sample};
 use sinew_core::measure::{TeamCall, TeamClass, class_of, sizes_of};
 use sinew_core::memory::Kind;
-use sinew_core::proto::{NodeCosts, Protocol, Reason, Table, Thresholds};
+use sinew_core::proto::{NodeCosts, Pace, Pair, PairChoices, Protocol, Reason, Table, Thresholds};
 use sinew_core::ring::Geometry;
 
 /// A learner among four ways, and what it has spent.

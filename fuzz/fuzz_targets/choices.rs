@@ -2,9 +2,9 @@
 #![no_main]
 
 use sinew_core::Nanos;
-use sinew_core::measure::{Advice, Decision, Pace, Pair, PairChoices, TeamCall, TeamClass};
+use sinew_core::measure::{Advice, Decision, TeamCall, TeamClass};
 use sinew_core::memory::Kind;
-use sinew_core::proto::{NodeCosts, Table, Thresholds};
+use sinew_core::proto::{NodeCosts, Pace, Pair, PairChoices, Table, Thresholds};
 use sinew_core::ring::Geometry;
 
 /// A size and its shift, a time and its shift, a count, a byte of the shared words with its place, and some flags.
@@ -13,7 +13,9 @@ type Step = (u32, u8, u64, u8, u8, Option<(u8, u8)>, u8);
 /// Writes a byte as another process might.
 fn garble<T>(shared: &mut T, (place, byte): (u8, u8)) {
     // SAFETY: both kinds are nothing but atomics, for which any bytes will do.
-    unsafe { std::ptr::from_mut(shared).cast::<u8>().add(usize::from(place) % size_of::<T>()).write(byte) };
+    unsafe {
+        std::ptr::from_mut(shared).cast::<u8>().add(usize::from(place) % size_of::<T>()).write(byte)
+    };
 }
 
 libfuzzer_sys::fuzz_target!(|input: (u16, bool, Vec<Step>)| {
@@ -31,11 +33,13 @@ libfuzzer_sys::fuzz_target!(|input: (u16, bool, Vec<Step>)| {
         for _ in 0..=count {
             number += 1;
             let now = || Nanos((time >> (scale % 64)).wrapping_mul(number));
-            let pair = Pair { table, kind: Kind::Ordinary, advice: Some(&advice), leads: flags & 1 == 0 };
+            let pair =
+                Pair { table, kind: Kind::Ordinary, advice: Some(&advice), leads: flags & 1 == 0 };
             let pace = Pace { received: number * u64::from(flags & 2), is_drained: flags & 4 == 0 };
             let protocol = choices.choose(pair, bytes as usize, pace, now);
             assert!(costs.cost(protocol).is_ok_and(|cost| bytes <= cost.longest));
-            let call = TeamCall { number, bytes, usual: 0, allowed, rank: u32::from(flags & 8), ranks: 1 };
+            let call =
+                TeamCall { number, bytes, usual: 0, allowed, rank: u32::from(flags & 8), ranks: 1 };
             assert!(allowed >> class.choose(&decision, call, now) & 1 == 1);
         }
     }

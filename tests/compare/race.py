@@ -156,7 +156,8 @@ def table(results: dict[str, tuple[dict[str, Times], float]], rows: dict[str, li
 def contest(track: Track, rows: dict[str, list[int]], peers: dict[str, Command], ours: dict[str, Entrant],
             in_collectives: dict[str, Entrant], saved: Path | None) -> None:
     """Those that differ from their rivals only `in_collectives` run only those, and have a table of their own."""
-    results, lines = {}, defaultdict(list)
+    results = {}
+    lines: dict[str, list[str]] = defaultdict(list)
     for test, sizes in rows.items():
         own = ours | (in_collectives if test in COLLECTIVES else {})
         entrants = peers | {name: entrant.command for name, entrant in own.items()}

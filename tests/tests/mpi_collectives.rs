@@ -92,6 +92,15 @@ fn one_rank_that_declines_leaves_the_collectives_to_the_mpi_on_all() {
 }
 
 #[test]
+#[ignore = "needs Open MPI"]
+fn a_job_that_tolerates_faults_is_left_to_open_mpi() {
+    let mut job = command("SINEW_STATS=y sinew exec run openmpi 2 collectives.c progress");
+    let done = finish(job.env("LAUNCHER_FLAGS", "--with-ft ulfm --mca btl self,sm")).expect(0);
+    let done = done.says("progress passed").says("the job tolerates faults");
+    assert_eq!(sinew_tests::mpi::collectives(&done), 0);
+}
+
+#[test]
 #[ignore = "needs Intel MPI"]
 fn intels_benchmarks_run() {
     let (imb, tests) = (programs("impi_rt").join("IMB-MPI1"), "-msglog 3:12 -iter 20 -time 1");

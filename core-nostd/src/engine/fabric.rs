@@ -2,9 +2,8 @@
 
 use crate::Peer;
 use crate::access::{Key, Rights, Window};
-use crate::measure::Pace;
 use crate::memory::{Foreign, ReceiveBuffer, Segment, SendBuffer};
-use crate::proto::{Protocol, Table};
+use crate::proto::{Pace, Protocol, Table};
 use crate::ring::ClaimState;
 use crate::table::Handle;
 use crate::wire::{Header, Region};

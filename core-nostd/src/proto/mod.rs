@@ -6,11 +6,13 @@
 
 mod cost;
 mod node;
+mod pair;
 mod picks;
 mod table;
 
 pub use cost::{Cost, Profile, Unavailable, ZeroCopy};
 pub use node::NodeCosts;
+pub use pair::{Pace, Pair, PairChoices};
 pub use picks::{Mistake, Picks};
 pub use table::{KindTables, Range, Reason, Table, Thresholds};
 

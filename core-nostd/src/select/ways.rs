@@ -31,7 +31,10 @@ impl Tuning<'_> {
     pub fn ways(&self, layout: &Layout, query: &Query) -> Option<Ways> {
         // Among ranks that share processors, times tell only of the scheduler.
         let is_timed = self.measures && layout.segment.is_some() && !layout.oversubscribed;
-        if !is_timed || query.bytes <= UNMEASURED || !query.collective.has_data() {
+        // In a scan of two the first rank need not wait at all in messages, which counts at any size.
+        let is_scan = matches!(query.collective, Collective::Scan | Collective::Exscan);
+        let is_short = query.bytes <= UNMEASURED && !(is_scan && layout.ranks == 2);
+        if !is_timed || is_short || !query.collective.has_data() {
             return None;
         }
         let all = self.candidates(layout, query);

@@ -57,10 +57,24 @@ fn allows(variable: &str, component: &str) -> bool {
     list.is_empty() || is_listed != list.starts_with('^')
 }
 
+/// Whether Open MPI runs `--with-ft ulfm`, so that ranks may fail and communicators may be revoked.
+pub fn tolerates_faults() -> bool {
+    // SAFETY: nothing is loaded, and Open MPI declares the variable as a `bool`, which it sets as it starts.
+    static ANSWER: LazyLock<bool> = LazyLock::new(|| unsafe {
+        let library = libc::dlopen(c"libmpi.so.40".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        !library.is_null()
+            && libc::dlsym(library, c"ompi_ftmpi_enabled".as_ptr()).cast::<bool>().as_ref()
+                == Some(&true)
+    });
+    *ANSWER
+}
+
 /// The parts of names here are the same in C and in Fortran.
 fn obstacle() -> Option<&'static str> {
     if !is_named("ompi_mpi_comm_world", &[]) {
         None
+    } else if tolerates_faults() {
+        Some("the job tolerates faults, which Open MPI can do only on its own message layer")
     } else if is_named("ompi_mpi_instance_null", &[]) {
         is_named("omm_create_from_group", &[OPEN_MPI[0], OPEN_MPI[1], MPI4PY]).then_some(
             "the program makes communicators from groups, as with MPI sessions, which Open MPI can do \

@@ -11,7 +11,7 @@ use sinew_core::{Context, Peer, config};
 use std::cell::RefCell;
 use std::ffi::c_int;
 use std::rc::Rc;
-use std::sync::{LazyLock, Once, OnceLock};
+use std::sync::{Once, OnceLock};
 use std::task::{self, Poll, Waker};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -145,11 +145,7 @@ impl Process {
             notes::info("a GPU's driver is loaded, so the MPI keeps its collectives");
             return Vec::new();
         }
-        static MAY_REVOKE: LazyLock<bool> = LazyLock::new(|| {
-            // SAFETY: Open MPI declares it as a `bool`, and sets it in `MPI_Init`.
-            loader::next("ompi_ftmpi_enabled").is_some_and(|it| unsafe { it.cast::<bool>().read() })
-        });
-        if *MAY_REVOKE {
+        if sinew_cabi::unfit::tolerates_faults() {
             notes::info("communicators may be revoked, so the MPI keeps its collectives");
             return Vec::new();
         }

@@ -3,9 +3,9 @@
 use super::Shm;
 use crate::sys;
 use sinew_base::Measurement;
-use sinew_core::measure::{CLASSES, Pace, Pair, PairChoices, class_of, sizes_of};
+use sinew_core::measure::{CLASSES, class_of, sizes_of};
 use sinew_core::memory::{Kind, SendBuffer};
-use sinew_core::proto::Protocol;
+use sinew_core::proto::{Pace, Pair, PairChoices, Protocol};
 use sinew_core::{Bytes, Peer};
 
 impl Shm {

@@ -6,25 +6,18 @@
 //! Some protocols gain only if both directions use them. So the side that leads tells the other which it uses, and
 //! the other does the same for as long as the leader keeps sending in that class.
 
-use super::{CLASSES, Learner, Sample, class_of};
+use super::{Protocol, Table};
 use crate::Nanos;
+use crate::measure::{Advice, CLASSES, Learner, PAIR_CLASSES, Sample, class_of};
 use crate::memory::Kind;
-use crate::proto::{Protocol, Table};
 use crate::sync::AtomicU32;
 use crate::sync::Ordering::Relaxed;
 
-const ALL: usize = CLASSES * Kind::ALL.len();
 /// A sample is to last about this long, so that the clock costs little.
 const SAMPLE: Nanos = Nanos::micros(20);
 /// Without any answer a sample ends after so many bytes, which outlast a ring, or after so many messages.
 const MOST_BYTES: u64 = 8 << 20;
 const MOST_MESSAGES: u32 = 4096;
-
-/// What the leader of a pair tells the other side. For each class: the protocol in the low byte, then a count of
-/// samples, and in the high half the messages in the last of them.
-#[derive(Default)]
-#[repr(transparent)]
-pub struct Advice([AtomicU32; ALL]);
 
 /// How the traffic with a peer stands as a message begins.
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +61,7 @@ struct Class {
 
 /// What one side has learnt about its messages to a neighbour.
 #[derive(Clone, Default)]
-pub struct PairChoices([Class; ALL]);
+pub struct PairChoices([Class; PAIR_CLASSES]);
 
 impl PairChoices {
     /// The protocol of the next message, which has `bytes`. It reads the time only at the end of a sample.
