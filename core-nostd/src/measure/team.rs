@@ -88,7 +88,7 @@ pub struct TeamCall {
     pub usual: u8,
     /// A bit for each way that can take it.
     pub allowed: u8,
-    /// The caller's rank.
+    /// The caller's rank, counted from the one that is to time the calls.
     pub rank: u32,
     /// The team's size, which is 256 at most.
     pub ranks: u32,

@@ -10,6 +10,11 @@ use crate::memory::CAN_STREAM;
 pub type Ways = [Option<Choice>; WAYS];
 
 impl Collective {
+    /// Whether it is a scan or an exscan. The last rank times those, as the first may run far ahead.
+    pub fn is_scan(self) -> bool {
+        matches!(self, Collective::Scan | Collective::Exscan)
+    }
+
     /// The algorithm of the `shm` provider that has this place among its [`Ways`].
     pub fn way(self, way: u8) -> Option<&'static Algorithm> {
         let mut shared = self.algorithms().iter().filter(|it| it.provider == Provider::Shm);
@@ -32,8 +37,8 @@ impl Tuning<'_> {
         // Among ranks that share processors, times tell only of the scheduler.
         let is_timed = self.measures && layout.segment.is_some() && !layout.oversubscribed;
         // In a scan of two the first rank need not wait at all in messages, which counts at any size.
-        let is_scan = matches!(query.collective, Collective::Scan | Collective::Exscan);
-        let is_short = query.bytes <= UNMEASURED && !(is_scan && layout.ranks == 2);
+        let is_short =
+            query.bytes <= UNMEASURED && !(query.collective.is_scan() && layout.ranks == 2);
         if !is_timed || is_short || !query.collective.has_data() {
             return None;
         }

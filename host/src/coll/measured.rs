@@ -39,7 +39,8 @@ impl Group {
         usual: Chosen,
     ) -> Result<Choice> {
         let Some(mapped) = self.segment().map(|it| it.borrow()) else { return Ok(usual.choice) };
-        let (bytes, rank, ranks) = (query.bytes, self.rank, self.members.len() as u32);
+        let (bytes, ranks) = (query.bytes, self.members.len() as u32);
+        let rank = if query.collective.is_scan() { ranks - 1 - self.rank } else { self.rank };
         let call = TeamCall { number, bytes, usual: usual.way, allowed: usual.ways, rank, ranks };
         let shared = mapped.0.decision(query.collective, bytes);
         let way =
@@ -83,5 +84,6 @@ fn measurement((collective, number): (u8, u8), class: &TeamClass) -> Option<Meas
     let collective = Collective::ALL[collective as usize];
     let times = class.learner().map(|it| Measurement::times(it, |way| name(collective, way)));
     let (traffic, chosen) = (collective.name().into(), name(collective, kept(class, u8::MAX)?));
-    Some(Measurement { traffic, class: number.into(), chosen, times: times.ok_or("rank 0".into()) })
+    let leader = if collective.is_scan() { "the last rank" } else { "rank 0" };
+    Some(Measurement { traffic, class: number.into(), chosen, times: times.ok_or(leader.into()) })
 }
