@@ -45,9 +45,24 @@ pub struct AddressHeader {
     /// What its RDMA cards offer, or zeros.
     pub card: CardAddress,
     rails: u8,
+    /// Where in its machine it runs.
+    pub locality: Locality,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 92);
+/// The parts of a machine that hold all of a worker's processors. Each is numbered from 1 within the machine, and is 0
+/// if the worker may run in several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Locality {
+    /// Its socket.
+    pub socket: u8,
+    /// Its NUMA domain.
+    pub domain: u8,
+    /// Its last-level cache.
+    pub cache: u8,
+}
+
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 95);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.

@@ -161,17 +161,17 @@ impl offload::Team for NewTeam<'_> {
         let label = u64::from(team.0.context.0) << 32 | u64::from(team.0.group.sequence.get());
         let hand_out = || {
             let file = mapping::afford(size).and_then(|()| mapping::create(name, size as u64))?;
-            members[1..]
-                .iter()
-                .try_for_each(|&peer| team.driver().lanes().shm.give_segment(peer, label, &file))?;
-            Ok(file)
+            members[1..].iter().try_for_each(|&peer| {
+                team.driver().lanes().shm.give_segment(peer, label, &file, 0)
+            })?;
+            Ok((file, 0))
         };
         let made = (team.0.rank == ranks[0]).then(hand_out);
         let handed_out = if nodes.count() == 1 { Plan::fanout(0) } else { Plan::barrier() };
         team.for_setup(&handed_out, &mut []).await?;
         let file =
             made.unwrap_or_else(|| team.driver().lanes().shm.take_segment(members[0], label));
-        let memory = file.and_then(|file| Mapping::new(file, 0, size));
+        let memory = file.and_then(|(file, offset)| Mapping::new(file, offset, size));
         Ok(memory.map_err(|error| Error::system("map the team's shared memory", error).to_string()))
     }
 }

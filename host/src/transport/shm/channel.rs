@@ -32,8 +32,8 @@ pub(super) enum Passed {
     Region,
 }
 
-/// The files of each kind that a peer has passed, with their labels, the latest first.
-pub(super) type Files = [VecDeque<(u64, OwnedFd)>; 3];
+/// The files of each kind that a peer has passed, each with its label and an offset in it, the latest first.
+pub(super) type Files = [VecDeque<([u64; 2], OwnedFd)>; 3];
 
 /// The socket beside a ring. A worker's ring to itself has none, and nor has one whose other end is gone.
 #[derive(Default)]
@@ -74,13 +74,13 @@ impl LocalSocket {
         let Some(socket) = &self.socket else { return true };
         // Bounded, so that a peer cannot keep us here.
         for _ in 0..256 {
-            let mut message = [0u64; 2];
+            let mut message = [0u64; 3];
             let file = match local::receive(socket, message.as_mut_bytes()) {
                 Ok((1.., file)) => file,
                 other => return matches!(other, Err(Errno::AGAIN)),
             };
             if let (Some(file), Some(kept)) = (file, files.get_mut(message[0] as usize)) {
-                kept.push_front((message[1], file));
+                kept.push_front(([message[1], message[2]], file));
                 kept.truncate(MOST_PASSED);
             }
         }
@@ -141,8 +141,13 @@ impl Outbound {
     }
 
     /// Sends a file, which the reader finds when it next drains its socket.
-    pub fn pass(&self, kind: Passed, label: u64, file: impl AsFd) -> Result<(), Errno> {
-        self.link.send([kind as u64, label].as_bytes(), Some(file.as_fd()))
+    pub fn pass(
+        &self,
+        kind: Passed,
+        [label, offset]: [u64; 2],
+        file: impl AsFd,
+    ) -> Result<(), Errno> {
+        self.link.send([kind as u64, label, offset].as_bytes(), Some(file.as_fd()))
     }
 }
 

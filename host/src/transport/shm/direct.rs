@@ -16,7 +16,8 @@ impl Shm {
     pub(super) fn share_heap(&mut self, peer: Peer) -> Option<bool> {
         let heap = self.context.is_rank(peer).then(|| self.heap.clone())?;
         let (outbound, file) = (self.ensure_ring(peer)?, heap.arena.file()?);
-        outbound.shares_heap = outbound.shares_heap || outbound.pass(Passed::Heap, 0, file).is_ok();
+        outbound.shares_heap =
+            outbound.shares_heap || outbound.pass(Passed::Heap, [0; 2], file).is_ok();
         Some(outbound.shares_heap)
     }
 

@@ -317,8 +317,11 @@ unsafe impl Transport for Shm {
     fn share(&mut self, peer: Peer, key: Key, _: Segment, _: Rights) -> Option<Window> {
         let region = self.regions.get(&key)?.clone();
         if region.has_own_file() || self.context.is_of_job(peer) {
-            let _ =
-                self.ensure_ring(peer)?.pass(Passed::Region, key.secret(), region.file.as_ref()?);
+            let _ = self.ensure_ring(peer)?.pass(
+                Passed::Region,
+                [key.secret(), 0],
+                region.file.as_ref()?,
+            );
         }
         None
     }

@@ -27,15 +27,26 @@ impl Shm {
 
     /// The file that `owner` passed before it answered, if it did.
     pub fn take_region(&mut self, owner: Peer, key: Key) -> Option<OwnedFd> {
-        self.take_file(owner, Passed::Region, key.secret())
+        self.take_file(owner, Passed::Region, key.secret()).map(|(file, _)| file)
     }
 
-    pub fn give_segment(&mut self, peer: Peer, label: u64, file: &OwnedFd) -> io::Result<()> {
-        Ok(self.ensure_ring(peer).ok_or(Errno::NOTCONN)?.pass(Passed::TeamSegment, label, file)?)
+    /// Passes the file that has a team segment, and its offset there.
+    pub fn give_segment(
+        &mut self,
+        peer: Peer,
+        label: u64,
+        file: &OwnedFd,
+        offset: u64,
+    ) -> io::Result<()> {
+        Ok(self.ensure_ring(peer).ok_or(Errno::NOTCONN)?.pass(
+            Passed::TeamSegment,
+            [label, offset],
+            file,
+        )?)
     }
 
     /// The team segment that `peer` is known to have sent under this label.
-    pub fn take_segment(&mut self, peer: Peer, label: u64) -> io::Result<OwnedFd> {
+    pub fn take_segment(&mut self, peer: Peer, label: u64) -> io::Result<(OwnedFd, u64)> {
         if self.inbound(peer).is_none() {
             self.accept_all();
         }
@@ -43,11 +54,13 @@ impl Shm {
         Ok(self.take_file(peer, Passed::TeamSegment, label).ok_or(Errno::MFILE)?)
     }
 
-    fn take_file(&mut self, peer: Peer, kind: Passed, label: u64) -> Option<OwnedFd> {
+    fn take_file(&mut self, peer: Peer, kind: Passed, label: u64) -> Option<(OwnedFd, u64)> {
         self.inbound(peer)?;
         self.read_sockets(peer);
         let files = &mut self.inbound(peer)?.files[kind as usize];
-        files.remove(files.iter().position(|file| file.0 == label)?).map(|file| file.1)
+        files
+            .remove(files.iter().position(|file| file.0[0] == label)?)
+            .map(|([_, offset], file)| (file, offset))
     }
 
     /// The gate that our accesses to the regions of `owner` pass.
