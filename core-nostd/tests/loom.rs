@@ -1,4 +1,4 @@
-//! Every ordering of the ring, of sleep and wake-up, of the claim, the gate and a team segment, on the shipped code.
+//! Every ordering of the ring, the queue, sleep and wake-up, the claim, the gate and a team segment, on the shipped code.
 //!
 //! `RUSTFLAGS="--cfg loom" cargo test --release -p sinew-core --test loom`
 #![cfg(loom)]
@@ -12,7 +12,9 @@ use sinew_core::coll::segment::{Position, Progress, Sleepers, Stamp};
 use sinew_core::direct;
 use sinew_core::handoff::{Signal, Verdict};
 use sinew_core::measure::{Decision, TeamCall, TeamClass};
-use sinew_core::ring::{Bell, Claim, ClaimState, Gate, Inline, Reader, Writer};
+use sinew_core::memory::SendBuffer;
+use sinew_core::ring::queue::{Item, ModelQueue, Queue, QueueReader, QueueWriter};
+use sinew_core::ring::{Bell, Changes, Claim, ClaimState, CloseWord, Gate, Inline, Reader, Writer};
 use sinew_core::sync::model::{LIGHT, weaken_each};
 use sinew_core::wire::{ClosePacket, Header};
 use std::sync::Arc;
@@ -136,6 +138,125 @@ fn a_writer_asleep_on_a_full_ring_is_woken() {
             writer.control().writer_bell.disarm(false);
         }
         reading.join().unwrap();
+    });
+}
+
+/// It has one cell that its two writers share, and a reserve for each.
+fn queue() -> Queue<'static> {
+    Box::leak(Box::<ModelQueue>::default()).queue()
+}
+
+fn enqueue(writer: &mut QueueWriter<'_>, number: u64) -> bool {
+    writer.push([number, !number].as_bytes(), SendBuffer::EMPTY, true)
+}
+
+/// The writer and the number of the next packet, which is not yet taken.
+fn front(reader: &mut QueueReader<'_>) -> Option<(u32, u64)> {
+    reader.fetch().unwrap();
+    let entry = reader.entry()?;
+    let Item::Packet(front, _) = entry.item else { panic!("it is no packet") };
+    let [number, check]: [u64; 2] = zerocopy::FromBytes::read_from_bytes(&front).unwrap();
+    assert_eq!(number, !check);
+    Some((entry.writer, number))
+}
+
+fn bounded(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(preemptions);
+    model.check(body);
+}
+
+/// No push is tried twice and the reader never waits, so a writer that stops at any point holds up nobody.
+#[test]
+fn two_writers_never_wait_for_each_other_and_their_packets_arrive_whole() {
+    bounded(3, || {
+        let queue = queue();
+        let (mut reader, mut seen) = (QueueReader::new(queue), Vec::new());
+        let writers = [0, 1].map(|number| {
+            let mut writer = QueueWriter::new(queue, number).unwrap();
+            thread::spawn(move || assert!(enqueue(&mut writer, 7 + u64::from(number))))
+        });
+        for writer in [None].into_iter().chain(writers.map(Some)) {
+            writer.into_iter().for_each(|writer| writer.join().unwrap());
+            while let Some(packet) = front(&mut reader) {
+                let _ = (seen.push(packet), reader.take());
+            }
+        }
+        seen.sort();
+        assert_eq!(seen, [(0, 7), (1, 8)]);
+    });
+}
+
+/// Each side sleeps when it has to wait, and a lost wake-up is a deadlock.
+#[test]
+fn a_queue_keeps_order_and_wakes_both_sides_as_its_cells_are_used_again() {
+    bounded(3, || {
+        let queue = queue();
+        let (mut writer, mut reader) =
+            (QueueWriter::new(queue, 0).unwrap(), QueueReader::new(queue));
+        // The cell stands for the first packet's block, which the third takes.
+        let shared =
+            Arc::new((Bell::default(), [Notify::new(), Notify::new()], UnsafeCell::new(0)));
+        let (theirs, bell) = (shared.clone(), &queue.head().bell);
+        [bell, &shared.0].into_iter().for_each(|bell| bell.disarm(false));
+        let writing = thread::spawn(move || {
+            let (own, [to_reader, to_writer], block) = &*theirs;
+            for number in 1..=3 {
+                while !enqueue(&mut writer, number) {
+                    own.arm();
+                    if enqueue(&mut writer, number) {
+                        break;
+                    }
+                    to_writer.wait();
+                    own.disarm(false);
+                }
+                if bell.must_ring(false) {
+                    to_reader.notify();
+                }
+            }
+            touch(block);
+        });
+        let (writers, [to_reader, to_writer], block) = &*shared;
+        touch(block);
+        for number in 1..=3 {
+            while !reader.is_ready() {
+                bell.arm();
+                if !reader.is_ready() {
+                    to_reader.wait();
+                }
+                bell.disarm(false);
+            }
+            assert_eq!(front(&mut reader), Some((0, number)));
+            if reader.take() && writers.must_ring(false) {
+                to_writer.notify();
+            }
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_ring_is_lent_to_one_writer_at_a_time() {
+    bounded(3, || {
+        let (queue, ring) = (queue(), Arc::new(UnsafeCell::new(0)));
+        let writers = [0, 1].map(|number| {
+            let (mut writer, ring) = (QueueWriter::new(queue, number).unwrap(), ring.clone());
+            thread::spawn(move || {
+                if writer.borrow_ring().is_some() {
+                    let _ = (touch(&ring), writer.return_ring());
+                }
+            })
+        });
+        let mut reader = QueueReader::new(queue);
+        reader.fetch().unwrap();
+        while let Some(entry) = reader.entry() {
+            if let Item::ReturnsRing = entry.item {
+                touch(&ring);
+                reader.free_ring(0);
+            }
+            let _ = reader.take();
+        }
+        writers.into_iter().for_each(|writer| writer.join().unwrap());
     });
 }
 
@@ -321,12 +442,36 @@ fn two_sides<T: Default + 'static>(
 
 #[test]
 fn a_copy_that_saw_a_buffer_change_sees_the_close_packet() {
-    two_sides::<sinew_core::ring::Control>(
+    two_sides::<CloseWord>(
         [
             |control, [buffer, _]| {
-                (control.send_close(ClosePacket::default()), buffer.store(1, Relaxed), true).2
+                (control.send(ClosePacket::default()), buffer.store(1, Relaxed), true).2
             },
-            |control, [buffer, _]| buffer.load(Relaxed) == 0 || control.received_close().is_some(),
+            |control, [buffer, _]| buffer.load(Relaxed) == 0 || control.received().is_some(),
+        ],
+        |[_, is_sound]| is_sound,
+    );
+}
+
+#[test]
+fn a_close_packet_comes_after_its_senders_packets() {
+    two_sides::<CloseWord>(
+        [
+            |word, [packet, _]| {
+                (packet.store(1, Relaxed), word.send(ClosePacket::default()), true).2
+            },
+            |word, [packet, _]| word.received().is_none() || packet.load(Relaxed) == 1,
+        ],
+        |[_, is_sound]| is_sound,
+    );
+}
+
+#[test]
+fn a_change_that_has_been_announced_can_be_seen() {
+    two_sides::<Changes>(
+        [
+            |changes, [word, _]| (word.store(1, Relaxed), changes.announce(), true).2,
+            |changes, [word, _]| !changes.take(&mut 0) || word.load(Relaxed) == 1,
         ],
         |[_, is_sound]| is_sound,
     );

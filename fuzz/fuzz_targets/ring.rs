@@ -37,7 +37,7 @@ libfuzzer_sys::fuzz_target!(|steps: Vec<(u8, u16, u64)>| {
             2 => {
                 _ = (
                     reader.control().claim(place.into()).withdraw(word as u32),
-                    reader.control().received_close(),
+                    reader.control().close.received(),
                 )
             }
             // SAFETY: it is within the control words and the cells.

@@ -6,25 +6,29 @@
 //!
 //! Each side keeps its positions in private memory. What it reads from the ring is checked or
 //! masked, so the other side can garble its own packets and nothing else.
+//!
+//! On a node of many ranks, most pairs have no ring: they share the reader's [`queue`], in the [`node`] segment.
 
 mod bell;
 mod claim;
+mod close;
 mod gate;
+pub mod node;
+pub mod queue;
 mod reader;
 mod sweep;
 mod writer;
 
 pub use bell::Bell;
 pub use claim::{Claim, ClaimState};
+pub use close::{Changes, CloseWord};
 pub use gate::Gate;
 pub use reader::{Corrupt, Reader};
-pub use sweep::Sweep;
+pub use sweep::{Sweep, Traffic};
 pub use writer::Writer;
 
 use crate::measure::Advice;
-use crate::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::{AtomicU32, AtomicU64, fence};
-use crate::wire::ClosePacket;
+use crate::sync::AtomicU64;
 use core::cell::UnsafeCell;
 
 /// The bytes of header and payload that fit in a cell beside its mark.
@@ -48,7 +52,8 @@ pub struct Control {
     pub reader_bell: Apart<Bell>,
     /// Rung for the writer when room is made.
     pub writer_bell: Apart<Bell>,
-    close_packet: Apart<AtomicU32>,
+    /// Written by whichever side leaves on purpose.
+    pub close: Apart<CloseWord>,
     claims: [Apart<Claim>; CLAIMS],
     /// Guards the writer's direct accesses to the reader's regions.
     pub gate: Apart<Gate>,
@@ -61,20 +66,6 @@ impl Control {
     #[inline]
     pub fn claim(&self, ticket: u32) -> &Claim {
         &self.claims[ticket as usize % CLAIMS].0
-    }
-
-    /// Records that this side is leaving on purpose.
-    pub fn send_close(&self, close_packet: ClosePacket) {
-        self.close_packet.0.store(close_packet.to_word(), Relaxed);
-        // Its buffers may change from here on.
-        fence(Release);
-    }
-
-    /// What the other side said, if it left on purpose. With `None`, all that has been read of its
-    /// buffers is from before it left.
-    pub fn received_close(&self) -> Option<ClosePacket> {
-        fence(Acquire);
-        ClosePacket::from_word(self.close_packet.0.load(Relaxed))
     }
 }
 
@@ -252,6 +243,7 @@ impl<const CELLS: usize, const DATA: usize> Inline<CELLS, DATA> {
 #[cfg(all(test, not(loom)))]
 #[test]
 fn positions_wrap_around() {
+    use crate::sync::Ordering::Relaxed;
     let (mut memory, start) = (Inline::<4, 512>::default(), 0u32.wrapping_sub(64));
     let (mut writer, mut reader) = memory.split();
     writer.skip_to(start);

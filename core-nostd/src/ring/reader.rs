@@ -37,7 +37,7 @@ impl<'a> Reader<'a> {
 
     /// The ring's shared words.
     #[inline]
-    pub fn control(&self) -> &Control {
+    pub fn control(&self) -> &'a Control {
         self.ring.control
     }
 

@@ -1,6 +1,6 @@
 //! The end of a ring that packets go into.
 
-use super::{Control, INLINE, LINE, Mark, Ring};
+use super::{Control, Geometry, INLINE, LINE, Mark, Ring};
 use crate::memory::{ReceiveBuffer, SendBuffer, prefetch, stream};
 use crate::sync::AtomicU64;
 use crate::sync::Ordering::{Acquire, Relaxed, Release};
@@ -34,8 +34,21 @@ impl<'a> Writer<'a> {
 
     /// The ring's shared words.
     #[inline]
-    pub fn control(&self) -> &Control {
+    pub fn control(&self) -> &'a Control {
         self.ring.control
+    }
+
+    /// How many packets have been written, wrapping around.
+    pub fn count(&self) -> u32 {
+        self.cells
+    }
+
+    /// Whether the reader is so far behind that a packet may find no room.
+    pub fn is_waiting(&mut self) -> bool {
+        self.refresh();
+        let Geometry { cells, data } = self.ring.geometry;
+        self.cells.wrapping_sub(self.cells_freed) > cells / 2
+            || self.data.wrapping_sub(self.data_freed) > data / 2
     }
 
     /// Writes one packet, with its payload in the cell if `inline` and it fits. Returns `false`,

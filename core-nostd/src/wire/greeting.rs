@@ -29,6 +29,10 @@ pub enum Purpose {
     Accept = 8,
     /// The answer to `Join`, while other ranks have yet to come.
     Welcome = 9,
+    /// To say that the speaker writes to the listener's queue in a node segment.
+    Queue = 10,
+    /// To pass a file to a peer that has no ring from the speaker.
+    File = 11,
 }
 
 #[derive(TryFromBytes, IntoBytes, Immutable)]

@@ -56,7 +56,7 @@ impl Transports {
         let routes = Vec::from_iter(context.address_table().peers().map(|peer| context.lane(peer)));
         let on_shm = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
         let mut lanes = Transports {
-            shm: Shm::new(context.clone(), opened.listener, on_shm)?,
+            shm: Shm::new(context.clone(), opened.listener, opened.segment, on_shm)?,
             network: opened.network,
             tables: Default::default(),
             has_warned_of_card: false,
@@ -184,6 +184,7 @@ impl Transports {
         }
         self.shm.rest_idle_rings(now);
         self.shm.notice_hidden_deaths(now);
+        self.shm.tend_queues(now);
         any
     }
 

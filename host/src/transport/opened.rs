@@ -15,6 +15,8 @@ use std::sync::Arc;
 pub(crate) struct Opened {
     pub address: Vec<u8>,
     pub(super) listener: OwnedFd,
+    /// What it offers as its node's segment.
+    pub(super) segment: Option<OwnedFd>,
     pub(super) network: Network,
 }
 
@@ -45,7 +47,8 @@ impl Opened {
         let (mut address, host) = (Vec::new(), &machine::host_name());
         let rails = context.rails.get().map_or(&[][..], Vec::as_slice);
         Address { header, interfaces: &interfaces, rails, host }.write(&mut address);
-        Ok(Opened { address, listener, network })
+        let segment = super::shm::offer_segment(context, header.id.get());
+        Ok(Opened { address, listener, segment, network })
     }
 }
 

@@ -14,9 +14,24 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
+fn name(id: u64) -> Result<SocketAddrUnix, Errno> {
+    SocketAddrUnix::new_abstract_name(format!("sinew-{id:016x}").as_bytes())
+}
+
 fn socket(id: u64) -> Result<(OwnedFd, SocketAddrUnix), Errno> {
-    let name = SocketAddrUnix::new_abstract_name(format!("sinew-{id:016x}").as_bytes())?;
-    Ok((net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?, name))
+    Ok((net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?, name(id)?))
+}
+
+/// A socket that any process can make readable without a connection, and that can do so to others.
+pub fn bind_for_wake_ups(id: u64) -> Result<OwnedFd, Errno> {
+    let socket = net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, FLAGS, None)?;
+    net::bind(&socket, &name(id)?).map(|()| socket)
+}
+
+/// It fails if too many of the receiver's are unread, or too many of ours.
+pub fn send_wake_up(socket: impl AsFd, id: u64) -> Result<(), Errno> {
+    let name = name(id)?;
+    retry_on_intr(|| net::sendto(&socket, &[0], SendFlags::NOSIGNAL, &name)).map(drop)
 }
 
 pub fn listen(id: u64) -> Result<OwnedFd, Errno> {
@@ -30,6 +45,11 @@ pub fn listen(id: u64) -> Result<OwnedFd, Errno> {
 pub fn claim(id: u64) -> Result<OwnedFd, Errno> {
     let (socket, name) = socket(id)?;
     net::bind(&socket, &name).map(|()| socket)
+}
+
+/// Whether nobody is known to listen under a name. Unlike a call, asking wakes nobody.
+pub fn is_free(id: u64) -> bool {
+    claim(id).is_ok()
 }
 
 /// Succeeds as soon as the kernel has queued the connection, whatever the listener is doing.

@@ -38,6 +38,11 @@ pub fn network() -> u64 {
     digest(&[&machine().to_le_bytes(), &namespace.to_le_bytes()])
 }
 
+/// Names the PID namespace, within which a process id means the same to all, or is 0.
+pub fn processes() -> u32 {
+    rustix::fs::stat("/proc/self/ns/pid").map_or(0, |file| file.st_ino as u32)
+}
+
 /// How many processors the machine has, whichever of them this process is bound to.
 pub fn online() -> usize {
     // SAFETY: it takes no pointers.

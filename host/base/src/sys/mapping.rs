@@ -2,8 +2,10 @@
 
 use rustix::fs::{self, MemfdFlags, Mode, OFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
+use sinew_core::wire::Locality;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 /// A file of `size` zero bytes that can grow and never shrink.
@@ -32,10 +34,28 @@ fn unfinished(name: &str, size: u64) -> io::Result<OwnedFd> {
 /// Opens such a file of another process of this user's, which takes no help from it. The kernel refuses
 /// that unless we may inspect the process. Whatever else the descriptor stands for is left unopened.
 pub fn open_in(process: i32, descriptor: u16) -> io::Result<OwnedFd> {
-    let theirs = format!("/proc/{process}/fd/{descriptor}");
+    open_named(format!("/proc/{process}/fd/{descriptor}").into(), "sinew-")
+}
+
+/// The same, for the file that was created with this `name`.
+pub fn find_in(process: i32, name: &str) -> io::Result<OwnedFd> {
+    let mut paths = std::fs::read_dir(format!("/proc/{process}/fd"))?.flatten().map(|it| it.path());
+    let found = paths.find(|path| has_name(path, name).unwrap_or(false));
+    open_named(found.ok_or(io::ErrorKind::NotFound)?, name)
+}
+
+fn has_name(link: impl AsRef<Path>, start: &str) -> io::Result<bool> {
+    let target = fs::readlink(link.as_ref(), [])?;
+    Ok(target
+        .as_bytes()
+        .strip_prefix(b"/memfd:")
+        .is_some_and(|it| it.starts_with(start.as_bytes())))
+}
+
+fn open_named(theirs: PathBuf, start: &str) -> io::Result<OwnedFd> {
     let handle = fs::open(theirs, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
     let ours = format!("/proc/thread-self/fd/{}", handle.as_raw_fd());
-    if !fs::readlink(&ours, [])?.as_bytes().starts_with(b"/memfd:sinew-") {
+    if !has_name(&ours, start)? {
         return Err(io::ErrorKind::NotFound.into());
     }
     Ok(fs::open(ours, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty())?)
@@ -123,6 +143,35 @@ impl Mapping {
             mm::mmap(place.unwrap_or_default().cast(), length, access, flags, file, offset)?
         };
         Ok(Mapping { base: base.cast(), length })
+    }
+
+    /// Has the file's pages here taken from a worker's NUMA domain, if it has one, whoever touches them first. It is
+    /// only a wish: a full domain, or a kernel that refuses, changes nothing else.
+    pub fn prefer(&self, locality: Locality) {
+        const MPOL_PREFERRED: libc::c_long = 1;
+        const BITS: usize = libc::c_ulong::BITS as usize;
+        let Some(domain) = usize::from(locality.domain).checked_sub(1) else { return };
+        let mut domains = [0 as libc::c_ulong; 256 / BITS];
+        domains[domain / BITS] = 1 << (domain % BITS);
+        let (domains, bits, flags) = (domains.as_ptr(), 256usize, 0usize);
+        // SAFETY: it reads at most so many bits, and changes no byte of the mapping.
+        unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                self.base,
+                self.length,
+                MPOL_PREFERRED,
+                domains,
+                bits,
+                flags,
+            )
+        };
+    }
+
+    /// A dump would give memory to every page that has not been touched.
+    pub fn leave_out_of_core_dumps(&self) {
+        // SAFETY: it changes no byte.
+        let _ = unsafe { mm::madvise(self.base.cast(), self.length, mm::Advice::LinuxDontDump) };
     }
 
     /// The first byte, which is aligned to a page.

@@ -1,19 +1,22 @@
 //! The two ends of one direction between two workers.
 
 use crate::sys::local;
-use crate::sys::mapping::{self, Mapping};
+use crate::sys::mapping::Mapping;
 use crate::sys::poller::{Poller, Source, Token, Watched};
 use rustix::io::Errno;
 use sinew_core::Peer;
 use sinew_core::engine::{Inbox, Intake};
 use sinew_core::memory::Foreign;
 use sinew_core::proto::PairChoices;
-use sinew_core::ring::{Geometry, Reader, Ring, Writer};
+use sinew_core::ring::node::Member;
+use sinew_core::ring::queue::{Head, PairWords};
+use sinew_core::ring::{Gate, Geometry, Reader, Ring, Writer};
 use sinew_core::route::Lane;
+use sinew_core::wire::Locality;
 use socket2::Socket;
 use std::collections::VecDeque;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use zerocopy::IntoBytes;
 
@@ -32,14 +35,77 @@ pub(super) enum Passed {
     Region,
 }
 
-/// The files of each kind that a peer has passed, each with its label and an offset in it, the latest first.
-pub(super) type Files = [VecDeque<([u64; 2], OwnedFd)>; 3];
+/// What is sent with a file: its kind, its label and an offset in it.
+pub(super) type Trailer = [u64; 3];
 
-/// The socket beside a ring. A worker's ring to itself has none, and nor has one whose other end is gone.
+/// The files of each kind that a peer has passed, each with its label and an offset in it, the latest first.
+#[derive(Default)]
+pub(super) struct Files([VecDeque<([u64; 2], OwnedFd)>; 3]);
+
+impl Files {
+    pub fn keep(&mut self, [kind, label, offset]: Trailer, file: Option<OwnedFd>) {
+        if let (Some(file), Some(kept)) = (file, self.0.get_mut(kind as usize)) {
+            kept.push_front(([label, offset], file));
+            kept.truncate(MOST_PASSED);
+        }
+    }
+
+    pub fn take(&mut self, kind: Passed, label: u64) -> Option<(OwnedFd, u64)> {
+        let files = &mut self.0[kind as usize];
+        let ([_, offset], file) =
+            files.remove(files.iter().position(|file| file.0[0] == label)?)?;
+        Some((file, offset))
+    }
+
+    pub fn heap(&self) -> Option<&OwnedFd> {
+        self.0[Passed::Heap as usize].front().map(|(_, file)| file)
+    }
+
+    pub fn drop_heap(&mut self) {
+        self.0[Passed::Heap as usize].clear();
+    }
+}
+
+/// Wakes a member of a node segment, from the one socket that we have for that.
+#[derive(Clone)]
+pub(super) struct Doorbell {
+    pub socket: Arc<Socket>,
+    pub member: &'static Member,
+    /// That of its queue.
+    pub head: &'static Head,
+}
+
+impl Doorbell {
+    /// Where a datagram cannot go, a call and a hang-up will do.
+    #[cold]
+    pub fn ring(&self) {
+        if self.member.wake_name().is_none_or(|it| local::send_wake_up(&self.socket, it).is_err()) {
+            drop(local::connect(self.member.id()));
+        }
+    }
+
+    /// Rings if the member is asleep.
+    #[inline]
+    pub fn notify(&self, light: bool) {
+        if self.head.bell.must_ring(light) {
+            self.ring();
+        }
+    }
+
+    /// Call it after writing a close packet for the member.
+    pub fn announce_close(&self) {
+        self.head.closes.announce();
+        self.notify(false);
+    }
+}
+
+/// The socket beside a ring. A worker's ring to itself has none, and nor has one whose other end is gone. One in a node
+/// segment has a doorbell in its place.
 #[derive(Default)]
 pub(super) struct LocalSocket {
     pub socket: Option<Arc<Socket>>,
     watched: Option<Watched>,
+    pub doorbell: Option<Doorbell>,
     /// The other process, or 0 if we cannot see it.
     pub process: i32,
 }
@@ -48,7 +114,7 @@ impl LocalSocket {
     /// `None` if the other end is another user's.
     pub fn new(socket: Socket) -> Option<LocalSocket> {
         let process = local::same_user(&socket)?;
-        Some(LocalSocket { socket: Some(socket.into()), watched: None, process })
+        Some(LocalSocket { socket: Some(socket.into()), watched: None, doorbell: None, process })
     }
 
     /// Its events have this number from now on.
@@ -66,7 +132,10 @@ impl LocalSocket {
     /// Wakes the other side. If this fails, it has wake-ups unread or is gone.
     #[cold]
     pub fn wake(&self) {
-        let _ = self.send(&[0], None);
+        match &self.doorbell {
+            Some(doorbell) => doorbell.ring(),
+            None => _ = self.send(&[0], None),
+        }
     }
 
     /// Reads the wake-ups, and keeps the files that come. Returns whether it is still open.
@@ -74,14 +143,10 @@ impl LocalSocket {
         let Some(socket) = &self.socket else { return true };
         // Bounded, so that a peer cannot keep us here.
         for _ in 0..256 {
-            let mut message = [0u64; 3];
-            let file = match local::receive(socket, message.as_mut_bytes()) {
-                Ok((1.., file)) => file,
+            let mut trailer = Trailer::default();
+            match local::receive(socket, trailer.as_mut_bytes()) {
+                Ok((1.., file)) => files.keep(trailer, file),
                 other => return matches!(other, Err(Errno::AGAIN)),
-            };
-            if let (Some(file), Some(kept)) = (file, files.get_mut(message[0] as usize)) {
-                kept.push_front(([message[1], message[2]], file));
-                kept.truncate(MOST_PASSED);
             }
         }
         true
@@ -92,11 +157,12 @@ impl LocalSocket {
 pub(super) struct Outbound {
     pub writer: Writer<'static>,
     pub link: LocalSocket,
-    /// Whether the peer has been sent our heap.
-    pub shares_heap: bool,
+    /// The one that our accesses to the peer's regions pass.
+    pub gate: &'static Gate,
     /// What has been measured, once there is anything, and whether this side leads.
     pub choices: Option<Box<(PairChoices, bool)>>,
-    _memory: Mapping,
+    /// `None` if it is in a node segment.
+    _memory: Option<Mapping>,
 }
 
 pub(super) struct Inbound {
@@ -105,14 +171,11 @@ pub(super) struct Inbound {
     pub link: LocalSocket,
     /// The reader's count at the last sweep for idle rings.
     pub swept_at: u32,
-    /// Whether cross-memory attach to the peer has been refused.
-    pub refused: bool,
     /// Whether the ring has held nonsense, or its writer is lost. It is then kept only for its claims.
     pub broken: bool,
-    pub files: Files,
-    /// The peer's heap, as far as we have mapped it.
-    pub heap: Option<Mapping>,
-    _memory: Mapping,
+    /// If it is in a node segment: the index of that, and which of our rings it is.
+    pub lent: Option<(usize, usize)>,
+    _memory: Option<Mapping>,
 }
 
 /// # Safety
@@ -124,12 +187,34 @@ unsafe fn map(file: &OwnedFd, geometry: Geometry) -> io::Result<(Ring<'static>, 
 }
 
 impl Outbound {
-    pub fn new(file: &OwnedFd, geometry: Geometry, light: bool) -> io::Result<Outbound> {
+    /// `reader` says where the ring's memory should lie.
+    pub fn new(
+        file: &OwnedFd,
+        geometry: Geometry,
+        reader: Locality,
+        light: bool,
+    ) -> io::Result<Outbound> {
         // SAFETY: the writer is stored with its mapping, and never moved out.
-        let (ring, _memory) = unsafe { map(file, geometry)? };
+        let (ring, memory) = unsafe { map(file, geometry)? };
+        memory.prefer(reader);
+        Ok(Outbound::on(ring, None, Some(memory), light))
+    }
+
+    /// A ring in a node segment. The gate is the pair's, as that outlasts the ring.
+    pub fn borrowed(ring: Ring<'static>, words: &'static PairWords, light: bool) -> Outbound {
+        Outbound::on(ring, Some(&words.gate), None, light)
+    }
+
+    fn on(
+        ring: Ring<'static>,
+        gate: Option<&'static Gate>,
+        _memory: Option<Mapping>,
+        light: bool,
+    ) -> Outbound {
         let (writer, link) = (Writer::new(ring), LocalSocket::default());
         writer.control().writer_bell.disarm(light);
-        Ok(Outbound { writer, link, shares_heap: false, choices: None, _memory })
+        let gate = gate.unwrap_or(&writer.control().gate);
+        Outbound { writer, link, gate, choices: None, _memory }
     }
 
     /// Wakes the reader if it is asleep. Call it after publishing a packet or settling a claim.
@@ -139,25 +224,20 @@ impl Outbound {
             self.link.wake();
         }
     }
-
-    /// Sends a file, which the reader finds when it next drains its socket.
-    pub fn pass(
-        &self,
-        kind: Passed,
-        [label, offset]: [u64; 2],
-        file: impl AsFd,
-    ) -> Result<(), Errno> {
-        self.link.send([kind as u64, label, offset].as_bytes(), Some(file.as_fd()))
-    }
 }
 
 impl Inbound {
     pub fn new(file: &OwnedFd, geometry: Geometry, peer: Peer) -> io::Result<Inbound> {
         // SAFETY: the reader is stored with its mapping, and never moved out.
-        let (ring, _memory) = unsafe { map(file, geometry)? };
-        let (reader, (link, swept_at, refused, broken, files, heap)) =
+        let (ring, memory) = unsafe { map(file, geometry)? };
+        Ok(Inbound { _memory: Some(memory), ..Inbound::lent(ring, peer) })
+    }
+
+    /// A ring in a node segment.
+    pub fn lent(ring: Ring<'static>, peer: Peer) -> Inbound {
+        let (reader, (link, swept_at, broken, lent, _memory)) =
             (Reader::new(ring), Default::default());
-        Ok(Inbound { reader, peer, link, swept_at, refused, broken, files, heap, _memory })
+        Inbound { reader, peer, link, swept_at, broken, lent, _memory }
     }
 
     /// Shows `take` the next packet, and gives its room back if it is taken. Returns `false` if the ring holds nonsense.
@@ -198,16 +278,5 @@ impl Inbound {
             }
         }
         true
-    }
-
-    /// The address of `length` bytes at `offset` in the peer's heap. It is good until the next call.
-    pub fn locate(&mut self, offset: u64, length: usize) -> Option<*mut u8> {
-        let end = offset.checked_add(length as u64)?;
-        let covers = |heap: &&Mapping| end <= heap.len() as u64;
-        if self.heap.as_ref().filter(covers).is_none() {
-            let (_, file) = self.files[Passed::Heap as usize].front()?;
-            self.heap = Mapping::new(file, 0, mapping::size(file).ok()? as usize).ok();
-        }
-        Some(self.heap.as_ref().filter(covers)?.base().wrapping_add(offset as usize))
     }
 }

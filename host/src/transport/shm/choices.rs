@@ -57,7 +57,11 @@ impl Shm {
     }
 
     fn choices(&self, to: Peer) -> Option<&PairChoices> {
-        Some(&self.neighbours.get(to.index())?.outbound.as_ref()?.choices.as_ref()?.0)
+        let choices = match &self.neighbours.get(to.index())?.outbound {
+            Some(outbound) => &outbound.choices,
+            None => &self.queue_to(to)?.choices,
+        };
+        Some(&choices.as_ref()?.0)
     }
 
     /// The protocol that measurements have given `data`, if any have.

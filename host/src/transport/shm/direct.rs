@@ -1,52 +1,41 @@
 //! Copies straight between a peer's buffer and ours: with `memcpy` where its memory is a `Buffer`,
 //! and by cross-memory attach where it is not.
 
-use super::Shm;
 use super::attach::{self, Batch, Remote};
-use super::channel::Passed;
+use super::{Pair, Shm};
 use sinew_core::Peer;
 use sinew_core::engine::Part;
 use sinew_core::memory::{Foreign, ReceiveBuffer, SendBuffer};
 use sinew_core::ring::{CLAIMS, ClaimState};
-use sinew_core::wire::Region;
 use std::io;
 
 impl Shm {
-    /// Returns whether `peer` has been sent our heap, which only a rank is.
-    pub(super) fn share_heap(&mut self, peer: Peer) -> Option<bool> {
-        let heap = self.context.is_rank(peer).then(|| self.heap.clone())?;
-        let (outbound, file) = (self.ensure_ring(peer)?, heap.arena.file()?);
-        outbound.shares_heap =
-            outbound.shares_heap || outbound.pass(Passed::Heap, [0; 2], file).is_ok();
-        Some(outbound.shares_heap)
+    pub(super) fn may_attach(&self, peer: Peer) -> bool {
+        let is_open = |pair: &Pair| !pair.refused && !pair.is_gone && pair.process != 0;
+        self.tables.attach.is_ok() && self.hears(peer) && self.pair(peer).is_some_and(is_open)
     }
 
-    /// Where so many bytes at `offset` into a region of the peer's heap are mapped here.
-    fn mapped(&mut self, peer: Peer, region: Region, offset: u64, bytes: usize) -> Option<*mut u8> {
-        let offset = region.key.get().checked_sub(1)?.checked_add(offset)?;
-        if self.inbound(peer)?.files[Passed::Heap as usize].is_empty() {
-            // The file was sent before the packet that refers to it.
-            self.read_sockets(peer);
+    fn has_left(&self, peer: Peer) -> bool {
+        match (self.queue_from(peer), self.inbound.get(self.place(peer))) {
+            (Some(from), _) => from.words.from_writer.received().is_some(),
+            (None, ring) => ring.is_none_or(|it| it.reader.control().close.received().is_some()),
         }
-        self.inbound(peer)?.locate(offset, bytes)
     }
 
     /// Runs `copy` on the peer's process, unless that has been refused before.
     fn attached(&mut self, peer: Peer, copy: impl FnOnce(i32) -> io::Result<()>) -> bool {
-        let is_allowed = self.tables.attach.is_ok();
-        let inbound = self.inbound(peer).filter(|it| !it.refused && it.link.process != 0);
-        let (Some(inbound), true) = (inbound, is_allowed) else { return false };
-        let Err(error) = copy(inbound.link.process) else { return true };
-        inbound.refused = true;
+        if !self.may_attach(peer) {
+            return false;
+        }
+        let pair = self.ensure_pair(peer);
+        let Err(error) = copy(pair.process) else { return true };
+        pair.refused = true;
         self.context.log.info(format_args!("cross-memory attach to rank {peer} failed ({error}); its large messages now use rndv-pipeline"));
         false
     }
 
     pub fn read(&mut self, peer: Peer, parts: &[Part<ReceiveBuffer>]) -> bool {
-        let has_left = |shm: &mut Shm| {
-            shm.inbound(peer).is_none_or(|it| it.reader.control().received_close().is_some())
-        };
-        if has_left(self) {
+        if self.has_left(peer) {
             return false;
         }
         let mut batch = Batch::default();
@@ -77,23 +66,26 @@ impl Shm {
         let copied =
             batch.is_empty() || self.attached(peer, |pid| unsafe { batch.copy::<true>(pid) });
         // A peer that has cut us off has had its buffers back, perhaps while we read them.
-        copied && !has_left(self)
+        copied && !self.has_left(peer)
     }
 
     pub fn offer(&mut self, sender: Peer, slot: u32) -> Option<u32> {
         self.next_ticket = self.next_ticket.wrapping_add(CLAIMS as u32);
         let ticket = self.next_ticket + slot;
-        let inbound = self.inbound(sender).filter(|inbound| inbound.link.socket.is_some())?;
+        // The claims are in a ring, so from a sender that has none the receiver copies all.
+        let may_help = self.pair(sender).is_some_and(|it| !it.is_gone) && sender != self.context.me;
+        let inbound = self.inbound(sender).filter(|_| may_help)?;
         inbound.reader.control().claim(ticket).open(ticket);
         Some(ticket)
     }
 
     pub fn offer_state(&mut self, sender: Peer, ticket: u32, withdraw: bool) -> ClaimState {
+        let is_gone = self.is_gone(sender);
         let Some(inbound) = self.inbound(sender) else { return ClaimState::Void };
         let claim = inbound.reader.control().claim(ticket);
         match if withdraw { claim.withdraw(ticket) } else { claim.state(ticket) } {
             // It died in the middle of its copy.
-            ClaimState::Taken if inbound.link.socket.is_none() => ClaimState::Void,
+            ClaimState::Taken if is_gone => ClaimState::Void,
             state => state,
         }
     }

@@ -1,7 +1,11 @@
-//! The `shm` and `self` lanes: one ring in anonymous shared memory for each direction in use.
+//! The `shm` and `self` lanes, in anonymous shared memory.
 //!
-//! Beside each ring is a local socket. It carries the ring's memory to the reader, wakes whichever
-//! side is asleep, and closes when the other process ends, however that happens.
+//! On a small node, and for a peer outside the job, each direction in use has a ring of its own. Beside it is a local
+//! socket, which carries the ring's memory to the reader, wakes whichever side is asleep, and closes when the other
+//! process ends, however that happens.
+//!
+//! The ranks of a large node map one [`segment`], where each has a [queue](queues) for all its senders, and lends a few
+//! rings to the busy ones.
 
 pub(crate) mod attach;
 pub(crate) mod barrier;
@@ -10,25 +14,34 @@ mod choices;
 mod close;
 mod connect;
 mod direct;
+mod heaps;
 mod profile;
+mod queues;
 mod regions;
 mod rest;
+mod segment;
+mod upkeep;
 
 use crate::memory::{Allocation, Heap};
 use crate::sys::accept::Acceptor;
+use crate::sys::mapping::Mapping;
 use crate::{Error, Result, sys};
-use channel::{Inbound, LocalSocket, Outbound, Passed};
+use channel::{Files, Inbound, LocalSocket, Outbound, Passed};
 pub(crate) use profile::ShmTables;
+use queues::{FromQueue, ToQueue};
+use segment::Segments;
+pub(crate) use segment::offer_segment;
 use sinew_base::transport::{Description, Holder, Loss, Packet, Transport, WorkerContext};
 use sinew_core::access::{Key, Rights, Window};
 use sinew_core::config::Lanes;
 use sinew_core::engine::{Carry, Inbox};
 use sinew_core::memory::{Foreign, Kind, Segment, SendBuffer};
 use sinew_core::proto::Table;
+use sinew_core::ring::node::CHECK_EVERY;
 use sinew_core::ring::{Control, Geometry, Sweep};
 use sinew_core::route::Lane;
 use sinew_core::table::Handle;
-use sinew_core::wire::{ClosePacket, Greeting, Header, Purpose, Region};
+use sinew_core::wire::{ClosePacket, Header, Region};
 use sinew_core::{Nanos, Peer};
 use socket2::Socket;
 use std::collections::HashMap;
@@ -57,14 +70,36 @@ struct Neighbour {
     /// Its place in `Shm::inbound`.
     inbound: u32,
     standing: Standing,
+    pair: Option<Box<Pair>>,
+}
+
+/// What we hold for a peer once either has called the other.
+#[derive(Default)]
+struct Pair {
+    to: Option<ToQueue>,
+    from: Option<FromQueue>,
+    /// Its process, or 0 if we cannot see that.
+    process: i32,
+    /// Whether it is known to copy and write no more.
+    is_gone: bool,
+    /// Whether cross-memory attach to it has been refused.
+    refused: bool,
+    /// Whether it has been given our heap.
+    shares_heap: bool,
+    files: Files,
+    /// Its heap, as far as we have mapped it, and the period in which that was last used.
+    heap: Option<Mapping>,
+    heap_used: u32,
 }
 
 const ABSENT: Neighbour =
-    Neighbour { outbound: None, inbound: NOWHERE, standing: Standing::Elsewhere };
+    Neighbour { outbound: None, inbound: NOWHERE, standing: Standing::Elsewhere, pair: None };
 
 pub(crate) struct Shm {
     context: Arc<WorkerContext>,
     neighbours: Vec<Neighbour>,
+    /// Those that have a [`Pair`].
+    paired: Vec<Peer>,
     /// The first `polled` are polled. The others are at rest, and their writers will wake us.
     inbound: Vec<Inbound>,
     polled: usize,
@@ -72,6 +107,10 @@ pub(crate) struct Shm {
     blocked: Vec<Peer>,
     /// Losses to report, each once its ring has been drained.
     departing: Vec<Loss>,
+    /// Whether a poll has more to look at than the rings: such losses, or queues.
+    has_chores: bool,
+    /// Whether a peer in a segment may have left, though no count says so.
+    may_have_closes: bool,
     /// Whether a connection has to be tried again, for which no event will come.
     retrying: bool,
     /// Whether we use the process-wide barrier, in place of a fence for each packet.
@@ -87,20 +126,32 @@ pub(crate) struct Shm {
     next_ticket: u32,
     pub tables: ShmTables,
     pub heap: Rc<Heap>,
+    /// The peers whose heaps we have opened ourselves.
+    opened_heaps: Vec<Peer>,
+    /// They come last, as the fields above refer to their memory.
+    segments: Segments,
 }
 
 impl Shm {
-    /// `on_lane` counts the ranks that this lane leads to.
-    pub fn new(context: Arc<WorkerContext>, listener: OwnedFd, on_lane: usize) -> Result<Shm> {
+    /// `on_lane` counts the ranks that this lane leads to. `segment` is from [`offer_segment`].
+    pub fn new(
+        context: Arc<WorkerContext>,
+        listener: OwnedFd,
+        segment: Option<OwnedFd>,
+        on_lane: usize,
+    ) -> Result<Shm> {
         let local_ranks = context.size.local_ranks;
         let others = if context.address_table().len() == 1 { CLIENTS } else { on_lane };
         let is_shared = local_ranks.unwrap_or(on_lane) > 1;
         let mut shm = Shm {
             neighbours: Vec::new(),
+            paired: Vec::new(),
             inbound: Vec::new(),
             polled: 0,
             blocked: Vec::new(),
             departing: Vec::new(),
+            has_chores: false,
+            may_have_closes: false,
             retrying: false,
             // Ranks that share processors sleep too often for the barrier to pay.
             light: is_shared && !context.is_oversubscribed() && barrier::is_available(),
@@ -114,6 +165,8 @@ impl Shm {
             next_ticket: (4 * sinew_core::ring::CLAIMS as u32).wrapping_neg(),
             tables: ShmTables::new(&context, Geometry::among(local_ranks.unwrap_or(others))),
             heap: Rc::default(),
+            opened_heaps: Vec::new(),
+            segments: Segments::new(&context, segment, on_lane),
             context,
         };
         shm.listen().map_err(|error| Error::system("watch for peers on this machine", error))?;
@@ -150,7 +203,12 @@ impl Shm {
     #[inline]
     pub fn has_packet_within(&self, looks: u32) -> bool {
         let rings = self.inbound[..self.polled].iter().cycle();
-        rings.take(looks as usize).any(|inbound| inbound.reader.is_ready())
+        let mut rings = rings.take(looks as usize);
+        match self.has_chores {
+            // A packet in a queue is for a poll to take.
+            true => rings.take_while(|_| !self.segments.is_ready()).any(|it| it.reader.is_ready()),
+            false => rings.any(|inbound| inbound.reader.is_ready()),
+        }
     }
 
     /// See [`Fabric::peek`](sinew_core::engine::Fabric::peek).
@@ -162,9 +220,47 @@ impl Shm {
                 return;
             }
         }
-        if let Some(only) = ready.filter(|_| self.departing.is_empty()) {
+        let is_all = || !self.has_chores || self.departing.is_empty() && !self.segments.is_ready();
+        if let Some(only) = ready.filter(|_| is_all()) {
             only.pop(self.light, take);
         }
+    }
+
+    /// The rest of a poll.
+    #[cold]
+    #[inline(never)]
+    fn do_chores(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
+        for index in 0..self.segments.all.len() {
+            let segment = &mut self.segments.all[index];
+            self.may_have_closes |=
+                segment.reader.queue().head().closes.take(&mut segment.closes_seen);
+            if segment.reader.is_ready() {
+                self.drain_queue(index, inbox);
+            }
+        }
+        if self.may_have_closes {
+            self.notice_closes();
+        }
+        if !self.departing.is_empty() {
+            self.report_losses(inbox, losses);
+        }
+        self.has_chores = !self.departing.is_empty() || !self.segments.all.is_empty();
+    }
+
+    #[inline]
+    fn pair(&self, peer: Peer) -> Option<&Pair> {
+        self.neighbours.get(peer.index())?.pair.as_deref()
+    }
+
+    fn ensure_pair(&mut self, peer: Peer) -> &mut Pair {
+        self.neighbours[peer.index()].pair.get_or_insert_with(|| {
+            self.paired.push(peer);
+            Box::default()
+        })
+    }
+
+    fn is_gone(&self, peer: Peer) -> bool {
+        self.pair(peer).is_some_and(|pair| pair.is_gone)
     }
 
     fn peers(&self) -> impl Iterator<Item = Peer> + use<> {
@@ -208,7 +304,7 @@ unsafe impl Transport for Shm {
     }
 
     fn describe(&self, description: &mut Description<'_>) {
-        self.tables.describe(description);
+        self.tables.describe(description, self.segments.is_expected());
     }
 
     fn table(&self, _: Lane, kind: Kind) -> Table {
@@ -230,8 +326,11 @@ unsafe impl Transport for Shm {
     #[inline(always)]
     fn send<H: Header>(&mut self, _: Lane, packet: Packet<'_, H>, _: bool) -> bool {
         let Packet { to, header, payload, carry } = packet;
-        if self.outbound(to).is_none() {
-            self.ensure_ring(to);
+        if self.outbound(to).is_none()
+            && let Some(is_sent) =
+                self.send_without_ring(to, header.as_bytes(), &{ payload }, carry)
+        {
+            return is_sent;
         }
         let Some(outbound) = &mut self.neighbours[to.index()].outbound else { return false };
         let is_sent = match carry {
@@ -257,8 +356,8 @@ unsafe impl Transport for Shm {
         if let Some(peer) = broken {
             self.cut_off(peer);
         }
-        if !self.departing.is_empty() {
-            self.report_losses(inbox, losses);
+        if self.has_chores {
+            self.do_chores(inbox, losses);
         }
     }
 
@@ -266,7 +365,7 @@ unsafe impl Transport for Shm {
     fn connect(&mut self, _: Lane, from: Peer) {
         match self.neighbours[from.index()].inbound {
             place if (place as usize) < self.polled => {}
-            NOWHERE => _ = self.ensure_ring(from),
+            NOWHERE => self.ensure_way(from),
             _ => self.rouse(from),
         }
     }
@@ -275,9 +374,8 @@ unsafe impl Transport for Shm {
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
         if !self.context.is_rank(peer) {
             self.hang_up(peer, packet);
-        } else if self.is_present(peer) && !self.write_close(peer, packet) {
-            let greeting = Greeting::new(Purpose::ClosePacket);
-            let _ = self.call(peer, Greeting { close_packet: packet, ..greeting }, None);
+        } else if self.is_present(peer) {
+            self.leave(peer, packet);
         }
         true
     }
@@ -287,10 +385,9 @@ unsafe impl Transport for Shm {
     }
 
     fn forget(&mut self, peer: Peer) {
-        if self.inbound(peer).is_some() {
-            self.swap(self.place(peer), self.inbound.len() - 1);
-            self.inbound.pop();
-        }
+        self.remove_inbound(peer);
+        self.paired.retain(|&other| other != peer);
+        self.segments.lenders.retain(|&other| other != peer);
         self.neighbours[peer.index()] = ABSENT;
         let _ = self.listen();
     }
@@ -298,6 +395,7 @@ unsafe impl Transport for Shm {
     fn event(&mut self, number: u32) {
         match number {
             connect::LISTENER => self.accept_new(),
+            connect::WAKE_UP => self.segments.drain_wake_ups(),
             connect::UNAUTHENTICATED.. => _ = self.hear(number, false),
             _ => self.read_sockets(Peer(number)),
         }
@@ -309,7 +407,12 @@ unsafe impl Transport for Shm {
         }
         let is_fenced = !self.light || barrier::issue();
         let must_retry = std::mem::take(&mut self.retrying) || !is_fenced;
-        if must_retry { Nanos::millis(1) } else { Nanos::NEVER }
+        match must_retry {
+            true => Nanos::millis(1),
+            false if self.segments.all.is_empty() => Nanos::NEVER,
+            // No event reports a death in a node segment.
+            false => CHECK_EVERY,
+        }
     }
 
     /// Passes a region's file to a peer that has asked. If it does not get there, the peer goes on in
@@ -317,11 +420,8 @@ unsafe impl Transport for Shm {
     fn share(&mut self, peer: Peer, key: Key, _: Segment, _: Rights) -> Option<Window> {
         let region = self.regions.get(&key)?.clone();
         if region.has_own_file() || self.context.is_of_job(peer) {
-            let _ = self.ensure_ring(peer)?.pass(
-                Passed::Region,
-                [key.secret(), 0],
-                region.file.as_ref()?,
-            );
+            self.ensure_way(peer);
+            let _ = self.pass(peer, Passed::Region, [key.secret(), 0], region.file.as_ref()?);
         }
         None
     }
@@ -333,6 +433,11 @@ unsafe impl Transport for Shm {
             None => data.segments().map(|(list, count)| (list.expose_provenance(), count))?,
         };
         let offset = self.heap.offset_of(data).filter(|_| self.share_heap(peer) == Some(true));
+        if let Some(queue) =
+            self.neighbours[peer.index()].pair.as_mut().and_then(|it| it.to.as_mut())
+        {
+            queue.traffic.count_direct(self.segments.period, data.len());
+        }
         let key = offset.map_or(0, |offset| offset + 1).into();
         Some(Region { address: (address as u64).into(), key, segments: (segments as u64).into() })
     }

@@ -2,7 +2,7 @@
 //!
 //! A ring at rest has its bell armed, so its writer wakes us through the socket.
 
-use super::{Shm, barrier};
+use super::{NOWHERE, Shm, barrier};
 use crate::sys::local;
 use sinew_core::ring::Bell;
 use sinew_core::{Nanos, Peer};
@@ -12,6 +12,15 @@ impl Shm {
         self.inbound.swap(first, second);
         for place in [first, second] {
             self.neighbours[self.inbound[place].peer.index()].inbound = place as u32;
+        }
+    }
+
+    pub(super) fn remove_inbound(&mut self, peer: Peer) {
+        if self.inbound(peer).is_some() {
+            self.rest(peer);
+            self.swap(self.place(peer), self.inbound.len() - 1);
+            self.inbound.pop();
+            self.neighbours[peer.index()].inbound = NOWHERE;
         }
     }
 
@@ -44,7 +53,7 @@ impl Shm {
             let inbound = &mut self.inbound[place];
             let (peer, count) = (inbound.peer, inbound.reader.count());
             let is_idle = std::mem::replace(&mut inbound.swept_at, count) == count;
-            // Our ring to ourselves has no socket to be woken through.
+            // Our ring to ourselves has no socket to be woken through. One that is lent is soon given back.
             if is_idle && inbound.link.socket.is_some() {
                 inbound.reader.control().reader_bell.arm();
                 self.rest(peer);
@@ -65,11 +74,12 @@ impl Shm {
         }
     }
 
-    /// Those of the rings that we poll, and of those that we wait for room in.
+    /// Those of the rings and queues that we poll, and of those that we wait for room in.
     pub(super) fn bells(&self) -> impl Iterator<Item = &Bell> {
         let polled = self.inbound[..self.polled].iter().map(|it| &*it.reader.control().reader_bell);
         let blocked = self.blocked.iter().filter_map(|&peer| self.outbound(peer));
-        polled.chain(blocked.map(|outbound| &*outbound.writer.control().writer_bell))
+        let queues = self.segments.all.iter().map(|it| &*it.reader.queue().head().bell);
+        polled.chain(queues).chain(blocked.map(|outbound| &*outbound.writer.control().writer_bell))
     }
 
     pub fn disarm(&mut self) {
@@ -79,12 +89,18 @@ impl Shm {
         self.blocked.clear();
     }
 
-    /// Any event on its sockets ends a sleep, so where there is no ring a call and a hang-up will do.
+    /// Any event on its sockets ends a sleep, so where there is no other way a call and a hang-up will do.
     #[inline(never)]
     pub fn wake(&self, peer: Peer) {
-        match self.rings(peer).next() {
-            Some((_, link)) => link.wake(),
-            None => drop(local::connect(self.context.contact(peer).header.id.get())),
+        if let Some(doorbell) = self.doorbell(peer) {
+            return doorbell.ring();
+        } else if let Some((_, link)) = self.rings(peer).next() {
+            return link.wake();
+        }
+        let id = self.context.contact(peer).header.id.get();
+        match self.segments.doorbell(id) {
+            Some(doorbell) => doorbell.ring(),
+            None => drop(local::connect(id)),
         }
     }
 }
