@@ -197,6 +197,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_domain_that_is_preferred_holds_for_every_mapping_of_the_file() {
+        let file = create("preferred", 4096).unwrap();
+        Mapping::new(&file, 0, 4096).unwrap().prefer(Locality { domain: 1, ..Locality::default() });
+        let _other = Mapping::new(&file, 0, 4096).unwrap();
+        // A kernel without NUMA has no such file, and a container may refuse the call.
+        let Ok(maps) = std::fs::read_to_string("/proc/self/numa_maps") else { return };
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = maps.lines().find(|line| line.contains("memfd:preferred")).unwrap();
+        assert!(line.contains("prefer:0") || !status.contains("Seccomp:\t0"), "{line}");
+    }
+
+    #[test]
     fn a_published_file_can_only_be_read() {
         let file = publish("test", 4096).unwrap().1.unwrap();
         assert!(Mapping::new(&file, 0, 4096).is_err() && rustix::io::write(&file, b"x").is_err());

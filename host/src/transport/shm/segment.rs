@@ -225,28 +225,38 @@ impl NodeSegment {
 }
 
 impl Shm {
-    /// The segment in which we write, which is looked for once.
+    /// The segment in which we write. It is looked for once, when we know of enough neighbours to need it.
     pub(super) fn home(&mut self) -> Option<usize> {
-        if self.segments.is_expected() && !std::mem::replace(&mut self.segments.has_searched, true)
-        {
-            let most = getrlimit(Resource::As).current.unwrap_or(u64::MAX) / SHARE_OF_ADDRESSES;
-            let home =
-                self.open_segment().and_then(|file| self.join(file, most)).and_then(|home| {
-                    let most = self.segments.all[home].layout.0.max_payload();
-                    let why = "its blocks are shorter than our packets";
-                    (most >= self.tables.max_payload()).then_some(home).ok_or(io::Error::other(why))
-                });
-            let log = |error: &_| {
-                let instead = "so each neighbour that is sent to takes a ring and a descriptor";
-                self.context.log.info(format_args!("no node segment ({error}), {instead}"));
-            };
-            self.segments.home = home.inspect_err(log).ok();
+        if self.segments.has_searched {
+            return self.segments.home;
         }
+        let ids = self.ids_on_node();
+        if !node::is_needed(ids.len()) {
+            return None;
+        }
+        // Workers that learn of each other one by one would not agree on the lowest, so they follow their senders.
+        let joined = match self.context.address_table().len() == 1 && !self.segments.all.is_empty()
+        {
+            true => Ok(0),
+            false => {
+                let most = getrlimit(Resource::As).current.unwrap_or(u64::MAX) / SHARE_OF_ADDRESSES;
+                self.open_segment(&ids).and_then(|file| self.join(file, most))
+            }
+        };
+        let home = joined.and_then(|home| {
+            let fits = self.segments.all[home].layout.0.max_payload() >= self.tables.max_payload();
+            fits.then_some(home).ok_or(io::Error::other("its blocks are shorter than our packets"))
+        });
+        let log = |error: &_| {
+            let instead = "so each neighbour that is sent to takes a ring and a descriptor";
+            self.context.log.info(format_args!("no node segment ({error}), {instead}"));
+        };
+        (self.segments.home, self.segments.has_searched) = (home.inspect_err(log).ok(), true);
         self.segments.home
     }
 
-    /// The file of the node's worker with the lowest id, of those that have not ended.
-    fn open_segment(&self) -> io::Result<OwnedFd> {
+    /// The ids of the job's workers on this node that we know of, ours too, in order.
+    fn ids_on_node(&self) -> Vec<u64> {
         let (context, own) = (&self.context, self.context.own().header);
         let is_here = |rank: &Peer| {
             self.neighbours.get(rank.index()).is_some_and(|it| it.standing != Standing::Elsewhere)
@@ -256,9 +266,14 @@ impl Shm {
         let all = ranks.chain(others.filter(|&peer| context.is_of_job(peer)));
         let headers = all.map(|peer| context.contact(peer).header);
         let alike = headers.filter(|it| (it.node, it.user) == (own.node, own.user));
-        let mut ids = Vec::from_iter(alike.map(|it| it.id.get()).filter(|&id| id < own.id.get()));
+        let mut ids = Vec::from_iter(alike.map(|it| it.id.get()));
         ids.sort_unstable();
-        for id in ids {
+        ids
+    }
+
+    /// The file of the first of these workers that has not ended.
+    fn open_segment(&self, ids: &[u64]) -> io::Result<OwnedFd> {
+        for &id in ids.iter().take_while(|&&id| id != self.context.own().header.id.get()) {
             let opened = local::connect(id).map_err(io::Error::from).and_then(|socket| {
                 mapping::find_in(local::same_user(socket).ok_or(Errno::ACCESS)?, &name(id))
             });
