@@ -69,6 +69,8 @@ pub struct Call<'a> {
     pub sequence: u32,
     /// Whether a block whose length only its two ends know may have more room than data.
     pub takes_short: bool,
+    /// More that all ranks must agree on, where the lengths of their messages would not show a difference.
+    pub digest: u32,
 }
 
 /// The barrier of a team of one.
@@ -87,6 +89,7 @@ impl Default for Call<'_> {
             context,
             sequence,
             takes_short: false,
+            digest: 0,
         }
     }
 }
@@ -109,7 +112,7 @@ impl Call<'_> {
     /// The tag of its messages.
     #[inline]
     pub(super) fn tag(&self) -> u64 {
-        u64::from(self.signature()) << 32 | u64::from(self.sequence) & SEQUENCE
+        u64::from(self.signature() ^ self.digest) << 32 | u64::from(self.sequence) & SEQUENCE
     }
 
     /// This rank's own peer.

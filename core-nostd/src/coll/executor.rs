@@ -29,6 +29,8 @@ pub struct Run {
     /// Whether it waits for [`Run::take_back`], and whether that brought the work done.
     handed_over: bool,
     taken: bool,
+    /// How many of its node's rounds it has handed over for, if that is why.
+    until: u32,
 }
 
 impl Run {
@@ -59,6 +61,11 @@ impl Run {
     /// Whether it has [handed over](Actions::hand_over), and waits for [`Run::take_back`].
     pub fn has_handed_over(&self) -> bool {
         self.handed_over
+    }
+
+    /// How many [rounds](Actions::rounds) must have ended before it is taken back, if it waits for that.
+    pub(super) fn awaited_rounds(&self) -> Option<u32> {
+        self.handed_over.then_some(self.until)
     }
 
     /// Goes on after the provider's own means have had their turn.
@@ -236,6 +243,10 @@ impl<F: Fabric, S: Storage> Actions for Step<'_, F, S> {
 
     fn hand_over(&mut self) {
         self.run.handed_over = true;
+    }
+
+    fn rounds(&mut self, until: u32) {
+        (self.run.handed_over, self.run.until) = (true, until);
     }
 
     fn was_taken(&self) -> bool {

@@ -6,7 +6,8 @@
 //! - [`Shape::fit`] checks a call's arguments, and [`Check`] that all ranks have made the same call.
 //! - [`select`](crate::select) chooses the [`Provider`] and the algorithm for a call.
 //! - [`Run`] carries out any schedule of the `p2p` provider, as messages of an engine.
-//! - [`segment`] carries out those of the `shm` provider, in memory that the whole team shares.
+//! - [`segment`] carries out those of the `shm` provider, in memory that the team's ranks on a node share.
+//!   Those that work by levels follow a [`Hierarchy`] there, and join the nodes with a [`Run`].
 //! - The `mcast` and `mlx5` providers use a [`Run`] too, which hands one step over to the network.
 //! - A [`Scheduler`] says which of the calls in flight are worth polling.
 //! - [`split`] makes teams from a team.
@@ -19,6 +20,7 @@ mod check;
 mod collective;
 mod executor;
 mod fit;
+mod hierarchy;
 mod kernel;
 mod nodes;
 mod revocation;
@@ -37,6 +39,7 @@ pub use collective::Collective;
 pub use executor::Run;
 pub use fit::Misfit;
 pub use half::{bf16, f16};
+pub use hierarchy::{Hierarchy, Tier};
 pub use kernel::{Combine, Complex32, Complex64, Datatype, Kernel, Located, Op, elementwise};
 pub use nodes::Nodes;
 pub(crate) use nodes::sort_ranks;

@@ -9,14 +9,15 @@ pub(crate) fn sort_ranks<K: Ord>(ranks: &mut [u32], key: impl Fn(u32) -> K) -> &
     ranks
 }
 
-/// A table of each rank's node, then the ranks sorted by node, then where each node starts among those.
+/// A table of each rank's node, then the ranks sorted by node, then where each node starts among those, and last
+/// how many ranks the fullest node has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Nodes<'a>(&'a [u32]);
 
 impl<'a> Nodes<'a> {
     /// The entries in the table of a team of `ranks`.
     pub const fn table_length(ranks: u32) -> usize {
-        3 * ranks as usize + 1
+        3 * ranks as usize + 2
     }
 
     /// Fills a table in which ranks of equal `key` share a node. Nodes are numbered from 0, in the
@@ -40,6 +41,8 @@ impl<'a> Nodes<'a> {
             }
             of[rank as usize] = nodes as u32 - 1;
         }
+        let fullest = starts.windows(2).map(|node| node[1] - node[0]).max();
+        starts[of.len() + 1] = fullest.unwrap_or(0);
         Nodes(table)
     }
 
@@ -65,6 +68,21 @@ impl<'a> Nodes<'a> {
     /// The ranks of a node, from the lowest up.
     pub fn members(self, node: u32) -> &'a [u32] {
         &self.ranks()[self.start(node)..self.start(node + 1)]
+    }
+
+    /// A rank's number among those of its node.
+    pub fn place(self, rank: u32) -> u32 {
+        self.members(self.of(rank)).partition_point(|&other| other < rank) as u32
+    }
+
+    /// The rank that speaks for a node in a call: the root for its own, and the lowest for each other.
+    pub fn leader(self, node: u32, root: u32) -> u32 {
+        if node == self.of(root) { root } else { self.members(node)[0] }
+    }
+
+    /// How many ranks the fullest has.
+    pub fn fullest(self) -> u32 {
+        self.0.last().copied().unwrap_or(0)
     }
 
     /// How many there are.

@@ -11,7 +11,7 @@ pub const MAX_RADIX: u32 = 16;
 crate::text::named! {
     /// A family of algorithms, and the means that they use.
     Provider:
-    Shm "shm" "A [`TeamSegment`](super::segment::TeamSegment) that all ranks of the team share.";
+    Shm "shm" "A [`TeamSegment`](super::segment::TeamSegment) that the team's ranks on a node share.";
     P2p "p2p" "Tagged messages, on any lane.";
     Mcast "mcast" "[Multicast](crate::mcast) among the leaders of the nodes.";
     Mlx5 "mlx5" "The leaders' cards, on [`Tiles`](super::Tiles). A node's ranks share one scratch.";
@@ -33,8 +33,8 @@ pub enum Area {
     Output,
     /// Working room, of the size that [`Algorithm::room`] gives.
     Scratch,
-    /// A rank's slot on the team segment, for this step only. Its owner may write it until it has
-    /// published, and others may read it from then on.
+    /// The slot on the team segment of the rank that has this number in its node, for this step only. Its owner may
+    /// write it until it has published, and others may read it from then on.
     Slot(u32),
 }
 
@@ -100,8 +100,8 @@ impl Area {
 /// A schedule of `p2p` sends and receives. Its transfers start at once and all end before the next
 /// step begins, and messages between two ranks match in the order that they are named.
 ///
-/// A schedule of `shm` publishes and uses slots. All its ranks have the same number of steps, and
-/// reading another's slot, even no bytes of it, waits for that rank to publish.
+/// A schedule of `shm` publishes and uses slots. All ranks of a node have the same number of steps, or *rounds*,
+/// and reading another's slot, even no bytes of it, waits for that rank to publish.
 pub trait Actions {
     /// Starts sending `data` to a rank of the team.
     fn send(&mut self, to: u32, data: Span);
@@ -109,6 +109,12 @@ pub trait Actions {
     fn receive(&mut self, from: u32, room: Span);
     /// Lets the others read this rank's slot.
     fn publish(&mut self) {}
+    /// The same, for these ranks of the node alone. So it need not ask after any other before it uses the slot again.
+    fn publish_to(&mut self, _readers: &mut dyn Iterator<Item = u32>) {
+        self.publish();
+    }
+    /// Has a leader take part in its node's rounds until so many have ended, or all. It is alone in its step.
+    fn rounds(&mut self, _until: u32) {}
     /// Copies between spans of one length. They are the same or do not overlap.
     fn copy(&mut self, from: Span, to: Span);
     /// Copies out a `slot` that nobody else reads, and refills its start from `next`. It is this
@@ -173,32 +179,61 @@ impl Steps<'_> {
 
     /// The phases of a part of the team, whose ranks `rank_of` turns into the team's.
     pub fn among(&mut self, rank_of: &dyn Fn(u32) -> u32, phases: impl FnOnce(&mut Steps<'_>)) {
-        let actions = &mut Renumbered { rank_of, actions: self.actions };
+        self.translated(rank_of, &|span| span, phases);
+    }
+
+    /// The phases of a part of the data, whose spans `place` turns into the call's.
+    pub fn placed(&mut self, place: &dyn Fn(Span) -> Span, phases: impl FnOnce(&mut Steps<'_>)) {
+        self.translated(&|rank| rank, place, phases);
+    }
+
+    fn translated(
+        &mut self,
+        rank_of: &dyn Fn(u32) -> u32,
+        place: &dyn Fn(Span) -> Span,
+        phases: impl FnOnce(&mut Steps<'_>),
+    ) {
+        let actions = &mut Translated { rank_of, place, actions: self.actions };
         let mut inner = Steps { wanted: self.wanted, counted: self.counted, actions };
         phases(&mut inner);
         self.counted = inner.counted;
     }
+
+    /// The same `phases` for each number below `count`, which is at least 1. They must have as many steps each time.
+    pub fn repeat(&mut self, count: u32, phases: impl Fn(u32, &mut Steps<'_>)) {
+        let start = self.counted;
+        phases(0, self);
+        let each = self.counted - start;
+        let turn = self.wanted.saturating_sub(start) / each.max(1);
+        if (1..count as usize).contains(&turn) {
+            self.counted = start + turn * each;
+            phases(turn as u32, self);
+        }
+        self.counted = start + count as usize * each;
+    }
 }
 
-struct Renumbered<'a> {
+struct Translated<'a> {
     rank_of: &'a dyn Fn(u32) -> u32,
+    place: &'a dyn Fn(Span) -> Span,
     actions: &'a mut dyn Actions,
 }
 
-impl Actions for Renumbered<'_> {
+impl Actions for Translated<'_> {
     fn send(&mut self, to: u32, data: Span) {
-        self.actions.send((self.rank_of)(to), data);
+        self.actions.send((self.rank_of)(to), (self.place)(data));
     }
 
     fn receive(&mut self, from: u32, room: Span) {
-        self.actions.receive((self.rank_of)(from), room);
+        self.actions.receive((self.rank_of)(from), (self.place)(room));
     }
 
     fn copy(&mut self, from: Span, to: Span) {
-        self.actions.copy(from, to);
+        self.actions.copy((self.place)(from), (self.place)(to));
     }
 
     fn reduce(&mut self, left: Span, right: Span, to: Span) {
+        let [left, right, to] = [left, right, to].map(self.place);
         self.actions.reduce(left, right, to);
     }
 }
@@ -223,6 +258,8 @@ bitflags::bitflags! {
         const SEGMENT = 8;
         const TRADES = 16;
         const STREAMS = 32;
+        /// It keeps the order of operands on a team of two, though it needs `COMMUTING`.
+        const ORDERS_TWO = 64;
     }
 }
 
@@ -234,6 +271,14 @@ pub struct Algorithm {
     pub(crate) uses: Uses,
     pub(crate) schedule: fn(&Shape<'_>, &mut Steps<'_>),
     pub(crate) room: fn(&Shape<'_>) -> usize,
+    pub(crate) network: Option<&'static Network>,
+}
+
+/// What the nodes' leaders do in an algorithm that works by levels.
+#[derive(Debug)]
+pub(crate) struct Network {
+    pub messages: Algorithm,
+    pub name: fn(&Shape<'_>) -> &'static str,
 }
 
 impl Algorithm {
@@ -255,12 +300,31 @@ impl Algorithm {
 
     /// Whether it does so at least on a team of two, where a ring has no way round but the direct one.
     pub fn keeps_order_of_two(&self) -> bool {
-        self.keeps_order() || self.name == "ring"
+        self.keeps_order() || self.uses.contains(Uses::ORDERS_TWO)
     }
 
     /// Whether it works within each node and then among them.
     pub fn is_two_level(&self) -> bool {
         self.uses.contains(Uses::NODES)
+    }
+
+    /// Whether it works through the caches and sockets of each node in shared memory, and among nodes in messages.
+    #[inline]
+    pub fn has_levels(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// The schedule of messages that this rank follows beside its node's rounds, if it leads one of several nodes.
+    #[inline]
+    pub fn among_leaders(&self, shape: &Shape<'_>) -> Option<&'static Algorithm> {
+        let (network, nodes) = (self.network?, shape.nodes?);
+        let leads = nodes.leader(nodes.of(shape.rank), shape.root) == shape.rank;
+        (leads && nodes.count() > 1).then_some(&network.messages)
+    }
+
+    /// The name of the algorithm of `p2p` that those schedules are made of.
+    pub fn network_name(&self, shape: &Shape<'_>) -> Option<&'static str> {
+        self.network.map(|network| (network.name)(shape))
     }
 
     /// Whether [`Shape::radix`] changes it.
@@ -273,9 +337,16 @@ impl Algorithm {
         self.uses.contains(Uses::SEGMENT)
     }
 
-    /// The bytes of [`Area::Scratch`] that it needs, and for `shm` those of each [`Area::Slot`] too.
+    /// The bytes of [`Area::Scratch`] that it needs.
     #[inline]
     pub fn room(&self, shape: &Shape<'_>) -> usize {
+        let room = (self.room)(shape);
+        self.network.map_or(room, |network| room.max((network.messages.room)(shape)))
+    }
+
+    /// For `shm`, the bytes of each [`Area::Slot`].
+    #[inline]
+    pub fn slot_room(&self, shape: &Shape<'_>) -> usize {
         (self.room)(shape)
     }
 

@@ -1,6 +1,6 @@
 //! What a schedule may depend on, and where that puts each rank's data.
 
-use super::{Area, Collective, Nodes, Span};
+use super::{Area, Collective, Hierarchy, Nodes, Span};
 use core::ops::Range;
 
 /// One rank's view of a call.
@@ -34,6 +34,8 @@ pub struct Shape<'a> {
     pub(super) longest_listed: usize,
     /// Two-level algorithms need it.
     pub nodes: Option<Nodes<'a>>,
+    /// That of this rank's node. Algorithms that work by levels need it, and the nodes.
+    pub hierarchy: Option<Hierarchy<'a>>,
 }
 
 impl<'a> Shape<'a> {
@@ -55,6 +57,7 @@ impl<'a> Shape<'a> {
             receives: &[],
             longest_listed: 0,
             nodes: None,
+            hierarchy: None,
         }
     }
 
@@ -98,6 +101,12 @@ impl<'a> Shape<'a> {
     #[inline]
     pub(crate) const fn is_root(&self) -> bool {
         self.rank == self.root
+    }
+
+    /// The rank that has this number among those of this rank's node.
+    pub fn neighbour(&self, place: u32) -> u32 {
+        let members = self.nodes.map(|nodes| nodes.members(nodes.of(self.rank)));
+        members.and_then(|it| it.get(place as usize)).map_or(place, |&rank| rank)
     }
 
     /// The buffer that holds the input.

@@ -81,6 +81,8 @@ pub enum Obstacle {
     Order,
     #[error("the team has one node")]
     OneNode,
+    #[error("the team's ranks are in {0} groups that share no memory")]
+    SeveralNodes(u32),
     #[error("the team has one rank per node")]
     OneRankEach,
     #[error("its blocks are over {LONGEST_BLOCK} bytes")]
@@ -115,14 +117,18 @@ impl fmt::Display for Candidate {
 }
 
 /// Every candidate for a call, from the highest score down.
-pub type Candidates = heapless::Vec<Candidate, 10>;
+pub type Candidates = heapless::Vec<Candidate, 12>;
 
 pub(super) fn obstacle(choice: Option<Choice>, layout: &Layout, query: &Query) -> Option<Obstacle> {
     let Some(Choice { algorithm, segment, .. }) = choice else {
         return Some(Obstacle::Unsupported(query.collective));
     };
-    let columns = if query.collective.scatters() { layout.ranks as usize - 1 } else { 1 };
+    let has_columns = query.collective.scatters() && !algorithm.has_levels();
+    let columns = if has_columns { layout.ranks as usize - 1 } else { 1 };
     match algorithm.provider {
+        Provider::Shm if layout.nodes > 1 && !(algorithm.has_levels() && layout.has_levels()) => {
+            Some(Obstacle::SeveralNodes(layout.nodes))
+        }
         Provider::Shm if layout.segment.is_none() => Some(Obstacle::NotSetUp),
         Provider::Shm if query.unit.saturating_mul(columns) > segment => {
             Some(Obstacle::LongElement(query.unit))

@@ -1,6 +1,6 @@
 //! What is expected to be fastest.
 
-use super::{BETTER, Layout, PLAIN, Query, WORSE};
+use super::{ACROSS, BETTER, Layout, PLAIN, Query, WORSE};
 use crate::coll::Collective::{self, *};
 use crate::coll::{Algorithm, MAX_RADIX, Provider};
 use crate::config::Layers;
@@ -136,12 +136,37 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
     match provider {
+        Provider::Shm if layout.nodes > 1 => ACROSS,
         Provider::Shm if is_better_sent(query.collective, layout, block) => WORSE,
         Provider::Shm => BETTER,
         Provider::P2p => PLAIN,
         // Joining a multicast group takes a team tens of milliseconds or more, whether or not it is ever used.
         Provider::Mcast | Provider::Mlx5 => WORSE,
     }
+}
+
+/// The algorithm of `shm` that works by levels, if it is expected to be faster than one without.
+fn by_levels(layers: Layers, layout: &Layout, query: &Query) -> Option<&'static Algorithm> {
+    let Query { collective, bytes, .. } = *query;
+    let block = bytes.div_ceil(blocks(collective, layout));
+    // Each level is one more wait for the scheduler, and a few ranks read each other's slots sooner than they relay them.
+    let is_nested = layout.is_nested && !layout.oversubscribed && layout.ranks > 4;
+    let pays = match (layers, collective) {
+        (Layers::Basic, _) => false,
+        (Layers::Hier, _) => layout.is_nested || layout.has_levels(),
+        _ if !is_nested && !layout.has_levels() => false,
+        // A long block that has one reader is better sent straight there.
+        (_, Gather | Scatter) => block <= if is_nested { 256 } else { 2 * K },
+        (_, Allgather) => !is_nested || block <= 256,
+        // The whole vector goes up and comes down.
+        (_, ReduceScatter) => block <= 256 || !is_nested && layout.fullest >= 4,
+        _ => true,
+    };
+    let vector =
+        if collective == ReduceScatter { bytes.saturating_mul(layout.ranks.into()) } else { bytes };
+    let is_shared_out = vector > 16 * K && layout.fullest > 2 && !layout.oversubscribed;
+    let split = collective.algorithm(Provider::Shm, "levels_split").filter(|_| is_shared_out);
+    split.or(collective.algorithm(Provider::Shm, "levels")).filter(|_| pays)
 }
 
 /// A provider's choices, the best first. The last takes any call that the provider does.
@@ -155,7 +180,9 @@ pub(super) fn algorithms(
     let general = query.collective.algorithms().iter().find(|known| known.provider == provider);
     if provider == Provider::Shm {
         // With `direct` every rank reads every vector whole.
-        return [None, named("split").filter(|_| layout.ranks > 2 && query.bytes > 4 * K), general];
+        let split =
+            named("split").filter(|_| layout.ranks > 2 && layout.nodes == 1 && query.bytes > 4 * K);
+        return [by_levels(layers, layout, query), split, general];
     }
     if provider.offloads() {
         return [None, None, general];
@@ -191,6 +218,21 @@ fn widest(layout: &Layout, on_cube: bool) -> u32 {
 pub(super) fn parameters(algorithm: &Algorithm, layout: &Layout, query: &Query) -> (u32, usize) {
     let Query { collective, bytes, .. } = *query;
     let block = bytes.div_ceil(blocks(collective, layout));
+    if algorithm.has_levels() {
+        let leaders = Layout { breadth: layout.breadth, ..Layout::new(layout.nodes, layout.nodes) };
+        let radix = if bytes <= 4 * K {
+            widest(&leaders, matches!(collective, Allreduce | ReduceScatter))
+        } else {
+            2
+        };
+        // A level can start only once a piece is whole, but each piece costs the network a message.
+        let least = if layout.nodes > 1 { 128 * K } else { 16 * K };
+        let is_cut = !layout.oversubscribed && !collective.gathers() && !collective.scatters();
+        return (
+            radix,
+            if is_cut { (bytes.min(M).next_power_of_two() / 8).max(least) } else { M } as usize,
+        );
+    }
     if algorithm.provider == Provider::Shm {
         // Where data flows one way, readers can start only once a piece is whole.
         let streams = !layout.oversubscribed && (collective.has_root() || collective.is_scan());

@@ -12,12 +12,16 @@ pub struct Layout {
     pub ranks: u32,
     /// How many nodes they are on.
     pub nodes: u32,
+    /// How many of them the fullest node has.
+    pub fullest: u32,
+    /// Whether it is on one node, whose [`Hierarchy`](crate::coll::Hierarchy) has several levels.
+    pub is_nested: bool,
     /// Whether ranks share processors, so that the number of messages matters more than their depth.
     pub oversubscribed: bool,
     /// The highest radix that pays: about how many messages a rank can send in the time that one
     /// takes to arrive.
     pub breadth: u32,
-    /// Its team segment, if every rank has mapped one.
+    /// The team segment of its fullest node, if every rank has mapped one.
     pub segment: Option<Geometry>,
     /// Whether cards join its nodes.
     pub has_cards: bool,
@@ -28,9 +32,15 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Ranks with processors of their own and cheap sends, and no team segment.
+    /// Ranks that are spread evenly, with processors of their own and cheap sends, and no team segment.
     pub fn new(ranks: u32, nodes: u32) -> Layout {
-        Layout { ranks, nodes, breadth: MAX_RADIX, ..Layout::default() }
+        Layout {
+            ranks,
+            nodes,
+            fullest: ranks.div_ceil(nodes.max(1)),
+            breadth: MAX_RADIX,
+            ..Layout::default()
+        }
     }
 
     /// That of a team with these members, before any provider is set up. It fills the table of [`Nodes`].
@@ -48,6 +58,7 @@ impl Layout {
         });
         Layout {
             oversubscribed,
+            fullest: nodes.fullest(),
             has_cards: members.iter().all(|member| member.card.lanes != 0),
             // On rings and sockets alike, a send takes a good part of a message's whole time.
             breadth: 4,

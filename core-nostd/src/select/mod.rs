@@ -16,7 +16,7 @@ use crate::coll::segment::Geometry;
 use crate::coll::{Algorithm, Collective, MAX_RADIX, Provider};
 use crate::config::{self, Entry, Layers, Providers, Setting, Tune};
 use crate::mcast;
-use candidate::Obstacle::{OneNode, OneRankEach, Order};
+use candidate::Obstacle::{OneNode, OneRankEach, Order, SeveralNodes};
 use candidate::obstacle;
 
 /// The score of `p2p`, which is that of UCC's `ucp`.
@@ -24,6 +24,8 @@ const PLAIN: u32 = 10;
 /// That of another provider, where it is expected to be faster than `p2p` and where it is not.
 const BETTER: u32 = 20;
 const WORSE: u32 = 5;
+/// That of `shm` across nodes, which gives way to a provider that offloads if that is wished for.
+const ACROSS: u32 = 15;
 /// That of an algorithm that an entry names without a score.
 const NAMED: u32 = 50;
 
@@ -198,6 +200,9 @@ impl Tuning<'_> {
         let is_wished = mcast.wanted == Some(true);
         // A team of one sends nothing, and so needs no provider's leave.
         let is_allowed = self.providers.allows(provider) || layout.ranks == 1;
+        // The leaders of `shm` need messages.
+        let needs_p2p = provider == Provider::Shm && layout.has_levels();
+        let is_allowed = is_allowed && (!needs_p2p || self.providers.allows(Provider::P2p));
         let ruled_out = match score {
             _ if !is_allowed => Some(&config::COLL_PROVIDERS),
             _ if mcast.wanted == Some(false) => Some(&config::MCAST),
@@ -223,7 +228,7 @@ impl Tuning<'_> {
             let (score, is_last_resort) = (score.map_or(usual, |score| score.0), false);
             _ = all.push(Candidate { provider, choice, score, tuned_by, obstacle, is_last_resort });
             // Only an obstacle of the algorithm's own calls for another of the same provider.
-            if !matches!(obstacle, Some(Order | OneNode | OneRankEach)) {
+            if !matches!(obstacle, Some(Order | OneNode | OneRankEach | SeveralNodes(_))) {
                 break;
             }
         }
@@ -241,7 +246,7 @@ impl Tuning<'_> {
         let segment = match algorithm.provider {
             // A call of several rounds must use banks, and an element must fit.
             Provider::Shm => (self.segment.unwrap_or(segment).max(8192))
-                .max(query.unit.saturating_mul(layout.ranks as usize))
+                .max(query.unit.saturating_mul(layout.fullest as usize))
                 .min(layout.segment.map_or(usize::MAX, Geometry::slot)),
             _ => self.segment.unwrap_or(segment),
         };

@@ -6,7 +6,8 @@ use crate::coll::{Algorithm, Collective, Provider};
 use crate::measure::{UNMEASURED, WAYS};
 use crate::memory::CAN_STREAM;
 
-/// The ways of a call, by number. The first is in messages, and the others are the algorithms of the `shm` provider.
+/// The ways of a call, by number. The first is in messages, and the others are the algorithms of the `shm` provider
+/// that have no levels.
 pub type Ways = [Option<Choice>; WAYS];
 
 impl Collective {
@@ -17,7 +18,8 @@ impl Collective {
 
     /// The algorithm of the `shm` provider that has this place among its [`Ways`].
     pub fn way(self, way: u8) -> Option<&'static Algorithm> {
-        let mut shared = self.algorithms().iter().filter(|it| it.provider == Provider::Shm);
+        let is_flat = |it: &&Algorithm| it.provider == Provider::Shm && !it.has_levels();
+        let mut shared = self.algorithms().iter().filter(is_flat);
         shared.nth(usize::from(way).checked_sub(1)?)
     }
 }
@@ -53,7 +55,8 @@ impl Tuning<'_> {
         if all.iter().any(|it| it.tuned_by.is_some()) || !is_default_a_way {
             return None;
         }
-        usable(Provider::Shm)?;
+        // One that has levels combines in an order of its own.
+        usable(Provider::Shm)?.choice.filter(|choice| !choice.algorithm.has_levels())?;
         Some(core::array::from_fn(|way| match query.collective.way(way as u8) {
             Some(algorithm) if algorithm.streams() && !CAN_STREAM => None,
             Some(algorithm) => Some(self.parameters(algorithm, layout, query))

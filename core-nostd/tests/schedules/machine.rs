@@ -2,7 +2,7 @@
 //!
 //! Every send is synchronous: it ends only once its receive has been posted.
 
-use sinew_core::coll::{Actions, Area, MAX_TRANSFERS, Span};
+use sinew_core::coll::{Actions, Area, MAX_TRANSFERS, Nodes, Span};
 use std::collections::{HashMap, VecDeque};
 
 pub type Verdict<T = ()> = Result<T, String>;
@@ -64,7 +64,9 @@ impl Holding {
 pub enum Action {
     Send(u32, Span),
     Receive(u32, Span),
-    Publish,
+    /// To all, or to these ranks of the node.
+    Publish(Option<Ranks>),
+    Rounds(u32),
     Copy(Span, Span),
     /// The second half of a trade: the slot that is taken over, and what goes in it.
     Refill(Span, Span),
@@ -82,7 +84,13 @@ impl Actions for Step {
         self.0.push(Action::Receive(from, room));
     }
     fn publish(&mut self) {
-        self.0.push(Action::Publish);
+        self.0.push(Action::Publish(None));
+    }
+    fn publish_to(&mut self, readers: &mut dyn Iterator<Item = u32>) {
+        self.0.push(Action::Publish(Some(Ranks::of(readers))));
+    }
+    fn rounds(&mut self, until: u32) {
+        self.0.push(Action::Rounds(until));
     }
     fn copy(&mut self, from: Span, to: Span) {
         self.0.push(Action::Copy(from, to));
@@ -98,7 +106,11 @@ impl Actions for Step {
 pub type Bytes = Vec<Option<Holding>>;
 
 pub struct Rank {
+    /// Its steps of messages, and its rounds on the team segment.
     pub steps: VecDeque<Step>,
+    pub rounds: VecDeque<Step>,
+    pub rounds_done: u32,
+    pub slot_room: usize,
     pub input: Bytes,
     pub output: Bytes,
     pub scratch: Bytes,
@@ -179,7 +191,7 @@ impl Rank {
                     return Err("a buffer is touched while a transfer uses it".into());
                 }
                 Action::Send(..) | Action::Receive(..) => transfers.push(action),
-                Action::Publish | Action::Refill(..) => {
+                Action::Publish(_) | Action::Rounds(_) | Action::Refill(..) => {
                     return Err("there is no team segment".into());
                 }
                 _ => self.work(action, &mut [])?,
@@ -199,7 +211,7 @@ impl Action {
         match self {
             Action::Send(_, data) => (vec![data], None),
             Action::Receive(_, room) => (vec![], Some(room)),
-            Action::Publish => (vec![], None),
+            Action::Publish(_) | Action::Rounds(_) => (vec![], None),
             Action::Refill(slot, next) => (vec![slot, next], None),
             Action::Copy(from, to) => (vec![from], Some(to)),
             Action::Reduce(left, right, to) => (vec![left, right], Some(to)),
@@ -207,13 +219,22 @@ impl Action {
     }
 }
 
-/// Each rank works in the scratch of its `keeper`.
-pub fn run_messages(ranks: &mut [Rank], keeper: impl Fn(usize) -> usize) -> Verdict {
+/// Each rank works in the scratch of its `keeper`. A leader's node does its rounds only while the leader asks for them.
+pub fn run_messages(
+    ranks: &mut [Rank],
+    nodes: Nodes<'_>,
+    keeper: impl Fn(usize) -> usize,
+) -> Verdict {
     // The unmatched sends, each with what its sender had heard, and the unmatched receives.
     let mut channels = HashMap::<(usize, usize), (VecDeque<_>, VecDeque<_>)>::new();
     let (mut open, mut ready) = (vec![0; ranks.len()], Vec::from_iter(0..ranks.len()));
     while let Some(me) = ready.pop() {
         let Some(step) = ranks[me].steps.pop_front() else { continue };
+        if let [Action::Rounds(until)] = step.0[..] {
+            run_segment(ranks, nodes.members(nodes.of(me as u32)), until)?;
+            ready.push(me);
+            continue;
+        }
         ranks[me].scratch = std::mem::take(&mut ranks[keeper(me)].scratch);
         let (transfers, heard) = (ranks[me].begin(step)?, ranks[me].heard);
         ranks[keeper(me)].scratch = std::mem::take(&mut ranks[me].scratch);
@@ -248,17 +269,22 @@ pub fn run_messages(ranks: &mut [Rank], keeper: impl Fn(usize) -> usize) -> Verd
 }
 
 /// A round's slots start empty, unless they were traded for, and last only for that round.
-pub fn run_segment(ranks: &mut [Rank]) -> Verdict {
-    if ranks.iter().any(|rank| rank.steps.len() != ranks[0].steps.len()) {
-        return Err("ranks differ in their numbers of rounds".into());
+pub fn run_segment(team: &mut [Rank], members: &[u32], until: u32) -> Verdict {
+    let all = team.iter_mut().zip(0..).filter(|(_, rank)| members.contains(rank));
+    let mut ranks = Vec::from_iter(all.map(|(state, _)| state));
+    let outline = |rank: &Rank| (rank.rounds.len(), rank.slot_room);
+    if ranks.iter().any(|rank| outline(rank) != outline(ranks[0])) {
+        return Err("ranks differ in their numbers of rounds, or in their slots".into());
     }
-    let empty = vec![vec![None; ranks[0].scratch.len()]; ranks.len()];
+    let empty = vec![vec![None; ranks[0].slot_room]; ranks.len()];
     let mut traded = empty.clone();
-    while !ranks[0].steps.is_empty() {
+    while !ranks[0].rounds.is_empty() && ranks[0].rounds_done < until {
+        ranks[0].rounds_done += 1;
         let mut slots = std::mem::replace(&mut traded, empty.clone());
         let mut published: Vec<Option<Ranks>> = vec![None; ranks.len()];
+        let mut readers: Vec<Option<Ranks>> = vec![None; ranks.len()];
         let mut left: Vec<VecDeque<_>> =
-            ranks.iter_mut().filter_map(|rank| Some(rank.steps.pop_front()?.0.into())).collect();
+            ranks.iter_mut().filter_map(|rank| Some(rank.rounds.pop_front()?.0.into())).collect();
         let mut moved = true;
         while std::mem::take(&mut moved) {
             for (me, rank) in ranks.iter_mut().enumerate() {
@@ -277,8 +303,18 @@ pub fn run_segment(ranks: &mut [Rank]) -> Verdict {
                     else {
                         break;
                     };
+                    let is_stranger = |owner: usize| {
+                        readers[owner].is_some_and(|named| {
+                            owner != me && named.or(Ranks::of([me as u32])) != named
+                        })
+                    };
                     match action {
-                        Action::Send(..) | Action::Receive(..) => {
+                        _ if reads.iter().filter_map(owner).any(is_stranger) => {
+                            return Err(
+                                "a slot is read by a rank that it was not published to".into()
+                            );
+                        }
+                        Action::Send(..) | Action::Receive(..) | Action::Rounds(_) => {
                             return Err("there are no messages".into());
                         }
                         Action::Refill(..) if slots.len() > 2 => {
@@ -290,7 +326,9 @@ pub fn run_segment(ranks: &mut [Rank]) -> Verdict {
                             rank.write(own, rank.read(next, &[])?, &mut traded)?;
                             owner(&slot).inspect(|&owner| slots[owner].clear());
                         }
-                        Action::Publish => published[me] = Some(heard),
+                        Action::Publish(named) => {
+                            (published[me], readers[me]) = (Some(heard), named)
+                        }
                         _ if written
                             .as_ref()
                             .and_then(owner)

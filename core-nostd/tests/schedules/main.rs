@@ -28,11 +28,17 @@ fn trial(collective: Collective, algorithm: &'static Algorithm, size: u32, numbe
         _ => long,
     };
     let unit = if size < 40 { rng.usize(1..=3) } else { 1 };
-    let columns = if algorithm.provider() == Provider::Shm && collective.scatters() {
-        size as usize - 1
-    } else {
-        1
-    };
+    let columns =
+        if algorithm.has_levels() && (collective.gathers() || collective == Collective::Scatter) {
+            rng.usize(1..=3) * size as usize / 2 + size as usize / 2 + 1
+        } else if algorithm.provider() == Provider::Shm
+            && !algorithm.has_levels()
+            && collective.scatters()
+        {
+            size as usize - 1
+        } else {
+            1
+        };
     Trial {
         collective,
         algorithm,
@@ -41,7 +47,11 @@ fn trial(collective: Collective, algorithm: &'static Algorithm, size: u32, numbe
         radix,
         count,
         unit,
-        segment: columns * (unit + rng.usize(..=count * unit)),
+        segment: match algorithm.has_levels() && rng.bool() {
+            // Short, so that there are many stripes.
+            true => (columns * unit).max(size as usize / 8 * unit),
+            false => columns * (unit + rng.usize(..=count * unit)),
+        },
         commutative: !(algorithm.keeps_order() || size == 2 && algorithm.keeps_order_of_two())
             || (size + number).is_multiple_of(4),
         seed: u64::from(size * 7 + number),
@@ -101,7 +111,7 @@ fn a_broken_schedule_is_rejected() {
         trial.prove(tamper).unwrap_err()
     };
     fn each_action(rank: &mut Rank, change: fn(&mut Action)) {
-        rank.steps.iter_mut().flat_map(|step| &mut step.0).for_each(change);
+        rank.steps.iter_mut().chain(&mut rank.rounds).flat_map(|step| &mut step.0).for_each(change);
     }
 
     assert_eq!(verdict(Allgather, P2p, "bruck", |ranks| _ = ranks[3].steps.pop_back()), "deadlock");
@@ -135,7 +145,17 @@ fn a_broken_schedule_is_rejected() {
     };
     assert_eq!(verdict(Allgather, P2p, "ring", send_first), "deadlock");
     assert!(
-        verdict(Bcast, Shm, "direct", |ranks| ranks[7].steps[0].0.reverse())
+        verdict(Bcast, Shm, "direct", |ranks| ranks[7].rounds[0].0.reverse())
             .contains("others may read it")
     );
+    let to_nobody: fn(&mut [Rank]) = |ranks| {
+        for rank in ranks {
+            each_action(rank, |action| {
+                if let Action::Publish(named) = action {
+                    *named = Some(machine::Ranks::default());
+                }
+            });
+        }
+    };
+    assert!(verdict(Bcast, Shm, "levels", to_nobody).contains("not published to"));
 }

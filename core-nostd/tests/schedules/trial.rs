@@ -2,7 +2,8 @@
 
 use crate::machine::{self, Bytes, Holding, Rank, Ranks, Step, Verdict};
 use sinew_core::coll::Collective::{self, *};
-use sinew_core::coll::{Algorithm, Nodes, Provider, Shape};
+use sinew_core::coll::{Algorithm, Hierarchy, Nodes, Provider, Shape};
+use sinew_core::wire::Locality;
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug)]
@@ -62,7 +63,15 @@ impl Trial {
     }
 
     fn nodes(&self) -> Vec<u32> {
-        let nodes = 1 + self.chance([2, 0, 0], self.size as usize) as u32;
+        let most = match self.algorithm.provider() {
+            // Few nodes have many ranks each, and so more levels.
+            Provider::Shm if self.algorithm.has_levels() => {
+                [1, 3, 8, self.size][self.chance([2, 1, 0], 4)]
+            }
+            Provider::Shm => 1,
+            _ => self.size,
+        };
+        let nodes = 1 + self.chance([2, 0, 0], most.min(self.size) as usize) as u32;
         let node = |rank| match self.seed % 2 {
             0 => rank * nodes / self.size,
             _ if rank < nodes => rank,
@@ -71,6 +80,19 @@ impl Trial {
         let mut table = vec![0; Nodes::table_length(self.size)];
         Nodes::arrange(&mut table, node);
         table
+    }
+
+    /// Ranks lie anywhere in up to three sockets of up to four caches, and some may be unbound.
+    fn locality(&self, node: u32, place: u32) -> Locality {
+        let [sockets, caches] = [3, 4].map(|most| 1 + self.chance([4, node, most as u32], most));
+        let (socket, cache) =
+            (self.chance([5, node, place], sockets), self.chance([6, node, place], caches));
+        let bound = Locality {
+            socket: 1 + socket as u8,
+            domain: 0,
+            cache: (1 + socket * caches + cache) as u8,
+        };
+        if self.chance([7, node, place], 10) == 0 { Locality::default() } else { bound }
     }
 
     fn rank(&self, me: u32, nodes: Nodes<'_>) -> (Rank, Wanted) {
@@ -127,37 +149,61 @@ impl Trial {
             if has_blocks && collective.has_lists() { blocks } else { &[][..] }
         };
         shape.set_blocks(listed(scatters, &sends[..]), listed(gathers, &receives[..]));
-        let step = |number| {
-            let mut step = Step::default();
-            self.algorithm.step(&shape, number, &mut step);
-            step
+        let neighbours = nodes.members(nodes.of(me)).len() as u32;
+        let table = &mut vec![0; Hierarchy::table_length(neighbours)];
+        if self.algorithm.has_levels() {
+            let locality = |place| self.locality(nodes.of(me), place);
+            shape.hierarchy = Some(Hierarchy::arrange(table, neighbours, locality));
+        }
+        let all = |algorithm: &Algorithm| {
+            let step = |number| {
+                let mut step = Step::default();
+                algorithm.step(&shape, number, &mut step);
+                step
+            };
+            (0..algorithm.steps(&shape)).map(step).collect()
         };
-        let steps = (0..self.algorithm.steps(&shape)).map(step).collect();
-        let scratch = vec![None; self.algorithm.room(&shape)];
-        (Rank { steps, input, output, scratch, unit, heard: Ranks::of([me]) }, wanted)
+        let (steps, rounds) = match self.algorithm.provider() {
+            Provider::Shm => (self.algorithm.among_leaders(&shape), Some(self.algorithm)),
+            _ => (Some(self.algorithm), None),
+        };
+        let [steps, rounds] = [steps, rounds].map(|it| it.map(all).unwrap_or_default());
+        let (scratch, slot_room) =
+            (vec![None; self.algorithm.room(&shape)], self.algorithm.slot_room(&shape));
+        let heard = Ranks::of([me]);
+        (
+            Rank { steps, rounds, rounds_done: 0, slot_room, input, output, scratch, unit, heard },
+            wanted,
+        )
     }
 
     /// `tamper` may change the schedules first.
     pub fn prove(&self, tamper: impl Fn(&mut [Rank])) -> Verdict {
-        let nodes = self.nodes();
+        let table = self.nodes();
+        let nodes = Nodes::new(&table);
         let (mut ranks, wanted): (Vec<_>, Vec<_>) =
-            (0..self.size).map(|me| self.rank(me, Nodes::new(&nodes))).unzip();
+            (0..self.size).map(|me| self.rank(me, nodes)).unzip();
         let before: Vec<_> = ranks.iter().map(|rank| rank.output.clone()).collect();
         tamper(&mut ranks);
         match self.algorithm.provider() {
-            Provider::Shm if ranks[0].scratch.len() > self.segment => {
+            Provider::Shm if ranks[0].slot_room > self.segment => {
                 return Err("the slots are too long".into());
             }
-            Provider::Shm => machine::run_segment(&mut ranks)?,
+            Provider::Shm if nodes.count() == 1 => {
+                machine::run_segment(&mut ranks, nodes.members(0), u32::MAX)?
+            }
             Provider::Mlx5 => {
                 // Shared memory starts with something in it, and unused columns travel.
-                let (nodes, junk) = (Nodes::new(&nodes), Some(Holding::input(191, (0, 0))));
+                let junk = Some(Holding::input(191, (0, 0)));
                 ranks.iter_mut().for_each(|rank| rank.scratch.fill(junk));
-                machine::run_messages(&mut ranks, |rank| {
+                machine::run_messages(&mut ranks, nodes, |rank| {
                     nodes.members(nodes.of(rank as u32))[0] as usize
                 })?
             }
-            _ => machine::run_messages(&mut ranks, |rank| rank)?,
+            _ => machine::run_messages(&mut ranks, nodes, |rank| rank)?,
+        }
+        if ranks.iter().any(|rank| !rank.rounds.is_empty()) {
+            return Err("a leader ends before its node's rounds have".into());
         }
         let everyone = Ranks::of(0..self.size);
         for (((rank, wanted), before), me) in ranks.iter().zip(wanted).zip(before).zip(0..) {

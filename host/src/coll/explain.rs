@@ -32,6 +32,18 @@ pub(super) fn subject(group: &Group, query: &Query) -> String {
     format!("{}{size} on {} ranks", query.collective.name(), group.members.len())
 }
 
+/// The provider of each level of this rank's, if the algorithm has levels.
+fn levels(shape: &Shape<'_>, choice: Choice) -> Option<String> {
+    let network = choice.algorithm.network_name(shape)?;
+    let mut levels =
+        Vec::from_iter(shape.hierarchy?.tiers().map(|it| format!("{}: shm", it.name())));
+    levels.dedup();
+    if shape.nodes?.count() > 1 {
+        levels.push(format!("network: p2p {network}"));
+    }
+    Some(levels.join(", "))
+}
+
 /// Logs a line of `SINEW_COLL_TRACE`.
 #[cold]
 pub(super) fn trace(context: &WorkerContext, group: &Group, shape: &Shape<'_>, choice: Choice) {
@@ -48,6 +60,7 @@ pub(super) fn trace(context: &WorkerContext, group: &Group, shape: &Shape<'_>, c
     }
     details.extend(chosen.choice.map(|choice| choice.to_string()).filter(|it| !it.is_empty()));
     details.extend(group.offload(chosen.provider).map(|offload| offload.borrow().describe(shape)));
+    details.extend(levels(shape, choice));
     // A provider with a score of 0 sorts last, but would have been ahead.
     let ruled_out =
         all[place..].iter().filter(|it| it.score == 0 && it.provider != chosen.provider);

@@ -1,12 +1,12 @@
 //! What a team's collectives share, and may go on using after the team is dropped.
 
 use super::measured::Classes;
-use super::{Failed, TaskId, explain};
-use crate::sys::mapping::Mapping;
+use super::placement::Placement;
+use super::{Failed, MappedSegment, Placements, TaskId, explain};
 use crate::transport::WorkerContext;
 use crate::{Error, Result};
-use sinew_core::coll::segment::{Geometry, TeamSegment};
-use sinew_core::coll::{Nodes, Provider};
+use sinew_core::coll::segment::Geometry;
+use sinew_core::coll::{Hierarchy, Nodes, Provider};
 use sinew_core::config::{self, Tune};
 use sinew_core::select::{Choice, Layout, Query, Tuning};
 use sinew_core::{Context, Peer};
@@ -33,9 +33,6 @@ pub(super) struct Chosen {
 /// What a provider needs, or why the team does without it. It is set as the team is set up.
 type Provided<T> = OnceCell<Result<RefCell<T>, String>>;
 
-/// A team segment, and its memory.
-pub(crate) struct MappedSegment(pub TeamSegment, #[allow(dead_code)] pub Mapping);
-
 #[derive(Default)]
 pub(crate) struct Group {
     pub rank: u32,
@@ -44,10 +41,10 @@ pub(crate) struct Group {
     pub context: Context,
     /// The next call's number.
     pub sequence: Cell<u32>,
-    /// Without the providers that have to be set up.
-    layout: Layout,
-    nodes: Vec<u32>,
+    placement: Rc<Placement>,
     pub segment: Provided<MappedSegment>,
+    /// What the team uses of the segment of its fullest node, once every node has one.
+    pub geometry: Cell<Option<Geometry>>,
     offloads: [Provided<Offload>; 2],
     /// The last running task of each provider that takes one call at a time.
     pub queues: [Cell<Option<TaskId>>; Provider::ALL.len()],
@@ -58,8 +55,6 @@ pub(crate) struct Group {
     /// The failures of dropped collectives. Each later collective that succeeds gives one.
     pub unreported: RefCell<VecDeque<Failed>>,
     is_retired: Cell<bool>,
-    /// Whether every rank's profile chooses alike. If not, all do without.
-    shares_profile: bool,
     /// What stands in for `SINEW_COLL_TUNE` while it is measured.
     trial: RefCell<String>,
     /// The collective that making this team, or one from it, waits for.
@@ -71,18 +66,17 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    pub fn new(context: &WorkerContext, rank: u32, members: Rc<[Peer]>, id: Context) -> Group {
-        let headers = Vec::from_iter(members.iter().map(|&peer| context.contact(peer).header));
-        let mut nodes = vec![0; Nodes::table_length(members.len() as u32)];
-        let layout = Layout::of(&headers, &mut nodes);
-        let other = headers.iter().position(|header| header.profile != headers[0].profile);
-        if let (Some(other), 0, size) = (other, rank, layout.ranks) {
-            context.log.info(format_args!("ranks 0 and {other} of a team of {size} have different profiles, so its collectives use none"));
-        }
-        let mut group = Group { rank, members, context: id, layout, nodes, ..Group::default() };
+    pub fn new(
+        context: &WorkerContext,
+        known: &mut Placements,
+        rank: u32,
+        members: Rc<[Peer]>,
+        id: Context,
+    ) -> Group {
+        let placement = known.of(context, rank, &members);
+        let mut group = Group { rank, members, context: id, placement, ..Group::default() };
         // Wrapping around is then ordinary.
         group.sequence.set(u32::MAX - 7);
-        group.shares_profile = other.is_none();
         group.checks = context.settings.is_on(&config::COLL_CHECK);
         let trace = &context.settings.entry(&config::COLL_TRACE).text;
         group.traces = config::traces(trace, rank) == Some(true);
@@ -90,8 +84,8 @@ impl Group {
     }
 
     pub fn layout(&self) -> Layout {
-        let mut layout = self.layout;
-        layout.segment = self.segment().and(Geometry::new(layout.ranks));
+        let mut layout = self.placement.layout;
+        layout.segment = self.geometry.get();
         layout.has_mcast = self.offload(Provider::Mcast).is_some();
         layout.has_mlx5 = self.offload(Provider::Mlx5).is_some();
         layout
@@ -99,7 +93,13 @@ impl Group {
 
     #[inline]
     pub fn nodes(&self) -> Nodes<'_> {
-        Nodes::new(&self.nodes)
+        Nodes::new(&self.placement.nodes)
+    }
+
+    /// That of this rank's node.
+    #[inline]
+    pub fn hierarchy(&self) -> Hierarchy<'_> {
+        Hierarchy::new(&self.placement.hierarchy)
     }
 
     #[inline]
@@ -137,7 +137,8 @@ impl Group {
     /// The settings, and what the profile has for a team of this layout.
     pub fn tuning<'a>(&self, context: &'a WorkerContext, layout: &Layout) -> Tuning<'a> {
         let mut tuning = context.settings.tuning();
-        let alike = context.settings.profile.alike(layout).filter(|_| self.shares_profile);
+        let alike =
+            context.settings.profile.alike(layout).filter(|_| self.placement.shares_profile);
         tuning.measured = alike.map_or("", |alike| &alike.collectives);
         tuning
     }
@@ -216,6 +217,8 @@ impl Group {
 
     /// For Sinew's own traffic, which no setting can rule out.
     pub fn choose_for_setup(&self, query: &Query) -> Choice {
-        Tuning::default().choose(&self.layout, query).expect("untuned, p2p takes any call")
+        Tuning::default()
+            .choose(&self.placement.layout, query)
+            .expect("untuned, p2p takes any call")
     }
 }

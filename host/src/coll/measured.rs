@@ -42,7 +42,7 @@ impl Group {
         let (bytes, ranks) = (query.bytes, self.members.len() as u32);
         let rank = self.rank.abs_diff(query.collective.leader(ranks));
         let call = TeamCall { number, bytes, usual: usual.way, allowed: usual.ways, rank, ranks };
-        let shared = mapped.0.decision(query.collective, bytes);
+        let shared = mapped.decision(query.collective, bytes);
         let mut classes = self.classes.borrow_mut();
         if classes.is_empty() {
             classes.resize(Collective::ALL.len() * CLASSES, None);

@@ -4,13 +4,17 @@
 pub(crate) mod explain;
 mod group;
 mod measured;
+mod placement;
 pub(crate) mod plan;
+mod pool;
 mod reduction;
 mod task;
 mod tasks;
 
-pub(crate) use group::{Group, MappedSegment};
+pub(crate) use group::Group;
+pub(crate) use placement::Placements;
 pub use plan::Plan;
+pub(crate) use pool::{MappedSegment, SegmentPool};
 pub(crate) use reduction::Reducer;
 pub use reduction::Reduction;
 pub(crate) use sinew_core::coll::TaskId;

@@ -125,9 +125,6 @@ impl Task {
             false => group.choose(context, &query)?,
         };
         choice.apply(&mut call.shape);
-        if group.traces && !order.is_setup {
-            explain::trace(context, group, &call.shape, choice);
-        }
         if group.checks {
             self.check = Some(new_check(&call.shape, order)?);
             group.next_sequence();
@@ -137,6 +134,10 @@ impl Task {
         (call.algorithm, call.members) = (choice.algorithm, &group.members);
         (call.context, call.sequence) = (group.context, group.next_sequence());
         (call.shape.nodes, call.takes_short) = (Some(group.nodes()), group.is_lenient.get());
+        call.shape.hierarchy = Some(group.hierarchy());
+        if group.traces && !order.is_setup {
+            explain::trace(context, group, &call.shape, choice);
+        }
         call.buffers.input = order.input.map_or(SendBuffer::EMPTY, |input| input.0);
         call.buffers.output = order.output.0;
         let room = match choice.algorithm.provider() {
@@ -167,8 +168,14 @@ impl Task {
         let outcome = match call.algorithm.provider() {
             Provider::P2p => self.on_messages.advance(engine, call),
             Provider::Shm => group.segment().and_then(|mapped| {
-                let segment = &mut mapped.borrow_mut().0;
-                self.on_segment.advance(segment, engine, call).inspect(|_| segment.disarm())
+                let (segment, run) = (&mut mapped.borrow_mut(), &mut self.on_segment);
+                let outcome = match call.algorithm.among_leaders(&call.shape) {
+                    None => run.advance(segment, engine, call),
+                    Some(leaders) => {
+                        run.lead((leaders, &mut self.on_messages), segment, engine, call)
+                    }
+                };
+                outcome.inspect(|_| segment.disarm())
             }),
             // SAFETY: it lies in the group, which the task keeps until it has ended.
             provider => group.offload(provider).and_then(|offload| unsafe {
@@ -250,7 +257,7 @@ impl Task {
             self.scratch = Vec::new();
         }
         self.call.shape.set_blocks(&[], &[]);
-        self.call.shape.nodes = None;
+        (self.call.shape.nodes, self.call.shape.hierarchy) = (None, None);
         (self.call.members, self.group) = (&[], None);
         if self.reducer.is_some() {
             self.reducer = None;

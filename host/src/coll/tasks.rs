@@ -1,6 +1,6 @@
 //! The collectives that a worker has in flight. Each advances whenever the worker does.
 
-use super::{Engine, Failed, Group, Order, Task, TaskId};
+use super::{Engine, Failed, Group, Order, Placements, SegmentPool, Task, TaskId};
 use crate::tables::Growing;
 use crate::{Error, Result};
 use sinew_core::coll::{Failure, Provider, Scheduler};
@@ -30,6 +30,9 @@ pub(crate) struct Tasks {
     pub ended: [VecDeque<(TaskId, usize)>; 2],
     /// How many the user has started.
     pub started: u64,
+    /// What its teams share.
+    pub segments: Rc<SegmentPool>,
+    pub placements: Placements,
 }
 
 impl Tasks {
@@ -168,10 +171,12 @@ impl Tasks {
     /// Arms or disarms the team segments that are waited on.
     pub fn set_asleep(&mut self, asleep: bool) {
         for id in std::iter::successors(self.scheduler.first(), |&id| self.scheduler.after(id)) {
-            let Task { call, group: Some(group), .. } = &self.all[id.index()] else { continue };
+            let Task { call, group: Some(group), on_segment, .. } = &self.all[id.index()] else {
+                continue;
+            };
             if let (Provider::Shm, Some(mapped)) = (call.algorithm.provider(), group.segment()) {
-                let segment = &mut mapped.borrow_mut().0;
-                if asleep { segment.arm() } else { segment.disarm() }
+                let segment = &mut mapped.borrow_mut();
+                if asleep { segment.arm(on_segment.awaited()) } else { segment.disarm() }
             }
         }
     }

@@ -9,37 +9,59 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, OnceLock};
 
 /// Shared memory that is handed out in whole pages. Whoever has its file can reach all of it.
-#[derive(Default)]
 pub struct Arena {
+    name: &'static str,
     /// With the process that made it.
     file: OnceLock<(Arc<OwnedFd>, u32)>,
     /// The unused parts of the file: lengths by offset.
     gaps: Mutex<BTreeMap<u64, u64>>,
 }
 
-/// A range of an arena's file, which starts as zeros. Dropping it frees its pages, whoever maps them.
-pub(super) struct Extent {
+/// A range of an arena's file, which starts as zeros.
+pub(crate) struct Extent {
     arena: Arc<Arena>,
+    pub fate: Fate,
     pub file: Arc<OwnedFd>,
     pub offset: u64,
     pub length: usize,
 }
 
+/// What becomes of an extent that is dropped.
+#[derive(PartialEq)]
+pub(crate) enum Fate {
+    /// Its pages are freed, whoever maps them, and its range is handed out again.
+    Reused,
+    /// Its pages are freed.
+    Emptied,
+    /// It lasts as long as the file.
+    Kept,
+}
+
+impl Default for Arena {
+    fn default() -> Arena {
+        Arena::named("sinew-heap")
+    }
+}
+
 impl Arena {
+    pub(crate) fn named(name: &'static str) -> Arena {
+        Arena { name, file: OnceLock::new(), gaps: Mutex::default() }
+    }
+
     #[inline]
     pub(crate) fn file(&self) -> Option<&Arc<OwnedFd>> {
         self.file.get().map(|(file, _)| file)
     }
 
     /// At least `length` bytes.
-    pub(super) fn take(self: &Arc<Self>, length: usize) -> io::Result<Extent> {
+    pub(crate) fn take(self: &Arc<Self>, length: usize) -> io::Result<Extent> {
         mapping::afford(length)?;
         let length = length.max(1).next_multiple_of(rustix::param::page_size());
         let (mut gaps, wanted) = (self.gaps.lock(), length as u64);
         let file = match self.file() {
             Some(file) => file,
             None => {
-                let made = (mapping::create("sinew-heap", 0)?.into(), std::process::id());
+                let made = (mapping::create(self.name, 0)?.into(), std::process::id());
                 &self.file.get_or_init(|| made).0
             }
         };
@@ -49,7 +71,13 @@ impl Arena {
                 if room > wanted {
                     gaps.insert(offset + wanted, room - wanted);
                 }
-                return Ok(Extent { arena: self.clone(), file: file.clone(), offset, length });
+                return Ok(Extent {
+                    arena: self.clone(),
+                    fate: Fate::Reused,
+                    file: file.clone(),
+                    offset,
+                    length,
+                });
             }
             // Doubling keeps down the number of times that a neighbour must map it anew.
             let size = mapping::size(file)?;
@@ -73,7 +101,10 @@ impl Drop for Extent {
         let is_ours = self.arena.file.get().is_some_and(|made| made.1 == std::process::id());
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // A range that could not be emptied is not zeros, so it is not used again.
-        if is_ours && fallocate(&self.file, punch, self.offset, self.length as u64).is_ok() {
+        let is_emptied = is_ours
+            && self.fate != Fate::Kept
+            && fallocate(&self.file, punch, self.offset, self.length as u64).is_ok();
+        if is_emptied && self.fate == Fate::Reused {
             add_gap(&mut self.arena.gaps.lock(), self.offset, self.length as u64);
         }
     }

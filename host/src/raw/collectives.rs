@@ -69,7 +69,7 @@ impl Call {
             return group.kept(&team.driver().context, &query).map(drop);
         }
         let mut hoped = group.layout();
-        hoped.segment = Geometry::new(hoped.ranks).filter(|_| hoped.nodes == 1);
+        hoped.segment = Geometry::new(hoped.fullest);
         (hoped.has_mcast, hoped.has_mlx5) = (true, true);
         group.check(&team.driver().context, &hoped, &query)
     }
@@ -114,11 +114,11 @@ pub fn set_sequence(team: &Team, next: u32) {
     team.group().sequence.set(next);
 }
 
-/// Sets up the team's other providers, unless it is on one node and any member `is_busy`.
+/// Sets up the team's other providers, unless its ranks share memory and any member `is_busy`.
 pub async fn set_up(team: &Team, is_busy: bool) -> Result<()> {
     // It also shows that every member has made the team, before any is sent a descriptor.
     let mut is_any_busy = [0];
-    if team.group().layout().nodes == 1 {
+    if team.group().layout().fullest > 1 {
         is_any_busy = [u64::from(is_busy)];
         team.for_setup(&Plan::allreduce(Op::Max), &mut is_any_busy).await?;
     }

@@ -50,7 +50,7 @@ impl Driver {
         let votes = task.offload().map(|offload| offload.borrow().pending()).unwrap_or_default();
         let transfers = task.messages().pending().chain(votes);
         let mut peers = BTreeSet::from_iter(transfers.filter_map(|it| self.engine.counterpart(it)));
-        peers.extend(task.on_segment.awaited().map(|rank| call.peer(rank)));
+        peers.extend(task.on_segment.awaited().map(|place| call.peer(call.shape.neighbour(place))));
         let names = Vec::from_iter(peers.into_iter().map(|peer| self.context.name(peer)));
         let names = if names.is_empty() { "other ranks".into() } else { names.join(", ") };
         if task.is_setup {

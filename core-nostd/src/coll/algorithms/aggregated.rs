@@ -1,12 +1,12 @@
 //! Alltoall in which one leader speaks for each node, so that a pair of nodes trades one message.
 
-use super::two_level::Levels;
+use super::two_level::ByNode;
 use super::{bruck, scratch};
 use crate::coll::schedule::{Area, Span, Steps};
 use crate::coll::{Shape, Tiles};
 
 /// The leader's processor transposes the rows, and the leaders trade them in messages.
-fn trade(levels: &Levels<'_>, tiles: &Tiles<'_>, steps: &mut Steps<'_>) {
+fn trade(levels: &ByNode<'_>, tiles: &Tiles<'_>, steps: &mut Steps<'_>) {
     let (nodes, me, block) = (levels.nodes.count(), levels.node, levels.shape.bytes());
     let outgoing = |to| scratch(tiles.outgoing(to).start, tiles.outgoing(to).len());
     steps.windows(0..nodes, |distance, step| {
@@ -21,13 +21,13 @@ fn trade(levels: &Levels<'_>, tiles: &Tiles<'_>, steps: &mut Steps<'_>) {
 }
 
 pub(super) fn room(shape: &Shape<'_>) -> usize {
-    let led = Levels::of(shape).filter(|levels| levels.members()[0] == shape.rank);
+    let led = ByNode::of(shape).filter(|levels| levels.members()[0] == shape.rank);
     led.map_or(shape.total(), |led| Tiles::dense(led.nodes, led.node, shape.bytes()).room())
 }
 
 /// The rows reach the leader in messages, and so do the results leave it.
 pub(super) fn alltoall(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     let tiles = Tiles::dense(levels.nodes, levels.node, shape.bytes());
     let (members, all) = (levels.members(), Area::Output.span(0, shape.total()));
     if members[0] != shape.rank {
@@ -59,7 +59,7 @@ pub(super) fn shared_room(shape: &Shape<'_>) -> usize {
 /// A rank writes its row only when its leader has begun the call, and a card writes only when all
 /// leaders have their rows. So nothing is overwritten that an earlier call may still read, however that ended.
 pub(super) fn shared(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     let tiles = Tiles::padded(levels.nodes, levels.node, shape.bytes());
     let (members, ranks) = (levels.members(), levels.members().len() as u32);
     let place = members.partition_point(|&rank| rank < shape.rank);

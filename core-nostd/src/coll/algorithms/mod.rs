@@ -4,6 +4,7 @@ mod aggregated;
 mod bruck;
 mod cube;
 mod direct;
+mod levels;
 mod pipeline;
 mod ring;
 mod scan;
@@ -13,17 +14,20 @@ mod two_level;
 
 use super::schedule::{Actions, Algorithm, Area, Provider, Span, Uses};
 use super::{Collective, Shape};
+use levels::{Blocks, Vector};
 
-/// Each line is a provider, a name, a schedule, the room that it needs, and its `Uses`.
+/// Each line is a provider, a name, a schedule, the room that it needs, and its `Uses`. Those that work by levels
+/// come last, each with its stages in place of the schedule and the room.
 macro_rules! list {
-    ($($provider:ident $name:literal $schedule:path, $room:path $(, $uses:ident)*;)*) => {
+    ($($provider:ident $name:literal $schedule:path, $room:path $(, $uses:ident)*;)* $(+ $levels:literal $stages:ty $(, $needs:ident)*;)*) => {
         const { &[$(Algorithm {
             provider: Provider::$provider,
             name: $name,
             uses: Uses::empty()$(.union(Uses::$uses))*,
             schedule: $schedule,
             room: |shape| $room(shape),
-        }),*] }
+            network: None,
+        },)* $(levels::algorithm::<$stages>($levels, Uses::empty()$(.union(Uses::$needs))*),)*] }
     };
 }
 
@@ -36,14 +40,17 @@ impl Collective {
                 P2p "knomial" tree::barrier, none, RADIX;
                 P2p "two_level" two_level::barrier, none, RADIX, NODES;
                 Shm "direct" shared::signals, none;
+                + "levels" Vector<false>, RADIX;
             },
             Collective::Fanin => list! {
                 P2p "knomial" tree::fanin, none, RADIX;
                 Shm "direct" shared::signals, none;
+                + "levels" Vector<false>, RADIX;
             },
             Collective::Fanout => list! {
                 P2p "knomial" tree::bcast, none, RADIX;
                 Shm "direct" shared::signals, none;
+                + "levels" Vector<false>, RADIX;
             },
             Collective::Bcast => list! {
                 P2p "knomial" tree::bcast, none, RADIX;
@@ -53,6 +60,7 @@ impl Collective {
                 Shm "direct" shared::bcast, shared::piece, SEGMENT;
                 Shm "streamed" shared::bcast, shared::piece, SEGMENT, STREAMS;
                 Mcast "multicast" two_level::multicast_bcast, none;
+                + "levels" Vector<false>, RADIX, SEGMENT;
             },
             Collective::Reduce => list! {
                 P2p "knomial" tree::reduce, vectors, RADIX;
@@ -61,12 +69,14 @@ impl Collective {
                 P2p "two_level" two_level::reduce, vectors, RADIX, NODES, COMMUTING;
                 Shm "direct" shared::reduce, shared::piece, SEGMENT;
                 Shm "streamed" shared::reduce, shared::piece, SEGMENT, STREAMS;
+                + "levels" Vector<false>, RADIX, SEGMENT, COMMUTING;
+                + "levels_split" Vector<true>, RADIX, SEGMENT, COMMUTING;
             },
             Collective::Allreduce => list! {
                 P2p "knomial" cube::exchange, vectors, RADIX;
                 P2p "recursive_doubling" cube::doubling, Shape::bytes;
                 P2p "sra_knomial" cube::allreduce, cube::room, RADIX;
-                P2p "ring" ring::allreduce, ring::room, COMMUTING;
+                P2p "ring" ring::allreduce, ring::room, COMMUTING, ORDERS_TWO;
                 P2p "tree" tree::allreduce, vectors, RADIX;
                 P2p "pipelined" pipeline::allreduce, pipeline::room, RADIX, SEGMENT, COMMUTING;
                 P2p "two_level" two_level::allreduce, two_level::room, RADIX, NODES, COMMUTING;
@@ -74,18 +84,22 @@ impl Collective {
                 Shm "split" shared::split, shared::piece, SEGMENT;
                 Shm "streamed" shared::reduce, shared::piece, SEGMENT, STREAMS;
                 Shm "split_streamed" shared::split, shared::piece, SEGMENT, STREAMS;
+                + "levels" Vector<false>, RADIX, SEGMENT, COMMUTING;
+                + "levels_split" Vector<true>, RADIX, SEGMENT, COMMUTING;
             },
             Collective::Gather => list! {
                 P2p "knomial" tree::rooted, tree::subtree_room, RADIX;
                 P2p "linear" direct::rooted, none, RADIX;
                 Shm "direct" shared::gather, shared::piece, SEGMENT;
                 Shm "streamed" shared::gather, shared::piece, SEGMENT, STREAMS;
+                + "levels" Blocks, RADIX, SEGMENT;
             },
             Collective::Scatter => list! {
                 P2p "knomial" tree::rooted, tree::subtree_room, RADIX;
                 P2p "linear" direct::rooted, none, RADIX;
                 Shm "direct" shared::scatter, shared::row, SEGMENT;
                 Shm "streamed" shared::scatter, shared::row, SEGMENT, STREAMS;
+                + "levels" Blocks, RADIX, SEGMENT;
             },
             Collective::Gatherv | Collective::Scatterv => list! {
                 P2p "linear" direct::rooted, none, RADIX;
@@ -99,6 +113,7 @@ impl Collective {
                 Shm "direct" shared::allgather, shared::piece, SEGMENT, TRADES;
                 Shm "streamed" shared::gather, shared::piece, SEGMENT, STREAMS;
                 Mcast "multicast" two_level::multicast_allgather, Shape::total;
+                + "levels" Blocks, RADIX, SEGMENT;
             },
             Collective::Allgatherv => list! {
                 P2p "bruck" bruck::allgather, Shape::total, RADIX;
@@ -118,10 +133,19 @@ impl Collective {
             Collective::Alltoallv => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;
             },
-            Collective::ReduceScatter | Collective::ReduceScatterv => list! {
+            Collective::ReduceScatter => list! {
                 P2p "pairwise" direct::reduce_scatter, direct::reduce_scatter_room, RADIX;
                 P2p "knomial" cube::reduce_scatter, cube::reduce_scatter_room, RADIX, COMMUTING;
-                P2p "ring" ring::reduce_scatter, ring::room, COMMUTING;
+                P2p "ring" ring::reduce_scatter, ring::room, COMMUTING, ORDERS_TWO;
+                Shm "direct" shared::reduce_scatter, shared::row, SEGMENT;
+                Shm "streamed" shared::reduce_scatter, shared::row, SEGMENT, STREAMS;
+                + "levels" Vector<false>, RADIX, SEGMENT, COMMUTING;
+                + "levels_split" Vector<true>, RADIX, SEGMENT, COMMUTING;
+            },
+            Collective::ReduceScatterv => list! {
+                P2p "pairwise" direct::reduce_scatter, direct::reduce_scatter_room, RADIX;
+                P2p "knomial" cube::reduce_scatter, cube::reduce_scatter_room, RADIX, COMMUTING;
+                P2p "ring" ring::reduce_scatter, ring::room, COMMUTING, ORDERS_TWO;
                 Shm "direct" shared::reduce_scatter, shared::row, SEGMENT;
                 Shm "streamed" shared::reduce_scatter, shared::row, SEGMENT, STREAMS;
             },

@@ -7,27 +7,27 @@ use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Nodes, Shape};
 
 /// From this size on, the leaders split the vector among themselves.
-const LONG: usize = 32 << 10;
+pub(super) const LONG: usize = 32 << 10;
 
-pub(super) struct Levels<'a> {
+#[derive(Clone, Copy)]
+pub(in crate::coll) struct ByNode<'a> {
     pub shape: &'a Shape<'a>,
     pub nodes: Nodes<'a>,
     pub node: u32,
 }
 
-impl<'a> Levels<'a> {
+impl<'a> ByNode<'a> {
     /// With no nodes there is no schedule: selection never lets that happen.
     pub fn of(shape: &'a Shape<'a>) -> Option<Self> {
-        shape.nodes.map(|nodes| Levels { shape, nodes, node: nodes.of(shape.rank) })
+        shape.nodes.map(|nodes| ByNode { shape, nodes, node: nodes.of(shape.rank) })
     }
 
     fn root_node(&self) -> u32 {
         self.nodes.of(self.shape.root)
     }
 
-    /// The root leads its node, and the lowest rank leads each other.
     pub fn leader(&self, node: u32) -> u32 {
-        if node == self.root_node() { self.shape.root } else { self.nodes.members(node)[0] }
+        self.nodes.leader(node, self.shape.root)
     }
 
     /// The ranks of this node.
@@ -43,8 +43,7 @@ impl<'a> Levels<'a> {
     /// Phases of the ranks of this node, with their leader as the root.
     pub fn within(&self, steps: &mut Steps<'_>, phases: impl FnOnce(&Shape<'_>, &mut Steps<'_>)) {
         let ranks = self.members();
-        let place = |rank| ranks.partition_point(|&other| other < rank) as u32;
-        let (rank, root) = (place(self.shape.rank), place(self.leader(self.node)));
+        let [rank, root] = [self.shape.rank, self.leader(self.node)].map(|it| self.nodes.place(it));
         let shape = Shape { rank, root, size: ranks.len() as u32, ..*self.shape };
         steps.among(&|place| ranks[place as usize], |steps| phases(&shape, steps));
     }
@@ -83,27 +82,27 @@ impl<'a> Levels<'a> {
 }
 
 pub(super) fn barrier(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     levels.within(steps, tree::fanin);
     levels.between(steps, bruck::barrier);
     levels.within(steps, tree::bcast);
 }
 
 pub(super) fn bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     levels.bcast_between(steps);
     levels.within(steps, tree::bcast);
 }
 
 /// The lowest rank of each node leads it, so the root's node comes first.
 pub(super) fn multicast_bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     let led = Shape { root: levels.nodes.members(levels.root_node())[0], ..*shape };
     if levels.node == levels.root_node() {
         levels.within(steps, tree::bcast);
     }
     if levels.members()[0] == shape.rank {
-        steps.hand_over(|steps| Levels { shape: &led, ..levels }.bcast_between(steps));
+        steps.hand_over(|steps| ByNode { shape: &led, ..levels }.bcast_between(steps));
     }
     if levels.node != levels.root_node() {
         levels.within(steps, tree::bcast);
@@ -111,7 +110,7 @@ pub(super) fn multicast_bcast(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 }
 
 pub(super) fn reduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let (Some(levels), sum) = (Levels::of(shape), tree::partial(shape)) else { return };
+    let (Some(levels), sum) = (ByNode::of(shape), tree::partial(shape)) else { return };
     levels.within(steps, |node, steps| Tree::new(node).reduce(steps, shape.input(), sum));
     levels.between(steps, |leaders, steps| Tree::new(leaders).reduce(steps, sum, sum));
 }
@@ -121,14 +120,14 @@ pub(super) fn room(shape: &Shape<'_>) -> usize {
 }
 
 pub(super) fn allreduce(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let (Some(levels), sum) = (Levels::of(shape), shape.output()) else { return };
+    let (Some(levels), sum) = (ByNode::of(shape), shape.output()) else { return };
     levels.within(steps, |node, steps| Tree::new(node).reduce(steps, shape.input(), sum));
     levels.between(steps, if shape.bytes() < LONG { cube::exchange } else { cube::allreduce });
     levels.within(steps, tree::bcast);
 }
 
 pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     let at = |place: u32| levels.nodes.start(levels.node) + place as usize;
     let run = |place, extent| levels.gathered(at(place), at(place + extent));
     levels.within(steps, |node, steps| {
@@ -141,7 +140,7 @@ pub(super) fn allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
 }
 
 pub(super) fn multicast_allgather(shape: &Shape<'_>, steps: &mut Steps<'_>) {
-    let Some(levels) = Levels::of(shape) else { return };
+    let Some(levels) = ByNode::of(shape) else { return };
     let members = levels.members();
     if members[0] != shape.rank {
         steps.once(|step| step.send(members[0], shape.contribution()));

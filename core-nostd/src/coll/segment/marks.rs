@@ -13,6 +13,30 @@ pub struct Position {
     pub round: u32,
 }
 
+impl Position {
+    /// Counts rounds as if every call had as many as this one, and at least two. It depends on no
+    /// earlier call, so ranks that disagreed on one are in step again at the next.
+    #[inline]
+    pub(super) fn turn(self, rounds: usize) -> usize {
+        (self.call as usize).wrapping_mul(rounds.max(2)).wrapping_add(self.round as usize)
+    }
+
+    /// Ranks that disagree on a call's length must still find each other's stamps.
+    #[inline]
+    pub(super) fn cell_turn(self) -> usize {
+        self.turn(0)
+    }
+
+    /// The round after this one, in a call of so many.
+    #[inline]
+    pub fn next(self, rounds: usize) -> Position {
+        match self.round as usize + 1 >= rounds {
+            true => Position { call: self.call + 1, round: 0 },
+            false => Position { round: self.round + 1, ..self },
+        }
+    }
+}
+
 /// Says that a slot has been filled, in which round, and for what kind of call.
 #[derive(Default)]
 #[repr(C)]
@@ -29,6 +53,11 @@ impl Stamp {
     pub fn set(&self, at: Position, signature: u32) {
         self.detail.store(u64::from(signature) << 32 | u64::from(at.round), Release);
         self.call.store(at.call + 1, Release);
+    }
+
+    /// Writes what it starts as, before any rank has stamped it.
+    pub(super) fn clear(&self) {
+        self.call.store(0, Relaxed);
     }
 
     /// The signature, if it has been stamped in this round. The slot may then be read.

@@ -4,7 +4,7 @@
 //! the finished actions skipped. A rank that fails leaves the reason in its control block and moves on
 //! to the next call, which whoever waits for it then sees.
 
-use super::{BANKS, BESIDE_STAMP, CELLS, IN_CELL, Needs, Position, TeamSegment};
+use super::{BESIDE_STAMP, Needs, Position, TeamSegment};
 use crate::Peer;
 use crate::coll::call::{Local, SEQUENCE};
 use crate::coll::{Actions, Area, Call, Failure, Span};
@@ -18,7 +18,7 @@ const TRIES: u32 = 64;
 
 #[derive(Clone, Copy, Debug)]
 enum Wait {
-    /// For everyone to have finished with this round's slots.
+    /// For the readers to have finished with this round's slots.
     Room,
     Stamp(u32),
 }
@@ -31,7 +31,9 @@ pub struct Run {
     total: usize,
     wait: Option<Wait>,
     tries: u32,
-    failure: Option<Failure>,
+    pub(super) failure: Option<Failure>,
+    /// Whether a leader's rounds are over, while it may still have messages to wait for.
+    pub(super) has_ended: bool,
     /// A peer that was lost before it had read what we wrote. Our own data is still good.
     unread: Option<Failure>,
 }
@@ -43,7 +45,7 @@ impl Run {
         self.total
     }
 
-    /// The rank whose stamp it waits for.
+    /// The rank whose stamp it waits for, by its number in the node.
     pub fn awaited(&self) -> Option<u32> {
         if let Some(Wait::Stamp(rank)) = self.wait { Some(rank) } else { None }
     }
@@ -62,13 +64,23 @@ impl Run {
         engine: &mut Engine<F, S>,
         call: &Call<'_>,
     ) -> Option<Result<(), Failure>> {
-        let room = call.algorithm.room(&call.shape);
-        if room > segment.geometry.slot {
+        let outcome = self.advance_until::<false, _, _>(segment, engine, call, 0)?;
+        Some(outcome.map(|()| call.conclude()))
+    }
+
+    /// If it `PAUSES`, it also returns once `until` rounds have ended.
+    #[inline(always)]
+    pub(super) fn advance_until<const PAUSES: bool, F: Fabric, S: Storage>(
+        &mut self,
+        segment: &mut TeamSegment,
+        engine: &mut Engine<F, S>,
+        call: &Call<'_>,
+        until: u32,
+    ) -> Option<Result<(), Failure>> {
+        let (needs, signature) = (Needs::of(call.algorithm, &call.shape), signature(call));
+        if needs.room > segment.geometry.slot() {
             self.fail(Failure::NoRoom(call.me()));
         }
-        let rounds = if room > IN_CELL { call.algorithm.steps(&call.shape) } else { 0 };
-        let depth = if rounds > 1 && call.algorithm.trades(&call.shape) { 1 } else { BANKS };
-        let (needs, signature) = (Needs { room, rounds, depth }, signature(call));
         let mut round = Round { run: self, segment, engine, call, needs, signature, counted: 0 };
         loop {
             if let Some(failure) = round.run.failure {
@@ -80,21 +92,21 @@ impl Run {
                 return None;
             }
             let at = round.segment.at;
+            if PAUSES && at.round >= until {
+                return Some(Ok(()));
+            }
             (round.run.wait, round.counted) = (None, 0);
             let rounds = call.algorithm.step(&call.shape, at.round as usize, &mut round);
             if round.is_stopped() {
                 continue;
             }
-            let last = at.round as usize + 1 >= rounds;
-            let next = match last {
-                true => Position { call: at.call + 1, round: 0 },
-                false => Position { round: at.round + 1, ..at },
-            };
+            let next = at.next(rounds);
             round.run.done = 0;
             round.segment.finish_round(needs, next);
             round.wake_sleepers();
-            if last {
-                return Some(round.run.unread.map_or(Ok(()), Err).map(|()| call.conclude()));
+            if next.round == 0 {
+                round.run.has_ended |= PAUSES;
+                return Some(round.run.unread.map_or(Ok(()), Err));
             }
         }
     }
@@ -102,7 +114,7 @@ impl Run {
 
 /// Differs, most likely, between ranks that made different calls.
 #[inline]
-fn signature(call: &Call<'_>) -> u32 {
+pub(super) fn signature(call: &Call<'_>) -> u32 {
     let shape = &call.shape;
     let length = if shape.collective.has_lists() { shape.total() } else { shape.bytes() };
     let kind = u64::from(call.signature()) << 32;
@@ -126,6 +138,12 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         self.run.wait.is_some() || self.run.failure.is_some()
     }
 
+    /// The peer of the rank that has this number in the node.
+    #[cold]
+    fn peer(&self, rank: u32) -> Peer {
+        self.call.peer(self.call.shape.neighbour(rank))
+    }
+
     /// Does the schedule's next action, unless an earlier pass has or this one has stopped.
     #[inline(always)]
     fn act(&mut self, action: impl FnOnce(&mut Self)) {
@@ -144,6 +162,10 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         let over = self.is_ready(wait) || self.spin(wait);
         if !over {
             (self.run.wait, self.run.tries) = (Some(wait), 0);
+            // It was armed for an earlier wait. This one is checked again before the run returns.
+            if self.segment.armed {
+                self.segment.arm(self.run.awaited());
+            }
         }
         over && self.run.failure.is_none()
     }
@@ -171,18 +193,18 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     fn is_ready(&mut self, wait: Wait) -> bool {
         match wait {
             Wait::Room => {
-                self.segment.slowest >= self.segment.free_from(self.needs) || self.survey(false)
+                self.segment.readers.is_free(self.segment.at, self.needs) || self.survey(false)
             }
             Wait::Stamp(rank) => {
                 let Some(signature) = self.segment.stamp(rank).get(self.segment.at) else {
                     return false;
                 };
                 if signature != self.signature {
-                    self.run.fail(Failure::Mismatch(self.call.peer(rank)));
+                    self.run.fail(Failure::Mismatch(self.peer(rank)));
                 }
                 // It has finished every earlier round, so a pair need not read each other's control blocks.
-                if self.segment.geometry.ranks == 2 {
-                    self.segment.slowest = self.segment.at;
+                if self.segment.geometry.ranks() == 2 {
+                    self.segment.readers.all_reached(self.segment.at);
                 }
                 true
             }
@@ -202,31 +224,31 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
             }
     }
 
-    /// Reads the control blocks, and says whether this round's slots are free. A `thorough` survey does not
+    /// Reads the readers' control blocks, and says whether this round's slots are free. A `thorough` survey does not
     /// wait for ranks that are lost.
     #[inline(never)]
     fn survey(&mut self, thorough: bool) -> bool {
-        let (needed, mut slowest) = (self.segment.free_from(self.needs), self.segment.at);
-        for rank in self.call.shape.others() {
+        let TeamSegment { at, rank: me, geometry, .. } = *self.segment;
+        let mut survey = self.segment.readers.survey(at, self.needs, me, geometry.ranks());
+        while let Some(rank) = survey.next(&self.segment.readers) {
             // A rank that has left moves no more, so its control block is read after its fault.
-            let fault = self.engine.fault(self.call.peer(rank)).filter(|_| thorough);
-            match (self.segment.control_block(rank).progress.get(), fault) {
-                (at, _) if at >= needed => slowest = slowest.min(at),
-                (_, Some(fault)) => {
-                    slowest = slowest.min(needed);
-                    self.run.unread.get_or_insert(Failure::Lost(self.call.peer(rank), fault));
-                }
-                _ => return self.watch(rank, thorough),
+            let fault = thorough.then(|| self.engine.fault(self.peer(rank))).flatten();
+            let progress = self.segment.control_block(rank).progress.get();
+            if !survey.has_passed(&mut self.segment.readers, progress) {
+                let Some(fault) = fault else { return self.watch(rank, thorough) };
+                let lost = Failure::Lost(self.peer(rank), fault);
+                self.run.unread.get_or_insert(lost);
             }
         }
-        self.segment.slowest = slowest;
+        survey.finish(&mut self.segment.readers);
         true
     }
 
     /// Makes sure that the loss of `rank` is noticed, once the wait for it has lasted.
     fn watch(&mut self, rank: u32, thorough: bool) -> bool {
         if thorough && (self.segment.armed || self.run.tries >= 16 * TRIES) {
-            self.engine.fabric_mut().expect(self.call.peer(rank));
+            let peer = self.peer(rank);
+            self.engine.fabric_mut().expect(peer);
         }
         false
     }
@@ -235,7 +257,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     #[cold]
     fn investigate(&mut self, rank: u32) -> bool {
         let (peer, at, control_block) =
-            (self.call.peer(rank), self.segment.at, self.segment.control_block(rank));
+            (self.peer(rank), self.segment.at, self.segment.control_block(rank));
         let failure = if control_block.progress.get() > at {
             // If a later call has failed too, it was most likely for the same reason.
             let word = control_block.failure.load(Relaxed);
@@ -259,7 +281,8 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         let word = self.call.encode(failure) | at.call & SEQUENCE;
         segment.control_block(segment.rank).failure.store(word, Relaxed);
         // The others may go on with this call, in any slot.
-        (segment.cell_free, segment.bank_free) = ([next; CELLS], [next; BANKS]);
+        segment.readers.give_up(next);
+        self.run.has_ended = true;
         segment.finish_round(Needs::default(), next);
         self.wake_sleepers();
         failure
@@ -287,12 +310,24 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 
     #[cold]
     fn ring_bells(&mut self) {
-        let segment = &*self.segment;
-        for rank in 0..segment.geometry.ranks {
-            if rank != segment.rank && segment.control_block(rank).bell.must_ring(false) {
-                self.engine.fabric_mut().wake(self.call.peer(rank));
+        // This fences, so that what each sleeper waits for is read after our progress is out.
+        let (me, is_anyone_asleep) = (self.segment.rank, self.segment.sleepers().any(false));
+        for rank in
+            (0..self.segment.geometry.ranks()).filter(|&rank| is_anyone_asleep && rank != me)
+        {
+            let control_block = self.segment.control_block(rank);
+            let awaited = control_block.awaited.load(Relaxed);
+            if (awaited == 0 || awaited == me + 1) && control_block.bell.must_ring(false) {
+                let peer = self.peer(rank);
+                self.engine.fabric_mut().wake(peer);
             }
         }
+    }
+
+    #[inline(always)]
+    fn stamp(&mut self) {
+        self.segment.stamp(self.segment.rank).set(self.segment.at, self.signature);
+        self.wake_sleepers();
     }
 }
 
@@ -341,11 +376,21 @@ impl<F: Fabric, S: Storage> Actions for Round<'_, F, S> {
     fn publish(&mut self) {
         self.act(|round| {
             if round.await_now(Wait::Room) {
-                round.segment.stamp(round.segment.rank).set(round.segment.at, round.signature);
-                round.wake_sleepers();
+                round.stamp();
+                round.segment.readers.add_all(round.segment.at);
                 if !round.call.algorithm.streams() {
                     round.segment.own_ahead(round.needs);
                 }
+            }
+        });
+    }
+
+    /// It owns no cell ahead: the reader would take the line back as it waits, and it would move twice more.
+    fn publish_to(&mut self, readers: &mut dyn Iterator<Item = u32>) {
+        self.act(|round| {
+            if round.await_now(Wait::Room) {
+                round.stamp();
+                readers.for_each(|rank| round.segment.readers.add(rank));
             }
         });
     }

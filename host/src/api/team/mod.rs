@@ -61,7 +61,10 @@ impl Team {
         context: Context,
     ) -> Team {
         let collectives = Context(context.0 + 1);
-        let group = Group::new(&driver.enter().context, rank, members.clone(), collectives).into();
+        let group = {
+            let Driver { context, tasks, .. } = &mut *driver.enter();
+            Group::new(context, &mut tasks.placements, rank, members.clone(), collectives).into()
+        };
         driver.enter().revocations.add_team(context, members.clone());
         let mut ranks =
             Vec::from_iter(members.iter().copied().zip(0..).filter(|it| it.0.0 != it.1));

@@ -9,10 +9,14 @@ use crate::memory::Plain;
 use crate::sys::mapping::{self, Mapping};
 use crate::transport::Transports;
 use crate::{Error, Result};
-use sinew_core::coll::segment::{Geometry, MAX_RANKS, TeamSegment};
+use sinew_core::Peer;
+use sinew_core::coll::segment::{Geometry, MAX_RANKS};
 use sinew_core::coll::{Collective, Op, Provider};
 use sinew_rdma::offload::{self, Attempt, Setup, Team as _};
 use std::cell::RefCell;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -20,6 +24,11 @@ use std::time::Duration;
 const REASON: usize = 512;
 /// How long a rank that blocks sleeps while set-up waits for time to pass.
 const PAUSE: Duration = Duration::from_micros(100);
+/// A rank passes a file to fewer than this many others at a time.
+const RADIX: usize = 16;
+
+/// A file, and an offset in it.
+type Passed = (Arc<OwnedFd>, u64);
 
 /// A collective on a future's buffer, which is abandoned if that future is dropped.
 struct Step<'a>(&'a Team, TaskId);
@@ -40,14 +49,12 @@ impl Team {
     pub(crate) async fn set_up(&self) -> Result<()> {
         let layout = self.0.group.layout();
         let allowed = self.driver().context.settings.tuning().providers.allows(Provider::Shm);
-        let segment = match (Geometry::new(layout.ranks), layout.nodes) {
+        let segment = match Geometry::new(layout.fullest) {
             _ if layout.ranks == 1 => Err("a team of one has nothing to share".into()),
-            (_, nodes @ 2..) => {
-                Err(format!("the team's ranks are in {nodes} groups that share no memory"))
-            }
-            (None, _) => Err(format!("the team has more than {MAX_RANKS} ranks")),
+            _ if layout.fullest == 1 => Err("no two of the team's ranks share memory".into()),
+            None => Err(format!("the team has more than {MAX_RANKS} ranks on one node")),
             _ if !allowed => Err("it is not allowed".into()),
-            (Some(geometry), _) => self.map_segment(geometry).await?,
+            Some(geometry) => self.map_segments(geometry).await?,
         };
         self.0.group.segment.get_or_init(|| segment.map(RefCell::new));
         self.set_up_offloads().await
@@ -71,19 +78,33 @@ impl Team {
         Ok(())
     }
 
-    async fn map_segment(&self, geometry: Geometry) -> Attempt<MappedSegment> {
+    /// Gives each node a team segment. The fullest has this geometry.
+    async fn map_segments(&self, fullest: Geometry) -> Attempt<MappedSegment> {
+        let (group, pool) = (&self.0.group, self.driver().tasks.segments.clone());
+        let (team, place) = (NewTeam(self), group.nodes().place(self.0.rank));
+        let neighbours = team.neighbours();
+        let geometry = fullest.for_node_of(neighbours.len() as u32);
         let oversubscribed =
-            self.0.group.layout().oversubscribed || self.driver().context.is_oversubscribed();
-        let mapped = NewTeam(self).share("sinew-team", geometry.size()).await?.map(|memory| {
-            // SAFETY: it is the file that rank 0 has just made for this team, and is kept with the segment.
-            let segment =
-                unsafe { TeamSegment::new(memory.base(), geometry, self.0.rank, oversubscribed) };
-            MappedSegment(segment, memory)
+            group.layout().oversubscribed || self.driver().context.is_oversubscribed();
+        let mut owned = None;
+        let take = || {
+            let extent = pool.take(geometry, |peer| self.driver().engine.fault(peer).is_some())?;
+            let place = (extent.file.clone(), extent.offset);
+            owned = Some((extent, neighbours));
+            Ok(place)
+        };
+        let mapped = team.pass_down(take).await?.and_then(|(file, offset)| {
+            // SAFETY: the node's first rank has just taken that range for this team.
+            unsafe { pool.join((&file, offset), owned, (geometry, place, oversubscribed)) }
         });
-        let mut is_heavy = [u64::from(!self.driver().engine.fabric().shm.light)];
-        let mut mapped = NewTeam(self).agree(mapped, &mut is_heavy).await?;
+        let is_heavy = !self.driver().engine.fabric().shm.light;
+        let mut any = [is_heavy, pool.is_crowded()].map(u64::from);
+        let mut mapped = team.agree(mapped.map_err(unmapped), &mut any).await?;
         match &mut mapped {
-            Ok(mapped) => mapped.0.light = is_heavy == [0],
+            Ok(mapped) => {
+                mapped.light = any[0] == 0;
+                group.geometry.set(Some(if any[1] == 0 { fullest } else { fullest.narrowed() }));
+            }
             Err(why) => self.regret(Provider::Shm, why),
         }
         Ok(mapped)
@@ -154,24 +175,61 @@ impl offload::Team for NewTeam<'_> {
     }
 
     async fn share(&self, name: &str, size: usize) -> Attempt<Mapping> {
+        let make = || {
+            mapping::afford(size)?;
+            Ok((mapping::create(name, size as u64)?.into(), 0))
+        };
+        let file = self.pass_down(make).await?;
+        Ok(file.and_then(|(file, offset)| Mapping::new(file, offset, size)).map_err(unmapped))
+    }
+}
+
+fn unmapped(error: io::Error) -> String {
+    Error::system("map the team's shared memory", error).to_string()
+}
+
+impl NewTeam<'_> {
+    /// The team's ranks on this node.
+    fn neighbours(&self) -> Vec<Peer> {
         let (team, nodes) = (self.0, self.0.group().nodes());
-        let ranks = nodes.members(nodes.of(team.0.rank));
-        let members = Vec::from_iter(ranks.iter().map(|&rank| team.0.members[rank as usize]));
+        nodes
+            .members(nodes.of(team.0.rank))
+            .iter()
+            .map(|&rank| team.0.members[rank as usize])
+            .collect()
+    }
+
+    /// Has the first rank of each node `make` a file and an offset, which go down a tree to the node's others.
+    async fn pass_down(
+        &self,
+        make: impl FnOnce() -> io::Result<Passed>,
+    ) -> Result<io::Result<Passed>> {
+        let (team, nodes, neighbours) = (self.0, self.0.group().nodes(), self.neighbours());
         // Several teams may be made at once, and the same on all their ranks tells their files apart.
         let label = u64::from(team.0.context.0) << 32 | u64::from(team.0.group.sequence.get());
-        let hand_out = || {
-            let file = mapping::afford(size).and_then(|()| mapping::create(name, size as u64))?;
-            members[1..].iter().try_for_each(|&peer| {
-                team.driver().lanes().shm.give_segment(peer, label, &file, 0)
-            })?;
-            Ok((file, 0))
-        };
-        let made = (team.0.rank == ranks[0]).then(hand_out);
-        let handed_out = if nodes.count() == 1 { Plan::fanout(0) } else { Plan::barrier() };
-        team.for_setup(&handed_out, &mut []).await?;
-        let file =
-            made.unwrap_or_else(|| team.driver().lanes().shm.take_segment(members[0], label));
-        let memory = file.and_then(|(file, offset)| Mapping::new(file, offset, size));
-        Ok(memory.map_err(|error| Error::system("map the team's shared memory", error).to_string()))
+        let place = nodes.place(team.0.rank) as usize;
+        let mut passed = if place == 0 { make() } else { Err(io::ErrorKind::NotFound.into()) };
+        // In each turn the first so many ranks have it.
+        for holders in
+            (0..).map(|turn| RADIX.pow(turn)).take_while(|&it| it < nodes.fullest() as usize)
+        {
+            if place < holders {
+                let mut takers = neighbours.iter().skip(place).step_by(holders).take(RADIX).skip(1);
+                passed = passed.and_then(|(file, offset)| {
+                    let give =
+                        |&peer| team.driver().lanes().shm.give_segment(peer, label, &file, offset);
+                    takers.try_for_each(give).map(|()| (file, offset))
+                });
+            }
+            let is_one_giver = nodes.count() == 1 && holders == 1;
+            team.for_setup(&if is_one_giver { Plan::fanout(0) } else { Plan::barrier() }, &mut [])
+                .await?;
+            if (holders..RADIX * holders).contains(&place) {
+                let taken =
+                    team.driver().lanes().shm.take_segment(neighbours[place % holders], label);
+                passed = taken.map(|(file, offset)| (file.into(), offset));
+            }
+        }
+        Ok(passed)
     }
 }
