@@ -4,6 +4,7 @@
 //!
 //! - [`table`] and [`memory`]: where state lives, and views of the caller's buffers.
 //! - [`wire`]: every packet.
+//! - [`topology`]: the shape of a pretend node.
 //! - [`ring`]: a queue of packets in shared memory.
 //! - [`stream`]: packets on a stream of bytes.
 //! - [`ud`]: reliable connections over datagrams.
@@ -64,6 +65,7 @@ mod sync;
 pub mod table;
 pub mod tag;
 mod text;
+pub mod topology;
 pub mod ud;
 mod units;
 #[doc(hidden)]
