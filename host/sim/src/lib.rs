@@ -3,10 +3,12 @@
 //! - [`run`] plays a [`Scenario`] on a [`Network`]. The same [`Options`] always give the same [`Report`].
 //! - [`compare`] times a collective's default algorithm against all the others.
 //! - [`explore`] tries every ordering, loss and duplication of a two-peer connection.
+//! - [`NodeCall::count`] counts the cache lines that a collective moves within a node.
 //!
 //! The options are the arguments of `sinew sim`.
 //! The crate uses no clock, socket or thread. Its times say nothing about any real machine.
 
+mod caches;
 mod collective;
 mod explore;
 mod memory;
@@ -21,6 +23,7 @@ mod timing;
 mod traffic;
 mod world;
 
+pub use caches::{Crossings, NodeCall};
 pub use explore::{Bounds, Explored, explore};
 pub use node::Sabotage;
 pub use options::{Multicast, Network, Options, Scenario, size};

@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod multicast;
+mod node;
 
 use crate::arguments::collective;
 use crate::failure::{Failure, Result};
@@ -20,13 +21,14 @@ use sinew_sim::{Bounds, Scenario};
 /// same run. `handshake` is not a run but a search of every ordering of a two-peer connection.
 /// `algorithms` times each collective's default against every other algorithm and radix, and fails
 /// if it is over 15% slower than the best. The `mcast` scenarios time their last round beside
-/// algorithms on messages, and give each one's bytes for a mean rank and round.
+/// algorithms on messages, and give each one's bytes for a mean rank and round. `node` runs the
+/// schedules of shared memory on a model of caches, and counts the lines that cross each boundary.
 #[derive(clap::Args)]
 pub struct Options {
     /// What the ranks do
     #[arg(ignore_case = true, value_parser = scenarios())]
     scenario: String,
-    /// For `algorithms`: only these collectives
+    /// For `algorithms` and `node`: only these collectives
     #[arg(short, long = "colls", value_name = "COLL", value_delimiter = ',', ignore_case = true, value_parser = collective())]
     collectives: Vec<Collective>,
     /// For `handshake`: the most losses, duplicates, early time-outs and restarts on one path
@@ -40,16 +42,21 @@ pub struct Options {
     format: Format,
     #[command(flatten)]
     simulation: sinew_sim::Options,
+    #[command(flatten)]
+    node: node::Options,
 }
 
 fn scenarios() -> clap::builder::PossibleValuesParser {
     let runs = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
-    runs.chain(["handshake", "algorithms"].map(PossibleValue::new)).into()
+    runs.chain(["handshake", "algorithms", "node"].map(PossibleValue::new)).into()
 }
 
 pub fn main(options: Options) -> Result {
     let (name, mut simulation) = (options.scenario.to_lowercase(), options.simulation);
     let (ranks, format) = (simulation.ranks as usize, options.format);
+    if name == "node" {
+        return node::run(&options.node, &options.collectives, simulation.size, format);
+    }
     if name == "algorithms" || name.starts_with("mcast") {
         simulation.network.gap.get_or_insert(Nanos(100));
     }
