@@ -49,7 +49,7 @@ impl Shm {
         // Its ring or its close packet may still be waiting to be accepted.
         self.accept_all();
         let packet = match *self.standing(peer) {
-            Standing::Leaving(packet) => Some(packet),
+            Standing::Leaving => Some(self.ensure_pair(peer).close_packet),
             _ => self.rings(peer).find_map(|(control, _)| control.close.received()),
         };
         let packet = self.close_in_queue(peer).or(packet).or_else(|| {

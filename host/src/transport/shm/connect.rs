@@ -190,7 +190,8 @@ impl Shm {
             }
             _ if !self.is_present(peer) => {}
             Purpose::ClosePacket => {
-                *self.standing(peer) = Standing::Leaving(greeting.close_packet);
+                *self.standing(peer) = Standing::Leaving;
+                self.ensure_pair(peer).close_packet = greeting.close_packet;
                 self.look_for_closes();
             }
             Purpose::File => self.ensure_pair(peer).files.keep(trailer, file),

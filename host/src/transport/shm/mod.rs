@@ -59,7 +59,7 @@ enum Standing {
     /// Another lane leads to it, or none does.
     Elsewhere,
     /// It has told us, with no ring between us, that it is leaving.
-    Leaving(ClosePacket),
+    Leaving,
     /// Its loss has been reported, or is about to be.
     Lost,
 }
@@ -80,6 +80,8 @@ struct Pair {
     from: Option<FromQueue>,
     /// Its process, or 0 if we cannot see that.
     process: i32,
+    /// What it said, if it is [leaving](Standing::Leaving).
+    close_packet: ClosePacket,
     /// Whether it is known to copy and write no more.
     is_gone: bool,
     /// Whether cross-memory attach to it has been refused.
@@ -131,6 +133,11 @@ pub(crate) struct Shm {
     /// They come last, as the fields above refer to their memory.
     segments: Segments,
 }
+
+/// Keeps the branch that calls it out of the way of a small node's path.
+#[cold]
+#[inline(always)]
+fn unlikely() {}
 
 impl Shm {
     /// `on_lane` counts the ranks that this lane leads to. `segment` is from [`offer_segment`].
@@ -220,10 +227,14 @@ impl Shm {
                 return;
             }
         }
-        let is_all = || !self.has_chores || self.departing.is_empty() && !self.segments.is_ready();
-        if let Some(only) = ready.filter(|_| is_all()) {
-            only.pop(self.light, take);
+        let Some(only) = ready else { return };
+        if self.has_chores {
+            unlikely();
+            if !self.departing.is_empty() || self.segments.is_ready() {
+                return;
+            }
         }
+        only.pop(self.light, take);
     }
 
     /// The rest of a poll.

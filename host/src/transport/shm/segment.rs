@@ -114,7 +114,7 @@ impl Segments {
     }
 
     /// Whether any of our queues has a packet.
-    #[inline(never)]
+    #[inline(always)]
     pub fn is_ready(&self) -> bool {
         self.all.iter().any(|segment| segment.reader.is_ready())
     }

@@ -80,7 +80,7 @@ impl Shm {
     pub(super) fn notice_closes(&mut self) {
         self.may_have_closes = false;
         let has_left = |peer: &Peer| {
-            let is_leaving = matches!(self.neighbours[peer.index()].standing, Standing::Leaving(_));
+            let is_leaving = self.neighbours[peer.index()].standing == Standing::Leaving;
             let has_ended = self.doorbell(*peer).map(|it| is_leaving || it.member.has_ended());
             has_ended.is_some_and(|has_ended| has_ended || self.close_in_queue(*peer).is_some())
                 && !self.is_gone(*peer)
