@@ -176,6 +176,10 @@ settings! {
         "Where rank 0 listens for the others at start-up: host:port, or @name for a socket on this machine. A launcher sets it.";
     NODE: TEXT = "", [], Rank,
         "Ranks on one machine share memory only if this is the same for both. `sinew run --nodes` sets it.";
+    TOPOLOGY: SHAPE = "auto", [], Rank,
+        "A pretend shape for the node, as SOCKETSxCACHESxCORES such as 2x8x8, whose cores the node's ranks fill in order. It changes how collectives group ranks, and never where they or their memory are. With auto each rank finds its real place.";
+    LOCAL_RANK: COUNT = "", [], Process,
+        "This process's index among the ranks of its node, for SINEW_TOPOLOGY. `sinew run` sets it. Without it the launcher's own variable counts, or else the rank.";
     EXEC_REPORT: TEXT = "", [], Process,
         "A file to which the stand-ins for libucp and libucc add a line when they are opened or used. `sinew exec` sets it.";
     JOB_KEY: TEXT = "", [], Rank,

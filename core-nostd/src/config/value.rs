@@ -5,6 +5,7 @@ use crate::Nanos;
 use crate::coll::Provider;
 use crate::proto::{self, Picks};
 use crate::text::{one_of, parse_size, scaled};
+use crate::topology::{self, Topology};
 use Kind::Plain;
 pub(super) use Kind::{Between, Protocols, Scores};
 use core::net::SocketAddr;
@@ -99,6 +100,8 @@ pub(super) const REG_METHOD: Kind =
     Plain(|text| one_of(text, &["auto", "odp", "cache", "direct"]), "auto, odp, cache or direct");
 pub(super) const LAYERS: Kind =
     Plain(|text| Layers::parse(text).is_some(), "auto, or a list of basic and hier");
+pub(super) const SHAPE: Kind =
+    Plain(|text| is_auto(text) || text.parse::<Topology>().is_ok(), topology::SHAPE);
 
 const NEVER: &[&str] = &["inf", "infinity", "never"];
 

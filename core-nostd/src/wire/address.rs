@@ -62,6 +62,24 @@ pub struct Locality {
     pub cache: u8,
 }
 
+impl Locality {
+    /// Its socket, NUMA domain and cache, counted from 0 as they are shown to people.
+    pub fn numbers(self) -> [Option<u8>; 3] {
+        [self.socket, self.domain, self.cache].map(|number| number.checked_sub(1))
+    }
+}
+
+impl core::fmt::Display for Locality {
+    /// Such as `socket 1, numa 4, cache -`.
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let mut parts = ["socket", ", numa", ", cache"].into_iter().zip(self.numbers());
+        parts.try_for_each(|(name, number)| match number {
+            Some(number) => write!(f, "{name} {number}"),
+            None => write!(f, "{name} -"),
+        })
+    }
+}
+
 static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 95);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 

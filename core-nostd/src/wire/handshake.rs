@@ -1,13 +1,21 @@
 //! What two workers say to each other before their first packet. Each handshake message is a
 //! [`Greeting`] and the `length` bytes after it.
 
-use super::{Address, Greeting, Malformed, Nonce, SEALED, seal};
+use super::{Address, AddressHeader, CardPort, Greeting, Malformed, Nonce, RAILS, SEALED, seal};
 use crate::Peer;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
 /// The most bytes in a handshake message.
 pub const MAX_HANDSHAKE: usize = Greeting::SIZE + SEALED + Offer::HEAD + Address::MAX;
+
+/// The bytes of a first message that leaves out its sender's interfaces and host.
+const fn shortest(rails: usize) -> usize {
+    MAX_HANDSHAKE - Address::MAX + size_of::<AddressHeader>() + rails * size_of::<CardPort>()
+}
+
+// It is one datagram, a byte under the MTU. A worker whose MTU is 256 opens one port.
+static_assertions::const_assert!(shortest(1) < 256 && shortest(RAILS) < 512);
 
 /// The bytes of one handshake message.
 pub type HandshakeMessage = heapless::Vec<u8, MAX_HANDSHAKE>;

@@ -12,6 +12,7 @@ mod address_table;
 mod error;
 pub mod logging;
 mod measurement;
+pub mod placement;
 mod report;
 pub mod settings;
 pub mod sys;

@@ -9,6 +9,7 @@ mod environment;
 #[cfg(feature = "fuzzing")]
 mod fuzz;
 mod key;
+mod local_rank;
 pub mod notes;
 mod pmi;
 mod pmix;
@@ -24,6 +25,7 @@ pub use environment::{
 };
 #[cfg(feature = "fuzzing")]
 pub use fuzz::fuzz;
+pub use local_rank::local_rank;
 
 use environment::{MAX_RANKS, is_on_one_node, is_slurm_task, required, variable};
 use pmi::Pmi;

@@ -1,12 +1,16 @@
 //! Opening a worker's transports, and making the addresses at which they listen.
 
 use super::network::Network;
+use crate::settings::Settings;
+use crate::sys::processors::Processors;
+use crate::sys::topology::Machine;
 use crate::sys::{self, machine};
-use crate::{Error, Result};
+use crate::{Error, Result, launch};
 use sinew_base::transport::{Listen, Reach, WorkerContext, devices};
 use sinew_core::Peer;
 use sinew_core::config;
-use sinew_core::wire::{Address, AddressHeader, Interface};
+use sinew_core::topology::Topology;
+use sinew_core::wire::{Address, AddressHeader, Interface, Locality};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -22,10 +26,13 @@ impl Opened {
     /// `rank` is the worker's in its job, which may be an MPI's.
     pub fn new(context: &Arc<WorkerContext>, reach: Reach, rank: Option<u32>) -> Result<Opened> {
         let (settings, network) = (&context.settings, Network::open(context, reach)?);
-        let ((first_cpu, cpus), namespace) = (machine::processors(), machine::network());
+        let (allowed, namespace) = (Processors::allowed(), machine::network());
         let node = settings.text(&config::NODE).unwrap_or_default();
         let mut header = AddressHeader::default();
-        (header.first_cpu, header.cpus) = (first_cpu.into(), cpus.into());
+        header.first_cpu = allowed.iter().next().unwrap_or(0).into();
+        header.cpus = if allowed.is_empty() { u16::MAX } else { allowed.len() as u16 }.into();
+        header.locality = locality(settings, &allowed, rank);
+        context.log.debug(format_args!("runs at {}, processors {allowed}", header.locality));
         (header.machine, header.network) = (machine::machine().into(), namespace.into());
         header.node = machine::digest(&[&namespace.to_le_bytes(), node.as_bytes()]).into();
         (header.id, header.key) = (random()?.into(), random()?.into());
@@ -47,6 +54,14 @@ impl Opened {
         Address { header, interfaces: &interfaces, rails, host }.write(&mut address);
         Ok(Opened { address, listener, network })
     }
+}
+
+/// A pretend node changes the socket and the cache. The domain stays real, as memory is placed by it.
+fn locality(settings: &Settings, allowed: &Processors, rank: Option<u32>) -> Locality {
+    let real = Machine::find(allowed).locality(allowed);
+    let Ok(shape) = settings.entry(&config::TOPOLOGY).text.parse::<Topology>() else { return real };
+    let local_rank = launch::local_rank(settings).or(rank).unwrap_or(0);
+    Locality { domain: real.domain, ..shape.locality(local_rank) }
 }
 
 fn random() -> Result<u64> {

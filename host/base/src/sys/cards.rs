@@ -1,21 +1,14 @@
 //! The RDMA cards that sysfs lists.
 
+use super::processors::Processors;
+use super::topology::{domains, read, sysfs};
 use super::{local, machine};
 use rustix::io::Errno;
-use rustix::thread::{CpuSet, sched_getaffinity};
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
-fn root() -> PathBuf {
-    std::env::var_os("SYSFS_PATH").map_or("/sys".into(), PathBuf::from)
-}
-
 fn in_sysfs(path: &str) -> PathBuf {
-    root().join("class/infiniband").join(path)
-}
-
-fn read(path: PathBuf) -> Option<String> {
-    std::fs::read_to_string(path).ok().map(|text| text.trim().into())
+    sysfs().join("class/infiniband").join(path)
 }
 
 fn list(folder: &str) -> Vec<String> {
@@ -47,30 +40,22 @@ pub fn traffic_class(card: &str, port: u8) -> Option<u8> {
     text.lines().next()?.strip_prefix("Global tclass=")?.trim().parse().ok()
 }
 
-/// Whether this thread may run on any processor of a list such as `0-3,8`.
-fn runs_on(list: &str) -> bool {
-    let Ok(ours) = sched_getaffinity(None) else { return true };
-    list.split(',').any(|part| {
-        let (first, last) = part.split_once('-').unwrap_or((part, part));
-        let (Ok(first), Ok(last)) = (first.parse(), last.parse::<usize>()) else { return false };
-        (first..=last.min(CpuSet::MAX_CPU - 1)).any(|cpu| ours.is_set(cpu))
-    })
-}
-
 /// How far a card is from the nearest processor that this thread may run on: 0 within a NUMA node, and else the
 /// firmware's distance between the two.
 pub fn distance(card: &str) -> u8 {
     let of_card = |name| read(in_sysfs(&format!("{card}/device/{name}")));
-    if of_card("local_cpulist").is_none_or(|list| runs_on(&list)) {
+    let ours = Processors::allowed();
+    let is_near = |list: String| ours.is_empty() || ours.overlaps(&Processors::parse(&list));
+    if of_card("local_cpulist").is_none_or(is_near) {
         return 0;
     }
-    let of_node =
-        |node: &str, name| read(root().join(format!("devices/system/node/node{node}/{name}")));
-    let row = of_card("numa_node").and_then(|node| of_node(&node, "distance")).unwrap_or_default();
-    let is_ours =
-        |node: usize| of_node(&node.to_string(), "cpulist").is_some_and(|it| runs_on(&it));
-    let ours = row.split(' ').enumerate().filter(|&(node, _)| is_ours(node));
-    ours.filter_map(|(_, distance)| distance.parse().ok()).min().unwrap_or(u8::MAX)
+    let distances = |node| read(sysfs().join(format!("devices/system/node/node{node}/distance")));
+    let row = of_card("numa_node").and_then(distances).unwrap_or_default();
+    let nodes = domains(&sysfs()).into_iter().filter(|node| node.1.overlaps(&ours));
+    nodes
+        .filter_map(|node| row.split(' ').nth(node.0.into())?.parse().ok())
+        .min()
+        .unwrap_or(u8::MAX)
 }
 
 /// How many PCIe bridges lie between a card and its root complex.
@@ -83,7 +68,7 @@ pub fn bridges(card: &str) -> u8 {
 /// The lowest turn at a set of ports that no worker on this `node` has. It is ours until the descriptor is closed.
 /// Ranks' numbers would not do: those near one socket may all be even, and a server has none.
 pub fn take_turn(node: &str, ports: &str) -> Option<(usize, OwnedFd)> {
-    let root = root();
+    let root = sysfs();
     let name =
         machine::digest(&[root.as_os_str().as_encoded_bytes(), node.as_bytes(), ports.as_bytes()]);
     let mut claims = (0..4096).map(|turn| (turn, local::claim(name.wrapping_add(turn as u64))));

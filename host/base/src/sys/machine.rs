@@ -1,7 +1,5 @@
 //! Facts about where this process runs.
 
-use rustix::thread::{CpuSet, sched_getaffinity};
-
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
@@ -12,13 +10,6 @@ pub fn kernel_version() -> [u32; 2] {
     let release = names.release().to_string_lossy();
     let mut numbers = release.split(|c: char| !c.is_ascii_digit());
     [(); 2].map(|()| numbers.next().and_then(|number| number.parse().ok()).unwrap_or(0))
-}
-
-/// The lowest processor that this thread may run on, and how many it may.
-pub fn processors() -> (u16, u16) {
-    let Ok(set) = sched_getaffinity(None) else { return (0, u16::MAX) };
-    let first = (0..CpuSet::MAX_CPU).find(|&cpu| set.is_set(cpu)).unwrap_or(0);
-    (first as u16, set.count() as u16)
 }
 
 /// A hash that is the same in every build, unlike the standard library's. It keeps no secret.

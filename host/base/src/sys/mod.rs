@@ -8,7 +8,9 @@ pub mod local;
 pub mod machine;
 pub mod mapping;
 pub mod poller;
+pub mod processors;
 pub mod signal;
+pub mod topology;
 pub mod unmapping;
 
 use rustix::time::{ClockId, clock_gettime};

@@ -1,6 +1,7 @@
 //! `sinew info`.
 
 mod schedule;
+mod topology;
 
 use crate::arguments::named;
 use crate::exec::describe;
@@ -9,6 +10,7 @@ use crate::output::{Format, json, print, render};
 use clap::builder::PossibleValue;
 use sinew::Job;
 use sinew::Topic::{self, *};
+use topology::Picture;
 
 /// Show what was found, what was chosen, and why
 #[derive(clap::Args)]
@@ -26,8 +28,9 @@ pub struct Options {
 /// A name, what it shows, and the library's topic if it is one of those.
 type Section = (&'static str, &'static str, Option<Topic>);
 
-const TOPICS: [Section; 9] = [
+const TOPICS: [Section; 10] = [
     ("devices", "The lanes, and what each can do here", Some(Devices)),
+    ("topology", "The sockets, NUMA domains and caches, and where each rank is", Some(Topology)),
     ("config", "Every setting, its value, and where that came from", Some(Config)),
     ("protocols", "The protocol for each range of message sizes", Some(Protocols)),
     ("collectives", "The algorithm for each collective and range of sizes", Some(Collectives)),
@@ -49,19 +52,33 @@ pub fn main(Options { topic, format, schedule }: Options) -> Result {
         Some((.., Some(Protocols))) => Job::builder().set("PROTO_INFO", "n").join()?,
         _ => Job::join()?,
     };
+    // Only this topic talks to the others. The rest must work when they cannot be reached.
+    let ranks = match topic {
+        Some((.., Some(Topology))) => topology::gather(&job.world(), job.report(Topology))?,
+        _ => job.report(Topology),
+    };
     if job.world().rank() != 0 {
         return Ok(());
     }
-    let report = |topic: Option<Topic>| topic.map_or_else(describe, |it| job.report(it));
+    let picture = Picture::new(ranks);
+    let report = |topic| match topic {
+        Some(Topology) => picture.report(),
+        Some(topic) => job.report(topic),
+        None => describe(),
+    };
+    let show = |topic| match (topic, format) {
+        (Some(Topology), Format::Table) => picture.draw(),
+        _ => render(report(topic), format),
+    };
     Ok(print(match (schedule.collective, topic) {
         (Some(collective), _) => schedule::describe(collective, &schedule, format)?,
-        (None, Some((.., topic))) => render(report(topic), format),
+        (None, Some((.., topic))) => show(topic),
         (None, None) if format == Format::Json => {
             let sections = sections.map(|(name, _, topic)| (name, json(&report(topic))));
             format!("{:#}\n", serde_json::Value::from_iter(sections))
         }
         (None, None) => {
-            let text = |(name, _, topic)| format!("# {name}\n{}", render(report(topic), format));
+            let text = |(name, _, topic)| format!("# {name}\n{}", show(topic));
             sections.map(text).join("\n")
         }
     })?)

@@ -10,6 +10,7 @@ use nix::sys::signal::Signal::*;
 use nix::sys::signal::{SigHandler, SigSet, Signal, kill, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getppid};
+use sinew_base::sys::processors::Processors;
 use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -50,7 +51,14 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Starts the next rank on its share of the processors. It dies with this process.
-    pub fn start(&mut self, child: &mut Command, share: Option<CpuSet>) -> Result {
+    pub fn start(&mut self, child: &mut Command, share: Option<&Processors>) -> Result {
+        let share = share.map(|share| {
+            let mut set = CpuSet::new();
+            for cpu in share.iter() {
+                let _ = set.set(cpu.into());
+            }
+            set
+        });
         let launcher = Pid::this();
         let prepare = move || {
             prctl::set_pdeathsig(SIGKILL)?;

@@ -3,6 +3,7 @@
 mod collectives;
 mod devices;
 mod protocols;
+mod topology;
 
 use crate::Result;
 use crate::coll::Group;
@@ -35,6 +36,8 @@ pub enum Topic {
     Profile,
     /// What this rank's pairs, and the team of all ranks, have timed and chosen so far.
     Measured,
+    /// The socket, NUMA domain, last-level cache and processors of this rank.
+    Topology,
 }
 
 pub(crate) fn make(topic: Topic, driver: &Driver, world: Option<&Group>) -> Report {
@@ -50,6 +53,7 @@ pub(crate) fn make(topic: Topic, driver: &Driver, world: Option<&Group>) -> Repo
         Topic::Counters => driver.report_counters(),
         Topic::Profile => lanes.context.settings.profile.report(),
         Topic::Measured => driver.report_measured(world),
+        Topic::Topology => topology::report(&lanes.context),
         Topic::Algorithms => collectives::algorithms(),
     }
 }
