@@ -80,7 +80,7 @@ fn a_bad_shape_is_refused_with_an_example() {
 fn an_mpis_ranks_take_their_places_on_a_pretend_node() {
     for name in ["openmpi", "mpich"] {
         let line = format!(
-            "SINEW_TOPOLOGY=2x2x1 SINEW_LOG_LEVEL=debug sinew exec run {name} 3 first_message.c"
+            "SINEW_TOPOLOGY=2x2x1 SINEW_LOG_LEVEL=debug sinew exec run {name} 3 yardstick.c barrier"
         );
         let finished = mpi::run(&line).expect(0);
         let places = finished
