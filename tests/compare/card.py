@@ -21,7 +21,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from race import K, M, TESTS, Command, heading, label, line, verdict
+from common import K, M, TESTS, Command, heading, label, line, verdict
 
 ROWS = [(kind, size) for kind in ("message", "put", "get") for size in (8, 8 * K, M)] + [("atomic", 8)]
 COLUMNS = ["doorbells", "work requests", "completions", "registrations", "round trips", "modelled time"]

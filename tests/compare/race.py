@@ -3,6 +3,9 @@
 
 It builds Sinew, installs the peers from conda-forge, and prints the tables of docs/performance.md.
 Nothing else should run meanwhile. It needs two processors, a C compiler and micromamba.
+
+With -n it races the collectives of many ranks against UCX with UCC, on one node or on several pretend ones.
+--pack writes all that this needs into an archive, whose own race.py needs no network, compiler or micromamba.
 """
 
 import argparse
@@ -16,8 +19,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-TESTS = Path(__file__).resolve().parents[1]
-K, M = 1 << 10, 1 << 20
+import kit
+import many
+from common import K, M, TESTS, Command, Times, heading, label, line, save, timed, verdict
+
 PAIR, TEAM = [8, 128, K, 8 * K, 64 * K, M, 4 * M], [8, K, 64 * K, M]
 COLLECTIVES = {"barrier": [0]} | dict.fromkeys(["allreduce", "bcast", "allgather", "alltoall"], TEAM)
 SHARED = {"latency": PAIR, "echo": PAIR, "stream": PAIR, "match": [16, 512, 16 * K], "threads": [8, K]} | COLLECTIVES
@@ -26,9 +31,6 @@ NETWORK = dict.fromkeys(["latency", "stream"], [8, 64 * K, M])
 STEADY = 1.5
 # One that has twice been this many times slower than the best is not run at that size again.
 HOPELESS = 20
-
-Command = list[str]
-Times = dict[tuple[str, int], float]
 
 
 @dataclass
@@ -44,22 +46,6 @@ def is_like(distance: float, other: float) -> bool:
 def runs_at(runs: dict[str, list[Run]], distance: float) -> dict[str, list[Run]]:
     return {name: [run for run in own if all(is_like(at, distance) for at in run.distances)]
             for name, own in runs.items()}
-
-
-def timed(command: Command) -> Times:
-    # Every contender has its defaults.
-    prefixes = ("SINEW_", "UCX_", "UCC_", "OMPI_", "I_MPI_", "MPIR_CVAR_")
-    clean = {name: value for name, value in os.environ.items() if not name.startswith(prefixes)}
-    clean |= {"SINEW_PROFILE": "none", "SINEW_CONFIG_FILE": "none"}
-    done = subprocess.run(command, capture_output=True, text=True, env=clean, stdin=subprocess.DEVNULL)
-    rows = [line.split("\t") for line in done.stdout.splitlines() if line.endswith("\tus")]
-    if done.returncode or not rows:
-        sys.exit(f"{done.stderr[-2000:]}\nthis failed: {' '.join(command)}")
-    return {(test, int(size)): float(time) for test, size, time, _ in rows}
-
-
-def label(size: int) -> str:
-    return str(size) if size % K or not size else f"{size // K}K" if size % M else f"{size // M}M"
 
 
 def with_odd_sizes(rows: dict[str, list[int]], seed: int) -> dict[str, list[int]]:
@@ -111,21 +97,6 @@ class Track:
         return {name: {row: median(name, row) for row in own[0].times} for name, own in runs.items()}, usual
 
 
-def line(*cells: object) -> None:
-    texts = (f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells)
-    print(f"| {' | '.join(texts)} |", flush=True)
-
-
-def heading(*cells: str) -> None:
-    print()
-    line(*cells)
-    print("|" + "---|" * len(cells))
-
-
-def verdict(share: float, target: float) -> str:
-    return f"{share:.2f}" if round(share, 2) <= target else f"**{share:.2f}**"
-
-
 @dataclass
 class Entrant:
     """One of ours, with the peers that it is to beat, and its target for the geometric mean of its shares."""
@@ -157,19 +128,19 @@ def contest(track: Track, rows: dict[str, list[int]], peers: dict[str, Command],
             in_collectives: dict[str, Entrant], saved: Path | None) -> None:
     """Those that differ from their rivals only `in_collectives` run only those, and have a table of their own."""
     results = {}
-    lines: dict[str, list[str]] = defaultdict(list)
+    medians: dict[str, Times] = defaultdict(dict)
     for test, sizes in rows.items():
         own = ours | (in_collectives if test in COLLECTIVES else {})
         entrants = peers | {name: entrant.command for name, entrant in own.items()}
         results[test] = track.race({name: [*command, test] for name, command in entrants.items()}, sizes)
         for name, times in results[test][0].items():
-            lines[name] += [f"{test}\t{size}\t{times[test, size]:.4g}\tus\n" for size in sizes]
+            medians[name] |= times
     table(results, rows, ours)
     collectives = {test: sizes for test, sizes in rows.items() if test in COLLECTIVES}
     if collectives and in_collectives:
         table(results, collectives, in_collectives)
-    for name in lines if saved else ():
-        Path(f"{saved}/{name}.tsv").write_text("".join(lines[name]))
+    if saved:
+        save(saved, medians)
 
 
 def floors(track: Track, bench: Command) -> None:
@@ -186,22 +157,7 @@ def floors(track: Track, bench: Command) -> None:
             line(name, f"{distance:.2f}", way, best, time, verdict(time / best, target), target)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5, choices=range(1, 100), metavar="N")
-    parser.add_argument("--part", action="append", choices=["shm", "tcp", "floor"], help="default: all")
-    parser.add_argument("--only", action="append", choices=SHARED, help="one test; may be repeated")
-    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="for the odd sizes")
-    parser.add_argument("--sinew", help="a command that is built already")
-    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for each contender's TSV, to plot against")
-    options = parser.parse_args()
-    if len(os.sched_getaffinity(0)) < 2:
-        sys.exit("the race needs two processors")
-    if not options.sinew:
-        subprocess.run(["cargo", "build", "--quiet", "--release"], cwd=TESTS.parent, check=True)
-    if options.save:
-        options.save.mkdir(parents=True, exist_ok=True)
-    sinew = options.sinew or f"{TESTS.parent / os.environ.get('CARGO_TARGET_DIR', 'target')}/release/sinew"
+def pair(options: argparse.Namespace, sinew: str) -> None:
     bench, on_ucx = [sinew, "bench", "--format", "tsv"], f"{TESTS}/mpi/on-ucx"
 
     def mpi(stack: str, *settings: str) -> Command:
@@ -217,7 +173,7 @@ def main() -> None:
     print(f"seed {options.seed}")
     parts = options.part or ["shm", "tcp", "floor"]
     with tempfile.TemporaryDirectory() as folder:
-        track = Track(folder, options.rounds)
+        track = Track(folder, options.rounds or 5)
         if "shm" in parts:
             peers = {
                 "UCX": [on_ucx, *mpi("openmpi")],
@@ -246,6 +202,48 @@ def main() -> None:
             contest(track, chosen(NETWORK), peers, ours, {}, options.save)
         if "floor" in parts:
             floors(track, bench)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-n", "--ranks", type=int, metavar="N", help="race the collectives of this many ranks")
+    parser.add_argument("--nodes", type=int, default=1, metavar="K", help="split those into pretend nodes")
+    parser.add_argument("--limit", type=int, default=180, metavar="SECONDS", help="for one run of those")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), metavar="N", help="default: 5, or 3 with -n")
+    parser.add_argument("--part", action="append", choices=["shm", "tcp", "floor"], help="default: all")
+    parser.add_argument("--only", action="append", choices=SHARED, help="one test; may be repeated")
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="for the odd sizes of two ranks")
+    parser.add_argument("--sinew", help="a command that is built already")
+    parser.add_argument("--save", type=Path, metavar="FOLDER", help="for each contender's TSV, to plot against")
+    parser.add_argument("--pack", type=Path, metavar="FILE.tar.xz", help="write the archive, and race nothing")
+    options = parser.parse_args()
+    if options.pack and kit.IS_PACKED:
+        parser.error("--pack needs the repository; copy the archive that this came from")
+    if options.ranks is None:
+        if options.nodes != 1 or kit.IS_PACKED:
+            parser.error("give the number of ranks, such as -n 8")
+        if len(os.sched_getaffinity(0)) < 2 and not options.pack:
+            parser.error("the race needs two processors")
+    elif options.ranks < 2 or not 1 <= options.nodes <= min(options.ranks, many.MOST_NODES) or options.limit < 1:
+        parser.error(f"-n takes 2 or more, --nodes from 1 to that or {many.MOST_NODES}, and --limit 1 or more")
+    elif options.part or not set(options.only or []) <= set(COLLECTIVES):
+        parser.error(f"-n has no parts, and its tests are {', '.join(COLLECTIVES)}")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    sinew = kit.find_sinew(options.sinew)
+    if options.save:
+        options.save.mkdir(parents=True, exist_ok=True)
+    if options.pack:
+        kit.pack(kit.find(sinew), options.pack)
+    elif options.ranks:
+        rows = {test: sizes for test, sizes in COLLECTIVES.items() if test in (options.only or COLLECTIVES)}
+        layout = many.Layout(kit.find(sinew), options.ranks, options.nodes, options.limit)
+        many.race(layout, rows, options.rounds or 3, options.save)
+    else:
+        pair(options, sinew)
 
 
 if __name__ == "__main__":
