@@ -110,10 +110,11 @@ fn an_oversubscribed_team_sends_the_blocks_of_an_alltoall_sooner() {
 #[test]
 fn a_default_changes_only_at_a_boundary() {
     let tuning = Tuning::default();
-    for (ranks, nodes, oversubscribed) in [(2, 1, false), (2, 1, true), (3, 1, true), (6, 2, false)]
+    for (ranks, nodes, oversubscribed) in
+        [(2, 1, false), (2, 1, true), (3, 1, true), (6, 2, false), (23, 2, false), (24, 1, false)]
     {
         let mut layout = Layout::new(ranks, nodes);
-        layout.segment = Geometry::new(ranks).filter(|_| nodes == 1);
+        (layout.segment, layout.is_nested) = (Geometry::new(layout.fullest), ranks == 24);
         layout.oversubscribed = oversubscribed;
         for &collective in Collective::ALL {
             let mut starts = std::collections::BTreeSet::from([0]);

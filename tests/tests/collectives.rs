@@ -45,7 +45,7 @@ fn force_each(
     for ((provider, name), collectives) in
         algorithms().into_iter().filter(|known| known.0.0 != "mlx5")
     {
-        for job in sizes(provider == "shm")
+        for job in sizes(provider == "shm" && !name.starts_with("levels"))
             .iter()
             .filter(|job| !matches!(name, "two_level" | "multicast") || job.contains("nodes"))
         {

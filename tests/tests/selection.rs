@@ -58,9 +58,10 @@ fn the_map_follows_our_settings_and_those_of_ucc() {
         assert!(allreduce(p2p).iter().all(|row| row.contains("p2p")), "{p2p}");
     }
     let across = |settings| map(settings, "-n 6 --nodes 3", "allreduce");
-    assert!(across("")[0].ends_with("p2p two_level"));
-    assert!(across("UCC_CLS=basic").iter().all(|row| !row.contains("two_level")));
-    assert_eq!(across("UCC_CLS=basic,hier"), ["0-inf p2p two_level"]);
+    assert_eq!(across(""), ["0-inf shm levels"]);
+    assert!(across("UCC_TLS=ucp")[0].ends_with("p2p two_level"));
+    assert!(across("UCC_CLS=basic").iter().all(|row| !row.contains("level")));
+    assert_eq!(across("UCC_CLS=basic,hier UCC_TLS=ucp"), ["0-inf p2p two_level"]);
 }
 
 #[test]

@@ -103,7 +103,7 @@ settings! {
     COLL_PROVIDERS: PROVIDERS = "all", ["UCC_CL_BASIC_TLS", "UCC_TLS"], Job,
         "The providers that collectives may use, or after ^ those that they may not: shm, p2p (or ucp), mcast, and mlx5, which as in UCC covers mcast too. If mcast or mlx5 is listed, p2p still takes the calls that no other can. Making a team never depends on it.";
     COLL_LAYERS: LAYERS = "auto", ["UCC_CLS"], Job,
-        "When collectives use their node-aware two-level forms: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
+        "When collectives work by levels, through caches, sockets and nodes: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
     COLL_TUNE: Scores(Provider::ALL) = "", [], Job,
         "Scores and algorithms for collectives, in UCC's grammar, such as allreduce:0-4k:@ring#shm:alltoall:0. An entry may name a provider.";
     COLL_P2P_TUNE: Scores(&[Provider::P2p]) = "", ["UCC_TL_UCP_TUNE"], Job,

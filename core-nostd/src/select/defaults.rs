@@ -136,7 +136,7 @@ fn is_better_sent(collective: Collective, layout: &Layout, block: u64) -> bool {
 pub(super) fn score(provider: Provider, layout: &Layout, query: &Query) -> u32 {
     let block = query.bytes.div_ceil(blocks(query.collective, layout));
     match provider {
-        Provider::Shm if layout.nodes > 1 => ACROSS,
+        Provider::Shm if layout.has_levels() => ACROSS,
         Provider::Shm if is_better_sent(query.collective, layout, block) => WORSE,
         Provider::Shm => BETTER,
         Provider::P2p => PLAIN,
@@ -158,12 +158,17 @@ fn by_levels(layers: Layers, layout: &Layout, query: &Query) -> Option<&'static 
         // A long block that has one reader is better sent straight there.
         (_, Gather | Scatter) => block <= if is_nested { 256 } else { 2 * K },
         (_, Allgather) => !is_nested || block <= 256,
+        // Each rank walks the list of blocks for each piece.
+        (_, Allgatherv) => !is_nested && (layout.ranks <= 2048 || bytes <= M),
         // The whole vector goes up and comes down.
         (_, ReduceScatter) => block <= 256 || !is_nested && layout.fullest >= 4,
         _ => true,
     };
-    let vector =
-        if collective == ReduceScatter { bytes.saturating_mul(layout.ranks.into()) } else { bytes };
+    let vector = if collective == ReduceScatter {
+        bytes.saturating_mul(layout.ranks.next_power_of_two().into())
+    } else {
+        bytes
+    };
     let is_shared_out = vector > 16 * K && layout.fullest > 2 && !layout.oversubscribed;
     let split = collective.algorithm(Provider::Shm, "levels_split").filter(|_| is_shared_out);
     split.or(collective.algorithm(Provider::Shm, "levels")).filter(|_| pays)

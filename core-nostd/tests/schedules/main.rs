@@ -28,17 +28,18 @@ fn trial(collective: Collective, algorithm: &'static Algorithm, size: u32, numbe
         _ => long,
     };
     let unit = if size < 40 { rng.usize(1..=3) } else { 1 };
-    let columns =
-        if algorithm.has_levels() && (collective.gathers() || collective == Collective::Scatter) {
-            rng.usize(1..=3) * size as usize / 2 + size as usize / 2 + 1
-        } else if algorithm.provider() == Provider::Shm
-            && !algorithm.has_levels()
-            && collective.scatters()
-        {
-            size as usize - 1
-        } else {
-            1
-        };
+    let columns = if algorithm.has_levels()
+        && matches!(collective, Collective::Gather | Collective::Allgather | Collective::Scatter)
+    {
+        rng.usize(1..=3) * size as usize / 2 + size as usize / 2 + 1
+    } else if algorithm.provider() == Provider::Shm
+        && !algorithm.has_levels()
+        && collective.scatters()
+    {
+        size as usize - 1
+    } else {
+        1
+    };
     Trial {
         collective,
         algorithm,

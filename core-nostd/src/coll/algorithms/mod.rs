@@ -14,7 +14,7 @@ mod two_level;
 
 use super::schedule::{Actions, Algorithm, Area, Provider, Span, Uses};
 use super::{Collective, Shape};
-use levels::{Blocks, Vector};
+use levels::{Blocks, Listed, Vector};
 
 /// Each line is a provider, a name, a schedule, the room that it needs, and its `Uses`. Those that work by levels
 /// come last, each with its stages in place of the schedule and the room.
@@ -121,6 +121,7 @@ impl Collective {
                 P2p "linear" direct::allgather, none, RADIX;
                 Shm "direct" shared::gather, shared::piece, SEGMENT;
                 Shm "streamed" shared::gather, shared::piece, SEGMENT, STREAMS;
+                + "levels" Listed, RADIX, SEGMENT;
             },
             Collective::Alltoall => list! {
                 P2p "pairwise" direct::alltoall, direct::alltoall_room, RADIX;

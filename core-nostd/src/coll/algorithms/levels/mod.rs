@@ -8,10 +8,12 @@
 //! the network, which says how far the rounds may go before each of its exchanges.
 
 mod blocks;
+mod listed;
 mod node;
 mod vector;
 
 pub(super) use blocks::Blocks;
+pub(super) use listed::Listed;
 pub(super) use vector::Vector;
 
 use crate::coll::Shape;
@@ -26,11 +28,12 @@ pub(super) struct Pace {
     downs: u32,
 }
 
-/// What a collective does at each stage of a stripe's way.
+/// Names an implementation of [`Stripes`], whatever call it borrows.
 pub(super) trait Stages {
     type Of<'a>: Stripes<'a>;
 }
 
+/// What a rank does at each stage of a stripe's way.
 pub(super) trait Stripes<'a> {
     fn new(node: Node<'a>) -> Self;
     fn pace(&self) -> Pace;
