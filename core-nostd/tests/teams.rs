@@ -33,7 +33,7 @@ fn nodes_are_numbered_by_their_lowest_ranks_and_need_shared_memory() {
 fn a_team_is_oversubscribed_if_any_processors_have_too_many_members() {
     for (machines, expected) in [([1, 2, 1, 2], false), ([1, 2, 1, 1], true)] {
         let members = machines.map(|machine| member(machine, 2, Lanes::SHM));
-        assert_eq!(Layout::of(&members, &mut [0; 13]).oversubscribed, expected);
+        assert_eq!(Layout::of(&members, &mut [0; Nodes::table_length(4)]).oversubscribed, expected);
     }
 }
 

@@ -140,8 +140,9 @@ fn all_hear_of_the_death_of(victim: usize, world: &Team) -> sinew::Result<()> {
     announce(&format!("heard-{}", world.rank()));
     for other in (0..world.size()).filter(|&other| other != victim) {
         eventually("the others", || {
-            world.try_probe(world.rank(), 0).is_ok()
-                && shared_file(&format!("heard-{other}")).exists()
+            // That fails once another rank has begun to shrink.
+            let _ = world.try_probe(world.rank(), 0);
+            shared_file(&format!("heard-{other}")).exists()
         });
     }
     sums_right(&world.shrink()?, 100_000)
