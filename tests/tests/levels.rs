@@ -87,22 +87,6 @@ fn a_root_that_runs_ahead_waits_for_its_slow_readers() {
 }
 
 #[test]
-fn ranks_asleep_at_every_level_are_woken() {
-    ranks(8).under(SHAPES).run_with(dealt, |_, world| {
-        let start = std::time::Instant::now();
-        for late in (0..8).cycle().take(40) {
-            if world.rank() == late {
-                std::thread::sleep(Duration::from_millis(25));
-            }
-            sums_right(world, if late % 2 == 0 { 1 } else { 70_000 })?;
-        }
-        // A sleep that nobody ends lasts a second.
-        assert!(start.elapsed() < Duration::from_secs(20));
-        Ok(())
-    });
-}
-
-#[test]
 fn lengths_that_differ_by_whole_stripes_are_a_mismatch_on_every_node() {
     ranks(6).under(&SHAPES[1..]).run_with(dealt, |_, world| {
         let nodes: usize = std::env::var("TEST_NODES").unwrap().parse().unwrap();

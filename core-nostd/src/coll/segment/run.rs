@@ -103,7 +103,7 @@ impl Run {
             let next = at.next(rounds);
             round.run.done = 0;
             round.segment.finish_round(needs, next);
-            round.wake_sleepers();
+            round.wake_sleepers(false);
             if next.round == 0 {
                 round.run.has_ended |= PAUSES;
                 return Some(round.run.unread.map_or(Ok(()), Err));
@@ -284,7 +284,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         segment.readers.give_up(next);
         self.run.has_ended = true;
         segment.finish_round(Needs::default(), next);
-        self.wake_sleepers();
+        self.wake_sleepers(false);
         failure
     }
 
@@ -301,15 +301,16 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         });
     }
 
+    /// This rank `has_stamped` the round that it is in, or else has just finished the one before.
     #[inline(always)]
-    fn wake_sleepers(&mut self) {
+    fn wake_sleepers(&mut self, has_stamped: bool) {
         if self.segment.sleepers().any(self.segment.light) {
-            self.ring_bells();
+            self.ring_bells(has_stamped);
         }
     }
 
     #[cold]
-    fn ring_bells(&mut self) {
+    fn ring_bells(&mut self, has_stamped: bool) {
         // This fences, so that what each sleeper waits for is read after our progress is out.
         let (me, is_anyone_asleep) = (self.segment.rank, self.segment.sleepers().any(false));
         for rank in
@@ -317,7 +318,9 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         {
             let control_block = self.segment.control_block(rank);
             let awaited = control_block.awaited.load(Relaxed);
-            if (awaited == 0 || awaited == me + 1) && control_block.bell.must_ring(false) {
+            let (theirs, ours) = (control_block.progress.get(), self.segment.at);
+            let has_news = awaited == me + 1 && (theirs < ours || has_stamped && theirs == ours);
+            if (awaited == 0 || has_news) && control_block.bell.must_ring(false) {
                 let peer = self.peer(rank);
                 self.engine.fabric_mut().wake(peer);
             }
@@ -327,7 +330,7 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     #[inline(always)]
     fn stamp(&mut self) {
         self.segment.stamp(self.segment.rank).set(self.segment.at, self.signature);
-        self.wake_sleepers();
+        self.wake_sleepers(true);
     }
 }
 
