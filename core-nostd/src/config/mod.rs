@@ -103,7 +103,7 @@ settings! {
     COLL_PROVIDERS: PROVIDERS = "all", ["UCC_CL_BASIC_TLS", "UCC_TLS"], Job,
         "The providers that collectives may use, or after ^ those that they may not: shm, p2p (or ucp), mcast, and mlx5, which as in UCC covers mcast too. If mcast or mlx5 is listed, p2p still takes the calls that no other can. Making a team never depends on it.";
     COLL_LAYERS: LAYERS = "auto", ["UCC_CLS"], Job,
-        "When collectives use their node-aware two-level forms: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
+        "When collectives work by levels, through caches, sockets and nodes: with hier wherever they can, with basic alone never, and with auto where they should be faster.";
     COLL_TUNE: Scores(Provider::ALL) = "", [], Job,
         "Scores and algorithms for collectives, in UCC's grammar, such as allreduce:0-4k:@ring#shm:alltoall:0. An entry may name a provider.";
     COLL_P2P_TUNE: Scores(&[Provider::P2p]) = "", ["UCC_TL_UCP_TUNE"], Job,
@@ -176,6 +176,10 @@ settings! {
         "Where rank 0 listens for the others at start-up: host:port, or @name for a socket on this machine. A launcher sets it.";
     NODE: TEXT = "", [], Rank,
         "Ranks on one machine share memory only if this is the same for both. `sinew run --nodes` sets it.";
+    TOPOLOGY: SHAPE = "auto", [], Rank,
+        "A pretend shape for the node, as SOCKETSxCACHESxCORES such as 2x8x8, whose cores the node's ranks fill in order. It changes how collectives group ranks, and never where they or their memory are. With auto each rank finds its real place.";
+    LOCAL_RANK: COUNT = "", [], Process,
+        "This process's index among the ranks of its node, for SINEW_TOPOLOGY. `sinew run` sets it. Without it the launcher's own variable counts, or else the rank.";
     EXEC_REPORT: TEXT = "", [], Process,
         "A file to which the stand-ins for libucp and libucc add a line when they are opened or used. `sinew exec` sets it.";
     JOB_KEY: TEXT = "", [], Rank,
