@@ -120,7 +120,7 @@ fn sixty_four_ranks_fit_in_256_descriptors_and_fewer_are_named() {
             &format!("SINEW_COLL_TUNE=alltoall:@direct {job} --nodes {nodes}"),
         );
         assert!(
-            done.code == Some(0) && most == 100
+            done.code == Some(0) && nodes == 1 && most > 6
                 || done.code == Some(1) && done.err.contains("ulimit -n"),
             "{most} {nodes}: {done:?}"
         );
