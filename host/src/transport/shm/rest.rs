@@ -92,10 +92,17 @@ impl Shm {
     /// Any event on its sockets ends a sleep, so where there is no other way a call and a hang-up will do.
     #[inline(never)]
     pub fn wake(&self, peer: Peer) {
+        match self.rings(peer).next() {
+            Some((_, link)) => link.wake(),
+            None => self.wake_without_ring(peer),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_without_ring(&self, peer: Peer) {
         if let Some(doorbell) = self.doorbell(peer) {
             return doorbell.ring();
-        } else if let Some((_, link)) = self.rings(peer).next() {
-            return link.wake();
         }
         let id = self.context.contact(peer).header.id.get();
         match self.segments.doorbell(id) {
