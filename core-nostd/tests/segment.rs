@@ -56,9 +56,8 @@ fn wakes_after(late: u32) -> Vec<(u32, Vec<u32>)> {
         let mut shape = Shape::new(Collective::Barrier, rank, RANKS, 0, 1);
         (shape.nodes, shape.hierarchy) = (nodes, hierarchy);
         let call = &Call { algorithm, shape, ..Call::default() };
-        // It is armed before it knows whom it will wait for next.
         segment.disarm();
-        segment.arm(run.awaited());
+        segment.arm();
         if let Some(outcome) = run.advance(segment, engine, call) {
             outcome.unwrap();
             segment.disarm();

@@ -82,7 +82,7 @@ libfuzzer_sys::fuzz_target!(|acts: Vec<Act>| {
         let call =
             Call { algorithm, shape, buffers, kernel, context: Context(1), ..Call::default() };
         let mut run = Run::default();
-        segment.arm(None);
+        segment.arm();
         if (0..3).all(|_| run.advance(&mut segment, &mut engine, &call).is_none()) {
             run.fail(sinew_core::coll::Failure::Abandoned(Peer(1)));
             assert!(run.advance(&mut segment, &mut engine, &call).is_some());

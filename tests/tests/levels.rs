@@ -1,6 +1,6 @@
 //! Collectives by levels, on pretend nodes with caches and sockets, and the pool of team segments.
 
-use sinew::{Builder, Collective, Error, Fault, Job, Op, Plan, Team};
+use sinew::{Builder, Collective, Error, Fault, Job, Op, Plan, Reduction, Team};
 use sinew_tests::{announce, assert_lost, await_event, die, eventually, finish, holdings, ranks};
 use sinew_tests::{shared_file, sinew};
 use std::time::Duration;
@@ -53,8 +53,11 @@ fn check_passes_on_uneven_shapes() {
         let mut check = sinew(&format!(
             "check {job} -c {calls} -t world,reverse -d int32 -o sum --modes blocking"
         ));
-        check.env("SINEW_TOPOLOGY", topology).env("SINEW_COLL_TUNE", settings);
-        finish(&mut check).expect(0).says("passed, 0 failed");
+        check
+            .env("SINEW_TOPOLOGY", topology)
+            .env("SINEW_COLL_TUNE", settings)
+            .env("SINEW_COLL_TRACE", "y");
+        finish(&mut check).expect(0).says("passed, 0 failed").says("ranks: shm levels");
     }
 }
 
@@ -87,7 +90,7 @@ fn a_root_that_runs_ahead_waits_for_its_slow_readers() {
 }
 
 #[test]
-fn lengths_that_differ_by_whole_stripes_are_a_mismatch_on_every_node() {
+fn lengths_that_differ_by_whole_stripes_or_within_a_list_are_a_mismatch_on_every_node() {
     ranks(6).under(&SHAPES[1..]).run_with(dealt, |_, world| {
         let nodes: usize = std::env::var("TEST_NODES").unwrap().parse().unwrap();
         for is_odd in [world.rank() % nodes == 1, world.rank() == 5] {
@@ -96,7 +99,32 @@ fn lengths_that_differ_by_whole_stripes_are_a_mismatch_on_every_node() {
             assert!(matches!(outcome, Err(Error::Mismatch(_))), "{outcome:?}");
             let outcome = world.bcast(0, &mut data);
             assert!(!is_odd || matches!(outcome, Err(Error::Mismatch(_))), "{outcome:?}");
+            let blocks = Vec::from_iter((0..6).map(|rank| 2 * rank..2 * rank + 2));
+            let uneven = [&[0..1, 1..4], &blocks[2..]].concat();
+            let outcome = world.collective_in_place(
+                &Plan::allgatherv(if is_odd { &uneven } else { &blocks }),
+                &mut data,
+            );
+            assert!(matches!(outcome, Err(Error::Mismatch(_))), "{outcome:?}");
             sums_right(world, 300_000)?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_function_that_panics_at_a_leader_fails_the_call_on_every_node() {
+    ranks(6).under(SHAPES).run_with(dealt, |_, world| {
+        let me = world.rank();
+        for count in [1, 300_000] {
+            let function = Reduction::commutative(move |left: u32, right| {
+                assert_ne!(me, 0);
+                left + right
+            });
+            let outcome =
+                world.collective_in_place(&Plan::allreduce(function), &mut vec![1; count]);
+            assert!(matches!(outcome, Err(Error::Abandoned(_))), "{outcome:?}");
+            sums_right(world, count)?;
         }
         Ok(())
     });
@@ -163,15 +191,18 @@ fn thousands_of_teams_take_no_descriptors_few_mappings_and_little_memory() {
         let after = holdings();
         assert!(after[0] <= before[0] && after[2] < before[2] + 32, "{before:?} to {after:?}");
         assert!(shared_kibibytes() < memory + 16 * TEAMS, "{} KiB", shared_kibibytes());
-        sums_right(&teams[TEAMS - 1], 100_000)?;
+        // The later ones have short slots.
+        let with_all = shared_kibibytes();
+        teams[TEAMS - 20..].iter().try_for_each(|team| team.bcast(0, &mut vec![0u8; 1 << 20]))?;
+        assert!(shared_kibibytes() < with_all + 20 * 160 + 2500, "{} KiB", shared_kibibytes());
 
-        // Their maker lets go last, and so finds each unused.
+        // Their maker lets go first, and finds them unused when it next makes a team.
         let mut teams = Some(teams);
-        teams.take_if(|_| world.rank() == 1);
+        teams.take_if(|_| world.rank() == 0);
         world.barrier()?;
         drop(teams);
-        world.barrier()?;
-        assert!(shared_kibibytes() < memory + 1024, "{} KiB", shared_kibibytes());
+        world.duplicate()?.barrier()?;
+        assert!(shared_kibibytes() < memory + 3000, "{} KiB", shared_kibibytes());
         sums_right(&world.duplicate()?, 100_000)
     });
 }

@@ -32,6 +32,8 @@ pub struct Shape<'a> {
     pub(super) receives: &'a [Range<usize>],
     /// The elements in the longest listed block.
     pub(super) longest_listed: usize,
+    /// A digest of the listed blocks' lengths in bytes.
+    pub(super) listed_digest: usize,
     /// Two-level algorithms need it.
     pub nodes: Option<Nodes<'a>>,
     /// That of this rank's node. Algorithms that work by levels need it, and the nodes.
@@ -56,6 +58,7 @@ impl<'a> Shape<'a> {
             sends: &[],
             receives: &[],
             longest_listed: 0,
+            listed_digest: 0,
             nodes: None,
             hierarchy: None,
         }
@@ -66,6 +69,10 @@ impl<'a> Shape<'a> {
     pub fn set_blocks(&mut self, sends: &'a [Range<usize>], receives: &'a [Range<usize>]) {
         (self.sends, self.receives) = (sends, receives);
         self.longest_listed = self.blocks().iter().map(Range::len).max().unwrap_or(0);
+        let mix = |digest: usize, block: &Range<usize>| {
+            (digest.wrapping_mul(0x0100_0193)).wrapping_add(block.len().wrapping_mul(self.unit))
+        };
+        self.listed_digest = self.blocks().iter().fold(0, mix);
     }
 
     /// The bytes of `count` elements.

@@ -35,13 +35,13 @@ struct State {
 
 impl State {
     fn unpack(word: u64) -> State {
-        let (furthest, pending) = (word >> 13, (word >> 4 & 0x1ff) as u16);
+        let (furthest, pending) = (word >> 20, (word >> 4) as u16);
         State { furthest, pending, parity: word & 8 != 0, way: word as u8 & 7 }
     }
 
     fn pack(self) -> u64 {
         let low = u64::from(self.parity) << 3 | u64::from(self.way);
-        self.furthest << 13 | u64::from(self.pending & 0x1ff) << 4 | low
+        self.furthest << 20 | u64::from(self.pending) << 4 | low
     }
 }
 
@@ -90,7 +90,7 @@ pub struct TeamCall {
     pub allowed: u8,
     /// The caller's rank, counted from the [leader](crate::coll::Collective::leader).
     pub rank: u32,
-    /// The team's size, which is 256 at most.
+    /// The team's size, which is below 65,536.
     pub ranks: u32,
 }
 

@@ -83,6 +83,8 @@ pub enum Obstacle {
     OneNode,
     #[error("the team's ranks are in {0} groups that share no memory")]
     SeveralNodes(u32),
+    #[error("between nodes it needs p2p, which the list of providers leaves out")]
+    NoMessages,
     #[error("the team has one rank per node")]
     OneRankEach,
     #[error("its blocks are over {LONGEST_BLOCK} bytes")]

@@ -200,9 +200,6 @@ impl Tuning<'_> {
         let is_wished = mcast.wanted == Some(true);
         // A team of one sends nothing, and so needs no provider's leave.
         let is_allowed = self.providers.allows(provider) || layout.ranks == 1;
-        // The leaders of `shm` need messages.
-        let needs_p2p = provider == Provider::Shm && layout.has_levels();
-        let is_allowed = is_allowed && (!needs_p2p || self.providers.allows(Provider::P2p));
         let ruled_out = match score {
             _ if !is_allowed => Some(&config::COLL_PROVIDERS),
             _ if mcast.wanted == Some(false) => Some(&config::MCAST),
@@ -211,7 +208,11 @@ impl Tuning<'_> {
             Some((0, setting)) if layout.ranks > 1 => Some(setting),
             _ => None,
         };
-        let ruled_out = ruled_out.map(Obstacle::Setting);
+        let lacks_messages = provider == Provider::Shm
+            && layout.has_levels()
+            && !self.providers.allows(Provider::P2p);
+        let ruled_out =
+            ruled_out.map(Obstacle::Setting).or(lacks_messages.then_some(Obstacle::NoMessages));
         let usual_score = if is_wished { BETTER } else { defaults::score(provider, layout, query) };
         let scored_by = score.map(|score| score.1).or(is_wished.then_some(&config::MCAST));
         let named = named.map(|(algorithm, setting)| (Some(algorithm), NAMED, Some(setting)));

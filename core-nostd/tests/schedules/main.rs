@@ -20,6 +20,8 @@ fn trial(collective: Collective, algorithm: &'static Algorithm, size: u32, numbe
         .unwrap_or(rng.u32(2..=MAX_RADIX));
     // A vector may be shorter or longer than the team, and divides by nothing.
     let long = if collective.gathers() || collective.scatters() { 3 } else { size as usize + 3 };
+    // By levels a stripe has up to eight pieces.
+    let long = if algorithm.has_levels() && long > 3 { long + 24 } else { long };
     let count = match (number + size) % 5 {
         _ if !collective.has_data() => 0,
         0 if number > 0 => 0,

@@ -1,7 +1,7 @@
 //! The memory of team segments. A rank takes those of all the teams that it is first in on its node from one file, and
 //! its neighbours map that file once. So a team costs no descriptor and no mapping of its own.
 
-use crate::memory::{Arena, Extent, Fate};
+use crate::memory::{Arena, Extent};
 use crate::sys::mapping::{self, Mapping};
 use sinew_core::Peer;
 use sinew_core::coll::segment::{Geometry, TeamSegment};
@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 /// A rank that has this many segments has new teams use [narrow](Geometry::narrowed) slots.
 const MOST_WIDE: usize = 32;
-/// How many retired segments are looked at for each that is made or dropped.
+/// A review of the retired segments stops after it has met this many that are still in use.
 const REVIEWED: usize = 16;
 
 pub(crate) struct SegmentPool {
@@ -40,6 +40,7 @@ struct Memory {
 pub(crate) struct MappedSegment {
     memory: std::mem::ManuallyDrop<Memory>,
     rank: u32,
+    is_confirmed: bool,
     pool: Rc<SegmentPool>,
 }
 
@@ -58,11 +59,11 @@ impl SegmentPool {
     }
 
     /// Zeros for a new segment.
-    pub fn take(&self, geometry: Geometry, is_lost: impl Fn(Peer) -> bool) -> io::Result<Extent> {
-        self.reclaim(is_lost);
+    pub fn take(&self, geometry: Geometry, has_ended: impl Fn(Peer) -> bool) -> io::Result<Extent> {
+        self.reclaim(has_ended);
         let mut extent = self.arena.take(geometry.size())?;
         // Its other ranks may go on after this one has ended.
-        extent.fate = Fate::Kept;
+        extent.is_kept = true;
         Ok(extent)
     }
 
@@ -79,14 +80,13 @@ impl SegmentPool {
         Ok(made)
     }
 
-    /// Joins the segment at `offset` in a file. Its maker gives the range that it took, and the peers that share it.
+    /// Joins the segment at `offset` in a file.
     ///
     /// # Safety
     /// That range of the file must have been taken for this team, and no other rank of this process may join it as `rank`.
     pub unsafe fn join(
         self: &Rc<Self>,
         (file, offset): (&OwnedFd, u64),
-        owned: Option<(Extent, Vec<Peer>)>,
         (geometry, rank, oversubscribed): (Geometry, u32, bool),
     ) -> io::Result<MappedSegment> {
         let end =
@@ -97,29 +97,34 @@ impl SegmentPool {
             TeamSegment::new(_mapping.base().add(offset as usize), geometry, rank, oversubscribed)
         };
         self.in_use.update(|count| count + 1);
-        let memory = std::mem::ManuallyDrop::new(Memory { segment, owned, _mapping });
-        Ok(MappedSegment { memory, rank, pool: self.clone() })
+        let memory = std::mem::ManuallyDrop::new(Memory { segment, owned: None, _mapping });
+        Ok(MappedSegment { memory, rank, is_confirmed: false, pool: self.clone() })
     }
 
-    /// Frees the retired segments that every rank has left.
-    fn reclaim(&self, is_lost: impl Fn(Peer) -> bool) {
+    /// Frees the retired segments whose ranks have all left them, or ended. One that is only silent may yet use its own.
+    fn reclaim(&self, has_ended: impl Fn(Peer) -> bool) {
         let retired = &mut *self.retired.borrow_mut();
-        for _ in 0..retired.len().min(REVIEWED) {
-            let Some(Memory { segment, owned: Some((extent, peers)), .. }) = retired.front_mut()
-            else {
-                return;
-            };
-            let has_left = |rank: &u32| segment.departure(*rank).load(Acquire) != 0;
-            let mut staying = (0..peers.len() as u32).filter(|rank| !has_left(rank)).peekable();
-            let is_unused = staying.peek().is_none();
-            if staying.all(|rank| is_lost(peers[rank as usize])) {
-                // A rank that is lost may only be slow, and write there yet.
-                extent.fate = if is_unused { Fate::Reused } else { Fate::Emptied };
+        let mut patience = retired.len().min(REVIEWED);
+        while let Some(Memory { segment, owned: Some((extent, peers)), .. }) = retired.front_mut()
+            && patience > 0
+        {
+            let is_gone =
+                |(&peer, rank)| segment.departure(rank).load(Acquire) != 0 || has_ended(peer);
+            if peers.iter().zip(0..).all(is_gone) {
+                extent.is_kept = false;
                 retired.pop_front();
             } else {
                 retired.rotate_left(1);
+                patience -= 1;
             }
         }
+    }
+}
+
+impl MappedSegment {
+    /// Every rank has joined it. Its maker gives the range that it took, and the peers that share it.
+    pub fn confirm(&mut self, owned: Option<(Extent, Vec<Peer>)>) {
+        (self.is_confirmed, self.memory.owned) = (true, owned);
     }
 }
 
@@ -144,7 +149,7 @@ impl Drop for MappedSegment {
         // SAFETY: it is not used again.
         let memory = unsafe { std::mem::ManuallyDrop::take(&mut self.memory) };
         self.pool.in_use.update(|count| count - 1);
-        if self.pool.process == std::process::id() {
+        if self.is_confirmed && self.pool.process == std::process::id() {
             memory.segment.departure(self.rank).store(1, Release);
             if memory.owned.is_some() {
                 self.pool.retired.borrow_mut().push_front(memory);

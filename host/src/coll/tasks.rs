@@ -171,12 +171,12 @@ impl Tasks {
     /// Arms or disarms the team segments that are waited on.
     pub fn set_asleep(&mut self, asleep: bool) {
         for id in std::iter::successors(self.scheduler.first(), |&id| self.scheduler.after(id)) {
-            let Task { call, group: Some(group), on_segment, .. } = &self.all[id.index()] else {
+            let Task { call, group: Some(group), .. } = &self.all[id.index()] else {
                 continue;
             };
             if let (Provider::Shm, Some(mapped)) = (call.algorithm.provider(), group.segment()) {
                 let segment = &mut mapped.borrow_mut();
-                if asleep { segment.arm(on_segment.awaited()) } else { segment.disarm() }
+                if asleep { segment.arm() } else { segment.disarm() }
             }
         }
     }

@@ -20,21 +20,11 @@ pub struct Arena {
 /// A range of an arena's file, which starts as zeros.
 pub(crate) struct Extent {
     arena: Arc<Arena>,
-    pub fate: Fate,
+    /// Whether it lasts as long as the file. If not, dropping it frees its pages, whoever maps them.
+    pub is_kept: bool,
     pub file: Arc<OwnedFd>,
     pub offset: u64,
     pub length: usize,
-}
-
-/// What becomes of an extent that is dropped.
-#[derive(PartialEq)]
-pub(crate) enum Fate {
-    /// Its pages are freed, whoever maps them, and its range is handed out again.
-    Reused,
-    /// Its pages are freed.
-    Emptied,
-    /// It lasts as long as the file.
-    Kept,
 }
 
 impl Default for Arena {
@@ -73,7 +63,7 @@ impl Arena {
                 }
                 return Ok(Extent {
                     arena: self.clone(),
-                    fate: Fate::Reused,
+                    is_kept: false,
                     file: file.clone(),
                     offset,
                     length,
@@ -101,10 +91,10 @@ impl Drop for Extent {
         let is_ours = self.arena.file.get().is_some_and(|made| made.1 == std::process::id());
         let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         // A range that could not be emptied is not zeros, so it is not used again.
-        let is_emptied = is_ours
-            && self.fate != Fate::Kept
-            && fallocate(&self.file, punch, self.offset, self.length as u64).is_ok();
-        if is_emptied && self.fate == Fate::Reused {
+        if is_ours
+            && !self.is_kept
+            && fallocate(&self.file, punch, self.offset, self.length as u64).is_ok()
+        {
             add_gap(&mut self.arena.gaps.lock(), self.offset, self.length as u64);
         }
     }

@@ -8,7 +8,7 @@ mod layout;
 mod region;
 
 pub use arena::Arena;
-pub(crate) use arena::{Extent, Fate};
+pub(crate) use arena::Extent;
 pub use buffer::Buffer;
 pub(crate) use heap::Heap;
 pub(crate) use held::Held;

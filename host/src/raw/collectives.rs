@@ -114,7 +114,7 @@ pub fn set_sequence(team: &Team, next: u32) {
     team.group().sequence.set(next);
 }
 
-/// Sets up the team's other providers, unless its ranks share memory and any member `is_busy`.
+/// Sets up the team's other providers, but gives it no team segment if any member `is_busy`.
 pub async fn set_up(team: &Team, is_busy: bool) -> Result<()> {
     // It also shows that every member has made the team, before any is sent a descriptor.
     let mut is_any_busy = [0];
@@ -122,7 +122,7 @@ pub async fn set_up(team: &Team, is_busy: bool) -> Result<()> {
         is_any_busy = [u64::from(is_busy)];
         team.for_setup(&Plan::allreduce(Op::Max), &mut is_any_busy).await?;
     }
-    if is_any_busy == [0] { team.set_up().await } else { Ok(()) }
+    if is_any_busy == [0] { team.set_up().await } else { team.set_up_offloads().await }
 }
 
 impl Driver {

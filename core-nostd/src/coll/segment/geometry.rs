@@ -9,6 +9,8 @@ use crate::measure::{CLASSES, Decision};
 
 /// The most ranks on a team segment.
 pub const MAX_RANKS: u32 = 1024;
+// A `Decision` counts them in 16 bits.
+static_assertions::const_assert!(MAX_RANKS <= u16::MAX as u32);
 
 /// Short rounds use a deep ring of cells, so that a root can run ahead. Long ones use a few banks.
 pub(super) const CELLS: usize = 32;

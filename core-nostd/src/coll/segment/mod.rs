@@ -5,13 +5,14 @@
 //! a rank writes one only when its readers have finished its last round, as their control blocks or stamps show.
 //!
 //! All positions are kept in private memory, and nothing read from the team segment is used as an address
-//! or a length. So a peer can garble the team's results, and nothing else.
+//! or a length. So a peer that can write there can garble results, and nothing else.
 
 mod geometry;
 mod leader;
 mod marks;
 mod readers;
 mod run;
+mod sleep;
 
 pub use geometry::{Geometry, MAX_RANKS, Needs};
 pub use marks::{Position, Progress, Sleepers, Stamp};
@@ -22,7 +23,6 @@ use super::Collective;
 use crate::measure::{CLASSES, Decision, class_of};
 use crate::memory::{prefetch, prefetch_lines};
 use crate::ring::Bell;
-use crate::sync::Ordering::Relaxed;
 use crate::sync::{AtomicU32, AtomicU64};
 use geometry::{APART, BESIDE_STAMP, IN_CELL, Row};
 
@@ -40,8 +40,10 @@ struct ControlBlock {
     /// Why its last failed call did, with the low bits of that call's number.
     failure: AtomicU64,
     bell: Bell,
-    /// While it sleeps: one more than the rank that it waits for, or 0 for any.
+    /// What it waits for while it sleeps, and of which rank; or 0.
     awaited: AtomicU32,
+    /// A bit for each sixty-fourth of the ranks in which any has ever slept on this one.
+    waiters: AtomicU64,
     /// Not zero once it touches the team segment no more.
     has_left: AtomicU32,
 }
@@ -103,28 +105,9 @@ impl TeamSegment {
         segment
     }
 
-    /// Asks to be woken by the progress of the `awaited` rank, or of any. Advance the run once more before sleeping.
-    pub fn arm(&mut self, awaited: Option<u32>) {
-        let control_block = self.control_block(self.rank);
-        control_block.awaited.store(awaited.map_or(0, |rank| rank + 1), Relaxed);
-        if self.armed {
-            control_block.bell.arm()
-        } else {
-            self.sleepers().enter(&control_block.bell)
-        }
-        self.armed = true;
-    }
-
     /// The word in which a rank says that it touches the team segment no more. It starts as 0, and is the caller's to use.
     pub fn departure(&self, rank: u32) -> &AtomicU32 {
         &self.control_block(rank).has_left
-    }
-
-    /// This rank is polling again.
-    pub fn disarm(&mut self) {
-        if core::mem::take(&mut self.armed) {
-            self.sleepers().leave(&self.control_block(self.rank).bell);
-        }
     }
 
     /// Where the team settles the algorithm for a collective of this message size.
@@ -133,12 +116,6 @@ impl TeamSegment {
         let place = collective as usize * CLASSES + class_of(bytes);
         // SAFETY: they follow the control blocks, one for each class of each collective, and are nothing but atomics.
         unsafe { &*self.base.add(self.geometry.decisions()).cast::<Decision>().add(place) }
-    }
-
-    #[inline]
-    fn sleepers(&self) -> &Sleepers {
-        // SAFETY: the team segment starts with it, and it is an atomic.
-        unsafe { &*self.base.cast() }
     }
 
     /// Keeps a rank within the team segment, whatever size a call says that the team has.

@@ -4,6 +4,7 @@
 //! the finished actions skipped. A rank that fails leaves the reason in its control block and moves on
 //! to the next call, which whoever waits for it then sees.
 
+use super::sleep::Awaited;
 use super::{BESIDE_STAMP, Needs, Position, TeamSegment};
 use crate::Peer;
 use crate::coll::call::{Local, SEQUENCE};
@@ -116,7 +117,7 @@ impl Run {
 #[inline]
 pub(super) fn signature(call: &Call<'_>) -> u32 {
     let shape = &call.shape;
-    let length = if shape.collective.has_lists() { shape.total() } else { shape.bytes() };
+    let length = if shape.collective.has_lists() { shape.listed_digest } else { shape.bytes() };
     let kind = u64::from(call.signature()) << 32;
     ((kind ^ length as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32
 }
@@ -162,10 +163,6 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         let over = self.is_ready(wait) || self.spin(wait);
         if !over {
             (self.run.wait, self.run.tries) = (Some(wait), 0);
-            // It was armed for an earlier wait. This one is checked again before the run returns.
-            if self.segment.armed {
-                self.segment.arm(self.run.awaited());
-            }
         }
         over && self.run.failure.is_none()
     }
@@ -214,6 +211,9 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
     #[inline]
     fn is_over(&mut self, wait: Wait) -> bool {
         self.run.tries += 1;
+        if let (true, Wait::Stamp(rank)) = (self.segment.armed, wait) {
+            self.segment.sleep_on(rank, Awaited::Stamp);
+        }
         if self.is_ready(wait) {
             return true;
         }
@@ -233,7 +233,11 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
         while let Some(rank) = survey.next(&self.segment.readers) {
             // A rank that has left moves no more, so its control block is read after its fault.
             let fault = thorough.then(|| self.engine.fault(self.peer(rank))).flatten();
-            let progress = self.segment.control_block(rank).progress.get();
+            let mut progress = self.segment.control_block(rank).progress.get();
+            if self.segment.armed && !survey.has_passed(&mut self.segment.readers, progress) {
+                self.segment.sleep_on(rank, Awaited::Progress);
+                progress = self.segment.control_block(rank).progress.get();
+            }
             if !survey.has_passed(&mut self.segment.readers, progress) {
                 let Some(fault) = fault else { return self.watch(rank, thorough) };
                 let lost = Failure::Lost(self.peer(rank), fault);
@@ -311,19 +315,9 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 
     #[cold]
     fn ring_bells(&mut self, has_stamped: bool) {
-        // This fences, so that what each sleeper waits for is read after our progress is out.
-        let (me, is_anyone_asleep) = (self.segment.rank, self.segment.sleepers().any(false));
-        for rank in
-            (0..self.segment.geometry.ranks()).filter(|&rank| is_anyone_asleep && rank != me)
-        {
-            let control_block = self.segment.control_block(rank);
-            let awaited = control_block.awaited.load(Relaxed);
-            let (theirs, ours) = (control_block.progress.get(), self.segment.at);
-            let has_news = awaited == me + 1 && (theirs < ours || has_stamped && theirs == ours);
-            if (awaited == 0 || has_news) && control_block.bell.must_ring(false) {
-                let peer = self.peer(rank);
-                self.engine.fabric_mut().wake(peer);
-            }
+        let (segment, call) = (&*self.segment, self.call);
+        for rank in segment.to_wake(has_stamped) {
+            self.engine.fabric_mut().wake(call.peer(call.shape.neighbour(rank)));
         }
     }
 

@@ -12,6 +12,7 @@ use crate::{Error, Result};
 use sinew_core::Peer;
 use sinew_core::coll::segment::{Geometry, MAX_RANKS};
 use sinew_core::coll::{Collective, Op, Provider};
+use sinew_core::engine::Fault;
 use sinew_rdma::offload::{self, Attempt, Setup, Team as _};
 use std::cell::RefCell;
 use std::io;
@@ -61,7 +62,7 @@ impl Team {
     }
 
     /// Sets the `mcast` and `mlx5` providers up, if any call would go to them.
-    async fn set_up_offloads(&self) -> Result<()> {
+    pub(crate) async fn set_up_offloads(&self) -> Result<()> {
         let (group, layout) = (&self.0.group, self.0.group.layout());
         let context = &self.driver().context.clone();
         let (history, tuning) = (&self.driver().offloads.clone(), &group.tuning(context, &layout));
@@ -88,14 +89,14 @@ impl Team {
             group.layout().oversubscribed || self.driver().context.is_oversubscribed();
         let mut owned = None;
         let take = || {
-            let extent = pool.take(geometry, |peer| self.driver().engine.fault(peer).is_some())?;
-            let place = (extent.file.clone(), extent.offset);
-            owned = Some((extent, neighbours));
-            Ok(place)
+            let has_ended =
+                |peer| matches!(self.driver().engine.fault(peer), Some(Fault::Died | Fault::Left));
+            let extent = owned.insert(pool.take(geometry, has_ended)?);
+            Ok((extent.file.clone(), extent.offset))
         };
         let mapped = team.pass_down(take).await?.and_then(|(file, offset)| {
             // SAFETY: the node's first rank has just taken that range for this team.
-            unsafe { pool.join((&file, offset), owned, (geometry, place, oversubscribed)) }
+            unsafe { pool.join((&file, offset), (geometry, place, oversubscribed)) }
         });
         let is_heavy = !self.driver().engine.fabric().shm.light;
         let mut any = [is_heavy, pool.is_crowded()].map(u64::from);
@@ -103,9 +104,16 @@ impl Team {
         match &mut mapped {
             Ok(mapped) => {
                 mapped.light = any[0] == 0;
+                mapped.confirm(owned.map(|extent| (extent, neighbours)));
                 group.geometry.set(Some(if any[1] == 0 { fullest } else { fullest.narrowed() }));
             }
-            Err(why) => self.regret(Provider::Shm, why),
+            Err(why) => {
+                // No rank touches it after it has had its say.
+                if let Some(extent) = &mut owned {
+                    extent.is_kept = false;
+                }
+                self.regret(Provider::Shm, why);
+            }
         }
         Ok(mapped)
     }

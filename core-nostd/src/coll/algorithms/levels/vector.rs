@@ -10,6 +10,7 @@ use core::ops::Range;
 
 /// At most this many ranks of a group share the work on a piece, so that none waits for many stamps to read a few bytes.
 const GRAINS: usize = 32;
+const LEAST_STRIPE: usize = 128 << 10;
 
 /// A group's leader reduces all that its group has, or with `SPLIT` each of its ranks reduces a share.
 pub(in crate::coll) struct Vector<const SPLIT: bool>;
@@ -42,6 +43,12 @@ impl<'a, const SPLIT: bool> Stripes<'a> for Cut<'a, SPLIT> {
             Allreduce | ReduceScatter => 2 * node.team.nodes.count().ilog2(),
             _ => 1,
         };
+        // Nor do short slots make for short messages.
+        let width = width.max(if node.team.nodes.count() > 1 {
+            pieces(LEAST_STRIPE, piece).min(8)
+        } else {
+            1
+        });
         Cut { node, shape, input, piece, width: width.clamp(1, pieces(input.length, piece)) }
     }
 
