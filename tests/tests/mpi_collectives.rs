@@ -35,6 +35,23 @@ fn every_form_type_and_communicator_gives_the_right_result() {
 }
 
 #[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn collectives_work_by_levels_across_pretend_nodes() {
+    for (stack, rank) in [("openmpi", "OMPI_COMM_WORLD_RANK"), ("mpich", "PMI_RANK")] {
+        let program = run(&format!("run {stack} 0 collectives.c --path")).expect(0).out;
+        let place = format!("SINEW_NODE=$(({rank} % 2)) SINEW_LOCAL_RANK=$(({rank} / 2))");
+        let mut job = command(&format!(
+            "SINEW_COLL_TRACE=y SINEW_TOPOLOGY=1x2x2 sinew exec run {stack} 5 sh -c"
+        ));
+        finish(job.arg(format!("{place} exec {} forms types", program.trim())))
+            .expect(0)
+            .says("forms passed")
+            .says("types passed")
+            .says("cache: shm, node: shm, network: p2p knomial");
+    }
+}
+
+#[test]
 #[ignore = "needs Open MPI 4 and 5, MPICH and Intel MPI"]
 fn threads_make_collectives_at_once() {
     for stack in STACKS {
