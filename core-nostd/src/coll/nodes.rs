@@ -81,6 +81,7 @@ impl<'a> Nodes<'a> {
     }
 
     /// How many ranks the fullest has.
+    #[inline]
     pub fn fullest(self) -> u32 {
         self.0.last().copied().unwrap_or(0)
     }

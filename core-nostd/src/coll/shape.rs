@@ -111,9 +111,12 @@ impl<'a> Shape<'a> {
     }
 
     /// The rank that has this number among those of this rank's node.
+    #[inline]
     pub fn neighbour(&self, place: u32) -> u32 {
-        let members = self.nodes.map(|nodes| nodes.members(nodes.of(self.rank)));
-        members.and_then(|it| it.get(place as usize)).map_or(place, |&rank| rank)
+        let Some(nodes) = self.nodes.filter(|nodes| nodes.fullest() < self.size) else {
+            return place;
+        };
+        nodes.members(nodes.of(self.rank)).get(place as usize).map_or(place, |&rank| rank)
     }
 
     /// The buffer that holds the input.

@@ -1,7 +1,8 @@
 //! Alltoall in which one leader speaks for each node, so that a pair of nodes trades one message.
 
+use super::bruck;
+use super::parts::scratch;
 use super::two_level::ByNode;
-use super::{bruck, scratch};
 use crate::coll::schedule::{Area, Span, Steps};
 use crate::coll::{Shape, Tiles};
 

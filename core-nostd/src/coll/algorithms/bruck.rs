@@ -1,8 +1,8 @@
 //! Bruck's pattern: in round `d` every rank deals with those at each multiple of `radix^d` from it.
 //! It takes the fewest rounds at any team size.
 
+use super::parts::{runs, scratch};
 use super::tree::{DOWN, Tree};
-use super::{runs, scratch};
 use crate::coll::Shape;
 use crate::coll::schedule::{Area, Span, Steps};
 

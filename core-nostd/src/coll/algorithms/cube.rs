@@ -3,7 +3,8 @@
 //! Every rank gets its result from the same tree of operations, so floating-point results agree to
 //! the bit. Going through the dimensions from the lowest keeps the operands in rank order.
 
-use super::{fold, scratch, tree};
+use super::parts::{fold, scratch};
+use super::tree;
 use crate::coll::Shape;
 use crate::coll::schedule::{Span, Steps};
 

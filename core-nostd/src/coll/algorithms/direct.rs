@@ -1,6 +1,6 @@
 //! Schedules in which each block goes straight to its owner, to a bounded window of ranks at a time.
 
-use super::{scratch, transfer};
+use super::parts::{scratch, transfer};
 use crate::coll::Shape;
 use crate::coll::schedule::{Actions, Steps};
 use core::ops::Range;

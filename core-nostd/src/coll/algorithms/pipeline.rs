@@ -1,7 +1,7 @@
 //! Pipelined trees. A vector moves in pieces through a tree in which each rank has `radix`
 //! children, so that every level works at once.
 
-use super::{fold, pieces, scratch, whole};
+use super::parts::{fold, pieces, scratch, whole};
 use crate::coll::Shape;
 use crate::coll::schedule::Steps;
 

@@ -1,6 +1,6 @@
 //! Rings: each rank talks only to its two neighbours, and sends each byte once.
 
-use super::scratch;
+use super::parts::scratch;
 use crate::coll::Shape;
 use crate::coll::schedule::{Span, Steps};
 

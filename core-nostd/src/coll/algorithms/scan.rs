@@ -1,6 +1,7 @@
 //! Scan and exscan.
 
-use super::{fold, pipeline, scratch};
+use super::parts::{fold, scratch};
+use super::pipeline;
 use crate::coll::schedule::Steps;
 use crate::coll::{Collective, Shape};
 

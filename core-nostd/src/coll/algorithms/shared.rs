@@ -1,7 +1,7 @@
 //! The schedules of the `shm` provider. In each step a rank copies one piece to its slot, and
 //! copies or reduces straight out of the slots of others. Reductions are in rank order.
 
-use super::{fold, pieces, scratch, whole};
+use super::parts::{fold, pieces, scratch, whole};
 use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Collective, Shape};
 

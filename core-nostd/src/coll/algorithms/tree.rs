@@ -1,7 +1,7 @@
 //! K-nomial trees: a rank's parent is its distance from the root with the lowest digit cleared.
 //! Each subtree is a run of places, so blocks travel in runs and reductions keep their order.
 
-use super::{fold, runs, scratch, transfer};
+use super::parts::{fold, runs, scratch, transfer};
 use crate::coll::Shape;
 use crate::coll::schedule::{Actions, Span, Steps};
 

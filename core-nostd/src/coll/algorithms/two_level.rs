@@ -1,8 +1,9 @@
 //! Node-aware forms. One leader speaks for each node, so each byte crosses the network once for a
 //! node and not once for each of its ranks. The `mcast` provider hands the leaders' part over to the network.
 
+use super::parts::{scratch, vectors};
 use super::tree::{self, DOWN, Tree, UP};
-use super::{bruck, cube, scratch, vectors};
+use super::{bruck, cube};
 use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Nodes, Shape};
 

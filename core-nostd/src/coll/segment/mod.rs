@@ -24,7 +24,7 @@ use crate::measure::{CLASSES, Decision, class_of};
 use crate::memory::{prefetch, prefetch_lines};
 use crate::ring::Bell;
 use crate::sync::{AtomicU32, AtomicU64};
-use geometry::{APART, BESIDE_STAMP, IN_CELL, Row};
+use geometry::{BESIDE_STAMP, IN_CELL, Row};
 
 /// A slot of up to each of these many bytes lies in a quicker place than a longer one.
 #[doc(hidden)]
@@ -50,7 +50,7 @@ struct ControlBlock {
 
 #[cfg(not(loom))]
 static_assertions::const_assert!(
-    size_of::<ControlBlock>() == APART && size_of::<Stamp>() + BESIDE_STAMP == 64
+    size_of::<ControlBlock>() == geometry::APART && size_of::<Stamp>() + BESIDE_STAMP == 64
 );
 
 /// One rank's view of a team segment. It runs one call at a time.

@@ -315,10 +315,9 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 
     #[cold]
     fn ring_bells(&mut self, has_stamped: bool) {
-        let (segment, call) = (&*self.segment, self.call);
-        for rank in segment.to_wake(has_stamped) {
-            self.engine.fabric_mut().wake(call.peer(call.shape.neighbour(rank)));
-        }
+        let (fabric, call) = (self.engine.fabric_mut(), self.call);
+        self.segment
+            .ring_bells(has_stamped, |rank| fabric.wake(call.peer(call.shape.neighbour(rank))));
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ pub(super) enum Awaited {
     Progress = 2,
 }
 
+#[inline]
 fn word(rank: u32, awaited: Awaited) -> u32 {
     rank << 2 | awaited as u32
 }
@@ -42,27 +43,41 @@ impl TeamSegment {
         ours.bell.arm();
     }
 
-    /// The sleepers that this rank must wake. It `has_stamped` the round that it is in, or else has just finished the one before.
-    pub(super) fn to_wake(&self, has_stamped: bool) -> impl Iterator<Item = u32> {
+    /// Has `wake` called with each sleeper that has news. This rank `has_stamped` the round that it is in, or else has just
+    /// finished the one before.
+    #[inline]
+    pub(super) fn ring_bells(&self, has_stamped: bool, mut wake: impl FnMut(u32)) {
         // This fences, so that what each sleeper waits for is read after our progress is out.
-        let is_anyone_asleep = self.sleepers().any(false);
-        let (waiters, each) =
+        if !self.sleepers().any(false) {
+            return;
+        }
+        let (mut waiters, each) =
             (self.control_block(self.rank).waiters.load(Relaxed), self.ranks_per_bit());
-        let marked = (0..u64::BITS).filter(move |bit| is_anyone_asleep && waiters >> bit & 1 == 1);
-        let ranks =
-            marked.flat_map(move |bit| bit * each..self.geometry.ranks().min((bit + 1) * each));
-        ranks.filter(move |&rank| {
-            let sleeper = self.control_block(rank);
-            let (awaited, round) = (sleeper.awaited.load(Relaxed), sleeper.progress.get());
-            let has_news = match has_stamped {
-                true => awaited == word(self.rank, Awaited::Stamp) && round <= self.at,
-                false if awaited == word(self.rank, Awaited::Stamp) => round < self.at,
-                false => awaited == word(self.rank, Awaited::Progress),
-            };
-            has_news && sleeper.bell.must_ring(false)
-        })
+        while waiters != 0 {
+            let first = waiters.trailing_zeros() * each;
+            waiters &= waiters - 1;
+            for rank in first..self.geometry.ranks().min(first + each) {
+                if self.has_news_for(rank, has_stamped)
+                    && self.control_block(rank).bell.must_ring(false)
+                {
+                    wake(rank);
+                }
+            }
+        }
     }
 
+    #[inline]
+    fn has_news_for(&self, rank: u32, has_stamped: bool) -> bool {
+        let sleeper = self.control_block(rank);
+        let awaited = sleeper.awaited.load(Relaxed);
+        if awaited != word(self.rank, Awaited::Stamp) {
+            return !has_stamped && awaited == word(self.rank, Awaited::Progress);
+        }
+        let round = sleeper.progress.get();
+        round < self.at || has_stamped && round == self.at
+    }
+
+    #[inline]
     fn ranks_per_bit(&self) -> u32 {
         self.geometry.ranks().div_ceil(u64::BITS)
     }

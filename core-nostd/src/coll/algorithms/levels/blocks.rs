@@ -5,8 +5,9 @@
 use super::{Node, Pace, Stages, Stripes};
 use crate::coll::Collective::{Allgather, Gather, Scatter};
 use crate::coll::Shape;
+use crate::coll::algorithms::bruck;
+use crate::coll::algorithms::parts::{pieces, runs, scratch};
 use crate::coll::algorithms::tree::Tree;
-use crate::coll::algorithms::{bruck, pieces, runs, scratch};
 use crate::coll::schedule::{Actions, Span, Steps};
 use core::ops::Range;
 

@@ -4,7 +4,8 @@
 
 use super::{Node, Pace, Stages, Stripes};
 use crate::coll::Shape;
-use crate::coll::algorithms::{bruck, pieces, scratch};
+use crate::coll::algorithms::bruck;
+use crate::coll::algorithms::parts::{pieces, scratch};
 use crate::coll::schedule::{Actions, Area, Span, Steps};
 
 pub(in crate::coll) struct Listed;

@@ -2,8 +2,8 @@
 
 use super::{Node, Pace, Stages, Stripes};
 use crate::coll::Collective::{self, *};
+use crate::coll::algorithms::parts::{pieces, scratch, whole};
 use crate::coll::algorithms::two_level::{ByNode, LONG};
-use crate::coll::algorithms::{pieces, scratch, whole};
 use crate::coll::schedule::{Actions, Area, Span, Steps};
 use crate::coll::{Algorithm, Provider, Shape};
 use core::ops::Range;
