@@ -13,6 +13,8 @@ use zerocopy::FromBytes;
 pub const INLINE: usize = 8 << 10;
 /// No header is so long, so this tag is left for a [`Revocation`](crate::coll::Revocation).
 pub const REVOKE: u64 = u64::MAX;
+/// And this one for a [`Message`](crate::coll::agreement::Message) of an agreement.
+pub const AGREE: u64 = REVOKE - 1;
 
 /// A payload has come with its header, or waits at its sender.
 #[derive(Clone, Copy)]

@@ -32,8 +32,8 @@ impl Context {
     pub const STREAM: Context = Context(u32::MAX - 2);
     /// Tagged messages outside any team.
     pub const ENDPOINT: Context = Context(u32::MAX - 3);
-    /// What survivors tell each other. The contexts of teams are below it.
-    pub const SHRINK: Context = Context(u32::MAX - 4);
+    /// The contexts of teams are below it.
+    pub const TEAMS_END: Context = Context(u32::MAX - 4);
 }
 
 /// A point in time, or a length of it, in nanoseconds. The caller chooses the epoch.

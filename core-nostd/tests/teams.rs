@@ -48,11 +48,14 @@ fn an_empty_block_hides_no_overlap() {
 
 #[test]
 fn a_revocation_covers_teams_with_the_lost_rank_and_those_that_a_member_lacks() {
-    let revocation =
-        Revocation::new(Context(0), (Peer(3), Fault::Died), Some((Peer(1), Context(6))));
-    let covers = |team, members: [u32; 2]| revocation.covers(Context(team), &members.map(Peer));
-    assert!(covers(2, [0, 3]) && covers(6, [0, 1]));
-    assert!(!covers(4, [0, 1]) && !covers(6, [0, 2]));
+    let id = sinew_core::coll::agreement::AgreementId { team: Context(0), number: 0 };
+    let revocation = Revocation::new(id, Some((Peer(3), Fault::Died)), Some((Context(2), 5)));
+    let covers = |team, call, members: [u32; 2]| {
+        revocation.covers(Some((Context(team), call)), &members.map(Peer))
+    };
+    assert!(covers(0, 0, [0, 3]) && covers(2, 5, [0, 1]) && covers(2, 6, [0, 1]));
+    assert!(!covers(2, 4, [0, 1]) && !covers(0, 5, [0, 1]));
+    assert!(!Revocation::new(id, None, None).covers(None, &[Peer(0), Peer(u32::MAX)]));
 }
 
 /// A rank's part in a fanout from rank 0, which talks to each other rank itself.

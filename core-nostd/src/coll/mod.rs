@@ -12,7 +12,7 @@
 //! - [`split`] makes teams from a team.
 //! - After a loss, a [`Revocation`] ends the survivors' waits, and an [`Agreement`] finds who is left.
 
-mod agreement;
+pub mod agreement;
 mod algorithms;
 mod call;
 mod check;
@@ -40,7 +40,7 @@ pub use half::{bf16, f16};
 pub use kernel::{Combine, Complex32, Complex64, Datatype, Kernel, Located, Op, elementwise};
 pub use nodes::Nodes;
 pub(crate) use nodes::sort_ranks;
-pub use revocation::Revocation;
+pub use revocation::{Making, Revocation};
 pub use schedule::{Actions, Algorithm, Area, MAX_RADIX, MAX_TRANSFERS, Provider, Span};
 pub use scheduler::{Scheduler, TaskId};
 pub use shape::Shape;

@@ -28,6 +28,6 @@ pub fn members<'a>(all: &[Wish], colour: u64, table: &'a mut [u32]) -> &'a [u32]
 /// Takes the `highest` of the ranks' unused contexts for a new team's messages, and the next for its
 /// collectives. `None` if there are no more.
 pub fn take_context(highest: u64, unused: &mut u32) -> Option<Context> {
-    *unused = highest.checked_add(2).filter(|&next| next <= Context::SHRINK.0.into())? as u32;
+    *unused = highest.checked_add(2).filter(|&next| next <= Context::TEAMS_END.0.into())? as u32;
     Some(Context(highest as u32))
 }

@@ -18,7 +18,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// Its teams' matching contexts lie above those of libucc's. Each of a communicator's two teams takes two.
 const FIRST_CONTEXT: u32 = 5 << 29;
 const COMMUNICATORS: u64 = 1 << 27;
-const _: () = assert!(FIRST_CONTEXT + 4 * COMMUNICATORS as u32 <= Context::SHRINK.0);
+const _: () = assert!(FIRST_CONTEXT + 4 * COMMUNICATORS as u32 <= Context::TEAMS_END.0);
 /// Further teams do without a team segment, as a process may have only so many mappings.
 const MOST_SEGMENTS: usize = 1024;
 /// An MPI may be given pointers to these drivers' memory, which Sinew cannot read.

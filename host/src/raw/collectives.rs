@@ -103,7 +103,7 @@ pub fn team(
     context: Context,
     is_lenient: bool,
 ) -> Team {
-    let team = Team::bare(hold.clone(), rank, members.clone(), context);
+    let team = Team::bare(hold.clone(), rank, members.clone(), context, None);
     team.group().is_lenient.set(is_lenient);
     team
 }

@@ -4,7 +4,7 @@ use super::Driver;
 use crate::memory;
 use crate::sys::mapping::afford;
 use sinew_core::Peer;
-use sinew_core::active::{Delivery, INLINE, Payload, REVOKE, payload_pattern};
+use sinew_core::active::{AGREE, Delivery, INLINE, Payload, REVOKE, payload_pattern};
 use sinew_core::engine::{Active, End, Probed};
 use sinew_core::table::Handle;
 use sinew_core::wire::{Refusal, RendezvousDescriptor};
@@ -44,7 +44,7 @@ pub(crate) struct ActiveMessages {
     /// How many `Worker`s there are. The handlers and callbacks go with the last.
     pub workers: usize,
     /// Callbacks do not run inside each other.
-    is_running: bool,
+    pub(super) is_running: bool,
     /// The sender of the message whose handler is running.
     delivering: Option<Peer>,
     /// Whether handlers run only in [`Driver::run_handlers`].
@@ -219,7 +219,9 @@ impl Driver {
     #[inline(always)]
     fn deliver(&mut self, from: Peer, tag: u64, bytes: &[u8]) {
         let Some(delivery) = Delivery::parse(from, tag, bytes) else {
-            if tag != REVOKE || !self.take_revocation(from, bytes) {
+            let is_taken = tag == REVOKE && self.take_revocation(from, bytes)
+                || tag == AGREE && self.take_agreement_message(from, bytes);
+            if !is_taken {
                 self.peers.of(from).unhandled += 1;
             }
             return;

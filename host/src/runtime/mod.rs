@@ -2,11 +2,13 @@
 
 pub(crate) mod access;
 mod active;
+mod agreement;
 mod cell;
 mod collectives;
 mod counters;
 mod handlers;
 pub(crate) mod listeners;
+mod members;
 mod orphans;
 mod outcome;
 mod peers;
@@ -20,6 +22,7 @@ mod wakeup;
 pub(crate) use cell::DriverRef;
 pub use cell::{DriverCell, DriverGuard, Fits, Local, Shared};
 pub use counters::Counters;
+pub(crate) use members::Members;
 pub(crate) use orphans::Request;
 pub use outcome::Status;
 pub(crate) use outcome::full;
@@ -62,6 +65,8 @@ pub struct Driver {
     /// Whether a connection has ended since this was cleared.
     pub has_new_losses: bool,
     pub revocations: revoke::Revocations,
+    agreements: agreement::Agreements,
+    pub(crate) member_lists: members::MemberLists,
     /// The process that made it.
     process: u32,
     /// How the MPI above it packs its envelopes into tags, if that is known.
@@ -86,6 +91,8 @@ impl Driver {
             peers: Default::default(),
             has_new_losses: false,
             revocations: Default::default(),
+            agreements: Default::default(),
+            member_lists: Default::default(),
             process: std::process::id(),
             tag_layout: None,
             context,
@@ -130,6 +137,7 @@ impl Driver {
         if !events.is_empty() {
             self.advance_handshakes(&events);
         }
+        self.spread_revocations();
         self.advance_connections() | self.enforce_revocations() | !events.is_empty()
     }
 

@@ -19,6 +19,8 @@ pub(crate) enum Subject {
     /// The reader of our stream.
     Reader(Peer),
     Collective(TaskId),
+    /// A neighbour in a shrink's tree.
+    Agreement(Peer),
 }
 
 /// Times one wait.
@@ -69,6 +71,12 @@ impl Driver {
             Subject::Operation(handle) => self.engine.waiting(handle)?,
             Subject::Probe(pattern) => Waiting::Message(pattern),
             Subject::Reader(peer) => return Some(format!("{} to read its stream", name(peer))),
+            Subject::Agreement(peer) => {
+                return Some(format!(
+                    "{}, or a rank that it waits for, to call shrink",
+                    name(peer)
+                ));
+            }
             Subject::Collective(id) => return self.describe_collective(id),
         };
         let (engine, layout) = (&self.engine, self.tag_layout);

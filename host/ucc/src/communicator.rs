@@ -19,7 +19,7 @@ pub const KEYS: u32 = 1 << 27;
 const IDS: u32 = 1 << 28;
 /// A team's number stands for two matching contexts of ordered calls, and two of keyed ones.
 const CONTEXTS: u32 = 4;
-const _: () = assert!(CONTEXTS * (2 * IDS + 1) <= sinew_core::Context::SHRINK.0);
+const _: () = assert!(CONTEXTS * (2 * IDS + 1) <= sinew_core::Context::TEAMS_END.0);
 /// A team does without a team segment if a member has this many others to set up, as each holds a descriptor.
 const MOST_SETUPS: usize = 32;
 

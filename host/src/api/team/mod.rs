@@ -19,9 +19,9 @@ pub use probe::Message;
 pub use scope::{Pending, Request, Scope};
 
 use crate::coll::Group;
-use crate::runtime::{Driver, DriverCell, DriverGuard, Status};
+use crate::runtime::{Driver, DriverCell, DriverGuard, Members, Status};
 use crate::{Error, Result};
-use sinew_core::coll::Provider;
+use sinew_core::coll::{Making, Provider};
 use sinew_core::{Context, Peer};
 use std::cell::Cell;
 use std::rc::Rc;
@@ -39,10 +39,11 @@ pub struct Team(Rc<TeamState>);
 struct TeamState {
     driver: Rc<DriverCell>,
     rank: u32,
-    /// The peer of each rank.
+    /// The peer of each rank. Teams of the same members have the same list.
     members: Rc<[Peer]>,
-    /// The ranks that differ from their peers' numbers, in the order of those.
-    ranks: Vec<(Peer, u32)>,
+    ranks: Rc<Members>,
+    /// How many calls have made teams from it.
+    makings: Cell<u32>,
     /// Of the user's messages. The one after it is that of collectives.
     context: Context,
     group: Rc<Group>,
@@ -59,22 +60,30 @@ impl Team {
         rank: u32,
         members: Rc<[Peer]>,
         context: Context,
+        making: Option<Making>,
     ) -> Team {
-        let collectives = Context(context.0 + 1);
+        let ranks = driver.enter().member_lists.share(members);
+        let (members, collectives) = (ranks.peers.clone(), Context(context.0 + 1));
         let group = Group::new(&driver.enter().context, rank, members.clone(), collectives).into();
-        driver.enter().revocations.add_team(context, members.clone());
-        let mut ranks =
-            Vec::from_iter(members.iter().copied().zip(0..).filter(|it| it.0.0 != it.1));
-        ranks.sort_unstable();
-        let (losses_told, watching) = Default::default();
-        let state =
-            TeamState { driver, rank, members, ranks, context, group, losses_told, watching };
+        driver.enter().add_team(context, rank, ranks.clone(), making);
+        let (makings, losses_told, watching) = Default::default();
+        let state = TeamState {
+            driver,
+            rank,
+            members,
+            ranks,
+            makings,
+            context,
+            group,
+            losses_told,
+            watching,
+        };
         Team(state.into())
     }
 
     pub(crate) fn world(driver: Driver) -> Result<Team> {
         let (me, members) = (driver.context.me, driver.context.address_table().peers().collect());
-        let world = Team::bare(DriverCell::local(driver), me.0, members, WORLD);
+        let world = Team::bare(DriverCell::local(driver), me.0, members, WORLD, None);
         world.block_on(world.set_up()).map(|()| world)
     }
 
@@ -116,12 +125,11 @@ impl Team {
     /// The rank of a peer that is a member.
     #[inline]
     fn rank_of(&self, peer: Peer) -> usize {
-        let place = self.0.ranks.binary_search_by_key(&peer, |entry| entry.0);
-        place.map_or(peer.0, |place| self.0.ranks[place].1) as usize
+        self.0.ranks.rank_of(peer) as usize
     }
 
     fn has(&self, peer: Peer) -> bool {
-        self.peer_of(self.rank_of(peer)) == Some(peer)
+        self.0.ranks.find(peer).is_some()
     }
 
     /// The members other than this rank.
