@@ -180,25 +180,23 @@ fn programs_of(package: &str) -> String {
     finish(Command::new(format!("{SYSTEM}/launcher")).arg(package)).expect(0).out.trim().to_owned()
 }
 
+/// In the larger job the ranks meet in a tree.
 fn check_under(launcher: &str) {
-    for lanes in ["all", "udp"] {
+    for (lanes, ranks, check) in
+        [("all", "3", "-d int16"), ("udp", "3", "-d int16"), ("all", "12", "-c barrier")]
+    {
         let mut command = Command::new(format!("{SYSTEM}/isolated"));
-        command
-            .args(launcher.split(' '))
-            .arg(program())
-            .args(["check", "-d", "int16"])
-            .env("SINEW_TLS", lanes);
-        finish(command.stdin(std::process::Stdio::null())).expect(0).says("on 3 ranks");
+        command.args(launcher.split(' ')).args(["-n", ranks]).arg(program());
+        command.arg("check").args(check.split(' ')).env("SINEW_TLS", lanes);
+        let done = finish(command.stdin(std::process::Stdio::null())).expect(0);
+        assert!(!done.says(&format!("on {ranks} ranks")).err.contains("asks the launcher"));
     }
 }
 
 #[test]
 #[ignore = "needs root and micromamba"]
 fn open_mpis_mpirun_launches_a_job() {
-    check_under(&format!(
-        "{}/mpirun --allow-run-as-root --oversubscribe -n 3",
-        programs_of("openmpi")
-    ));
+    check_under(&format!("{}/mpirun --allow-run-as-root --oversubscribe", programs_of("openmpi")));
 }
 
 #[test]
@@ -207,7 +205,7 @@ fn mpichs_and_intels_mpiexec_launch_a_job() {
     for (package, options) in [("mpich", ""), ("mpich", " -pmi-port"), ("impi_rt", "")] {
         let programs = programs_of(package);
         check_under(&format!(
-            "env I_MPI_ROOT={programs}/.. {programs}/mpiexec -launcher fork -hosts 127.0.0.1{options} -n 3"
+            "env I_MPI_ROOT={programs}/.. {programs}/mpiexec -launcher fork -hosts 127.0.0.1{options}"
         ));
     }
 }
@@ -236,6 +234,6 @@ fn a_rank_that_never_joins_is_named_under_pmi_and_pmix() {
 #[ignore = "needs root and Slurm"]
 fn srun_launches_a_job_with_each_of_its_plugins() {
     for plugin in ["none", "pmi2", "pmix"] {
-        check_under(&format!("{SYSTEM}/slurm srun -n 3 --overcommit --mpi={plugin}"));
+        check_under(&format!("{SYSTEM}/slurm srun --overcommit --mpi={plugin}"));
     }
 }

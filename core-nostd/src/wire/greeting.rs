@@ -15,7 +15,7 @@ pub enum Purpose {
     Ring = 1,
     /// To tell a peer that we never talked to that we are leaving on purpose.
     ClosePacket = 2,
-    /// To join a job: the rank's sealed [`Address`](super::Address) follows.
+    /// To join a job: a sealed [`JoinHeader`](super::JoinHeader) and claim follow.
     Join = 3,
     /// The answer to `Join`: every rank's address follows, all sealed as one.
     AddressTable = 4,
@@ -29,6 +29,12 @@ pub enum Purpose {
     Accept = 8,
     /// The answer to `Join`, while other ranks have yet to come.
     Welcome = 9,
+    /// The answer to `Join` of a parent that is full: where to call instead follows, as text.
+    Redirect = 10,
+    /// More of a joined caller's subtree: sealed [`Claim`](super::Claim)s follow.
+    Claims = 11,
+    /// In place of `AddressTable`, within a node: the file that it lies in comes with this.
+    SharedTable = 12,
 }
 
 #[derive(TryFromBytes, IntoBytes, Immutable)]

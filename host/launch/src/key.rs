@@ -18,16 +18,21 @@ const UNMAPPED: u32 = 65_534;
 /// The nonce that was drawn, and the message for [`wire::unseal`].
 type Sealed = (Nonce, Vec<u8>);
 
+#[derive(Clone)]
 pub struct Key {
     pub secret: Vec<u8>,
     file: Option<PathBuf>,
+    /// Whether no other job can have it.
+    pub is_for_one_job: bool,
 }
 
 impl Key {
     /// `job` tells this job from the user's others. A Unix socket needs no key file, since the kernel
     /// tells each end the other's user.
     pub fn find(settings: &Settings, job: &str, is_unix: bool) -> Result<Key> {
-        let key = |text: &str, file| Ok(Key { secret: [text, job].join("\0").into(), file });
+        let key = |text: &str, file| {
+            Ok(Key { secret: [text, job].join("\0").into(), file, is_for_one_job: false })
+        };
         match settings.text(&config::JOB_KEY) {
             Some(text) => key(text, None),
             None if is_unix && geteuid().as_raw() != UNMAPPED => key("", None),
@@ -38,6 +43,11 @@ impl Key {
                 key(&read(file).map_err(|why| Error::Join(unusable(why)))?, Some(path))
             }
         }
+    }
+
+    /// From a random secret, which the launcher has passed round.
+    pub fn for_one_job(secret: &[u8]) -> Key {
+        Key { secret: secret.into(), file: None, is_for_one_job: true }
     }
 
     /// What to do when ranks turn out to have different keys.

@@ -1,15 +1,17 @@
 //! Finds this process's place in its job, and every rank's address.
 //!
-//! Under PMI and PMIx the addresses go through the launcher's key-value store. Under any other
-//! launcher the ranks meet at rank 0. The crate opens no lane, and is not part of the released interface.
+//! The ranks meet in a tree under rank 0, which PMI and PMIx tell them of through the launcher's key-value
+//! store. The crate opens no lane, and is not part of the released interface.
 
 #![allow(missing_docs, reason = "only Sinew's own crates use it")]
 
+mod callers;
 mod environment;
 #[cfg(feature = "fuzzing")]
 mod fuzz;
 mod key;
 pub mod notes;
+mod parent;
 mod pmi;
 mod pmix;
 mod rendezvous;
@@ -17,6 +19,7 @@ mod root;
 mod round;
 mod slurm;
 mod socket;
+mod store;
 mod torch;
 
 pub use environment::{
@@ -29,12 +32,13 @@ use environment::{MAX_RANKS, is_on_one_node, is_slurm_task, required, variable};
 use pmi::Pmi;
 use pmix::Pmix;
 use rendezvous::Rendezvous;
-use round::{Client, KeyValueStore, Round, launcher_failed, patience};
+use round::{Round, patience};
 use sinew_base::logging::Log;
 use sinew_base::settings::Settings;
 use sinew_base::{AddressTable, Error, Result};
 use sinew_core::config;
 use std::time::Instant;
+use store::{Client, KeyValueStore, launcher_failed};
 
 /// What started this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,7 +59,7 @@ pub struct Place {
 
 enum Meeting {
     Alone,
-    AtRoot(Rendezvous),
+    AtRoot(Box<Rendezvous>),
     /// With the name of its protocol.
     InStore(&'static str, Box<dyn KeyValueStore>),
 }
@@ -97,7 +101,7 @@ impl Launcher {
         let rendezvous = match self {
             _ if size == 1 => return Ok(place),
             Launcher::Torch => {
-                let (root, store) = torch::root(size, patience)?;
+                let (root, store) = torch::root(rank, size, patience)?;
                 let job = variable("TORCHELASTIC_RUN_ID").unwrap_or_default();
                 Rendezvous::new(&root, &job, store, settings)?
             }
@@ -107,7 +111,7 @@ impl Launcher {
                 Rendezvous::new(root, "", None, settings)?
             }
         };
-        Ok(Place { meeting: Meeting::AtRoot(rendezvous), ..place })
+        Ok(Place { meeting: Meeting::AtRoot(rendezvous.into()), ..place })
     }
 }
 
@@ -155,11 +159,12 @@ impl Place {
         log: &Log,
     ) -> Result<AddressTable> {
         let (rank, size, start) = (self.rank, self.size, Instant::now());
-        let round = Round { rank, size, address, settings, log, start };
+        let round =
+            Round { rank, size, address, settings, log, start, patience: patience(settings) };
         match &mut self.meeting {
             Meeting::Alone => AddressTable::of([address]),
             Meeting::AtRoot(rendezvous) => rendezvous.exchange(&round),
-            Meeting::InStore(protocol, store) => round.exchange_in(protocol, &mut **store),
+            Meeting::InStore(protocol, store) => store::exchange(protocol, &mut **store, &round),
         }
     }
 

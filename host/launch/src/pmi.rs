@@ -1,8 +1,8 @@
 //! PMI-1, the text protocol of MPICH's and Intel's `mpiexec` and of `srun --mpi=pmi2`.
 
 use crate::environment::{required, variable};
-use crate::round::{Client, KeyValueStore, launcher_failed};
 use crate::socket::TimedSocket;
+use crate::store::{Client, KeyValueStore, launcher_failed};
 use sinew_base::{Error, Result};
 use sinew_core::wire::Address;
 use socket2::Socket;
@@ -94,7 +94,7 @@ impl KeyValueStore for Pmi {
         Ok(())
     }
 
-    fn fence(&mut self) -> io::Result<()> {
+    fn fence(&mut self, _: bool) -> io::Result<()> {
         let outcome = self.ask("cmd=barrier_in").map(drop);
         outcome.inspect_err(|_| self.socket.get_mut().patience = Duration::from_secs(1))
     }

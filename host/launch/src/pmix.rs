@@ -1,7 +1,7 @@
 //! PMIx, as Open MPI's `mpirun` and `srun --mpi=pmix` serve it. The library is loaded at run time.
 
 use crate::environment::variable;
-use crate::round::{Client, KeyValueStore, launcher_failed};
+use crate::store::{Client, KeyValueStore, launcher_failed};
 use libloading::Library;
 use sinew_base::{Error, Result};
 use std::ffi::{CStr, CString, c_char, c_int};
@@ -53,9 +53,12 @@ impl Info {
     }
 }
 
-/// The directives for a call that has this `flag` and a time-out.
-fn directives(flag: &str, seconds: c_int) -> [Info; 2] {
-    [Info::new(flag, BOOL, &[1]), Info::new("pmix.timeout", INT, &seconds.to_ne_bytes())]
+/// The directives for a call that has a flag and a time-out.
+fn directives(flag: &str, is_set: bool, seconds: c_int) -> [Info; 2] {
+    [
+        Info::new(flag, BOOL, &[is_set.into()]),
+        Info::new("pmix.timeout", INT, &seconds.to_ne_bytes()),
+    ]
 }
 
 type Key = *const c_char;
@@ -148,9 +151,10 @@ impl KeyValueStore for Pmix {
         }
     }
 
-    fn fence(&mut self) -> io::Result<()> {
+    fn fence(&mut self, get_all: bool) -> io::Result<()> {
         let everyone = Process { rank: WILDCARD, ..self.me };
-        let directives = directives("pmix.collect", self.patience.as_secs().max(1) as c_int);
+        let directives =
+            directives("pmix.collect", get_all, self.patience.as_secs().max(1) as c_int);
         // SAFETY: there is one process, and there are two directives.
         let status = unsafe { (self.calls.fence)(&everyone, 1, directives.as_ptr(), 2) };
         self.has_timed_out = status == TIMED_OUT;
@@ -164,7 +168,7 @@ impl KeyValueStore for Pmix {
     fn get(&mut self, rank: u32, key: &str) -> io::Result<Vec<u8>> {
         let (process, key, mut value) =
             (Process { rank, ..self.me }, CString::new(key)?, null_mut());
-        let at_once = directives("pmix.immediate", 1);
+        let at_once = directives("pmix.immediate", true, 1);
         let (list, count) = if self.has_timed_out { (at_once.as_ptr(), 2) } else { (null(), 0) };
         // SAFETY: on success the library hands over a value, and the bytes of a byte object, from
         // `malloc`. Both are copied and then freed.

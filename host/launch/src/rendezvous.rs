@@ -1,29 +1,71 @@
-//! The rendezvous at rank 0, where a launcher has no private store. This is the other ranks' side.
+//! Where a rank looks for its parent, so that the job's ranks come to be one [tree](sinew_core::join) under rank 0.
 
 use crate::key::Key;
+use crate::parent::{Call, Parent};
 use crate::root;
-use crate::round::{Round, patience};
-use crate::socket::{OVERTIME, TimedSocket, receive, resolve, send};
+use crate::round::Round;
+use crate::socket::{listen, resolve};
 use crate::torch::TorchStore;
 use sinew_base::settings::Settings;
-use sinew_base::sys::{accept, local};
+use sinew_base::sys::accept;
 use sinew_base::{AddressTable, Error, Result};
-use sinew_core::wire::{Address, MAX_HANDSHAKE, NO_CHALLENGE, Purpose, unseal};
-use sinew_core::{Peer, config};
-use socket2::{SockAddr, Socket, Type};
+use sinew_core::{Nanos, config, join};
+use socket2::Socket;
 use std::io::{self, ErrorKind};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub struct Rendezvous {
-    /// Where rank 0 listens: `host:port` or `@name`.
-    root: String,
+    /// Where rank 0 listens, as `host:port` or `@name`: the same for all ranks, or else its addresses, the best first.
+    pub roots: Vec<String>,
     pub key: Key,
     /// If there is one, rank 0 posts its address there, and so may take any port.
     store: Option<TorchStore>,
+    /// Where the leaders of this node and of its ancestors listen, if the launcher has listed the hosts.
+    pub branch: Option<Branch>,
 }
 
-/// Rank 0's table or its refusal. `None` if whoever answered does not have our key.
-type Answer = Option<Result<AddressTable>>;
+/// One place in a tree whose listeners are known in advance.
+pub struct Branch {
+    /// `None` if it has no children.
+    own: Option<String>,
+    /// From its parent up, without the root.
+    ancestors: Vec<String>,
+}
+
+impl Branch {
+    /// `listener` names those of all `count` places.
+    pub fn new(place: u32, count: u32, listener: impl Fn(u32) -> Option<String>) -> Branch {
+        let own = Some(place).filter(|_| place > 0 && join::has_children(place, count));
+        let ancestors = join::ancestors(place).filter(|&above| above > 0);
+        Branch { own: own.and_then(&listener), ancestors: ancestors.filter_map(listener).collect() }
+    }
+}
+
+/// How a rank's calls have gone so far.
+struct Search<'a> {
+    call: Call<'a>,
+    /// Those at which callers wait for it to find a parent.
+    listeners: Vec<Socket>,
+    failure: io::Error,
+}
+
+impl Search<'_> {
+    /// Tries each address that `name` stands for. `Ok(None)` if one of them has another key.
+    fn try_at(&mut self, name: &str) -> Result<Option<Parent>, ErrorKind> {
+        let mut has_other_key = false;
+        for address in resolve(name).map_err(|error| self.failure = error).unwrap_or_default() {
+            match self.call.attach(&address) {
+                Ok(None) => has_other_key = true,
+                Ok(parent) => return Ok(parent),
+                Err(error) => self.failure = error,
+            }
+            if !has_other_key && self.failure.kind() == ErrorKind::TimedOut {
+                self.call.patience = self.call.patience.saturating_mul(2);
+            }
+        }
+        if has_other_key { Ok(None) } else { Err(self.failure.kind()) }
+    }
+}
 
 impl Rendezvous {
     /// At `root`, unless `SINEW_ROOT` gives another. `job` tells this job from the user's others.
@@ -40,15 +82,20 @@ impl Rendezvous {
             resolve(root).map_err(|error| settings.entry(&config::ROOT).refuse(refuse(error)))?;
         }
         let key = Key::find(settings, job, root.starts_with('@'))?;
-        Ok(Rendezvous { root: root.into(), key, store })
+        Ok(Rendezvous { store, ..Rendezvous::at(vec![root.into()], key) })
+    }
+
+    pub fn at(roots: Vec<String>, key: Key) -> Rendezvous {
+        Rendezvous { roots, key, store: None, branch: None }
     }
 
     pub fn exchange(&mut self, round: &Round<'_>) -> Result<AddressTable> {
         if round.rank != 0 {
             return self.attend(round);
         }
-        let mut root = self.root.clone();
-        let listener = root::listen(&root)
+        let mut root = self.roots[0].clone();
+        let mut listeners = Vec::from_iter(self.listen_on_node(round));
+        let listener = listen(&root)
             .map_err(|error| Error::system(format!("listen on SINEW_ROOT={root}"), error))?;
         if let (Some(host), Some(bound)) =
             (root.strip_suffix(":0"), accept::local_address(&listener))
@@ -58,36 +105,60 @@ impl Rendezvous {
         if let Some(store) = &mut self.store {
             store.post_root(&self.key, &root)?;
         }
-        root::host(listener, &root, &self.key, round)
+        listeners.push(listener);
+        root::host(listeners, &root, &self.key, round)
     }
 
-    /// Calls until rank 0 answers. Whoever has another key may be another process, which will go away.
+    /// Whether all ranks are on this machine.
+    fn is_local(&self) -> bool {
+        self.roots.first().is_some_and(|root| root.starts_with('@'))
+    }
+
+    /// A name on this machine that only this job's ranks can work out.
+    fn name(&self, role: &str) -> String {
+        let job = match &self.store {
+            Some(store) => &store.address,
+            None if self.key.is_for_one_job => "",
+            None => &self.roots[0],
+        };
+        format!("@sinew-{}", self.key.name(&format!("{job}\0{role}")))
+    }
+
+    fn name_on_node(&self, role: &str, round: &Round<'_>) -> String {
+        self.name(&format!("{role}\0{}", round.settings.text(&config::NODE).unwrap_or_default()))
+    }
+
+    /// Rank 0 leads its own node. Without this listener, another rank there does.
+    pub fn listen_on_node(&self, round: &Round<'_>) -> Option<Socket> {
+        if self.is_local() { None } else { listen(&self.name_on_node("root", round)).ok() }
+    }
+
+    /// Calls until rank 0's answer comes. Whoever has another key may be another process, which will go away.
     fn attend(&mut self, round: &Round<'_>) -> Result<AddressTable> {
-        let (mut pause, mut patience) = (Duration::from_micros(200), Duration::from_secs(2));
-        let (mut failure, mut other_key) = (io::Error::from(ErrorKind::TimedOut), None);
+        if self.is_local() {
+            let listener = |rank: u32| Some(self.name(&rank.to_string()));
+            self.branch = Some(Branch::new(round.rank, round.size, listener));
+        }
+        let (key, patience) = (&self.key.clone(), Duration::from_secs(2));
+        let (call, failure) =
+            (Call { key, round, patience, relays: false }, ErrorKind::TimedOut.into());
+        let mut search = Search { call, listeners: Vec::new(), failure };
+        let (mut pause, mut other_key) = (Duration::from_micros(200), None);
         while !round.time_left().is_zero() {
-            let (root, mut has_other_key) = match &mut self.store {
-                Some(store) => store.find_root(&self.key)?,
-                None => (Some(self.root.clone()), false),
-            };
-            let addresses = root.as_deref().map(resolve).transpose();
-            for address in addresses.map_err(|error| failure = error).iter().flatten().flatten() {
-                match self.call(address, patience, round) {
-                    Ok(Some(answer)) => return answer,
-                    Ok(None) => has_other_key = true,
-                    Err(error) if error.kind() == ErrorKind::TimedOut => {
-                        (failure, patience) = (error, patience.saturating_mul(2));
-                    }
-                    Err(error) => failure = error,
-                }
-            }
-            if has_other_key && other_key.is_none() {
-                round.log.warn(other_key.insert(format!(
-                    "the rank 0 at {} has another key than rank {}, or is of another job; {}",
-                    root.as_deref().unwrap_or("torchrun's store"),
+            match self.find_parent(&mut search)? {
+                Ok(parent) => match parent.serve(std::mem::take(&mut search.listeners), key, round)
+                {
+                    Ok(outcome) => return outcome,
+                    Err(error) => search.failure = error,
+                },
+                Err(Some(place)) if other_key.is_none() => round
+                    .log
+                    .warn(other_key.insert(format!(
+                    "the rank 0 at {place} has another key than rank {}, or is of another job; {}",
                     round.rank,
-                    self.key.advice()
-                )));
+                    key.advice()
+                ))),
+                Err(_) => {}
             }
             std::thread::sleep(pause);
             let longest = if other_key.is_some() || self.store.is_some() { 250 } else { 20 };
@@ -95,54 +166,64 @@ impl Rendezvous {
         }
         let what = match self.store {
             Some(_) => "reach torchrun's store, or answer at the address that it posted,".into(),
-            None => format!("answer at {}", self.root),
+            None => format!("answer at {}", self.roots.join(" or ")),
         };
-        let timeout = round.settings.entry(&config::TIMEOUT);
+        let (timeout, failure) = (round.settings.entry(&config::TIMEOUT), search.failure);
         Err(Error::Join(other_key.unwrap_or(format!(
             "rank 0 did not {what} within {timeout} ({failure}); check that it started, or raise the time-out"
         ))))
     }
 
-    /// Whoever is at `root` has `patience` to prove that it is rank 0.
-    fn call(&self, root: &SockAddr, patience: Duration, round: &Round<'_>) -> io::Result<Answer> {
-        let (socket, left) = (Socket::new(root.domain(), Type::STREAM, None)?, round.time_left());
-        socket
-            .connect_timeout(root, left.clamp(Duration::from_millis(1), Duration::from_secs(3)))?;
-        if root.is_unix() && local::same_user(&socket).is_none() {
-            return Err(io::Error::other("another user listens there"));
-        }
-        self.join(TimedSocket::new(socket, patience.min(left + OVERTIME)), round)
-    }
-
-    pub fn join(&self, mut root: TimedSocket, round: &Round<'_>) -> io::Result<Answer> {
-        let (purpose, nonce) = receive(&mut root, 16)?;
-        let challenge = nonce.try_into().ok().filter(|_| purpose == Purpose::Challenge);
-        let challenge = challenge.ok_or(ErrorKind::InvalidData)?;
-        let (nonce, request) = self.key.seal(Purpose::Join, challenge, round.address)?;
-        send(&root.socket, Purpose::Join, &request)?;
-        let (rank, mut longest) = (Peer(round.rank), MAX_HANDSHAKE);
-        loop {
-            let (purpose, mut sealed) = receive(&mut root, longest)?;
-            let challenge = if purpose == Purpose::AddressTable { NO_CHALLENGE } else { nonce };
-            let Some((_, body)) = unseal(&self.key.secret, purpose, challenge, &mut sealed) else {
-                return Ok(None);
-            };
-            match purpose {
-                Purpose::Refusal => {
-                    return Ok(Some(Err(Error::Join(String::from_utf8_lossy(body).into()))));
-                }
-                Purpose::AddressTable => {
-                    let table = AddressTable::parse(body).map_err(io::Error::other)?;
-                    // Our address is random, so a table that has it is no replay.
-                    if table.len() != round.size as usize || table.bytes_of(rank) != round.address {
-                        return Err(ErrorKind::InvalidData.into());
-                    }
-                    return Ok(Some(Ok(table)));
-                }
-                // Rank 0 may have only just started, and its time-out with it.
-                _ => root.deadline = Instant::now() + patience(round.settings) + OVERTIME,
+    /// Tries once. If it finds none, it gives the place of a rank 0 with another key, if there is one.
+    fn find_parent(&mut self, search: &mut Search<'_>) -> Result<Result<Parent, Option<String>>> {
+        let (round, was_listening) = (search.call.round, !search.listeners.is_empty());
+        search.call.relays = join::needs_relays(round.size) && !self.is_local();
+        if !self.is_local() {
+            if let Ok(Some(parent)) = search.try_at(&self.name_on_node("root", round)) {
+                return Ok(Ok(parent));
             }
-            longest = (round.size as usize + 8) * 2 * Address::MAX;
+            // The first to take this name leads the node. If a stranger has it, each rank leads itself.
+            let leader = self.name_on_node("leader", round);
+            match (!was_listening).then(|| listen(&leader)) {
+                Some(Ok(listener)) => search.listeners.push(listener),
+                Some(Err(error)) if error.kind() == ErrorKind::AddrInUse => match search
+                    .try_at(&leader)
+                {
+                    Ok(Some(parent)) => return Ok(Ok(parent)),
+                    Ok(None) | Err(ErrorKind::PermissionDenied | ErrorKind::InvalidData) => {}
+                    Err(_) if round.start.elapsed() < round.patience / 4 => return Ok(Err(None)),
+                    Err(_) => {}
+                },
+                _ => {}
+            }
         }
+        if let Some(Branch { own, ancestors }) = &self.branch {
+            search.call.relays = false;
+            if !was_listening {
+                search.listeners.extend(own.as_deref().and_then(|own| listen(own).ok()));
+            }
+            let [waited, timeout] =
+                [round.start.elapsed(), round.patience].map(|it| Nanos(it.as_nanos() as u64));
+            let due = join::ancestors_due(waited, timeout);
+            let parent = ancestors.iter().take(due).find_map(|it| search.try_at(it).ok()?);
+            if parent.is_some() || due <= ancestors.len() {
+                return Ok(parent.ok_or(None));
+            }
+        }
+        let (roots, mut other_key) = match &mut self.store {
+            Some(store) => {
+                let (root, has_other_key) = store.find_root(&self.key)?;
+                (Vec::from_iter(root), has_other_key.then(|| "torchrun's store".into()))
+            }
+            None => (self.roots.clone(), None),
+        };
+        for root in roots {
+            match search.try_at(&root) {
+                Ok(Some(parent)) => return Ok(Ok(parent)),
+                Ok(None) => other_key = Some(root),
+                Err(_) => {}
+            }
+        }
+        Ok(Err(other_key))
     }
 }

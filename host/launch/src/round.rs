@@ -2,10 +2,8 @@
 
 use sinew_base::logging::Log;
 use sinew_base::settings::Settings;
-use sinew_base::{AddressTable, Error, Result};
 use sinew_core::config;
-use std::io::{self, ErrorKind};
-use std::sync::atomic::{AtomicU32, Ordering};
+use sinew_core::wire::Address;
 use std::time::{Duration, Instant};
 
 pub struct Round<'a> {
@@ -15,26 +13,7 @@ pub struct Round<'a> {
     pub settings: &'a Settings,
     pub log: &'a Log,
     pub start: Instant,
-}
-
-/// A launcher's key-value store, which only the job's ranks can reach.
-pub trait KeyValueStore {
-    fn put(&mut self, rank: u32, key: &str, value: &[u8]) -> io::Result<()>;
-    /// Waits for all ranks. If that ends with [`ErrorKind::TimedOut`], later calls hardly wait.
-    fn fence(&mut self) -> io::Result<()>;
-    /// What `rank` has put. The error is [`ErrorKind::Other`] if the launcher refuses.
-    fn get(&mut self, rank: u32, key: &str) -> io::Result<Vec<u8>>;
-    /// From here on the launcher does not take our exit for a crash.
-    fn finalize(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-/// A store that has been connected to, with our rank and the job's size.
-pub type Client<Store> = (Store, (u32, u32));
-
-pub fn launcher_failed(protocol: &str, error: io::Error) -> Error {
-    Error::Join(format!("talking {protocol} to the launcher failed: {error}"))
+    pub patience: Duration,
 }
 
 /// The time-out, cut to what a socket takes.
@@ -45,41 +24,12 @@ pub fn patience(settings: &Settings) -> Duration {
 
 impl Round<'_> {
     pub fn time_left(&self) -> Duration {
-        patience(self.settings).saturating_sub(self.start.elapsed())
+        self.patience.saturating_sub(self.start.elapsed())
     }
 
-    pub fn exchange_in(
-        &self,
-        protocol: &str,
-        store: &mut dyn KeyValueStore,
-    ) -> Result<AddressTable> {
-        // A key can be put only once.
-        static EXCHANGES: AtomicU32 = AtomicU32::new(0);
-        let key = format!("sinew-{}", EXCHANGES.fetch_add(1, Ordering::Relaxed));
-        let failed = |error| launcher_failed(protocol, error);
-        store.put(self.rank, &key, self.address).map_err(failed)?;
-        store.fence().map_err(|error| match error.kind() {
-            ErrorKind::TimedOut => {
-                let server = format!("this host's {protocol} server");
-                Error::Join(self.describe_missing(&self.missing_in(store, &key), &server))
-            }
-            _ => failed(error),
-        })?;
-        let all = (0..self.size).map(|rank| store.get(rank, &key)).collect::<io::Result<Vec<_>>>();
-        AddressTable::of(all.map_err(failed)?.iter().map(Vec::as_slice))
-    }
-
-    /// The ranks whose addresses the launcher lacks, if it will say before the fence has ended.
-    fn missing_in(&self, store: &mut dyn KeyValueStore, key: &str) -> Vec<usize> {
-        let mut missing = Vec::new();
-        for rank in 0..self.size {
-            match store.get(rank, key).map_err(|error| error.kind()) {
-                Ok(_) => {}
-                Err(ErrorKind::Other) if rank != self.rank => missing.push(rank as usize),
-                Err(_) => return Vec::new(),
-            }
-        }
-        missing
+    /// No message of a rank that has the key is longer.
+    pub fn longest(&self) -> usize {
+        (self.size as usize + 8) * 4 * Address::MAX
     }
 
     /// Says which ranks never came to `place`.

@@ -1,12 +1,14 @@
-//! Blocking sockets at start-up, and the messages between rank 0 and its callers.
+//! Blocking sockets at start-up, and the messages between a parent and its callers.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, SendFlags};
+use sinew_base::sys::{accept, local};
 use sinew_core::wire::{Greeting, Purpose};
-use socket2::{SockAddr, Socket};
+use socket2::{SockAddr, Socket, Type};
 use std::io::{self, ErrorKind, Read};
-use std::net::ToSocketAddrs;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 /// The other ranks wait this much longer than rank 0, so that they hear from it who is missing.
@@ -19,11 +21,13 @@ pub struct TimedSocket {
     /// How long the answer to each [question](TimedSocket::ask) is waited for.
     pub patience: Duration,
     pub deadline: Instant,
+    /// The last that has been passed with what was read.
+    pub file: Option<OwnedFd>,
 }
 
 impl TimedSocket {
     pub fn new(socket: Socket, patience: Duration) -> TimedSocket {
-        TimedSocket { socket, patience, deadline: Instant::now() + patience }
+        TimedSocket { socket, patience, deadline: Instant::now() + patience, file: None }
     }
 
     /// Writes `question`, and moves the deadline.
@@ -38,7 +42,11 @@ impl Read for TimedSocket {
         let left = Timespec::try_from(self.deadline.saturating_duration_since(Instant::now()));
         match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], left.ok().as_ref())? {
             0 => Err(ErrorKind::TimedOut.into()),
-            _ => self.socket.read(room),
+            _ => {
+                let (length, file) = local::receive(&self.socket, room)?;
+                self.file = file.or(self.file.take());
+                Ok(length)
+            }
         }
     }
 }
@@ -51,9 +59,13 @@ fn write_all(socket: &Socket, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-pub fn send(socket: &Socket, purpose: Purpose, body: &[u8]) -> io::Result<()> {
+pub fn frame(purpose: Purpose, body: &[u8]) -> Vec<u8> {
     let greeting = Greeting { length: body.len() as u64, ..Greeting::new(purpose) };
-    write_all(socket, &[&greeting.to_bytes(), body].concat())
+    [&greeting.to_bytes(), body].concat()
+}
+
+pub fn send(socket: &Socket, purpose: Purpose, body: &[u8]) -> io::Result<()> {
+    write_all(socket, &frame(purpose, body))
 }
 
 /// A message that is cut short, or is over `longest`, is [`ErrorKind::UnexpectedEof`].
@@ -73,4 +85,24 @@ pub fn resolve(root: &str) -> io::Result<Vec<SockAddr>> {
         Some(name) => Ok(vec![SockAddr::unix(format!("\0{name}"))?]),
         None => Ok(root.to_socket_addrs()?.map(SockAddr::from).collect()),
     }
+}
+
+/// The `@name` of a listener that is known by a number.
+pub fn local_name(number: u64) -> String {
+    format!("@sinew-join-{number:016x}")
+}
+
+/// Listens at `host:port` or `@name`.
+pub fn listen(name: &str) -> io::Result<Socket> {
+    // On its own machine a host's name often stands for a loopback address.
+    let is_named = name.parse::<SocketAddr>().is_err() && !name.starts_with("localhost:");
+    let listen = |address: &SockAddr| {
+        let socket = match address.as_socket() {
+            Some(address) if is_named => accept::bind_any(address.port(), Type::STREAM, true)?,
+            _ => accept::bind(address.clone(), Type::STREAM, true)?,
+        };
+        socket.listen(i32::MAX).map(|()| socket)
+    };
+    let nowhere = Err(ErrorKind::AddrNotAvailable.into());
+    resolve(name)?.iter().fold(nowhere, |found, address| found.or_else(|_| listen(address)))
 }

@@ -7,6 +7,7 @@
 use crate::environment::{required, variable};
 use crate::key::Key;
 use crate::socket::TimedSocket;
+use sinew_base::sys::accept;
 use sinew_base::{Error, Result};
 use sinew_core::wire::{NO_CHALLENGE, Purpose, unseal};
 use socket2::Socket;
@@ -26,10 +27,16 @@ const POSTED: &str = "posted";
 /// How much of an entry is kept.
 const LONGEST: u64 = 1024;
 
-pub struct TorchStore(TimedSocket);
+/// Only rank 0 and the nodes' leaders connect to it.
+pub struct TorchStore {
+    /// As `host:port`.
+    pub address: String,
+    patience: Duration,
+    socket: Option<TimedSocket>,
+}
 
 /// Where rank 0 is to listen, and the store if there is one.
-pub fn root(size: u32, patience: Duration) -> Result<(String, Option<TorchStore>)> {
+pub fn root(rank: u32, size: u32, patience: Duration) -> Result<(String, Option<TorchStore>)> {
     let (host, port) = (required::<String>("MASTER_ADDR")?, required::<u16>("MASTER_PORT")?);
     let host = host.trim_matches(['[', ']']);
     let is_one_node = required("LOCAL_WORLD_SIZE").is_ok_and(|local: u32| local == size);
@@ -41,16 +48,19 @@ pub fn root(size: u32, patience: Duration) -> Result<(String, Option<TorchStore>
     if !variable("TORCHELASTIC_USE_AGENT_STORE").unwrap_or_default().eq_ignore_ascii_case("true") {
         return Ok((on_master(port), None));
     }
-    let unreachable =
-        |error| Error::Join(format!("torchrun's store at {host}:{port} failed: {error}"));
-    let socket = TcpStream::connect((host, port)).map_err(unreachable)?;
+    let address =
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") };
+    let mut store = TorchStore::new(address, patience);
+    if rank != 0 {
+        return Ok((on_master(0), Some(store)));
+    }
     // Rank 0 may be on another host than the store. All hosts are on the network that leads there.
-    let root = match socket.local_addr().map_err(failed)?.ip() {
+    let root = match accept::local_address(&store.connect()?.socket).map(|own| own.ip()) {
         _ if is_one_node => "127.0.0.1:0".into(),
-        own if own.is_loopback() => on_master(0),
-        own => SocketAddr::new(own, 0).to_string(),
+        Some(own) if !own.is_loopback() => SocketAddr::new(own, 0).to_string(),
+        _ => on_master(0),
     };
-    Ok((root, Some(TorchStore::new(socket.into(), patience)?)))
+    Ok((root, Some(store)))
 }
 
 fn failed(error: io::Error) -> Error {
@@ -62,11 +72,29 @@ fn with_length(bytes: &[u8]) -> Vec<u8> {
 }
 
 impl TorchStore {
-    pub fn new(socket: Socket, patience: Duration) -> Result<TorchStore> {
+    pub fn new(address: String, patience: Duration) -> TorchStore {
+        TorchStore { address, patience, socket: None }
+    }
+
+    fn connect(&mut self) -> Result<&mut TimedSocket> {
+        if self.socket.is_none() {
+            let unreachable = |error| {
+                Error::Join(format!("torchrun's store at {} failed: {error}", self.address))
+            };
+            let socket = TcpStream::connect(&self.address).map_err(unreachable)?;
+            self.open(socket.into())?;
+        }
+        self.socket().map_err(failed)
+    }
+
+    pub fn open(&mut self, socket: Socket) -> Result<()> {
         let _ = socket.set_tcp_nodelay(true);
-        let mut socket = TimedSocket::new(socket, patience);
-        socket.ask(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).map_err(failed)?;
-        Ok(TorchStore(socket))
+        let socket = self.socket.insert(TimedSocket::new(socket, self.patience));
+        socket.ask(&[&[VALIDATE][..], &MAGIC.to_ne_bytes()].concat()).map_err(failed)
+    }
+
+    fn socket(&mut self) -> io::Result<&mut TimedSocket> {
+        self.socket.as_mut().ok_or(io::ErrorKind::NotConnected.into())
     }
 
     pub fn post_root(&mut self, key: &Key, root: &str) -> Result<()> {
@@ -78,6 +106,7 @@ impl TorchStore {
 
     /// The address that is posted, and whether there is only one of a rank 0 with another key.
     pub fn find_root(&mut self, key: &Key) -> Result<(Option<String>, bool)> {
+        self.connect()?;
         let is_posted = self.has(POSTED).map_err(failed)?;
         let Some(mut sealed) = self.get(&key.name("root")).map_err(failed)? else {
             return Ok((None, is_posted));
@@ -88,12 +117,12 @@ impl TorchStore {
 
     fn ask(&mut self, query: &[u8], name: &str, value: &[u8]) -> io::Result<()> {
         let name = with_length(format!("/sinew/{name}").as_bytes());
-        self.0.ask(&[query, &name, value].concat())
+        self.socket()?.ask(&[query, &name, value].concat())
     }
 
     fn answer<const N: usize>(&mut self) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
-        self.0.read_exact(&mut bytes).map(|()| bytes)
+        self.socket()?.read_exact(&mut bytes).map(|()| bytes)
     }
 
     fn has(&mut self, name: &str) -> io::Result<bool> {
@@ -107,7 +136,7 @@ impl TorchStore {
         }
         self.ask(&[GET], name, &[])?;
         let (length, mut value) = (u64::from_ne_bytes(self.answer()?), Vec::new());
-        let mut entry = (&mut self.0).take(length);
+        let mut entry = self.socket()?.take(length);
         (&mut entry).take(LONGEST).read_to_end(&mut value)?;
         io::copy(&mut entry, &mut io::sink())?;
         Ok(Some(value))

@@ -51,6 +51,7 @@ functions! {
         group_translate_ranks "PMPI_Group_translate_ranks" (Handle, c_int, *const c_int, Handle, *mut c_int);
         group_free "PMPI_Group_free" (*mut Handle);
         allgather "PMPI_Allgather" (*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
+        allreduce "PMPI_Allreduce" (*const u8, *mut u8, c_int, Handle, Handle, Handle);
         sendrecv "PMPI_Sendrecv" (*const u8, c_int, Handle, c_int, c_int, *mut u8, c_int, Handle, c_int, c_int, Handle, Any);
         type_size "PMPI_Type_size_x" (Handle, *mut i64);
         type_get_extent "PMPI_Type_get_extent" (Handle, *mut isize, *mut isize);
@@ -111,6 +112,7 @@ pub struct Mpi {
     pub no_communicator: Handle,
     pub no_datatype: Handle,
     pub byte: Handle,
+    pub bit_or: Handle,
     /// `MPI_COMBINER_NAMED`. Those of a duplicate and of a contiguous type are the next two.
     pub named: c_int,
     /// `MPI_ERR_TRUNCATE`. `MPI_ERR_OTHER` is the next.
@@ -157,6 +159,7 @@ impl Mpi {
                 no_communicator: object("ompi_mpi_comm_null")?,
                 no_datatype: object("ompi_mpi_datatype_null")?,
                 byte: object("ompi_mpi_byte")?,
+                bit_or: object("ompi_mpi_op_bor")?,
                 named: 0,
                 truncated: 15,
                 call,
@@ -174,6 +177,7 @@ impl Mpi {
                 no_communicator: 0x0400_0000,
                 no_datatype: 0x0c00_0000,
                 byte: 0x4c00_010d,
+                bit_or: 0x5800_0008,
                 named: 1,
                 truncated: 14,
                 call,

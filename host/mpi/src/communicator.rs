@@ -1,12 +1,15 @@
 //! Gives a communicator a team, at its first blocking collective. That is the first point at which its ranks may wait
 //! for each other. If any of them cannot, all leave it to the MPI.
+//!
+//! That takes two allreduces of a few bytes. Addresses are gathered only while some rank has yet to learn a member's.
 
 use crate::abi::{Any, Handle, Mpi, SUCCESS, UNDEFINED, answer, checked};
 use crate::loader;
 use crate::process::{Process, Served, Teams};
 use sinew::Error;
-use sinew::raw::{RawWorker, collectives, notes};
+use sinew::raw::{collectives, notes};
 use sinew_base::sys;
+use sinew_core::wire::Address;
 use sinew_core::{Context, Peer, config};
 use std::cell::RefCell;
 use std::ffi::c_int;
@@ -24,14 +27,17 @@ const MOST_SEGMENTS: usize = 1024;
 /// An MPI may be given pointers to these drivers' memory, which Sinew cannot read.
 const DEVICE_DRIVERS: [&str; 3] = ["libcuda.so", "libamdhip64.so", "libze_loader.so"];
 
-/// What each rank says first.
+/// What each rank says first. They are combined by a bitwise or.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Offer {
-    /// That of its address, or 0 if it declines.
-    length: u64,
-    /// Rank 0's gives the matching context, and the first sequence number.
+    /// Only rank 0 has one. It gives the matching context, and the first sequence number.
     random: u64,
+    /// That of its address.
+    length: u32,
+    declines: u16,
+    /// Whether it does not know every member.
+    needs_addresses: u16,
 }
 
 thread_local! {
@@ -67,42 +73,47 @@ impl Process {
         let key = (*KEY.get_or_init(|| {
             answer(|key| (call.comm_create_keyval)(pass_over, forget, key, nothing))
         }))?;
-        let served =
-            if is_within_job(self.mpi, communicator)? { self.join(communicator)? } else { None };
+        let served = match ranks_in_job(self.mpi, communicator)? {
+            Some(ranks) => self.join(communicator, &ranks)?,
+            None => None,
+        };
         self.enter().communicators.borrow_mut().insert(communicator, served);
         checked((call.comm_set_attr)(communicator, key, nothing))
     }
 
-    unsafe fn join(&self, communicator: Handle) -> Result<Served, c_int> {
+    /// `ranks` has each member's rank in the job.
+    unsafe fn join(&self, communicator: Handle, ranks: &[c_int]) -> Result<Served, c_int> {
         let (rank, mut address) =
             (answer(|it| (self.mpi.call.comm_rank)(communicator, it))?, self.address());
-        let ours =
-            Offer { length: address.len() as u64, random: sys::random().unwrap_or_default() };
-        let offers = self.gather(communicator, &[ours])?;
-        if offers.iter().any(|offer| offer.length == 0) {
+        let known = self.known(ranks);
+        let ours = Offer {
+            random: if rank == 0 { sys::random().unwrap_or_default() } else { 0 },
+            length: address.len() as u32,
+            declines: address.is_empty().into(),
+            needs_addresses: known.is_none().into(),
+        };
+        let offer = self.combine(communicator, ours)?;
+        if offer.declines != 0 {
             return Ok(None);
         }
-        address.resize(offers.iter().map(|offer| offer.length).max().unwrap_or(1) as usize, 0);
-        let padded = self.gather(communicator, &address)?;
-        let addresses = Vec::from_iter(
-            padded
-                .chunks(address.len())
-                .zip(&offers)
-                .map(|(it, offer)| &it[..offer.length as usize]),
-        );
-        let context = FIRST_CONTEXT + 4 * (offers[0].random % COMMUNICATORS) as u32;
+        address.resize(offer.length as usize, 0);
+        let padded = if offer.needs_addresses != 0 {
+            self.gather(communicator, &address)?
+        } else {
+            Vec::new()
+        };
+        let members = known.or_else(|| {
+            let addresses = padded.chunks(address.len()).filter_map(|it| Address::split(it).next());
+            let regret = |error: &Error| {
+                notes::warn(format_args!("the MPI keeps a communicator's collectives: {error}"))
+            };
+            self.learn(ranks, &Vec::from_iter(addresses), rank as u32)?.inspect_err(regret).ok()
+        });
+        let context = FIRST_CONTEXT + 4 * (offer.random % COMMUNICATORS) as u32;
         let (teams, is_busy) = {
             let state = self.enter();
             let (worker, mut contexts) = (state.worker.borrow(), state.contexts.borrow_mut());
-            let members =
-                worker.as_ref().filter(|_| !contexts.contains(&context)).and_then(|worker| {
-                    let regret = |error: &Error| {
-                        notes::warn(format_args!(
-                            "the MPI keeps a communicator's collectives: {error}"
-                        ))
-                    };
-                    Some((worker, learn(worker, &addresses, rank as u32).inspect_err(regret).ok()?))
-                });
+            let members = worker.as_ref().filter(|_| !contexts.contains(&context)).zip(members);
             let teams = members.map(|(worker, members)| {
                 let [blocking, nonblocking] = [context, context + 2].map(|context| {
                     let team = collectives::team(
@@ -112,7 +123,7 @@ impl Process {
                         Context(context),
                         true,
                     );
-                    collectives::set_sequence(&team, (offers[0].random >> 32) as u32);
+                    collectives::set_sequence(&team, (offer.random >> 32) as u32);
                     team
                 });
                 Box::new(Teams { blocking, nonblocking, context })
@@ -120,9 +131,7 @@ impl Process {
             contexts.extend(teams.as_ref().map(|_| context));
             (teams, contexts.len() > MOST_SEGMENTS)
         };
-        let is_agreed = self
-            .gather(communicator, &[u8::from(teams.is_some())])
-            .is_ok_and(|all| !all.contains(&0));
+        let is_agreed = self.combine(communicator, u8::from(teams.is_none())) == Ok(0);
         let Some(teams) = teams else { return Ok(None) };
         let outcome =
             is_agreed.then(|| self.block_on(collectives::set_up(&teams.blocking, is_busy)));
@@ -156,16 +165,55 @@ impl Process {
         worker.map_or(Vec::new(), |worker| worker.address().into())
     }
 
-    /// Every rank's values, by the MPI's own allgather.
-    unsafe fn gather<T: Clone + Default + FromBytes + IntoBytes + Immutable>(
+    /// The peers of these ranks of the job, if all are known and none has been cut off.
+    fn known(&self, ranks: &[c_int]) -> Option<Rc<[Peer]>> {
+        let state = self.enter();
+        let (worker, peers) = (state.worker.borrow(), state.peers.borrow());
+        let driver = worker.as_ref()?.driver();
+        let is_of_use = |peer: &Peer| *peer != Peer::UNKNOWN && driver.check_open(*peer).is_ok();
+        ranks.iter().map(|&rank| peers.get(rank as usize).copied().filter(is_of_use)).collect()
+    }
+
+    /// The same, from their addresses. Ours is at `rank`.
+    fn learn(
+        &self,
+        ranks: &[c_int],
+        addresses: &[&[u8]],
+        rank: u32,
+    ) -> Option<sinew::Result<Rc<[Peer]>>> {
+        let state = self.enter();
+        let (worker, mut peers) = (state.worker.borrow(), state.peers.borrow_mut());
+        let worker = worker.as_ref().filter(|_| addresses.len() == ranks.len())?;
+        Some(worker.join(addresses, rank).and_then(|members| {
+            members.iter().try_for_each(|&peer| worker.driver().need_lane(peer))?;
+            peers.resize(worker.context.size.ranks, Peer::UNKNOWN);
+            for (&rank, &peer) in ranks.iter().zip(&members) {
+                if let Some(entry) = peers.get_mut(rank as usize) {
+                    *entry = peer;
+                }
+            }
+            Ok(members.into())
+        }))
+    }
+
+    /// The bitwise or of every rank's value, by the MPI's own allreduce.
+    unsafe fn combine<T: Default + FromBytes + IntoBytes + Immutable>(
         &self,
         communicator: Handle,
-        ours: &[T],
-    ) -> Result<Vec<T>, c_int> {
-        let (mpi, bytes) = (self.mpi, size_of_val(ours) as c_int);
-        let ranks = answer(|size| (mpi.call.comm_size)(communicator, size))?;
-        let mut all = vec![T::default(); ours.len() * ranks as usize];
+        ours: T,
+    ) -> Result<T, c_int> {
+        let (mpi, bytes, mut all) = (self.mpi, size_of::<T>() as c_int, T::default());
         let (from, to) = (ours.as_bytes().as_ptr(), all.as_mut_bytes().as_mut_ptr());
+        checked((mpi.call.allreduce)(from, to, bytes, mpi.byte, mpi.bit_or, communicator))
+            .map(|()| all)
+    }
+
+    /// Every rank's bytes, by the MPI's own allgather.
+    unsafe fn gather(&self, communicator: Handle, ours: &[u8]) -> Result<Vec<u8>, c_int> {
+        let (mpi, bytes) = (self.mpi, ours.len() as c_int);
+        let ranks = answer(|size| (mpi.call.comm_size)(communicator, size))?;
+        let mut all = vec![0; ours.len() * ranks as usize];
+        let (from, to) = (ours.as_ptr(), all.as_mut_ptr());
         checked((mpi.call.allgather)(from, bytes, mpi.byte, to, bytes, mpi.byte, communicator))
             .map(|()| all)
     }
@@ -187,22 +235,15 @@ impl Process {
     }
 }
 
-/// The peers of a team. They are all ranks of this job, so they are kept until it ends.
-fn learn(worker: &RawWorker, addresses: &[&[u8]], rank: u32) -> sinew::Result<Rc<[Peer]>> {
-    let members = worker.join(addresses, rank)?;
-    members.iter().try_for_each(|&peer| worker.driver().need_lane(peer))?;
-    Ok(members.into())
-}
-
-/// Whether it has several ranks, all of this job. Those of another may not be running under Sinew. All find the same: if
-/// they are of several jobs, each sees one that is not of its own.
-unsafe fn is_within_job(mpi: &Mpi, communicator: Handle) -> Result<bool, c_int> {
+/// Each member's rank in the job, if it has several and all are of this job. Those of another may not be running under
+/// Sinew. All find the same: if they are of several jobs, each sees one that is not of its own.
+unsafe fn ranks_in_job(mpi: &Mpi, communicator: Handle) -> Result<Option<Vec<c_int>>, c_int> {
     let call = &mpi.call;
     let size = answer(|size| (call.comm_size)(communicator, size))?;
     if size == 1 || answer(|flag| (call.comm_test_inter)(communicator, flag))? != 0 {
-        return Ok(false);
+        return Ok(None);
     } else if communicator == mpi.world {
-        return Ok(true);
+        return Ok(Some((0..size).collect()));
     }
     let mut group = answer(|group| (call.comm_group)(communicator, group))?;
     let mut world = answer(|group| (call.comm_group)(mpi.world, group))?;
@@ -210,7 +251,7 @@ unsafe fn is_within_job(mpi: &Mpi, communicator: Handle) -> Result<bool, c_int> 
     (call.group_translate_ranks)(group, size, ranks.as_ptr(), world, found.as_mut_ptr());
     (call.group_free)(&mut group);
     (call.group_free)(&mut world);
-    Ok(!found.contains(&UNDEFINED))
+    Ok(Some(found).filter(|found| !found.contains(&UNDEFINED)))
 }
 
 /// A duplicate of a communicator gets a team of its own.

@@ -7,7 +7,7 @@ use parking_lot::ReentrantMutexGuard;
 use sinew::raw::{JobSize, RawWorker, notes, ranks_on_node};
 use sinew::{Builder, Team};
 use sinew_cabi::Lock;
-use sinew_core::Nanos;
+use sinew_core::{Nanos, Peer};
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -48,6 +48,8 @@ pub struct State {
     /// `None` if it could not be opened, and once the MPI has been finalised.
     pub worker: RefCell<Option<RawWorker>>,
     pub communicators: RefCell<BTreeMap<Handle, Served>>,
+    /// The peer of each rank of the job that has been in a team. They are kept until the job ends.
+    pub peers: RefCell<Vec<Peer>>,
     /// The matching contexts in use.
     pub contexts: RefCell<BTreeSet<u32>>,
     /// Non-blocking calls that have ended, and whose requests have yet to be completed.

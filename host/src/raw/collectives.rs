@@ -108,6 +108,11 @@ pub fn team(
     team
 }
 
+/// The peer of each rank. All teams of these members share the list.
+pub fn members(team: &Team) -> Rc<[Peer]> {
+    team.group().members.clone()
+}
+
 /// Sets the sequence number by which the team's next call matches those of the other ranks.
 #[inline]
 pub fn set_sequence(team: &Team, next: u32) {

@@ -23,6 +23,8 @@ use std::sync::{Arc, Once};
 const REVIEW_EVERY: u32 = 256;
 /// How many operations that report lists.
 const LISTED: usize = 3;
+/// Up to this many peers that are joined at once get their numbers in the order of their ranks.
+const NUMBERED_IN_ORDER: usize = 1024;
 
 /// The caller's name for an operation: an aligned pointer.
 pub type Token = *mut ();
@@ -90,10 +92,19 @@ impl RawWorker {
         let table = AddressTable::of(addresses.iter().copied())?;
         self.context.settings.require_shared(&table, Peer(rank))?;
         // The addresses say more than the launcher did: which processors each rank may use.
-        if table.oversubscribed()[rank as usize] {
+        if table.is_oversubscribed(Peer(rank)) {
             self.driver().set_oversubscribed();
         }
-        addresses.iter().map(|address| self.learn(address)).collect()
+        let (mut order, mut peers) =
+            (Vec::from_iter(table.peers()), vec![Peer::UNKNOWN; table.len()]);
+        // Peers are listed by id, and in any other order each would move half of the list.
+        if order.len() > NUMBERED_IN_ORDER {
+            order.sort_by_cached_key(|&rank| table.get(rank).header.id.get());
+        }
+        for rank in order {
+            peers[rank.index()] = self.learn(table.bytes_of(rank))?;
+        }
+        Ok(peers)
     }
 
     /// No other method may be called until the guard is dropped.

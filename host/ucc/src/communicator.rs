@@ -61,14 +61,16 @@ impl Communicator {
         let number = given.map_or(IDS + unique as u32 % IDS, |id| id as u32);
         // MPI forbids mixed signs, but Open MPI's own collectives let them pass.
         let (hold, is_lenient) = (context.hold.clone(), context.open_mpi.is_some());
-        let make = move |offset| {
+        let make = move |offset, members: Rc<[Peer]>| {
             // Matching context 0 is that of a job's world.
             let matching = sinew_core::Context(CONTEXTS * (number + 1) + offset);
             collectives::team(&hold, rank as u32, &members, matching, is_lenient)
         };
-        let (team, first, (setup, queued)) = (make(0), (unique >> 32) as u32, Default::default());
+        let (team, first, (setup, queued)) =
+            (make(0, members), (unique >> 32) as u32, Default::default());
         collectives::set_sequence(&team, first);
-        let keyed = LazyCell::new(Box::new(move || make(2)) as Box<_>);
+        let members = collectives::members(&team);
+        let keyed = LazyCell::new(Box::new(move || make(2, members)) as Box<_>);
         Ok(Rc::new(Communicator { team, keyed, first, setup, queued }))
     }
 

@@ -8,6 +8,7 @@ pub mod local;
 pub mod machine;
 pub mod mapping;
 pub mod poller;
+pub mod sealed;
 pub mod signal;
 pub mod unmapping;
 

@@ -85,8 +85,7 @@ impl WorkerContext {
     /// Until this has been called, a transport may only be opened and asked to advertise itself.
     pub fn set_address_table(&self, address_table: AddressTable) {
         let fills_node = self.size.local_ranks.is_some_and(|ranks| ranks > machine::online());
-        let is_oversubscribed =
-            (fills_node || address_table.oversubscribed()[self.me.index()]).into();
+        let is_oversubscribed = (fills_node || address_table.is_oversubscribed(self.me)).into();
         let (ranks, own) = (address_table.len() as u32, address_table.get(self.me));
         let connections = Connections::new(self.me, ranks, own).into();
         self.peers.get_or_init(|| Peers { address_table, is_oversubscribed, connections });

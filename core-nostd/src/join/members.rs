@@ -1,14 +1,12 @@
-//! Which ranks have joined a job at rank 0, and who may.
-//!
-//! Only requests that were sealed with the job's key come this far.
+//! Which ranks have joined a job, and who may.
 
-use crate::Peer;
 use crate::wire::AddressHeader;
+use crate::{Nanos, Peer};
 
 /// The process that holds a rank.
 #[derive(Clone, Copy)]
 pub struct Member {
-    connection: u32,
+    ticket: u64,
     /// The id in its address, which is random and so tells processes apart.
     identity: u64,
 }
@@ -21,9 +19,23 @@ pub enum Refusal {
     Size(Peer, u32, usize),
     #[error("two processes claim rank {0}; give each its own SINEW_RANK")]
     Taken(Peer),
+    /// It has called again. Its earlier claim may yet be withdrawn, so this one is kept in reserve.
+    #[error("rank {0} has joined already")]
+    Repeated(Peer),
 }
 
-/// Rank 0's table of the ranks. The caller numbers its connections.
+impl Refusal {
+    /// How long it is held back. The rank's holder may have hung up, with the news still on its way up the tree.
+    pub fn delay(self) -> Nanos {
+        match self {
+            Refusal::Size(..) => Nanos(0),
+            Refusal::Taken(_) => Nanos::millis(250),
+            Refusal::Repeated(_) => Nanos::NEVER,
+        }
+    }
+}
+
+/// Rank 0's table of the ranks. Each claim to one has a ticket, which its process draws anew for each call.
 pub struct Members<'a> {
     table: &'a mut [Option<Member>],
     missing: usize,
@@ -35,34 +47,30 @@ impl<'a> Members<'a> {
         Members { missing: table.len() - 1, table }
     }
 
-    /// The connection over which `rank` has joined.
-    pub fn connection(&self, rank: Peer) -> Option<u32> {
-        Some(self.table.get(rank.index())?.as_ref()?.connection)
+    /// That of the claim which holds `rank`.
+    pub fn ticket(&self, rank: Peer) -> Option<u64> {
+        Some(self.table.get(rank.index())?.as_ref()?.ticket)
     }
 
-    /// Gives a process the rank that its address claims. One that has not heard from us in time calls again,
-    /// and then this returns its earlier connection.
-    pub fn admit(
-        &mut self,
-        claim: &AddressHeader,
-        connection: u32,
-    ) -> Result<Option<u32>, Refusal> {
+    /// Gives a process the rank that its address claims.
+    pub fn admit(&mut self, claim: &AddressHeader, ticket: u64) -> Result<(), Refusal> {
         let (rank, size, identity) = (Peer(claim.rank.get()), claim.ranks.get(), claim.id.get());
         if size as usize != self.table.len() {
             return Err(Refusal::Size(rank, size, self.table.len()));
         }
         match self.table.get_mut(rank.index()) {
-            Some(entry) if rank.0 != 0 && entry.is_none_or(|old| old.identity == identity) => {
-                self.missing -= usize::from(entry.is_none());
-                Ok(entry.replace(Member { connection, identity }).map(|old| old.connection))
+            Some(entry @ None) if rank.0 != 0 => {
+                (*entry, self.missing) = (Some(Member { ticket, identity }), self.missing - 1);
+                Ok(())
             }
+            Some(Some(holder)) if holder.identity == identity => Err(Refusal::Repeated(rank)),
             _ => Err(Refusal::Taken(rank)),
         }
     }
 
     /// A process that hangs up leaves its rank to a successor.
-    pub fn hang_up(&mut self, rank: Peer, connection: u32) {
-        if self.connection(rank) == Some(connection) {
+    pub fn withdraw(&mut self, rank: Peer, ticket: u64) {
+        if self.ticket(rank) == Some(ticket) {
             self.table[rank.index()] = None;
             self.missing += 1;
         }
