@@ -162,6 +162,7 @@ impl<'a> Callers<'a> {
         caller.nonce = Some(nonce);
         if let Some(further) = further {
             caller.answer(self.key, Purpose::Redirect, further.as_bytes())?;
+            caller.nonce = None;
             return Err(ErrorKind::ConnectionAborted.into());
         }
         if let listener @ 1.. = header.listener.get() {
@@ -186,8 +187,6 @@ impl<'a> Callers<'a> {
     fn close(&mut self, descriptor: u32) {
         if self.acceptor.remove(descriptor).is_some_and(|caller| caller.nonce.is_some()) {
             self.children.iter_mut().for_each(|children| children.remove(descriptor));
-        }
-        if self.routes.values().any(|&route| route == descriptor) {
             for (ticket, _) in self.routes.extract_if(|_, route| *route == descriptor) {
                 Claim { ticket, address: &[] }.write(&mut self.claims);
             }
