@@ -73,6 +73,13 @@ fn a_node_holds_one_table_and_no_rank_a_descriptor_for_each_other() {
 }
 
 #[test]
+fn where_no_file_can_hold_the_table_each_rank_is_sent_a_copy() {
+    let mut job = sinew("run -n 40 prlimit --fsize=4000");
+    job.arg(sinew_tests::program()).args(BARRIER.split(' ')).env("SINEW_TLS", "tcp");
+    finish(&mut job).expect(0).says("on 40 ranks");
+}
+
+#[test]
 fn a_shrink_does_not_connect_a_rank_to_every_other() {
     ranks(96).under(&["SINEW_TLS=tcp"]).losing(0).losing(1).losing(40).run(|_, world| {
         let before = descriptors();

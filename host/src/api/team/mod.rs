@@ -64,7 +64,10 @@ impl Team {
     ) -> Team {
         let ranks = driver.enter().member_lists.share(members);
         let (members, collectives) = (ranks.peers.clone(), Context(context.0 + 1));
-        let group = Group::new(&driver.enter().context, rank, members.clone(), collectives).into();
+        let group = {
+            let Driver { context, tasks, .. } = &mut *driver.enter();
+            Group::new(context, &mut tasks.placements, rank, members.clone(), collectives).into()
+        };
         driver.enter().add_team(context, rank, ranks.clone(), making);
         let (makings, losses_told, watching) = Default::default();
         let state = TeamState {
