@@ -40,7 +40,16 @@ fn a_rank_keeps_a_few_bytes_for_each_that_it_never_talks_to() {
             bytes
         };
         let [few, _, many] = [1_000, 10_000, 100_000].map(held);
-        assert!((many - few) / 99_000 < 64);
+        let job = sinew_sim::Job {
+            ranks: 99_000,
+            ranks_per_node: 128,
+            topology: "1x1x1".parse().unwrap(),
+        };
+        let [measured, calculated] = [many - few, job.bytes_per_rank()].map(|it| it / 99_000);
+        assert!(
+            measured.abs_diff(calculated) <= 1,
+            "{measured} bytes, and `sinew sim job` says {calculated}"
+        );
         Ok(())
     });
 }

@@ -211,6 +211,17 @@ fn mpichs_and_intels_mpiexec_launch_a_job() {
 }
 
 #[test]
+#[ignore = "needs root, Open MPI and MPICH"]
+fn under_pmi_and_pmix_the_tree_spans_two_hosts() {
+    for (stack, flags) in [("mpich", "-hosts near:6,far:6"), ("openmpi", "--host near:6,far:6")] {
+        let mut job =
+            sinew_tests::mpi::command(&format!("pair run {stack} 12 sinew check -c barrier"));
+        let done = finish(job.env("LAUNCHER_FLAGS", flags));
+        assert!(!done.expect(0).says("on 12 ranks").err.contains("asks the launcher"));
+    }
+}
+
+#[test]
 #[ignore = "needs root and micromamba"]
 fn a_rank_that_never_joins_is_named_under_pmi_and_pmix() {
     let script = format!(

@@ -55,6 +55,17 @@ fn communicators_are_made_by_threads_without_blocking_and_again_and_again() {
 }
 
 #[test]
+#[ignore = "needs Open MPI and MPICH"]
+fn addresses_are_gathered_only_while_a_member_is_unknown() {
+    for stack in ["openmpi", "mpich"] {
+        let line = format!("SINEW_LOG_LEVEL=info sinew exec run {stack} 3 communicators.c reuse");
+        let learnt = run(&line).expect(0).err.matches("learnt the addresses").count();
+        // Each rank has two others to learn.
+        assert!((3..=6).contains(&learnt), "{stack}: {learnt}");
+    }
+}
+
+#[test]
 #[ignore = "needs Open MPI 4 and 5, MPICH, Intel MPI and gfortran"]
 fn each_fortran_binding_reaches_sinew() {
     // Intel MPI's package has no modules. MPICH's serve for it, but for that of Fortran 2008.

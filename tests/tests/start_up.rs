@@ -270,3 +270,13 @@ fn under_pmi_ranks_that_cannot_meet_get_every_key() {
     assert!(gets > PMI_RANKS * PMI_RANKS);
     root.says("each asks the launcher").says("rank 5 did not reach");
 }
+
+#[test]
+fn the_simulator_counts_a_job_and_refuses_one_that_is_too_large() {
+    finish(&mut sinew("sim job -n 1000 --ranks-per-node 100 -c bcast --size 1M"))
+        .expect(0)
+        .says("on 10 nodes")
+        .says("bcast 1M")
+        .says("shrink");
+    finish(&mut sinew("sim wireup -n 100000")).expect(2).says("`sinew sim job` counts larger jobs");
+}

@@ -184,6 +184,7 @@ impl Process {
         let state = self.enter();
         let (worker, mut peers) = (state.worker.borrow(), state.peers.borrow_mut());
         let worker = worker.as_ref().filter(|_| addresses.len() == ranks.len())?;
+        notes::info(format_args!("learnt the addresses of a communicator of {}", ranks.len()));
         Some(worker.join(addresses, rank).and_then(|members| {
             members.iter().try_for_each(|&peer| worker.driver().need_lane(peer))?;
             peers.resize(worker.context.size.ranks, Peer::UNKNOWN);

@@ -75,6 +75,8 @@ impl Transports {
             context,
         };
         lanes.make_tables();
+        // Grown a rank at a time, its table would have room for up to twice as many.
+        lanes.shm.add(Peer(routes.len() as u32 - 1), false);
         for (peer, lane) in (0..).map(Peer).zip(routes) {
             lanes.prepare(peer, lane)?;
         }

@@ -8,8 +8,10 @@ pub mod local;
 pub mod machine;
 pub mod mapping;
 pub mod poller;
+pub mod processors;
 pub mod sealed;
 pub mod signal;
+pub mod topology;
 pub mod unmapping;
 
 use rustix::time::{ClockId, clock_gettime};

@@ -12,6 +12,8 @@ use sinew_core::wire::{AddressHeader, Interface};
 
 /// That of a host with loopback, one other interface, and a name of eight letters.
 const ADDRESS: usize = size_of::<AddressHeader>() + 2 * size_of::<Interface>() + 8;
+/// The size of the host's entry for a peer in its `shm` transport. A test of the host's heap checks the sum.
+const NEIGHBOUR: usize = 24;
 
 /// A job whose ranks fill one node after another.
 #[derive(Clone, Copy, Debug)]
@@ -49,9 +51,10 @@ impl Job {
     }
 
     /// The bytes of a rank's own tables that have an entry for each rank of the job: the world's members and their
-    /// nodes, each one's lane, and the indexes of the engine's and the connections' peers. This is calculated.
+    /// nodes, each one's lane, its entry in the `shm` transport, and the indexes of the engine's and the connections' peers.
+    /// This is calculated.
     pub fn bytes_per_rank(&self) -> usize {
-        let each = size_of::<Peer>() + 1 + 2 * size_of::<u32>();
+        let each = size_of::<Peer>() + 1 + NEIGHBOUR + 2 * size_of::<u32>();
         self.ranks as usize * each + Nodes::table_length(self.ranks) * size_of::<u32>()
     }
 }
