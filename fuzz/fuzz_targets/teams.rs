@@ -7,7 +7,10 @@ use sinew_core::coll::{Agreement, Difference, Summary};
 use sinew_core::table::Fixed;
 use zerocopy::FromBytes;
 
-libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(u8, Option<Vec<u8>>)>, &[u8])| {
+/// A rank, and its message or else its loss.
+type Event = (u8, Option<Vec<u8>>);
+
+libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Event>, &[u8])| {
     let (ranks, events) = (u32::from(input.0) + 1, input.1);
     let chunks = input.2.chunks_exact(size_of::<Summary>());
     let summaries = Vec::from_iter(chunks.flat_map(Summary::read_from_bytes));

@@ -1,6 +1,6 @@
 //! How the survivors of a team come to one view of it, though more of them die meanwhile.
 //!
-//! Four waves run along a [tree](tree) that mends itself. Views are merged on the way up, the root proposes the result,
+//! Four waves run along a binomial tree that mends itself. Views are merged on the way up, the root proposes the result,
 //! the ranks accept it from the leaves up, and the root commits it. So nobody decides before every living rank has the
 //! view, and a rank that has decided may leave. A new root proposes the view that it has accepted, if it has, under its
 //! own rank as a higher ballot.
