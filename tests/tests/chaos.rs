@@ -26,9 +26,9 @@ fn signal(rank: &Child, signal: i32) {
 }
 
 /// Returns what happened, for the tally.
-fn trial(seed: u64, lanes: &[&str]) -> &'static str {
+fn trial(seed: u64, lanes: &[&str], most: usize) -> &'static str {
     let mut random = fastrand::Rng::with_seed(seed);
-    let (size, lane) = (random.usize(2..=5), lanes[random.usize(..lanes.len())]);
+    let (size, lane) = (random.usize(2..=most), lanes[random.usize(..lanes.len())]);
     let (variant, is_early, kills) = (
         VARIANTS[random.usize(..VARIANTS.len())],
         random.u8(..8) == 0,
@@ -128,7 +128,7 @@ fn trial(seed: u64, lanes: &[&str]) -> &'static str {
     }
 }
 
-fn trials(usual: std::ops::Range<u64>, lanes: &[&str], at_once: usize) {
+fn trials(usual: std::ops::Range<u64>, lanes: &[&str], most: usize, at_once: usize) {
     let given = std::env::var("TEST_SEEDS").ok();
     let given = given
         .as_ref()
@@ -143,7 +143,7 @@ fn trials(usual: std::ops::Range<u64>, lanes: &[&str], at_once: usize) {
                 for seed in std::iter::repeat_with(|| next.fetch_add(1, Relaxed))
                     .take_while(|seed| seeds.contains(seed))
                 {
-                    let outcome = trial(seed, lanes);
+                    let outcome = trial(seed, lanes, most);
                     *tally.lock().unwrap().entry(outcome).or_insert(0) += 1;
                 }
             });
@@ -154,19 +154,21 @@ fn trials(usual: std::ops::Range<u64>, lanes: &[&str], at_once: usize) {
 
 #[test]
 fn survivors_carry_on_over_shared_memory_and_sockets() {
-    trials(0..69, &SOCKETS, 3);
+    trials(0..69, &SOCKETS, 5, 3);
 }
 
 #[test]
 fn a_death_within_a_split_or_a_shrink_hangs_nobody() {
     // The seeds that are 19 modulo 23 split, and those that are 22 do nothing but shrink.
-    for seed in (0..16).flat_map(|lap| [19, 22].map(|kind| 23 * lap + kind)) {
-        trial(seed, &["udp", "shm"]);
+    let laps = if sinew_tests::is_whole() { 200 } else { 16 };
+    for seed in (0..laps).flat_map(|lap| [19, 22].map(|kind| 23 * lap + kind)) {
+        // In the larger jobs, not every rank is a neighbour of every other.
+        trial(seed, &["udp", "shm", "tcp"], if seed / 23 % 2 == 0 { 5 } else { 14 });
     }
 }
 
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
 fn survivors_carry_on_over_the_model() {
-    trials(1000..1023, &CARDS, 4);
+    trials(1000..1023, &CARDS, 5, 4);
 }

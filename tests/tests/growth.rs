@@ -30,6 +30,31 @@ fn ten_times_as_many_take_ten_times_the_memory_and_the_same_instructions() {
 }
 
 #[test]
+fn a_rank_keeps_a_few_bytes_for_each_that_it_never_talks_to() {
+    ranks(1).within(Duration::from_secs(240)).run(|_, _| {
+        let held = |ranks| {
+            let (before, start) = (heap::bytes(), Instant::now());
+            let _world = sinew::raw::pretend::last_rank(ranks, 128).unwrap();
+            let (bytes, took) = (heap::bytes() - before, start.elapsed());
+            eprintln!("{ranks} ranks: {bytes} bytes of heap, {took:?}");
+            bytes
+        };
+        let [few, _, many] = [1_000, 10_000, 100_000].map(held);
+        let job = sinew_sim::Job {
+            ranks: 99_000,
+            ranks_per_node: 128,
+            topology: "1x1x1".parse().unwrap(),
+        };
+        let [measured, calculated] = [many - few, job.bytes_per_rank()].map(|it| it / 99_000);
+        assert!(
+            measured.abs_diff(calculated) <= 1,
+            "{measured} bytes, and `sinew sim job` says {calculated}"
+        );
+        Ok(())
+    });
+}
+
+#[test]
 fn what_is_beyond_a_limit_is_refused_at_once() {
     let error = Job::builder().set("RANK", 0).set("SIZE", (1 << 24) + 1).join().unwrap_err();
     assert!(error.to_string().contains("expected 1 to 16777216"), "{error}");

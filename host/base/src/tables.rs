@@ -26,4 +26,16 @@ unsafe impl<T> Table<T> for Fallible<T> {
         self.0.push(entry);
         Ok(())
     }
+
+    /// A long step takes just the room that it needs.
+    #[inline]
+    fn reach(&mut self, length: usize, fill: impl Fn() -> T) -> Result<(), Full> {
+        if let Some(more @ 1..) = length.checked_sub(self.0.len()) {
+            if length > Self::LIMIT || self.0.try_reserve(more).is_err() {
+                return Err(Full);
+            }
+            self.0.resize_with(length, fill);
+        }
+        Ok(())
+    }
 }

@@ -4,6 +4,7 @@
 //! - [`compare`] times a collective's default algorithm against all the others.
 //! - [`explore`] tries every ordering, loss and duplication of a two-peer connection.
 //! - [`NodeCall::count`] counts the cache lines that a collective moves within a node.
+//! - A [`Job`] counts the rounds, messages and bytes of a whole job's start-up, collectives and shrink.
 //!
 //! The options are the arguments of `sinew sim`.
 //! The crate uses no clock, socket or thread. Its times say nothing about any real machine.
@@ -11,6 +12,7 @@
 mod caches;
 mod collective;
 mod explore;
+mod job;
 mod memory;
 mod multicast_endpoint;
 mod network;
@@ -25,6 +27,7 @@ mod world;
 
 pub use caches::{Crossings, NodeCall};
 pub use explore::{Bounds, Explored, explore};
+pub use job::{Cost, Job};
 pub use node::Sabotage;
 pub use options::{Multicast, Network, Options, Scenario, size};
 pub use report::Report;

@@ -9,6 +9,7 @@ pub mod machine;
 pub mod mapping;
 pub mod poller;
 pub mod processors;
+pub mod sealed;
 pub mod signal;
 pub mod topology;
 pub mod unmapping;

@@ -1,11 +1,12 @@
 //! `sinew sim`.
 
 mod algorithms;
+mod job;
 mod multicast;
 mod node;
 
 use crate::arguments::collective;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, refuse};
 use crate::output::{Format, print, render};
 use crate::ranks::require_memory;
 use clap::ValueEnum;
@@ -13,7 +14,9 @@ use clap::builder::PossibleValue;
 use serde_json::{Value, json};
 use sinew_core::Nanos;
 use sinew_core::coll::Collective;
-use sinew_sim::{Bounds, Scenario};
+use sinew_sim::{Bounds, Job, Scenario};
+
+const MOST_ENGINES: usize = 1 << 16;
 
 /// Run the real protocol on a simulated network, in virtual time
 ///
@@ -23,17 +26,21 @@ use sinew_sim::{Bounds, Scenario};
 /// if it is over 15% slower than the best. The `mcast` scenarios time their last round beside
 /// algorithms on messages, and give each one's bytes for a mean rank and round. `node` runs the
 /// schedules of shared memory on a model of caches, and counts the lines that cross each boundary.
+/// `job` counts the rounds, messages and bytes of the start-up, collectives and shrink of a whole job.
 #[derive(clap::Args)]
 pub struct Options {
     /// What the ranks do
     #[arg(ignore_case = true, value_parser = scenarios())]
     scenario: String,
-    /// For `algorithms` and `node`: only these collectives
+    /// For `algorithms`, `node` and `job`: only these collectives
     #[arg(short, long = "colls", value_name = "COLL", value_delimiter = ',', ignore_case = true, value_parser = collective())]
     collectives: Vec<Collective>,
     /// For `handshake`: the most losses, duplicates, early time-outs and restarts on one path
     #[arg(long, default_value = "1,1,1,0", value_name = "L,D,T,R")]
     bounds: Bounds,
+    /// For `job`: how many ranks each node has
+    #[arg(long, default_value = "128", value_name = "P", value_parser = clap::value_parser!(u32).range(1..=1 << 16))]
+    ranks_per_node: u32,
     /// For `mcast`: leave out the ring, the tree and the default on messages
     #[arg(long)]
     alone: bool,
@@ -48,7 +55,7 @@ pub struct Options {
 
 fn scenarios() -> clap::builder::PossibleValuesParser {
     let runs = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
-    runs.chain(["handshake", "algorithms", "node"].map(PossibleValue::new)).into()
+    runs.chain(["handshake", "algorithms", "node", "job"].map(PossibleValue::new)).into()
 }
 
 pub fn main(options: Options) -> Result {
@@ -56,6 +63,14 @@ pub fn main(options: Options) -> Result {
     let (ranks, format) = (simulation.ranks as usize, options.format);
     if name == "node" {
         return node::run(&options.node, &options.collectives, simulation.size, format);
+    }
+    if name == "job" {
+        let (ranks_per_node, topology) = (options.ranks_per_node, options.node.topology);
+        let job = Job { ranks: simulation.ranks, ranks_per_node, topology };
+        return job::run(job, &options.collectives, simulation.size, format);
+    }
+    if ranks > MOST_ENGINES {
+        refuse!("{name} takes at most {MOST_ENGINES} ranks; `sinew sim job` counts larger jobs");
     }
     if name == "algorithms" || name.starts_with("mcast") {
         simulation.network.gap.get_or_insert(Nanos(100));
