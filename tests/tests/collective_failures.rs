@@ -197,6 +197,38 @@ fn a_death_fails_every_kind_of_collective_on_every_rank_that_waits_for_it() {
 }
 
 #[test]
+fn a_handler_may_shrink_and_other_messages_wait_until_it_has_returned() {
+    ranks(4).losing(3).run(|job, world| {
+        let (worker, seen) = (job.worker(), std::rc::Rc::new(std::cell::RefCell::new(Vec::new())));
+        let (team, log) = (world.clone(), seen.clone());
+        worker.set_handler(1, move |message| {
+            if message.header() == [0] {
+                announce("inside");
+                team.shrink().unwrap().barrier().unwrap();
+            }
+            log.borrow_mut().push(message.header()[0]);
+        });
+        world.barrier()?;
+        match world.rank() {
+            0 => worker.wait_until(|| seen.borrow().len() == 2),
+            3 => (await_event("inside"), die()).1,
+            rank => {
+                if rank == 1 {
+                    let endpoint = world.endpoint(0)?;
+                    (0..2).try_for_each(|mark| endpoint.send_active(1, &[mark], b""))?;
+                }
+                await_event("inside");
+                let survivors = world.shrink()?;
+                assert_eq!(survivors.size(), 3);
+                survivors.barrier()?;
+            }
+        }
+        assert!(world.rank() != 0 || *seen.borrow() == [0, 1]);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_rank_that_only_tests_hears_of_a_death() {
     ranks(3).losing(2).run(|_, world| {
         if world.rank() == 2 {

@@ -258,9 +258,10 @@ impl Pmi {
 }
 
 #[test]
-fn under_pmi_a_rank_gets_two_keys() {
+fn under_pmi_a_rank_gets_two_keys_and_on_one_node_three_more() {
     for local in [PMI_RANKS, 3, 1] {
-        assert_eq!(Pmi::run(local, false).0, 2 * (PMI_RANKS - 1));
+        let sampled = if local == PMI_RANKS { 3 * PMI_RANKS } else { 0 };
+        assert_eq!(Pmi::run(local, false).0, 2 * (PMI_RANKS - 1) + sampled);
     }
 }
 

@@ -153,7 +153,7 @@ impl Place {
     }
 
     /// Gives everyone our address, which has this rank and size in it, and returns everyone's.
-    /// All ranks may do so again.
+    /// All ranks may do so again. A table that needs a wider reach may have only the addresses that show so.
     pub fn exchange(
         &mut self,
         address: &[u8],

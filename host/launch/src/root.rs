@@ -11,6 +11,9 @@ use sinew_core::{Nanos, Peer};
 use socket2::Socket;
 use std::collections::HashMap;
 
+/// A refused process that has not hung up after this long is not waited for.
+const LEAVING: Nanos = Nanos::millis(2000);
+
 struct Root<'a> {
     callers: Callers<'a>,
     members: Members<'a>,
@@ -18,6 +21,8 @@ struct Root<'a> {
     addresses: HashMap<u64, Box<[u8]>>,
     /// The claims that hold no rank, with when each is refused.
     waiting: Vec<(u64, Refusal, Nanos)>,
+    /// Those that have been refused and not yet withdrawn, with until when. Any ranks below them will have to call again.
+    leaving: Vec<(u64, Nanos)>,
 }
 
 /// Serves `listeners`, which others know as `root`, until every rank has joined or the time is up.
@@ -30,8 +35,8 @@ pub fn host(
     let mut table = vec![None; round.size as usize];
     let callers = Callers::new(listeners, key, round);
     let callers = callers.map_err(|error| Error::system("wait for ranks", error))?;
-    let (members, (addresses, waiting)) = (Members::new(&mut table), Default::default());
-    let mut server = Root { callers, members, addresses, waiting };
+    let (members, (addresses, waiting, leaving)) = (Members::new(&mut table), Default::default());
+    let mut server = Root { callers, members, addresses, waiting, leaving };
     let table = server.collect(root, key, round);
     drop(server.addresses);
     server.callers.finish(table.map(|table| (table, None)))
@@ -48,8 +53,12 @@ impl Root<'_> {
             }
             for (ticket, why, _) in self.waiting.extract_if(.., |waiting| waiting.2 <= time) {
                 self.callers.refuse(ticket, &why.to_string());
+                self.leaving.push((ticket, time + LEAVING));
             }
-            let next = self.waiting.iter().map(|waiting| waiting.2).min().unwrap_or(Nanos::NEVER);
+            self.leaving.retain(|leaving| leaving.1 > time);
+            let times =
+                self.waiting.iter().map(|it| it.2).chain(self.leaving.iter().map(|it| it.1));
+            let next = times.min().unwrap_or(Nanos::NEVER);
             let left = Nanos(round.time_left().as_nanos() as u64);
             // A rank that is in dispute may yet go to a successor.
             if self.members.is_complete() && (next == Nanos::NEVER || left.0 == 0) {
@@ -81,6 +90,7 @@ impl Root<'_> {
         let Some(rank) = self.header(ticket).map(|header| Peer(header.rank.get())) else { return };
         self.addresses.remove(&ticket);
         self.waiting.retain(|waiting| waiting.0 != ticket);
+        self.leaving.retain(|leaving| leaving.0 != ticket);
         self.members.withdraw(rank, ticket);
         let is_successor =
             |it: &(_, Refusal, _)| [Refusal::Taken(rank), Refusal::Repeated(rank)].contains(&it.1);

@@ -113,6 +113,15 @@ pub fn exchange(
         }
         _ => failed(error),
     })?;
+    let root = match is_large && round.rank != 0 {
+        true => store.get(0, &key).map_err(failed)?,
+        false => round.address.into(),
+    };
+    if is_large
+        && let Some(sample) = spread_sample(store, &key, &root, round.size).map_err(failed)?
+    {
+        return AddressTable::of(sample.iter().map(Vec::as_slice));
+    }
     let patience = round.patience.min(PATIENCE + Duration::from_millis(round.size.into()));
     let in_tree = &Round { start: Instant::now(), patience, ..*round };
     let outcome = match opened {
@@ -121,8 +130,7 @@ pub fn exchange(
         }
         Some(Err(error)) => Some(Err(Error::system("listen for the other ranks", error))),
         None if is_large => {
-            let [posting, root] = [&root_key, &key].map(|key| store.get(0, key).map_err(failed));
-            let (posting, root) = (Posting::parse(&posting?), root?);
+            let posting = Posting::parse(&store.get(0, &root_key).map_err(failed)?);
             let addresses = Address::parse(round.address).ok().zip(Address::parse(&root).ok());
             let both = posting.zip(addresses);
             both.map(|(posting, (ours, root))| posting.rendezvous(ours, root).exchange(in_tree))
@@ -138,6 +146,26 @@ pub fn exchange(
     }
     let all = (0..round.size).map(|rank| store.get(rank, &key)).collect::<io::Result<Vec<_>>>();
     AddressTable::of(all.map_err(failed)?.iter().map(Vec::as_slice))
+}
+
+/// A few ranks' addresses, if they show that rank 0 listens where some cannot reach it. Every rank finds the same, and a
+/// table of those has them all bind anew.
+fn spread_sample(
+    store: &mut dyn KeyValueStore,
+    key: &str,
+    root: &[u8],
+    size: u32,
+) -> io::Result<Option<Vec<Vec<u8>>>> {
+    let header =
+        |address: &[u8]| Address::parse(address).map(|it| it.header).map_err(io::Error::other);
+    let (mut sample, root) = (vec![root.to_vec()], header(root)?);
+    for rank in [size - 1, size / 2, 1].into_iter().filter(|_| root.is_local != 0) {
+        sample.push(store.get(rank, key)?);
+        if header(&sample[sample.len() - 1])?.network != root.network {
+            return Ok(Some(sample));
+        }
+    }
+    Ok(None)
 }
 
 /// The ranks whose addresses the launcher lacks, if it will say before the fence has ended.

@@ -1,7 +1,7 @@
 //! Carries the messages of the core's [`Agreement`], and answers for those that are over.
 
 use super::{Driver, Members, Subject, full};
-use crate::{Error, Result};
+use crate::Result;
 use sinew_base::tables::Growing;
 use sinew_core::active::AGREE;
 use sinew_core::coll::Agreement;
@@ -20,15 +20,11 @@ pub(super) struct Agreements {
 impl Driver {
     /// Runs a team's next agreement to its end. Each rank begins with its first unused context.
     pub fn agree(&mut self, team: Context, is_unready: bool) -> Result<Agreement<Growing>> {
-        if self.actives.is_running {
-            let refusal = "shrink: a handler or a callback may not call it; return from that first";
-            return Err(Error::Argument(refusal.into()));
-        }
         let (id, rank, members) = self.revocations.next_agreement(team);
         let size = members.peers.len() as u32;
         let mut agreement = Agreement::new(id, rank, size, self.unused_context, is_unready);
         self.revoke_team(team, None);
-        let (mut sends, mut watched) = (Vec::new(), Vec::new());
+        let mut sends = Vec::new();
         let ended = loop {
             let fed = self.feed(&mut agreement, id, &members);
             let seen = self.agreement_news();
@@ -38,11 +34,12 @@ impl Driver {
             } else if agreement.has_proposal() {
                 self.revocations.close(id);
             }
-            let before = std::mem::replace(&mut watched, Vec::from_iter(agreement.watched()));
-            for &rank in watched.iter().filter(|rank| !before.contains(rank)) {
+            // A packet from a peer ends the watch on it.
+            for rank in agreement.watched() {
                 self.watch(members.peers[rank as usize]);
             }
             let has_news = |driver: &mut Driver| {
+                driver.take_own_actives();
                 if !agreement.has_proposal() {
                     driver.discard_revoked();
                 }
@@ -67,8 +64,7 @@ impl Driver {
 
     /// It changes with each message and each loss.
     fn agreement_news(&self) -> [usize; 3] {
-        let losses = self.engine.fabric().losses.len();
-        [self.agreements.inbox.len(), losses, self.revocations.losses().count()]
+        [self.agreements.inbox.len(), self.lost_ranks(), self.revocations.losses().count()]
     }
 
     fn feed(

@@ -40,11 +40,13 @@ pub(crate) struct ActiveMessages {
     /// Lent to the engine, except while a handler reads it.
     room: Vec<u8>,
     queued: VecDeque<Queued>,
+    /// Whether a wait inside a handler has taken any of those out.
+    has_shifted: bool,
     pub callbacks: VecDeque<Callback>,
     /// How many `Worker`s there are. The handlers and callbacks go with the last.
     pub workers: usize,
     /// Callbacks do not run inside each other.
-    pub(super) is_running: bool,
+    is_running: bool,
     /// The sender of the message whose handler is running.
     delivering: Option<Peer>,
     /// Whether handlers run only in [`Driver::run_handlers`].
@@ -111,7 +113,7 @@ impl Driver {
         let mut progressed = false;
         for _ in 0..BURST {
             let Some(active) = self.engine.next_active() else { break };
-            self.take_active(active);
+            self.take_active(active, true);
             progressed = true;
             // That may be the end of a receive which the handler has started.
             if self.engine.has_reported() {
@@ -123,14 +125,35 @@ impl Driver {
         progressed
     }
 
+    /// For a wait inside a callback: delivers Sinew's own messages, which run nothing of the user's, and queues the rest.
+    #[cold]
+    pub(super) fn take_own_actives(&mut self) {
+        if !self.actives.is_running {
+            return;
+        }
+        while let Some(active) = self.engine.next_active() {
+            self.take_active(active, false);
+        }
+        let is_due = |driver: &Driver, it: &Queued| {
+            [REVOKE, AGREE].contains(&it.tag)
+                && !it.receive.is_some_and(|it| driver.engine.is_pending(it))
+        };
+        while let Some(place) = self.actives.queued.iter().position(|it| is_due(self, it))
+            && let Some(queued) = self.actives.queued.remove(place)
+        {
+            self.actives.has_shifted = true;
+            self.deliver_queued(queued);
+        }
+    }
+
     #[inline(always)]
-    fn take_active(&mut self, active: Active) {
+    fn take_active(&mut self, active: Active, may_deliver: bool) {
         match active {
             Active::Landed { source: from, tag, length, .. } => {
                 let start = self.actives.room.as_ptr();
                 // SAFETY: the engine has written that many bytes, and has the room again only after this use.
                 let bytes = unsafe { std::slice::from_raw_parts(start, length) };
-                if !self.actives.involve(from) {
+                if may_deliver && !self.actives.involve(from) {
                     self.deliver(from, tag, bytes);
                 } else if let Ok(bytes) = memory::copy_of(bytes)
                     && self.charge(from, cost(length))
@@ -152,7 +175,7 @@ impl Driver {
                 // SAFETY: the vector is kept, untouched, until the receive has ended.
                 self.engine.receive_claimed(handle, unsafe { memory::spare(&mut bytes) });
                 let queued = Queued { from, tag, length, receive: Some(handle), bytes };
-                if self.engine.is_pending(handle) || self.actives.involve(from) {
+                if !may_deliver || self.engine.is_pending(handle) || self.actives.involve(from) {
                     self.actives.queued.push_back(queued);
                 } else {
                     self.deliver_queued(queued);
@@ -184,7 +207,8 @@ impl Driver {
             && let Some(queued) = self.actives.queued.remove(place)
         {
             self.deliver_queued(queued);
-            (start, progressed) = (place, true);
+            (start, progressed) =
+                (if take(&mut self.actives.has_shifted) { 0 } else { place }, true);
         }
         for _ in 0..self.actives.callbacks.len() {
             let Some(mut callback) = self.actives.callbacks.pop_front() else { break };

@@ -37,7 +37,7 @@ pub(crate) struct Revocations {
     revoked: Vec<(Context, Loss)>,
     /// The calls that have failed to make a team here since the last shrink: the first of each team.
     unmade: Vec<Making>,
-    /// How many of the worker's losses had been found when they were last spread, unless there has been news since.
+    /// How many lost ranks had been found when they were last spread, unless there has been news since.
     spread_after: Option<usize>,
 }
 
@@ -169,8 +169,9 @@ impl Driver {
 
     /// Adds what this rank knows to the revocations of each team, and passes them to those that have not had them.
     pub(super) fn spread_revocations(&mut self) {
-        let found = Some(self.engine.fabric().losses.len());
-        if self.revocations.received.is_empty() || self.revocations.spread_after == found {
+        if self.revocations.received.is_empty()
+            || self.revocations.spread_after == Some(self.lost_ranks())
+        {
             return;
         }
         let mut open = Vec::from_iter(self.revocations.received.iter().map(|it| it.0.id()));
@@ -180,7 +181,12 @@ impl Driver {
         for id in open {
             self.spread(id);
         }
-        self.revocations.spread_after = found;
+        self.revocations.spread_after = Some(self.lost_ranks());
+    }
+
+    /// How many have been found. It never falls, as the count of all losses does when a client is forgotten.
+    pub(super) fn lost_ranks(&self) -> usize {
+        self.engine.fabric().losses.iter().filter(|loss| self.context.is_rank(loss.peer)).count()
     }
 
     fn spread(&mut self, id: AgreementId) {

@@ -48,7 +48,7 @@ impl<'a> QueueWriter<'a> {
         }
         let (back, dimensions) = (payload.len(), self.queue.dimensions);
         assert!(back <= dimensions.max_payload(), "{back} bytes can never fit a queue's block");
-        let Some(cell) = self.take_cell(back) else { return false };
+        let Some(cell) = self.take_cell(back).or_else(|| self.take_reserve()) else { return false };
         // SAFETY: the block is within the queue, is long enough, and is ours.
         payload.copy_to(&mut unsafe {
             ReceiveBuffer::new(self.queue.data.add(dimensions.block(cell).start), back)
@@ -69,7 +69,7 @@ impl<'a> QueueWriter<'a> {
             return None;
         }
         let ring = (0..RINGS).find(|&ring| rings[ring].take(self.number))?;
-        let Some(cell) = self.take_cell(0) else {
+        let Some(cell) = self.take_cell(0).or_else(|| self.take_reserve()) else {
             rings[ring].free();
             return None;
         };
@@ -78,13 +78,13 @@ impl<'a> QueueWriter<'a> {
     }
 
     /// Says that this writer's next packets are in the queue again, unless there is no room to. After `true` it
-    /// must not touch the ring.
+    /// must not touch the ring. It leaves the reserve for a packet.
     #[must_use]
     pub fn return_ring(&mut self) -> bool {
         self.take_cell(0).map(|cell| self.publish(cell, NOTICE, 0)).is_some()
     }
 
-    /// Takes a cell whose block has room for `length` bytes.
+    /// Takes a shared cell whose block has room for `length` bytes.
     fn take_cell(&self, length: usize) -> Option<u32> {
         let dimensions = self.queue.dimensions;
         let take = |&cell: &u32| self.queue.owners[cell as usize].take(self.number);
@@ -95,7 +95,11 @@ impl<'a> QueueWriter<'a> {
         let short = if length <= SHORT { dimensions.short } else { 0 };
         search(0, short, self.number * OWNERS_PER_LINE)
             .or_else(|| search(dimensions.short, dimensions.long, self.number))
-            .or_else(|| Some(dimensions.reserve(self.number)).filter(take))
+    }
+
+    fn take_reserve(&self) -> Option<u32> {
+        let cell = self.queue.dimensions.reserve(self.number);
+        self.queue.owners[cell as usize].take(self.number).then_some(cell)
     }
 
     fn publish(&self, cell: u32, front: u8, back: u32) {
