@@ -1,7 +1,7 @@
 //! Collectives by levels, on pretend nodes with caches and sockets, and the pool of team segments.
 
 use sinew::{Builder, Collective, Error, Fault, Job, Op, Plan, Reduction, Team};
-use sinew_tests::{announce, assert_lost, await_event, die, eventually, finish, holdings, ranks};
+use sinew_tests::{announce, await_event, die, eventually, finish, holdings, ranks};
 use sinew_tests::{shared_file, sinew};
 use std::time::Duration;
 
@@ -136,6 +136,11 @@ fn all_hear_of_the_death_of(victim: usize, world: &Team) -> sinew::Result<()> {
         std::thread::sleep(Duration::from_millis(50));
         die();
     }
+    // A leader that calls it for the first time can tell only that it has ended.
+    let lost = |outcome: sinew::Result<()>| {
+        let is_its = matches!(outcome, Err(Error::PeerLost { rank, fault: Fault::Died | Fault::Gone, .. }) if rank == victim);
+        assert!(is_its, "{outcome:?}");
+    };
     for count in [8, 400_000] {
         let mut data = vec![1u32; count];
         let plans = [
@@ -145,10 +150,10 @@ fn all_hear_of_the_death_of(victim: usize, world: &Team) -> sinew::Result<()> {
             Plan::reduce_scatter(Op::Sum),
         ];
         for plan in plans {
-            assert_lost(world.collective_in_place(&plan, &mut data), victim, Fault::Died);
+            lost(world.collective_in_place(&plan, &mut data));
         }
     }
-    assert_lost(world.barrier(), victim, Fault::Died);
+    lost(world.barrier());
     announce(&format!("heard-{}", world.rank()));
     for other in (0..world.size()).filter(|&other| other != victim) {
         eventually("the others", || {
