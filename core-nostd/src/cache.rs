@@ -12,7 +12,6 @@ use core::ops::Range;
 pub struct Cache<T, const N: usize> {
     /// In the order of their last use. Programs keep to a few buffers, so a search from the end is short.
     entries: heapless::Vec<(Range<usize>, T), N>,
-    bytes: usize,
     most_bytes: usize,
 }
 
@@ -23,12 +22,12 @@ fn covers(outer: &Range<usize>, inner: &Range<usize>) -> bool {
 impl<T, const N: usize> Cache<T, N> {
     /// An empty one, whose ranges will add up to `most_bytes` at most.
     pub const fn new(most_bytes: usize) -> Self {
-        Cache { entries: heapless::Vec::new(), bytes: 0, most_bytes }
+        Cache { entries: heapless::Vec::new(), most_bytes }
     }
 
     /// What its ranges add up to.
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.entries.iter().map(|entry| entry.0.len()).sum()
     }
 
     /// A value that `fits`, and whose range covers `range`.
@@ -41,29 +40,33 @@ impl<T, const N: usize> Cache<T, N> {
     /// Adds the value that `make` gives, in place of those for ranges within `range`. Room is made first, as values may
     /// hold something scarce. `make` is not called for a range that could never fit.
     pub fn insert(&mut self, range: Range<usize>, make: impl FnOnce() -> Option<T>) -> Option<&T> {
+        self.insert_beside(range, |_| false, make)
+    }
+
+    /// The same, but it does not take the place of a value that `differs` in kind.
+    pub fn insert_beside(
+        &mut self,
+        range: Range<usize>,
+        differs: impl Fn(&T) -> bool,
+        make: impl FnOnce() -> Option<T>,
+    ) -> Option<&T> {
         let room = self.most_bytes.checked_sub(range.len()).filter(|_| N > 0)?;
-        self.remove(|known| covers(&range, known));
-        while self.entries.is_full() || self.bytes > room {
-            self.bytes -= self.entries.remove(0).0.len();
+        self.entries.retain(|entry| !covers(&range, &entry.0) || differs(&entry.1));
+        let mut bytes = self.bytes();
+        while self.entries.is_full() || bytes > room {
+            bytes -= self.entries.remove(0).0.len();
         }
-        let (value, length) = (make()?, range.len());
-        self.entries.push((range, value)).ok()?;
-        self.bytes += length;
+        self.entries.push((range, make()?)).ok()?;
         self.entries.last().map(|entry| &entry.1)
     }
 
     /// Drops every value whose range has a byte of `gone`.
     pub fn invalidate(&mut self, gone: &Range<usize>) {
-        self.remove(|known| known.start.max(gone.start) < known.end.min(gone.end));
+        self.entries.retain(|(known, _)| known.start.max(gone.start) >= known.end.min(gone.end));
     }
 
     /// Drops every value.
     pub fn clear(&mut self) {
-        self.remove(|_| true);
-    }
-
-    fn remove(&mut self, goes: impl Fn(&Range<usize>) -> bool) {
-        self.entries.retain(|entry| !goes(&entry.0));
-        self.bytes = self.entries.iter().map(|entry| entry.0.len()).sum();
+        self.entries.clear();
     }
 }

@@ -45,3 +45,13 @@ fn the_range_that_was_used_longest_ago_makes_way_by_count_and_by_bytes() {
     );
     assert_eq!((cache.insert(0..51, || unreachable!()).copied(), cache.bytes()), (None, 50));
 }
+
+#[test]
+fn values_of_two_kinds_are_kept_for_one_range() {
+    let mut cache = Cache::<u8, 3>::new(100);
+    for value in [1, 2, 3] {
+        cache.insert_beside(0..10, |known| known % 2 != value % 2, || Some(value));
+    }
+    let found = [1, 2, 3].map(|value| cache.find(&(0..10), |known| *known == value).is_some());
+    assert_eq!((found, cache.bytes()), ([false, true, true], 20));
+}

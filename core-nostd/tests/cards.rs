@@ -104,6 +104,15 @@ fn a_route_is_left_only_when_it_is_silent_and_is_taken_again_when_it_answers() {
 }
 
 #[test]
+fn a_count_of_writes_goes_on_without_those_that_were_refused() {
+    let mut psns = Psns::default();
+    assert_eq!([1, 0, 1, 1].map(|numbers| psns.count(numbers)), [1, 1, 2, 3]);
+    psns.take_back(2);
+    assert_eq!(psns.count(1), 2);
+    assert_eq!([1, 2, 3].map(|landed| psns.carried_out(landed)), [Some(1), Some(2), None]);
+}
+
+#[test]
 fn a_peers_next_sequence_number_shows_what_it_has_carried_out_across_a_wrap() {
     let mut psns = Psns::new(0xff_fffe, 1024);
     assert_eq!([0, 1024, 1025].map(|length| psns.post(length)), [1, 2, 4]);

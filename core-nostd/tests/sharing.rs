@@ -229,3 +229,14 @@ fn a_second_port_is_pinned_only_if_that_pays_or_is_asked_for() {
     assert_eq!(rails_to_pin(&[12_000, 12_000], 16_000, usize::MAX).0, 2);
     assert_eq!(rails_to_pin(&[], 16_000, usize::MAX).0, 1);
 }
+
+#[test]
+fn a_peer_that_is_kept_short_gets_more_buffers_however_slowly_it_asks() {
+    let mut ours = Credits::<Tables>::new(256);
+    ours.open(Peer(0)).unwrap();
+    for second in 1..4 {
+        ours.hear(Peer(0), CreditUpdate::Want, |_, _| ()).unwrap();
+        ours.tend(|| Nanos::millis(1000 * second), |_, _| ());
+    }
+    assert!(ours.wants_more());
+}

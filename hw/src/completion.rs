@@ -13,6 +13,8 @@ pub struct Completion {
     pub mark: u16,
     /// The bytes that a receive holds.
     pub length: u32,
+    /// If a [write](crate::Operation::WriteWithImmediate) has taken the receive, its number.
+    pub immediate: u32,
     /// After a failure its queue pair does no more work.
     pub outcome: Result<(), Failure>,
 }

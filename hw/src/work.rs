@@ -13,6 +13,11 @@ pub struct Slice {
     pub key: u32,
 }
 
+impl Slice {
+    /// In a [`ReceiveRing`](crate::mlx5::ReceiveRing), it ends a receive's buffers. So alone it makes one that has none.
+    pub const END: Slice = Slice { address: 0, length: 0, key: MLX5_INVALID_LKEY };
+}
+
 /// A place in a peer's registered memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Remote {
@@ -29,6 +34,8 @@ pub enum Operation {
     Send,
     /// Writes to the peer's memory.
     Write(Remote),
+    /// The same, and then completes the peer's next receive with this number. That receive's buffer is not used.
+    WriteWithImmediate(Remote, u32),
     /// Reads from it.
     Read(Remote),
     /// Adds to a 64-bit word, and reads its earlier value.

@@ -339,38 +339,53 @@ fn on_dc_a_kept_key_is_void_once_a_peer_that_was_told_it_is_aborted() -> Result<
     let size = JobSize { ranks: 1000, local_ranks: Some(1) };
     let workers = [(); 3].map(|()| RawWorker::open(on("^shm"), size, None, "a test").unwrap());
     let peers = [workers[0].learn(workers[1].address())?, workers[0].learn(workers[2].address())?];
-    // It is too long to be taken before its receive.
-    let (data, token) = (bytes(1, 1 << 20), std::ptr::dangling_mut::<u64>().cast());
-    for peer in peers {
-        // SAFETY: the data outlives the workers' progress.
-        unsafe {
-            let data = SendBuffer::new(data.as_ptr(), data.len());
-            workers[0].send(peer, 7, data, sinew_core::engine::Mode::Standard, token, false);
-        }
-    }
+    let back = workers[2].learn(workers[0].address())?;
+    // Each half is too long to be taken before its receive.
+    let (mut data, mut room, answer) = (bytes(1, 2 << 20), vec![0; 2 << 20], bytes(2, 1 << 20));
+    let token = std::ptr::dangling_mut::<u64>().cast();
+    // SAFETY: each buffer outlives the workers' progress, and is left alone until its operation has ended.
+    let (send, receive) = unsafe {
+        (
+            |from: usize, to, data: &[u8]| {
+                let data = SendBuffer::new(data.as_ptr(), data.len());
+                workers[from].send(to, 7, data, sinew_core::engine::Mode::Standard, token, false);
+            },
+            |at: usize, room: &mut [u8]| {
+                let room = ReceiveBuffer::new(room.as_mut_ptr(), room.len());
+                let _ = workers[at].receive(from_anyone(7, !0), room, token);
+            },
+        )
+    };
+    let await_ends = |mut left: usize| {
+        eventually("the messages", || {
+            for worker in [&workers[0], &workers[2]] {
+                worker.progress(|_, _| left -= 1);
+            }
+            left == 0
+        })
+    };
+    // From here on, one key that is kept covers both halves.
+    send(0, peers[1], &data);
+    receive(2, &mut room);
+    await_ends(2);
+
+    let (first, second) = data.split_at_mut(1 << 20);
+    peers.into_iter().for_each(|peer| send(0, peer, first));
+    send(2, back, &answer);
     for _ in 0..100 {
         workers.iter().for_each(|worker| _ = worker.progress(|_, _| ()));
         std::thread::sleep(std::time::Duration::from_millis(3));
     }
-    // The other peer's send has the same key, and does not keep it alive.
+    receive(0, second);
+    workers[0].progress(|_, _| panic!("the read has only just been started"));
+    // Neither the other peer's send nor our own read keeps the key alive.
     assert!(!deregistered());
     workers[0].driver().abort(peers[0]);
     assert!(deregistered());
-    let mut room = vec![0; data.len()];
-    // SAFETY: the room is left alone until the receive has ended.
-    let _ = unsafe {
-        workers[2].receive(
-            from_anyone(7, !0),
-            ReceiveBuffer::new(room.as_mut_ptr(), room.len()),
-            token,
-        )
-    };
-    let mut has_come = false;
-    eventually("the other peer's message", || {
-        workers[0].progress(|_, _| ());
-        workers[2].progress(|_, _| has_come = true);
-        has_come
-    });
-    assert!(room == data);
+    room.fill(0);
+    receive(2, &mut room);
+    // Those are the aborted send, and both ends of two messages.
+    await_ends(5);
+    assert!(room[..1 << 20] == *first && *second == *answer);
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Several cards: which a rank takes, what it asks of them, and what happens when a port fails.
 
-use sinew::{Atomic, Error, Key, Rights, Team};
+use sinew::{Atomic, Error, Job, Key, Rights, Team};
 use sinew_tests::{
     Finished, Model, announce, await_event, bytes, finish, is_on_model, program, ranks, set_port,
 };
@@ -38,10 +38,38 @@ fn trade(world: &Team, seed: u64, rounds: usize) -> sinew::Result<()> {
     Ok(())
 }
 
+/// Rank 1 puts to each of so many words. Their owner clears each as it comes, so a put that was done again would be
+/// counted twice.
+fn put_each_word_once(job: &Job, world: &Team, words: usize) -> sinew::Result<()> {
+    let region = job.worker().register(vec![0u64; words], Rights::all())?;
+    let mut key = region.key().to_bytes();
+    world.bcast(0, &mut key)?;
+    if world.rank() == 1 {
+        let owner = world.endpoint(0)?;
+        let remote = owner.attach(Key::from_bytes(&key).unwrap()).wait()?;
+        let puts = Vec::from_iter((0..words).map(|nth| remote.start_put(8 * nth, vec![1u64])));
+        owner.flush().wait()?;
+        puts.into_iter().try_for_each(|put| put.wait().0.map(drop))?;
+        return owner.send(1, &[0u8]);
+    }
+    let (mut flushed, mut counts, mut is_over) =
+        (world.endpoint(1)?.start_recv(1, vec![0u8]), vec![0; words], false);
+    while !is_over {
+        for (nth, count) in counts.iter_mut().enumerate() {
+            *count += region.fetch(8 * nth, Atomic::Swap(0u64))?;
+        }
+        is_over = flushed.test();
+        std::thread::yield_now();
+    }
+    for (nth, count) in counts.into_iter().enumerate() {
+        assert_eq!(count + region.fetch(8 * nth, Atomic::Swap(0u64))?, 1, "word {nth}");
+    }
+    Ok(())
+}
+
 #[test]
 #[ignore = "needs libibverbs and libmlx5"]
 fn in_100_seeded_runs_with_a_port_pulled_all_data_arrives_once() {
-    const PUTS: usize = 40;
     if !is_on_model() {
         let run = |seed: usize| {
             let lane = ["rc_mlx5", "dc_mlx5", "rc_verbs"][seed % 3];
@@ -73,31 +101,7 @@ fn in_100_seeded_runs_with_a_port_pulled_all_data_arrives_once() {
     let seed = std::env::var("TEST_SEED").unwrap().parse().unwrap();
     let settings = || sinew::Job::builder().set("NODE", std::env::var("SINEW_RANK").unwrap());
     ranks(2).run_with(settings, |job, world| {
-        let region = job.worker().register(vec![0u64; PUTS], Rights::all())?;
-        let mut key = region.key().to_bytes();
-        world.bcast(0, &mut key)?;
-        if world.rank() == 1 {
-            let owner = world.endpoint(0)?;
-            let remote = owner.attach(Key::from_bytes(&key).unwrap()).wait()?;
-            let puts = Vec::from_iter((0..PUTS).map(|nth| remote.start_put(8 * nth, vec![1u64])));
-            puts.into_iter()
-                .try_for_each(|put| put.wait().0.map(drop))
-                .and(owner.flush().wait())?;
-            owner.send(1, &[0u8])?;
-        } else {
-            // The owner clears each word as it comes, so a put that was done again would be counted twice.
-            let (mut flushed, mut counts, mut is_over) =
-                (world.endpoint(1)?.start_recv(1, vec![0u8]), [0; PUTS], false);
-            while !std::mem::replace(&mut is_over, flushed.test()) {
-                for (nth, count) in counts.iter_mut().enumerate() {
-                    *count += region.fetch(8 * nth, Atomic::Swap(0u64))?;
-                }
-                std::thread::yield_now();
-            }
-            // A DC target does not say how far one initiator has come.
-            let most = if world.endpoint(1)?.lane() == "dc_mlx5" { 2 } else { 1 };
-            assert!(counts.iter().all(|count| (1..=most).contains(count)), "{counts:?}");
-        }
+        put_each_word_once(job, world, 40)?;
         trade(world, seed, 5)?;
         // These are striped, whichever sizes the seed has drawn.
         for round in 0..4 {
@@ -105,6 +109,66 @@ fn in_100_seeded_runs_with_a_port_pulled_all_data_arrives_once() {
             world.bcast(0, &mut data).map(|()| assert!(data == bytes(round, 200_000)))?;
         }
         world.barrier()
+    });
+}
+
+/// There are more puts before the port goes than the owner's card has receives to count them with.
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn on_dc_no_put_is_written_twice_or_lost_after_refused_ones_and_while_its_owner_computes() {
+    if !is_on_model() {
+        let model = Model::new("cards=2,pull=1700");
+        model.run("dc_mlx5", "");
+        let counts = ["pulled", "syndrome-0x13"].map(model.ledger());
+        return assert!(counts == [1, 1] && model.ledger()("dc-write") > 1500, "{counts:?}");
+    }
+    let settings = || sinew::Job::builder().set("NODE", std::env::var("SINEW_RANK").unwrap());
+    ranks(2).run_with(settings, |job, world| {
+        let region = job.worker().register(vec![0u64], Rights::all())?;
+        let (mut key, other) = (region.key().to_bytes(), world.endpoint(1 - world.rank())?);
+        world.bcast(0, &mut key)?;
+        if world.rank() == 0 {
+            world.barrier()?;
+            await_event("put");
+            drop(region);
+            announce("dropped");
+        } else {
+            let remote = other.attach(Key::from_bytes(&key).unwrap()).wait()?;
+            let put = |count| Vec::from_iter((0..count).map(|_| remote.start_put(0, vec![1u64])));
+            remote.put(0, &[1u64]).and(world.barrier())?;
+            put(1500).into_iter().try_for_each(|put| put.wait().0.map(drop))?;
+            announce("put");
+            await_event("dropped");
+            let refused = put(5);
+            assert!(other.flush().wait().is_err());
+            drop(refused);
+        }
+        world.barrier()?;
+        put_each_word_once(job, world, 400).and(world.barrier())
+    });
+}
+
+#[test]
+#[ignore = "needs libibverbs and libmlx5"]
+fn messages_that_go_both_ways_return_their_credit_with_no_packet_of_its_own() {
+    // Each rank sends three windows' worth.
+    const ROUNDS: u64 = 400;
+    if !is_on_model() {
+        for (lane, sends, reads) in
+            [("rc_mlx5", "rc-send", "rc-read"), ("dc_mlx5", "dc-send", "dc-read")]
+        {
+            let model = Model::new("");
+            model.run(lane, "");
+            assert_eq!([sends, reads].map(model.ledger()), [2 * ROUNDS, 0]);
+        }
+        return;
+    }
+    ranks(2).run(|_, world| {
+        let (other, mut data) = (1 - world.rank(), [0u8; 8 << 10]);
+        (0..2 * ROUNDS).try_for_each(|turn| match turn as usize % 2 == world.rank() {
+            true => world.send(other, 0, &data),
+            false => world.recv(other, 0, &mut data).map(drop),
+        })
     });
 }
 

@@ -1,6 +1,7 @@
 //! The software card against the vendor's programs, and our work entries against the vendor's.
 
 use sinew_hw::mlx5::Job;
+use sinew_hw::mlx5::SHORT;
 use sinew_hw::verbs::{Access, Event, IndirectKey, Mode, Path, QpAttributes, Registration};
 use sinew_hw::{Data, Failure, Operation, Order, Remote, Slice, Work};
 use sinew_tests::queues::{BASE, KEY, LENGTH, Loop, peek};
@@ -38,7 +39,12 @@ fn post_every_kind(transport: &str, mode: Mode) {
         {
             let text = text(length);
             let pieces = [&text[..length / 3], &text[length / 3..]];
-            queues.post(Operation::Send, Data::Inline(&pieces), place % 2 == 1);
+            if let (1..=SHORT, true) = (length, queues.qp.takes_short() && round % 2 == 1) {
+                // SAFETY: it has just been checked.
+                unsafe { queues.qp.post_short(&[text[0]; SHORT], length, place % 2 == 1) }.unwrap();
+            } else {
+                queues.post(Operation::Send, Data::Inline(&pieces), place % 2 == 1);
+            }
             (place % 2 == 1).then(|| queues.next(false).outcome.unwrap());
         }
         queues.run(Operation::Send, Data::Registered(queues.slice(0, 300))).outcome.unwrap();
@@ -47,6 +53,12 @@ fn post_every_kind(transport: &str, mode: Mode) {
         }
         queues.post(Operation::Write(queues.remote(1024)), Data::Inline(&[&text(24)]), false);
         queues.post(Operation::Write(Remote::default()), Data::Inline(&[]), false);
+        if transport == "rc" {
+            let write =
+                Operation::WriteWithImmediate(queues.remote(1100), 0x0102_0300 + round as u32);
+            queues.post(write, Data::Inline(&[&text(8)]), false);
+            assert_eq!(queues.next(true).immediate, 0x0102_0300 + round as u32);
+        }
         for (operation, offset, length) in [
             (Operation::Write(queues.remote(2048)), 3000, 700),
             (Operation::Read(queues.remote(1024)), 4096, 24),
@@ -93,7 +105,7 @@ fn every_kind_of_work_entry_equals_that_of_libmlx5() {
     }
     let folder = tempfile::tempdir().unwrap();
     for (transport, options, entries) in
-        [("ud", "", 360), ("rc", "", 600), ("dc", "", 600), ("ud", "roce", 360)]
+        [("ud", "", 360), ("rc", "", 640), ("dc", "", 600), ("ud", "roce", 360)]
     {
         let [ours, theirs] = [(); 2].map(|()| Model::new(&format!("trace,slot=7,{options}")));
         ours.run(transport, "");

@@ -186,6 +186,14 @@ pub unsafe trait Fabric {
         self.send(to, header, unsafe { SendBuffer::new(bytes.as_ptr(), bytes.len()) }, carry)
     }
 
+    /// The same, for a lane on which each packet costs a doorbell. It is tried if `send_bytes` refuses, and its
+    /// packets return credit as they go.
+    #[inline]
+    #[must_use]
+    fn post_bytes<H: Header>(&mut self, to: Peer, header: &H, bytes: &[u8]) -> bool {
+        false
+    }
+
     /// Shows `take` the next packet, if only one peer has any and a poll would do nothing else. It is
     /// consumed if `take` returns `true`. A fabric may decline for any reason: a poll comes next.
     #[inline]

@@ -7,7 +7,7 @@ use super::{Fault, Inbox, Intake};
 use crate::memory::{Foreign, ReceiveBuffer};
 use crate::table::{Full, Handle, NONE, Slab, Storage};
 use crate::tag::Envelope;
-use crate::wire::{Lead, Malformed, Packet, Whole};
+use crate::wire::{FirstWithCredit, Lead, Malformed, Packet, Whole};
 use crate::{Context, Peer};
 use zerocopy::little_endian::U64;
 
@@ -89,6 +89,7 @@ impl<S: Storage> Inbox for State<S> {
         }
     }
 
+    #[inline(always)]
     fn transferred(&mut self, request: Handle, value: Option<u64>) {
         self.take_back(request, value);
     }
@@ -143,6 +144,7 @@ impl<S: Storage> State<S> {
                 let index = self.begin_eager(envelope, payload.len() as u64, payload)?;
                 return self.assemble(index, payload);
             }
+            Packet::FirstWithCredit(header) => return self.take_with_credit(from, header, payload),
             Packet::First(header) => {
                 require(assembling == NONE && payload.len() as u64 <= header.length.get())?;
                 let envelope = envelope(from, header.lead, header.tag);
@@ -182,6 +184,22 @@ impl<S: Storage> State<S> {
             }
         }
         Ok(false)
+    }
+
+    #[cold]
+    fn take_with_credit(
+        &mut self,
+        from: Peer,
+        &FirstWithCredit { lead, tag, length, credit }: &FirstWithCredit,
+        payload: Foreign<'_>,
+    ) -> Result<bool, Untaken> {
+        require(self.peer(from)?.assembling == NONE && payload.len() as u64 <= length.get())?;
+        let index = self.begin_eager(envelope(from, lead, tag), length.get(), payload)?;
+        // Only now, as a packet that finds no room is offered again.
+        let peer = self.peer(from)?;
+        peer.credit = peer.credit.saturating_add_unsigned(credit.get());
+        peer.assembling = index;
+        self.assemble(index, payload)
     }
 
     /// The index of a request that `peer` has named, if it is live and is about that peer.

@@ -7,6 +7,7 @@ use super::origin::Verb;
 use super::request::{Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric, Transfer};
+use crate::Peer;
 use crate::access::{Update, Window};
 use crate::memory::{ReceiveBuffer, Segment};
 use crate::table::{Handle, NONE, Storage};
@@ -43,14 +44,41 @@ impl Packeted {
         }
     }
 
-    fn allows(self, verb: Verb) -> bool {
+    #[inline(always)]
+    pub fn allows(self, verb: Verb) -> bool {
         self.unanswered == 0 && !if verb == Verb::Flush { self.asked } else { self.wrote }
     }
 }
 
 /// A buffer that is in one piece.
-fn whole(mut buffer: ReceiveBuffer) -> Option<Segment> {
-    buffer.contiguous().map(|_| buffer.piece(usize::MAX))
+#[inline(always)]
+fn whole(buffer: ReceiveBuffer) -> Option<Segment> {
+    buffer.contiguous().map(|base| Segment { base, length: buffer.len() })
+}
+
+/// What a card would do for an access at `offset`, if it can.
+#[inline(always)]
+pub(super) fn transfer_for(
+    verb: Verb,
+    (window, offset): (Window, u64),
+    buffer: ReceiveBuffer,
+    update: Option<Update>,
+) -> Option<Transfer> {
+    let window = Window { address: window.address.wrapping_add(offset), ..window };
+    let memory = || whole(buffer).filter(|memory| memory.length > 0);
+    match verb {
+        Verb::Put => Some(Transfer::Put(window, memory()?)),
+        Verb::Get => Some(Transfer::Get(window, memory()?)),
+        Verb::Flush => Some(Transfer::Flush),
+        Verb::Describe => None,
+        Verb::Update | Verb::Fetch => match update? {
+            Update { code: Update::ADD, operand, .. } => Some(Transfer::Add(window, operand)),
+            Update { code: Update::COMPARE_SWAP, operand, expected } => {
+                Some(Transfer::CompareSwap(window, expected, operand))
+            }
+            _ => None,
+        },
+    }
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
@@ -59,6 +87,19 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         let taken = transfer.is_some_and(|transfer| self.fabric.transfer(peer, handle, transfer));
         if taken {
             self.state.shift(index, Stage::Lent);
+        }
+        taken
+    }
+
+    /// Offers the card a new access that has nothing to wait behind, so that it passes through no queue.
+    #[inline(always)]
+    pub(super) fn lend_at_once(&mut self, to: Peer, handle: Handle, transfer: Transfer) -> bool {
+        let taken = self.fabric.transfer(to, handle, transfer);
+        let request = &mut self.state.requests[handle.index()];
+        if taken {
+            request.stage = Stage::Lent;
+        } else {
+            request.marks -= Marks::WINDOW;
         }
         taken
     }
@@ -78,19 +119,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         {
             return false;
         }
-        let window =
-            Window { address: region.address.get().wrapping_add(offset), key: region.key.get() };
-        let memory = whole(buffer).filter(|memory| memory.length > 0);
-        let Update { code, operand, expected } = request.update();
-        let transfer = match (verb, code) {
-            (Verb::Put, _) => memory.map(|memory| Transfer::Put(window, memory)),
-            (Verb::Get, _) => memory.map(|memory| Transfer::Get(window, memory)),
-            (Verb::Flush, _) => Some(Transfer::Flush),
-            (Verb::Describe, _) => None,
-            (_, Update::ADD) => Some(Transfer::Add(window, operand)),
-            (_, Update::COMPARE_SWAP) => Some(Transfer::CompareSwap(window, expected, operand)),
-            _ => None,
-        };
+        let window = Window { address: region.address.get(), key: region.key.get() };
+        let transfer = transfer_for(verb, (window, offset), buffer, Some(request.update()));
         let taken = self.hand_to_card(index, transfer);
         self.state.requests[index].marks.set(Marks::WINDOW, taken);
         taken
@@ -98,21 +128,29 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 }
 
 impl<S: Storage> State<S> {
+    #[inline(always)]
     pub(super) fn take_back(&mut self, handle: Handle, value: Option<u64>) {
-        let Some(&Request { stage: Stage::Lent, peer, marks, .. }) = self.requests.get(handle)
-        else {
+        let Some(&Request { stage: Stage::Lent, marks, .. }) = self.requests.get(handle) else {
             return;
         };
         let index = handle.index();
+        if let Some(value) = value.filter(|_| marks.contains(Marks::WINDOW)) {
+            let request = &mut self.requests[index];
+            (request.tag, request.stage) = (value, Stage::Ended);
+            return self.conclude(index);
+        }
+        self.go_on_in_packets(index, value.is_some());
+    }
+
+    /// For a message that the card has read, or for anything that it has not done.
+    #[inline(never)]
+    fn go_on_in_packets(&mut self, index: u32, is_done: bool) {
+        let Request { peer, marks, .. } = self.requests[index];
         self.progressed = true;
-        match (marks.contains(Marks::WINDOW), value) {
-            (false, Some(_)) => self.finish_with_reply(index),
-            (false, None) => self.shift(index, Stage::Pulling),
-            (true, Some(value)) => {
-                self.requests[index].tag = value;
-                self.finish(index);
-            }
-            (true, None) => {
+        match marks.contains(Marks::WINDOW) {
+            false if is_done => self.finish_with_reply(index),
+            false => self.shift(index, Stage::Pulling),
+            true => {
                 let Some(state) = self.peers.get_mut(peer) else { return };
                 (self.requests[index].stage, self.requests[index].marks) =
                     (Stage::Asking, marks - Marks::WINDOW);

@@ -3,7 +3,7 @@
 use super::origin::Verb;
 use super::request::{End, Marks, Request, Stage};
 use super::state::State;
-use super::{Engine, Fabric};
+use super::{Engine, Fabric, Transfer};
 use crate::Peer;
 use crate::table::{Full, Handle, List, NONE, Storage};
 
@@ -87,14 +87,28 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     fn start_flush(&mut self, to: Peer, awaited: Marks, marks: Marks) -> Result<Handle, Full> {
         self.state.peer(to)?;
         let handle = self.state.request(to)?.0;
-        let order = &mut self.state.peer(to)?.order;
+        let peer = self.state.peer(to)?;
         // An earlier flush may yet be cancelled, or be waiting for sends that this one does not wait for.
-        let ticket = (core::mem::take(&mut order.has_accessed) || order.flushes > 0).into();
-        order.flushes += 1;
+        let has_accessed = core::mem::take(&mut peer.order.has_accessed) || peer.order.flushes > 0;
+        peer.order.flushes += 1;
+        let is_next = has_accessed
+            && peer.is_open()
+            && (awaited.is_empty() || peer.order.early == 0)
+            && !marks.contains(Marks::FENCE)
+            && peer.packeted.allows(Verb::Flush);
         // The card may do it.
         let (verb, marks, slot) = (Verb::Flush, marks | Marks::WINDOW, awaited.bits());
-        self.state.requests[handle.index()] =
-            Request { peer: to, verb, marks, slot, ticket, ..Request::default() };
+        self.state.requests[handle.index()] = Request {
+            peer: to,
+            verb,
+            marks,
+            slot,
+            ticket: has_accessed.into(),
+            ..Request::default()
+        };
+        if is_next && self.lend_at_once(to, handle, Transfer::Flush) {
+            return Ok(handle);
+        }
         Ok(self.start(handle, to, Stage::Flushing))
     }
 }

@@ -2,6 +2,7 @@
 //! the target acts on everything in the order that it was started.
 
 use super::inbox::require;
+use super::offload::transfer_for;
 use super::request::{End, Marks, Request, Stage};
 use super::state::State;
 use super::{Engine, Fabric};
@@ -49,6 +50,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
 
     /// As [`Engine::ask`], but the lane's card does it if it can. `window` is from the region's
     /// [description](super::Completion::window), and the access must be one that its grant allows.
+    #[inline(always)]
     pub fn ask_through(
         &mut self,
         to: Peer,
@@ -76,6 +78,7 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
             _ => &mut peer.counters.bytes_sent,
         };
         *bytes = bytes.wrapping_add(buffer.len() as u64);
+        let is_next = peer.is_open() && peer.packeted.allows(verb);
         let (handle, request) = self.state.request(to)?;
         (request.verb, request.ticket, request.tag) = (verb, key.index, key.secret);
         (request.offset, request.length, request.buffer) = (offset, buffer.len() as u64, buffer);
@@ -88,6 +91,12 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         if let Some(update) = update {
             (request.slot, request.part, request.remote) =
                 (update.code.into(), update.operand, Handle(update.expected));
+        }
+        if let Some(window) = window.filter(|_| is_next)
+            && let Some(transfer) = transfer_for(verb, (window, offset), buffer, update)
+            && self.lend_at_once(to, handle, transfer)
+        {
+            return Ok(handle);
         }
         Ok(self.start(handle, to, Stage::Asking))
     }

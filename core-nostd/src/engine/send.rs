@@ -7,7 +7,7 @@ use crate::measure::UNMEASURED;
 use crate::memory::{ReceiveBuffer, SendBuffer};
 use crate::proto::Protocol;
 use crate::table::{Full, Handle, Storage};
-use crate::wire::Whole;
+use crate::wire::{FirstWithCredit, Whole};
 use crate::{Context, Peer};
 
 /// When a send may end.
@@ -21,6 +21,41 @@ pub enum Mode {
     /// Without waiting for a receive, whatever that costs the receiver. It is exempt from flow
     /// control, and meant for a peer's messages to itself.
     Buffered,
+}
+
+/// Offers a message to [`Fabric::post_bytes`]. It returns credit well before a packet would be due for that alone.
+#[inline(never)]
+fn post(
+    fabric: &mut impl Fabric,
+    peer: &mut PeerState,
+    to: Peer,
+    context: Context,
+    tag: u64,
+    data: &[u8],
+) -> bool {
+    #[cold]
+    #[inline(never)]
+    fn with_credit(
+        fabric: &mut impl Fabric,
+        to: Peer,
+        header: FirstWithCredit,
+        data: &[u8],
+    ) -> bool {
+        fabric.post_bytes(to, &header, data)
+    }
+    if peer.owed <= u64::from(peer.due / 2) {
+        return fabric.post_bytes(to, &Whole::new(context.0, tag), data);
+    }
+    let sent = with_credit(
+        fabric,
+        to,
+        FirstWithCredit::new(context.0, tag, data.len() as u64, peer.owed),
+        data,
+    );
+    if sent {
+        peer.owed = 0;
+    }
+    sent
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
@@ -38,7 +73,8 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
         }
         let sent = peer.credit > 0
             && peer.outbox.is_empty()
-            && self.fabric.send_bytes(to, &Whole::new(context.0, tag), data, carry);
+            && (self.fabric.send_bytes(to, &Whole::new(context.0, tag), data, carry)
+                || post(&mut self.fabric, peer, to, context, tag, data));
         if sent {
             peer.credit -= charge(data.len() as u64);
             let protocol =

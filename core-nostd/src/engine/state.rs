@@ -67,6 +67,12 @@ impl PeerState {
         Pace { received: self.counters.received, is_drained: is_alone && self.announced == 0 }
     }
 
+    /// Whether an operation that starts now has nothing to wait behind.
+    #[inline(always)]
+    pub fn is_open(&self) -> bool {
+        self.outbox.is_empty() && self.order.fence.is_none() && self.fault.is_none()
+    }
+
     /// Notes that an eager message of theirs no longer takes up our memory. Returns whether credit is due.
     #[inline(always)]
     pub fn refund(&mut self, length: u64) -> bool {
@@ -205,6 +211,12 @@ impl<S: Storage> State<S> {
     /// Ends a request with the outcome that it already holds.
     pub fn finish(&mut self, index: u32) {
         self.shift(index, Stage::Ended);
+        self.conclude(index);
+    }
+
+    /// The rest of that, for a request that is at its last stage and in no queue.
+    #[inline(always)]
+    pub fn conclude(&mut self, index: u32) {
         self.progressed = true;
         let Request { marks, peer, .. } = self.requests[index];
         const COUNTED: Marks = Marks::CHARGED.union(Marks::EARLY).union(Marks::FLUSH);

@@ -58,6 +58,8 @@ pub struct Credits<S: Storage> {
     busy: u32,
     /// Whether one of those has been given less than it wants, since idle peers were last looked for.
     is_wanting: bool,
+    /// The same, since there were last more buffers.
+    lacks_buffers: bool,
     idle_at: Nanos,
     /// Posted buffers that nobody has a claim on.
     spare: i64,
@@ -75,6 +77,7 @@ impl<S: Storage> Credits<S> {
             open: 0,
             busy: 0,
             is_wanting: false,
+            lacks_buffers: false,
             idle_at: Nanos(0),
             spare: buffers.into(),
             reclaim_at: Nanos::NEVER,
@@ -118,12 +121,14 @@ impl<S: Storage> Credits<S> {
     /// A packet goes. Returns the credits for it to carry.
     #[inline]
     pub fn spend(&mut self, peer: Peer) -> u8 {
-        self.account(peer).map_or(0, |account| {
-            (account.held, account.pressed) = (account.held.saturating_sub(1), false);
-            let told = account.untold.min(u8::MAX.into());
-            account.untold -= told;
-            told as u8
-        })
+        self.account(peer).map_or(0, Account::spend)
+    }
+
+    /// If a packet may go to `peer`, what [spends](Credits::spend) its credit with no second look-up.
+    #[inline(always)]
+    pub fn spender(&mut self, peer: Peer) -> Option<impl FnOnce() -> u8> {
+        let account = self.accounts.get_mut(peer).filter(|account| account.held > 0)?;
+        Some(move || account.spend())
     }
 
     /// A packet that carries these credits has filled a buffer. It fails if its sender had no claim on
@@ -167,12 +172,12 @@ impl<S: Storage> Credits<S> {
     /// Whether more buffers would give any peer a larger window that it has use for.
     #[inline]
     pub fn wants_more(&self) -> bool {
-        self.is_wanting || self.open > self.buffers / 4
+        self.lacks_buffers || self.open > self.buffers / 4
     }
 
     /// There are this many more buffers. They count once they have been [posted](Credits::replenish).
     pub fn grow(&mut self, count: u32) {
-        (self.buffers, self.is_wanting) = (self.buffers + count, false);
+        (self.buffers, self.is_wanting, self.lacks_buffers) = (self.buffers + count, false, false);
     }
 
     /// This many buffers have been posted again.
@@ -222,10 +227,16 @@ impl<S: Storage> Credits<S> {
         self.reclaim_at
     }
 
+    /// Whether [`Credits::tend`] has any peer to serve.
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.asking.length | self.refill.length != 0
+    }
+
     /// Gives out what is spare. Call it after any of the others but `allow` and `spend`.
     #[inline]
     pub fn tend(&mut self, now: impl FnOnce() -> Nanos, mut post: impl FnMut(Peer, CreditUpdate)) {
-        if self.asking.length + self.refill.length > 0 {
+        if self.is_due() {
             self.serve(&mut post);
         }
         if self.asking.length > 0 {
@@ -258,6 +269,7 @@ impl<S: Storage> Credits<S> {
             }
             let is_kept_short = has_asked && account.granted < wanted;
             self.is_wanting |= is_kept_short;
+            self.lacks_buffers |= is_kept_short;
             (self.spare, self.reclaim_at) = (self.spare - i64::from(more), Nanos::NEVER);
         }
     }
@@ -303,6 +315,14 @@ impl<S: Storage> Credits<S> {
 }
 
 impl Account {
+    #[inline(always)]
+    fn spend(&mut self) -> u8 {
+        (self.held, self.pressed) = (self.held.saturating_sub(1), false);
+        let told = self.untold.min(u8::MAX.into());
+        self.untold -= told;
+        told as u8
+    }
+
     /// The unused credits that the peer has been told of.
     fn known(&self) -> u32 {
         self.granted - self.untold - self.filled

@@ -5,7 +5,8 @@
 //!
 //! Packets and accesses use each side's first port. If those cannot talk, each side stops posting and says so. The
 //! other then has all that it will ever get, and says how much that is. The rest goes over their `ud` connection, which
-//! finds [its own route](super::Routes). So nothing is lost, and nothing comes twice.
+//! finds [its own route](super::Routes). It also says how far its card had come with their puts, which
+//! [`Psns`] counts. So no packet is lost or comes twice, and no write that had landed is done again.
 
 use super::PATHS;
 use crate::wire::{Malformed, WireUp};
@@ -104,28 +105,45 @@ impl WireUpState {
 
 /// Counts the 24-bit sequence numbers that an RC queue pair uses. The peer's next then shows which work entries it has
 /// carried out, even if their acknowledgements have been lost.
+///
+/// A DC target keeps no such number for one peer. There each write has a [mark](crate::wire::put_mark) for the peer
+/// to count, and takes one number from 0 on.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Psns {
     first: u32,
-    mtu: u16,
+    /// The logarithm of the MTU.
+    shift: u8,
     /// How many have been used, and how many of those are known to have been carried out.
     used: u64,
     settled: u64,
 }
 
 impl Psns {
-    /// For a queue pair that starts at `first`.
+    /// For a queue pair that starts at `first`. An MTU is a power of two.
     pub fn new(first: u32, mtu: u16) -> Psns {
-        Psns { first, mtu, used: 0, settled: 0 }
+        Psns { first, shift: mtu.max(1).ilog2() as u8, used: 0, settled: 0 }
     }
 
     /// Counts an entry that moves `length` bytes, and returns how many packets there are up to its end.
+    #[inline]
     pub fn post(&mut self, length: usize) -> u64 {
-        self.used += length.div_ceil(self.mtu.max(1).into()).max(1) as u64;
+        self.count((length.saturating_sub(1) >> self.shift) as u64 + 1)
+    }
+
+    /// The same, for an entry that takes so many `numbers`.
+    #[inline]
+    pub fn count(&mut self, numbers: u64) -> u64 {
+        self.used += numbers;
         self.used
     }
 
+    /// The last entries, which took so many `numbers`, will never be carried out.
+    pub fn take_back(&mut self, numbers: u64) {
+        self.used = self.used.saturating_sub(numbers).max(self.settled);
+    }
+
     /// Every entry so far has completed.
+    #[inline]
     pub fn settle(&mut self) {
         self.settled = self.used;
     }

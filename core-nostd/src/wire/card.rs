@@ -115,6 +115,17 @@ impl Prefix {
     }
 }
 
+/// The immediate of a write on DC, from the values of [`Prefix::new`]. The ticket's lowest byte tells it from a write of
+/// an earlier peer that had the same number.
+pub fn put_mark(ticket: u32, from: Peer) -> u32 {
+    from.0 << 8 | ticket & 0xff
+}
+
+/// The peer that such a mark claims to be from.
+pub fn sender_of_put(mark: u32) -> Peer {
+    Peer(mark >> 8)
+}
+
 /// An RC queue pair, or a DC target and its key.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -176,7 +187,8 @@ pub enum WireUp {
     Resume {
         /// How many packets have come, modulo 2^32.
         packets: u32,
-        /// On RC, the sequence number that the queue pair for accesses would have carried out next.
+        /// On RC, the sequence number that the queue pair for accesses would have carried out next. On DC, how many
+        /// writes have landed.
         psn: Option<u32>,
     },
     /// Asks for the further parts of the exposed message that has this number.

@@ -58,7 +58,7 @@ pub(crate) fn piecewise(header: &[u8], payload: usize) -> Result<(Option<Held>, 
         Packet::Whole(whole) => {
             held(First::new(whole.lead.argument(), whole.tag, length).as_bytes())?
         }
-        Packet::First(_) | Packet::Put(_) => held(header)?,
+        Packet::First(_) | Packet::FirstWithCredit(_) | Packet::Put(_) => held(header)?,
         Packet::Next(_) | Packet::Data(_) => return Ok((None, held(header)?)),
         _ => return Err(Malformed),
     };

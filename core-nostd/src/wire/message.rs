@@ -150,6 +150,8 @@ packets! {
     /// the code of a denial, or any other to say that the data could not be had.
     /// To a `Describe` of a region that the lane's card can reach, it gives the address and the key for that.
     Answer = 16, 40 { request: U64, value: U64, address: U64, key: U64 }
+    /// A `First` that also returns this many bytes of credit, which saves a `Credit`.
+    FirstWithCredit = 17, 32 { tag: U64, length: U64, credit: U64 }
 }
 
 const_assert_eq!(memoffset::offset_of!(Announce, region), 32);

@@ -10,10 +10,12 @@ pub mod ucc;
 pub mod ucp;
 pub mod unfit;
 
+pub use sinew_base::sys::library_of;
+
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use sinew::raw::notes;
 use sinew_hw::abi::Fact;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Every fact about `ucp.h` and `ucc.h`.
@@ -46,14 +48,6 @@ pub fn regret(what: &str) {
 pub unsafe fn text<'a>(text: *const c_char) -> Option<&'a str> {
     // SAFETY: the caller's contract.
     if text.is_null() { None } else { unsafe { CStr::from_ptr(text) }.to_str().ok() }
-}
-
-/// The loaded library that holds an address.
-#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "nothing is read at the address")]
-pub fn library_of(address: *const c_void) -> Option<libc::Dl_info> {
-    let mut found = std::mem::MaybeUninit::uninit();
-    // SAFETY: the address is only compared, and `found` is filled in if the call succeeds.
-    unsafe { (libc::dladdr(address, found.as_mut_ptr()) != 0).then(|| found.assume_init()) }
 }
 
 /// Writes a line about Sinew to a C stream.

@@ -5,7 +5,7 @@ use crate::connected::Connected;
 use crate::costs;
 use crate::devices::{Ports, library};
 use crate::queues::SLAB;
-use crate::rail::{Rail, Warning, explain, mode};
+use crate::rail::{Health, Rail, explain, mode};
 use crate::registration::Method;
 use crate::ud::UdLink;
 use sinew_base::sys::cards::cards;
@@ -18,7 +18,7 @@ use std::sync::Arc;
 /// What was found, and what became of each lane.
 pub struct CardLanes {
     pub ports: Ports,
-    pub warning: Arc<Warning>,
+    pub health: Arc<Health>,
     /// Every lane of a card, the best first, and why it is not open if it is not.
     pub verdicts: Vec<(Lane, Result<(), String>)>,
 }
@@ -31,16 +31,16 @@ impl CardLanes {
         if allowed.intersects(Lanes::CARD) {
             ports = Ports::find(settings, &config::NET_DEVICES);
         }
-        let warning = Warning::new(context);
+        let health = Health::new(context);
         let lanes = Lane::by_preference(ranks).into_iter().filter(|lane| lane.is_card());
         let Some(first) = ports.rails.first().cloned() else {
             let verdicts = lanes.map(|lane| (lane, Err(ports.why_none()))).collect();
-            return (CardLanes { ports, warning, verdicts }, None);
+            return (CardLanes { ports, health, verdicts }, None);
         };
         let depth = settings.count(&config::IB_QUEUE_LEN).map_or(SLAB, |depth| depth as u16);
         let direct = first.device.allows_direct();
         let ud_mode = mode(rc::is_ud_direct(allowed, direct.is_ok()));
-        let mut ud = UdLink::new(context, &warning, &ports.rails, ud_mode, depth).map_err(explain);
+        let mut ud = UdLink::new(context, &health, &ports.rails, ud_mode, depth).map_err(explain);
         let mut used = ud.as_ref().map_or(1, |ud| ud.rails.len());
         let mut failure = ud.as_ref().err().cloned();
         let (mut best, mut connected, mut verdicts) = (None, None, Vec::new());
@@ -61,8 +61,8 @@ impl CardLanes {
                 (None, _) if !lane.is_connected() => Ok(()),
                 (None, _) => {
                     let opened =
-                        Connected::new(context, &warning, lane, &ports.rails[..used], depth);
-                    // Not every card has DC, and that needs no warning.
+                        Connected::new(context, &health, lane, &ports.rails[..used], depth);
+                    // Not every card has DC, and that needs no health.
                     let fault = opened.as_ref().err().filter(|it| it.code != libc::EOPNOTSUPP);
                     failure = failure.or(fault.copied().map(explain));
                     opened.map(|opened| connected = Some(opened)).map_err(explain)
@@ -80,7 +80,7 @@ impl CardLanes {
         let wanted = verdicts.iter().find(|(lane, _)| allowed.contains(lane.flags()));
         let refusal = wanted.and_then(|wanted| wanted.1.clone().err()).filter(|_| best.is_none());
         ports.problem = failure.or(refusal).map(|why| format!("{}: {why}", first.name));
-        (CardLanes { ports, warning, verdicts }, best.and(ud.ok()).map(|ud| (ud, connected)))
+        (CardLanes { ports, health, verdicts }, best.and(ud.ok()).map(|ud| (ud, connected)))
     }
 
     /// The lanes that are open, the best first.

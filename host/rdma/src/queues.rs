@@ -5,7 +5,6 @@ use rustix::mm::{Advice, ProtFlags, madvise};
 use sinew_base::sys::mapping::{Mapping, leave_room};
 use sinew_hw::verbs::{Access, Error, QueuePair, Receives, Registration};
 use sinew_hw::{Completion, Slice, Work};
-use std::collections::VecDeque;
 
 /// A card leaves this much room for a global header in front of each datagram.
 pub const GLOBAL_HEADER: usize = 40;
@@ -96,9 +95,16 @@ impl ReceiveQueue {
     /// Posts the free buffers if they are `needed` or are many. Returns how many it did.
     #[inline(always)]
     pub fn post(&mut self, needed: bool) -> u32 {
-        let free = self.buffers.free.len();
-        let may_wait = !needed && free < BATCH.min(usize::from(self.buffers.count) / 4);
-        if free == 0 || may_wait { 0 } else { self.post_free() }
+        if !self.buffers.free.is_empty() && (needed || self.has_many_free()) {
+            self.post_free()
+        } else {
+            0
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_many_free(&self) -> bool {
+        self.buffers.free.len() >= BATCH.min(usize::from(self.buffers.count) / 4)
     }
 
     #[inline(never)]
@@ -114,12 +120,25 @@ impl ReceiveQueue {
     /// Takes the completion of a receive. One that failed has no bytes. Give the slot back to `buffers`.
     #[inline]
     pub fn complete(&mut self, completion: &Completion, inline: Option<&[u8]>) -> Option<Arrival> {
+        let arrival = self.take(completion)?;
+        self.keep(arrival, inline);
+        Some(arrival)
+    }
+
+    /// The same, but a message that has come with its completion stays there.
+    #[inline(always)]
+    pub fn take(&mut self, completion: &Completion) -> Option<Arrival> {
         // SAFETY: it is this queue's completion.
         let slot = unsafe { self.receives.take(completion.mark) }?;
-        if let Some(bytes) = inline {
-            self.buffers.bytes(slot, bytes.len()).copy_from_slice(bytes);
-        }
         Some(Arrival { slot, length: completion.outcome.map_or(0, |()| completion.length) })
+    }
+
+    /// Copies such a message to its buffer.
+    #[inline]
+    pub fn keep(&mut self, arrival: Arrival, inline: Option<&[u8]>) {
+        if let Some(bytes) = inline {
+            self.buffers.bytes(arrival.slot, bytes.len()).copy_from_slice(bytes);
+        }
     }
 }
 
@@ -131,15 +150,19 @@ pub struct SendQueue<T> {
     /// The entries that are not known to have ended, and those of them since the last that is signalled.
     pub outstanding: u16,
     pub unsignalled: u16,
-    /// Each signalled entry's mark, how many entries end with it, and what it holds.
-    signalled: VecDeque<(u16, u16, Option<T>)>,
+    /// A ring of each signalled entry's mark, how many entries end with it, and what it holds.
+    signalled: Box<[(u16, u16, Option<T>)]>,
+    /// How many have ever joined that ring, and how many have left it.
+    joined: usize,
+    left: usize,
 }
 
-impl<T> SendQueue<T> {
+impl<T: Copy> SendQueue<T> {
     pub fn new(qp: QueuePair, depth: u16) -> Self {
         let signal_every = SIGNAL_EVERY.min(depth / 2);
-        let signalled = VecDeque::with_capacity(depth.into());
-        SendQueue { qp, depth, signal_every, outstanding: 0, unsignalled: 0, signalled }
+        let signalled = vec![(0, 0, None); usize::from(depth).next_power_of_two()].into();
+        let (outstanding, unsignalled, joined, left) = Default::default();
+        SendQueue { qp, depth, signal_every, outstanding, unsignalled, signalled, joined, left }
     }
 
     #[inline]
@@ -147,28 +170,57 @@ impl<T> SendQueue<T> {
         self.outstanding < self.depth
     }
 
+    #[inline(always)]
+    fn entry(&mut self, number: usize) -> &mut (u16, u16, Option<T>) {
+        let mask = self.signalled.len().wrapping_sub(1);
+        &mut self.signalled[number & mask]
+    }
+
     /// An entry that holds something is always signalled. Gives that back if the queue pair refuses the entry.
     ///
     /// # Safety
     /// As [`QueuePair::post`].
     #[inline(always)]
-    pub unsafe fn post(&mut self, mut work: Work<'_>, held: Option<T>) -> Result<(), Option<T>> {
-        work.signal |= held.is_some() || self.unsignalled + 1 >= self.signal_every;
-        // SAFETY: the caller's contract.
-        let Some(mark) = (unsafe { self.qp.post(&work) }) else { return Err(held) };
+    pub unsafe fn post(&mut self, work: Work<'_>, held: Option<T>) -> Result<(), Option<T>> {
+        self.post_with(
+            work.signal,
+            held,
+            // SAFETY: the caller's contract.
+            #[inline(always)]
+            |qp, signal| unsafe { qp.post(&Work { signal, ..work }) },
+        )
+    }
+
+    /// The same, for an entry that `post` writes. That is told whether to signal it, and returns its mark.
+    #[inline(always)]
+    pub fn post_with(
+        &mut self,
+        signal: bool,
+        held: Option<T>,
+        post: impl FnOnce(&mut QueuePair, bool) -> Option<u16>,
+    ) -> Result<(), Option<T>> {
+        let signal = signal || held.is_some() || self.unsignalled + 1 >= self.signal_every;
+        // A queue pair may have more room than the ring.
+        if signal && self.joined - self.left == self.signalled.len() {
+            return Err(held);
+        }
+        let Some(mark) = post(&mut self.qp, signal) else { return Err(held) };
         (self.outstanding, self.unsignalled) = (self.outstanding + 1, self.unsignalled + 1);
-        if work.signal {
-            self.signalled.push_back((mark, std::mem::take(&mut self.unsignalled), held));
+        if signal {
+            *self.entry(self.joined) = (mark, std::mem::take(&mut self.unsignalled), held);
+            self.joined += 1;
         }
         Ok(())
     }
 
     /// Takes a successful completion.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, mark: u16) -> Option<T> {
-        self.signalled.front().filter(|oldest| oldest.0 == mark)?;
-        let (_, covered, held) = self.signalled.pop_front()?;
-        self.outstanding -= covered;
+        let (oldest, covered, held) = *self.entry(self.left);
+        if self.left == self.joined || oldest != mark {
+            return None;
+        }
+        (self.left, self.outstanding) = (self.left + 1, self.outstanding - covered);
         // SAFETY: completions come in order.
         unsafe { self.qp.retire(mark) };
         held
@@ -177,6 +229,7 @@ impl<T> SendQueue<T> {
     /// Forgets every outstanding entry, and returns what they held.
     pub fn abandon(&mut self) -> Vec<T> {
         (self.outstanding, self.unsignalled) = (0, 0);
-        self.signalled.drain(..).filter_map(|entry| entry.2).collect()
+        let oldest = std::mem::replace(&mut self.left, self.joined);
+        (oldest..self.joined).filter_map(|number| self.entry(number).2).collect()
     }
 }

@@ -15,7 +15,7 @@ use sinew_hw::verbs::{
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
 
 /// DSCP 26 with ECN, which is the lossless class in the vendor's recipes, and UCX's default.
 const ROCE_CLASS: u8 = 106;
@@ -37,20 +37,32 @@ pub struct Rail {
     handles: Mutex<HashMap<Path, Arc<AddressHandle>>>,
 }
 
-/// Tells of the first time that a worker's traffic has to leave a port. Later ones are only logged.
-pub struct Warning {
+/// What a worker's lanes share about its ports.
+pub struct Health {
     context: Arc<WorkerContext>,
-    is_given: AtomicBool,
+    down: AtomicU8,
+    has_warned: AtomicBool,
 }
 
-impl Warning {
-    pub fn new(context: &Arc<WorkerContext>) -> Arc<Warning> {
-        Arc::new(Warning { context: context.clone(), is_given: false.into() })
+impl Health {
+    pub fn new(context: &Arc<WorkerContext>) -> Arc<Health> {
+        Arc::new(Health { context: context.clone(), down: 0.into(), has_warned: false.into() })
     }
 
+    /// A bit for each rail that is down.
+    #[inline]
+    pub fn down(&self) -> u8 {
+        self.down.load(Relaxed)
+    }
+
+    pub fn set_down(&self, rail: usize, is_down: bool) {
+        self.down.store(self.down() & !(1 << rail) | u8::from(is_down) << rail, Relaxed);
+    }
+
+    /// Tells of the first time that traffic has to leave a port. Later ones are only logged.
     #[cold]
-    pub fn give(&self, text: std::fmt::Arguments<'_>) {
-        match self.is_given.swap(true, Relaxed) {
+    pub fn warn(&self, text: std::fmt::Arguments<'_>) {
+        match self.has_warned.swap(true, Relaxed) {
             false => self.context.log.warn(text),
             true => self.context.log.info(text),
         }

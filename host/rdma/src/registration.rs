@@ -9,7 +9,7 @@ use sinew_core::memory::Segment;
 use sinew_core::rc::RAILS;
 use sinew_core::route::Lane;
 use sinew_core::{Bytes, Nanos, config};
-use sinew_hw::verbs::{Error, Registration};
+use sinew_hw::verbs::{Access, Error, Registration};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -76,7 +76,7 @@ pub struct RegistrationCache {
     monitor: &'static Monitor,
     /// How much of the monitor's log has been acted on.
     seen: usize,
-    pub ranges: Cache<Pinned, MOST_RANGES>,
+    pub ranges: Cache<(Pinned, Access), MOST_RANGES>,
     /// Those that are watched, and those that cannot be with the time until which that is believed.
     mappings: Cache<Result<(), Nanos>, MOST_MAPPINGS>,
 }
@@ -98,11 +98,13 @@ impl RegistrationCache {
         }
     }
 
-    /// A registration of `memory` on `rails` at least, which `register` makes if need be. `None` if it cannot be kept.
+    /// A registration of `memory` for exactly this `access`, on `rails` at least, which `register` makes if need be.
+    /// `None` if it cannot be kept.
     pub fn get(
         &mut self,
         memory: Segment,
         rails: u8,
+        access: Access,
         register: impl FnOnce(Segment) -> Result<Pinned, Error>,
     ) -> Result<Option<Pinned>, Error> {
         let (page, start) = (rustix::param::page_size(), memory.base.addr());
@@ -111,7 +113,8 @@ impl RegistrationCache {
             return Ok(None);
         }
         self.sweep();
-        if let Some(known) = self.ranges.find(&pages, |it| rails_of(it) & rails == rails) {
+        let fits = |it: &(Pinned, Access)| it.1 == access && rails_of(&it.0) & rails == rails;
+        if let Some((known, _)) = self.ranges.find(&pages, fits) {
             return Ok(Some(known.clone()));
         }
         if self.watch(&pages).is_err() {
@@ -119,9 +122,9 @@ impl RegistrationCache {
         }
         let whole = Segment { base: memory.base.with_addr(pages.start), length: pages.len() };
         let mut outcome = Ok(());
-        let pinned =
-            self.ranges.insert(pages, || register(whole).inspect_err(|&it| outcome = Err(it)).ok());
-        outcome.map(|()| pinned.cloned())
+        let make = || Some((register(whole).inspect_err(|&it| outcome = Err(it)).ok()?, access));
+        let made = self.ranges.insert_beside(pages, |it| it.1 != access, make);
+        outcome.map(|()| made.map(|it| it.0.clone()))
     }
 
     fn watch(&mut self, pages: &Range<usize>) -> Result<(), Nanos> {

@@ -61,14 +61,6 @@ impl Transports {
     }
 
     #[inline(never)]
-    fn send_to_card<H: Header>(&mut self, to: Peer, header: &H, data: &[u8], carry: Carry) -> bool {
-        let lane = self.ready_lane(to).filter(|lane| self.network.direct.intersects(lane.flags()));
-        let Some(lane) = lane else { return false };
-        let packet = Packet { to, header, payload: data, carry };
-        self.network.activate(lane).is_some_and(|mut card| card.send_inline(lane, packet))
-    }
-
-    #[inline(never)]
     fn connect_otherwise(&mut self, peer: Peer) {
         if let Some(lane) = self.lane_or_lose(peer) {
             self.with(peer, |transport| transport.connect(lane, peer));
@@ -86,6 +78,26 @@ impl Transports {
 
     #[inline(never)]
     fn poll_network(&mut self, inbox: &mut impl Inbox) {
+        let is_card_alone = !self.network.has_sockets && self.unreachable.is_empty();
+        let is_done = is_card_alone
+            && self.network.with_card(
+                true,
+                #[inline(always)]
+                |card| card.poll_briefly(inbox),
+            );
+        if !is_done {
+            self.poll_each_transport(inbox);
+        }
+    }
+
+    #[inline(never)]
+    fn transfer_otherwise(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
+        let block = transfer.memory().and_then(|memory| self.shm.heap.block_of(memory));
+        self.with(peer, |it| it.transfer(peer, request, transfer, block)) == Some(true)
+    }
+
+    #[inline(never)]
+    fn poll_each_transport(&mut self, inbox: &mut impl Inbox) {
         let known = self.losses.len();
         self.release();
         self.burst = None;
@@ -117,7 +129,17 @@ unsafe impl Fabric for Transports {
     fn send_bytes<H: Header>(&mut self, to: Peer, header: &H, data: &[u8], carry: Carry) -> bool {
         // Only a peer on shared memory has a ring, so there is no need to look its lane up first.
         self.shm.send_inline(Lane::Shm, Packet { to, header, payload: data, carry })
-            || self.send_to_card(to, header, data, carry)
+    }
+
+    #[inline(always)]
+    fn post_bytes<H: Header>(&mut self, to: Peer, header: &H, data: &[u8]) -> bool {
+        let Some(lane) = self.ready_lane(to).filter(|lane| lane.is_card()) else { return false };
+        let packet = Packet { to, header, payload: data, carry: Carry::Copied };
+        self.network.with_card(
+            false,
+            #[inline(always)]
+            |card| card.send_inline(lane, packet),
+        )
     }
 
     #[inline(always)]
@@ -177,11 +199,18 @@ unsafe impl Fabric for Transports {
         self.with(peer, |transport| transport.expose(peer, request, data, block))?
     }
 
-    #[inline]
+    #[inline(always)]
     fn transfer(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
-        !self.is_on_shm(peer) && {
-            let block = transfer.memory().and_then(|memory| self.shm.heap.block_of(memory));
-            self.with(peer, |it| it.transfer(peer, request, transfer, block)) == Some(true)
+        match self.ready_lane(peer) {
+            Some(Lane::Shm) => false,
+            Some(lane) if lane.is_connected() => {
+                self.network.with_card(
+                    false,
+                    #[inline(always)]
+                    |card| card.access_at_once(peer, request, transfer),
+                ) || self.transfer_otherwise(peer, request, transfer)
+            }
+            _ => self.transfer_otherwise(peer, request, transfer),
         }
     }
 

@@ -35,11 +35,6 @@ macro_rules! transports {
             }
 
             #[inline]
-            pub fn send_inline<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H, &[u8]>) -> bool {
-                match self { $(AnyTransport::$name(one) => one.send_inline(lane, packet),)* }
-            }
-
-            #[inline]
             pub fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
                 match self { $(AnyTransport::$name(one) => one.poll(inbox, losses),)* }
             }
@@ -61,6 +56,7 @@ macro_rules! transports {
     };
 }
 
+// The card is first, where `Network::with_card` looks for it.
 transports! {
     Card: sinew_rdma::Card,
     Tcp: super::tcp::Tcp,

@@ -13,6 +13,7 @@ use sinew_core::Nanos;
 use sinew_core::config::Lanes;
 use sinew_core::engine::Inbox;
 use sinew_core::route::Lane;
+use sinew_rdma::Card;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -59,8 +60,6 @@ pub(crate) struct Network {
     pub is_hot: bool,
     /// Whether any transport on sockets is in use.
     pub(super) has_sockets: bool,
-    /// The lanes that bypass the kernel.
-    pub(super) direct: Lanes,
 }
 
 impl Network {
@@ -74,12 +73,12 @@ impl Network {
             is_attended: false,
         };
         let all = Vec::from_iter(AnyTransport::open_all(context, reach)?.into_iter().map(slot));
-        let direct = all.iter().filter(|it| it.bypasses_kernel).map(|it| it.lanes).collect();
         let (context, common) = (context.clone(), Arc::new(Common::default()));
         common.slots.lock().all = all;
-        Ok(Network { context, common, thread: None, is_hot: false, has_sockets: false, direct })
+        Ok(Network { context, common, thread: None, is_hot: false, has_sockets: false })
     }
 
+    #[inline(always)]
     pub(super) fn lock(&self) -> MutexGuard<'_, Slots> {
         self.common.slots.lock()
     }
@@ -107,11 +106,25 @@ impl Network {
         let mut slot =
             MutexGuard::try_map(self.common.slots.lock(), |slots| slots.of(lane)).ok()?;
         (slot.heat, self.is_hot) = (HEAT, true);
-        if !slot.is_used {
-            (slot.is_used, self.has_sockets) = (true, self.has_sockets | !slot.bypasses_kernel);
+        self.has_sockets |= !slot.bypasses_kernel;
+        if !std::mem::replace(&mut slot.is_used, true) {
             self.common.wake();
         }
         Some(MappedMutexGuard::map(slot, |slot| &mut slot.transport))
+    }
+
+    /// Gives `visit` the card with no search, and says whether it `is_polled`. A lane that is ready has been
+    /// activated, and a card then stays so.
+    #[inline(always)]
+    pub(super) fn with_card(&self, is_polled: bool, visit: impl FnOnce(&mut Card) -> bool) -> bool {
+        let mut slots = self.lock();
+        let Some(Slot { transport: AnyTransport::Card(card), is_attended, .. }) =
+            slots.all.first_mut()
+        else {
+            return false;
+        };
+        *is_attended |= is_polled;
+        visit(card)
     }
 
     /// Makes sure of one more poll of each transport that is in use, or that the thread has news of.

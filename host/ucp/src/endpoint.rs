@@ -136,10 +136,17 @@ unsafe fn address_at<'a>(address: *const u8) -> &'a [u8] {
 unsafe fn flush(endpoint: &Endpoint, params: Params, flush: Flush) -> StatusPtr {
     let (worker, _held) = (&*endpoint.worker, (*endpoint.worker).lock.hold());
     let is_immediate = || worker.raw.driver().engine.is_flushed(endpoint.peer.get(), Flush::Sends);
-    request::start(worker, params, Kind::Plain, is_immediate, |request, token| {
-        request.bind(endpoint);
-        Ok(worker.flush_peer(endpoint.peer.get(), flush, token))
-    })
+    request::start(
+        worker,
+        params,
+        Kind::Plain,
+        is_immediate,
+        #[inline(always)]
+        |request, token| {
+            request.bind(endpoint);
+            Ok(worker.flush_peer(endpoint.peer.get(), flush, token))
+        },
+    )
 }
 
 /// Cancels an endpoint's operations without its peer's help. If that may be using the buffer of any, only the end of

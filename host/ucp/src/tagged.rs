@@ -1,5 +1,6 @@
 //! Tagged sends, receives and probes.
 
+use crate::data::Stage;
 use crate::endpoint::Endpoint;
 use crate::params::{Params, Span, older};
 use crate::request::{self, Kind};
@@ -8,8 +9,8 @@ use crate::worker::Worker;
 use sinew::raw::{follow, from_anyone, listen_everywhere};
 use sinew_cabi::export;
 use sinew_cabi::ucp::*;
-use sinew_core::engine::{Mode, Probed};
-use sinew_core::memory::Cursor;
+use sinew_core::engine::Mode;
+use sinew_core::memory::{Cursor, ReceiveBuffer};
 use sinew_core::table::Handle;
 use std::ptr::null_mut;
 
@@ -49,17 +50,30 @@ unsafe fn send_otherwise(endpoint: &Endpoint, span: Span, tag: u64, params: Para
 
 #[inline(always)]
 unsafe fn receive(worker: &Worker, span: Span, tag: u64, mask: u64, params: Params) -> StatusPtr {
-    if is_usual(worker, span)
-        && params.may_end_at_once()
-        && let Some(length) = params.unchecked(span).length()
-        // Open MPI brings a request of its own only to a blocking receive.
-        && let will_wait = worker.is_of_open_mpi && params.has(UCP_OP_ATTR_FIELD_REQUEST)
-        && let Some(ended) = worker.raw.try_receive(tag, mask, Cursor::new(span.0.cast(), length), will_wait)
-    {
+    let is_plain = is_usual(worker, span) && params.may_end_at_once();
+    let Some(length) = params.unchecked(span).length().filter(|_| is_plain) else {
+        return receive_otherwise(worker, span, tag, mask, params);
+    };
+    // Open MPI brings a request of its own only to a blocking receive.
+    let will_wait = worker.is_of_open_mpi && params.has(UCP_OP_ATTR_FIELD_REQUEST);
+    let room = Cursor::new(span.0.cast(), length);
+    if let Some(ended) = worker.raw.try_receive(tag, mask, room, will_wait) {
         request::received_at_once(worker, params, ended);
         return null_mut();
     }
-    receive_otherwise(worker, span, tag, mask, params)
+    receive_plainly(worker, (span.0, length), tag, mask, params)
+}
+
+/// A receive of so many bytes in one piece, on a worker that has no lock.
+#[inline(never)]
+unsafe fn receive_plainly(
+    worker: &Worker,
+    bytes: Span,
+    tag: u64,
+    mask: u64,
+    params: Params,
+) -> StatusPtr {
+    post_receive(worker, tag, mask, params, |_| Ok(Cursor::new(bytes.0.cast(), bytes.1)))
 }
 
 #[inline(never)]
@@ -71,15 +85,31 @@ unsafe fn receive_otherwise(
     params: Params,
 ) -> StatusPtr {
     let _held = worker.lock.hold();
-    let has_arrived = |found: Probed| worker.raw.driver().engine.has_arrived(found.handle);
+    post_receive(worker, tag, mask, params, |stage| params.data(span)?.cursor(stage))
+}
+
+#[inline(always)]
+unsafe fn post_receive(
+    worker: &Worker,
+    tag: u64,
+    mask: u64,
+    params: Params,
+    room: impl FnOnce(&mut Stage) -> Result<ReceiveBuffer, Status>,
+) -> StatusPtr {
+    #[cold]
+    fn has_arrived(worker: &Worker, tag: u64, mask: u64) -> bool {
+        let found = worker.raw.probe(from_anyone(tag, mask), false);
+        found.is_some_and(|found| worker.raw.driver().engine.has_arrived(found.handle))
+    }
     request::start(
         worker,
         params,
         Kind::Tagged,
-        || worker.raw.probe(from_anyone(tag, mask), false).is_some_and(has_arrived),
+        #[inline(always)]
+        || has_arrived(worker, tag, mask),
         #[inline(always)]
         |request, token| {
-            let room = params.data(span)?.cursor(&mut request.stage)?;
+            let room = room(&mut request.stage)?;
             // MPICH's `MPI_Comm_accept`, and so its `MPI_Comm_spawn`, waits for a process whose address it does not
             // have yet. Its tag has 30 bits of its own, then the number 2, then zeros.
             if tag >> 30 == 2 && mask == u64::MAX {

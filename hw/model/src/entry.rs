@@ -9,6 +9,7 @@ use crate::queues::{Segment, fetch, number};
 
 pub const NOP: u8 = 0x00;
 pub const WRITE: u8 = 0x08;
+const WRITE_IMMEDIATE: u8 = 0x09;
 pub const SEND: u8 = 0x0a;
 const SEND_IMMEDIATE: u8 = 0x0b;
 pub const READ: u8 = 0x10;
@@ -83,9 +84,11 @@ impl Model {
             (MASKED_COMPARE_SWAP | MASKED_ADD, _) | (_, 1..) => return Err(LOCAL_OPERATION),
             _ => 8,
         };
-        let immediate = (opcode == SEND_IMMEDIATE).then(|| number(&first, 12, 4) as u32);
+        let immediate = matches!(opcode, SEND_IMMEDIATE | WRITE_IMMEDIATE)
+            .then(|| number(&first, 12, 4) as u32);
         let (is_masked, opcode) = match opcode {
             SEND_IMMEDIATE => (false, SEND),
+            WRITE_IMMEDIATE => (false, WRITE),
             MASKED_COMPARE_SWAP => (true, COMPARE_SWAP),
             MASKED_ADD => (true, ADD),
             _ => (false, opcode),

@@ -101,7 +101,7 @@ pub struct Completion<'a> {
     pub qp: u32,
     pub index: u32,
     pub mark: u16,
-    /// Of the work entry.
+    /// Of the work entry, or of the peer's that has taken the receive.
     pub opcode: u8,
     pub length: usize,
     /// The sender's LID and queue pair, and whether the packet came over RoCE.
@@ -171,6 +171,7 @@ impl Completions {
         set(at, scattered);
         let kind = match (completion.is_receive, completion.syndrome) {
             (false, None) => 0,
+            (true, None) if opcode == crate::entry::WRITE => 1,
             (true, None) => 2 + u8::from(completion.immediate.is_some()),
             (false, Some(_)) => 13,
             (true, Some(_)) => 14,

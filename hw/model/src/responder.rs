@@ -84,6 +84,19 @@ impl Model {
             && is_expected
     }
 
+    /// The next receive of a queue pair: its mark, its buffers and their domain.
+    fn take_receive(&mut self, qp: u32) -> Result<(u16, Vec<Segment>, u32), u8> {
+        let pair = self.pairs.get_mut(&qp).expect("it has heard");
+        let CreateQp { srq, has_srq, .. } = pair.created;
+        let shared = self.shared.get_mut(&srq).filter(|_| has_srq != 0);
+        let queue = pair.own.as_mut().or(shared).ok_or(NOT_READY)?;
+        let (mark, segments) = queue.take().ok_or(NOT_READY)?;
+        if OPTIONS.trace {
+            append("receives", &format!("{:02x?}\n", Vec::from_iter(queue.entry(mark))));
+        }
+        Ok((mark, segments, queue.domain))
+    }
+
     /// Puts a message in the next receive. Fails with the syndrome that its sender earns.
     fn deliver(
         &mut self,
@@ -92,14 +105,9 @@ impl Model {
         immediate: Option<u32>,
         bytes: &[u8],
     ) -> Result<(), u8> {
-        let pair = self.pairs.get_mut(&qp).expect("it has heard");
-        let CreateQp { srq, has_srq, receive_cq, flags, .. } = pair.created;
-        let shared = self.shared.get_mut(&srq).filter(|_| has_srq != 0);
-        let queue = pair.own.as_mut().or(shared).ok_or(NOT_READY)?;
-        let ((mark, segments), domain) = (queue.take().ok_or(NOT_READY)?, queue.domain);
-        if OPTIONS.trace {
-            append("receives", &format!("{:02x?}\n", Vec::from_iter(queue.entry(mark))));
-        }
+        let (mark, segments, domain) = self.take_receive(qp)?;
+        let pair = &self.pairs[&qp];
+        let CreateQp { receive_cq, flags, .. } = pair.created;
         let stride = self.completions[&receive_cq].created.stride as usize;
         let room = if flags & flag::SCATTER != 0 && pair.kind != Kind::Ud { stride / 2 } else { 0 };
         let fits = bytes.len() <= segments.iter().map(|segment| segment.length).sum();
@@ -206,10 +214,12 @@ impl Model {
             REMOTE_REQUEST,
         )?;
         require(pair.attributes.rights & right != 0, REMOTE_ACCESS)?;
-        if remote.length == 0 {
-            return Ok(Vec::new());
-        }
-        let base = self.reach(pair.created.domain, remote, right).ok_or(REMOTE_ACCESS)?;
+        let base = match remote.length {
+            0 if immediate.is_none() => return Ok(Vec::new()),
+            0 => std::ptr::dangling_mut(),
+            _ => self.reach(pair.created.domain, remote, right).ok_or(REMOTE_ACCESS)?,
+        };
+        let receive = immediate.map(|_| self.take_receive(qp)).transpose()?;
         if right != right::WRITE {
             self.count("host-reads", self.regions.is_in_host(remote.key).into());
         }
@@ -218,6 +228,10 @@ impl Model {
             Ok(match (opcode, remote.length) {
                 (entry::WRITE, _) => {
                     base.copy_from(payload.as_ptr(), payload.len());
+                    if let Some((mark, ..)) = receive {
+                        let (length, taken) = (payload.len(), Completion::of_receive(mark, None));
+                        self.complete(qp, Completion { opcode, length, immediate, ..taken });
+                    }
                     Vec::new()
                 }
                 (entry::READ, length) => std::slice::from_raw_parts(base, length).into(),

@@ -26,7 +26,7 @@ layouts! {
     mlx5_wqe_inl_data_seg { byte_count: U32 }
     mlx5_wqe_srq_next_seg { _a: [u8; 2], next_wqe_index: U16, _b: [u8; 12] }
     #[derive(FromBytes, Immutable, KnownLayout)]
-    mlx5_cqe64 { _a: [u8; 44], byte_cnt: U32, timestamp: U64, sop_drop_qpn: U32, wqe_counter: U16, signature: u8, op_own: u8 }
+    mlx5_cqe64 { _a: [u8; 36], imm_inval_pkey: U32, _b: [u8; 4], byte_cnt: U32, timestamp: U64, sop_drop_qpn: U32, wqe_counter: U16, signature: u8, op_own: u8 }
     #[derive(FromBytes, Immutable, KnownLayout)]
     mlx5_err_cqe { _a: [u8; 55], syndrome: u8, s_wqe_opcode_qpn: U32, wqe_counter: U16, signature: u8, op_own: u8 }
 }

@@ -28,6 +28,7 @@ pub fn decode(bytes: &[u8]) -> Option<(Completion, Option<&[u8]>)> {
         is_receive: false,
         mark: entry.wqe_counter.get(),
         length: 0,
+        immediate: entry.imm_inval_pkey.get(),
         outcome: Ok(()),
     };
     match entry.op_own >> 4 {

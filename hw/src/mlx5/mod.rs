@@ -15,7 +15,7 @@ pub use completions::{CompletionRing, decode};
 pub use doorbell::Doorbell;
 pub use jobs::Job;
 pub use receives::{ReceiveEntry, ReceiveRing};
-pub use sends::SendRing;
+pub use sends::{SHORT, SendRing};
 
 /// Whether this processor's barriers are known.
 pub const SUPPORTED: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));

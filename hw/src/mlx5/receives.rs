@@ -66,29 +66,30 @@ impl<Table: DerefMut<Target = [ReceiveEntry]>> ReceiveRing<Table> {
     /// The card may write to each until its completion has been polled.
     #[inline]
     pub unsafe fn post(&mut self, buffers: impl Iterator<Item = (u16, Slice)>) -> usize {
-        let (before, skip) =
-            (self.posted, self.tail.map_or(0, |_| size_of::<mlx5_wqe_srq_next_seg>()));
+        // The stores below could change any field, as far as the compiler knows.
+        let ReceiveRing { base, stride, tail, mut head, .. } = *self;
+        let skip = tail.map_or(0, |_| size_of::<mlx5_wqe_srq_next_seg>());
+        let (entries, mut count) = (&mut *self.entries, 0);
         for (slot, buffer) in buffers {
-            let (index, segment) =
-                (self.head, self.entry(self.head).wrapping_add(skip).cast::<mlx5_wqe_data_seg>());
-            let free = |entry: &&mut ReceiveEntry| entry.slot.is_none() && Some(index) != self.tail;
-            let Some(entry) = self.entries.get_mut(usize::from(index)).filter(free) else { break };
-            (entry.slot, self.head, self.posted) =
-                (Some(slot), entry.next, self.posted.wrapping_add(1));
+            let segment =
+                base.wrapping_add(usize::from(head) * stride + skip).cast::<mlx5_wqe_data_seg>();
+            let free = |entry: &&mut ReceiveEntry| entry.slot.is_none() && Some(head) != tail;
+            let Some(entry) = entries.get_mut(usize::from(head)).filter(free) else { break };
+            (entry.slot, head, count) = (Some(slot), entry.next, count + 1);
             // SAFETY: the entry is ours, and has room for a second segment if one is written.
             unsafe {
                 segment.write(buffer.into());
-                if self.stride > skip + size_of::<mlx5_wqe_data_seg>() {
-                    let end = Slice { key: MLX5_INVALID_LKEY, ..Slice::default() };
-                    segment.add(1).write(end.into());
+                if stride > skip + size_of::<mlx5_wqe_data_seg>() {
+                    segment.add(1).write(Slice::END.into());
                 }
             }
         }
+        (self.head, self.posted) = (head, self.posted.wrapping_add(count as u16));
         // The card must see the entries before the count that covers them.
         stores_to_card();
         // SAFETY: the constructors' contract.
         unsafe { &*self.record }.set(u32::from(self.posted).to_be());
-        self.posted.wrapping_sub(before).into()
+        count
     }
 
     /// The slot of the receive that has completed with this mark. `None` if none is posted there.

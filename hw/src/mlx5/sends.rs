@@ -11,6 +11,9 @@ const SEGMENT: usize = 16;
 const BLOCK: usize = MLX5_SEND_WQE_BB;
 const LEAD: usize = size_of::<mlx5_wqe_inl_data_seg>();
 
+/// The most inline data in a send of one block, on RC.
+pub const SHORT: usize = BLOCK - SEGMENT - LEAD;
+
 /// A send queue.
 pub struct SendRing {
     base: *mut u8,
@@ -40,9 +43,14 @@ impl SendRing {
     /// the card's longest entry. A destination is given exactly if the queue pair is UD or DC.
     #[inline(always)]
     pub unsafe fn post(&mut self, work: &Work<'_>) -> Option<u16> {
+        let mut immediate = 0;
         let (opcode, remote, operands) = match work.operation {
             Operation::Send => (MLX5_OPCODE_SEND, None, None),
             Operation::Write(remote) => (MLX5_OPCODE_RDMA_WRITE, Some(remote), None),
+            Operation::WriteWithImmediate(remote, number) => {
+                immediate = number;
+                (MLX5_OPCODE_RDMA_WRITE_IMM, Some(remote), None)
+            }
             Operation::Read(remote) => (MLX5_OPCODE_RDMA_READ, Some(remote), None),
             Operation::FetchAdd(remote, addend) => {
                 (MLX5_OPCODE_ATOMIC_FA, Some(remote), Some((addend, 0)))
@@ -69,7 +77,7 @@ impl SendRing {
             + usize::from(operands.is_some())
             + data;
         let flags = (u8::from(work.signal) * MLX5_WQE_CTRL_CQ_UPDATE) | work.order as u8;
-        let mut at = self.begin(opcode, segments, flags, 0)?;
+        let mut at = self.begin(opcode, segments, flags, immediate)?;
         match work.to {
             Some(to) if to.is_extended() => self.put(&mut at, &to.vector),
             Some(to) => {
@@ -100,6 +108,31 @@ impl SendRing {
         Some(self.ring(segments))
     }
 
+    /// A quicker [`SendRing::post`] of a send on RC, whose data is the first `length` of these `bytes`.
+    ///
+    /// # Safety
+    /// The queue pair must be RC and take that much inline data. `length` must be from 1 to [`SHORT`].
+    #[inline(always)]
+    pub unsafe fn post_short(
+        &mut self,
+        bytes: &[u8; SHORT],
+        length: usize,
+        signal: bool,
+    ) -> Option<u16> {
+        // SAFETY: the caller's contract.
+        unsafe { core::hint::assert_unchecked(length <= SHORT) };
+        let segments = (SEGMENT + LEAD + length + (SEGMENT - 1)) / SEGMENT;
+        let flags = u8::from(signal) * MLX5_WQE_CTRL_CQ_UPDATE;
+        let block = self.begin(MLX5_OPCODE_SEND, segments, flags, 0)? - SEGMENT;
+        // SAFETY: the block lies within the queue.
+        unsafe {
+            let lead = self.base.add((block & self.mask) + SEGMENT);
+            lead.cast::<[u8; LEAD]>().write((length as u32 | MLX5_INLINE_SEG).to_be_bytes());
+            lead.add(LEAD).cast::<[u8; SHORT]>().write(*bytes);
+        }
+        Some(self.ring(BLOCK / SEGMENT))
+    }
+
     /// Writes the first segment of an entry if there is room for all, and returns where the second goes.
     #[inline(always)]
     pub(super) fn begin(
@@ -110,7 +143,7 @@ impl SendRing {
         immediate: u32,
     ) -> Option<usize> {
         let mark = self.head;
-        if usize::from(self.limit.wrapping_sub(mark)) < (segments * SEGMENT).div_ceil(BLOCK) {
+        if usize::from(self.limit.wrapping_sub(mark)) * (BLOCK / SEGMENT) < segments {
             return None;
         }
         let mut at = usize::from(mark) * BLOCK;

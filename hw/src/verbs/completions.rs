@@ -71,6 +71,12 @@ impl Completions {
         self.ring.as_ref().is_some_and(|ring| !ring.is_ready())
     }
 
+    /// As [`Completions::poll`], but it finds nothing unless it is in [`Mode::Direct`].
+    #[inline(always)]
+    pub fn poll_directly(&mut self) -> Option<(Completion, Option<&[u8]>)> {
+        self.ring.as_mut()?.poll()
+    }
+
     /// The next completion. A short message may come with it, and is then not in its receive's buffer.
     #[inline(always)]
     pub fn poll(&mut self) -> Option<(Completion, Option<&[u8]>)> {
@@ -83,12 +89,15 @@ impl Completions {
             let count = unsafe { (*(*cq).context).poll_cq?(cq, BATCH as i32, batch) };
             self.unread = 0..count.max(0) as usize;
         }
-        let ibv_wc { wr_id, status, qp_num: qp, byte_len: length, .. } =
+        let ibv_wc { wr_id, status, qp_num: qp, byte_len: length, imm_data, .. } =
             *self.batch.get(self.unread.next()?)?;
         let outcome =
             if status == IBV_WC_SUCCESS { Ok(()) } else { Err(Failure::from_status(status)) };
         let (is_receive, mark) = (wr_id & RECEIVE != 0, wr_id as u16);
-        Some((Completion { qp, is_receive, mark, length, outcome }, None))
+        Some((
+            Completion { qp, is_receive, mark, length, immediate: u32::from_be(imm_data), outcome },
+            None,
+        ))
     }
 
     /// Has [`Completions::events`] become readable at the next completion. Poll until there is none

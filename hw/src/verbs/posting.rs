@@ -66,6 +66,10 @@ impl Posting {
             (Operation::Send, None) => (IBV_WR_SEND, request.wr),
             (Operation::Send, Some(to)) => (IBV_WR_SEND, Operands { ud: to.datagram }),
             (Operation::Write(remote), _) => (IBV_WR_RDMA_WRITE, rdma(remote)),
+            (Operation::WriteWithImmediate(remote, immediate), _) => {
+                request.imm_data = immediate.to_be();
+                (IBV_WR_RDMA_WRITE_WITH_IMM, rdma(remote))
+            }
             (Operation::Read(remote), _) => (IBV_WR_RDMA_READ, rdma(remote)),
             (Operation::FetchAdd(remote, addend), _) => {
                 (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(remote, addend, 0))

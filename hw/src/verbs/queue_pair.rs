@@ -7,7 +7,7 @@ use super::{Completions, Domain, Error, Mode, Object, QpAttributes, Receives, Tr
 use super::{done, require};
 use crate::Work;
 use crate::abi::*;
-use crate::mlx5::{Doorbell, Job, ReceiveRing, SendRing};
+use crate::mlx5::{Doorbell, Job, ReceiveRing, SHORT, SendRing};
 use alloc::sync::Arc;
 use core::ptr::null_mut;
 use core::sync::atomic::AtomicUsize;
@@ -218,6 +218,30 @@ impl QueuePair {
                 Sends::Verbs(posting) => posting.post(work),
             }
         }
+    }
+
+    /// Whether [`QueuePair::post_short`] may be used.
+    pub fn takes_short(&self) -> bool {
+        matches!(
+            (self.transport, self.handle.completions.mode),
+            (Transport::Reliable, Mode::Direct)
+        ) && self.inline() >= SHORT
+    }
+
+    /// As [`SendRing::post_short`].
+    ///
+    /// # Safety
+    /// The same, of which [`QueuePair::takes_short`] checks all but the length.
+    #[inline(always)]
+    pub unsafe fn post_short(
+        &mut self,
+        bytes: &[u8; SHORT],
+        length: usize,
+        signal: bool,
+    ) -> Option<u16> {
+        let Sends::Direct(ring) = &mut self.sends else { return None };
+        // SAFETY: the caller's contract.
+        unsafe { ring.post_short(bytes, length, signal) }
     }
 
     /// As [`QueuePair::post`], for what only an mlx5 card does. `None` too if it is not in [`Mode::Direct`].

@@ -44,3 +44,11 @@ pub fn random() -> std::io::Result<u64> {
 pub fn nonce() -> std::io::Result<sinew_core::wire::Nonce> {
     Ok(zerocopy::transmute!([random()?, random()?]))
 }
+
+/// The loaded library that holds an address.
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "nothing is read at the address")]
+pub fn library_of(address: *const libc::c_void) -> Option<libc::Dl_info> {
+    let mut found = std::mem::MaybeUninit::uninit();
+    // SAFETY: the address is only compared, and `found` is filled in if the call succeeds.
+    unsafe { (libc::dladdr(address, found.as_mut_ptr()) != 0).then(|| found.assume_init()) }
+}

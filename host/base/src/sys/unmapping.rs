@@ -5,7 +5,7 @@
 //! read that. The caller may have any lock, the allocator's too, so that thread takes none and never allocates.
 
 use super::mapping::Mapping;
-use super::{machine, signal};
+use super::{library_of, machine, signal};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -54,9 +54,9 @@ fn register(file: &OwnedFd, range: &Range<usize>) -> io::Result<()> {
     control(file, REGISTER, [range.start as u64, range.len() as u64, MODE_WRITE_PROTECT, 0])
 }
 
-/// The mappings that `range` lies in, as one range. `Err` has one of them whose pages could change unseen, as those of a
-/// file can, or which cannot be pinned for writing.
-fn mappings_of(range: &Range<usize>) -> Result<Range<usize>, Range<usize>> {
+/// The mappings that `range` lies in, as one range, and the inaccessible one right above them, which may be empty. `Err` has
+/// one of them whose pages could change unseen, as those of a file can, or which cannot be pinned for writing.
+fn mappings_of(range: &Range<usize>) -> Result<[Range<usize>; 2], Range<usize>> {
     let maps = std::fs::File::open("/proc/self/maps").map_err(|_| range.clone())?;
     let mut found = range.start..range.start;
     for line in BufReader::new(maps).split(b'\n').map_while(Result::ok) {
@@ -65,19 +65,20 @@ fn mappings_of(range: &Range<usize>) -> Result<Range<usize>, Range<usize>> {
         let [bounds, rights, _, _, inode, ref path @ ..] = fields[..] else { break };
         let parse = |(start, end)| Some(hexadecimal(start)?..hexadecimal(end)?);
         let Some(mapping) = bounds.split_once('-').and_then(parse) else { break };
-        if !mapping.contains(&found.end) {
-            continue;
-        }
         let is_anonymous = inode == "0" || path.first() == Some(&"/anon_hugepage");
-        if !is_anonymous || !matches!(rights, "rw-p" | "rwxp") {
+        if mapping.start > found.end {
+            break;
+        } else if mapping.end <= found.end {
+            continue;
+        } else if found.end >= range.end {
+            let is_reserved = is_anonymous && rights == "---p";
+            return Ok([found, if is_reserved { mapping } else { 0..0 }]);
+        } else if !is_anonymous || !matches!(rights, "rw-p" | "rwxp") {
             return Err(mapping.start.min(range.start)..mapping.end.max(range.end));
         }
         found = found.start.min(mapping.start)..mapping.end;
-        if found.end >= range.end {
-            return Ok(found);
-        }
     }
-    Err(range.clone())
+    if found.end >= range.end { Ok([found, 0..0]) } else { Err(range.clone()) }
 }
 
 fn hexadecimal(digits: &str) -> Option<usize> {
@@ -180,25 +181,26 @@ impl Monitor {
     }
 
     /// Has the going of `range` logged from now on, and returns all for which that holds. `Err` has memory around it that
-    /// cannot be watched. Whole mappings are registered: a part would split one, and then `mremap` would fail on it.
+    /// cannot be watched.
+    ///
+    /// `mremap` fails on a range of several mappings, and the kernel never merges one that is registered with one that
+    /// is not. So whole mappings are registered, and with them the reserve that `mprotect` would grow them into.
     pub fn watch(&self, range: &Range<usize>) -> Result<Range<usize>, Range<usize>> {
-        let mappings = mappings_of(range)?;
+        let [mappings, reserve] = mappings_of(range)?;
         register(&self.file, &mappings).map_err(|_| mappings)?;
+        if !reserve.is_empty() {
+            let _ = register(&self.file, &reserve);
+        }
         // Another thread may have unmapped a part of them meanwhile. What is now one mapping with `range` is registered.
-        mappings_of(range)
+        mappings_of(range).map(|[mappings, _]| mappings)
     }
 }
 
 /// The thread's code must outlast a `dlclose` of the library that has it.
 fn keep_loaded() {
-    // SAFETY: the address is that of a function, and the file that is named is loaded already.
-    unsafe {
-        let mut found: libc::Dl_info = std::mem::zeroed();
-        if libc::dladdr(keep_loaded as *const _, &mut found) != 0 {
-            libc::dlopen(
-                found.dli_fname,
-                libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE,
-            );
-        }
+    if let Some(library) = library_of(keep_loaded as *const _) {
+        let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
+        // SAFETY: the file that is named is loaded already.
+        unsafe { libc::dlopen(library.dli_fname, flags) };
     }
 }

@@ -63,7 +63,8 @@ pub struct Packet<'a, H, Payload = SendBuffer> {
 /// Memory that Sinew allocated, and so sees freed. A card may keep it registered until then.
 pub struct Block {
     pub memory: Segment,
-    pub registration: Mutex<Option<Arc<dyn Any + Send + Sync>>>,
+    /// One that only our own card can use, and one that peers can read by.
+    pub registration: Mutex<[Option<Arc<dyn Any + Send + Sync>>; 2]>,
 }
 
 // SAFETY: the segment is only ever given to a card, as an address.

@@ -10,11 +10,12 @@ use crate::ud::UdLink;
 use sinew_base::sys::poller::{Poller, Source, Token};
 use sinew_base::transport::bindings::Bindings;
 use sinew_base::transport::datagram::DatagramLane;
-use sinew_base::transport::{Loss, Packet, WorkerContext};
+use sinew_base::transport::{Loss, Packet, Transport, WorkerContext};
 use sinew_core::config::Lanes;
-use sinew_core::engine::{Fabric, Fault, Inbox, Intake};
+use sinew_core::engine::{Carry, Fabric, Fault, Inbox, Intake, Transfer};
 use sinew_core::memory::{Foreign, SendBuffer};
 use sinew_core::route::Lane;
+use sinew_core::table::Handle;
 use sinew_core::ud::Phase;
 use sinew_core::wire::{Header, WireUp};
 use sinew_core::{Nanos, Peer};
@@ -35,8 +36,6 @@ pub struct Card {
     connected: Option<Connected>,
     lanes: CardLanes,
     bindings: Bindings,
-    /// A bit for each rail that is down.
-    down: u8,
     /// Has the descriptors of the completion queues, then those of the devices, and the sockets.
     events: Poller,
     /// Whether every completion queue has been asked for an event since its last.
@@ -58,14 +57,13 @@ impl Card {
         let ud =
             DatagramLane::new(context, Lanes::CARD, link, costs::ud(&lanes.ports.rails[0]), window);
         let (context, events, lost) = (context.clone(), Poller::new()?, Vec::new());
-        let (bindings, down, short_polls) = Default::default();
+        let (bindings, short_polls) = Default::default();
         let mut card = Card {
             context,
             ud,
             connected,
             lanes,
             bindings,
-            down,
             events,
             is_armed: false,
             short_polls,
@@ -89,6 +87,36 @@ impl Card {
         Ok(card)
     }
 
+    /// A poll of the first rail alone, while nothing else is under way. After `false` a full one is needed.
+    #[inline(always)]
+    pub fn poll_briefly(&mut self, inbox: &mut impl Inbox) -> bool {
+        let is_enough = self.short_polls > 0
+            && self.ud.link().rails.first().is_some_and(|it| it.completions.is_empty())
+            && self.connected.as_mut().is_some_and(|connected| connected.poll_first(inbox));
+        self.short_polls = if is_enough { self.short_polls - 1 } else { 0 };
+        is_enough
+    }
+
+    /// Starts a short access or a flush, if nothing stands in its way. It may refuse for any reason:
+    /// [`Transport::transfer`] is tried next.
+    #[inline(always)]
+    pub fn access_at_once(&mut self, peer: Peer, request: Handle, transfer: Transfer) -> bool {
+        let Some(connected) = &mut self.connected else { return false };
+        connected.access_at_once(peer, request, transfer).is_some()
+    }
+
+    /// Something has begun that only a full poll attends to.
+    fn poll_fully_next(&mut self) {
+        self.short_polls = 0;
+    }
+
+    #[inline(never)]
+    fn send_slowly<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, bytes: &[u8]) -> bool {
+        // SAFETY: `send` does not use the payload once it has returned.
+        let payload = unsafe { SendBuffer::new(bytes.as_ptr(), bytes.len()) };
+        self.send(lane, Packet { to, header, payload, carry: Carry::Copied }, false)
+    }
+
     fn completions(&mut self) -> impl Iterator<Item = &mut Completions> {
         let rails = self.connected.iter_mut().flat_map(|connected| &mut connected.rails);
         let ud = self.ud.link_mut().rails.iter_mut().map(|rail| &mut rail.completions);
@@ -96,7 +124,7 @@ impl Card {
     }
 
     fn arm_queues(&mut self) {
-        self.short_polls = 0;
+        self.poll_fully_next();
         if !std::mem::replace(&mut self.is_armed, true) {
             self.completions().for_each(Completions::arm);
             self.ud.link_mut().poll_spares_next();
@@ -129,7 +157,7 @@ impl Card {
                 && matches!(ud.phase(to), Phase::Connecting | Phase::Open)
         });
         ud.flush();
-        self.short_polls = 0;
+        self.poll_fully_next();
     }
 
     #[inline(never)]
@@ -231,7 +259,7 @@ impl Card {
 
     fn take_events(&mut self) {
         let mut ready = 0u32;
-        self.short_polls = 0;
+        self.poll_fully_next();
         self.is_armed &= !self.events.wait(Nanos(0), |token| ready |= 1 << token.1);
         let mut bits = (0..).map(|number| ready >> number & 1 == 1);
         for (queue, _) in self.completions().zip(&mut bits).filter(|(_, is_ready)| *is_ready) {
@@ -254,33 +282,34 @@ impl Card {
     /// Moves traffic off a port that has gone down, and lets it come back.
     #[cold]
     fn follow(&mut self, card: &str, event: Event) {
-        let (before, rails) = (self.down, &self.lanes.ports.rails);
+        let (health, rails) = (&self.lanes.health, &self.lanes.ports.rails);
+        let before = health.down();
         for (place, rail) in rails.iter().enumerate().filter(|(_, rail)| rail.card == card) {
             let (name, number) = (&rail.name, rail.attributes.path.port);
             let what = match event {
                 Event::PortDown(port) if port == number => "has gone down",
                 Event::Fatal => "has failed, and the kernel's log may say why",
                 Event::PortUp(port) if port == number => {
-                    self.down &= !(1 << place);
+                    health.set_down(place, false);
                     self.context.log.info(format_args!("{name} is up again"));
                     continue;
                 }
                 _ => continue,
             };
-            self.down |= 1 << place;
-            let left = (0..rails.len()).filter(|at| self.down >> at & 1 == 0);
+            health.set_down(place, true);
+            let left = (0..rails.len()).filter(|at| health.down() >> at & 1 == 0);
             let left = Vec::from_iter(left.map(|at| rails[at].name.as_str())).join(", ");
             if left.is_empty() && !self.ud.link().ip.socket.is_bound() {
                 self.context.log.warn(format_args!("{name} {what}, and no other port or lane on IP is open, so its peers will time out"));
             } else {
                 let left = if left.is_empty() { "IP" } else { &left };
-                self.lanes.warning.give(format_args!("{name} {what}; its traffic moves to {left}"));
+                health.warn(format_args!("{name} {what}; its traffic moves to {left}"));
             }
         }
-        if self.down != before {
-            self.ud.link_mut().avoid(self.down);
+        if health.down() != before {
+            self.ud.link_mut().follow_health();
             if let Some(connected) = &mut self.connected {
-                connected.avoid(self.down);
+                connected.follow_health();
             }
         }
     }

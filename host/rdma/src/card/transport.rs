@@ -97,20 +97,18 @@ unsafe impl Transport for Card {
 
     #[inline(always)]
     fn send_inline<H: Header>(&mut self, lane: Lane, packet: Packet<'_, H, &[u8]>) -> bool {
-        let Packet { to, header, payload, carry } = packet;
-        // SAFETY: `send` does not use the payload once it has returned.
-        let payload = unsafe { SendBuffer::new(payload.as_ptr(), payload.len()) };
-        self.send(lane, Packet { to, header, payload, carry }, false)
+        let Packet { to, header, payload, .. } = packet;
+        let is_sent = lane == Lane::RcMlx5
+            && self.connected.as_mut().is_some_and(
+                #[inline(always)]
+                |it| it.send_short(to, header.as_bytes(), payload).is_some(),
+            );
+        is_sent || self.send_slowly(lane, to, header, payload)
     }
 
     #[inline(always)]
     fn poll(&mut self, inbox: &mut impl Inbox, losses: &mut Vec<Loss>) {
-        if self.short_polls > 0
-            && self.ud.link().rails[0].completions.is_empty()
-            && self.connected.as_mut().is_some_and(|connected| connected.poll_first(inbox))
-        {
-            self.short_polls -= 1;
-        } else {
+        if !self.poll_briefly(inbox) {
             self.poll_fully(inbox, losses);
         }
     }
@@ -121,7 +119,7 @@ unsafe impl Transport for Card {
 
     /// The close packet follows the last packet on RC or DC.
     fn close(&mut self, peer: Peer, packet: ClosePacket) -> bool {
-        self.short_polls = 0;
+        self.poll_fully_next();
         self.lost.iter().all(|&(lost, fault)| lost != peer || fault == Fault::Left)
             && self.connected.as_mut().is_none_or(|connected| connected.is_delivered(peer))
             && self.ud.close(peer, packet)
@@ -217,7 +215,7 @@ unsafe impl Transport for Card {
     ) -> Option<Region> {
         let base = data.contiguous().filter(|_| !data.is_empty())?;
         let memory = Segment { base, length: data.len() };
-        self.short_polls = 0;
+        self.poll_fully_next();
         self.connected_to(peer)?.memory.expose(peer, request, memory, block)
     }
 
@@ -225,7 +223,7 @@ unsafe impl Transport for Card {
         let Some(connected) = &mut self.connected else { return false };
         let is_taken = connected.transfer(peer, request, transfer, block).is_some();
         if let Transfer::Pull(..) = transfer {
-            self.short_polls = 0;
+            self.poll_fully_next();
         }
         self.send_wire_ups();
         is_taken

@@ -9,14 +9,15 @@ use sinew_core::rc::Failover;
 use sinew_core::wire::{Malformed, WireUp};
 use sinew_core::{Nanos, Peer};
 use sinew_hw::Failure;
+use std::collections::VecDeque;
 
 /// How long a peer that the card has given up on has to answer on another route, at most.
 const PATIENCE: Nanos = Nanos::millis(5000);
 
 impl Connected {
-    /// These rails are down, and no others.
-    pub fn avoid(&mut self, down: u8) {
-        (self.down, self.memory.down) = (down, down);
+    /// A rail has gone down, or come up.
+    pub fn follow_health(&mut self) {
+        let down = self.health.down();
         for peer in (0..self.connections.0.len() as u32).map(Peer) {
             if self.connections.get(peer).is_some() {
                 self.wire_ups.push_back((peer, WireUp::PortsDown(down)));
@@ -28,7 +29,7 @@ impl Connected {
     /// A port has gone down or come up, at either end. Where there is no other route, the card may ride that out.
     pub(super) fn follow_ports(&mut self, peer: Peer) {
         let Some(state) = self.connections.get(peer) else { return };
-        let is_first_down = (self.down | state.wire_up.their_down) & 1 == 1;
+        let is_first_down = (self.health.down() | state.wire_up.their_down) & 1 == 1;
         if is_first_down && !routes(&self.context, peer).has_spare() {
             return;
         } else if is_first_down {
@@ -54,9 +55,11 @@ impl Connected {
     pub(super) fn stop(&mut self, peer: Peer) {
         let is_running = |state: &&mut Connection| state.wire_up.sending == Failover::None;
         let Some(state) = self.connections.get(peer).filter(is_running) else { return };
-        let kept =
-            state.flow.take().map(|it| self.rails[0].take_back_packets(&it, &mut self.outgoing));
-        let mut kept = kept.unwrap_or_default();
+        let mut kept = VecDeque::new();
+        if let Some(flow) = state.flow.take() {
+            kept = self.rails[0].unacknowledged(&flow, &mut self.outgoing);
+            self.rails[0].cancel_packets(&flow, &mut self.outgoing);
+        }
         state.kept_from = state.sent.wrapping_sub(kept.len() as u32);
         kept.extend(state.early.take().unwrap_or_default());
         (state.early, state.wire_up.sending) = (Some(kept), Failover::Stopping);
@@ -87,6 +90,7 @@ impl Connected {
                         responder.expected_psn().ok()
                     },
                 );
+                let psn = if self.access_target.is_some() { Some(state.puts_landed) } else { psn };
                 self.wire_ups.push_back((peer, WireUp::Resume { packets: state.received, psn }));
             }
             while wire_up.sending == Failover::Resumed
@@ -133,7 +137,7 @@ impl Connected {
         (state.suspicion, state.answer_by) = (None, None);
         let (name, port) = (self.context.name(peer), &self.rails[0].rail.name);
         match state.wire_up.their_down & 1 {
-            0 => self.warning.give(format_args!("{port} does not reach the first port of {name}, so their traffic takes another route; check both")),
+            0 => self.health.warn(format_args!("{port} does not reach the first port of {name}, so their traffic takes another route; check both")),
             _ => self.context.log.info(format_args!("the first port of {name} is down, so its traffic takes another route")),
         }
         self.settle_first_path(peer, psn);

@@ -11,6 +11,7 @@ use sinew_core::rc::{INITIATORS, PATHS, Pool, RAILS};
 use sinew_core::route::Lane;
 use sinew_core::wire::{Gate, Prefix};
 use sinew_core::{Nanos, Peer};
+use sinew_hw::mlx5::SHORT;
 use sinew_hw::verbs::{Access, Completions, Domain, Error, QueuePair, Receives, Transport};
 use sinew_hw::{Completion, Data, Destination, Failure, Operation, Work};
 use std::collections::{BTreeMap, VecDeque};
@@ -45,9 +46,10 @@ pub struct Flow {
 }
 
 /// What a work entry holds: a send buffer, or a piece of a transfer with the buffer that it is staged in.
+#[derive(Clone, Copy)]
 pub enum Held {
     Packet(u16),
-    Piece(usize, Option<u16>),
+    Piece(u32, Option<u16>),
 }
 
 /// What is kept of a packet until the peer's card has it, in case it must go another way.
@@ -63,6 +65,9 @@ struct Record {
 
 struct Queue {
     sends: SendQueue<Held>,
+    /// Its queue pair's number, and whether that [takes short sends](QueuePair::takes_short).
+    number: u32,
+    takes_short: bool,
     /// What it last worked for.
     owner: Owner,
     /// Of the latest entries that were posted for packets, and how many those have been.
@@ -72,8 +77,35 @@ struct Queue {
 
 struct Dc {
     pool: Pool<Growing>,
-    gate: Gate,
-    _target: QueuePair,
+    target: Target,
+}
+
+/// A DC target, and what a peer must know of it.
+pub struct Target {
+    pub gate: Gate,
+    _qp: QueuePair,
+}
+
+/// A queue that a flow may post one entry to.
+pub struct Claim {
+    pub index: usize,
+    /// The most inline data that it takes.
+    pub inline: usize,
+    /// Whether it has entries outstanding.
+    pub is_busy: bool,
+}
+
+impl Target {
+    pub fn new(
+        rail: &Rail,
+        completions: &Completions,
+        receives: &Receives,
+    ) -> Result<Target, Error> {
+        let key = random()?;
+        let mut _qp = QueuePair::new(completions, Transport::Target(key), 0, Some(receives))?;
+        rail.start(&mut _qp, Access::all())?;
+        Ok(Target { gate: rail.gate(&_qp, key), _qp })
+    }
 }
 
 pub struct RailQueues {
@@ -81,6 +113,8 @@ pub struct RailQueues {
     /// On DC these are the initiators.
     queues: Vec<Option<Queue>>,
     by_qp: BTreeMap<u32, usize>,
+    /// The index that was last looked up there.
+    last_found: usize,
     dc: Option<Dc>,
     halted: VecDeque<(Nanos, QueuePair)>,
     pub completions: Completions,
@@ -88,20 +122,34 @@ pub struct RailQueues {
 }
 
 impl RailQueues {
-    /// Also returns the rail's shared receive queue, which has room for `depth` buffers.
-    pub fn new(rail: &Arc<Rail>, lane: Lane, depth: u16) -> Result<(RailQueues, Receives), Error> {
-        let completions =
-            Completions::new(&rail.device, MOST_OUTSTANDING + depth, mode(lane.is_direct()))?;
+    /// Also returns the rail's shared receive queue, which has room for `depth` buffers. The completion queue has room
+    /// for `more` receives than that.
+    pub fn new(
+        rail: &Arc<Rail>,
+        lane: Lane,
+        depth: u16,
+        more: u16,
+    ) -> Result<(RailQueues, Receives), Error> {
+        let completions = Completions::new(
+            &rail.device,
+            MOST_OUTSTANDING + depth + more,
+            mode(lane.is_direct()),
+        )?;
         let receives = Receives::shared(&completions, depth)?;
-        let (queues, by_qp, dc, halted, outstanding) = Default::default();
-        let mut new =
-            RailQueues { rail: rail.clone(), queues, by_qp, dc, halted, completions, outstanding };
+        let (queues, by_qp, last_found, dc, halted, outstanding) = Default::default();
+        let mut new = RailQueues {
+            rail: rail.clone(),
+            queues,
+            by_qp,
+            last_found,
+            dc,
+            halted,
+            completions,
+            outstanding,
+        };
         if lane == Lane::DcMlx5 {
-            let key = random()?;
-            let mut _target =
-                QueuePair::new(&new.completions, Transport::Target(key), 0, Some(&receives))?;
-            rail.start(&mut _target, Access::all())?;
-            new.dc = Some(Dc { pool: Pool::default(), gate: rail.gate(&_target, key), _target });
+            let target = Target::new(rail, &new.completions, &receives)?;
+            new.dc = Some(Dc { pool: Pool::default(), target });
             new.queues.resize_with(INITIATORS, || None);
             new.add_initiator(0)?;
         } else {
@@ -123,8 +171,10 @@ impl RailQueues {
         self.queues.resize_with(self.queues.len().max(index + 1), || None);
         let record = Record { bytes: [0; INLINE], slot: None, header: 0, length: 0 };
         let records = vec![record; if let Owner::Packets(_) = owner { DEPTH.into() } else { 0 }];
+        let (number, takes_short, sends) =
+            (qp.number(), qp.takes_short(), SendQueue::new(qp, DEPTH));
         self.queues[index] =
-            Some(Queue { sends: SendQueue::new(qp, DEPTH), owner, records, recorded: 0 });
+            Some(Queue { sends, number, takes_short, owner, records, recorded: 0 });
     }
 
     /// A new flow, and what the peer must know of it.
@@ -142,7 +192,7 @@ impl RailQueues {
         };
         let flow = Flow { owner, number, queue: None, psn: 0, target: None };
         if let Some(dc) = &self.dc {
-            return Ok((flow, dc.gate));
+            return Ok((flow, dc.target.gate));
         }
         let qp = QueuePair::new(&self.completions, Transport::Reliable, DEPTH, receives)?;
         let gate = self.rail.gate(&qp, random_psn()?);
@@ -174,7 +224,7 @@ impl RailQueues {
         domain: Option<&Arc<Domain>>,
     ) -> Result<(Option<QueuePair>, Gate), Error> {
         if let Some(dc) = &self.dc {
-            return Ok((None, dc.gate));
+            return Ok((None, dc.target.gate));
         }
         let mut qp = QueuePair::in_domain(&self.completions, domain, Transport::Reliable, 0, None)?;
         let gate = self.rail.gate(&qp, random_psn()?);
@@ -193,20 +243,28 @@ impl RailQueues {
         flow.queue.or_else(|| self.dc.as_ref()?.pool.initiator_of(flow.number))
     }
 
-    /// The queue that the flow may post one entry to now, and the most inline data that it takes.
+    /// `None` if the flow must wait.
     #[inline(always)]
-    pub fn claim(&mut self, flow: &Flow) -> Option<(usize, usize)> {
-        let index = flow.queue.or_else(|| self.dc.as_mut()?.pool.claim(flow.number))?;
-        if self.queues[index].is_none() && self.dc.is_some() {
+    pub fn claim(&mut self, flow: &Flow) -> Option<Claim> {
+        let index = flow.queue.or_else(|| self.claim_initiator(flow))?;
+        // Without a queue pair the post fails, and the flow with it.
+        let Some(Queue { sends, .. }) = &self.queues[index] else {
+            return Some(Claim { index, inline: 0, is_busy: false });
+        };
+        let claim = Claim { index, inline: sends.qp.inline(), is_busy: sends.outstanding > 0 };
+        (sends.has_room() && self.outstanding < MOST_OUTSTANDING).then_some(claim)
+    }
+
+    #[inline(always)]
+    fn claim_initiator(&mut self, flow: &Flow) -> Option<usize> {
+        let index = self.dc.as_mut()?.pool.claim(flow.number)?;
+        if self.queues[index].is_none() {
             let _ = self.add_initiator(index);
         }
-        // Without a queue pair the post fails, and the flow with it.
-        let Some(Queue { sends: queue, owner, .. }) = &mut self.queues[index] else {
-            return Some((index, 0));
-        };
-        *owner = flow.owner;
-        let has_room = queue.has_room() && self.outstanding < MOST_OUTSTANDING;
-        has_room.then(|| (index, queue.qp.inline()))
+        if let Some(queue) = &mut self.queues[index] {
+            queue.owner = flow.owner;
+        }
+        Some(index)
     }
 
     /// Posts a piece of a transfer, or a probe, to a queue that has just been claimed. If that fails, the flow must be
@@ -215,7 +273,7 @@ impl RailQueues {
     /// # Safety
     /// The flow must be connected. Registered data must be left alone until `held` comes back, and inline data
     /// must fit.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn post(
         &mut self,
         index: usize,
@@ -247,7 +305,7 @@ impl RailQueues {
         (header, length): (usize, usize),
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<bool> {
-        let (index, inline) = self.claim(flow)?;
+        let Claim { index, inline, .. } = self.claim(flow)?;
         let Some(Queue { sends, records, recorded, .. }) = &mut self.queues[index] else {
             return Some(false);
         };
@@ -285,6 +343,43 @@ impl RailQueues {
         Some(true)
     }
 
+    /// The same in a straight line, for a packet on RC that fits one block of the queue. After `None` nothing has
+    /// been posted, though `fill` may have been called if the queue pair has failed.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn post_short(
+        &mut self,
+        flow: &Flow,
+        (header, length): (usize, usize),
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<()> {
+        let Queue { sends, records, recorded, takes_short: true, .. } =
+            self.queues.get_mut(flow.queue?)?.as_mut()?
+        else {
+            return None;
+        };
+        let has_room = sends.has_room() && self.outstanding < MOST_OUTSTANDING / 2;
+        if !has_room || !(1..=SHORT).contains(&length) {
+            return None;
+        }
+        let record = records.get_mut(*recorded % usize::from(DEPTH))?;
+        (record.header, record.length, record.slot) = (header as u16, length as u16, None);
+        let bytes = record.bytes.first_chunk_mut::<SHORT>()?;
+        fill(&mut bytes[..length]);
+        let posted = sends.post_with(
+            false,
+            None,
+            // SAFETY: the caller's contract, and the checks above. The transport's lock is held.
+            #[inline(always)]
+            |qp, signal| unsafe { qp.post_short(bytes, length, signal) },
+        );
+        posted.ok()?;
+        (*recorded, self.outstanding) = (*recorded + 1, self.outstanding + 1);
+        Some(())
+    }
+
     #[inline(always)]
     fn count(&mut self, index: usize) {
         self.outstanding += 1;
@@ -293,12 +388,8 @@ impl RailQueues {
         }
     }
 
-    /// Cancels a flow of packets, and returns those that the peer's card is not known to have, the oldest first.
-    pub fn take_back_packets(
-        &mut self,
-        flow: &Flow,
-        buffers: &mut Buffers,
-    ) -> VecDeque<KeptPacket> {
+    /// The packets of a flow that the peer's card is not known to have, the oldest first.
+    pub fn unacknowledged(&self, flow: &Flow, buffers: &mut Buffers) -> VecDeque<KeptPacket> {
         let mut packets = VecDeque::new();
         if let Some(queue) = self.index(flow).and_then(|index| self.queues[index].as_ref()) {
             for number in queue.recorded - usize::from(queue.sends.outstanding)..queue.recorded {
@@ -312,11 +403,15 @@ impl RailQueues {
                 }
             }
         }
+        packets
+    }
+
+    /// Cancels a flow of packets, and frees their buffers.
+    pub fn cancel_packets(&mut self, flow: &Flow, buffers: &mut Buffers) {
         for held in self.cancel(flow) {
             let (Held::Packet(slot) | Held::Piece(_, Some(slot))) = held else { continue };
             buffers.free.push(slot);
         }
-        packets
     }
 
     /// On RC, has what the flow has outstanding fail now, and not only when the card's retries have run out.
@@ -332,12 +427,17 @@ impl RailQueues {
     }
 
     /// The owner of a completion, and what its entry held or its failure. `None` if its queue pair has gone.
-    #[inline]
+    #[inline(always)]
     pub fn complete(
         &mut self,
         completion: &Completion,
     ) -> Option<(Owner, Result<Option<Held>, Failure>)> {
-        let index = *self.by_qp.get(&completion.qp)?;
+        let is_the_same =
+            |queue: &Option<Queue>| queue.as_ref().is_some_and(|it| it.number == completion.qp);
+        if !self.queues.get(self.last_found).is_some_and(is_the_same) {
+            self.last_found = *self.by_qp.get(&completion.qp)?;
+        }
+        let index = self.last_found;
         let Queue { sends: queue, owner, .. } = self.queues[index].as_mut()?;
         let before = queue.outstanding;
         let outcome = completion.outcome.map(|()| queue.complete(completion.mark));
@@ -374,6 +474,12 @@ impl RailQueues {
         while self.halted.front().is_some_and(|halted| sys::now() >= halted.0) {
             self.halted.pop_front();
         }
+        self.rotate()
+    }
+
+    /// The part of that which cannot wait for a full poll.
+    #[inline(always)]
+    pub fn rotate(&mut self) -> bool {
         self.dc.as_mut().is_some_and(|dc| dc.pool.rotate())
     }
 

@@ -6,7 +6,7 @@
 //! What a peer outside the job may read or write is registered for it alone, in its own protection domain.
 
 use crate::costs;
-use crate::rail::{Rail, explain, random};
+use crate::rail::{Health, Rail, explain, random};
 use crate::registration::{Method, Pinned, RegistrationCache};
 use sinew_base::transport::{Block, Holder, WorkerContext};
 use sinew_core::Peer;
@@ -35,8 +35,8 @@ const HUGE_PAGE: u64 = (2 << 20) - 1;
 
 /// In a region's address: that its keys are for its first part only, and that the last rail's is the message's number.
 const IN_PARTS: u64 = 1 << 63;
-/// What all that is kept is registered for. The ranks of a job trust each other with their memory.
-const KEPT: Access = Access::READ.union(Access::LOCAL_WRITE);
+/// What is kept is registered for this, unless only our own card uses it. The ranks of a job trust each other with their memory.
+const READABLE: Access = Access::READ.union(Access::LOCAL_WRITE);
 
 /// Where a peer's cards find a message that has been announced.
 #[derive(Clone, Copy)]
@@ -81,10 +81,11 @@ struct Exposed {
 pub struct Registrations {
     context: Arc<WorkerContext>,
     rails: Vec<Arc<Rail>>,
-    /// A bit for each of them that is down.
-    pub down: u8,
+    health: Arc<Health>,
     /// On how many of them memory is registered for one message.
     pub rails_to_pin: usize,
+    /// Whether a peer can be shut out only by voiding keys, as on DC. Our own transfers then use none that peers can.
+    must_void_keys: bool,
     /// Whether the cards have implicit on-demand paging. Its registrations, once they are needed, are one for our own
     /// transfers and one for peers to read by, so that the second can be revoked alone.
     has_paging: bool,
@@ -124,17 +125,18 @@ fn on_rails(
     Ok(Arc::new(pinned))
 }
 
-/// Registers memory that the ranks of the job may go on reading.
-fn keep(all: &[Arc<Rail>], rails: u8, Segment { base, length }: Segment) -> Result<Pinned, Error> {
+/// Makes a registration that outlasts its operation.
+fn keep(all: &[Arc<Rail>], rails: u8, memory: Segment, access: Access) -> Result<Pinned, Error> {
     // SAFETY: peers only read through it, and our card writes only what a transfer has been lent. If the memory goes,
     // the card keeps its old pages.
     let register = |_, rail: &Rail| unsafe {
-        Registration::new(&rail.device, base, length, KEPT | rail.relaxed)
+        Registration::new(&rail.device, memory.base, memory.length, access | rail.relaxed)
     };
     on_rails(all, rails, register)
 }
 
 /// Where a card finds a window, if it may do that kind of access there.
+#[inline(always)]
 pub fn in_window(Window { address, key }: Window, is_atomic: bool) -> Option<Remote> {
     let is_allowed = !is_atomic || key & ATOMIC != 0 && address.is_multiple_of(8);
     is_allowed.then_some(Remote { address, key: key as u32 })
@@ -142,17 +144,23 @@ pub fn in_window(Window { address, key }: Window, is_atomic: bool) -> Option<Rem
 
 fn unpin(block: Weak<Block>) {
     if let Some(block) = block.upgrade() {
-        *block.registration.lock().unwrap_or_else(PoisonError::into_inner) = None;
+        *block.registration.lock().unwrap_or_else(PoisonError::into_inner) = [None, None];
     }
 }
 
 impl Registrations {
-    pub fn new(context: &Arc<WorkerContext>, rails: &[Arc<Rail>], lane: Lane) -> Registrations {
+    pub fn new(
+        context: &Arc<WorkerContext>,
+        health: &Arc<Health>,
+        rails: &[Arc<Rail>],
+        lane: Lane,
+    ) -> Registrations {
         let mut new = Registrations {
             context: context.clone(),
             rails: rails.into(),
-            down: 0,
+            health: health.clone(),
             rails_to_pin: costs::striping(context, rails).0,
+            must_void_keys: lane == Lane::DcMlx5,
             has_paging: false,
             paging: [None, None],
             cache: None,
@@ -275,36 +283,39 @@ impl Registrations {
                 Err(_) => self.adopt(Method::without_paging()),
             }
         }
+        let access =
+            if self.must_void_keys && !is_for_peer { Access::LOCAL_WRITE } else { READABLE };
         match (&self.paging[usize::from(is_for_peer)], block) {
             (Some(all), _) => Some(all.clone()),
-            (None, Some(block)) => self.with_room(|this| this.keep_block(&block))?,
+            (None, Some(block)) => self.with_room(|this| this.keep_block(&block, access))?,
             (None, None) => self.with_room(|this| {
                 let Some(cache) = &mut this.cache else { return Ok(None) };
-                cache.get(memory, rails, |pages| keep(&this.rails, rails, pages))
+                cache.get(memory, rails, access, |pages| keep(&this.rails, rails, pages, access))
             })?,
         }
     }
 
     /// The block is dropped, with its registration, as its memory is freed.
-    fn keep_block(&mut self, block: &Arc<Block>) -> Result<Option<Pinned>, Error> {
+    fn keep_block(&mut self, block: &Arc<Block>, access: Access) -> Result<Option<Pinned>, Error> {
         let registration = || block.registration.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(pinned) = registration().clone() {
+        let place = usize::from(access == READABLE);
+        if let Some(pinned) = registration()[place].clone() {
             return Ok(pinned.downcast().ok());
         }
-        self.blocks.retain(|block| block.strong_count() > 0);
+        self.blocks.retain(|it| it.strong_count() > 0 && it.as_ptr() != Arc::as_ptr(block));
         if self.blocks.len() == MOST_BLOCKS {
             self.blocks.drain(..1).for_each(unpin);
         }
-        let pinned = keep(&self.rails, u8::MAX, block.memory)?;
-        *registration() = Some(pinned.clone());
         self.blocks.push_back(Arc::downgrade(block));
+        let pinned = keep(&self.rails, u8::MAX, block.memory, access)?;
+        registration()[place] = Some(pinned.clone());
         Ok(Some(pinned))
     }
 
     /// A DC target cannot shut out one peer. So if the sends to one that is given up have keys that would outlast them, every
     /// such key is voided. Other peers whose reads are then refused have those messages sent in packets.
     pub fn revoke(&mut self, peer: Peer) {
-        if self.exposed.iter().any(|exposed| exposed.peer == peer && exposed.is_kept) {
+        if self.must_void_keys && self.exposed.iter().any(|it| it.peer == peer && it.is_kept) {
             self.drop_kept();
             for exposed in self.exposed.iter_mut().filter(|exposed| exposed.is_kept) {
                 exposed.parts.clear();
@@ -340,7 +351,7 @@ impl Registrations {
         if let Some(known) = self.exposed.iter().rfind(|exposed| exposed.request == request) {
             return Some(known.exposure.region());
         }
-        let rails = self.stripe(!self.down, memory.length);
+        let rails = self.stripe(!self.health.down(), memory.length);
         if self.exposed.len() == MOST_EXPOSED || rails == 0 {
             return None;
         }
@@ -375,7 +386,7 @@ impl Registrations {
 
     fn expose_part(&mut self, peer: Peer, part: Segment) -> Option<Pinned> {
         // The last rail's key has no room in an exposure that has a number.
-        let usable = self.stripe(!self.down & !(1 << (RAILS - 1)), part.length);
+        let usable = self.stripe(!self.health.down() & !(1 << (RAILS - 1)), part.length);
         // SAFETY: `sweep` drops it in the poll that ends the send. Peers can only read it.
         unsafe { self.pin(peer, part, first_rails(usable, self.rails_to_pin), Access::READ) }
     }
@@ -421,13 +432,17 @@ impl Registrations {
     /// Whether a peer outside the job can read any send. Each poll must then look for its end.
     #[inline]
     pub fn has_outside_reader(&self) -> bool {
-        self.exposed.iter().any(|exposed| exposed.is_outside)
+        !self.domains.is_empty() && self.exposed.iter().any(|exposed| exposed.is_outside)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn sweep(&mut self, inbox: &impl Inbox) {
+        #[inline(never)]
+        fn keep_exposed(all: &mut Vec<Exposed>, inbox: &impl Inbox) {
+            all.retain(|exposed| inbox.is_exposed(exposed.request));
+        }
         if !self.exposed.is_empty() {
-            self.exposed.retain(|exposed| inbox.is_exposed(exposed.request));
+            keep_exposed(&mut self.exposed, inbox);
         }
     }
 

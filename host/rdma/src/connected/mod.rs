@@ -11,20 +11,23 @@ mod flows;
 mod memory;
 mod packets;
 mod paths;
+mod puts;
 mod transfers;
 mod wireup;
 
 use crate::costs::BUFFER;
 use crate::queues::{Arrival, Buffers, ReceiveQueue, SLAB};
-use crate::rail::{Rail, Warning};
+use crate::rail::{Health, Rail};
 use flows::{Flow, Held, Owner, RailQueues};
 use memory::Registrations;
 use packets::KeptPacket;
 use paths::RdmaPath;
+use puts::{AccessTarget, UNCOUNTED};
 use sinew_base::sys::machine;
 use sinew_base::tables::Growing;
 use sinew_base::transport::{Loss, WorkerContext};
-use sinew_core::engine::{Fault, Inbox};
+use sinew_core::engine::{Fault, Inbox, Intake};
+use sinew_core::memory::Foreign;
 use sinew_core::rc::{Credits, WireUpState};
 use sinew_core::route::Lane;
 use sinew_core::wire::{CardPort, WireUp};
@@ -50,6 +53,8 @@ struct Connection {
     /// How many of them have been posted, and how many of the peer's have come.
     sent: u32,
     received: u32,
+    /// On DC, how many of its writes have landed here.
+    puts_landed: u32,
     /// After a failure, how many had been posted before the first that is kept.
     kept_from: u32,
     /// The packets that wait for the wire-up, or for `ud`. `None` while they go straight to the flow.
@@ -63,6 +68,8 @@ struct Connection {
     /// Our accesses whose ends the engine has yet to hear of, and whether some of those have failed.
     accesses: u32,
     has_refusals: bool,
+    /// The number of the latest, which may since have gone to another transfer.
+    latest_access: usize,
     has_failed: bool,
     /// What the card knows of that failure.
     loss: Option<Loss>,
@@ -91,16 +98,16 @@ pub struct Counts {
 
 pub struct Connected {
     context: Arc<WorkerContext>,
-    warning: Arc<Warning>,
+    health: Arc<Health>,
     pub lane: Lane,
     connections: Connections,
     /// The peers that have `early` packets, or may get some.
     starting: Vec<Peer>,
     /// Those that are on their way from the first ports to `ud`.
     pub leaving: Vec<Peer>,
+    /// DC has one, on the first rail.
+    access_target: Option<AccessTarget>,
     pub rails: Vec<RailQueues>,
-    /// A bit for each that is down.
-    down: u8,
     incoming: ReceiveQueue,
     outgoing: Buffers,
     credits: Credits<Growing>,
@@ -123,7 +130,7 @@ impl Connected {
     /// A rail that fails is left out with those behind it, unless it is the first.
     pub fn new(
         context: &Arc<WorkerContext>,
-        warning: &Arc<Warning>,
+        health: &Arc<Health>,
         lane: Lane,
         rails: &[Arc<Rail>],
         depth: u16,
@@ -133,23 +140,25 @@ impl Connected {
             Some(_) => depth,
             None => depth.max(affordable.min(MOST_BUFFERS.into()) as u16 / SLAB * SLAB),
         };
-        let (first, receives) = RailQueues::new(&rails[0], lane, most)?;
+        let uncounted = if lane == Lane::DcMlx5 { UNCOUNTED } else { 0 };
+        let (first, receives) = RailQueues::new(&rails[0], lane, most, uncounted)?;
+        let access_target = (uncounted > 0).then(|| AccessTarget::new(&first)).transpose()?;
         let buffers = Buffers::growing(&rails[0], depth, most, BUFFER)?;
         let outgoing = Buffers::new(&rails[0], (depth / 2).min(256), BUFFER)?;
         let others =
-            rails[1..].iter().map_while(|rail| Some(RailQueues::new(rail, lane, 1).ok()?.0));
+            rails[1..].iter().map_while(|rail| Some(RailQueues::new(rail, lane, 1, 0).ok()?.0));
         let queues = Vec::from_iter([first].into_iter().chain(others));
         let mut incoming = ReceiveQueue { receives, buffers };
         Ok(Connected {
             context: context.clone(),
-            warning: warning.clone(),
+            health: health.clone(),
             lane,
             connections: Connections::default(),
             starting: Vec::new(),
             leaving: Vec::new(),
-            memory: Registrations::new(context, &rails[..queues.len()], lane),
+            memory: Registrations::new(context, health, &rails[..queues.len()], lane),
             rails: queues,
-            down: 0,
+            access_target,
             credits: Credits::new(incoming.post(true)),
             incoming,
             outgoing,
@@ -193,7 +202,9 @@ impl Connected {
     fn complete_send(&mut self, rail: usize, completion: &Completion) {
         match self.rails[rail].complete(completion) {
             Some((_, Ok(Some(Held::Packet(slot))))) => self.outgoing.free.push(slot),
-            Some((_, Ok(Some(Held::Piece(number, slot))))) => self.complete_piece(number, slot),
+            Some((_, Ok(Some(Held::Piece(number, slot))))) => {
+                self.complete_piece(number as usize, slot)
+            }
             Some((Owner::Transfers(peer, path), Err(failure))) => {
                 self.break_path(peer, path.into(), failure)
             }
@@ -202,11 +213,32 @@ impl Connected {
         }
     }
 
+    /// The same, for an entry of the first rail that has succeeded. The engine hears at once of a transfer that it ends.
+    #[inline(never)]
+    fn complete_at_once(&mut self, qp: u32, mark: u16, inbox: &mut impl Inbox) {
+        let completion =
+            Completion { qp, mark, is_receive: false, length: 0, immediate: 0, outcome: Ok(()) };
+        match self.rails[0].complete(&completion) {
+            Some((_, Ok(Some(Held::Packet(slot))))) => self.outgoing.free.push(slot),
+            Some((_, Ok(Some(Held::Piece(number, slot))))) => {
+                if self.take_piece(number as usize, slot) {
+                    self.report_transfer(number as usize, inbox);
+                }
+            }
+            _ => {}
+        }
+        self.post_all_pieces();
+    }
+
     #[inline(always)]
     fn poll_rail(&mut self, rail: usize) -> bool {
         let mut progressed = false;
         while let Some((completion, inline)) = self.rails[rail].completions.poll() {
             progressed = true;
+            if rail == 0 && self.access_target.as_ref().is_some_and(|it| it.has(&completion)) {
+                self.count_put(&completion);
+                continue;
+            }
             if completion.is_receive
                 && rail == 0
                 && let Some(arrival) = self.incoming.complete(&completion, inline)
@@ -229,22 +261,80 @@ impl Connected {
         progressed
     }
 
-    /// A poll of the first rail alone, which leaves every timer to a full one. Returns whether that has been enough.
+    /// A poll of the first rail alone, for a lane that [is settled](Connected::is_settled). It gives each packet
+    /// straight to the engine. Returns whether that has been enough: timers and all that is unusual need a full poll.
     #[inline(always)]
     pub fn poll_first(&mut self, inbox: &mut impl Inbox) -> bool {
-        if !self.poll_rail(0) && self.transfers.ended.is_empty() {
-            return true;
+        if self.has_news() {
+            return false;
         }
-        self.post_all_pieces();
-        let is_delivered = self.deliver(inbox);
-        self.give_credits();
-        is_delivered
-            && self.wire_ups.is_empty()
-            && self.failures.is_empty()
-            && self.leaving.is_empty()
+        while let Some(first) = self.rails.first_mut()
+            && let Some((completion, inline)) = first.completions.poll_directly()
+        {
+            if completion.outcome.is_ok() && !completion.is_receive {
+                self.complete_at_once(completion.qp, completion.mark, inbox);
+                if self.has_news() || !self.failures.is_empty() || !self.leaving.is_empty() {
+                    return false;
+                }
+                continue;
+            } else if self.access_target.as_ref().is_some_and(|it| it.has(&completion)) {
+                self.count_put(&{ completion });
+                continue;
+            }
+            let arrival =
+                if completion.is_receive { self.incoming.take(&completion) } else { None };
+            let Some(arrival @ Arrival { slot, length }) =
+                arrival.filter(|_| completion.outcome.is_ok())
+            else {
+                self.take_failure(arrival, &{ completion });
+                return false;
+            };
+            let bytes =
+                inline.unwrap_or_else(|| self.incoming.buffers.bytes(slot, length as usize));
+            let (connections, credits) = (&mut self.connections, &mut self.credits);
+            let Ok((from, packet)) = packets::admit(connections, credits, bytes, completion.qp)
+            else {
+                self.incoming.keep(arrival, inline);
+                self.take_packet(arrival, &{ completion });
+                return false;
+            };
+            let intake = inbox.packet(from, packet, Foreign::EMPTY);
+            if intake == Intake::Later {
+                self.incoming.keep(arrival, inline);
+                self.backlog.push_back((from, arrival));
+                return false;
+            }
+            self.release(from, slot, intake);
+            self.memory.sweep(inbox);
+            if self.credits.is_due() || self.incoming.has_many_free() {
+                self.give_credits();
+                if !self.wire_ups.is_empty() {
+                    return false;
+                }
+            }
+            if intake != Intake::Taken {
+                return intake == Intake::Enough;
+            }
+        }
+        if self.rails[0].rotate() {
+            self.post_all_pieces();
+            return false;
+        }
+        true
+    }
+
+    #[cold]
+    fn take_failure(&mut self, arrival: Option<Arrival>, completion: &Completion) {
+        if let Some(arrival) = arrival {
+            self.take_packet(arrival, completion);
+        }
+        if completion.outcome.is_err() {
+            self.complete_send(0, completion);
+        }
     }
 
     /// Whether transfers have ended that the engine has yet to hear of.
+    #[inline(always)]
     pub fn has_news(&self) -> bool {
         !self.transfers.ended.is_empty()
     }
@@ -254,6 +344,7 @@ impl Connected {
         let waiting =
             [self.starting.len(), self.leaving.len(), self.wire_ups.len(), self.backlog.len()];
         waiting == [0; 4]
+            && self.lane.is_direct()
             && !self.memory.has_parts_to_give()
             && !self.memory.has_outside_reader()
             && self.rails[1..].iter().all(RailQueues::is_idle)
@@ -273,14 +364,12 @@ impl Connected {
     /// knows of its failure.
     pub fn forget(&mut self, peer: Peer) -> Option<Loss> {
         self.stop_transfers(peer);
-        if self.lane == Lane::DcMlx5 {
-            self.memory.revoke(peer);
-        }
+        self.memory.revoke(peer);
         self.wire_ups.retain(|wire_up| wire_up.0 != peer);
         self.failures.retain(|failure| failure.0 != peer);
         let state = self.connections.0.get_mut(peer.index())?.take()??;
         if let Some(flow) = &state.flow {
-            self.rails[0].take_back_packets(flow, &mut self.outgoing);
+            self.rails[0].cancel_packets(flow, &mut self.outgoing);
         }
         self.credits.close(peer);
         let theirs = self.backlog.iter().filter(|packet| packet.0 == peer);

@@ -1,12 +1,14 @@
 //! The engine's packets, each one send.
 
-use super::{Connected, Connection};
+use super::flows::Claim;
+use super::{Connected, Connection, Connections};
 use crate::queues::{Arrival, Buffers, SLAB};
 use crate::rail::explain;
 use sinew_base::sys;
+use sinew_base::tables::Growing;
 use sinew_core::engine::{Fault, Inbox, Intake};
 use sinew_core::memory::{Foreign, SendBuffer};
-use sinew_core::rc::Failover;
+use sinew_core::rc::{Credits, Failover};
 use sinew_core::wire::{Prefix, WireUp};
 use sinew_core::{Nanos, Peer};
 use sinew_hw::{Completion, Data, Failure, Operation, Remote, Work};
@@ -35,6 +37,42 @@ impl KeptPacket {
     }
 }
 
+/// Why what has arrived is no packet for the engine. It has not been counted.
+pub(super) enum Unusual {
+    /// It has done its work by arriving.
+    Probe(Peer, u8),
+    Uncredited(Peer),
+    Stray,
+}
+
+/// Counts the packet in these `bytes`, which have come through `qp`, and returns it with its sender.
+#[inline(always)]
+pub(super) fn admit<'a>(
+    connections: &mut Connections,
+    credits: &mut Credits<Growing>,
+    bytes: &'a [u8],
+    qp: u32,
+) -> Result<(Peer, &'a [u8]), Unusual> {
+    let (ticket, from, gained, packet) = Prefix::parse(bytes).map_err(|_| Unusual::Stray)?;
+    let is_authentic = |state: &&mut Connection| state.wire_up.is_authentic(ticket, qp);
+    let state = connections.get(from).filter(is_authentic).ok_or(Unusual::Stray)?;
+    if packet.is_empty() {
+        return Err(Unusual::Probe(from, gained));
+    }
+    credits.arrive(from, gained).map_err(|_| Unusual::Uncredited(from))?;
+    (state.is_awaited, state.received) = (false, state.received.wrapping_add(1));
+    Ok((from, packet))
+}
+
+/// Writes a packet's prefix and header, and returns the room behind them.
+#[inline(always)]
+fn write_front<'a>(room: &'a mut [u8], prefix: Prefix, header: &[u8]) -> &'a mut [u8] {
+    let (front, rest) = room.split_at_mut(size_of::<Prefix>() + header.len());
+    front[..size_of::<Prefix>()].copy_from_slice(prefix.as_bytes());
+    front[size_of::<Prefix>()..].copy_from_slice(header);
+    rest
+}
+
 impl Connected {
     #[inline]
     pub fn expect(&mut self, peer: Peer) {
@@ -54,7 +92,7 @@ impl Connected {
         if !state.is_of_job {
             self.post(peer, &[], SendBuffer::EMPTY);
         } else if let Some(flow) = &state.flow
-            && let Some((index, _)) = self.rails[0].claim(flow)
+            && let Some(Claim { index, .. }) = self.rails[0].claim(flow)
         {
             let work = Work::new(Operation::Write(Remote::default()), Data::Inline(&[]));
             // SAFETY: the wire-up is over, and the entry has no data.
@@ -86,6 +124,33 @@ impl Connected {
             self.expect(to);
         }
         Some(sent)
+    }
+
+    /// The same for a short packet on RC, if nothing stands in its way. After `None`, use [`Connected::send`].
+    #[inline(always)]
+    pub fn send_short(&mut self, to: Peer, header: &[u8], payload: &[u8]) -> Option<()> {
+        let state @ Connection { early: None, accesses: 0, has_failed: false, .. } =
+            self.connections.get(to)?
+        else {
+            return None;
+        };
+        let (flow, ticket) = state.flow.as_ref().zip(state.wire_up.their_ticket)?;
+        let (spend, from) = (self.credits.spender(to)?, Peer(state.our_number));
+        let lengths = (header.len(), size_of::<Prefix>() + header.len() + payload.len());
+        // SAFETY: the peer's hello has connected the flow.
+        unsafe {
+            self.rails.first_mut()?.post_short(
+                flow,
+                lengths,
+                #[inline(always)]
+                |room| {
+                    let rest = write_front(room, Prefix::new(ticket, from, spend()), header);
+                    Foreign::from(payload).read(rest);
+                },
+            )
+        }?;
+        (state.sent, self.counts.packets) = (state.sent.wrapping_add(1), self.counts.packets + 1);
+        Some(())
     }
 
     /// Keeps a packet until the wire-up is over, which it starts if need be.
@@ -151,16 +216,15 @@ impl Connected {
     fn try_post(&mut self, to: Peer, header: &[u8], payload: SendBuffer) -> Option<bool> {
         let state = self.connections.get(to).filter(|state| !state.has_failed)?;
         let (flow, ticket) = state.flow.as_ref().zip(state.wire_up.their_ticket)?;
-        let ask = |to, update| self.wire_ups.push_back((to, WireUp::CreditUpdate(update)));
-        if !self.credits.allow(to, ask) {
+        let Some(spend) = self.credits.spender(to) else {
+            let ask = |to, update| self.wire_ups.push_back((to, WireUp::CreditUpdate(update)));
+            self.credits.allow(to, ask);
             return None;
-        }
+        };
         let front = size_of::<Prefix>() + header.len();
         let fill = |room: &mut [u8]| {
-            let prefix = Prefix::new(ticket, Peer(state.our_number), self.credits.spend(to));
-            let (head, rest) = room.split_at_mut(front);
-            head[..size_of::<Prefix>()].copy_from_slice(prefix.as_bytes());
-            head[size_of::<Prefix>()..].copy_from_slice(header);
+            let rest =
+                write_front(room, Prefix::new(ticket, Peer(state.our_number), spend()), header);
             match payload.as_slice() {
                 Some(bytes) => _ = Foreign::from(bytes).read(rest),
                 None => _ = payload.read(rest),
@@ -174,31 +238,38 @@ impl Connected {
         Some(posted)
     }
 
-    #[inline(always)]
+    /// Leaves a packet in its buffer, for the engine.
+    #[inline(never)]
     pub(super) fn take_packet(&mut self, arrival: Arrival, completion: &Completion) {
         let bytes = self.incoming.buffers.bytes(arrival.slot, arrival.length as usize);
-        if let Ok((ticket, from, credits, packet)) = Prefix::parse(bytes)
-            && let Some(state) = self.connections.get(from)
-            && state.wire_up.is_authentic(ticket, completion.qp)
-        {
-            if self.credits.arrive(from, credits).is_err() {
-                self.reject(from, "without a credit");
-            } else if packet.is_empty() {
-                // A probe, which has done its work by arriving.
-                self.incoming.buffers.free.push(arrival.slot);
-                return self.credits.consume(from);
-            } else {
-                (state.is_awaited, state.received) = (false, state.received.wrapping_add(1));
-                return self.backlog.push_back((from, arrival));
+        match admit(&mut self.connections, &mut self.credits, bytes, completion.qp) {
+            Ok((from, _)) => return self.backlog.push_back((from, arrival)),
+            Err(Unusual::Probe(from, gained)) if self.credits.arrive(from, gained).is_ok() => {
+                return self.release(from, arrival.slot, Intake::Taken);
             }
-        } else if completion.outcome.is_ok()
-            && let Some(sender) = self.rails[0].peer_of(completion.qp)
-        {
-            self.reject(sender, "under another's name");
+            Err(Unusual::Probe(from, _) | Unusual::Uncredited(from)) => {
+                self.reject(from, "without a credit")
+            }
+            Err(Unusual::Stray) => {
+                let sender = self.rails[0].peer_of(completion.qp);
+                if let Some(sender) = sender.filter(|_| completion.outcome.is_ok()) {
+                    self.reject(sender, "under another's name");
+                }
+            }
         }
         self.counts.strays += 1;
         self.credits.stray();
         self.incoming.buffers.free.push(arrival.slot);
+    }
+
+    /// Frees the buffer of a packet that has been consumed.
+    #[inline(always)]
+    pub(super) fn release(&mut self, from: Peer, slot: u16, intake: Intake) {
+        if intake == Intake::Broken {
+            self.drop_broken(from);
+        }
+        self.incoming.buffers.free.push(slot);
+        self.credits.consume(from);
     }
 
     #[cold]
@@ -208,7 +279,7 @@ impl Connected {
     }
 
     /// Posts the buffers that are free, and grants credits for them.
-    #[inline(always)]
+    #[inline(never)]
     pub(super) fn give_credits(&mut self) {
         let posted = self.incoming.post(self.credits.is_short());
         self.credits.replenish(posted);
@@ -268,14 +339,12 @@ impl Connected {
         while let Some(&(from, Arrival { slot, length })) = self.backlog.front() {
             let bytes = self.incoming.buffers.bytes(slot, length as usize);
             let packet = bytes.get(size_of::<Prefix>()..).unwrap_or_default();
-            match inbox.packet(from, packet, Foreign::EMPTY) {
-                Intake::Later => break,
-                Intake::Broken => self.drop_broken(from),
-                Intake::Taken | Intake::Enough => {}
+            let intake = inbox.packet(from, packet, Foreign::EMPTY);
+            if intake == Intake::Later {
+                break;
             }
             self.backlog.pop_front();
-            self.incoming.buffers.free.push(slot);
-            self.credits.consume(from);
+            self.release(from, slot, intake);
         }
         if may_end_sends {
             self.memory.sweep(inbox);

@@ -3,15 +3,15 @@
 //! Memory that does not stay registered is cut part by part, so that each is registered while the card moves the last.
 //! If it is the sender's, each part waits for its keys.
 
-use super::Connected;
 use super::memory::{Exposure, first_rails, in_window};
 use super::paths::{Piece, is_frozen};
+use super::{Connected, Connection};
 use crate::costs::BUFFER;
 use crate::registration::{Pinned, rails_of};
 use sinew_base::transport::Holder;
 use sinew_core::Peer;
 use sinew_core::engine::{Inbox, Transfer};
-use sinew_core::memory::Segment;
+use sinew_core::memory::{Foreign, ReceiveBuffer, Segment};
 use sinew_core::rc::{
     FIRST_PART, Failover, PATHS, PathState, RAILS, STRIPED, end_of_part, stripes,
 };
@@ -27,6 +27,8 @@ use std::ptr::{null_mut, with_exposed_provenance_mut};
 pub struct Started {
     pub peer: Peer,
     request: Handle,
+    /// A flush that was started right behind it, and ends as it does.
+    flush: Option<Handle>,
     pub is_access: bool,
     /// What is done for its first byte. The key is that of an access.
     pub operation: Operation,
@@ -47,6 +49,37 @@ pub struct Started {
     pub posted_to: Option<u64>,
     pub is_carried_out: bool,
 }
+
+impl Started {
+    /// One that has yet to be cut, and is of memory that is not registered.
+    #[inline(always)]
+    fn new(peer: Peer, request: Handle, operation: Operation, memory: Segment) -> Started {
+        Started {
+            peer,
+            request,
+            flush: None,
+            is_access: true,
+            operation,
+            address: memory.base.expose_provenance(),
+            length: memory.length,
+            cut: 0,
+            pieces: 1,
+            value: Some(0),
+            kept: None,
+            parts: Vec::new(),
+            awaited: None,
+            posted_to: None,
+            is_carried_out: false,
+        }
+    }
+
+    pub fn is_put(&self) -> bool {
+        matches!(self.operation, Operation::Write(_)) && self.length > 0
+    }
+}
+
+/// What stands for the buffer of an atomic, whose answer comes through one of the lane's.
+const WORD: Segment = Segment { base: null_mut(), length: 8 };
 
 #[derive(Default)]
 pub struct Transfers {
@@ -75,6 +108,7 @@ impl Transfers {
 }
 
 /// What a card does for a transfer, if it may.
+#[inline(always)]
 fn operation(transfer: Transfer) -> Option<Operation> {
     Some(match transfer {
         Transfer::Pull(region, _) => {
@@ -104,6 +138,53 @@ fn shifted(operation: Operation, offset: usize, key: Option<u32>) -> Operation {
 }
 
 impl Connected {
+    /// Posts an access of one piece to an open path where nothing waits, or has a flush end with the latest access.
+    /// After `None`, use [`Connected::transfer`].
+    #[inline(always)]
+    pub fn access_at_once(
+        &mut self,
+        peer: Peer,
+        request: Handle,
+        transfer: Transfer,
+    ) -> Option<()> {
+        let state @ Connection { early: None, has_failed: false, has_refusals: false, .. } =
+            self.connections.get(peer)?
+        else {
+            return None;
+        };
+        let queues = self.rails.first_mut()?;
+        let memory = match transfer {
+            Transfer::Put(_, memory) | Transfer::Get(_, memory) if memory.length <= BUFFER => {
+                memory
+            }
+            Transfer::Add(..) | Transfer::CompareSwap(..) if queues.rail.device.limits.atomics => {
+                WORD
+            }
+            Transfer::Flush => {
+                let is_it =
+                    |it: &&mut Started| it.peer == peer && it.is_access && it.flush.is_none();
+                self.transfers.running.get_mut(state.latest_access).filter(is_it)?.flush =
+                    Some(request);
+                self.counts.transfers += 1;
+                return Some(());
+            }
+            _ => return None,
+        };
+        let is_open = state.wire_up.paths[0] == PathState::Open;
+        let path = state.paths.first_mut().filter(|path| is_open && path.waiting.is_empty())?;
+        let (number, operation) = (self.transfers.running.vacant_key(), operation(transfer)?);
+        let (address, length) = (memory.base.expose_provenance(), memory.length);
+        let piece = Piece { number, operation, address, length, key: None };
+        let posted_to =
+            Some(path.post(piece, queues, &mut self.outgoing, self.lane.is_direct()).ok()?);
+        self.transfers
+            .running
+            .insert(Started { posted_to, ..Started::new(peer, request, operation, memory) });
+        (state.accesses, state.latest_access) = (state.accesses + 1, number);
+        self.counts.transfers += 1;
+        Some(())
+    }
+
     /// Starts a transfer, unless it must go in packets. `block` has its memory, if any does.
     pub fn transfer(
         &mut self,
@@ -126,7 +207,7 @@ impl Connected {
             (Transfer::Flush, _) if state.wire_up.paths[0] == PathState::Closed => return None,
             (Transfer::Flush, _) => Segment { base: null_mut(), length: 0 },
             _ if !self.rails[0].rail.device.limits.atomics => return None,
-            _ => Segment { base: null_mut(), length: 8 },
+            _ => WORD,
         };
         let (keys, address) =
             (exposure.map(|exposure| exposure.keys), memory.base.expose_provenance());
@@ -145,24 +226,12 @@ impl Connected {
         }
 
         self.counts.transfers += 1;
-        let started = Started {
-            peer,
-            request,
-            is_access,
-            operation,
-            address,
-            length: memory.length,
-            cut: 0,
-            pieces: 1,
-            value: Some(0),
-            kept,
-            parts: Vec::new(),
-            awaited,
-            posted_to: None,
-            is_carried_out: false,
-        };
+        let started =
+            Started { is_access, kept, awaited, ..Started::new(peer, request, operation, memory) };
         let (number, state) = (self.transfers.running.insert(started), self.connections.get(peer)?);
-        state.accesses += u32::from(is_access);
+        if is_access {
+            (state.accesses, state.latest_access) = (state.accesses + 1, number);
+        }
         if is_one_piece {
             let piece = Piece { number, operation, address, length: memory.length, key: None };
             state.paths[0].waiting.push_back(piece);
@@ -302,22 +371,34 @@ impl Connected {
     }
 
     pub(super) fn complete_piece(&mut self, number: usize, slot: Option<u16>) {
-        self.outgoing.free.extend(slot);
-        let Some(started) = self.transfers.running.get_mut(number) else { return };
+        if self.take_piece(number, slot) {
+            self.transfers.ended.push_back(number);
+        }
+    }
+
+    /// Takes what a piece has brought into the buffer at `slot`. Returns whether its transfer has ended with it.
+    #[inline(always)]
+    pub(super) fn take_piece(&mut self, number: usize, slot: Option<u16>) -> bool {
+        if let Some(slot) = slot {
+            self.outgoing.free.push(slot);
+        }
+        let Some(started) = self.transfers.running.get_mut(number) else { return false };
         let brings_bytes =
             !matches!(started.operation, Operation::Write(_)) && started.value.is_some();
         if let Some(slot) = slot.filter(|_| brings_bytes) {
-            let bytes = self.outgoing.bytes(slot, started.length);
-            match started.address {
-                0 => started.value = bytes.first_chunk().map(|word| u64::from_ne_bytes(*word)),
+            let bytes = &*self.outgoing.bytes(slot, started.length);
+            match with_exposed_provenance_mut::<u8>(started.address) {
+                room if room.is_null() => {
+                    started.value = bytes.first_chunk().map(|word| u64::from_ne_bytes(*word))
+                }
                 // SAFETY: the engine lends the buffer until the transfer has ended or been cancelled.
-                address => unsafe {
-                    with_exposed_provenance_mut::<u8>(address)
-                        .copy_from(bytes.as_ptr(), bytes.len())
-                },
+                room => {
+                    _ = unsafe { ReceiveBuffer::new(room, bytes.len()) }.fill(Foreign::from(bytes))
+                }
             }
         }
-        self.transfers.end_piece(number);
+        started.pieces -= 1;
+        started.pieces == 0
     }
 
     /// Takes the peer's transfers off the card, and never reports them.
@@ -332,13 +413,25 @@ impl Connected {
     #[inline(never)]
     pub(super) fn report_transfers(&mut self, inbox: &mut impl Inbox) {
         while let Some(number) = self.transfers.ended.pop_front() {
-            let Started { peer, request, is_access, value, parts, .. } =
-                self.transfers.running.remove(number);
-            drop(parts);
-            if let Some(state) = self.connections.get(peer).filter(|_| is_access) {
-                state.accesses -= 1;
-                state.has_refusals &= state.accesses > 0;
-            }
+            self.report_transfer(number, inbox);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn report_transfer(&mut self, number: usize, inbox: &mut impl Inbox) {
+        // Its registrations go before the engine hears of it.
+        let Started { peer, request, flush, is_access, value, .. } =
+            self.transfers.running.remove(number);
+        if let Some(state) = self.connections.get(peer).filter(|_| is_access) {
+            state.accesses -= 1;
+            state.has_refusals &= state.accesses > 0;
+        }
+        // Failures are reported the youngest first.
+        let requests = match (flush, value) {
+            (Some(flush), None) => [Some(flush), Some(request)],
+            _ => [Some(request), flush],
+        };
+        for request in requests.into_iter().flatten() {
             self.counts.redone += u64::from(value.is_none());
             inbox.transferred(request, value);
         }

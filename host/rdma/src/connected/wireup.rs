@@ -26,11 +26,11 @@ impl Connected {
             early: Some(Default::default()),
             ..Connection::default()
         };
-        if self.down != 0 {
-            self.wire_ups.push_back((peer, WireUp::PortsDown(self.down)));
+        if self.health.down() != 0 {
+            self.wire_ups.push_back((peer, WireUp::PortsDown(self.health.down())));
         }
         let mut said = Ok(());
-        if is_joined && self.down & 1 == 0 {
+        if is_joined && self.health.down() & 1 == 0 {
             said = self.say_hello(peer, &mut new);
             self.starting.push(peer);
         } else {
@@ -106,6 +106,10 @@ impl Connected {
                 let (place, rail) = (usize::from(path), usize::from(rail));
                 let queues = self.rails.get(rail).filter(|_| can_reach(rail, &theirs));
                 let answer = queues.and_then(|queues| {
+                    if let Some(target) = self.access_target.as_ref().filter(|_| place + rail == 0)
+                    {
+                        return Some((None, target.gate()));
+                    }
                     let domain = self.memory.domain(peer, rail).ok()?;
                     queues.respond(&theirs, domain.as_ref()).ok()
                 });

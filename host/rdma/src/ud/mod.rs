@@ -5,7 +5,7 @@
 
 mod queues;
 
-use crate::rail::{Rail, Warning};
+use crate::rail::{Health, Rail};
 use queues::{QKEY, UdQueues};
 use sinew_base::sys;
 use sinew_base::tables::Growing;
@@ -26,7 +26,7 @@ const SPARE_DEPTH: u16 = 64;
 const SPARES_EVERY: Nanos = Nanos::millis(10);
 const SPARES_IN_USE: Nanos = Nanos::millis(200);
 
-/// A few lost datagrams can send a peer's over IP for a moment. It takes this long to be worth a warning.
+/// A few lost datagrams can send a peer's over IP for a moment. It takes this long to be worth a health.
 const LONG_ON_IP: Nanos = Nanos::millis(3000);
 
 struct Path {
@@ -41,12 +41,10 @@ struct Path {
 
 pub struct UdLink {
     context: Arc<WorkerContext>,
-    warning: Arc<Warning>,
+    health: Arc<Health>,
     pub rails: Vec<UdQueues>,
     pub ip: SocketLink,
     paths: PeerMap<Option<Path>, Growing>,
-    /// A bit for each rail that is down.
-    down: u8,
     /// When the other rails and the socket are next polled, and until when each kind is in use.
     spares_at: Nanos,
     ip_at: Nanos,
@@ -59,7 +57,7 @@ impl UdLink {
     /// A rail that fails is left out with those behind it, unless it is the first.
     pub fn new(
         context: &Arc<WorkerContext>,
-        warning: &Arc<Warning>,
+        health: &Arc<Health>,
         rails: &[Arc<Rail>],
         mode: Mode,
         depth: u16,
@@ -68,11 +66,10 @@ impl UdLink {
         let spare = |rail| UdQueues::new(rail, mode, depth.min(SPARE_DEPTH)).ok();
         Ok(UdLink {
             context: context.clone(),
-            warning: warning.clone(),
+            health: health.clone(),
             rails: [first].into_iter().chain(rails[1..].iter().map_while(spare)).collect(),
             ip: SocketLink::new(context.clone(), |header| header.card.udp.get()),
             paths: PeerMap::default(),
-            down: 0,
             spares_at: Nanos(0),
             ip_at: Nanos(0),
             in_use_until: [Nanos(0); 2],
@@ -90,9 +87,9 @@ impl UdLink {
         (self.spares_at, self.ip_at) = (Nanos(0), Nanos(0));
     }
 
-    /// These rails are down, and no others.
-    pub fn avoid(&mut self, down: u8) {
-        self.down = down;
+    /// A rail has gone down, or come up.
+    pub fn follow_health(&mut self) {
+        let down = self.health.down();
         for path in self.paths.values_mut().iter_mut().flatten() {
             if path.routes.avoid(down) {
                 path.destination = None;
@@ -103,7 +100,7 @@ impl UdLink {
     #[inline]
     fn path(&mut self, peer: Peer) -> Option<&mut Path> {
         let path = self.paths.entry(peer, || None).ok()?;
-        Some(path.get_or_insert_with(|| Path::new(&self.context, peer, self.down)))
+        Some(path.get_or_insert_with(|| Path::new(&self.context, peer, self.health.down())))
     }
 
     fn resolve(&mut self, peer: Peer, ours: u8, theirs: u8) -> Option<Destination> {
@@ -116,7 +113,7 @@ impl UdLink {
     /// Sends a datagram by its route, which may be a new one, and copies of it by any others that are to be tried.
     #[cold]
     fn send_unsettled(&mut self, to: Peer, datagram: &[u8]) {
-        let (down, now) = (self.down, sys::now());
+        let (down, now) = (self.health.down(), sys::now());
         let Some(Path { routes, .. }) = self.path(to) else { return };
         let current = routes.current();
         for route in [current].into_iter().chain(routes.take_copies(down, now)) {
@@ -151,8 +148,9 @@ impl UdLink {
                 && let Some(peer) = each(datagram)
                 && let Ok(path) = self.paths.entry(peer, || None)
             {
-                let path = path.get_or_insert_with(|| Path::new(&self.context, peer, self.down));
-                path.hear(Route::Ports(rail as u8, theirs), self.down);
+                let path =
+                    path.get_or_insert_with(|| Path::new(&self.context, peer, self.health.down()));
+                path.hear(Route::Ports(rail as u8, theirs), self.health.down());
             }
         });
         has_heard
@@ -181,13 +179,14 @@ impl UdLink {
             let peer = each(datagram)?;
             (self.in_use_until[1], self.rails[0].progressed) = (now + SPARES_IN_USE, true);
             let path = self.paths.entry(peer, || None).ok()?;
-            let path = path.get_or_insert_with(|| Path::new(&self.context, peer, self.down));
-            if path.hear(Route::Ip, self.down) {
+            let path =
+                path.get_or_insert_with(|| Path::new(&self.context, peer, self.health.down()));
+            if path.hear(Route::Ip, self.health.down()) {
                 path.warn_at = now + LONG_ON_IP;
             } else if path.routes.current() == Route::Ip && now >= path.warn_at {
                 path.warn_at = Nanos::NEVER;
                 let name = self.context.name(peer);
-                self.warning.give(format_args!(
+                self.health.warn(format_args!(
                     "no RDMA port reaches {name}, so its traffic goes over IP until one does"
                 ));
             }
