@@ -23,39 +23,20 @@ pub enum Mode {
     Buffered,
 }
 
-/// Offers a message to [`Fabric::post_bytes`]. It returns credit well before a packet would be due for that alone.
-#[inline(never)]
-fn post(
-    fabric: &mut impl Fabric,
-    peer: &mut PeerState,
-    to: Peer,
-    context: Context,
-    tag: u64,
-    data: &[u8],
-) -> bool {
-    #[cold]
-    #[inline(never)]
-    fn with_credit(
-        fabric: &mut impl Fabric,
-        to: Peer,
-        header: FirstWithCredit,
-        data: &[u8],
-    ) -> bool {
-        fabric.post_bytes(to, &header, data)
+impl PeerState {
+    #[inline(always)]
+    fn carry(&self, length: usize) -> Carry {
+        if length < self.short_below.into() { Carry::Inline } else { Carry::Copied }
     }
-    if peer.owed <= u64::from(peer.due / 2) {
-        return fabric.post_bytes(to, &Whole::new(context.0, tag), data);
+
+    /// A message of one packet has left.
+    #[inline(always)]
+    fn count_whole(&mut self, carry: Carry, length: usize) {
+        self.credit -= charge(length as u64);
+        let protocol =
+            if carry == Carry::Inline { Protocol::EagerShort } else { Protocol::EagerCopy };
+        self.counters.count_sent(protocol, length as u64);
     }
-    let sent = with_credit(
-        fabric,
-        to,
-        FirstWithCredit::new(context.0, tag, data.len() as u64, peer.owed),
-        data,
-    );
-    if sent {
-        peer.owed = 0;
-    }
-    sent
 }
 
 impl<F: Fabric, S: Storage> Engine<F, S> {
@@ -65,21 +46,39 @@ impl<F: Fabric, S: Storage> Engine<F, S> {
     #[must_use]
     pub fn try_send(&mut self, to: Peer, context: Context, tag: u64, data: &[u8]) -> bool {
         let Some(peer) = self.state.peers.get_mut(to) else { return false };
-        let carry =
-            if data.len() < peer.short_below.into() { Carry::Inline } else { Carry::Copied };
         if data.len() >= peer.whole_below.into() {
             return data.len() as u64 > UNMEASURED
                 && self.try_send_measured(to, context, tag, data);
+        } else if peer.credit <= 0 || !peer.outbox.is_empty() {
+            return false;
         }
-        let sent = peer.credit > 0
-            && peer.outbox.is_empty()
-            && (self.fabric.send_bytes(to, &Whole::new(context.0, tag), data, carry)
-                || post(&mut self.fabric, peer, to, context, tag, data));
+        let carry = peer.carry(data.len());
+        if !self.fabric.send_bytes(to, &Whole::new(context.0, tag), data, carry) {
+            return self.try_post(to, context, tag, data);
+        }
+        peer.count_whole(carry, data.len());
+        true
+    }
+
+    /// The same, by [`Fabric::post_bytes`]. It returns credit well before a packet would be due for that alone.
+    #[inline(never)]
+    fn try_post(&mut self, to: Peer, context: Context, tag: u64, data: &[u8]) -> bool {
+        #[cold]
+        #[inline(never)]
+        fn post(fabric: &mut impl Fabric, to: Peer, header: FirstWithCredit, data: &[u8]) -> bool {
+            fabric.post_bytes(to, &header, data)
+        }
+        let Some(peer) = self.state.peers.get_mut(to) else { return false };
+        let sent = if peer.owed <= u64::from(peer.due / 2) {
+            self.fabric.post_bytes(to, &Whole::new(context.0, tag), data)
+        } else {
+            let header = FirstWithCredit::new(context.0, tag, data.len() as u64, peer.owed);
+            let sent = post(&mut self.fabric, to, header, data);
+            peer.owed = if sent { 0 } else { peer.owed };
+            sent
+        };
         if sent {
-            peer.credit -= charge(data.len() as u64);
-            let protocol =
-                if carry == Carry::Inline { Protocol::EagerShort } else { Protocol::EagerCopy };
-            peer.counters.count_sent(protocol, data.len() as u64);
+            peer.count_whole(peer.carry(data.len()), data.len());
         }
         sent
     }

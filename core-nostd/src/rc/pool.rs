@@ -50,7 +50,7 @@ impl<S: Storage> Pool<S> {
     }
 
     /// The initiator that `flow` may post to now. After `None` it is in the queue.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self, flow: u32) -> Option<usize> {
         let contended = self.waiting.length > 0;
         if let Some(index) = self.initiator_of(flow) {
@@ -58,8 +58,15 @@ impl<S: Storage> Pool<S> {
             initiator.again = contended && initiator.posted >= TURN;
             return (!initiator.again).then_some(index);
         }
+        self.claim_another(flow)
+    }
+
+    #[inline(never)]
+    fn claim_another(&mut self, flow: u32) -> Option<usize> {
         let is_free = |initiator: &Initiator| initiator.flying == 0 && !initiator.promised;
-        if !contended && let Some(index) = self.initiators.iter().position(is_free) {
+        if self.waiting.length == 0
+            && let Some(index) = self.initiators.iter().position(is_free)
+        {
             self.initiators[index] = Initiator { flow: Some(flow), ..Initiator::default() };
             return Some(index);
         }

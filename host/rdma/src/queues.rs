@@ -62,7 +62,7 @@ impl Buffers {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn slice(&self, slot: u16, length: usize) -> Slice {
         let address = (self.pages.base().addr() + usize::from(slot) * self.size) as u64;
         let key = self.keys[usize::from(slot / SLAB)];
@@ -70,7 +70,7 @@ impl Buffers {
     }
 
     /// The start of a buffer that the card does not have.
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&mut self, slot: u16, length: usize) -> &mut [u8] {
         assert!(slot < self.count);
         let start = self.pages.base().wrapping_add(usize::from(slot) * self.size);

@@ -50,18 +50,21 @@ unsafe fn send_otherwise(endpoint: &Endpoint, span: Span, tag: u64, params: Para
 
 #[inline(always)]
 unsafe fn receive(worker: &Worker, span: Span, tag: u64, mask: u64, params: Params) -> StatusPtr {
-    let is_plain = is_usual(worker, span) && params.may_end_at_once();
-    let Some(length) = params.unchecked(span).length().filter(|_| is_plain) else {
-        return receive_otherwise(worker, span, tag, mask, params);
-    };
-    // Open MPI brings a request of its own only to a blocking receive.
-    let will_wait = worker.is_of_open_mpi && params.has(UCP_OP_ATTR_FIELD_REQUEST);
-    let room = Cursor::new(span.0.cast(), length);
-    if let Some(ended) = worker.raw.try_receive(tag, mask, room, will_wait) {
-        request::received_at_once(worker, params, ended);
-        return null_mut();
+    if is_usual(worker, span)
+        && params.may_end_at_once()
+        && let Some(length) = params.unchecked(span).length()
+    {
+        if !params.has(UCP_OP_ATTR_FIELD_REQUEST) {
+            return receive_plainly(worker, (span.0, length), tag, mask, params);
+        }
+        // Open MPI brings a request of its own only to a blocking receive.
+        let (room, will_wait) = (Cursor::new(span.0.cast(), length), worker.is_of_open_mpi);
+        if let Some(ended) = worker.raw.try_receive(tag, mask, room, will_wait) {
+            request::received_at_once(worker, params, ended);
+            return null_mut();
+        }
     }
-    receive_plainly(worker, (span.0, length), tag, mask, params)
+    receive_otherwise(worker, span, tag, mask, params)
 }
 
 /// A receive of so many bytes in one piece, on a worker that has no lock.

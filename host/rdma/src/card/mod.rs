@@ -111,7 +111,23 @@ impl Card {
     }
 
     #[inline(never)]
-    fn send_slowly<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, bytes: &[u8]) -> bool {
+    fn send_unless_short_on_rc<H: Header>(
+        &mut self,
+        lane: Lane,
+        to: Peer,
+        header: &H,
+        bytes: &[u8],
+    ) -> bool {
+        if let (Lane::DcMlx5, Some(connected)) = (lane, &mut self.connected)
+            && connected.send_short::<true>(to, header.as_bytes(), bytes).is_some()
+        {
+            return true;
+        }
+        self.send_any(lane, to, header, bytes)
+    }
+
+    #[inline(never)]
+    fn send_any<H: Header>(&mut self, lane: Lane, to: Peer, header: &H, bytes: &[u8]) -> bool {
         // SAFETY: `send` does not use the payload once it has returned.
         let payload = unsafe { SendBuffer::new(bytes.as_ptr(), bytes.len()) };
         self.send(lane, Packet { to, header, payload, carry: Carry::Copied }, false)

@@ -101,9 +101,9 @@ unsafe impl Transport for Card {
         let is_sent = lane == Lane::RcMlx5
             && self.connected.as_mut().is_some_and(
                 #[inline(always)]
-                |it| it.send_short(to, header.as_bytes(), payload).is_some(),
+                |it| it.send_short::<false>(to, header.as_bytes(), payload).is_some(),
             );
-        is_sent || self.send_slowly(lane, to, header, payload)
+        is_sent || self.send_unless_short_on_rc(lane, to, header, payload)
     }
 
     #[inline(always)]

@@ -246,7 +246,7 @@ impl RailQueues {
     /// `None` if the flow must wait.
     #[inline(always)]
     pub fn claim(&mut self, flow: &Flow) -> Option<Claim> {
-        let index = flow.queue.or_else(|| self.claim_initiator(flow))?;
+        let index = if let Some(own) = flow.queue { own } else { self.claim_initiator(flow)? };
         // Without a queue pair the post fails, and the flow with it.
         let Some(Queue { sends, .. }) = &self.queues[index] else {
             return Some(Claim { index, inline: 0, is_busy: false });
@@ -343,40 +343,51 @@ impl RailQueues {
         Some(true)
     }
 
-    /// The same in a straight line, for a packet on RC that fits one block of the queue. After `None` nothing has
-    /// been posted, though `fill` may have been called if the queue pair has failed.
+    /// The same in a straight line, for a short packet on an mlx5 lane. After `None` nothing has been posted,
+    /// though `fill` may have been called if the queue pair has failed.
     ///
     /// # Safety
     /// The same.
     #[inline(always)]
-    pub unsafe fn post_short(
+    pub unsafe fn post_short<const IS_DC: bool>(
         &mut self,
         flow: &Flow,
         (header, length): (usize, usize),
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<()> {
-        let Queue { sends, records, recorded, takes_short: true, .. } =
-            self.queues.get_mut(flow.queue?)?.as_mut()?
-        else {
-            return None;
-        };
-        let has_room = sends.has_room() && self.outstanding < MOST_OUTSTANDING / 2;
-        if !has_room || !(1..=SHORT).contains(&length) {
+        if !(1..=SHORT).contains(&length) || self.outstanding >= MOST_OUTSTANDING / 2 {
             return None;
         }
-        let record = records.get_mut(*recorded % usize::from(DEPTH))?;
+        let index = if IS_DC { self.claim_initiator(flow) } else { flow.queue }?;
+        let Queue { sends, records, recorded, takes_short, .. } =
+            self.queues.get_mut(index)?.as_mut()?;
+        let fits = if IS_DC { length <= sends.qp.inline() } else { *takes_short };
+        let record =
+            records.get_mut(*recorded % usize::from(DEPTH)).filter(|_| fits && sends.has_room())?;
         (record.header, record.length, record.slot) = (header as u16, length as u16, None);
         let bytes = record.bytes.first_chunk_mut::<SHORT>()?;
         fill(&mut bytes[..length]);
         let posted = sends.post_with(
-            false,
+            // An initiator must be seen to be idle.
+            IS_DC,
             None,
             // SAFETY: the caller's contract, and the checks above. The transport's lock is held.
             #[inline(always)]
-            |qp, signal| unsafe { qp.post_short(bytes, length, signal) },
+            |qp, signal| unsafe {
+                if !IS_DC {
+                    return qp.post_short(bytes, length, signal);
+                }
+                let (to, data) = (flow.target.as_ref(), Data::Inline(&[&bytes[..length]]));
+                qp.post(&Work { to, signal, ..Work::new(Operation::Send, data) })
+            },
         );
         posted.ok()?;
-        (*recorded, self.outstanding) = (*recorded + 1, self.outstanding + 1);
+        *recorded += 1;
+        if IS_DC {
+            self.count(index);
+        } else {
+            self.outstanding += 1;
+        }
         Some(())
     }
 

@@ -126,9 +126,14 @@ impl Connected {
         Some(sent)
     }
 
-    /// The same for a short packet on RC, if nothing stands in its way. After `None`, use [`Connected::send`].
+    /// The same for a short packet on an mlx5 lane, if nothing stands in its way. After `None`, use [`Connected::send`].
     #[inline(always)]
-    pub fn send_short(&mut self, to: Peer, header: &[u8], payload: &[u8]) -> Option<()> {
+    pub fn send_short<const IS_DC: bool>(
+        &mut self,
+        to: Peer,
+        header: &[u8],
+        payload: &[u8],
+    ) -> Option<()> {
         let state @ Connection { early: None, accesses: 0, has_failed: false, .. } =
             self.connections.get(to)?
         else {
@@ -139,7 +144,7 @@ impl Connected {
         let lengths = (header.len(), size_of::<Prefix>() + header.len() + payload.len());
         // SAFETY: the peer's hello has connected the flow.
         unsafe {
-            self.rails.first_mut()?.post_short(
+            self.rails.first_mut()?.post_short::<IS_DC>(
                 flow,
                 lengths,
                 #[inline(always)]

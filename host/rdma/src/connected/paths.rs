@@ -125,7 +125,10 @@ impl RdmaPath {
             // SAFETY: the path is open. The transfer keeps its registration, and the entry holds the slot.
             let posted =
                 unsafe { queues.post(index, flow, work(Data::Registered(slice)), held(slot)) };
-            posted.inspect_err(|_| buffers.free.extend(slot))
+            if posted.is_err() {
+                buffers.free.extend(slot);
+            }
+            posted
         };
         if posted.is_err() {
             return Err(if is_busy { Unposted::MustWait } else { Unposted::Broken });
