@@ -144,7 +144,7 @@ impl<'a> Foreign<'a> {
     }
 
     /// Copies the first bytes into `room`, and returns how many.
-    #[inline(always)]
+    #[inline]
     pub fn read(self, room: &mut [u8]) -> usize {
         let length = self.length.min(room.len());
         // SAFETY: both sides have `length` bytes.

@@ -52,12 +52,6 @@ pub fn follow(driver: &mut Driver, started: Result<Handle, Full>, word: usize) -
     driver.engine.report(handle, word).inspect(|ended| driver.log_failure(ended))
 }
 
-/// Inlined, it would have every poll look up its thread's locals.
-#[inline(never)]
-fn run_handlers(driver: &mut Driver) -> bool {
-    driver.run_handlers()
-}
-
 impl RawWorker {
     /// Opens its transports, for a job of that `size`, to stand in for a `library`. One that has each rank
     /// [join](RawWorker::join) the others gives a `rank`.
@@ -152,7 +146,7 @@ impl RawWorker {
         let mut progressed = driver.spin(&mut idle);
         loop {
             if driver.engine.has_active() || !driver.actives.is_idle() {
-                progressed |= run_handlers(&mut driver);
+                progressed |= driver.run_handlers();
             }
             let Some((word, ended)) = driver.engine.next_reported() else { break };
             driver.log_failure(&ended);
