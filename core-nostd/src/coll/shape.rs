@@ -1,6 +1,6 @@
 //! What a schedule may depend on, and where that puts each rank's data.
 
-use super::{Area, Collective, Nodes, Span};
+use super::{Area, Collective, Hierarchy, Nodes, Span};
 use core::ops::Range;
 
 /// One rank's view of a call.
@@ -32,8 +32,12 @@ pub struct Shape<'a> {
     pub(super) receives: &'a [Range<usize>],
     /// The elements in the longest listed block.
     pub(super) longest_listed: usize,
+    /// A digest of the listed blocks' lengths in bytes.
+    pub(super) listed_digest: usize,
     /// Two-level algorithms need it.
     pub nodes: Option<Nodes<'a>>,
+    /// That of this rank's node. Algorithms that work by levels need it, and the nodes.
+    pub hierarchy: Option<Hierarchy<'a>>,
 }
 
 impl<'a> Shape<'a> {
@@ -54,7 +58,9 @@ impl<'a> Shape<'a> {
             sends: &[],
             receives: &[],
             longest_listed: 0,
+            listed_digest: 0,
             nodes: None,
+            hierarchy: None,
         }
     }
 
@@ -63,6 +69,10 @@ impl<'a> Shape<'a> {
     pub fn set_blocks(&mut self, sends: &'a [Range<usize>], receives: &'a [Range<usize>]) {
         (self.sends, self.receives) = (sends, receives);
         self.longest_listed = self.blocks().iter().map(Range::len).max().unwrap_or(0);
+        let mix = |digest: usize, block: &Range<usize>| {
+            (digest.wrapping_mul(0x0100_0193)).wrapping_add(block.len().wrapping_mul(self.unit))
+        };
+        self.listed_digest = self.blocks().iter().fold(0, mix);
     }
 
     /// The bytes of `count` elements.
@@ -98,6 +108,12 @@ impl<'a> Shape<'a> {
     #[inline]
     pub(crate) const fn is_root(&self) -> bool {
         self.rank == self.root
+    }
+
+    /// The rank that has this number among those of this rank's node.
+    pub fn neighbour(&self, place: u32) -> u32 {
+        let members = self.nodes.map(|nodes| nodes.members(nodes.of(self.rank)));
+        members.and_then(|it| it.get(place as usize)).map_or(place, |&rank| rank)
     }
 
     /// The buffer that holds the input.

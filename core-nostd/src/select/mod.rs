@@ -16,7 +16,7 @@ use crate::coll::segment::Geometry;
 use crate::coll::{Algorithm, Collective, MAX_RADIX, Provider};
 use crate::config::{self, Entry, Layers, Providers, Setting, Tune};
 use crate::mcast;
-use candidate::Obstacle::{OneNode, OneRankEach, Order};
+use candidate::Obstacle::{OneNode, OneRankEach, Order, SeveralNodes};
 use candidate::obstacle;
 
 /// The score of `p2p`, which is that of UCC's `ucp`.
@@ -24,6 +24,8 @@ const PLAIN: u32 = 10;
 /// That of another provider, where it is expected to be faster than `p2p` and where it is not.
 const BETTER: u32 = 20;
 const WORSE: u32 = 5;
+/// That of `shm` across nodes, which gives way to a provider that offloads if that is wished for.
+const ACROSS: u32 = 15;
 /// That of an algorithm that an entry names without a score.
 const NAMED: u32 = 50;
 
@@ -206,7 +208,11 @@ impl Tuning<'_> {
             Some((0, setting)) if layout.ranks > 1 => Some(setting),
             _ => None,
         };
-        let ruled_out = ruled_out.map(Obstacle::Setting);
+        let lacks_messages = provider == Provider::Shm
+            && layout.has_levels()
+            && !self.providers.allows(Provider::P2p);
+        let ruled_out =
+            ruled_out.map(Obstacle::Setting).or(lacks_messages.then_some(Obstacle::NoMessages));
         let usual_score = if is_wished { BETTER } else { defaults::score(provider, layout, query) };
         let scored_by = score.map(|score| score.1).or(is_wished.then_some(&config::MCAST));
         let named = named.map(|(algorithm, setting)| (Some(algorithm), NAMED, Some(setting)));
@@ -223,7 +229,7 @@ impl Tuning<'_> {
             let (score, is_last_resort) = (score.map_or(usual, |score| score.0), false);
             _ = all.push(Candidate { provider, choice, score, tuned_by, obstacle, is_last_resort });
             // Only an obstacle of the algorithm's own calls for another of the same provider.
-            if !matches!(obstacle, Some(Order | OneNode | OneRankEach)) {
+            if !matches!(obstacle, Some(Order | OneNode | OneRankEach | SeveralNodes(_))) {
                 break;
             }
         }
@@ -241,7 +247,7 @@ impl Tuning<'_> {
         let segment = match algorithm.provider {
             // A call of several rounds must use banks, and an element must fit.
             Provider::Shm => (self.segment.unwrap_or(segment).max(8192))
-                .max(query.unit.saturating_mul(layout.ranks as usize))
+                .max(query.unit.saturating_mul(layout.fullest as usize))
                 .min(layout.segment.map_or(usize::MAX, Geometry::slot)),
             _ => self.segment.unwrap_or(segment),
         };

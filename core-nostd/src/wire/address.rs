@@ -45,9 +45,42 @@ pub struct AddressHeader {
     /// What its RDMA cards offer, or zeros.
     pub card: CardAddress,
     rails: u8,
+    /// Where in its machine it runs.
+    pub locality: Locality,
 }
 
-static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 92);
+/// The parts of a machine that hold all of a worker's processors. Each is numbered from 1 within the machine, and is 0
+/// if the worker may run in several.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Locality {
+    /// Its socket.
+    pub socket: u8,
+    /// Its NUMA domain.
+    pub domain: u8,
+    /// Its last-level cache.
+    pub cache: u8,
+}
+
+impl Locality {
+    /// Its socket, NUMA domain and cache, counted from 0 as they are shown to people.
+    pub fn numbers(self) -> [Option<u8>; 3] {
+        [self.socket, self.domain, self.cache].map(|number| number.checked_sub(1))
+    }
+}
+
+impl core::fmt::Display for Locality {
+    /// Such as `socket 1, numa 4, cache -`.
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        let mut parts = ["socket", ", numa", ", cache"].into_iter().zip(self.numbers());
+        parts.try_for_each(|(name, number)| match number {
+            Some(number) => write!(f, "{name} {number}"),
+            None => write!(f, "{name} -"),
+        })
+    }
+}
+
+static_assertions::const_assert_eq!(size_of::<AddressHeader>(), 95);
 static_assertions::const_assert_eq!(size_of::<Interface>(), 20);
 
 /// One network address of a worker's host.
