@@ -438,6 +438,7 @@ fn with_250_connected_peers_a_busy_pair_has_a_full_window() {
             while !receive.test() {
                 turn();
             }
+            receive.wait().0.unwrap();
         }
     };
     let mut pairs = Vec::from_iter((0..249).map(|_| connect(&crowd)));
@@ -460,6 +461,7 @@ fn with_250_connected_peers_a_busy_pair_has_a_full_window() {
             while !receive.test() {
                 turn();
             }
+            receive.wait().0.unwrap();
         }
     }
     println!("the window is {window}");
