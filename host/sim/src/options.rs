@@ -58,7 +58,7 @@ pub struct Options {
     #[arg(skip = 256u16)]
     pub window: u16,
     /// How many ranks there are
-    #[arg(short = 'n', long, default_value = "16", value_name = "N", value_parser = value_parser!(u32).range(2..=1 << 16))]
+    #[arg(short = 'n', long, default_value = "16", value_name = "N", value_parser = value_parser!(u32).range(2..=1 << 20))]
     pub ranks: u32,
     /// Messages from one rank to another, or rounds of a collective [default: by scenario]
     #[arg(long, value_parser = value_parser!(u32).range(1..=1 << 24))]

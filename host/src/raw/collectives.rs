@@ -103,9 +103,14 @@ pub fn team(
     context: Context,
     is_lenient: bool,
 ) -> Team {
-    let team = Team::bare(hold.clone(), rank, members.clone(), context);
+    let team = Team::bare(hold.clone(), rank, members.clone(), context, None);
     team.group().is_lenient.set(is_lenient);
     team
+}
+
+/// The peer of each rank. All teams of these members share the list.
+pub fn members(team: &Team) -> Rc<[Peer]> {
+    team.group().members.clone()
 }
 
 /// Sets the sequence number by which the team's next call matches those of the other ranks.

@@ -6,6 +6,7 @@
 mod access;
 pub mod collectives;
 mod messages;
+pub mod pretend;
 pub mod trial;
 mod worker;
 

@@ -56,7 +56,7 @@ impl Transports {
         let routes = Vec::from_iter(context.address_table().peers().map(|peer| context.lane(peer)));
         let on_shm = routes.iter().filter(|&&lane| lane == Some(Lane::Shm)).count();
         let mut lanes = Transports {
-            shm: Shm::new(context.clone(), opened.listener, on_shm)?,
+            shm: Shm::new(context.clone(), opened.listener, opened.segment, on_shm)?,
             network: opened.network,
             tables: Default::default(),
             has_warned_of_card: false,
@@ -75,6 +75,8 @@ impl Transports {
             context,
         };
         lanes.make_tables();
+        // Grown a rank at a time, its table would have room for up to twice as many.
+        lanes.shm.add(Peer(routes.len() as u32 - 1), false);
         for (peer, lane) in (0..).map(Peer).zip(routes) {
             lanes.prepare(peer, lane)?;
         }
@@ -184,6 +186,7 @@ impl Transports {
         }
         self.shm.rest_idle_rings(now);
         self.shm.notice_hidden_deaths(now);
+        self.shm.tend_queues(now);
         any
     }
 

@@ -19,9 +19,9 @@ const MOST_READ: usize = 16 << 30;
 #[group(skip)]
 #[command(next_help_heading = "One node")]
 pub struct Options {
-    /// For `node`: its sockets, the caches in each, and the cores in each cache
+    /// For `node` and `job`: its sockets, the caches in each, and the cores in each cache
     #[arg(long, default_value = "2x12x8", value_name = "SxCxN")]
-    topology: Topology,
+    pub topology: Topology,
     /// For `node`: leave its last cores without a rank [default: a rank on each]
     #[arg(long, value_name = "N")]
     cores_used: Option<u32>,
