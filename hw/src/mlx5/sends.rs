@@ -121,7 +121,7 @@ impl SendRing {
     ) -> Option<u16> {
         // SAFETY: the caller's contract.
         unsafe { core::hint::assert_unchecked(length <= SHORT) };
-        let segments = (SEGMENT + LEAD + length + (SEGMENT - 1)) / SEGMENT;
+        let segments = 2 + (LEAD + length - 1) / SEGMENT;
         let flags = u8::from(signal) * MLX5_WQE_CTRL_CQ_UPDATE;
         let block = self.begin(MLX5_OPCODE_SEND, segments, flags, 0)? - SEGMENT;
         // SAFETY: the block lies within the queue.

@@ -221,7 +221,8 @@ impl Connected {
         match self.rails[0].complete(&completion) {
             Some((_, Ok(Some(Held::Packet(slot))))) => self.outgoing.free.push(slot),
             Some((_, Ok(Some(Held::Piece(number, slot))))) => {
-                if self.take_piece(number as usize, slot) {
+                let has_ended = self.take_piece(number as usize, slot);
+                if has_ended {
                     self.report_transfer(number as usize, inbox);
                 }
             }

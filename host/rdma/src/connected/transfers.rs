@@ -392,9 +392,7 @@ impl Connected {
                     started.value = bytes.first_chunk().map(|word| u64::from_ne_bytes(*word))
                 }
                 // SAFETY: the engine lends the buffer until the transfer has ended or been cancelled.
-                room => {
-                    _ = unsafe { ReceiveBuffer::new(room, bytes.len()) }.fill(Foreign::from(bytes))
-                }
+                room => unsafe { ReceiveBuffer::new(room, bytes.len()).fill(Foreign::from(bytes)) },
             }
         }
         started.pieces -= 1;
