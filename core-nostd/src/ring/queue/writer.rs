@@ -69,7 +69,7 @@ impl<'a> QueueWriter<'a> {
             return None;
         }
         let ring = (0..RINGS).find(|&ring| rings[ring].take(self.number))?;
-        let Some(cell) = self.take_cell(0).or_else(|| self.take_reserve()) else {
+        let Some(cell) = self.take_reserve().or_else(|| self.take_cell(0)) else {
             rings[ring].free();
             return None;
         };
