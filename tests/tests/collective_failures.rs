@@ -211,7 +211,10 @@ fn a_handler_may_shrink_and_other_messages_wait_until_it_has_returned() {
         world.barrier()?;
         match world.rank() {
             0 => worker.wait_until(|| seen.borrow().len() == 2),
-            3 => (await_event("inside"), die()).1,
+            3 => {
+                await_event("inside");
+                die();
+            }
             rank => {
                 if rank == 1 {
                     let endpoint = world.endpoint(0)?;
