@@ -82,6 +82,15 @@ fn assert_flat(mut job: impl FnMut(usize) -> String) {
 }
 
 #[test]
+fn one_rank_that_may_not_make_so_long_a_file_still_reads_its_queue() {
+    let check =
+        format!("{} check -c alltoallv -t world -d int32 -m 1:8", sinew_tests::program().display());
+    let mut job = sinew_tests::sinew("run -n 12 bash -c");
+    job.arg(format!("[ $SINEW_RANK = 5 ] && ulimit -f 8000; exec {check}"));
+    sinew_tests::finish(&mut job).expect(0).says("passed, 0 failed");
+}
+
+#[test]
 #[ignore = "starts 64 ranks"]
 fn a_rank_holds_no_more_among_64_than_among_16() {
     let body = |job: &Job, world: &Team| {

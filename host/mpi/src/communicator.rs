@@ -22,8 +22,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 const FIRST_CONTEXT: u32 = 5 << 29;
 const COMMUNICATORS: u64 = 1 << 27;
 const _: () = assert!(FIRST_CONTEXT + 4 * COMMUNICATORS as u32 <= Context::TEAMS_END.0);
-/// Further teams do without a team segment, as a process may have only so many mappings.
-const MOST_SEGMENTS: usize = 1024;
 /// An MPI may be given pointers to these drivers' memory, which Sinew cannot read.
 const DEVICE_DRIVERS: [&str; 3] = ["libcuda.so", "libamdhip64.so", "libze_loader.so"];
 
@@ -110,7 +108,7 @@ impl Process {
             self.learn(ranks, &Vec::from_iter(addresses), rank as u32)?.inspect_err(regret).ok()
         });
         let context = FIRST_CONTEXT + 4 * (offer.random % COMMUNICATORS) as u32;
-        let (teams, is_busy) = {
+        let teams = {
             let state = self.enter();
             let (worker, mut contexts) = (state.worker.borrow(), state.contexts.borrow_mut());
             let members = worker.as_ref().filter(|_| !contexts.contains(&context)).zip(members);
@@ -129,12 +127,11 @@ impl Process {
                 Box::new(Teams { blocking, nonblocking, context })
             });
             contexts.extend(teams.as_ref().map(|_| context));
-            (teams, contexts.len() > MOST_SEGMENTS)
+            teams
         };
         let is_agreed = self.combine(communicator, u8::from(teams.is_none())) == Ok(0);
         let Some(teams) = teams else { return Ok(None) };
-        let outcome =
-            is_agreed.then(|| self.block_on(collectives::set_up(&teams.blocking, is_busy)));
+        let outcome = is_agreed.then(|| self.block_on(collectives::set_up(&teams.blocking, false)));
         if let Some(Ok(())) = outcome {
             static SAID: Once = Once::new();
             SAID.call_once(|| notes::record("collectives"));

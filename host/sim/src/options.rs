@@ -57,7 +57,7 @@ pub struct Options {
     /// How many datagrams a receiver takes from one peer before it has delivered them.
     #[arg(skip = 256u16)]
     pub window: u16,
-    /// How many ranks there are
+    /// How many ranks there are; `node` has --cores-used in its place
     #[arg(short = 'n', long, default_value = "16", value_name = "N", value_parser = value_parser!(u32).range(2..=1 << 20))]
     pub ranks: u32,
     /// Messages from one rank to another, or rounds of a collective [default: by scenario]

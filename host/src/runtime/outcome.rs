@@ -86,6 +86,13 @@ impl Driver {
                 ),
                 _ => format!("{fault}: {}", detail.unwrap_or_default()),
             };
+            // Under an MPI the endpoint's number is not the rank's.
+            let name = self.context.name(peer);
+            let story = if name.starts_with("rank") {
+                format!("{story} (it leads to {name})")
+            } else {
+                story
+            };
             return Error::disconnected(peer.index(), host, lane, fault, story);
         }
         let (cause, unknown) = match fault {

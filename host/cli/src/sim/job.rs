@@ -1,7 +1,7 @@
 //! `sinew sim job`: the rounds, messages and bytes of a whole job's start-up, collectives and shrink.
 
 use crate::arguments::or_all;
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, refuse};
 use crate::output::{Format, print, render};
 use crate::ranks::require_memory;
 use sinew::Report;
@@ -9,10 +9,20 @@ use sinew_core::Bytes;
 use sinew_core::coll::Collective::{self, Allreduce, Barrier};
 use sinew_sim::{Cost, Job};
 
+/// With the most ranks, the bytes of an alltoall then still fit in 64 bits.
+const MOST_BYTES: usize = 16 << 30;
+
 pub fn run(job: Job, collectives: &[Collective], size: Option<usize>, format: Format) -> Result {
     require_memory(4 << 10, job.ranks as usize, "this simulation")?;
     let columns = ["what", "how", "rounds", "messages", "bytes", "peers"];
     let (mut report, size) = (Report::new(&columns, Vec::new()), size.unwrap_or(8));
+    if size > MOST_BYTES {
+        refuse!(
+            "--size is {}, and at most {} can be counted",
+            Bytes(size as u64),
+            Bytes(MOST_BYTES as u64)
+        );
+    }
     let mut add = |what: &str, how: &str, cost: Result<Cost, String>| {
         let failed = |why| Failure::Failed(format!("{what} on {} ranks: {why}", job.ranks));
         cost.map_err(failed).map(|Cost { rounds, messages, bytes, peers }| {
@@ -37,7 +47,7 @@ pub fn run(job: Job, collectives: &[Collective], size: Option<usize>, format: Fo
     }
     let Job { ranks, topology, .. } = job;
     let title =
-        format!("The busiest of {ranks} simulated ranks, on {} nodes of {topology}\n", job.nodes());
+        format!("The busiest of {ranks} simulated ranks, on {} × {topology}\n", job.nodes());
     let table = render(report, format);
     Ok(print(if format == Format::Table { title + &table } else { table })?)
 }

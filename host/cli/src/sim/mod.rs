@@ -55,7 +55,13 @@ pub struct Options {
 
 fn scenarios() -> clap::builder::PossibleValuesParser {
     let runs = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
-    runs.chain(["handshake", "algorithms", "node", "job"].map(PossibleValue::new)).into()
+    let others = [
+        ("handshake", "Every ordering of a two-peer connection"),
+        ("algorithms", "Each collective's default against every other algorithm"),
+        ("node", "The cache lines that collectives move within a node; it has no network"),
+        ("job", "The rounds, messages and bytes of a whole job, with root 0 and no losses"),
+    ];
+    runs.chain(others.map(|(name, help)| PossibleValue::new(name).help(help))).into()
 }
 
 pub fn main(options: Options) -> Result {

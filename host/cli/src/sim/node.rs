@@ -40,11 +40,13 @@ pub fn run(
     format: Format,
 ) -> Result {
     let Options { topology, root, .. } = *options;
-    let (ranks, most) =
-        (options.cores_used.unwrap_or(topology.cores()), topology.cores().min(MAX_RANKS));
-    if !(2..=most).contains(&ranks) {
+    let (cores, ranks) = (topology.cores(), options.cores_used.unwrap_or(topology.cores()));
+    if ranks > cores {
+        refuse!("--cores-used is {ranks}, but a node of {topology} has only {cores}");
+    }
+    if !(2..=MAX_RANKS).contains(&ranks) {
         refuse!(
-            "a node of {topology} would have {ranks} ranks, and 2 to {MAX_RANKS} can be simulated, each on a core; change --topology or --cores-used"
+            "2 to {MAX_RANKS} ranks can be simulated, and not {ranks}; change --topology or --cores-used"
         );
     }
     if root >= ranks {
@@ -70,11 +72,8 @@ pub fn run(
         };
         for bytes in sizes {
             let (name, size) = (collective.name(), Bytes(bytes as u64));
-            let readers =
-                if options.flat || blocks > 1 || collective.is_scan() { ranks as usize } else { 4 };
-            if bytes.saturating_mul(ranks as usize * readers)
-                > MOST_READ * if collective == Bcast { readers } else { 1 }
-            {
+            let vectors = if blocks > 1 || collective.is_scan() { ranks as usize } else { 4 };
+            if bytes.saturating_mul(ranks as usize * vectors) > MOST_READ {
                 refuse!(
                     "{name} of {size} on {ranks} ranks would take minutes to count; give a smaller --size"
                 );

@@ -299,7 +299,10 @@ impl Shm {
         if size > most {
             return Err(io::Error::other(format!("{} is too much of ulimit -v", Bytes(size))));
         }
-        mapping::grow(&file, size)?;
+        // A rank that may not make so long a file can still use one that another has made.
+        if mapping::size(&file)? < size {
+            mapping::grow(&file, size)?;
+        }
         let memory = Mapping::new(&file, 0, layout.size())?;
         memory.leave_out_of_core_dumps();
         // SAFETY: the views are kept with the mapping, in the `Shm` that owns it.
