@@ -87,7 +87,6 @@ impl Task {
         shape.commutative = plan.reducer.as_ref().is_none_or(Reducer::is_commutative);
         if plan.collective.has_lists() && shape.has_all() {
             self.sorted.resize(size, 0);
-            self.lists.clear();
             self.lists.extend(plan.sends.iter().chain(plan.receives).cloned());
             // SAFETY: the vector is left alone until `reset` has dropped these references.
             let lists = unsafe { &*std::ptr::from_ref(&self.lists[..]) };
@@ -134,7 +133,9 @@ impl Task {
         (call.algorithm, call.members) = (choice.algorithm, &group.members);
         (call.context, call.sequence) = (group.context, group.next_sequence());
         (call.shape.nodes, call.takes_short) = (Some(group.nodes()), group.is_lenient.get());
-        call.shape.hierarchy = Some(group.hierarchy());
+        if choice.algorithm.has_levels() {
+            call.shape.hierarchy = Some(group.hierarchy());
+        }
         if group.traces && !order.is_setup {
             explain::trace(context, group, &call.shape, choice);
         }
@@ -256,7 +257,10 @@ impl Task {
         if !is_alone && self.scratch.capacity() > KEPT_SCRATCH {
             self.scratch = Vec::new();
         }
-        self.call.shape.set_blocks(&[], &[]);
+        if !self.lists.is_empty() {
+            self.call.shape.set_blocks(&[], &[]);
+            self.lists.clear();
+        }
         (self.call.shape.nodes, self.call.shape.hierarchy) = (None, None);
         (self.call.members, self.group) = (&[], None);
         if self.reducer.is_some() {

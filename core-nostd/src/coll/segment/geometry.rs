@@ -52,7 +52,7 @@ impl Needs {
     }
 }
 
-/// Where the cell of one turn lies in each part.
+/// Where the cell of one turn lies in the first part.
 #[derive(Clone, Copy)]
 pub(super) struct Row {
     pub stamp: usize,
@@ -70,6 +70,8 @@ pub struct Geometry {
     /// Where the first part starts, and how long each is.
     parts: usize,
     part: usize,
+    /// 1 for a pair, whose ranks trade places.
+    flips: usize,
 }
 
 impl Geometry {
@@ -82,7 +84,7 @@ impl Geometry {
     fn with(ranks: u32, slot: usize) -> Geometry {
         let decisions = Collective::ALL.len() * CLASSES * size_of::<Decision>();
         let parts = (Geometry::control_block(ranks) + decisions).next_multiple_of(PAGE);
-        Geometry { ranks, slot, parts, part: FIRST_BANK + BANKS * slot }
+        Geometry { ranks, slot, parts, part: FIRST_BANK + BANKS * slot, flips: (ranks == 2).into() }
     }
 
     /// That of a node with fewer ranks of the same team, but one at least. Its slots are as long.
@@ -109,7 +111,7 @@ impl Geometry {
 
     /// The bytes of memory that the team segment takes. Short calls touch one page of each part.
     pub const fn size(self) -> usize {
-        self.part(self.ranks as usize)
+        self.parts + self.part(self.ranks as usize)
     }
 
     /// The offset of a rank's control block.
@@ -133,24 +135,25 @@ impl Geometry {
         Geometry::control_block(self.ranks)
     }
 
+    /// How far a part lies behind the first.
     #[inline]
     pub(super) const fn part(self, place: usize) -> usize {
-        self.parts + place * self.part
+        place * self.part
     }
 
     #[inline]
     pub(super) fn row(self, turn: usize) -> Row {
         let cell = turn % CELLS;
         Row {
-            stamp: cell * APART,
-            body: CELLS * APART + cell * BODY,
+            stamp: self.parts + cell * APART,
+            body: self.parts + CELLS * APART + cell * BODY,
             flip: self.flip(turn / CELLS),
         }
     }
 
     #[inline]
     fn flip(self, lap: usize) -> usize {
-        lap & usize::from(self.ranks == 2)
+        lap & self.flips
     }
 
     #[inline]
@@ -166,7 +169,8 @@ impl Geometry {
             return self.part(rank ^ row.flip) + offset;
         }
         let turn = at.turn(needs.rounds);
-        self.part(rank ^ self.flip(turn / needs.depth))
+        self.parts
+            + self.part(rank ^ self.flip(turn / needs.depth))
             + FIRST_BANK
             + turn % needs.depth * self.slot
     }

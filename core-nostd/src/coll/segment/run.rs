@@ -315,6 +315,17 @@ impl<F: Fabric, S: Storage> Round<'_, F, S> {
 
     #[cold]
     fn ring_bells(&mut self, has_stamped: bool) {
+        // In a team of two there is no doubt whom the sleeper waits for.
+        let other = self.segment.rank ^ 1;
+        if self.call.shape.size != 2 || self.segment.geometry.ranks() != 2 {
+            self.ring_awaiting_bells(has_stamped);
+        } else if self.segment.control_block(other).bell.must_ring(false) {
+            self.engine.fabric_mut().wake(self.call.peer(other));
+        }
+    }
+
+    #[inline(never)]
+    fn ring_awaiting_bells(&mut self, has_stamped: bool) {
         let (fabric, call) = (self.engine.fabric_mut(), self.call);
         self.segment
             .ring_bells(has_stamped, |rank| fabric.wake(call.peer(call.shape.neighbour(rank))));
