@@ -14,6 +14,10 @@ use std::sync::Arc;
 
 /// The MPI has a turn after this many polls or calls, as a peer may be waiting for one of its messages.
 const TURNS: u32 = 64;
+/// It has fewer until so many polls in a row have found nothing. It may yield in its turn, and among ranks that share a
+/// processor that holds up a collective which is getting on.
+const IDLE_POLLS: u32 = 8;
+const TURNS_WHILE_BUSY: u32 = 16 * TURNS;
 const REVIEW_EVERY: Nanos = Nanos::millis(50);
 
 /// A call that has been read. Its token is its address, plus one.
@@ -206,5 +210,9 @@ impl Process {
 #[inline(always)]
 pub fn take_turn(state: &State) -> bool {
     state.turns.update(|turns| turns.wrapping_add(1));
-    state.turns.get().is_multiple_of(TURNS)
+    state.turns.get().is_multiple_of(if state.idle.get() < IDLE_POLLS {
+        TURNS_WHILE_BUSY
+    } else {
+        TURNS
+    })
 }
