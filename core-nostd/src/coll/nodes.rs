@@ -53,29 +53,39 @@ impl<'a> Nodes<'a> {
     }
 
     /// The node of a rank.
+    #[inline]
     pub fn of(self, rank: u32) -> u32 {
         self.0[rank as usize]
     }
 
+    #[inline]
     pub(crate) fn ranks(self) -> &'a [u32] {
         &self.0[self.0.len() / 3..][..self.0.len() / 3]
     }
 
+    #[inline]
     pub(crate) fn start(self, node: u32) -> usize {
         self.0[self.0.len() / 3 * 2 + node as usize] as usize
     }
 
     /// The ranks of a node, from the lowest up.
+    #[inline]
     pub fn members(self, node: u32) -> &'a [u32] {
         &self.ranks()[self.start(node)..self.start(node + 1)]
     }
 
     /// A rank's number among those of its node.
     pub fn place(self, rank: u32) -> u32 {
-        self.members(self.of(rank)).partition_point(|&other| other < rank) as u32
+        let members = self.members(self.of(rank));
+        // A node's ranks mostly follow each other.
+        match rank - members[0] {
+            place if members.get(place as usize) == Some(&rank) => place,
+            _ => members.partition_point(|&other| other < rank) as u32,
+        }
     }
 
     /// The rank that speaks for a node in a call: the root for its own, and the lowest for each other.
+    #[inline]
     pub fn leader(self, node: u32, root: u32) -> u32 {
         if node == self.of(root) { root } else { self.members(node)[0] }
     }
@@ -87,6 +97,7 @@ impl<'a> Nodes<'a> {
     }
 
     /// How many there are.
+    #[inline]
     pub fn count(self) -> u32 {
         self.ranks().last().map_or(0, |&rank| self.of(rank) + 1)
     }

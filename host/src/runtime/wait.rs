@@ -115,7 +115,7 @@ impl Driver {
                     continue;
                 }
                 polls = self.polls_per_pause;
-                if self.pause(&mut since) {
+                if self.pause(&mut since, subject) {
                     if let Some(answer) = stalled(self).or_else(|| ready(self)) {
                         return answer;
                     }
@@ -129,13 +129,22 @@ impl Driver {
 
     /// Lets a little time pass. Returns whether the wait has been idle long enough to sleep.
     #[cold]
-    fn pause(&mut self, since: &mut Option<Nanos>) -> bool {
+    fn pause(&mut self, since: &mut Option<Nanos>, subject: Subject) -> bool {
         let now = sys::now();
         let pause = Pause::after(now - *since.get_or_insert(now), self.context.is_oversubscribed());
-        if pause == Pause::Yield && !self.lanes().poll_events(Nanos(0)) {
+        if pause == Pause::Yield
+            && (self.awaits_stamp(subject) || !self.lanes().poll_events(Nanos(0)))
+        {
             std::thread::yield_now();
         }
         pause == Pause::Sleep
+    }
+
+    /// Whether the wait is for a neighbour on a team segment, which no socket's event can end. Those are polled before
+    /// it sleeps.
+    fn awaits_stamp(&self, subject: Subject) -> bool {
+        let Subject::Collective(id) = subject else { return false };
+        self.tasks.running(id).is_some_and(|task| task.on_segment.awaited().is_some())
     }
 
     /// Sleeps until a peer has news, unless there turns out to be work. Returns whether there was.
