@@ -46,8 +46,8 @@ pub fn run(job: Job, collectives: &[Collective], size: Option<usize>, format: Fo
         report.add(&[&format!("memory of {whose}"), &"calculated", &"", &"", &bytes, &""]);
     }
     let Job { ranks, topology, .. } = job;
-    let title =
-        format!("The busiest of {ranks} simulated ranks, on {} × {topology}\n", job.nodes());
+    let nodes = if job.nodes() == 1 { "one node".into() } else { format!("{} nodes", job.nodes()) };
+    let title = format!("The busiest of {ranks} simulated ranks, on {nodes} of {topology}\n");
     let table = render(report, format);
     Ok(print(if format == Format::Table { title + &table } else { table })?)
 }
