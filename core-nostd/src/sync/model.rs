@@ -106,7 +106,7 @@ macro_rules! atomics {
                 self.0.store(value, weakened(ordering, false))
             }
 
-            atomics!(@update $word: fetch_add fetch_sub swap);
+            atomics!(@update $word: fetch_add fetch_sub fetch_or swap);
 
             #[track_caller]
             pub fn compare_exchange(&self, old: $word, new: $word, done: Ordering, failed: Ordering) -> Result<$word, $word> {
