@@ -95,7 +95,10 @@ fn one_rank_that_may_not_make_so_long_a_file_still_reads_its_queue() {
 fn a_rank_holds_no_more_among_64_than_among_16() {
     let body = |job: &Job, world: &Team| {
         all_to_all(job, world)?;
-        let (descriptors, mapped) = (holdings()[0], mappings("memfd:sinew"));
+        // Only the larger job's address table is long enough to be shared.
+        let tables = mappings("memfd:sinew-addresses");
+        assert!(tables <= 1);
+        let (descriptors, mapped) = (holdings()[0], mappings("memfd:sinew") - tables);
         // The only ring outside the segment is the one to itself, at both its ends.
         assert_eq!(mappings("memfd:sinew-ring"), 2);
         (0..2).try_for_each(|_| world.barrier().map(|()| idle(job)))?;
