@@ -197,15 +197,14 @@ mod tests {
     use super::*;
 
     #[test]
+    #[ignore = "needs a kernel with NUMA, and `mbind`, which a container or an emulator may refuse"]
     fn a_domain_that_is_preferred_holds_for_every_mapping_of_the_file() {
         let file = create("preferred", 4096).unwrap();
         Mapping::new(&file, 0, 4096).unwrap().prefer(Locality { domain: 1, ..Locality::default() });
         let _other = Mapping::new(&file, 0, 4096).unwrap();
-        // A kernel without NUMA has no such file, and a container may refuse the call.
-        let Ok(maps) = std::fs::read_to_string("/proc/self/numa_maps") else { return };
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
         let line = maps.lines().find(|line| line.contains("memfd:preferred")).unwrap();
-        assert!(line.contains("prefer:0") || !status.contains("Seccomp:\t0"), "{line}");
+        assert!(line.contains("prefer:0"), "{line}");
     }
 
     #[test]
